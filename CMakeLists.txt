@@ -1,0 +1,65 @@
+# Builds the engine without Python or torch, for the C++ tests and the sanitizers. setup.py builds the modules that
+# users import, from the same list of sources; -DPYLOADER_PYTHON=ON builds them here too, for editors and debuggers.
+cmake_minimum_required(VERSION 3.20)
+project(pyloader CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+set(PYLOADER_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined or thread")
+option(PYLOADER_PYTHON "Also build the two Python modules" OFF)
+
+add_compile_options(-Wall -Wextra -Werror)
+if(PYLOADER_SANITIZE)
+  add_compile_options(-fsanitize=${PYLOADER_SANITIZE} -fno-sanitize-recover=all -O1 -g -D_GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=${PYLOADER_SANITIZE})
+endif()
+
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS csrc/sources.txt)
+function(sources_in result folders)
+  file(STRINGS csrc/sources.txt names REGEX "^(${folders})/")
+  list(TRANSFORM names PREPEND csrc/)
+  set(${result} ${names} PARENT_SCOPE)
+endfunction()
+
+find_package(Threads REQUIRED)
+
+# It has neither Python's nor torch's headers on its path, which keeps both out of it.
+sources_in(engine_sources "order|chunk|pipeline")
+add_library(engine STATIC ${engine_sources})
+target_include_directories(engine PUBLIC csrc)
+target_link_libraries(engine PUBLIC Threads::Threads)
+
+file(GLOB test_sources CONFIGURE_DEPENDS tests/csrc/*.cpp)
+add_executable(engine_tests ${test_sources})
+target_link_libraries(engine_tests PRIVATE engine)
+enable_testing()
+add_test(NAME engine_tests COMMAND engine_tests)
+
+if(PYLOADER_PYTHON)
+  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+  function(ask_python result code)
+    execute_process(COMMAND ${Python_EXECUTABLE} -c "${code}" OUTPUT_VARIABLE answer OUTPUT_STRIP_TRAILING_WHITESPACE
+                    WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} COMMAND_ERROR_IS_FATAL ANY)
+    set(${result} ${answer} PARENT_SCOPE)
+  endfunction()
+  ask_python(pybind11_include "import pybind11; print(pybind11.get_include())")
+  ask_python(torch_root "import torch; print(torch.__path__[0])")
+  ask_python(transfer "import runpy; print(runpy.run_path('pyloader/_build.py')['transfer_module_name']())")
+
+  sources_in(core_sources "bindings/core")
+  Python_add_library(_core MODULE WITH_SOABI ${core_sources})
+  target_include_directories(_core SYSTEM PRIVATE ${pybind11_include})
+  target_link_libraries(_core PRIVATE engine)
+
+  sources_in(transfer_sources "transfer|bindings/torch")
+  Python_add_library(${transfer} MODULE WITH_SOABI ${transfer_sources})
+  target_compile_definitions(${transfer} PRIVATE TORCH_EXTENSION_NAME=${transfer})
+  target_include_directories(${transfer} PRIVATE csrc)
+  target_include_directories(${transfer} SYSTEM PRIVATE ${torch_root}/include ${torch_root}/include/torch/csrc/api/include)
+  target_link_directories(${transfer} PRIVATE ${torch_root}/lib)
+  target_link_libraries(${transfer} PRIVATE c10 torch_cpu torch_python)
+endif()

@@ -1,0 +1,49 @@
+"""What the benchmarks share: a process for each measurement, and tables."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+CORES = len(os.sched_getaffinity(0))
+DATA = Path(os.environ.get("PYLOADER_BENCH_DIR") or Path(tempfile.gettempdir(), "pyloader-bench"))
+
+_MARK = "result: "
+
+
+def isolated(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls a module's function in a new process. Arguments and result travel as JSON."""
+    module = sys.modules[function.__module__].__spec__.name
+    code = (
+        f"import json, sys, {module} as module\n"
+        f"result = module.{function.__name__}(*json.loads(sys.argv[1]))\n"
+        f"print('\\n{_MARK}' + json.dumps(result))"
+    )
+    # Peers must not look for updates or credentials.
+    offline = {"HF_HUB_OFFLINE": "1", "LITDATA_DISABLE_VERSION_CHECK": "1", "AWS_EC2_METADATA_DISABLED": "true"}
+    command = [sys.executable, "-c", code, json.dumps(arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, env={**os.environ, **offline})
+    if done.returncode:
+        raise RuntimeError(f"{function.__name__}{arguments} failed:\n{done.stdout[-2000:]}{done.stderr[-4000:]}")
+    return json.loads(done.stdout.rpartition(_MARK)[2].splitlines()[0])
+
+
+def print_machine(*packages: str) -> None:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    model = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), "unknown")
+    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", *packages))
+    print(f"{CORES} cores of {model}, Python {sys.version.split()[0]}, {versions}", flush=True)
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    print()
+    for row in (header, ["-" * width for width in widths], *rows):
+        print("| " + " | ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) + " |", flush=True)

@@ -1,0 +1,48 @@
+// The limit: a bare shuffled row copy from a mapped file into one reused buffer for each thread.
+// Usage: limit FILE ROW_BYTES BATCH THREADS EPOCHS. Prints each epoch's seconds. Shuffling is not timed.
+
+#include <fcntl.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <cstdio>
+#include <cstring>
+#include <filesystem>
+#include <numeric>
+#include <random>
+#include <thread>
+#include <vector>
+
+int main(int count, char** arguments) {
+  if (count != 6) return 2;
+  const size_t bytes = std::filesystem::file_size(arguments[1]), row = std::stoul(arguments[2]),
+               batch = std::stoul(arguments[3]), threads = std::stoul(arguments[4]), epochs = std::stoul(arguments[5]);
+  const auto* data = static_cast<char*>(mmap(nullptr, bytes, PROT_READ, MAP_SHARED, open(arguments[1], O_RDONLY), 0));
+  if (data == MAP_FAILED) return 1;
+  std::vector<size_t> order(bytes / row);
+  std::iota(order.begin(), order.end(), 0);
+  std::vector<std::vector<char>> buffers(threads, std::vector<char>(batch * row));
+  std::mt19937_64 random;
+
+  for (size_t epoch = 0; epoch < epochs; ++epoch) {
+    std::shuffle(order.begin(), order.end(), random);
+    std::atomic<size_t> next{0};
+    const auto start = std::chrono::steady_clock::now();
+    {
+      std::vector<std::jthread> workers;
+      for (std::vector<char>& buffer : buffers) {
+        workers.emplace_back([&, target = buffer.data()] {
+          for (size_t first; (first = next.fetch_add(batch)) < order.size();) {
+            for (size_t i = first; i < std::min(first + batch, order.size()); ++i) {
+              std::memcpy(target + (i - first) * row, data + order[i] * row, row);
+            }
+            asm volatile("" : : "r"(target) : "memory");  // The copies must happen.
+          }
+        });
+      }
+    }
+    std::printf("%.9f\n", std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+  }
+}

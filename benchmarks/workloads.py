@@ -1,0 +1,45 @@
+"""The samples that the benchmarks read and write."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Workload:
+    size: int
+    batch_size: int
+    samples: Callable[[int], Iterator[Any]]
+    ids: Callable[[Any], Any]  # The numbers of a batch's samples, to check that an epoch delivered each once.
+
+
+def _tokens(size: int) -> Iterator[Any]:
+    random = np.random.default_rng(0)
+    for number in range(size):
+        row = random.integers(0, 50_000, 1024, dtype=np.int32)
+        row[0] = number
+        yield row
+
+
+def _records(size: int) -> Iterator[Any]:
+    random = np.random.default_rng(0)
+    for number in range(size):
+        ids = random.integers(0, 2**40, random.integers(1, 33))
+        yield {"id": number, "score": random.random(), "ids": ids, "name": f"record-{number}"}
+
+
+def _arrays(size: int) -> Iterator[Any]:
+    random = np.random.default_rng(0)
+    for number in range(size):
+        yield {"x": random.integers(0, 256, (3, 224, 224), dtype=np.uint8), "y": number}
+
+
+WORKLOADS = {
+    "tokens": Workload(100_000, 64, _tokens, lambda batch: batch[:, 0]),
+    "records": Workload(200_000, 256, _records, lambda batch: batch["id"]),
+    "arrays": Workload(6_000, 64, _arrays, lambda batch: batch["y"]),
+}

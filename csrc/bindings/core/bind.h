@@ -1,0 +1,12 @@
+#pragma once
+
+#include "bindings/gil.h"
+
+namespace pyloader {
+
+void bind_order(py::module_& module);
+void bind_sources(py::module_& module);
+void bind_reading(py::module_& module);
+void bind_builder(py::module_& module);
+
+}  // namespace pyloader

@@ -1,0 +1,187 @@
+#include "bindings/core/unpack.h"
+
+#include <pybind11/numpy.h>
+
+#include "common/error.h"
+
+namespace pyloader {
+namespace {
+
+class Unpacker {
+ public:
+  Unpacker(Batch& batch, const CompiledSchema& schema, const Outlet& outlet)
+      : batch_(batch), schema_(schema), outlet_(outlet), next_(batch.tape.data()) {}
+
+  py::object field(const Field& field) {
+    if (field.form == Form::kObjects) return objects(field);
+    if (field.form != Form::kRagged) return tensor();
+    py::tuple parts(outlet_.delivery->to_device() ? 3 : 2);
+    for (size_t i = 0; i < parts.size(); ++i) PyTuple_SET_ITEM(parts.ptr(), i, tensor().release().ptr());
+    return parts;
+  }
+
+ private:
+  template <class T>
+  T read() {
+    return load_unaligned<T>(std::exchange(next_, next_ + sizeof(T)));
+  }
+  const char* skip(size_t bytes) { return reinterpret_cast<const char*>(std::exchange(next_, next_ + bytes)); }
+
+  py::object tensor() { return checked(outlet_.take(*batch_.parcel, tensors_++)); }
+
+  py::object objects(const Field& field) {
+    py::list rows(batch_.indices.size());
+    for (size_t row = 0; row < batch_.indices.size(); ++row) {
+      try {
+        PyList_SET_ITEM(rows.ptr(), row, value(field.layout).release().ptr());
+      } catch (py::error_already_set& error) {
+        if (!error.matches(PyExc_Exception)) throw;
+        py::module_::import("pyloader.errors")
+            .attr("raise_undecodable")(error.value(), batch_.indices[row], field.name);
+      }
+    }
+    return rows;
+  }
+
+  py::object value(const Layout& node) {
+    if (node.optional && !read<uint8_t>()) return py::none();
+    py::object plain = plain_value(node);
+    const py::object& finish = schema_[node].finish;
+    return finish.is_none() ? plain : checked(PyObject_CallOneArg(finish.ptr(), plain.ptr()));
+  }
+
+  py::object plain_value(const Layout& node) {
+    switch (node.kind) {
+      case Kind::kNull:
+        return py::none();
+      case Kind::kNumber:
+        return checked(number(node.dtype));
+      case Kind::kText: {
+        const auto size = read<int64_t>();
+        return checked(PyUnicode_DecodeUTF8(skip(size), size, nullptr));
+      }
+      case Kind::kBytes: {
+        const auto size = read<int64_t>();
+        return checked(PyBytes_FromStringAndSize(skip(size), size));
+      }
+      case Kind::kList: {
+        const auto size = read<int64_t>();
+        py::object list = checked(PyList_New(size));
+        for (int64_t i = 0; i < size; ++i) PyList_SET_ITEM(list.ptr(), i, value(node.children[0]).release().ptr());
+        return list;
+      }
+      case Kind::kMap: {
+        py::dict map;
+        const std::vector<Layout>& entry = node.children[0].children;
+        for (auto left = read<int64_t>(); left > 0; --left) {
+          const py::object key = value(entry[0]);
+          map[key] = value(entry[1]);
+        }
+        return map;
+      }
+      case Kind::kStruct: {
+        py::dict members;
+        for (size_t i = 0; i < node.children.size(); ++i) {
+          members[PyTuple_GET_ITEM(schema_[node].keys.ptr(), i)] = value(node.children[i]);
+        }
+        return members;
+      }
+      case Kind::kTuple: {
+        py::tuple members(node.children.size());
+        for (size_t i = 0; i < node.children.size(); ++i) {
+          PyTuple_SET_ITEM(members.ptr(), i, value(node.children[i]).release().ptr());
+        }
+        return members;
+      }
+      case Kind::kArray:
+      case Kind::kRows:
+      case Kind::kShaped:
+        break;
+    }
+    return tensor();
+  }
+
+  // Types that Python's own numbers cannot stand for come as their bytes.
+  PyObject* number(DType dtype) {
+    if (dtype.kind == 'b') return PyBool_FromLong(read<uint8_t>());
+    if (dtype.kind == 'f' && dtype.size == 8) return PyFloat_FromDouble(read<double>());
+    if (dtype.kind == 'f' && dtype.size == 4) return PyFloat_FromDouble(read<float>());
+    if (dtype.kind != 'i' && dtype.kind != 'u') return PyBytes_FromStringAndSize(skip(dtype.size), dtype.size);
+    uint64_t bits = 0;
+    std::memcpy(&bits, skip(dtype.size), dtype.size);
+    const int unused = 64 - 8 * dtype.size;
+    return dtype.kind == 'u' ? PyLong_FromUnsignedLongLong(bits)
+                             : PyLong_FromLongLong(static_cast<int64_t>(bits << unused) >> unused);
+  }
+
+  Batch& batch_;
+  const CompiledSchema& schema_;
+  const Outlet& outlet_;
+  const uint8_t* next_;
+  size_t tensors_ = 0;
+};
+
+class NumpyParcel final : public Parcel {
+ public:
+  struct Array {
+    std::unique_ptr<uint8_t[]> data;
+    std::vector<int64_t> shape;
+    py::handle dtype;
+  };
+
+  uint8_t* data(size_t tensor) override { return arrays[tensor].data.get(); }
+  void send() override {}
+  void receive() override {}
+
+  static PyObject* take(Parcel& parcel, size_t tensor) {
+    Array& array = static_cast<NumpyParcel&>(parcel).arrays[tensor];
+    const py::capsule owner(array.data.get(), [](void* data) { delete[] static_cast<uint8_t*>(data); });
+    return py::array(py::reinterpret_borrow<py::dtype>(array.dtype), array.shape, array.data.release(), owner)
+        .release()
+        .ptr();
+  }
+
+  std::vector<Array> arrays;
+};
+
+class NumpyDelivery final : public Delivery {
+ public:
+  explicit NumpyDelivery(const CompiledSchema& schema) { collect(schema, schema.layout); }
+
+  bool to_device() const override { return false; }
+  void enter_thread() override {}
+  std::unique_ptr<Parcel> open(std::span<const TensorSpec> tensors) override {
+    auto parcel = std::make_unique<NumpyParcel>();
+    for (const TensorSpec& spec : tensors) {
+      parcel->arrays.push_back({std::unique_ptr<uint8_t[]>(new uint8_t[spec.bytes]),
+                                {spec.shape.begin(), spec.shape.end()},
+                                carriers_[spec.dtype.code]});
+    }
+    return parcel;
+  }
+
+ private:
+  void collect(const CompiledSchema& schema, const Layout& node) {
+    if (node.has_elements()) carriers_[node.dtype.code] = schema[node].carrier;
+    for (const Layout& child : node.children) collect(schema, child);
+  }
+
+  py::handle carriers_[256];  // Borrowed from the schema.
+};
+
+}  // namespace
+
+py::list unpack(Batch& batch, const Plan& plan, const CompiledSchema& schema, const Outlet& outlet) {
+  Unpacker unpacker(batch, schema, outlet);
+  py::list fields(plan.fields.size());
+  for (size_t i = 0; i < plan.fields.size(); ++i) {
+    PyList_SET_ITEM(fields.ptr(), i, unpacker.field(plan.fields[i]).release().ptr());
+  }
+  return fields;
+}
+
+NumpyOutlet::NumpyOutlet(const CompiledSchema& schema)
+    : Outlet{std::make_shared<NumpyDelivery>(schema), NumpyParcel::take,
+             [](const std::exception_ptr&) { return false; }} {}
+
+}  // namespace pyloader

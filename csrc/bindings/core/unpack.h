@@ -1,0 +1,19 @@
+#pragma once
+
+#include "bindings/core/schema.h"
+#include "bindings/outlet.h"
+#include "chunk/gather.h"
+
+namespace pyloader {
+
+// Turns a received batch into a list with one entry for each field of the plan: a tensor, a tuple of tensors for a
+// ragged field, or a list of the rows' values.
+py::list unpack(Batch& batch, const Plan& plan, const CompiledSchema& schema, const Outlet& outlet);
+
+// Delivers numpy arrays, of the dtypes' carrier types, without torch.
+class NumpyOutlet : public Outlet {
+ public:
+  explicit NumpyOutlet(const CompiledSchema& schema);
+};
+
+}  // namespace pyloader

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "chunk/file.h"
+#include "common/buffer.h"
+
+namespace pyloader {
+
+// The bytes of a chunk, in a file or in memory. Each block of a file is checked when it is first touched.
+// Callers keep their ranges in bounds. Any number of threads may read at once.
+class Bytes {
+ public:
+  // Memory that someone else keeps alive. Offsets are addresses.
+  explicit Bytes(std::string name);
+
+  // `checksums` has one entry for each block of the file's first `covered` bytes, or none to read unchecked.
+  Bytes(std::unique_ptr<File> file, uint64_t covered, int block_bits, std::vector<uint32_t> checksums);
+
+  const std::string& name() const { return file_ ? file_->path() : name_; }
+
+  // The range where it lies, checked; or null if it can only be had through copy().
+  const uint8_t* view(uint64_t offset, size_t size) const {
+    if (!addressable_) return nullptr;
+    check(offset, size);
+    return reinterpret_cast<const uint8_t*>(base_ + offset);
+  }
+
+  void copy(uint64_t offset, size_t size, void* target) const {
+    if (size == 0) return;
+    check(offset, size);
+    if (addressable_) {
+      std::memcpy(target, reinterpret_cast<const void*>(base_ + offset), size);
+    } else {
+      file_->read(offset, size, static_cast<uint8_t*>(target));
+    }
+  }
+
+  template <class T>
+  T load(uint64_t offset) const {
+    T value;
+    copy(offset, sizeof value, &value);
+    return value;
+  }
+
+  // Harmless for any offset.
+  void prefetch(uint64_t offset) const { __builtin_prefetch(reinterpret_cast<const void*>(base_ + offset)); }
+
+  // The flags say only that immutable bytes were found sound, and publish nothing, so every access is relaxed.
+  // Two threads may check one block at the same time; that costs less than making one wait.
+  void check(uint64_t offset, size_t size) const {
+    if (unchecked_.load(std::memory_order_relaxed) == 0 || size == 0) return;
+    for (uint64_t block = offset >> block_bits_, last = (offset + size - 1) >> block_bits_; block <= last; ++block) {
+      if (!(checked_[block / 64].load(std::memory_order_relaxed) >> (block % 64) & 1)) check_block(block);
+    }
+  }
+
+ private:
+  void check_block(uint64_t block) const;
+
+  uintptr_t base_ = 0;
+  bool addressable_ = true;
+  int block_bits_ = 0;
+  mutable std::atomic<uint64_t> unchecked_{0};
+  mutable std::vector<std::atomic<uint64_t>> checked_;
+  std::vector<uint32_t> checksums_;
+  uint64_t covered_ = 0;
+  std::unique_ptr<File> file_;
+  std::string name_;
+};
+
+}  // namespace pyloader

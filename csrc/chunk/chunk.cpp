@@ -1,0 +1,43 @@
+#include "chunk/chunk.h"
+
+#include "common/error.h"
+
+namespace pyloader {
+namespace {
+
+using Wide = unsigned __int128;
+
+constexpr uint64_t kMostRows = uint64_t{1} << 56;
+
+bool holds(const Extent& extent, Wide bits) { return Wide{extent.size} * 8 >= bits; }
+
+}  // namespace
+
+Chunk::Chunk(std::shared_ptr<const Bytes> bytes, std::vector<Column> columns, const Layout& layout)
+    : bytes_(std::move(bytes)), columns_(std::move(columns)) {
+  if (columns_.size() != layout.end_column()) damaged("its columns do not match the schema");
+  validate(layout);
+}
+
+void Chunk::validate(const Layout& node) const {
+  const Column& at = column(node);
+  bool sound = at.rows < kMostRows && (at.validity.size == 0 || holds(at.validity, Wide{at.validity_shift} + at.rows));
+  if (node.has_offsets() && at.rows > 0) {
+    sound &=
+        (at.offset_bytes == 4 || at.offset_bytes == 8) && holds(at.offsets, Wide{at.rows + 1} * at.offset_bytes * 8);
+  }
+  if (node.has_elements()) {
+    const Wide elements = Wide{at.rows} * node.row_elements;
+    sound &=
+        elements == 0 || holds(at.values, node.packed() ? elements + at.value_shift : elements * node.dtype.size * 8);
+  }
+  for (const Layout& child : node.children) {
+    sound &= node.has_offsets() || column(child).rows >= at.rows;
+    validate(child);
+  }
+  if (!sound) damaged("a column is shorter than its rows need");
+}
+
+void Chunk::damaged(const std::string& reason) const { throw DataError(bytes_->name() + " is damaged: " + reason); }
+
+}  // namespace pyloader

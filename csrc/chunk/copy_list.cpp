@@ -1,0 +1,81 @@
+#include "chunk/copy_list.h"
+
+#include <cstring>
+
+namespace pyloader {
+namespace {
+
+void unpack_bits(const Bytes& bytes, uint64_t first_bit, uint64_t count, uint8_t* target, Buffer& scratch) {
+  if (count == 0) return;
+  uint64_t bit = first_bit % 8;
+  const uint64_t end = bit + count, size = (end + 7) / 8;
+  scratch.truncate(0);
+  uint8_t* packed = scratch.extend(size);
+  bytes.copy(first_bit / 8, size, packed);
+  for (; bit < end && bit % 8; ++bit) *target++ = packed[bit / 8] >> (bit % 8) & 1;
+  for (; bit + 8 <= end; bit += 8, target += 8) {
+    // Copy the byte into all eight lanes, keep bit i in lane i, and carry it to that lane's top.
+    const uint64_t lanes = (packed[bit / 8] * 0x0101010101010101ull) & 0x8040201008040201ull;
+    const uint64_t flags = ((lanes + 0x7f7f7f7f7f7f7f7full) >> 7) & 0x0101010101010101ull;
+    std::memcpy(target, &flags, 8);
+  }
+  for (; bit < end; ++bit) *target++ = packed[bit / 8] >> (bit % 8) & 1;
+}
+
+}  // namespace
+
+void CopyList::clear() {
+  pieces_.clear();
+  tensors_.clear();
+  specs_.clear();
+  shapes_.clear();
+  literals_.truncate(0);
+}
+
+void CopyList::end_tensor(DType dtype, std::span<const int64_t> outer, std::span<const int64_t> inner, bool on_host,
+                          uint32_t field) {
+  size_t bytes = dtype.size;
+  for (auto part : {outer, inner}) {
+    for (int64_t extent : part) shapes_.push_back(extent), bytes *= extent;
+  }
+  specs_.push_back({dtype, {}, bytes, on_host});
+  tensors_.push_back({pieces_.size(), shapes_.size(), literals_.size(), field});
+}
+
+void CopyList::add_tensor(DType dtype, const void* values, int64_t count, bool on_host) {
+  literals_.append(values, count * dtype.size);
+  end_tensor(dtype, {&count, 1}, {}, on_host, 0);
+}
+
+std::unique_ptr<Parcel> CopyList::run(Delivery& delivery, Place& place) {
+  for (size_t i = 0, begin = 0; i < specs_.size(); begin = tensors_[i++].shape_end) {
+    specs_[i].shape = std::span(shapes_).subspan(begin, tensors_[i].shape_end - begin);
+  }
+  std::unique_ptr<Parcel> parcel = delivery.open(specs_);
+
+  Tensor before{};
+  for (size_t i = 0; i < tensors_.size(); before = tensors_[i++]) {
+    const Tensor& tensor = tensors_[i];
+    uint8_t* target = parcel->data(i);
+    if (tensor.literal_end > before.literal_end) {
+      std::memcpy(target, literals_.data() + before.literal_end, tensor.literal_end - before.literal_end);
+    }
+    place.field = tensor.field;
+    const bool packed = specs_[i].dtype.kind == 'b';
+    for (size_t k = before.pieces_end; k < tensor.pieces_end; ++k) {
+      const Piece piece = pieces_[k];
+      place.row = piece.row;
+      if (packed) {
+        unpack_bits(*piece.bytes, piece.offset, piece.size, target, bits_);
+      } else if (piece.size == 8) {
+        piece.bytes->copy(piece.offset, 8, target);  // A constant size compiles to one move.
+      } else {
+        piece.bytes->copy(piece.offset, piece.size, target);
+      }
+      target += piece.size;
+    }
+  }
+  return parcel;
+}
+
+}  // namespace pyloader

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "chunk/chunk.h"
+#include "common/delivery.h"
+
+namespace pyloader {
+
+// The field and the row of a batch that is being worked on, for error messages.
+struct Place {
+  uint32_t field = 0, row = 0;
+};
+
+// The tensors of one batch, each as a list of pieces to copy. Listing comes first so that the whole batch can be
+// allocated at once, and so that the memory system has time to fetch what the copies will read.
+class CopyList {
+ public:
+  void clear();
+
+  // Adds the elements of some rows of a kNumber or kArray node to the tensor being listed.
+  void add(const Chunk& chunk, const Layout& node, Range rows, uint32_t batch_row) {
+    const Column& column = chunk.column(node);
+    const uint64_t first = rows.begin * node.row_elements, count = rows.count * node.row_elements;
+    if (node.packed()) {
+      pieces_.push_back({&chunk.bytes(), column.values.offset * 8 + column.value_shift + first, count, batch_row});
+    } else {
+      const uint64_t offset = column.values.offset + first * node.dtype.size;
+      chunk.bytes().prefetch(offset);
+      pieces_.push_back({&chunk.bytes(), offset, count * node.dtype.size, batch_row});
+    }
+  }
+
+  // Closes the tensor being listed. Its shape is `outer` followed by `inner`.
+  void end_tensor(DType dtype, std::span<const int64_t> outer, std::span<const int64_t> inner, bool on_host,
+                  uint32_t field);
+
+  // A one-dimensional tensor of values that are at hand.
+  void add_tensor(DType dtype, const void* values, int64_t count, bool on_host);
+
+  // Allocates all tensors and fills them, keeping `place` up to date.
+  std::unique_ptr<Parcel> run(Delivery& delivery, Place& place);
+
+ private:
+  struct Piece {
+    const Bytes* bytes;
+    uint64_t offset;  // In bits for booleans.
+    uint64_t size;    // In the tensor.
+    uint32_t row;
+  };
+
+  struct Tensor {
+    size_t pieces_end, shape_end, literal_end;
+    uint32_t field;
+  };
+
+  std::vector<Piece> pieces_;
+  std::vector<Tensor> tensors_;
+  std::vector<TensorSpec> specs_;
+  std::vector<int64_t> shapes_;
+  Buffer literals_, bits_;
+};
+
+}  // namespace pyloader

@@ -1,0 +1,38 @@
+// Every system call that reading makes. Nothing here takes a lock, so a forked child can go on using it.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace pyloader {
+
+enum class Access {
+  kAuto,   // Map, except on network mounts.
+  kMap,    // Map while the process's budget of maps lasts, then use pread.
+  kPread,  // Keep the descriptor while the budget of descriptors lasts, then open the file for each read.
+};
+
+class File {
+ public:
+  // Throws unless `path` is a regular file of exactly `size` bytes.
+  File(std::string path, uint64_t size, Access access);
+  File(const File&) = delete;
+  ~File();
+
+  const std::string& path() const { return path_; }
+  uint64_t size() const { return size_; }
+
+  // The whole file, or null if it is not mapped.
+  const uint8_t* map() const { return map_; }
+
+  // The range must lie inside the file.
+  void read(uint64_t offset, size_t size, uint8_t* target) const;
+
+ private:
+  std::string path_;
+  uint64_t size_;
+  const uint8_t* map_ = nullptr;
+  int descriptor_ = -1;
+};
+
+}  // namespace pyloader

@@ -1,0 +1,177 @@
+#include "chunk/gather.h"
+
+#include "common/error.h"
+
+namespace pyloader {
+namespace {
+
+constexpr uint64_t kMostDimensions = 64;
+
+void record_number(const Chunk& chunk, const Layout& node, uint64_t row, Buffer& tape) {
+  const Column& column = chunk.column(node);
+  if (node.packed()) {
+    const uint64_t bit = column.value_shift + row;
+    tape.push<uint8_t>(chunk.bytes().load<uint8_t>(column.values.offset + bit / 8) >> (bit % 8) & 1);
+  } else {
+    chunk.bytes().copy(column.values.offset + row * node.dtype.size, node.dtype.size, tape.extend(node.dtype.size));
+  }
+}
+
+void record_string(const Chunk& chunk, const Layout& node, Range range, Buffer& tape) {
+  tape.push(range.count);
+  chunk.bytes().copy(chunk.column(node).values.offset + range.begin, range.count, tape.extend(range.count));
+}
+
+}  // namespace
+
+Batch Gatherer::gather(const Hand& hand) {
+  Batch batch{nullptr, {}, hand.indices};
+  batch.tape.reserve(last_tape_size_ + last_tape_size_ / 8);
+  Holds holds;
+  rows_.resize(hand.indices.size());
+  source_.locate(hand.indices, rows_.data(), holds);
+  copies_.clear();
+  const auto count = static_cast<int64_t>(rows_.size());
+  try {
+    for (place_.field = 0; place_.field < plan_.fields.size(); ++place_.field) {
+      const Field& field = plan_.fields[place_.field];
+      switch (field.form) {
+        case Form::kDense:
+          list_dense(field);
+          break;
+        case Form::kRagged:
+          list_ragged(field);
+          break;
+        case Form::kObjects:
+          list_objects(field, batch.tape);
+          break;
+        case Form::kIndex:
+          copies_.add_tensor(field.layout.dtype, hand.indices.data(), count, field.on_host);
+          break;
+        case Form::kMask: {
+          std::vector<uint8_t> mask(hand.real, 1);
+          mask.resize(count, 0);
+          copies_.add_tensor(field.layout.dtype, mask.data(), count, field.on_host);
+        }
+      }
+    }
+    batch.parcel = copies_.run(delivery_, place_);
+  } catch (const DataError& error) {
+    const std::string& name = plan_.fields[place_.field].name;
+    throw DataError("sample " + std::to_string(hand.indices[place_.row]) + (name.empty() ? "" : ", field " + name) +
+                    ": " + error.what());
+  }
+  last_tape_size_ = batch.tape.size();
+  return batch;
+}
+
+void Gatherer::end_tensor(const Layout& elements, std::span<const int64_t> outer) {
+  copies_.end_tensor(elements.dtype, outer, elements.shape, plan_.fields[place_.field].on_host, place_.field);
+}
+
+void Gatherer::list_dense(const Field& field) {
+  const auto count = static_cast<int64_t>(rows_.size());
+  for (int64_t i = 0; i < count; ++i) copies_.add(*rows_[i].chunk, field.layout, {rows_[i].number, 1}, i);
+  end_tensor(field.layout, {&count, 1});
+}
+
+// In passes over the batch, so that the cache misses of different rows overlap.
+void Gatherer::find_ranges(const Layout& node) {
+  for (const Row& row : rows_) row.chunk->prefetch_range(node, row.number);
+  ranges_.resize(rows_.size());
+  for (size_t i = 0; i < rows_.size(); ++i) {
+    place_.row = i;
+    ranges_[i] = rows_[i].chunk->range(node, rows_[i].number);
+  }
+}
+
+void Gatherer::list_ragged(const Field& field) {
+  const Layout& items = field.layout.children[0];
+  find_ranges(field.layout);
+  numbers_.assign(1, 0);
+  for (size_t i = 0; i < rows_.size(); ++i) {
+    copies_.add(*rows_[i].chunk, items, ranges_[i], i);
+    numbers_.push_back(numbers_.back() + ranges_[i].count);
+  }
+  end_tensor(items, {&numbers_.back(), 1});
+  copies_.add_tensor(plan_.offset_dtype, numbers_.data(), numbers_.size(), field.on_host);
+  if (delivery_.to_device()) copies_.add_tensor(plan_.offset_dtype, numbers_.data(), numbers_.size(), true);
+}
+
+void Gatherer::list_strings(const Layout& node, Buffer& tape) {
+  find_ranges(node);
+  for (size_t i = 0; i < rows_.size(); ++i) {
+    rows_[i].chunk->bytes().prefetch(rows_[i].chunk->column(node).values.offset + ranges_[i].begin);
+  }
+  for (size_t i = 0; i < rows_.size(); ++i) {
+    place_.row = i;
+    record_string(*rows_[i].chunk, node, ranges_[i], tape);
+  }
+}
+
+void Gatherer::list_objects(const Field& field, Buffer& tape) {
+  const Layout& node = field.layout;
+  if (!node.optional && (node.kind == Kind::kText || node.kind == Kind::kBytes)) return list_strings(node, tape);
+  for (size_t i = 0; i < rows_.size(); ++i) {
+    place_.row = i;
+    record(*rows_[i].chunk, node, rows_[i].number, tape);
+  }
+}
+
+void Gatherer::record(const Chunk& chunk, const Layout& node, uint64_t row, Buffer& tape) {
+  if (node.optional) {
+    const bool valid = chunk.is_valid(node, row);
+    tape.push<uint8_t>(valid);
+    if (!valid) return;
+  }
+  switch (node.kind) {
+    case Kind::kNull:
+      return;
+    case Kind::kNumber:
+      return record_number(chunk, node, row, tape);
+    case Kind::kText:
+    case Kind::kBytes:
+      return record_string(chunk, node, chunk.range(node, row), tape);
+    case Kind::kList:
+    case Kind::kMap: {
+      const Range range = chunk.range(node, row);
+      tape.push(range.count);
+      for (uint64_t i = 0; i < range.count; ++i) record(chunk, node.children[0], range.begin + i, tape);
+      return;
+    }
+    case Kind::kStruct:
+    case Kind::kTuple:
+      for (const Layout& child : node.children) record(chunk, child, row, tape);
+      return;
+    case Kind::kArray:
+      copies_.add(chunk, node, {row, 1}, place_.row);
+      return end_tensor(node, {});
+    case Kind::kRows: {
+      const Range range = chunk.range(node, row);
+      const auto count = static_cast<int64_t>(range.count);
+      copies_.add(chunk, node.children[0], range, place_.row);
+      return end_tensor(node.children[0], {&count, 1});
+    }
+    case Kind::kShaped:
+      return record_shaped(chunk, node, row);
+  }
+}
+
+void Gatherer::record_shaped(const Chunk& chunk, const Layout& node, uint64_t row) {
+  const Layout &shapes = node.children[0], &flat = node.children[1];
+  const Range dimensions = chunk.range(shapes, row), elements = chunk.range(flat, row);
+  if (dimensions.count > kMostDimensions) chunk.damaged("an array has too many dimensions");
+  numbers_.resize(dimensions.count);
+  chunk.bytes().copy(chunk.column(shapes.children[0]).values.offset + dimensions.begin * 8, dimensions.count * 8,
+                     numbers_.data());
+  int64_t product = 1;
+  for (int64_t extent : numbers_) {
+    if (extent < 0 || __builtin_mul_overflow(product, extent, &product))
+      chunk.damaged("an array's shape is impossible");
+  }
+  if (static_cast<uint64_t>(product) != elements.count) chunk.damaged("an array's shape does not match its elements");
+  copies_.add(chunk, flat.children[0], elements, place_.row);
+  end_tensor(flat.children[0], numbers_);
+}
+
+}  // namespace pyloader

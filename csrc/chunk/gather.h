@@ -1,0 +1,76 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "chunk/copy_list.h"
+#include "chunk/source.h"
+#include "order/schedule.h"
+
+namespace pyloader {
+
+// What a field becomes in a batch.
+enum class Form {
+  kDense,    // One tensor, rows first.
+  kRagged,   // Values and offsets; on a device, also the offsets on the host.
+  kObjects,  // One value a row, on the tape.
+  kIndex,    // The rows' indices in the dataset.
+  kMask,     // False for fillers.
+};
+
+struct Field {
+  std::string name;
+  Form form = Form::kObjects;
+  Layout layout;  // Numbered as part of the whole schema. For kIndex and kMask, only the dtype counts.
+  bool on_host = false;
+};
+
+struct Plan {
+  std::vector<Field> fields;
+  DType offset_dtype;
+};
+
+// Tensors come in the order of the fields.
+//
+// The tape holds what must become Python objects, field by field and row by row. An optional value starts with a byte
+// that is 0 for None. A number is its bytes. Text and bytes are a 64-bit length and the content; a list or map is a
+// 64-bit length and the items; a struct or tuple is its members. An array takes the parcel's next tensor.
+struct Batch {
+  std::unique_ptr<Parcel> parcel;
+  Buffer tape;
+  std::vector<uint64_t> indices;
+};
+
+// Makes batches. It keeps scratch memory between them, so each thread has its own.
+class Gatherer {
+ public:
+  Gatherer(const Source& source, const Plan& plan, Delivery& delivery)
+      : source_(source), plan_(plan), delivery_(delivery) {}
+
+  // The batch's parcel is filled but not yet sent.
+  Batch gather(const Hand& hand);
+
+ private:
+  void list_dense(const Field& field);
+  void list_ragged(const Field& field);
+  void list_strings(const Layout& node, Buffer& tape);
+  void list_objects(const Field& field, Buffer& tape);
+  void record(const Chunk& chunk, const Layout& node, uint64_t row, Buffer& tape);
+  void record_shaped(const Chunk& chunk, const Layout& node, uint64_t row);
+  void find_ranges(const Layout& node);
+  void end_tensor(const Layout& elements, std::span<const int64_t> outer);
+
+  const Source& source_;
+  const Plan& plan_;
+  Delivery& delivery_;
+  std::vector<Row> rows_;
+  std::vector<Range> ranges_;
+  std::vector<int64_t> numbers_;
+  CopyList copies_;
+  Place place_;
+  size_t last_tape_size_ = 0;
+};
+
+}  // namespace pyloader

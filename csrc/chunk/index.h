@@ -1,0 +1,32 @@
+// The index that a chunk file carries between its Arrow messages and its Arrow footer. See docs/format.md.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "chunk/chunk.h"
+
+namespace pyloader {
+
+// What the manifest says of a chunk file.
+struct ChunkEntry {
+  std::string path;
+  uint64_t rows = 0, bytes = 0, index_offset = 0;
+  uint32_t checksum = 0;  // Of everything from the index on.
+};
+
+struct ReadOptions {
+  Access access = Access::kAuto;
+  bool verify = true;
+};
+
+// The index for a file that starts with `body`.
+std::string encode_index(std::span<const uint8_t> body, std::span<const Column> columns);
+
+// Checks length, then checksum, and only then interprets the index.
+std::unique_ptr<Chunk> open_chunk(const ChunkEntry& entry, const Layout& layout, ReadOptions options);
+
+}  // namespace pyloader

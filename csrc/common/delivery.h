@@ -1,0 +1,42 @@
+// The allocator interface between the engine, which knows nothing of torch, and the module that makes tensors.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+
+namespace pyloader {
+
+struct DType {
+  char kind = 'u';   // As in numpy: 'b', 'i', 'u', 'f' or 'c'. 'x' is any other bit pattern, such as bfloat16.
+  uint8_t size = 1;  // Bytes of one element in a tensor.
+  uint8_t code = 0;  // Its place in the table of dtypes that Python gives to each Delivery.
+};
+
+struct TensorSpec {
+  DType dtype;
+  std::span<const int64_t> shape;
+  size_t bytes = 0;
+  bool on_host = false;  // Stays in host memory, whatever the target.
+};
+
+// The tensors of one batch. One thread fills and sends them; the consumer then receives them.
+class Parcel {
+ public:
+  virtual ~Parcel() = default;
+  virtual uint8_t* data(size_t tensor) = 0;
+  virtual void send() = 0;
+  virtual void receive() = 0;
+};
+
+// Any number of threads may open parcels at once.
+class Delivery {
+ public:
+  virtual ~Delivery() = default;
+  virtual bool to_device() const = 0;
+  // A thread of ours calls this once, before anything else.
+  virtual void enter_thread() = 0;
+  virtual std::unique_ptr<Parcel> open(std::span<const TensorSpec> tensors) = 0;
+};
+
+}  // namespace pyloader

@@ -1,0 +1,48 @@
+#include "order/schedule.h"
+
+#include <algorithm>
+#include <numeric>
+#include <stdexcept>
+
+namespace pyloader {
+
+Schedule::Schedule(std::shared_ptr<const Order> order, Dealing dealing, uint64_t start)
+    : order_(std::move(order)), dealing_(dealing), start_(start) {
+  if (dealing.batch_size == 0 || dealing.rank >= dealing.world_size || start > order_->size() ||
+      __builtin_mul_overflow(dealing.batch_size, dealing.world_size, &global_)) {
+    throw std::invalid_argument("batch size, rank, world size or starting position is out of range");
+  }
+  const uint64_t left = order_->size() - start, rest = left % global_;
+  const bool short_step = rest != 0 && !dealing.drop_last;
+  steps_ = left / global_ + short_step;
+  end_ = short_step ? order_->size() : order_->size() - rest;
+  last_begin_ = steps_ ? start + (steps_ - 1) * global_ : start;
+  // A last step with fewer samples than ranks borrows from the one before it, so that no rank needs a filler.
+  if (short_step && rest < dealing.world_size && steps_ > 1 && dealing.batch_size > 1 && !dealing.pad_last) {
+    last_begin_ = end_ - dealing.world_size;
+  }
+}
+
+uint64_t Schedule::begin_of(uint64_t step) const {
+  if (step >= steps_) return end_;
+  return step + 1 == steps_ ? last_begin_ : start_ + step * global_;
+}
+
+uint64_t Schedule::position_after(uint64_t steps) const { return steps >= steps_ ? order_->size() : begin_of(steps); }
+
+void Schedule::deal(uint64_t step, Hand& hand) const {
+  if (step >= steps_) throw std::out_of_range("the epoch has no such step");
+  const uint64_t begin = begin_of(step), count = begin_of(step + 1) - begin;
+  const uint64_t rank = dealing_.rank, each = count / dealing_.world_size, extra = count % dealing_.world_size;
+  hand.real = each + (rank < extra);
+  hand.indices.resize(hand.real);
+  std::iota(hand.indices.begin(), hand.indices.end(), begin + rank * each + std::min(rank, extra));
+
+  if (hand.real == 0) hand.indices.push_back(begin + rank % count);
+  order_->resolve(hand.indices);
+  if (dealing_.pad_last) {
+    for (size_t i = 0; hand.indices.size() < dealing_.batch_size; ++i) hand.indices.push_back(hand.indices[i]);
+  }
+}
+
+}  // namespace pyloader

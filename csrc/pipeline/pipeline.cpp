@@ -1,0 +1,108 @@
+#include "pipeline/pipeline.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+
+namespace pyloader {
+namespace {
+
+constexpr int64_t kQuickBatchNs = 250'000;
+// Batches count as quick from this score on. A quick one adds 1 and a slow one takes 1, so a stray delay changes
+// nothing.
+constexpr int kQuickFrom = 4, kTopScore = 8;
+
+}  // namespace
+
+Pipeline::Pipeline(Job job, size_t threads, size_t depth)
+    : job_(std::move(job)), queue_(std::max<size_t>(depth, 1), job_.schedule->steps()), consumer_(new_maker()) {
+  threads = std::min<uint64_t>({threads, depth, job_.schedule->steps()});
+  threads_.reserve(threads);
+  std::lock_guard lock(mutex_);
+  try {
+    for (; running_ < threads; ++running_) threads_.emplace_back(&Pipeline::work, this, running_ == 1);
+  } catch (const std::system_error&) {
+    if (threads_.empty()) throw;  // Fewer threads than asked for make the same batches.
+  }
+}
+
+Pipeline::~Pipeline() {
+  stop();
+  for (std::thread& thread : threads_) thread.join();
+}
+
+bool Pipeline::quick() const { return quick_score_.load(std::memory_order_relaxed) >= kQuickFrom; }
+
+void Pipeline::work(bool spare) {
+  pthread_setname_np(pthread_self(), "pyloader");
+  std::exception_ptr error;
+  try {
+    job_.delivery->enter_thread();
+  } catch (...) {
+    error = std::current_exception();
+  }
+  spare &= !job_.delivery->to_device();
+  Maker maker = new_maker();
+  while (const std::optional<uint64_t> step = queue_.claim()) {
+    make(maker, *step, error);
+    if (spare && quick()) {
+      std::unique_lock lock(mutex_);
+      changed_.wait(lock, [&] { return stopping_ || !quick(); });
+    }
+  }
+  std::lock_guard lock(mutex_);
+  --running_;
+  changed_.notify_all();
+}
+
+void Pipeline::make(Maker& maker, uint64_t step, std::exception_ptr error) {
+  const int64_t start = now_ns();
+  Outcome outcome{{}, error};
+  if (!error) {
+    try {
+      job_.schedule->deal(step, maker.hand);
+      outcome.batch = maker.gatherer.gather(maker.hand);
+      outcome.batch.parcel->send();
+    } catch (...) {
+      outcome.error = std::current_exception();
+    }
+  }
+  const int64_t elapsed = now_ns() - start;
+  busy_.add(elapsed);
+  queue_.put(step, std::move(outcome));
+
+  const int before = quick_score_.load(std::memory_order_relaxed);
+  const int score = std::clamp(before + (elapsed < kQuickBatchNs ? 1 : -1), 0, kTopScore);
+  if (score == before) return;
+  quick_score_.store(score, std::memory_order_relaxed);
+  if (score < kQuickFrom) {
+    std::lock_guard lock(mutex_);
+    changed_.notify_all();
+  }
+}
+
+std::optional<Outcome> Pipeline::try_take() { return queue_.try_take(quick() ? (queue_.depth() + 1) / 2 : 1); }
+
+bool Pipeline::wait(std::chrono::milliseconds timeout) {
+  if (threads_.empty() || (quick() && !job_.delivery->to_device())) {
+    if (const std::optional<uint64_t> step = queue_.try_claim()) {
+      make(consumer_, *step);
+      return true;
+    }
+  }
+  return queue_.wait(timeout);
+}
+
+void Pipeline::stop() {
+  queue_.close();
+  std::lock_guard lock(mutex_);
+  stopping_ = true;
+  changed_.notify_all();
+}
+
+bool Pipeline::join(std::chrono::milliseconds timeout) {
+  std::unique_lock lock(mutex_);
+  return changed_.wait_for(lock, timeout, [&] { return running_ == 0; });
+}
+
+}  // namespace pyloader

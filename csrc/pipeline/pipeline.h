@@ -1,0 +1,80 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <exception>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <vector>
+
+#include "chunk/gather.h"
+#include "common/clock.h"
+#include "pipeline/ordered_queue.h"
+
+namespace pyloader {
+
+struct Job {
+  std::shared_ptr<const Source> source;
+  std::shared_ptr<const Plan> plan;
+  std::shared_ptr<const Schedule> schedule;
+  std::shared_ptr<Delivery> delivery;
+};
+
+// An error travels through the queue in its batch's place.
+struct Outcome {
+  Batch batch;
+  std::exception_ptr error;
+};
+
+// Threads that make the batches of one loop. One consumer at a time calls the methods, none of which waits for long.
+//
+// When batches take less time than waking a thread is worth, a consumer that finds none ready makes one itself, and
+// one worker stands down to leave it a core. A device's consumer never does: filling pinned memory may wait on a copy.
+class Pipeline {
+ public:
+  // With a depth of 0 there are no threads, and the consumer makes every batch.
+  Pipeline(Job job, size_t threads, size_t depth);
+  ~Pipeline();
+
+  std::optional<Outcome> try_take();
+
+  // Works or sleeps until the next batch may be there. False if the time ran out.
+  bool wait(std::chrono::milliseconds timeout);
+
+  // Workers finish the batch in hand and leave.
+  void stop();
+  bool stopped() const { return queue_.closed(); }
+  // False if a worker is still running when the time runs out.
+  bool join(std::chrono::milliseconds timeout);
+
+  // Summed over threads.
+  double busy_seconds() const { return busy_.seconds(); }
+
+ private:
+  struct Maker {
+    Gatherer gatherer;
+    Hand hand;
+  };
+
+  Maker new_maker() const { return {Gatherer(*job_.source, *job_.plan, *job_.delivery), {}}; }
+  void work(bool spare);
+  void make(Maker& maker, uint64_t step, std::exception_ptr error = nullptr);
+  bool quick() const;
+
+  const Job job_;
+  OrderedQueue<Outcome> queue_;
+  Maker consumer_;
+  TimeTotal busy_;
+  std::atomic<int> quick_score_{0};  // Only a hint, so relaxed.
+
+  std::mutex mutex_;  // Guards the two below.
+  size_t running_ = 0;
+  bool stopping_ = false;
+  std::condition_variable changed_;
+  std::vector<std::thread> threads_;
+};
+
+}  // namespace pyloader

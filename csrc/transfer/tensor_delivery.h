@@ -1,0 +1,58 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "common/delivery.h"
+#include "transfer/host_pool.h"
+#include "transfer/link.h"
+
+namespace pyloader {
+
+// Gives the engine memory to gather into: the tensors themselves for the host, and pinned memory for a device.
+class TensorDelivery final : public Delivery {
+ public:
+  // `link` is null for the host. Up to `batches` batches' worth of dropped host memory is kept for reuse.
+  TensorDelivery(std::vector<at::ScalarType> dtypes, std::shared_ptr<HostPool> host, std::shared_ptr<Link> link,
+                 size_t batches)
+      : dtypes_(std::move(dtypes)), host_(std::move(host)), link_(std::move(link)), batches_(batches) {}
+
+  bool to_device() const override { return link_ != nullptr; }
+  void enter_thread() override;
+  // The parcel must not outlive this object.
+  std::unique_ptr<Parcel> open(std::span<const TensorSpec> tensors) override;
+
+ private:
+  std::vector<at::ScalarType> dtypes_;
+  std::shared_ptr<HostPool> host_;
+  std::shared_ptr<Link> link_;
+  size_t batches_;
+};
+
+class TensorParcel final : public Parcel {
+ public:
+  uint8_t* data(size_t tensor) override { return slots_[tensor].data; }
+  void send() override;
+  void receive() override;
+
+  // Moved out: once Python has seen a tensor, dropping a reference to it takes the GIL.
+  at::Tensor take(size_t tensor) { return std::move(slots_[tensor].tensor); }
+
+ private:
+  friend class TensorDelivery;
+
+  struct Slot {
+    at::Tensor tensor;
+    uint8_t* data;
+  };
+
+  std::vector<Slot> slots_;
+  Link* link_ = nullptr;
+  std::optional<PinnedPool::Lease> lease_;
+  Shipment shipment_;
+};
+
+}  // namespace pyloader

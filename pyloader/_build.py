@@ -1,0 +1,23 @@
+"""How the native modules are built. `setup.py` loads this file by path, so it imports nothing from the package."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+import torch
+
+COMPILE_FLAGS = ["-std=c++20", "-O3", "-g0", "-fvisibility=hidden", "-pthread"]
+
+_TORCH_FOLDERS = ("transfer/", "bindings/torch/")
+
+
+def sources(csrc: Path, *, torch_facing: bool) -> list[str]:
+    """The source files of one of the two modules."""
+    names = (csrc / "sources.txt").read_text().split()
+    return [str(csrc / name) for name in names if name.startswith(_TORCH_FOLDERS) == torch_facing]
+
+
+def transfer_module_name() -> str:
+    """The torch-facing module carries its torch version in its name, so it is never loaded beside another."""
+    return "_transfer_" + re.sub(r"\W", "_", torch.__version__)

@@ -1,0 +1,53 @@
+"""The errors that pyloader raises."""
+
+from __future__ import annotations
+
+from typing import NoReturn
+
+
+class PyloaderError(Exception):
+    """The base of all our errors."""
+
+
+class UsageError(PyloaderError, ValueError):
+    """An argument is out of range, or an option cannot apply."""
+
+
+class StateError(UsageError):
+    """A resume state is malformed, or belongs to other data or another order."""
+
+
+class SchemaError(PyloaderError, ValueError):
+    """A sample does not fit the schema, or a schema is invalid."""
+
+
+class CorruptDataError(PyloaderError):
+    """Stored data is missing or damaged."""
+
+
+class FormatVersionError(PyloaderError):
+    """A later release of pyloader wrote this."""
+
+
+class StorageError(PyloaderError, OSError):
+    """The system refused to read or write."""
+
+
+class DatasetNotFoundError(StorageError, FileNotFoundError):
+    """There is no dataset at this place."""
+
+
+class DatasetExistsError(StorageError, FileExistsError):
+    """There is a dataset at this place already."""
+
+
+class BuildError(PyloaderError, ImportError):
+    """A native module is missing and could not be built."""
+
+
+def raise_undecodable(cause: Exception, sample: int, field: str) -> NoReturn:
+    """Called by the engine when stored bytes cannot be turned into their Python value."""
+    if isinstance(cause, PyloaderError | MemoryError):
+        raise cause
+    place = f"sample {sample}, field {field}" if field else f"sample {sample}"
+    raise CorruptDataError(f"{place}: the stored value cannot be decoded: {cause}") from cause

@@ -1,0 +1,1 @@
+"""Which rank sees which sample, and when."""

@@ -1,0 +1,41 @@
+"""How many cores this process may use."""
+
+from __future__ import annotations
+
+import math
+import os
+from pathlib import Path
+
+from pyloader.order.ranks import variable
+
+
+def usable_cores() -> int:
+    """Respects the affinity mask, the cgroup's quota, and the other ranks on this machine."""
+    ranks = max(1, variable("LOCAL_WORLD_SIZE") or 1)
+    allowed, machine = len(os.sched_getaffinity(0)), os.cpu_count() or 1
+    # A mask of no more than a rank's share was most likely set for this rank alone.
+    mine = allowed if allowed * ranks <= machine else allowed / ranks
+    return max(1, int(min(mine, cgroup_quota() / ranks) + 0.5))
+
+
+def cgroup_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
+    """The tightest CPU quota on this process's cgroup and those above it, in cores."""
+    quota = math.inf
+    for line in _read(membership).splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        relative = Path(group.lstrip("/"))
+        for folder in (root / controllers / level for level in (relative, *relative.parents)):
+            text = _read(folder / "cpu.max") or _read(folder / "cpu.cfs_quota_us") + _read(folder / "cpu.cfs_period_us")
+            match text.split():
+                case [limit, period] if limit.isdigit():
+                    quota = min(quota, int(limit) / int(period))
+    return quota
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

@@ -1,0 +1,122 @@
+"""Columns as Arrow arrays: from the builder's buffers to Arrow, and from Arrow to a table of buffers for the engine."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from pyloader._arguments import join_path
+from pyloader.schema.dtypes import DType
+from pyloader.schema.layout import Node, lay_out
+from pyloader.schema.serial import to_json
+from pyloader.schema.types import Type, members
+
+BARE_COLUMN = "value"
+TYPE_TAG = b"pyloader:type"
+
+Buffers = tuple[int, NDArray[np.uint8], NDArray[np.uint8], NDArray[np.uint8]]
+
+
+def element_type(dtype: DType) -> pa.DataType:
+    return pa.binary(dtype.size) if dtype.kind in "cx" else pa.from_numpy_dtype(dtype.carrier)
+
+
+def arrow_type(node: Node) -> pa.DataType:
+    if node.dtype:
+        return pa.list_(element_type(node.dtype), math.prod(node.shape)) if node.shape else element_type(node.dtype)
+    if node.kind in ("list", "map", "rows"):
+        return pa.large_list(arrow_type(node.children[0]))
+    if node.kind in ("struct", "tuple", "shaped"):
+        return pa.struct(zip(node.keys, map(arrow_type, node.children), strict=True))
+    return {"text": pa.large_string(), "bytes": pa.large_binary(), "null": pa.null()}[node.kind]
+
+
+def to_batch(samples: pa.Array, kind: Type) -> pa.RecordBatch:
+    """A record batch with a column for each field of the samples, tagged with its type."""
+    fields = members(kind)
+    if fields == {}:
+        return pa.RecordBatch.from_struct_array(samples)
+    arrays = [samples] if fields is None else [samples.field(number) for number in range(len(fields))]
+    schema = pa.schema(
+        pa.field(name, array.type, metadata={TYPE_TAG: json.dumps(to_json(field))})
+        for (name, field), array in zip((fields or {BARE_COLUMN: kind}).items(), arrays, strict=True)
+    )
+    return pa.RecordBatch.from_arrays(arrays, schema=schema)
+
+
+def from_batch(batch: pa.RecordBatch, kind: Type) -> pa.Array:
+    if members(kind) is None:
+        return batch.column(0)
+    return pa.Array.from_buffers(arrow_type(lay_out(kind)), batch.num_rows, [None], children=batch.columns)
+
+
+def from_buffers(node: Node, columns: Iterator[Buffers]) -> pa.Array:
+    """Wraps what a native builder finished. Only bitmaps are copied."""
+    rows, flags, offsets, values = next(columns)
+    validity = None if flags.all() else _bitmap(flags)
+    if node.kind == "null":
+        return pa.nulls(rows)
+    if node.dtype:
+        return from_elements(node, rows, values, validity)
+    buffers = [validity]
+    if offsets.size:
+        buffers += [pa.py_buffer(offsets)] if node.children else [pa.py_buffer(offsets), pa.py_buffer(values)]
+    children = [from_buffers(child, columns) for child in node.children]
+    return pa.Array.from_buffers(arrow_type(node), rows, buffers, children=children)
+
+
+def from_elements(node: Node, rows: int, elements: NDArray[Any], validity: pa.Buffer | None = None) -> pa.Array:
+    """Wraps the contiguous elements of a node of numbers or fixed arrays."""
+    assert node.dtype
+    data = _bitmap(elements) if node.dtype.kind == "b" else pa.py_buffer(elements.reshape(-1).view(np.uint8))
+    if not node.shape:
+        return pa.Array.from_buffers(element_type(node.dtype), rows, [validity, data])
+    flat = pa.Array.from_buffers(element_type(node.dtype), rows * math.prod(node.shape), [None, data])
+    return pa.Array.from_buffers(arrow_type(node), rows, [validity], children=[flat])
+
+
+def _bitmap(flags: NDArray[Any]) -> pa.Buffer:
+    return pa.py_buffer(np.packbits(flags, bitorder="little"))
+
+
+def describe(array: pa.Array, node: Node, base: int = 0) -> list[list[int]]:
+    """For each node, the members of its `Column` in csrc/chunk/chunk.h. Places are addresses, less `base`."""
+
+    def extent(buffer: pa.Buffer | None, skip: int = 0) -> list[int]:
+        return [buffer.address - base + skip, buffer.size - skip] if buffer and buffer.size > skip else [0, 0]
+
+    own = array.buffers()
+    validity = extent(own[0]) if array.null_count else [0, 0]
+    offsets, values, value_shift = [0, 0], [0, 0], 0
+    children: list[pa.Array] = []
+    if node.dtype:
+        flat = array.values if node.shape else array
+        first = flat.offset + (array.offset * math.prod(node.shape) if node.shape else 0)
+        packed = node.dtype.kind == "b"
+        values, value_shift = extent(flat.buffers()[1], 0 if packed else first * node.dtype.size), first * packed
+    elif node.kind in ("struct", "tuple", "shaped"):
+        children = [array.field(number) for number in range(len(node.children))]
+    elif node.kind != "null":
+        offsets = extent(own[1], array.offset * 8)
+        children, values = ([array.values], values) if node.children else ([], extent(own[2]))
+    columns = [[len(array), *validity, *offsets, *values, array.offset, value_shift, 8]]
+    for child, child_node in zip(children, node.children, strict=True):
+        columns += describe(child, child_node, base)
+    return columns
+
+
+def element_counts(array: pa.Array, node: Node, path: str = "") -> dict[str, int]:
+    """How many items each list column holds in all, for those that lie in no other list."""
+    if node.kind in ("list", "rows"):
+        return {path: array.offsets[-1].as_py() - array.offsets[0].as_py()}
+    counts: dict[str, int] = {}
+    if node.kind in ("struct", "tuple"):
+        for number, (key, child) in enumerate(zip(node.keys, node.children, strict=True)):
+            counts |= element_counts(array.field(number), child, join_path(path, key))
+    return counts

@@ -1,0 +1,234 @@
+"""Infers a schema from samples.
+
+Each value has a narrowest type, and `join` gives the narrowest type that holds the values of two others. `join` is
+commutative and associative, so the result depends neither on the order of the samples nor on who saw which.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from pyloader.errors import SchemaError
+from pyloader.schema.dtypes import DTYPES, find_dtype
+from pyloader.schema.misfit import ANY_ITEM, Misfit, key_misfit, sketch
+from pyloader.schema.types import (
+    MAX_NESTING,
+    PYTHON_NUMBERS,
+    Array,
+    Bytes,
+    Dict,
+    FreeDict,
+    List,
+    Nothing,
+    Number,
+    Optional,
+    Struct,
+    Text,
+    Tuple,
+    Type,
+    required,
+)
+
+EXACT_IN_FLOAT = 2**53
+
+_EMPTY_LIST = List(Nothing())
+
+
+def type_of(value: Any, depth: int = 0) -> Type:
+    if depth > MAX_NESTING:
+        raise Misfit(f"at most {MAX_NESTING} levels of nesting", "more", "Flatten the value; it may contain itself")
+    try:
+        return _leaf_type(value) or _container_type(value, depth + 1)
+    except SchemaError as error:
+        raise Misfit("a value that can be stored", sketch(value), _sentence(str(error))) from None
+
+
+def _sentence(text: str) -> str:
+    return text[0].upper() + text[1:]
+
+
+def _leaf_type(value: Any) -> Type | None:
+    if value is None:
+        return Optional(Nothing())
+    if isinstance(value, str):
+        return Text()
+    if isinstance(value, bytes | bytearray | memoryview):
+        return Bytes()
+    if isinstance(value, np.generic):
+        dtype = find_dtype(value.dtype)
+        return Number(dtype.name, python=False, wide=_is_wide(value)) if dtype else None
+    if isinstance(value, np.ndarray | torch.Tensor):
+        return _array_type(value)
+    for kind, name in PYTHON_NUMBERS.items():
+        if isinstance(value, kind):
+            return Number(name, python=True, wide=_is_wide(value))
+    return None
+
+
+def _is_wide(value: Any) -> bool:
+    return isinstance(value, int | np.integer) and abs(int(value)) > EXACT_IN_FLOAT
+
+
+def _array_type(value: Any) -> Array | None:
+    tensor = isinstance(value, torch.Tensor)
+    dtype = find_dtype(value.dtype)
+    if dtype is None or (tensor and (value.is_nested or value.layout != torch.strided)):
+        return None
+    return _array(dtype.name, value.shape, tensor, blank=0 in value.shape)
+
+
+def _array(dtype: str, shape: Any, tensor: bool, *, blank: bool) -> Array:
+    array = Array(dtype, shape, tensor=tensor)
+    if blank:
+        array.blank = True
+    return array
+
+
+def _container_type(value: Any, depth: int) -> Type:
+    def member(key: object, item: Any) -> Type:
+        return _inside(key, type_of, item, depth)
+
+    def common(items: Iterable[tuple[object, Any]]) -> Type:
+        kind: Type = Nothing()
+        for key, item in items:
+            kind = _inside(key, join, kind, member(key, item))
+        return kind
+
+    if isinstance(value, list):
+        return List(common(enumerate(value)))
+    if isinstance(value, tuple):
+        return Tuple(member(number, item) for number, item in enumerate(value))
+    if not isinstance(value, Mapping):
+        advice = "Convert it to numbers, str, bytes, dense arrays, lists, tuples or dicts"
+        raise Misfit("a value that can be stored", sketch(value), advice)
+    if isinstance(value, FreeDict) or not all(isinstance(key, str) for key in value):
+        return Dict(common((key, key) for key in value), common(value.items()))
+    return Struct({key: member(key, item) for key, item in value.items()})
+
+
+def _inside(key: object, function: Callable[..., Type], *arguments: Any) -> Type:
+    try:
+        return function(*arguments)
+    except Misfit as misfit:
+        raise misfit.enclose(key) from None
+
+
+def join(old: Type, new: Type) -> Type:
+    """Raises `Misfit` if no type holds both without loss."""
+    if isinstance(old, Nothing) or isinstance(new, Nothing):
+        return new if isinstance(old, Nothing) else old
+    if isinstance(old, Optional) or isinstance(new, Optional):
+        return Optional(join(required(old), required(new)))
+    if old == new:
+        return old
+    match old, new:
+        case Number(), Number():
+            return _join_numbers(old, new)
+        case Array(), Array():
+            return _join_arrays(old, new)
+        case (List() | Array(), List() | Array()):
+            return _join_lists(old, new)
+        case Dict(), Dict():
+            return Dict(_inside(ANY_ITEM, join, old.key, new.key), _inside(ANY_ITEM, join, old.value, new.value))
+        case (Dict() as free, Struct(fields=fields)) | (Struct(fields=fields), Dict() as free):
+            if fields:
+                raise Misfit(old, new, "Wrap this value in Dict(...) in every sample, or in none")
+            return free
+        case Struct(), Struct():
+            if old.fields.keys() != new.fields.keys():
+                raise key_misfit(list(old.fields), list(new.fields))
+            return Struct({key: _inside(key, join, kind, new.fields[key]) for key, kind in old.fields.items()})
+        case Tuple(), Tuple():
+            if len(old.items) != len(new.items):
+                advice = "A tuple has the same length in every sample: use a list"
+                raise Misfit(f"a tuple of {len(old.items)}", f"a tuple of {len(new.items)}", advice)
+            return Tuple(_inside(n, join, *pair) for n, pair in enumerate(zip(old.items, new.items, strict=True)))
+    raise Misfit(old, new, "A field has one type in all samples: convert the value")
+
+
+def _join_numbers(old: Number, new: Number) -> Number:
+    wide = old.wide or new.wide
+    if (old.dtype, old.python) == (new.dtype, new.python):
+        return Number(old.dtype, python=old.python, wide=wide)
+    kinds = {DTYPES[old.dtype].kind, DTYPES[new.dtype].kind}
+    if "b" in kinds and len(kinds) > 1:
+        raise Misfit(old, new, "Booleans and numbers do not mix in one field: convert the value")
+    if "uint64" in (old.dtype, new.dtype) and wide:
+        raise Misfit(old, new, "Convert all values of this field to np.uint64")
+    if kinds <= set("biu"):
+        return Number("bool" if "b" in kinds else "int64", python=True, wide=wide)
+    if wide:
+        raise Misfit(old, new, "The field has integers beyond 2**53, which a float cannot hold: convert one kind")
+    return Number("complex128" if "c" in kinds else "float64", python=True)
+
+
+def _join_arrays(old: Array, new: Array) -> Array:
+    if old.blank != new.blank:
+        dtype, tensor = (new.dtype, new.tensor) if old.blank else (old.dtype, old.tensor)
+    elif old.blank or old.dtype == new.dtype:
+        dtype, tensor = min(old.dtype, new.dtype), old.tensor and new.tensor
+    else:
+        raise Misfit(old, new, "Arrays in one field have one dtype: convert them, or declare the wider one in a schema")
+    return _array(dtype, _join_shapes(old, new), tensor, blank=old.blank and new.blank)
+
+
+def _join_shapes(old: Array, new: Array) -> tuple[int | None, ...] | None:
+    one, other = old.shape, new.shape
+    if one is None or other is None:
+        return None
+    # np.array([]) stands for no rows of any shape.
+    if one == (0,) and other:
+        one = (0, *other[1:])
+    if other == (0,) and one:
+        other = (0, *one[1:])
+    if len(one) != len(other):
+        return None
+    return tuple(a if a == b else None for a, b in zip(one, other, strict=True))
+
+
+def _join_lists(old: List | Array, new: List | Array) -> Type:
+    for one, other in ((old, new), (new, old)):
+        if isinstance(other, Array) and one == _EMPTY_LIST and other.shape != ():
+            return _join_arrays(other, _array(other.dtype, (0,), other.tensor, blank=True))
+    lists = [_as_list(kind) for kind in (old, new)]
+    if lists[0] is None or lists[1] is None:
+        raise Misfit(old, new, "Only arrays of one dimension mix with lists: convert the value")
+    joined = List(_inside(ANY_ITEM, join, lists[0].item, lists[1].item))
+    if arrays := [kind.arrays for kind in lists if kind and kind.arrays]:
+        joined.arrays = _join_arrays(arrays[0], arrays[-1])
+    return joined
+
+
+def _as_list(kind: List | Array) -> List | None:
+    if isinstance(kind, List):
+        return kind
+    dtype = DTYPES[kind.dtype]
+    if kind.shape is None or len(kind.shape) != 1 or dtype.kind == "x":
+        return None
+    if kind.blank:
+        return _EMPTY_LIST
+    listed = List(Number(kind.dtype, python=False, wide=dtype.kind in "iu" and dtype.size == 8))
+    listed.arrays = Array(kind.dtype, (None,))
+    return listed
+
+
+def settle(kind: Type) -> Type:
+    """Drops what only inference needs."""
+    match kind:
+        case Number():
+            return Number(kind.dtype, python=kind.python)
+        case Array():
+            return Array(kind.dtype, kind.shape, tensor=kind.tensor)
+        case List() | Optional():
+            return type(kind)(settle(kind.item))
+        case Dict():
+            return Dict(settle(kind.key), settle(kind.value))
+        case Struct():
+            return Struct({key: settle(field) for key, field in kind.fields.items()})
+        case Tuple():
+            return Tuple(map(settle, kind.items))
+    return kind

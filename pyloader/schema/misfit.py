@@ -1,0 +1,63 @@
+"""Saying where and why a value does not fit its type."""
+
+from __future__ import annotations
+
+import reprlib
+
+import numpy as np
+import torch
+
+from pyloader._arguments import join_path
+from pyloader.errors import SchemaError
+
+ANY_ITEM = "*"
+
+
+class Misfit(Exception):
+    """Collects its path on the way out of a sample. It becomes a `SchemaError` once the sample's number is known."""
+
+    def __init__(self, expected: object, found: object, advice: str = "") -> None:
+        super().__init__(str(expected), str(found), advice)
+        self.path: list[object] = []
+
+    def enclose(self, key: object) -> Misfit:
+        self.path.insert(0, key)
+        return self
+
+    @property
+    def field(self) -> str:
+        text = ""
+        for key in self.path:
+            text = join_path(text, key) if isinstance(key, str) else f"{text}[{key!r}]"
+        return text
+
+    def at(self, sample: str) -> SchemaError:
+        expected, found, advice = self.args
+        place = f"{sample}, field {self.field!r}" if self.path else sample
+        advice = advice or "Convert the value, or pass a schema that has room for it"
+        return SchemaError(f"{place}: expected {expected}, found {found}. {advice}.")
+
+
+def sketch(value: object) -> str:
+    """A value's type, and a short look at it."""
+    if value is None:
+        return "None"
+    if isinstance(value, np.ndarray):
+        return f"an array of {value.dtype} with shape {value.shape}"
+    if isinstance(value, torch.Tensor):
+        if value.is_nested or value.layout != torch.strided:
+            return "a nested or sparse tensor"
+        return f"a tensor of {str(value.dtype).removeprefix('torch.')} with shape {tuple(value.shape)}"
+    if isinstance(value, int) and value.bit_length() > 256:
+        return f"an int of {value.bit_length()} bits"
+    return f"{type(value).__name__} {reprlib.repr(value)}"
+
+
+def key_misfit(expected: list[str], found: list[object]) -> Misfit:
+    """For dicts whose keys differ. It names the first key that does."""
+    advice = "Give every sample the same keys, with None for a value that is absent; if the keys are data, use Dict"
+    if missing := set(expected).difference(found):
+        return Misfit("this key", "it missing", advice).enclose(next(key for key in expected if key in missing))
+    known = set(expected)
+    extra = next(key for key in found if key not in known)
+    return Misfit(f"only the keys {reprlib.repr(expected)}", "this extra key", advice).enclose(extra)

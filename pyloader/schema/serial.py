@@ -1,0 +1,80 @@
+"""Types as JSON, for the manifest. docs/format.md specifies it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pyloader.errors import SchemaError
+from pyloader.schema.dtypes import DTYPES
+from pyloader.schema.types import (
+    MAX_NESTING,
+    PYTHON_NUMBERS,
+    Array,
+    Bytes,
+    Dict,
+    List,
+    Nothing,
+    Number,
+    Optional,
+    Struct,
+    Text,
+    Tuple,
+    Type,
+    as_type,
+)
+
+_PLAIN: dict[str, Type] = {"str": Text(), "bytes": Bytes(), "nothing": Nothing()}
+_PLAIN |= {kind.__name__: as_type(kind) for kind in PYTHON_NUMBERS}
+
+
+def to_json(kind: Type) -> dict[str, Any]:
+    match kind:
+        case Number(python=False):
+            return {"type": "scalar", "dtype": kind.dtype}
+        case Number():
+            return {"type": kind.scalar_type.__name__}
+        case Array():
+            shape = None if kind.shape is None else list(kind.shape)
+            return {"type": "tensor" if kind.tensor else "array", "dtype": kind.dtype, "shape": shape}
+        case List():
+            return {"type": "list", "item": to_json(kind.item)}
+        case Optional():
+            return {"type": "optional", "item": to_json(kind.item)}
+        case Dict():
+            return {"type": "dict", "key": to_json(kind.key), "value": to_json(kind.value)}
+        case Struct():
+            return {"type": "struct", "fields": [[name, to_json(field)] for name, field in kind.fields.items()]}
+        case Tuple():
+            return {"type": "tuple", "items": [to_json(item) for item in kind.items]}
+    return {"type": next(name for name, plain in _PLAIN.items() if plain == kind)}
+
+
+def from_json(data: Any, depth: int = 0) -> Type:
+    def inner(child: Any) -> Type:
+        return from_json(child, depth + 1)
+
+    if depth > 2 * MAX_NESTING + 1:  # Each level may be optional.
+        raise SchemaError("it is nested too deeply")
+    match data:
+        case {"type": str(name)} if name in _PLAIN:
+            return _PLAIN[name]
+        case {"type": "scalar", "dtype": str(dtype)} if dtype in DTYPES and DTYPES[dtype].kind != "x":
+            return Number(dtype, python=False)
+        case {"type": "array" | "tensor", "dtype": str(dtype), "shape": list() | None as shape} if dtype in DTYPES:
+            return Array(dtype, shape, tensor=data["type"] == "tensor")
+        case {"type": "list", "item": item}:
+            return List(inner(item))
+        case {"type": "optional", "item": item}:
+            return Optional(inner(item))
+        case {"type": "dict", "key": key, "value": value}:
+            return Dict(inner(key), inner(value))
+        case {"type": "struct", "fields": list(fields)} if _are_fields(fields):
+            return Struct({name: inner(field) for name, field in fields})
+        case {"type": "tuple", "items": list(items)}:
+            return Tuple(map(inner, items))
+    raise SchemaError(f"{str(data)[:100]} is not a type")
+
+
+def _are_fields(fields: list[Any]) -> bool:
+    pairs = all(isinstance(field, list) and len(field) == 2 and isinstance(field[0], str) for field in fields)
+    return pairs and len({name for name, _ in fields}) == len(fields)

@@ -1,0 +1,121 @@
+"""The manifest: a dataset's schema and its list of chunks. docs/format.md specifies it."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+import re
+import stat
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pyloader.errors import CorruptDataError, DatasetNotFoundError, FormatVersionError, SchemaError, StorageError
+from pyloader.schema.serial import from_json, to_json
+from pyloader.schema.types import Schema
+
+MANIFEST_NAME = "manifest.json"
+FORMAT_NAME = "pyloader"
+FORMAT_VERSION = 1
+MAX_MANIFEST_BYTES = 1 << 30
+MAX_ROWS = 2**56
+
+CHUNK_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,200}\.arrow")
+
+
+@dataclass(frozen=True)
+class ChunkEntry:
+    name: str
+    rows: int
+    bytes: int
+    index: int  # Where the chunk's index starts.
+    checksum: int  # CRC32C of the file from `index` on. The index holds the checksums of all that comes before it.
+    elements: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    schema: Schema
+    chunks: tuple[ChunkEntry, ...]
+
+    @functools.cached_property
+    def rows(self) -> int:
+        return sum(chunk.rows for chunk in self.chunks)
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """Follows from the content alone: not from its place, nor from the chunks' names."""
+        chunks = [[chunk.rows, chunk.bytes, chunk.checksum] for chunk in self.chunks]
+        return digest([to_json(self.schema.root), chunks])[:32]
+
+    def encode(self) -> bytes:
+        head = {"format": FORMAT_NAME, "version": FORMAT_VERSION, "schema": to_json(self.schema.root)}
+        chunks = [vars(chunk) for chunk in self.chunks]
+        lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in head.items()]
+        lines.append('"chunks": [\n' + ",\n".join(map(json.dumps, chunks)) + "\n]")
+        lines.append(f'"checksum": "{digest({**head, "chunks": chunks})}"')
+        return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
+
+
+def digest(data: object) -> str:
+    return hashlib.sha256(json.dumps(data, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST_NAME
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_MANIFEST_BYTES:
+            raise CorruptDataError(f"{path} is not a regular file of at most {MAX_MANIFEST_BYTES} bytes")
+        return decode_manifest(path.read_bytes(), str(path))
+    except (FileNotFoundError, NotADirectoryError):
+        raise DatasetNotFoundError(f"there is no dataset in {folder}: {path} does not exist") from None
+    except OSError as error:
+        raise StorageError(f"cannot read {path}: {error.strerror}") from error
+
+
+def decode_manifest(text: bytes, name: str) -> Manifest:
+    def damaged(reason: str) -> CorruptDataError:
+        return CorruptDataError(f"{name} is damaged: {reason}")
+
+    try:
+        data = json.loads(text)
+        if not isinstance(data, dict) or data.get("format") != FORMAT_NAME:
+            raise CorruptDataError(f'{name} is damaged, or is not ours: it lacks "format": "{FORMAT_NAME}"')
+        sound = data.pop("checksum", None) == digest(data)
+    except (ValueError, RecursionError) as error:
+        raise damaged(f"it is not valid JSON ({error})") from None
+
+    version = data.get("version")
+    if type(version) is int and version > FORMAT_VERSION:
+        raise FormatVersionError(
+            f"{name} has format version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade pyloader"
+        )
+    if version != FORMAT_VERSION or not isinstance(data.get("chunks"), list):
+        raise damaged("it lacks its format version or its list of chunks")
+    try:
+        manifest = Manifest(Schema(from_json(data.get("schema"))), tuple(map(_chunk_entry, data["chunks"])))
+    except SchemaError as error:
+        raise damaged(f"its schema is invalid: {error}") from None
+    except ValueError as error:
+        raise damaged(str(error)) from None
+    if not sound:
+        raise damaged("its content does not match its checksum")
+    if len({chunk.name for chunk in manifest.chunks}) < len(manifest.chunks) or manifest.rows >= MAX_ROWS:
+        raise damaged("it lists a chunk twice, or impossibly many rows")
+    return manifest
+
+
+def _chunk_entry(data: Any) -> ChunkEntry:
+    try:
+        chunk = ChunkEntry(**data)
+        numbers = (chunk.rows, chunk.bytes, chunk.index, chunk.checksum, *chunk.elements.values())
+    except (TypeError, AttributeError):
+        raise ValueError(f"{str(data)[:200]} is not a chunk entry") from None
+    if not isinstance(chunk.name, str) or not CHUNK_NAME.fullmatch(chunk.name):
+        raise ValueError(f"the chunk name {chunk.name!r} is not that of an .arrow file inside the dataset's folder")
+    in_range = all(type(number) is int and 0 <= number < MAX_ROWS for number in numbers)
+    if not in_range or chunk.rows == 0 or chunk.index >= chunk.bytes or chunk.checksum >= 2**32:
+        raise ValueError(f"the entry of {chunk.name} has an impossible number")
+    return chunk

@@ -1,0 +1,117 @@
+import itertools
+import json
+
+import pytest
+
+from pyloader import FormatVersionError, Loader, StateError, UsageError
+
+from support import ids_of, write
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    return write(tmp_path_factory.mktemp("small"), ({"id": i} for i in range(23)), chunk_bytes=50)
+
+
+def make(dataset, batch_size=5, **options):
+    return Loader(dataset, batch_size, **{"shuffle": True, "seed": 3, "device": "cpu", **options})
+
+
+def epoch_ids(dataset, epoch):
+    loader = make(dataset)
+    loader.set_epoch(epoch)
+    return ids_of(loader)
+
+
+def resumed(dataset, saved, **options):
+    loader = make(dataset, **options)
+    loader.load_state_dict(json.loads(json.dumps(saved.state_dict())))
+    return loader
+
+
+def test_epochs_advance_when_the_last_batch_is_handed_over(small):
+    loader, loops = make(small), []
+    for epoch in range(3):
+        assert loader.epoch == epoch
+        loops.append(iter(loader))
+        assert ids_of(itertools.islice(loops[-1], len(loader))) == epoch_ids(small, epoch)
+    assert epoch_ids(small, 0) != epoch_ids(small, 1) != ids_of(make(small, seed=4))
+
+
+def test_after_a_break_the_state_stays_and_a_new_loop_restarts(small):
+    loader = make(small)
+    for _ in itertools.islice(loader, 2):
+        pass
+    assert (loader.epoch, loader.state_dict()["position"]) == (0, 10)
+    assert ids_of(loader) == epoch_ids(small, 0)
+
+
+def test_a_loop_binds_at_its_first_batch(small):
+    loader = make(small)
+    loop = iter(loader)
+    loader.sampler.set_epoch(7)
+    assert ids_of(loop) == epoch_ids(small, 7)
+    loader.set_epoch(7)
+    assert ids_of(loader) == epoch_ids(small, 7)
+
+
+@pytest.mark.parametrize("depth", [0, 1, 4])
+@pytest.mark.parametrize("use_set_epoch", [False, True])
+def test_resume_after_every_step(small, depth, use_set_epoch):
+    unbroken = [i for epoch in range(1, 5) for i in epoch_ids(small, epoch)]
+    for steps in range(7):  # With 6, the loop itself has ended.
+        loader = make(small, depth=depth)
+        loader.set_epoch(1)
+        seen = ids_of(itertools.islice(loop := iter(loader), steps))
+        loader = resumed(small, loader, batch_size=3, seed=99)
+        del loop
+        for epoch in range(1 if use_set_epoch else loader.epoch, 5):
+            if use_set_epoch:
+                loader.set_epoch(epoch)
+            seen += ids_of(loader)
+        assert seen == unbroken
+
+
+def test_a_loaded_position_serves_one_loop_of_its_own_epoch(small):
+    next(iter(saved := make(small)))
+    loader = resumed(small, saved)
+    assert loader.state_dict() == saved.state_dict()
+    assert ids_of([next(iter(loader))]) == epoch_ids(small, 0)[5:10]
+    assert ids_of(loader) == epoch_ids(small, 0)
+    loader = resumed(small, saved)
+    loader.set_epoch(1)
+    assert ids_of(loader) == epoch_ids(small, 1)
+
+
+def test_state_of_other_data_is_refused(small, tmp_path):
+    other = write(tmp_path, ({"id": -i} for i in range(23)), chunk_bytes=50)
+    with pytest.raises(StateError, match="other data"):
+        resumed(other, make(small))
+    with pytest.raises(StateError, match="order"):
+        resumed(small, make(small), shuffle=False)
+
+
+@pytest.mark.parametrize("change", [{"position": 24}, {"position": -1}, {"epoch": None}, {"seed": 1.5}, {"version": 0}])
+def test_damaged_states_are_refused(small, change):
+    loader = make(small)
+    with pytest.raises(StateError, match=next(iter(change))):
+        loader.load_state_dict({**loader.state_dict(), **change})
+
+
+def test_newer_state(small):
+    with pytest.raises(FormatVersionError):
+        make(small).load_state_dict({"version": 2})
+
+
+def test_ranks_resolve_at_first_use_and_must_not_change(small, monkeypatch):
+    loader = make(small, shuffle=False)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(UsageError, match="no rank"):
+        len(loader)
+    monkeypatch.setenv("RANK", "1")
+    assert ids_of(loader)[:5] == [5, 6, 7, 8, 9]
+    with pytest.raises(UsageError, match="no rank"):
+        len(make(small, world_size=3))
+    monkeypatch.setenv("RANK", "0")
+    with pytest.raises(UsageError, match=r"was \(1, 2\)"):
+        next(iter(loader))

@@ -1,0 +1,121 @@
+"""Helpers that the tests share."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import pyloader
+from pyloader.store.manifest import digest
+
+TESTS = Path(__file__).parent
+
+
+def write(folder, samples, **options):
+    options.setdefault("durable", False)
+    with pyloader.Writer(folder, **options) as writer:
+        for sample in samples:
+            writer.write(sample)
+    return pyloader.Dataset(folder)
+
+
+def record(i):
+    """A sample in which every field reveals its position."""
+    return {
+        "id": i,
+        "x": np.full((2, 3), i, np.float32),
+        "ids": [i] * (i % 5),
+        "name": f"sample {i}",
+        "meta": {"even": i % 2 == 0, "blob": bytes([i % 256]) * (i % 3)},
+    }
+
+
+def check_records(batch):
+    """Asserts that a batch of records is consistent, and returns its ids."""
+    ids = batch["id"].tolist()
+    expected = [record(i) for i in ids]
+    assert batch["x"].tolist() == [sample["x"].tolist() for sample in expected]
+    assert batch["ids"].tolist() == [sample["ids"] for sample in expected]
+    assert batch["name"] == [sample["name"] for sample in expected]
+    assert batch["meta"]["even"].tolist() == [sample["meta"]["even"] for sample in expected]
+    assert batch["meta"]["blob"] == [sample["meta"]["blob"] for sample in expected]
+    return ids
+
+
+def ids_of(batches):
+    return [i for batch in batches for i in batch["id"].tolist()]
+
+
+def tensor_bytes(tensor):
+    return bytes(tensor.cpu().clone(memory_format=torch.contiguous_format).untyped_storage())
+
+
+def assert_same(found, expected):
+    """Equal in type and in value, bit for bit."""
+    assert type(found) is type(expected), (found, expected)
+    if isinstance(expected, dict):
+        assert found.keys() == expected.keys()
+        for key in expected:
+            assert_same(found[key], expected[key])
+    elif isinstance(expected, list | tuple):
+        assert len(found) == len(expected)
+        for pair in zip(found, expected, strict=True):
+            assert_same(*pair)
+    elif isinstance(expected, torch.Tensor):
+        assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
+        assert tensor_bytes(found) == tensor_bytes(expected)
+    elif isinstance(expected, np.ndarray):
+        assert (found.dtype, found.shape, found.tobytes()) == (expected.dtype, expected.shape, expected.tobytes())
+    else:
+        assert repr(found) == repr(expected)
+
+
+def chunk_files(folder):
+    return sorted(Path(folder).glob("*.arrow"))
+
+
+def edit_manifest(folder, change):
+    """Changes a manifest and gives it a checksum that matches."""
+    path = Path(folder) / "manifest.json"
+    data = json.loads(path.read_text())
+    del data["checksum"]
+    change(data)
+    path.write_text(json.dumps({**data, "checksum": digest(data)}))
+
+
+def python_command(code, *arguments):
+    return [
+        sys.executable,
+        "-c",
+        f"import sys; sys.path.append({str(TESTS)!r})\n{textwrap.dedent(code)}",
+        *map(str, arguments),
+    ]
+
+
+def run_python(code, *arguments, timeout=120, **options):
+    """Runs a script in a new process, which must succeed. Returns the result."""
+    result = subprocess.run(
+        python_command(code, *arguments), capture_output=True, text=True, timeout=timeout, **options
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+def unavailable(reason):
+    """Skips a test that lacks something, except in CI, which must have it."""
+    if os.environ.get("CI"):
+        pytest.fail(f"CI may not skip this test: {reason}")
+    pytest.skip(reason)
+
+
+def process_counts():
+    """Threads, descriptors, maps, and bytes of anonymous memory."""
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    maps = len(Path("/proc/self/maps").read_text().splitlines())
+    return int(status["Threads"]), len(os.listdir("/proc/self/fd")), maps, int(status["RssAnon"].split()[0]) * 1024
