@@ -23,7 +23,11 @@ int main(int count, char** arguments) {
   if (data == MAP_FAILED) return 1;
   std::vector<size_t> order(bytes / row);
   std::iota(order.begin(), order.end(), 0);
-  std::vector<std::vector<char>> buffers(threads, std::vector<char>(batch * row));
+  // Aligned and on huge pages: memcpy into a buffer from malloc is several times slower on some processors.
+  std::vector<char*> buffers(threads);
+  const size_t huge = 2 << 20, buffer_bytes = (batch * row / huge + 1) * huge;
+  for (char*& buffer : buffers)
+    madvise(buffer = static_cast<char*>(std::aligned_alloc(huge, buffer_bytes)), buffer_bytes, MADV_HUGEPAGE);
   std::mt19937_64 random;
 
   for (size_t epoch = 0; epoch < epochs; ++epoch) {
@@ -32,8 +36,8 @@ int main(int count, char** arguments) {
     const auto start = std::chrono::steady_clock::now();
     {
       std::vector<std::jthread> workers;
-      for (std::vector<char>& buffer : buffers) {
-        workers.emplace_back([&, target = buffer.data()] {
+      for (char* target : buffers) {
+        workers.emplace_back([&, target] {
           for (size_t first; (first = next.fetch_add(batch)) < order.size();) {
             for (size_t i = first; i < std::min(first + batch, order.size()); ++i) {
               std::memcpy(target + (i - first) * row, data + order[i] * row, row);

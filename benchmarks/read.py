@@ -17,7 +17,7 @@ from benchmarks.contenders import CONTENDERS
 from benchmarks.harness import CORES, DATA, isolated, print_machine, print_table
 from benchmarks.workloads import WORKLOADS
 
-LIMIT_EPOCHS = 40
+LIMIT_EPOCHS = 20
 
 
 def stored(name: str, workload: str) -> Path:
@@ -58,7 +58,8 @@ def time_limit(workload: str) -> list[float]:
     source = Path(__file__).with_name("limit.cpp")
     subprocess.run(["c++", "-std=c++20", "-O3", "-pthread", source, "-o", program], check=True)
     numbers = rows.stat().st_size // WORKLOADS[workload].size, WORKLOADS[workload].batch_size, CORES, LIMIT_EPOCHS
-    return list(map(float, subprocess.check_output([program, rows, *map(str, numbers)]).split()))
+    runs = [subprocess.check_output([program, rows, *map(str, numbers)]).split() for _ in range(3)]
+    return min((list(map(float, run)) for run in runs), key=steady)  # A limit is the best that was seen.
 
 
 def steady(seconds: list[float]) -> float:

@@ -47,8 +47,9 @@ class Bytes {
     return value;
   }
 
-  // Harmless for any offset.
-  void prefetch(uint64_t offset) const { __builtin_prefetch(reinterpret_cast<const void*>(base_ + offset)); }
+  // For prefetching alone, which is harmless at any address.
+  uintptr_t address(uint64_t offset) const { return base_ + offset; }
+  void prefetch(uint64_t offset) const { __builtin_prefetch(reinterpret_cast<const void*>(address(offset))); }
 
   // The flags say only that immutable bytes were found sound, and publish nothing, so every access is relaxed.
   // Two threads may check one block at the same time; that costs less than making one wait.

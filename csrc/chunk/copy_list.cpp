@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "common/row_copy.h"
+
 namespace pyloader {
 namespace {
 
@@ -69,6 +71,10 @@ std::unique_ptr<Parcel> CopyList::run(Delivery& delivery, Place& place) {
         unpack_bits(*piece.bytes, piece.offset, piece.size, target, bits_);
       } else if (piece.size == 8) {
         piece.bytes->copy(piece.offset, 8, target);  // A constant size compiles to one move.
+      } else if (const uint8_t* row =
+                     piece.size < kLongRowBytes ? nullptr : piece.bytes->view(piece.offset, piece.size)) {
+        const Piece& next = pieces_[std::min(k + 1, pieces_.size() - 1)];
+        copy_row(target, row, piece.size, next.bytes->address(next.offset), specs_[i].bytes >= kBypassCacheBytes);
       } else {
         piece.bytes->copy(piece.offset, piece.size, target);
       }

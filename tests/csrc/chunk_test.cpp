@@ -4,6 +4,7 @@
 #include <random>
 
 #include "common/error.h"
+#include "common/row_copy.h"
 #include "fixture.h"
 
 namespace pyloader {
@@ -31,6 +32,20 @@ TEST(hardware_and_portable_crc32c_agree) {
   for (size_t base : {0, 65'500, 131'000}) {
     for (size_t size = base; size < base + 70; ++size) {
       CHECK(crc32c(data.data() + size % 9, size) == crc32c_portable(data.data() + size % 9, size));
+    }
+  }
+}
+
+TEST(vector_row_copies_equal_memcpy) {
+  std::mt19937 random(2);
+  for (size_t size = kLongRowBytes; size < kLongRowBytes + 300; ++size) {
+    std::vector<uint8_t> source(size), expected(size + 100, 7);
+    for (uint8_t& byte : source) byte = random();
+    for (bool bypass_cache : {false, true}) {
+      std::vector<uint8_t> found(size + 100, 7);
+      copy_row(found.data() + size % 67, source.data(), size, 0, bypass_cache);
+      std::memcpy(expected.data() + size % 67, source.data(), size);
+      CHECK(found == expected);
     }
   }
 }
