@@ -4,14 +4,21 @@ import runpy
 import shutil
 from pathlib import Path
 
-import pybind11
 from setuptools import Extension, setup
 from setuptools.command.build_py import build_py
-from torch.utils.cpp_extension import BuildExtension, CppExtension
+from torch.utils.cpp_extension import BuildExtension, CppExtension, include_paths
 
 build = runpy.run_path("pyloader/_build.py")
 csrc = Path("csrc")
 common = {"depends": [str(path) for path in csrc.rglob("*.h")], "extra_link_args": ["-pthread"]}
+
+
+def pybind11_folders() -> list[str]:
+    try:
+        import pybind11
+    except ImportError:
+        return include_paths()  # torch ships a copy, which lets a machine with no network build too.
+    return [pybind11.get_include()]
 
 
 class BuildPy(build_py):
@@ -28,7 +35,7 @@ setup(
         Extension(
             "pyloader._core",
             build["sources"](csrc, torch_facing=False),
-            include_dirs=[str(csrc.resolve()), pybind11.get_include()],
+            include_dirs=[str(csrc.resolve()), *pybind11_folders()],
             extra_compile_args=list(build["COMPILE_FLAGS"]),
             language="c++",
             **common,

@@ -1,5 +1,6 @@
 """A fast data loader for PyTorch that resumes exactly, on any number of ranks."""
 
+from pyloader.device.prefetcher import Prefetcher, prefetch
 from pyloader.errors import (
     BuildError,
     CorruptDataError,
@@ -12,6 +13,7 @@ from pyloader.errors import (
     StorageError,
     UsageError,
 )
+from pyloader.preparation import prepare
 from pyloader.read.dataset import Dataset
 from pyloader.read.loader import Loader
 from pyloader.read.ragged import Ragged
@@ -31,6 +33,7 @@ __all__ = [
     "Loader",
     "Nothing",
     "Optional",
+    "Prefetcher",
     "PyloaderError",
     "Ragged",
     "Schema",
@@ -39,4 +42,6 @@ __all__ = [
     "StorageError",
     "UsageError",
     "Writer",
+    "prefetch",
+    "prepare",
 ]

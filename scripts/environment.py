@@ -16,7 +16,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / "bin" / "python"
-BUILD_NEEDS = ["setuptools>=77", "torch>=2.11", "numpy", "pybind11>=2.13", "ninja"]
+BUILD_NEEDS = ["setuptools>=70.1", "torch>=2.11", "numpy", "pybind11>=2.13", "ninja"]
 
 
 def installed_torch() -> importlib.metadata.Distribution | None:

@@ -1,7 +1,7 @@
 import hypothesis
 import pytest
 
-pytest.register_assert_rewrite("support", "cuda_support")
+pytest.register_assert_rewrite("support", "cuda_support", "odd_batches")
 
 from support import record, write  # noqa: E402
 

@@ -6,6 +6,8 @@
 
 namespace pyloader {
 
+inline constexpr const char* kForkedLoop = "a loop cannot go on in a forked child: start a new one there";
+
 // Tells an object that it was inherited through fork(). Its threads are then gone and its locks may be held for ever,
 // so it must touch neither.
 class ForkWitness {

@@ -86,6 +86,16 @@ class OrderedQueue {
     ready_.notify_all();
   }
 
+  void reopen() {
+    std::lock_guard lock(mutex_);
+    closed_ = false;
+  }
+
+  bool has_next() {
+    std::lock_guard lock(mutex_);
+    return head().has_value();
+  }
+
   bool closed() const {
     std::lock_guard lock(mutex_);
     return closed_;

@@ -2,14 +2,18 @@
 
 #include <ATen/ops/from_blob.h>
 #include <c10/core/DeviceGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 
 namespace pyloader {
 
-void Shipment::receive(c10::Device device) {
+void Shipment::receive() {
+  if (tensors.empty()) return;
+  const c10::Device device = tensors.front().device();
   c10::DeviceGuard on(device);
-  const c10::Stream consumer = current_stream(device);
+  const c10::impl::VirtualGuardImpl backend(device.type());
+  const c10::Stream consumer = backend.getStream(device);
   for (const auto& mark : marks) mark->hold_back(consumer);
-  for (const at::Tensor& tensor : tensors) tensor.record_stream(consumer);
+  for (const at::Tensor& tensor : tensors) backend.recordDataPtrOnStream(tensor.storage().data_ptr(), consumer);
   marks.clear();
   tensors.clear();
 }

@@ -17,13 +17,13 @@
 
 namespace pyloader {
 
-// Device tensors whose contents may still be on their way.
+// Tensors on one device whose contents may still be on their way.
 struct Shipment {
   std::vector<at::Tensor> tensors;
   std::vector<std::shared_ptr<const Mark>> marks;
 
   // Makes the tensors safe to use, and to drop, on the calling thread's current stream.
-  void receive(c10::Device device);
+  void receive();
 };
 
 // One loop's side stream and pinned memory.

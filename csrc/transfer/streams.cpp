@@ -24,12 +24,16 @@ c10::Stream side_stream(c10::Device device) {
 
 c10::Stream current_stream(c10::Device device) { return c10::impl::VirtualGuardImpl(device.type()).getStream(device); }
 
-Mark::Mark(c10::Stream stream) : device_(stream.device()), event_(stream.device_type()) {
+Mark::Mark(c10::Stream stream) : device_(stream.device()), event_(std::make_unique<c10::Event>(stream.device_type())) {
   c10::DeviceGuard on(device_);
   event_->record(stream);
 }
 
 Mark::~Mark() {
+  if (fork_.inherited()) {
+    static_cast<void>(event_.release());  // A forked child cannot use the device.
+    return;
+  }
   try {
     c10::DeviceGuard on(device_);
     event_.reset();

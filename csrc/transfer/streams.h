@@ -3,7 +3,9 @@
 #include <c10/core/Event.h>
 #include <c10/core/Stream.h>
 
-#include <optional>
+#include <memory>
+
+#include "common/fork.h"
 
 namespace pyloader {
 
@@ -29,8 +31,9 @@ class Mark {
   void hold_back(c10::Stream stream) const;
 
  private:
+  const ForkWitness fork_;
   c10::Device device_;
-  std::optional<c10::Event> event_;
+  std::unique_ptr<c10::Event> event_;
 };
 
 }  // namespace pyloader

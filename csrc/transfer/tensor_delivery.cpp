@@ -53,8 +53,4 @@ void TensorParcel::send() {
   shipment_.marks.push_back(lease_->finish());
 }
 
-void TensorParcel::receive() {
-  if (link_) shipment_.receive(link_->device());
-}
-
 }  // namespace pyloader

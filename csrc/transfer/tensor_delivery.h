@@ -36,7 +36,7 @@ class TensorParcel final : public Parcel {
  public:
   uint8_t* data(size_t tensor) override { return slots_[tensor].data; }
   void send() override;
-  void receive() override;
+  void receive() override { shipment_.receive(); }
 
   // Moved out: once Python has seen a tensor, dropping a reference to it takes the GIL.
   at::Tensor take(size_t tensor) { return std::move(slots_[tensor].tensor); }

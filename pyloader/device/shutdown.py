@@ -12,6 +12,7 @@ class Closable(Protocol):
 
 
 _everything: weakref.WeakSet[Closable] = weakref.WeakSet()
+exiting = False
 
 
 class LiveLoops:
@@ -34,5 +35,9 @@ def _close_all(loops: weakref.WeakSet[Closable]) -> None:
         loop.close()
 
 
-# Our threads must be gone before Python and the device's runtime are.
-atexit.register(_close_all, _everything)
+@atexit.register
+def _at_exit() -> None:
+    """Our threads must be gone before Python and the device's runtime are."""
+    global exiting
+    exiting = True
+    _close_all(_everything)

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
-
-import torch
 
 from pyloader import _core
 from pyloader._arguments import integer, one_of, paths
-from pyloader.device.shutdown import LiveLoops
-from pyloader.device.stats import Stopwatch
+from pyloader.device.loops import DeviceIterable
 from pyloader.device.target import DeviceLike, Target
 from pyloader.errors import UsageError
 from pyloader.order.epochs import Epochs
@@ -24,7 +21,7 @@ _MOST_COPY_THREADS = 8  # A few cores saturate the memory system.
 _SMALL_QUEUE_BYTES = 2 << 20
 
 
-class Loader:
+class Loader(DeviceIterable):
     """Batches of a dataset, gathered by native threads. They are the same for any number of threads.
 
     Args:
@@ -83,7 +80,7 @@ class Loader:
         )
         self._num_threads = None if num_threads is None else integer("num_threads", num_threads, 1, 1024)
         self._depth = None if depth is None else integer("depth", depth, 0, 1 << 16)
-        self._target = Target(device)
+        super().__init__(Target(device), "gather", "copy")
         self._make_plan = functools.partial(
             BatchPlan,
             self.dataset.schema.root,
@@ -93,15 +90,10 @@ class Loader:
             mask_key=mask_key,
         )
         self._plan = self._make_plan()
-        self._loops, self._stopwatch = LiveLoops(), Stopwatch("gather", "copy")
 
     @property
     def batch_size(self) -> int:
         return self.sampler.batch_size
-
-    @property
-    def device(self) -> torch.device:
-        return self._target.resolve()
 
     @property
     def epoch(self) -> int:
@@ -120,20 +112,6 @@ class Loader:
         """Makes the next loop go on from a state saved at any world size, batch size or place of the same data."""
         self.sampler.load_state_dict(state)
 
-    def stats(self) -> dict[str, Any]:
-        """Where the time of all loops so far went.
-
-        `wait_seconds` of `elapsed_seconds` were spent waiting for a batch. `gather_seconds` (reading and checking)
-        and `copy_seconds` (held up by copies to the device) are summed over threads. `bottleneck` is "consumer" if the
-        wait is under 5%, which means that a faster loader would gain nothing; else it is the larger of the two stages.
-        """
-        return self._stopwatch.report()
-
-    def close(self) -> None:
-        """Stops any loop in progress and frees the memory kept for reuse. The loader can be used again."""
-        self._loops.close()
-        self._target.release()
-
     def __len__(self) -> int:
         """The steps of a whole epoch."""
         self._target.resolve()
@@ -147,7 +125,7 @@ class Loader:
         batch_bytes = self.batch_size * self.dataset.nbytes // max(1, len(self.dataset))
         return threads, max(threads + 2, min(16, _SMALL_QUEUE_BYTES // max(1, batch_bytes)))
 
-    def __iter__(self) -> Iterator[Any]:
+    def _loop(self, announce_last: Callable[[], None] | None) -> Iterator[Any]:
         threads, depth = self._threads_and_depth()
         outlet, copying = self._target.native().open_outlet(threads, depth)
         current = self.sampler.begin()
@@ -170,6 +148,8 @@ class Loader:
                 batch = assemble(loop.next())
                 if step == steps:  # Trainers stop at len(), and never ask for more.
                     loop.close()
+                    if announce_last:
+                        announce_last()
                 current.done = step
                 yield batch
                 del batch  # If the user has dropped it too, its memory can hold the next one.
@@ -178,7 +158,7 @@ class Loader:
             self._stopwatch.stop(times)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "_plan"}
+        return {key: value for key, value in vars(self).items() if key not in ("_plan", "_around_loop")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -31,6 +31,11 @@ class Ragged:
         return self.offsets.cpu() if self._host_offsets is None else self._host_offsets
 
     @property
+    def knows_offsets(self) -> bool:
+        """Whether `host_offsets` is at hand, with no wait for the device."""
+        return self._host_offsets is not None or self.offsets.is_cpu
+
+    @property
     def lengths(self) -> torch.Tensor:
         return self.offsets.diff()
 

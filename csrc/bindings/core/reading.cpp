@@ -70,7 +70,7 @@ class Loop {
   }
 
   py::list next() {
-    if (fork_.inherited()) throw std::runtime_error("a loop cannot go on in a forked child: start a new one there");
+    if (fork_.inherited()) throw std::runtime_error(kForkedLoop);
     const std::shared_ptr<Run> run = run_;  // Another thread may close the loop while this one waits.
     std::optional<Outcome> outcome;
     if (run && !(outcome = run->pipeline->try_take())) {

@@ -1,0 +1,60 @@
+"""Readies the objects of a training run in one call."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from pyloader.device.loops import DeviceIterable
+from pyloader.device.prefetcher import prefetch
+from pyloader.device.target import DeviceLike, Target
+from pyloader.errors import UsageError
+from pyloader.integrations.accelerate import announcing
+
+
+def prepare(
+    *objects: Any,
+    device: DeviceLike = None,
+    custom_classes: Iterable[type] | type = (),
+    accelerator: Any = None,
+    **prefetch_options: Any,
+) -> Any:
+    """Returns the objects in order, with the loaders among them delivering to the device. One object comes back alone.
+
+    Our loaders come back themselves. torch `DataLoader`s and instances of `custom_classes` are wrapped by `prefetch`,
+    with `prefetch_options`. The rest pass through.
+
+    With an `accelerator`, the rest and plain `DataLoader`s go to it in one call, and its device is the default.
+    Our loaders and `custom_classes` are taken to be sharded already, and never go to it.
+    """
+    classes = (custom_classes,) if isinstance(custom_classes, type) else tuple(custom_classes)
+    if not all(isinstance(kind, type) for kind in classes):
+        raise UsageError(f"custom_classes must hold classes, not {classes!r}")
+    if device is None and accelerator is not None:
+        device = accelerator.device
+
+    def is_wrapped(value: Any) -> bool:
+        if isinstance(value, DeviceIterable):
+            return False
+        return isinstance(value, classes) or (isinstance(value, DataLoader) and accelerator is None)
+
+    if prefetch_options and not any(map(is_wrapped, objects)):
+        raise UsageError(f"{', '.join(prefetch_options)} cannot apply: none of these objects is wrapped by prefetch")
+    results = [prefetch(value, device, **prefetch_options) if is_wrapped(value) else value for value in objects]
+    others = []
+    for number, value in enumerate(results):
+        if not isinstance(value, DeviceIterable):
+            others.append(number)
+            continue
+        if device is not None:
+            value._target = Target(device)
+        if accelerator is not None:
+            value._around_loop = functools.partial(announcing, accelerator.gradient_state)
+    if accelerator is not None and others:
+        prepared = accelerator.prepare(*(results[number] for number in others))
+        for number, value in zip(others, prepared if len(others) > 1 else [prepared], strict=True):
+            results[number] = value
+    return results[0] if len(results) == 1 else tuple(results)

@@ -1,0 +1,56 @@
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from pyloader import Loader, UsageError, prepare
+
+from support import run_python, write
+
+
+class Stream:
+    def __iter__(self):
+        yield from (1, 2, 3, 4)
+
+
+def test_objects_come_back_in_order(records):
+    model, loader, stream = torch.nn.Linear(1, 1), Loader(records, 4), Stream()
+    results = prepare(model, loader, DataLoader(range(4), 2), stream, "text", device="cpu", custom_classes=(Stream,))
+    assert results[0] is model and results[1] is loader and results[4] == "text"
+    assert ([batch.tolist() for batch in results[2]], len(results[2])) == ([[0, 1], [2, 3]], 2)
+    assert results[3] is not stream and list(results[3]) == [1, 2, 3, 4]
+    assert prepare(stream) is stream and prepare(results[3], custom_classes=(object,)) is results[3]
+
+
+def test_options_go_to_prefetch_or_raise(records):
+    batches = prepare(Stream(), custom_classes=[Stream], batch_size=2)
+    assert [batch.tolist() for batch in batches] == [[1, 2], [3, 4]]
+    with pytest.raises(UsageError, match="depth cannot apply"):
+        prepare(Loader(records, 4), depth=3)
+
+
+def test_with_accelerate(tmp_path):
+    write(tmp_path, range(7))
+    script = """
+        import torch, pyloader
+        assert "accelerate" not in sys.modules
+        from accelerate import Accelerator
+
+        class Stream:
+            def __iter__(self):
+                return (torch.tensor([i]) for i in range(7))
+
+        accelerator = Accelerator(gradient_accumulation_steps=3, cpu=True)
+        model = torch.nn.Linear(1, 1)
+        plain = torch.utils.data.DataLoader(range(7))
+        objects = model, Stream(), torch.optim.SGD(model.parameters()), pyloader.Loader(sys.argv[1], 1), plain
+        objects = pyloader.prepare(*objects, custom_classes=(Stream,), accelerator=accelerator)
+        model, stream, optimizer, *loaders = objects
+        assert (type(optimizer).__name__, type(loaders[1]).__name__) == ("AcceleratedOptimizer", "DataLoaderShard")
+        for loader in (stream, *loaders, stream):
+            steps = []
+            for batch in loader:
+                with accelerator.accumulate(model):
+                    steps += [batch.item()] * accelerator.sync_gradients
+            assert steps == [2, 5, 6] and not accelerator.gradient_state.in_dataloader, steps
+    """
+    run_python(script, tmp_path)
