@@ -1,5 +1,6 @@
 """A fast data loader for PyTorch that resumes exactly, on any number of ranks."""
 
+from pyloader import transforms
 from pyloader.device.prefetcher import Prefetcher, prefetch
 from pyloader.errors import (
     BuildError,
@@ -12,12 +13,18 @@ from pyloader.errors import (
     StateError,
     StorageError,
     UsageError,
+    WorkerError,
 )
+from pyloader.order.samplers import ElasticDistributedSampler, ElasticSampler
 from pyloader.preparation import prepare
 from pyloader.read.dataset import Dataset
 from pyloader.read.loader import Loader
+from pyloader.read.mixing import mix
+from pyloader.read.packing import cu_seqlens, pack
 from pyloader.read.ragged import Ragged
-from pyloader.schema.types import Array, Dict, List, Nothing, Optional, Schema
+from pyloader.schema.codecs import register_codec
+from pyloader.schema.types import Array, Dict, Image, List, Nothing, Optional, Schema
+from pyloader.write.optimize import optimize
 from pyloader.write.writer import Writer
 
 __all__ = [
@@ -28,7 +35,10 @@ __all__ = [
     "DatasetExistsError",
     "DatasetNotFoundError",
     "Dict",
+    "ElasticDistributedSampler",
+    "ElasticSampler",
     "FormatVersionError",
+    "Image",
     "List",
     "Loader",
     "Nothing",
@@ -41,7 +51,14 @@ __all__ = [
     "StateError",
     "StorageError",
     "UsageError",
+    "WorkerError",
     "Writer",
+    "cu_seqlens",
+    "mix",
+    "optimize",
+    "pack",
     "prefetch",
     "prepare",
+    "register_codec",
+    "transforms",
 ]

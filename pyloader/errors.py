@@ -41,6 +41,10 @@ class DatasetExistsError(StorageError, FileExistsError):
     """There is a dataset at this place already."""
 
 
+class WorkerError(PyloaderError):
+    """The function given to `optimize` raised an exception, or its worker died."""
+
+
 class BuildError(PyloaderError, ImportError):
     """A native module is missing and could not be built."""
 

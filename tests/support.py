@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -119,3 +120,16 @@ def process_counts():
     status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
     maps = len(Path("/proc/self/maps").read_text().splitlines())
     return int(status["Threads"]), len(os.listdir("/proc/self/fd")), maps, int(status["RssAnon"].split()[0]) * 1024
+
+
+def torchrun(ranks, script, *arguments, check=True):
+    """Runs a real job on loopback, with gloo."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    command += [f"--master-port={port}", script, *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=240, env=environment)
+    assert (result.returncode == 0) == check, result.stdout + result.stderr
+    return result.stdout

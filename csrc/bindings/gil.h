@@ -4,33 +4,61 @@
 #include <unistd.h>
 
 #include <chrono>
+#include <memory>
 
 namespace pyloader {
 
 namespace py = pybind11;
 
-// Drops the GIL for a scope.
+// Runs something that may ask for the GIL.
 //
-// When a daemon thread asks for the GIL during interpreter exit, Python before 3.14 unwinds it, and unwinding out of a
-// destructor aborts the process. This parks such a thread for good, as later Pythons do.
+// When a background thread does so during interpreter exit, Python before 3.14 unwinds it, and unwinding through C++
+// aborts the process. This parks such a thread for good, as later Pythons do. `call` itself must not throw.
+template <class Call>
+void park_if_exiting(Call call) {
+  struct Guard {
+    bool unwound = true;
+    ~Guard() {
+      while (unwound) pause();
+    }
+  } guard;
+  call();
+  guard.unwound = false;
+}
+
+// Drops the GIL for a scope.
 class WithoutGil {
  public:
   WithoutGil() = default;
   WithoutGil(const WithoutGil&) = delete;
   ~WithoutGil() noexcept(false) {
-    struct ParkIfUnwound {
-      bool unwound = true;
-      ~ParkIfUnwound() {
-        while (unwound) pause();
-      }
-    } guard;
-    PyEval_RestoreThread(state_);
-    guard.unwound = false;
+    park_if_exiting([&] { PyEval_RestoreThread(state_); });
   }
 
  private:
   PyThreadState* state_ = PyEval_SaveThread();
 };
+
+// Holds the GIL for a scope, on any thread. No lock of ours may be held.
+class WithGil {
+ public:
+  WithGil() {
+    park_if_exiting([&] { state_ = PyGILState_Ensure(); });
+  }
+  WithGil(const WithGil&) = delete;
+  ~WithGil() { PyGILState_Release(state_); }
+
+ private:
+  PyGILState_STATE state_;
+};
+
+// A reference that any thread may drop.
+inline std::shared_ptr<PyObject> share(py::object object) {
+  return {object.release().ptr(), [](PyObject* dropped) {
+            WithGil held;
+            Py_DECREF(dropped);
+          }};
+}
 
 // Calls `attempt(timeout)` without the GIL until it returns true. Raises what a signal handler raises, as for Ctrl-C.
 template <class Attempt>
@@ -47,6 +75,13 @@ void wait_until(Attempt attempt) {
 inline py::object checked(PyObject* result) {
   if (!result) throw py::error_already_set();
   return py::reinterpret_steal<py::object>(result);
+}
+
+// Calls Python from a worker, which must hold the GIL.
+inline py::object call_back(PyObject* function, const py::tuple& arguments) {
+  PyObject* result = nullptr;
+  park_if_exiting([&] { result = PyObject_Call(function, arguments.ptr(), nullptr); });
+  return checked(result);
 }
 
 }  // namespace pyloader

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -10,6 +11,9 @@
 #include "common/buffer.h"
 
 namespace pyloader {
+
+// Throws unless these bytes, from this offset of a file, have this checksum.
+void check_bytes(const std::string& file, uint64_t offset, std::span<const uint8_t> bytes, uint32_t checksum);
 
 // The bytes of a chunk, in a file or in memory. Each block of a file is checked when it is first touched.
 // Callers keep their ranges in bounds. Any number of threads may read at once.

@@ -38,6 +38,12 @@ void Chunk::validate(const Layout& node) const {
   if (!sound) damaged("a column is shorter than its rows need");
 }
 
+std::shared_ptr<const Chunk> Chunk::with_columns(const std::vector<size_t>& numbers, const Layout& layout) const {
+  std::vector<Column> columns;
+  for (size_t number : numbers) columns.push_back(columns_.at(number));
+  return std::make_shared<Chunk>(bytes_, std::move(columns), layout);
+}
+
 void Chunk::damaged(const std::string& reason) const { throw DataError(bytes_->name() + " is damaged: " + reason); }
 
 }  // namespace pyloader

@@ -62,6 +62,9 @@ class Chunk {
     return {ends[0], ends[1] - ends[0]};
   }
 
+  // The same rows under a layout whose columns have these numbers here.
+  std::shared_ptr<const Chunk> with_columns(const std::vector<size_t>& numbers, const Layout& layout) const;
+
   [[noreturn]] void damaged(const std::string& reason) const;
 
  private:

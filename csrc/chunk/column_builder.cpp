@@ -12,8 +12,7 @@ void ColumnBuilder::reset(const Layout& node) {
 void ColumnBuilder::add_null(const Layout& node) {
   if (node.has_elements()) {
     const size_t size = node.row_elements * node.dtype.size;
-    std::memset(columns_[node.column].values.extend(size), 0, size);
-    bits_ += node.packed() ? size : 8 * size;
+    std::memset(extend(node, size), 0, size);
   } else if (!node.has_offsets()) {
     for (const Layout& child : node.children) add_null(child);
   }

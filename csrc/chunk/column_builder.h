@@ -26,8 +26,17 @@ class ColumnBuilder {
 
   // A row is written as its content, if any, or its children's rows, followed by end_row().
   void add_content(const Layout& node, const void* data, size_t size) {
-    columns_[node.column].values.append(data, size);
+    if (size) std::memcpy(extend(node, size), data, size);
+  }
+
+  // Adds content for the caller to fill.
+  uint8_t* extend(const Layout& node, size_t size) {
     bits_ += node.packed() ? size : 8 * size;
+    return columns_[node.column].values.extend(size);
+  }
+
+  void reserve(const Layout& node, uint64_t rows) {
+    columns_[node.column].values.reserve(rows * node.row_elements * node.dtype.size);
   }
 
   void end_row(const Layout& node, bool valid = true) {
@@ -53,6 +62,7 @@ class ColumnBuilder {
 
   // Takes the columns, and starts again empty.
   std::vector<Buffers> finish();
+  std::vector<Buffers> take() && { return std::move(columns_); }
 
  private:
   void reset(const Layout& node);

@@ -35,18 +35,43 @@ void CopyList::clear() {
 }
 
 void CopyList::end_tensor(DType dtype, std::span<const int64_t> outer, std::span<const int64_t> inner, bool on_host,
-                          uint32_t field) {
+                          uint32_t field, const Conversion* conversion) {
+  const DType stored = std::exchange(dtype, conversion && conversion->cast ? conversion->dtype : dtype);
   size_t bytes = dtype.size;
   for (auto part : {outer, inner}) {
     for (int64_t extent : part) shapes_.push_back(extent), bytes *= extent;
   }
   specs_.push_back({dtype, {}, bytes, on_host});
-  tensors_.push_back({pieces_.size(), shapes_.size(), literals_.size(), field});
+  tensors_.push_back({pieces_.size(), shapes_.size(), literals_.size(), field, stored, conversion});
 }
 
-void CopyList::add_tensor(DType dtype, const void* values, int64_t count, bool on_host) {
-  literals_.append(values, count * dtype.size);
-  end_tensor(dtype, {&count, 1}, {}, on_host, 0);
+void CopyList::add_tensor(DType dtype, const void* values, std::initializer_list<int64_t> shape, bool on_host) {
+  end_tensor(dtype, shape, {}, on_host, 0);
+  literals_.append(values, specs_.back().bytes);
+  tensors_.back().literal_end = literals_.size();
+}
+
+// Writes a piece that is padding or needs a cast. Returns its end.
+uint8_t* CopyList::convert(const Piece& piece, const Tensor& tensor, size_t element_bytes, uint8_t* target) {
+  if (!piece.bytes) {
+    const size_t bytes = piece.size * element_bytes;
+    if (bytes) std::memcpy(target, tensor.conversion->padding.data(), element_bytes);
+    for (size_t done = element_bytes; done < bytes; done *= 2)
+      std::memcpy(target + done, target, std::min(done, bytes - done));
+    return target + bytes;
+  }
+  const bool packed = tensor.stored.kind == 'b';
+  const uint8_t* source = packed ? nullptr : piece.bytes->view(piece.offset, piece.size);
+  if (!source) {
+    stored_.truncate(0);
+    uint8_t* copy = stored_.extend(piece.size);
+    packed ? unpack_bits(*piece.bytes, piece.offset, piece.size, copy, bits_)
+           : piece.bytes->copy(piece.offset, piece.size, copy);
+    source = copy;
+  }
+  const size_t count = piece.size / tensor.stored.size;
+  tensor.conversion->cast(source, target, count);
+  return target + count * element_bytes;
 }
 
 std::unique_ptr<Parcel> CopyList::run(Delivery& delivery, Place& place) {
@@ -63,10 +88,14 @@ std::unique_ptr<Parcel> CopyList::run(Delivery& delivery, Place& place) {
       std::memcpy(target, literals_.data() + before.literal_end, tensor.literal_end - before.literal_end);
     }
     place.field = tensor.field;
-    const bool packed = specs_[i].dtype.kind == 'b';
+    const bool packed = tensor.stored.kind == 'b', casts = tensor.conversion && tensor.conversion->cast;
     for (size_t k = before.pieces_end; k < tensor.pieces_end; ++k) {
       const Piece piece = pieces_[k];
       place.row = piece.row;
+      if (casts || !piece.bytes) {
+        target = convert(piece, tensor, specs_[i].dtype.size, target);
+        continue;
+      }
       if (packed) {
         unpack_bits(*piece.bytes, piece.offset, piece.size, target, bits_);
       } else if (piece.size == 8) {
@@ -74,7 +103,8 @@ std::unique_ptr<Parcel> CopyList::run(Delivery& delivery, Place& place) {
       } else if (const uint8_t* row =
                      piece.size < kLongRowBytes ? nullptr : piece.bytes->view(piece.offset, piece.size)) {
         const Piece& next = pieces_[std::min(k + 1, pieces_.size() - 1)];
-        copy_row(target, row, piece.size, next.bytes->address(next.offset), specs_[i].bytes >= kBypassCacheBytes);
+        copy_row(target, row, piece.size, next.bytes ? next.bytes->address(next.offset) : 0,
+                 specs_[i].bytes >= kBypassCacheBytes);
       } else {
         piece.bytes->copy(piece.offset, piece.size, target);
       }

@@ -3,8 +3,10 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string>
 #include <vector>
 
+#include "chunk/cast.h"
 #include "chunk/chunk.h"
 #include "common/delivery.h"
 
@@ -34,34 +36,48 @@ class CopyList {
     }
   }
 
-  // Closes the tensor being listed. Its shape is `outer` followed by `inner`.
-  void end_tensor(DType dtype, std::span<const int64_t> outer, std::span<const int64_t> inner, bool on_host,
-                  uint32_t field);
+  // Adds this many elements of the padding that end_tensor() will be given.
+  void add_padding(uint64_t count) { pieces_.push_back({nullptr, 0, count, 0}); }
 
-  // A one-dimensional tensor of values that are at hand.
-  void add_tensor(DType dtype, const void* values, int64_t count, bool on_host);
+  // How a tensor differs from what is stored.
+  struct Conversion {
+    Cast cast = nullptr;
+    DType dtype;          // With a cast.
+    std::string padding;  // One element, as it is in the tensor.
+  };
+
+  // Closes the tensor being listed. Its shape is `outer` followed by `inner`. `conversion` must last until run().
+  void end_tensor(DType dtype, std::span<const int64_t> outer, std::span<const int64_t> inner, bool on_host,
+                  uint32_t field, const Conversion* conversion = nullptr);
+
+  // A tensor of values that are at hand.
+  void add_tensor(DType dtype, const void* values, std::initializer_list<int64_t> shape, bool on_host);
 
   // Allocates all tensors and fills them, keeping `place` up to date.
   std::unique_ptr<Parcel> run(Delivery& delivery, Place& place);
 
  private:
   struct Piece {
-    const Bytes* bytes;
-    uint64_t offset;  // In bits for booleans.
-    uint64_t size;    // In the tensor.
+    const Bytes* bytes;  // Null for padding.
+    uint64_t offset;     // In bits for booleans.
+    uint64_t size;       // In bytes; in elements for booleans and padding.
     uint32_t row;
   };
 
   struct Tensor {
     size_t pieces_end, shape_end, literal_end;
     uint32_t field;
+    DType stored;
+    const Conversion* conversion;
   };
+
+  uint8_t* convert(const Piece& piece, const Tensor& tensor, size_t element_bytes, uint8_t* target);
 
   std::vector<Piece> pieces_;
   std::vector<Tensor> tensors_;
   std::vector<TensorSpec> specs_;
   std::vector<int64_t> shapes_;
-  Buffer literals_, bits_;
+  Buffer literals_, bits_, stored_;
 };
 
 }  // namespace pyloader

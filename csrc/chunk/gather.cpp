@@ -1,5 +1,7 @@
 #include "chunk/gather.h"
 
+#include <algorithm>
+
 #include "common/error.h"
 
 namespace pyloader {
@@ -27,9 +29,9 @@ void record_string(const Chunk& chunk, const Layout& node, Range range, Buffer& 
 Batch Gatherer::gather(const Hand& hand) {
   Batch batch{nullptr, {}, hand.indices};
   batch.tape.reserve(last_tape_size_ + last_tape_size_ / 8);
-  Holds holds;
+  Holds holds{{}, cancelled_};
   rows_.resize(hand.indices.size());
-  source_.locate(hand.indices, rows_.data(), holds);
+  source_.locate(hand.indices, hand.variants, rows_.data(), holds);
   copies_.clear();
   const auto count = static_cast<int64_t>(rows_.size());
   try {
@@ -42,16 +44,19 @@ Batch Gatherer::gather(const Hand& hand) {
         case Form::kRagged:
           list_ragged(field);
           break;
+        case Form::kPadded:
+          list_padded(field);
+          break;
         case Form::kObjects:
           list_objects(field, batch.tape);
           break;
         case Form::kIndex:
-          copies_.add_tensor(field.layout.dtype, hand.indices.data(), count, field.on_host);
+          copies_.add_tensor(plan_.offset_dtype, hand.indices.data(), {count}, field.on_host);
           break;
         case Form::kMask: {
           std::vector<uint8_t> mask(hand.real, 1);
           mask.resize(count, 0);
-          copies_.add_tensor(field.layout.dtype, mask.data(), count, field.on_host);
+          copies_.add_tensor(plan_.mask_dtype, mask.data(), {count}, field.on_host);
         }
       }
     }
@@ -66,7 +71,8 @@ Batch Gatherer::gather(const Hand& hand) {
 }
 
 void Gatherer::end_tensor(const Layout& elements, std::span<const int64_t> outer) {
-  copies_.end_tensor(elements.dtype, outer, elements.shape, plan_.fields[place_.field].on_host, place_.field);
+  const Field& field = plan_.fields[place_.field];
+  copies_.end_tensor(elements.dtype, outer, elements.shape, field.on_host, place_.field, &field.conversion);
 }
 
 void Gatherer::list_dense(const Field& field) {
@@ -94,8 +100,36 @@ void Gatherer::list_ragged(const Field& field) {
     numbers_.push_back(numbers_.back() + ranges_[i].count);
   }
   end_tensor(items, {&numbers_.back(), 1});
-  copies_.add_tensor(plan_.offset_dtype, numbers_.data(), numbers_.size(), field.on_host);
-  if (delivery_.to_device()) copies_.add_tensor(plan_.offset_dtype, numbers_.data(), numbers_.size(), true);
+  copies_.add_tensor(plan_.offset_dtype, numbers_.data(), {std::ssize(numbers_)}, field.on_host);
+  if (delivery_.to_device()) copies_.add_tensor(plan_.offset_dtype, numbers_.data(), {std::ssize(numbers_)}, true);
+}
+
+void Gatherer::list_padded(const Field& field) {
+  const Field::Padding& padding = field.padding;
+  Layout items = field.layout.has_offsets() ? field.layout.children[0] : field.layout;
+  if (field.layout.has_offsets()) {
+    find_ranges(field.layout);
+  } else {  // Read an array of fixed shape as rows that all have the length of its first dimension.
+    const auto length = static_cast<uint64_t>(items.shape[0]);
+    items.shape.erase(items.shape.begin());
+    items.number(items.column);
+    ranges_.clear();
+    for (const Row& row : rows_) ranges_.push_back({row.number * length, length});
+  }
+  const uint64_t longest = std::ranges::max(ranges_, {}, &Range::count).count;
+  const uint64_t width = (longest + padding.multiple_of - 1) / padding.multiple_of * padding.multiple_of;
+  std::vector<uint8_t> mask(padding.mask_on_host ? rows_.size() * width : 0);
+  for (size_t i = 0; i < rows_.size(); ++i) {
+    const uint64_t gap = width - ranges_[i].count;
+    if (padding.left) copies_.add_padding(gap * items.row_elements);
+    copies_.add(*rows_[i].chunk, items, ranges_[i], i);
+    if (!padding.left) copies_.add_padding(gap * items.row_elements);
+    if (!mask.empty()) std::fill_n(mask.data() + i * width + (padding.left ? gap : 0), ranges_[i].count, 1);
+  }
+  const int64_t shape[] = {std::ssize(rows_), static_cast<int64_t>(width)};
+  end_tensor(items, shape);
+  if (padding.mask_on_host)
+    copies_.add_tensor(plan_.mask_dtype, mask.data(), {shape[0], shape[1]}, *padding.mask_on_host);
 }
 
 void Gatherer::list_strings(const Layout& node, Buffer& tape) {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -15,6 +16,7 @@ namespace pyloader {
 enum class Form {
   kDense,    // One tensor, rows first.
   kRagged,   // Values and offsets; on a device, also the offsets on the host.
+  kPadded,   // A ragged field as one tensor, rows first; then its mask, if it has one.
   kObjects,  // One value a row, on the tape.
   kIndex,    // The rows' indices in the dataset.
   kMask,     // False for fillers.
@@ -23,13 +25,19 @@ enum class Form {
 struct Field {
   std::string name;
   Form form = Form::kObjects;
-  Layout layout;  // Numbered as part of the whole schema. For kIndex and kMask, only the dtype counts.
+  Layout layout;  // Numbered as part of the whole schema. kIndex and kMask have none.
   bool on_host = false;
+  CopyList::Conversion conversion = {};
+  struct Padding {
+    uint64_t multiple_of = 1;
+    bool left = false;
+    std::optional<bool> mask_on_host = {};  // Absent for no mask.
+  } padding = {};
 };
 
 struct Plan {
   std::vector<Field> fields;
-  DType offset_dtype;
+  DType offset_dtype, mask_dtype;
 };
 
 // Tensors come in the order of the fields.
@@ -46,8 +54,8 @@ struct Batch {
 // Makes batches. It keeps scratch memory between them, so each thread has its own.
 class Gatherer {
  public:
-  Gatherer(const Source& source, const Plan& plan, Delivery& delivery)
-      : source_(source), plan_(plan), delivery_(delivery) {}
+  Gatherer(const Source& source, const Plan& plan, Delivery& delivery, const std::atomic<bool>* cancelled = nullptr)
+      : source_(source), plan_(plan), delivery_(delivery), cancelled_(cancelled) {}
 
   // The batch's parcel is filled but not yet sent.
   Batch gather(const Hand& hand);
@@ -55,6 +63,7 @@ class Gatherer {
  private:
   void list_dense(const Field& field);
   void list_ragged(const Field& field);
+  void list_padded(const Field& field);
   void list_strings(const Layout& node, Buffer& tape);
   void list_objects(const Field& field, Buffer& tape);
   void record(const Chunk& chunk, const Layout& node, uint64_t row, Buffer& tape);
@@ -65,6 +74,7 @@ class Gatherer {
   const Source& source_;
   const Plan& plan_;
   Delivery& delivery_;
+  const std::atomic<bool>* cancelled_;
   std::vector<Row> rows_;
   std::vector<Range> ranges_;
   std::vector<int64_t> numbers_;

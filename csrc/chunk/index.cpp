@@ -20,10 +20,13 @@ struct Index {
   std::vector<uint32_t> checksums;
 };
 
-Index decode_index(const ChunkEntry& entry, const Buffer& tail) {
+Index read_index(const File& file, const ChunkEntry& entry) {
   const auto require = [&](bool condition, const char* reason) {
     if (!condition) throw DataError(entry.path + " is damaged: " + reason);
   };
+  require(entry.index_offset < entry.bytes, "it has no index where the manifest says");
+  Buffer tail;
+  file.read(entry.index_offset, entry.bytes - entry.index_offset, tail.extend(entry.bytes - entry.index_offset));
   const uint8_t* next = tail.data();
   const auto word = [&] { return load_unaligned<uint64_t>(std::exchange(next, next + 8)); };
   const auto extent = [&] {
@@ -75,12 +78,22 @@ std::string encode_index(std::span<const uint8_t> body, std::span<const Column> 
   return {reinterpret_cast<const char*>(index.data()), index.size()};
 }
 
+Buffer read_chunk_file(const ChunkEntry& entry, bool verify) {
+  const File file(entry.path, entry.bytes, Access::kPread);
+  const Index index = read_index(file, entry);
+  Buffer whole;
+  file.read(0, entry.bytes, whole.extend(entry.bytes));
+  for (uint64_t block = 0; verify && block < index.checksums.size(); ++block) {
+    const uint64_t begin = block << index.block_bits;
+    const uint64_t size = std::min(uint64_t{1} << index.block_bits, entry.index_offset - begin);
+    check_bytes(entry.path, begin, {whole.data() + begin, size}, index.checksums[block]);
+  }
+  return whole;
+}
+
 std::unique_ptr<Chunk> open_chunk(const ChunkEntry& entry, const Layout& layout, ReadOptions options) {
   auto file = std::make_unique<File>(entry.path, entry.bytes, options.access);
-  if (entry.index_offset >= entry.bytes) throw DataError(entry.path + " has no index where the manifest says");
-  Buffer tail;
-  file->read(entry.index_offset, entry.bytes - entry.index_offset, tail.extend(entry.bytes - entry.index_offset));
-  Index index = decode_index(entry, tail);
+  Index index = read_index(*file, entry);
   if (!options.verify) index.checksums = {};
 
   auto bytes =

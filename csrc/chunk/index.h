@@ -26,6 +26,9 @@ struct ReadOptions {
 // The index for a file that starts with `body`.
 std::string encode_index(std::span<const uint8_t> body, std::span<const Column> columns);
 
+// The whole file, checked.
+Buffer read_chunk_file(const ChunkEntry& entry, bool verify);
+
 // Checks length, then checksum, and only then interprets the index.
 std::unique_ptr<Chunk> open_chunk(const ChunkEntry& entry, const Layout& layout, ReadOptions options);
 

@@ -1,24 +1,56 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <stdexcept>
 #include <vector>
 
 #include "chunk/chunk.h"
+#include "order/boundaries.h"
 
 namespace pyloader {
 
-// Chunks that stay in memory only while a batch is being gathered from them.
-using Holds = std::vector<std::shared_ptr<const Chunk>>;
+// Thrown when nobody wants the batch any more.
+struct Cancelled {};
 
-// Finds samples by index. Any number of threads may call it at once.
+// What lasts while one batch is gathered.
+struct Holds {
+  std::vector<std::shared_ptr<const Chunk>> chunks;  // Those that nothing else keeps in memory.
+  const std::atomic<bool>* cancelled = nullptr;
+
+  // Slow work calls this between its steps.
+  void check() const {
+    if (cancelled && cancelled->load(std::memory_order_relaxed)) throw Cancelled();
+  }
+};
+
+// Finds samples by what an Order resolved. Any number of threads may call it at once.
 class Source {
  public:
   virtual ~Source() = default;
+  // Indices lie below this.
   virtual uint64_t size() const = 0;
   // The rows stay valid as long as both this source and `holds`.
-  virtual void locate(std::span<const uint64_t> indices, Row* rows, Holds& holds) const = 0;
+  virtual void locate(std::span<const uint64_t> indices, std::span<const uint64_t> variants, Row* rows,
+                      Holds& holds) const = 0;
+};
+
+// A source that is a list of chunks.
+class ChunkSource : public Source {
+ public:
+  uint64_t size() const final { return rows_.total(); }
+  const Boundaries& rows() const { return rows_; }
+  virtual const Chunk& chunk(size_t number, Holds& holds) const = 0;
+
+ protected:
+  size_t chunk_of(uint64_t index) const {
+    if (index >= rows_.total()) throw std::out_of_range("sample index out of range");
+    return rows_.find(index);
+  }
+
+  Boundaries rows_;
 };
 
 }  // namespace pyloader

@@ -1,7 +1,5 @@
 #include "chunk/table.h"
 
-#include <stdexcept>
-
 namespace pyloader {
 
 Table::Table(std::vector<ChunkEntry> entries, Layout layout, ReadOptions options)
@@ -25,12 +23,10 @@ const Chunk* Table::open(size_t number) const {
   return chunks_[number].compare_exchange_strong(theirs, mine.get()) ? mine.release() : theirs;
 }
 
-void Table::locate(std::span<const uint64_t> indices, Row* rows, Holds&) const {
+void Table::locate(std::span<const uint64_t> indices, std::span<const uint64_t>, Row* rows, Holds& holds) const {
   for (uint64_t index : indices) {
-    if (index >= size()) throw std::out_of_range("sample index out of range");
-    const size_t number = rows_.find(index);
-    const Chunk* chunk = chunks_[number].load(std::memory_order_acquire);
-    *rows++ = {chunk ? chunk : open(number), index - rows_.start(number)};
+    const size_t number = chunk_of(index);
+    *rows++ = {&chunk(number, holds), index - rows_.start(number)};
   }
 }
 

@@ -6,20 +6,23 @@
 
 #include "chunk/index.h"
 #include "chunk/source.h"
-#include "order/boundaries.h"
 
 namespace pyloader {
 
 // Chunks that stay open for as long as the table lives. It takes no lock, so a forked child can go on using it.
-class Table final : public Source {
+class Table final : public ChunkSource {
  public:
   // Files, each opened by the first thread that needs it.
   Table(std::vector<ChunkEntry> entries, Layout layout, ReadOptions options);
   explicit Table(std::vector<std::unique_ptr<Chunk>> chunks);
   ~Table() override;
 
-  uint64_t size() const override { return rows_.total(); }
-  void locate(std::span<const uint64_t> indices, Row* rows, Holds& holds) const override;
+  void locate(std::span<const uint64_t> indices, std::span<const uint64_t> variants, Row* rows,
+              Holds& holds) const override;
+  const Chunk& chunk(size_t number, Holds&) const override {
+    const Chunk* found = chunks_[number].load(std::memory_order_acquire);
+    return found ? *found : *open(number);
+  }
 
  private:
   const Chunk* open(size_t number) const;
@@ -27,7 +30,6 @@ class Table final : public Source {
   std::vector<ChunkEntry> entries_;
   Layout layout_;
   ReadOptions options_;
-  Boundaries rows_;
   mutable std::vector<std::atomic<const Chunk*>> chunks_;
 };
 

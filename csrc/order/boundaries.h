@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <vector>
 
@@ -8,6 +9,11 @@ namespace pyloader {
 // Consecutive runs of items, such as the rows of chunks. Runs may be empty.
 class Boundaries {
  public:
+  Boundaries() = default;
+  explicit Boundaries(const std::vector<uint64_t>& counts) {
+    for (uint64_t count : counts) add(count);
+  }
+
   void add(uint64_t count) { starts_.push_back(total() + count); }
 
   size_t runs() const { return starts_.size() - 1; }

@@ -7,34 +7,45 @@
 
 namespace pyloader {
 
-// One epoch's map from position to sample index. It knows nothing of ranks, threads or batches, and never changes.
+// One epoch's map from position to sample. It knows nothing of ranks, threads or batches, and its answers never change.
 class Order {
  public:
-  explicit Order(uint64_t size) : size_(size) {}
+  explicit Order(uint64_t size, uint64_t lanes = 0) : size_(size), lanes_(lanes) {}
   virtual ~Order() = default;
 
   uint64_t size() const { return size_; }
 
-  // Replaces each position by the index of its sample.
-  virtual void resolve(std::span<uint64_t> positions) const = 0;
+  // For a windowed order, a power of two: positions that are equal modulo this lie close together in storage. Else 0.
+  uint64_t lanes() const { return lanes_; }
+
+  // Replaces each position by the index of its sample. Where what an index means depends on the epoch, as for packed
+  // rows, it also sets that sample's entry in `variants`, which the caller has zeroed.
+  virtual void resolve(std::span<uint64_t> positions, std::span<uint64_t> variants) const = 0;
 
  private:
-  uint64_t size_;
+  uint64_t size_, lanes_;
 };
 
 class StoredOrder final : public Order {
  public:
   using Order::Order;
-  void resolve(std::span<uint64_t>) const override {}
+  void resolve(std::span<uint64_t>, std::span<uint64_t>) const override {}
 };
 
 class FullShuffle final : public Order {
  public:
   FullShuffle(uint64_t size, uint64_t key) : Order(size), permutation_(size, key) {}
-  void resolve(std::span<uint64_t> positions) const override { permutation_.apply(positions); }
+  void resolve(std::span<uint64_t> positions, std::span<uint64_t>) const override { permutation_.apply(positions); }
 
  private:
   Permutation permutation_;
 };
+
+// The lane of the positions that leave this remainder, and the other way round. `lanes` is a power of two.
+inline uint64_t reverse_bits(uint64_t value, uint64_t lanes) {
+  uint64_t reversed = 0;
+  for (; lanes > 1; lanes /= 2, value /= 2) reversed = 2 * reversed + value % 2;
+  return reversed;
+}
 
 }  // namespace pyloader

@@ -30,19 +30,51 @@ uint64_t Schedule::begin_of(uint64_t step) const {
 
 uint64_t Schedule::position_after(uint64_t steps) const { return steps >= steps_ ? order_->size() : begin_of(steps); }
 
-void Schedule::deal(uint64_t step, Hand& hand) const {
-  if (step >= steps_) throw std::out_of_range("the epoch has no such step");
-  const uint64_t begin = begin_of(step), count = begin_of(step + 1) - begin;
+void Schedule::deal_in_runs(uint64_t begin, uint64_t count, Hand& hand) const {
   const uint64_t rank = dealing_.rank, each = count / dealing_.world_size, extra = count % dealing_.world_size;
   hand.real = each + (rank < extra);
   hand.indices.resize(hand.real);
   std::iota(hand.indices.begin(), hand.indices.end(), begin + rank * each + std::min(rank, extra));
-
   if (hand.real == 0) hand.indices.push_back(begin + rank % count);
-  order_->resolve(hand.indices);
+}
+
+// This rank's slice, `each` long, of the next `each` positions for every rank, once they are sorted by lane.
+void Schedule::add_slice(uint64_t begin, uint64_t each, std::vector<uint64_t>& positions) const {
+  const uint64_t lanes = order_->lanes(), count = each * dealing_.world_size;
+  uint64_t skip = each * dealing_.rank;
+  for (uint64_t lane = 0; each > 0; ++lane) {
+    const uint64_t first = (reverse_bits(lane, lanes) - begin) % lanes, held = (count + lanes - 1 - first) / lanes;
+    for (uint64_t turn = skip; turn < held && each > 0; ++turn, --each)
+      positions.push_back(begin + first + turn * lanes);
+    skip -= std::min(skip, held);
+  }
+}
+
+// A rank keeps to the same few lanes from step to step, and so to the same few chunks.
+void Schedule::deal_by_lane(uint64_t begin, uint64_t count, Hand& hand) const {
+  const uint64_t extra = count % dealing_.world_size, end = begin + count, lanes = order_->lanes();
+  hand.indices.clear();
+  add_slice(begin, count / dealing_.world_size, hand.indices);
+  if (extra) add_slice(end - extra, 1, hand.indices);
+  hand.real = hand.indices.size() - (extra && hand.indices.back() >= end);
+  if (hand.real == 0) {
+    uint64_t& filler = hand.indices.back();
+    const uint64_t back = ((filler - end) / lanes + 1) * lanes;
+    filler = filler >= back ? filler - back : filler % end;  // The latest sample of the same lane, if it has any.
+  } else {
+    hand.indices.resize(hand.real);
+  }
+}
+
+void Schedule::deal(uint64_t step, Hand& hand) const {
+  if (step >= steps_) throw std::out_of_range("the epoch has no such step");
+  const uint64_t begin = begin_of(step), count = begin_of(step + 1) - begin;
+  order_->lanes() ? deal_by_lane(begin, count, hand) : deal_in_runs(begin, count, hand);
   if (dealing_.pad_last) {
     for (size_t i = 0; hand.indices.size() < dealing_.batch_size; ++i) hand.indices.push_back(hand.indices[i]);
   }
+  hand.variants.assign(hand.indices.size(), 0);
+  order_->resolve(hand.indices, hand.variants);
 }
 
 }  // namespace pyloader

@@ -13,9 +13,9 @@ struct Dealing {
   bool drop_last = false, pad_last = false;
 };
 
-// One rank's samples for one step. Fillers repeat samples of that step and come last.
+// One rank's samples for one step. Fillers repeat other samples, and come last.
 struct Hand {
-  std::vector<uint64_t> indices;
+  std::vector<uint64_t> indices, variants;
   size_t real = 0;
 };
 
@@ -33,6 +33,9 @@ class Schedule {
 
  private:
   uint64_t begin_of(uint64_t step) const;
+  void deal_in_runs(uint64_t begin, uint64_t count, Hand& hand) const;
+  void deal_by_lane(uint64_t begin, uint64_t count, Hand& hand) const;
+  void add_slice(uint64_t begin, uint64_t each, std::vector<uint64_t>& positions) const;
 
   std::shared_ptr<const Order> order_;
   Dealing dealing_;

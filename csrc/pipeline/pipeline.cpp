@@ -63,6 +63,8 @@ void Pipeline::make(Maker& maker, uint64_t step, std::exception_ptr error) {
       job_.schedule->deal(step, maker.hand);
       outcome.batch = maker.gatherer.gather(maker.hand);
       outcome.batch.parcel->send();
+    } catch (const Cancelled&) {
+      return;
     } catch (...) {
       outcome.error = std::current_exception();
     }

@@ -44,7 +44,7 @@ class Pipeline {
   // Works or sleeps until the next batch may be there. False if the time ran out.
   bool wait(std::chrono::milliseconds timeout);
 
-  // Workers finish the batch in hand and leave.
+  // Workers finish or drop the batch in hand, and leave.
   void stop();
   bool stopped() const { return queue_.closed(); }
   // False if a worker is still running when the time runs out.
@@ -59,20 +59,20 @@ class Pipeline {
     Hand hand;
   };
 
-  Maker new_maker() const { return {Gatherer(*job_.source, *job_.plan, *job_.delivery), {}}; }
+  Maker new_maker() const { return {Gatherer(*job_.source, *job_.plan, *job_.delivery, &stopping_), {}}; }
   void work(bool spare);
   void make(Maker& maker, uint64_t step, std::exception_ptr error = nullptr);
   bool quick() const;
 
   const Job job_;
   OrderedQueue<Outcome> queue_;
+  std::atomic<bool> stopping_{false};
   Maker consumer_;
   TimeTotal busy_;
   std::atomic<int> quick_score_{0};  // Only a hint, so relaxed.
 
-  std::mutex mutex_;  // Guards the two below.
+  std::mutex mutex_;  // Guards `running_`, and changes to `stopping_`.
   size_t running_ = 0;
-  bool stopping_ = false;
   std::condition_variable changed_;
   std::vector<std::thread> threads_;
 };

@@ -2,17 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from pyloader import _core
-from pyloader._arguments import integer
+from pyloader._arguments import integer, one_of
 from pyloader.errors import FormatVersionError, StateError, UsageError
-from pyloader.order.ranks import Ranks
+from pyloader.order.agreement import call_site, check_agreement
+from pyloader.order.ranks import Ranks, has_process_group
 
 STATE_VERSION = 1
 MAX_SEED = 2**64 - 1
+_LANE_COUNTS = [2**power for power in range(13)]
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What is being put in order."""
+
+    size: int
+    identity: str = ""  # Empty for other people's datasets, of which we know only the size.
+    recipe: Callable[[], _core.Recipe] | None = None  # None for plain indices.
+    chunks: int = 1
+    prefers_windows: bool = False
 
 
 @dataclass
@@ -21,6 +34,7 @@ class Pass:
 
     schedule: _core.Schedule
     epoch: int
+    start: int
     done: int = 0
 
 
@@ -29,16 +43,18 @@ class Epochs:
 
     def __init__(
         self,
-        size: int,
-        identity: str,
+        subject: Subject,
         batch_size: int,
         *,
-        order: str,
+        shuffle: bool,
+        order: str = "auto",
+        lanes: int | None = None,
         seed: int,
         rank: int | None,
         world_size: int | None,
         drop_last: bool,
         pad_last: bool = False,
+        check_ranks: bool = True,
     ) -> None:
         if drop_last and pad_last:
             raise UsageError("pad_last fills the short last batch that drop_last drops: pass only one of them")
@@ -46,7 +62,10 @@ class Epochs:
         self.seed = integer("seed", seed, 0, MAX_SEED)
         self.drop_last, self.pad_last = bool(drop_last), bool(pad_last)
         self.ranks = Ranks(rank, world_size)
-        self._size, self._identity, self._order = size, identity, order
+        self._subject = subject
+        self.order, self.lanes = _choose_order(subject, bool(shuffle), order, lanes)
+        self._order_is_free, self._lanes_are_free = shuffle and order == "auto" and lanes is None, lanes is None
+        self._site, self._agreed = call_site() if check_ranks else None, False
         self._move_to(0, 0)
 
     def _move_to(self, epoch: int, position: int) -> None:
@@ -59,45 +78,70 @@ class Epochs:
         return self._pass.schedule.position_after(self._pass.done) if self._pass else self._start
 
     @property
+    def _ended(self) -> bool:
+        return self._position == self._subject.size > 0
+
+    @property
     def epoch(self) -> int:
         """The epoch of the next batch."""
-        return self._epoch + (self._position == self._size > 0 and not self._stay)
+        return self._epoch + (self._ended and not self._stay)
 
     def set_epoch(self, epoch: int) -> None:
         """Picks the epoch of the next loop. A loaded position survives if it lies in that epoch."""
         epoch = integer("epoch", epoch)
-        if epoch != self._epoch or (self._pass and self._position == self._size):
+        if epoch != self._epoch or (self._pass and self._ended):
             self._move_to(epoch, 0)
         self._stay = self._pass is None
 
     def __len__(self) -> int:
         """The steps of a whole epoch."""
-        return self._schedule(_core.StoredOrder(self._size), 0).steps
+        whole, rest = divmod(self._subject.size, self.batch_size * self.ranks.resolve()[1])
+        return whole + (rest > 0 and not self.drop_last)
+
+    def _next_pass(self) -> Pass:
+        epoch, subject = self.epoch, self._subject
+        start = self._start if epoch == self._epoch and self._pass is None else 0
+        rank, world_size = self.ranks.resolve()
+        schedule = _core.Schedule(
+            subject.recipe() if subject.recipe else _core.chunks_recipe([subject.size], 0),
+            shuffle=self.order != "stored",
+            lanes=self.lanes,
+            seed=self.seed,
+            epoch=epoch,
+            start=start,
+            batch_size=self.batch_size,
+            rank=rank,
+            world_size=world_size,
+            drop_last=self.drop_last,
+            pad_last=self.pad_last,
+        )
+        return Pass(schedule, epoch, start)
 
     def begin(self) -> Pass:
         """Starts a loop. From here on the state follows it, and no earlier one."""
-        epoch = self.epoch
-        start = self._start if epoch == self._epoch and self._pass is None else 0
-        current = Pass(self._schedule(self._epoch_order(epoch), start), epoch)
-        self._move_to(epoch, start)
+        current, world_size = self._next_pass(), self.ranks.resolve()[1]
+        if self._site is not None and not self._agreed and world_size > 1 and has_process_group():
+            facts = {**Epochs.state_dict(self), "epoch": current.epoch, "position": current.start}
+            facts |= {name: getattr(self, name) for name in ("batch_size", "drop_last", "pad_last")}
+            check_agreement(self._site, {**facts, "world_size": world_size}, world_size)
+        self._agreed = True
+        self._move_to(current.epoch, current.start)
         self._pass = current
         return current
 
-    def _epoch_order(self, epoch: int) -> _core.Order:
-        if self._order == "stored":
-            return _core.StoredOrder(self._size)
-        return _core.FullShuffle(self._size, _core.derive(self.seed, epoch))
-
-    def _schedule(self, order: _core.Order, start: int) -> _core.Schedule:
-        return _core.Schedule(order, start, self.batch_size, *self.ranks.resolve(), self.drop_last, self.pad_last)
+    def chunks_at_a_time(self) -> int:
+        """How many chunks of one source this rank reads side by side, with room for those that take their place."""
+        world_size = self.ranks.resolve()[1]
+        share = -(-self.lanes // world_size) + 2 * self.lanes // (world_size * self.batch_size) + 2
+        return min(self.lanes, share) + 2
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "version": STATE_VERSION,
-            "dataset": self._identity,
-            "size": self._size,
-            "order": self._order,
-            "lanes": 0,
+            "dataset": self._subject.identity,
+            "size": self._subject.size,
+            "order": self.order,
+            "lanes": self.lanes,
             "seed": self.seed,
             "epoch": self._epoch,
             "position": self._position,
@@ -105,22 +149,46 @@ class Epochs:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes the state's seed too, since its position means nothing under another."""
-        _check_form(state, self.state_dict())
-        if state["size"] != self._size or state["dataset"] != self._identity:
+        _check_form(state, Epochs.state_dict(self))
+        size, identity = self._subject.size, self._subject.identity
+        if state["size"] != size or (identity and state["dataset"] not in ("", identity)):
             raise StateError(
                 f"this state is of other data: it was saved on {state['size']} samples with identity "
-                f"{state['dataset']!r}, and these are {self._size} samples with identity {self._identity!r}"
+                f"{state['dataset']!r}, and these are {size} samples with identity {identity!r}"
             )
-        if state["order"] != self._order:
-            raise StateError(f"this state was saved under the order {state['order']!r}, not {self._order!r}")
-        self.seed = state["seed"]
+        orders = {self.order}
+        if self._order_is_free and self._subject.recipe:
+            orders |= {"full", "windowed"}
+        if state["order"] not in orders or (not self._lanes_are_free and state["lanes"] != self.lanes):
+            raise StateError(
+                f"this state was saved under the order {state['order']!r} with {state['lanes']} lanes, and this is "
+                f"{self.order!r} with {self.lanes}. Its position means nothing under another order"
+            )
+        self.order, self.lanes, self.seed, self._agreed = state["order"], state["lanes"], state["seed"], False
         self._move_to(state["epoch"], state["position"])
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy's next loop is the one that the original would run next."""
         if self._pass is None:
             return vars(self)
-        return {**vars(self), "_pass": None, "_start": self._size if self._position == self._size else 0}
+        return {**vars(self), "_pass": None, "_start": self._subject.size if self._ended else 0}
+
+
+def _choose_order(subject: Subject, shuffle: bool, order: str, lanes: int | None) -> tuple[str, int]:
+    one_of("order", order, ("auto", "full", "windowed"))
+    if not shuffle:
+        if order != "auto" or lanes is not None:
+            raise UsageError("order and lanes say how to shuffle: pass shuffle=True with them")
+        return "stored", 0
+    if order == "full" and lanes is not None:
+        raise UsageError('lanes belong to order="windowed", and cannot apply to "full"')
+    if order == "full" or (order == "auto" and lanes is None and not subject.prefers_windows):
+        return "full", 0
+    if subject.recipe is None:
+        raise UsageError("the windowed order goes by chunks, and this dataset has none")
+    if lanes is not None and integer("lanes", lanes) not in _LANE_COUNTS:
+        raise UsageError(f"lanes must be a power of two up to {_LANE_COUNTS[-1]}, not {lanes}")
+    return "windowed", int(lanes or (16 if subject.chunks < 128 else 32))
 
 
 def _check_form(state: Mapping[str, Any], model: dict[str, Any]) -> None:
@@ -133,7 +201,13 @@ def _check_form(state: Mapping[str, Any], model: dict[str, Any]) -> None:
     for key, example in model.items():
         if type(state.get(key)) is not type(example):
             raise StateError(f"this state is not one of ours, or is damaged: its {key!r} is {state.get(key)!r}")
-    limits = {"version": STATE_VERSION, "seed": MAX_SEED, "epoch": 2**63 - 1, "position": state["size"]}
-    for key, highest in limits.items():
-        if not (key == "version") <= state[key] <= highest:
+    allowed = {
+        "version": [STATE_VERSION],
+        "lanes": _LANE_COUNTS if state["order"] == "windowed" else [0],
+        "seed": range(MAX_SEED + 1),
+        "epoch": range(2**63),
+        "position": range(state["size"] + 1),
+    }
+    for key, values in allowed.items():
+        if state[key] not in values:
             raise StateError(f"this state is damaged: its {key!r} is {state[key]}")

@@ -1,25 +1,23 @@
-"""A stored dataset, sample by sample."""
+"""A stored dataset."""
 
 from __future__ import annotations
 
 import functools
-import operator
 import os
-from collections.abc import Iterable, Iterator
-from typing import Any, SupportsIndex
-
-import torch.utils.data
+from pathlib import Path
 
 from pyloader import _core
-from pyloader._arguments import one_of
-from pyloader.read.reader import SampleReader
+from pyloader._arguments import byte_count, one_of
+from pyloader.read.native import NativeDataset, Traits
+from pyloader.schema.arrow import describe
 from pyloader.schema.layout import lay_out
 from pyloader.schema.types import Schema
-from pyloader.store.manifest import read_manifest
+from pyloader.store.chunk_file import native_entry, read_chunk
+from pyloader.store.manifest import Manifest, read_manifest
 from pyloader.store.transaction import local_folder
 
 
-class Dataset(torch.utils.data.Dataset[Any]):
+class Dataset(NativeDataset):
     """A dataset in a folder. `dataset[i]` equals what was written, in the same types.
 
     Args:
@@ -27,10 +25,19 @@ class Dataset(torch.utils.data.Dataset[Any]):
         verify: Whether to check each block of a chunk against its checksum when it is first read.
         access: "mmap" maps the chunks and "pread" reads them by system calls. "auto" maps, except on network mounts.
             If another program cuts a mapped file short, the reader dies of SIGBUS; with "pread" that is an error.
+        memory_bytes: The most memory that decompressed chunks keep, unless a windowed shuffle needs more.
     """
 
-    def __init__(self, source: str | os.PathLike[str], *, verify: bool = True, access: str = "auto") -> None:
+    def __init__(
+        self,
+        source: str | os.PathLike[str],
+        *,
+        verify: bool = True,
+        access: str = "auto",
+        memory_bytes: int | str = "512MB",
+    ) -> None:
         one_of("access", access, _core.Access.__members__)
+        self._memory_bytes = byte_count("memory_bytes", memory_bytes)
         self._folder = local_folder(source)
         self._manifest = read_manifest(self._folder)
         self._verify, self._access = bool(verify), access
@@ -41,47 +48,39 @@ class Dataset(torch.utils.data.Dataset[Any]):
 
     @property
     def identity(self) -> str:
-        """A digest of the content. Copies of a dataset share it."""
         return self._manifest.identity
 
     @functools.cached_property
-    def nbytes(self) -> int:
-        return sum(chunk.bytes for chunk in self._manifest.chunks)
-
-    @functools.cached_property
-    def _source(self) -> _core.Source:
-        folder = os.fsencode(self._folder) + b"/"
-        chunks = [(folder + c.name.encode(), c.rows, c.bytes, c.index, c.checksum) for c in self._manifest.chunks]
-        schema = _core.CompiledSchema(lay_out(self.schema.root))
-        return _core.file_table(schema, chunks, _core.Access.__members__[self._access], self._verify)
-
-    @functools.cached_property
-    def _reader(self) -> SampleReader:
-        return SampleReader(self._source, lay_out(self.schema.root, "samples"))
+    def _traits(self) -> Traits:
+        chunks = self._manifest.chunks
+        size = sum(chunk.decoded for chunk in chunks)
+        compressed = any(chunk.compression for chunk in chunks)
+        return Traits(len(chunks), size / max(1, len(self)), max(1, size // len(chunks)) if compressed else 0)
 
     def __len__(self) -> int:
         return self._manifest.rows
 
-    def __getitem__(self, index: SupportsIndex | slice) -> Any:
-        """One sample, or a list of them for a slice."""
-        if isinstance(index, slice):
-            return self._reader.read(range(len(self))[index])
-        return self._reader.read([self._position(index)])[0]
+    def _recipe(self) -> _core.Recipe:
+        return _core.chunks_recipe([chunk.rows for chunk in self._manifest.chunks], 0)
 
-    def __getitems__(self, indices: Iterable[SupportsIndex]) -> list[Any]:
-        return self._reader.read([self._position(index) for index in indices])
+    def _open(self) -> _core.Source:
+        chunks, schema = self._manifest.chunks, _core.CompiledSchema(lay_out(self.schema.root))
+        if self._traits.loaded_bytes:
+            load = functools.partial(_load, self._folder, self._manifest, self._verify)
+            return _core.ChunkCache(schema, [(chunk.rows, chunk.decoded) for chunk in chunks], self._memory_bytes, load)
+        entries = [native_entry(self._folder, chunk) for chunk in chunks]
+        return _core.file_table(schema, entries, _core.Access.__members__[self._access], self._verify)
 
-    def __iter__(self) -> Iterator[Any]:
-        return map(self.__getitem__, range(len(self)))
-
-    def _position(self, index: SupportsIndex) -> int:
-        position, size = operator.index(index), len(self)
-        if not -size <= position < size:
-            raise IndexError(f"index {position} is out of range for {size} samples")
-        return position % size
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key not in ("_source", "_reader")}
+    def _keep_in_memory(self, chunks: int) -> None:
+        if isinstance(source := self._source, _core.ChunkCache):
+            source.keep_at_least(chunks)
 
     def __repr__(self) -> str:
         return f"Dataset({str(self._folder)!r}, {len(self)} samples, {self.schema})"
+
+
+def _load(folder: Path, manifest: Manifest, verify: bool, number: int) -> tuple[bytes, list[list[int]], object]:
+    """Called by the engine's threads, once for each chunk that enters the cache."""
+    entry, kind = manifest.chunks[number], manifest.schema.root
+    samples = read_chunk(folder, entry, kind, verify=verify)
+    return bytes(folder / entry.name), describe(samples, lay_out(kind)), samples

@@ -2,48 +2,65 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
+from torch.utils.data import IterableDataset
+
 from pyloader import _core
-from pyloader._arguments import integer, one_of, paths
+from pyloader._arguments import integer, paths
 from pyloader.device.loops import DeviceIterable
+from pyloader.device.prefetcher import prefetch
 from pyloader.device.target import DeviceLike, Target
 from pyloader.errors import UsageError
-from pyloader.order.epochs import Epochs
+from pyloader.order.epochs import Epochs, Pass, Subject
 from pyloader.read.cores import usable_cores
 from pyloader.read.dataset import Dataset
-from pyloader.read.plan import BatchPlan
+from pyloader.read.native import NativeDataset
+from pyloader.read.per_sample import Batches
+from pyloader.read.plan import BatchPlan, Request
 
 _MOST_COPY_THREADS = 8  # A few cores saturate the memory system.
 _SMALL_QUEUE_BYTES = 2 << 20
+_DEEPEST_DEFAULT = 256
+
+# A running loop: a function for its next batch, and one for the seconds that it has spent so far.
+Running = tuple[Callable[[], Any], Callable[[], dict[str, float]]]
 
 
 class Loader(DeviceIterable):
-    """Batches of a dataset, gathered by native threads. They are the same for any number of threads.
+    """Batches of a dataset. They are the same for any number of threads or workers.
+
+    Our datasets are gathered by native threads. Any other map-style dataset, a `collate_fn` or `num_workers` selects
+    the per-sample path, which has the same order, state and transfer.
 
     Args:
-        source: A `Dataset`, or what `Dataset` opens.
+        source: A `Dataset` or what it opens, a `mix`, a `pack`, or any object with `__len__` and `__getitem__`.
         batch_size: For each rank.
         shuffle: Whether each epoch has an order of its own, which depends on `seed` and the epoch alone.
         device: By default the current accelerator, else the CPU.
         drop_last: Whether to drop the last step if it has fewer samples than `batch_size` on all ranks.
         rank, world_size: By default from torch.distributed, else from torchrun's variables.
         columns: The fields to read, as dotted paths.
+        transforms: For each field's path, a list of steps from `pyloader.transforms`.
         keep_on_host: The fields that stay on the CPU.
         num_threads: By default this rank's share of the cores, up to 8.
         depth: How many batches are made ahead. With 0, the caller's thread makes each.
-        order: "full" is a uniform shuffle.
+        order: "full" is a uniform shuffle. "windowed" reads `lanes` chunks at a time, and is what "auto" picks for
+            compressed data.
         pad_last: Whether to fill every rank's last batch up to `batch_size` with repeated samples.
         mask_key: Adds a bool field of this name that is false for such fillers.
         index_key: Adds a field of this name with the rows' indices in the dataset.
+        num_workers, collate_fn: As for torch's `DataLoader`.
+        check_ranks: Whether to compare data, seed and batch size with the other ranks, if there is a process group.
     """
 
     def __init__(
         self,
-        source: Dataset | str | os.PathLike[str],
+        source: Any,
         batch_size: int,
         *,
         shuffle: bool = False,
@@ -53,43 +70,49 @@ class Loader(DeviceIterable):
         rank: int | None = None,
         world_size: int | None = None,
         columns: Iterable[str | int] | None = None,
+        transforms: Mapping[Any, Any] | None = None,
         keep_on_host: Iterable[str | int] = (),
         num_threads: int | None = None,
         depth: int | None = None,
         order: str = "auto",
+        lanes: int | None = None,
         pad_last: bool = False,
         mask_key: str | None = None,
         index_key: str | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        check_ranks: bool = True,
     ) -> None:
-        one_of("order", order, ("auto", "full"))
-        if order != "auto" and not shuffle:
-            raise UsageError(f"order={order!r} says how to shuffle: pass shuffle=True with it")
-        if depth == 0 and num_threads:
-            raise UsageError("with depth=0 the caller's thread makes the batches, so num_threads cannot apply")
-        self.dataset = source if isinstance(source, Dataset) else Dataset(source)
+        self.dataset = Dataset(source) if isinstance(source, str | os.PathLike) else source
         self.sampler = Epochs(
-            len(self.dataset),
-            self.dataset.identity,
+            _subject(self.dataset),
             batch_size,
-            order="full" if shuffle else "stored",
+            shuffle=shuffle,
+            order=order,
+            lanes=lanes,
             seed=seed,
             rank=rank,
             world_size=world_size,
             drop_last=drop_last,
             pad_last=pad_last,
+            check_ranks=check_ranks,
         )
         self._num_threads = None if num_threads is None else integer("num_threads", num_threads, 1, 1024)
         self._depth = None if depth is None else integer("depth", depth, 0, 1 << 16)
-        super().__init__(Target(device), "gather", "copy")
-        self._make_plan = functools.partial(
-            BatchPlan,
-            self.dataset.schema.root,
-            columns=None if columns is None else paths(columns),
-            keep_on_host=paths(keep_on_host),
-            index_key=index_key,
-            mask_key=mask_key,
+        self.num_workers, self.collate_fn = integer("num_workers", num_workers, 0, 1024), collate_fn
+        self._request = Request(
+            None if columns is None else paths(columns), paths(keep_on_host), index_key, mask_key, _steps(transforms)
         )
-        self._plan = self._make_plan()
+        native = isinstance(self.dataset, NativeDataset) and not num_workers and collate_fn is None
+        if not native and (transforms or num_threads):
+            raise UsageError(
+                "transforms and num_threads belong to the native path. Another library's dataset, num_workers or "
+                "collate_fn selects the per-sample path, where they cannot apply"
+            )
+        if depth == 0 and num_threads:
+            raise UsageError("with depth=0 the caller's thread makes the batches, so num_threads cannot apply")
+        self._plan = BatchPlan(self.dataset.schema.root, self._request) if native else None
+        super().__init__(Target(device), *(("gather", "copy") if native else ("source", "stage", "copy")))
 
     @property
     def batch_size(self) -> int:
@@ -117,49 +140,107 @@ class Loader(DeviceIterable):
         self._target.resolve()
         return len(self.sampler)
 
-    def _threads_and_depth(self) -> tuple[int, int]:
-        threads = self._num_threads or min(usable_cores(), _MOST_COPY_THREADS)
-        if self._depth is not None:
-            return min(threads, self._depth), self._depth
-        # Small batches queue deeper, so that threads are woken less often.
-        batch_bytes = self.batch_size * self.dataset.nbytes // max(1, len(self.dataset))
-        return threads, max(threads + 2, min(16, _SMALL_QUEUE_BYTES // max(1, batch_bytes)))
-
     def _loop(self, announce_last: Callable[[], None] | None) -> Iterator[Any]:
-        threads, depth = self._threads_and_depth()
-        outlet, copying = self._target.native().open_outlet(threads, depth)
+        self._target.resolve()
         current = self.sampler.begin()
-        loop = _core.Loop(self._plan.reading(self.dataset._source), current.schedule, outlet, threads, depth)
+        if isinstance(self.dataset, NativeDataset):
+            self.dataset._keep_in_memory(self.sampler.chunks_at_a_time())
+        with contextlib.ExitStack() as timing, contextlib.ExitStack() as running:
+            take, seconds = running.enter_context(
+                self._native(self._plan, current) if self._plan else self._per_sample(current)
+            )
 
-        def times() -> dict[str, float]:
-            copy = copying.seconds
-            return {
-                "batches": current.done,
-                "wait": loop.wait_seconds,
-                "gather": loop.busy_seconds - copy,
-                "copy": copy,
-            }
+            def times() -> dict[str, float]:
+                return {"batches": current.done, **seconds()}
 
-        self._loops.add(loop)
-        self._stopwatch.start(times)
-        assemble, steps = self._plan.assemble, current.schedule.steps
-        try:
+            self._stopwatch.start(times)
+            timing.callback(self._stopwatch.stop, times)
+            steps = current.schedule.steps
             for step in range(1, steps + 1):
-                batch = assemble(loop.next())
+                batch = take()
                 if step == steps:  # Trainers stop at len(), and never ask for more.
-                    loop.close()
+                    running.close()
                     if announce_last:
                         announce_last()
                 current.done = step
                 yield batch
                 del batch  # If the user has dropped it too, its memory can hold the next one.
-        finally:
-            loop.close()
-            self._stopwatch.stop(times)
+
+    @contextlib.contextmanager
+    def _native(self, plan: BatchPlan, current: Pass) -> Iterator[Running]:
+        threads, depth = self._threads_and_depth()
+        outlet, copying = self._target.native().open_outlet(threads, depth)
+        loop = _core.Loop(plan.reading(self.dataset._source), current.schedule, outlet, threads, depth)
+        self._loops.add(loop)
+
+        def seconds() -> dict[str, float]:
+            return {"wait": loop.wait_seconds, "gather": loop.busy_seconds - copying.seconds, "copy": copying.seconds}
+
+        with contextlib.closing(loop):
+            yield (lambda: plan.assemble(loop.next())), seconds
+
+    def _threads_and_depth(self) -> tuple[int, int]:
+        threads = self._num_threads or min(usable_cores(), _MOST_COPY_THREADS)
+        if self._depth is not None:
+            return min(threads, self._depth), self._depth
+        traits = self.dataset._traits
+        batch_bytes = max(1, int(self.batch_size * traits.row_bytes))
+        # Small batches queue deeper, so that threads are woken less often; and a chunk's worth hides its loading.
+        small, loaded = (
+            min(16, _SMALL_QUEUE_BYTES // batch_bytes),
+            min(_DEEPEST_DEFAULT, traits.loaded_bytes // batch_bytes),
+        )
+        return threads, max(threads + 2, small, loaded)
+
+    @contextlib.contextmanager
+    def _per_sample(self, current: Pass) -> Iterator[Running]:
+        seed = functools.reduce(
+            _core.derive, (current.epoch, current.start, self.sampler.ranks.resolve()[0]), self.sampler.seed
+        )
+        batches = prefetch(
+            Batches(self.dataset, self.collate_fn, self._request).loader(current.schedule, self.num_workers, seed),
+            self.device,
+            depth=2 if self._depth is None else self._depth,
+            keep_on_host=self._request.keep_on_host,
+            copy=self.collate_fn is not None
+            and not self.num_workers,  # Only then can a batch be a buffer that is refilled.
+        )
+        self._loops.add(batches)
+        loop = iter(batches)
+        assert isinstance(loop, Generator)
+
+        def seconds() -> dict[str, float]:
+            stats = batches.stats()
+            return {name: stats[f"{name}_seconds"] for name in ("wait", "source", "stage", "copy")}
+
+        def take() -> Any:
+            for batch in loop:
+                return batch
+            raise RuntimeError("the dataset or collate_fn raised StopIteration in the middle of an epoch")
+
+        with contextlib.closing(loop):
+            yield take, seconds
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key not in ("_plan", "_around_loop")}
+        return {**vars(self), "_around_loop": None}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._plan = self._make_plan()
+
+def _subject(dataset: Any) -> Subject:
+    if isinstance(dataset, NativeDataset):
+        traits = dataset._traits
+        return Subject(len(dataset), dataset.identity, dataset._recipe, traits.chunks, traits.loaded_bytes > 0)
+    if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized) or not hasattr(dataset, "__getitem__"):
+        raise UsageError(
+            f"Loader needs a dataset with __len__ and __getitem__, not {type(dataset).__name__}. "
+            "For a plain iterable, use pyloader.prefetch"
+        )
+    return Subject(len(dataset))
+
+
+def _steps(transforms: Mapping[Any, Any] | None) -> dict[str, tuple[Any, ...]]:
+    if transforms is not None and not isinstance(transforms, Mapping):
+        raise UsageError('transforms maps a field to its steps, as in {"tokens": [Cast(torch.int64)]}')
+    return {
+        str(name): tuple(steps) if isinstance(steps, list | tuple) else (steps,)
+        for name, steps in (transforms or {}).items()
+    }

@@ -1,90 +1,158 @@
-"""Decides, from the schema alone, what each field becomes in a batch."""
+"""Decides, from the schema and the transforms alone, what each field becomes in a batch."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from pyloader import _core
 from pyloader._arguments import join_path
+from pyloader._core import Form
 from pyloader.errors import SchemaError, UsageError
+from pyloader.read.fields import Field
 from pyloader.read.ragged import Ragged
-from pyloader.schema.dtypes import DTYPES, DType
+from pyloader.schema.dtypes import DTYPES
 from pyloader.schema.layout import Node, lay_out
 from pyloader.schema.types import Type
+from pyloader.transforms.tensors import Cast, Pad, can_cast
+from pyloader.tree import lies_in
 
 Assemble = Callable[[list[Any]], Any]  # From the engine's flat list of fields to a part of the batch.
 
 
+@dataclass(frozen=True)
+class Request:
+    """What the user wants in a batch."""
+
+    columns: Sequence[str] | None
+    keep_on_host: Sequence[str]
+    index_key: str | None
+    mask_key: str | None
+    transforms: Mapping[str, Sequence[Any]]
+
+
 class BatchPlan:
-    def __init__(
-        self,
-        kind: Type,
-        *,
-        columns: Sequence[str] | None,
-        keep_on_host: Sequence[str],
-        index_key: str | None,
-        mask_key: str | None,
-    ) -> None:
+    def __init__(self, kind: Type, request: Request) -> None:
+        self._kind, self._request = kind, request
         self._root = lay_out(kind, "batches")
-        self._columns, self._keep_on_host = columns, keep_on_host
-        self._fields: list[tuple[str, _core.Form, list[int] | None, DType | None, bool]] = []
+        self._fields: list[Field] = []
         self._stored: list[str] = []
         self._delivered: list[str] = []
-        added = [(index_key, _core.Form.indices, "int64"), (mask_key, _core.Form.mask, "bool")]
-        self._added = [(key, form, DTYPES[dtype]) for key, form, dtype in added if key is not None]
-        if self._added and (self._root.kind != "struct" or self._root.optional):
+        if (request.index_key, request.mask_key) != (None, None) and (
+            self._root.kind != "struct" or self._root.optional
+        ):
             raise UsageError(f"index_key and mask_key add a key to a dict, and these samples are {kind}")
-
-        assemble = self._visit(self._root, "", [], selected=columns is None, on_host=False)
-        _check_known("columns", columns or (), self._stored)
-        _check_known("keep_on_host", keep_on_host, self._delivered)
+        assemble = self._visit(self._root, "", [], request.columns is None, None)
+        _check_known("columns", request.columns or (), self._stored)
+        _check_known("keep_on_host", request.keep_on_host, self._delivered)
+        _check_known("transforms", request.transforms, [field.name for field in self._fields if field.path is not None])
         if assemble is None:
             raise UsageError("columns selects no field")
         self.assemble = assemble
 
     def reading(self, source: _core.Source) -> _core.Reading:
-        return _core.Reading(source, _core.CompiledSchema(self._root), self._fields, DTYPES["int64"])
+        return _core.Reading(source, _core.CompiledSchema(self._root), self._fields)
 
-    def _visit(self, node: Node, name: str, path: list[int], *, selected: bool, on_host: bool) -> Assemble | None:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BatchPlan, (self._kind, self._request)
+
+    def _visit(self, node: Node, name: str, path: list[int], selected: bool, beside: _Group | None) -> Assemble | None:
         if path:
             self._stored.append(name)
-            selected |= name in (self._columns or ())
-            on_host |= name in self._keep_on_host
+            selected |= name in (self._request.columns or ())
         if node.kind not in ("struct", "tuple") or node.optional:
-            return self._add(name, _form(node), path, None, on_host) if selected else None
+            return self._leaf(node, name, path, beside) if selected else None
 
-        parts = {}
+        group = _Group(name, is_dict=node.kind == "struct")
         for number, (key, child) in enumerate(zip(node.keys, node.children, strict=True)):
-            if part := self._visit(child, join_path(name, key), [*path, number], selected=selected, on_host=on_host):
-                parts[key] = part
-        for key, form, dtype in () if path else self._added:
-            if key in parts:
-                raise UsageError(f"index_key or mask_key is {key!r}, which the batch has already. Choose another name")
-            parts[key] = self._add(key, form, None, dtype, key in self._keep_on_host)
-        if not parts and not selected:
+            if part := self._visit(child, join_path(name, key), [*path, number], selected, group):
+                group.add(key, part)
+        for added, form in (
+            () if path else ((self._request.index_key, Form.indices), (self._request.mask_key, Form.mask))
+        ):
+            if added is not None:
+                group.add(added, operator.itemgetter(self._add(Field(added, form, None, self._on_host(added)))))
+        if not group.parts and not selected:
             return None
         self._delivered.append(name)
-        items = tuple(parts.items())
-        if node.kind == "tuple":
-            return lambda fields: tuple([part(fields) for _, part in items])
-        return lambda fields: {key: part(fields) for key, part in items}
+        return group.assembler()
 
-    def _add(self, name: str, form: _core.Form, path: list[int] | None, dtype: DType | None, on_host: bool) -> Assemble:
-        number = len(self._fields)
-        self._fields.append((name, form, path, dtype, on_host))
-        self._delivered.append(name)
-        return (lambda fields: Ragged(*fields[number])) if form == _core.Form.ragged else operator.itemgetter(number)
+    def _on_host(self, name: str) -> bool:
+        return lies_in(name, self._request.keep_on_host)
+
+    def _add(self, field: Field) -> int:
+        self._fields.append(field)
+        self._delivered.append(field.name)
+        return len(self._fields) - 1
+
+    def _leaf(self, node: Node, name: str, path: list[int], beside: _Group | None) -> Assemble:
+        field = Field(name, form_of(node), path, self._on_host(name))
+        number = self._add(field)
+        pad = _apply(field, node, self._request.transforms.get(name, ()))
+        if field.form == Form.ragged:
+            return lambda fields: Ragged(*fields[number])
+        if pad is None or pad.mask_key is None:
+            return operator.itemgetter(number)
+        if beside is None or not beside.is_dict:
+            raise UsageError(f"Pad's mask_key adds a key beside {name!r}, which is not in a dict")
+        self._delivered.append(mask := join_path(beside.name, pad.mask_key))
+        field.mask_on_host = self._on_host(mask)
+        beside.add(pad.mask_key, lambda fields: fields[number][1])
+        return lambda fields: fields[number][0]
 
 
-def _form(node: Node) -> _core.Form:
-    elements = node.children[0] if node.kind in ("list", "rows") else node
+class _Group:
+    """A dict or tuple of the batch."""
+
+    def __init__(self, name: str, *, is_dict: bool) -> None:
+        self.name, self.is_dict = name, is_dict
+        self.parts: dict[str, Assemble] = {}
+
+    def add(self, key: str, part: Assemble) -> None:
+        if key in self.parts:
+            raise UsageError(f"an index_key or mask_key is {key!r}, which the batch has already. Choose another name")
+        self.parts[key] = part
+
+    def assembler(self) -> Assemble:
+        items = tuple(self.parts.items())
+        if self.is_dict:
+            return lambda fields: {key: part(fields) for key, part in items}
+        return lambda fields: tuple([part(fields) for _, part in items])
+
+
+def _elements(node: Node) -> Node:
+    return node.children[0] if node.kind in ("list", "rows") else node
+
+
+def form_of(node: Node) -> Form:
+    elements = _elements(node)
     if node.optional or elements.optional or elements.dtype is None or (node.kind, elements.kind) == ("list", "array"):
-        return _core.Form.objects
+        return Form.objects
     if elements.dtype.torch is None:
         raise SchemaError(f"this data holds {elements.dtype.name}, which this release of torch lacks. Upgrade torch")
-    return _core.Form.dense if elements is node else _core.Form.ragged
+    return Form.dense if elements is node else Form.ragged
+
+
+def _apply(field: Field, node: Node, transforms: Sequence[Any]) -> Pad | None:
+    """Whichever comes first, the cast is done first, so that the padding need not fit the stored dtype."""
+    casts = [step for step in transforms if isinstance(step, Cast)]
+    pads = [step for step in transforms if isinstance(step, Pad)]
+    if len(casts[:1]) + len(pads[:1]) < len(transforms):
+        raise UsageError(f"the field {field.name!r} takes one Cast and one Pad at most, not {list(transforms)}")
+    dtype = _elements(node).dtype
+    if transforms and (field.form == Form.objects or dtype is None or (casts and not can_cast(dtype))):
+        raise UsageError(f"{transforms[0]} needs real numbers, or arrays or lists of them, which {field.name!r} is not")
+    if casts and casts[0].dtype != getattr(dtype, "name", None):
+        dtype = field.cast = DTYPES[casts[0].dtype]
+    if not pads or dtype is None:
+        return None
+    if field.form == Form.dense and not node.shape:
+        raise UsageError(f"Pad needs lists or arrays, and {field.name!r} is one number a row")
+    field.form, field.padding = Form.padded, pads[0].element(dtype)
+    field.multiple_of, field.pad_left = pads[0].multiple_of, pads[0].side == "left"
+    return pads[0]
 
 
 def _check_known(option: str, names: Iterable[str], known: list[str]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pyloader import _core
-from pyloader.schema.dtypes import DTYPES
+from pyloader.read.fields import Field
 from pyloader.schema.layout import Node
 
 
@@ -16,11 +16,11 @@ class SampleReader:
         self._node = node
         self._split = node.kind in ("struct", "tuple") and not node.optional and bool(node.children)
         paths = [(key, [number]) for number, key in enumerate(node.keys)] if self._split else [("", [])]
-        fields = [(name, _core.Form.objects, path, None, True) for name, path in paths]
-        self._reader = _core.Reader(_core.Reading(source, _core.CompiledSchema(node), fields, DTYPES["int64"]))
+        fields = [Field(name, _core.Form.objects, path, True) for name, path in paths]
+        self._reader = _core.Reader(_core.Reading(source, _core.CompiledSchema(node), fields))
 
-    def read(self, indices: Sequence[int]) -> list[Any]:
-        columns = self._reader.read(indices)
+    def read(self, indices: Sequence[int], variants: Sequence[int] = ()) -> list[Any]:
+        columns = self._reader.read(indices, variants)
         if not self._split:
             return list(columns[0])
         rows = zip(*columns, strict=True)

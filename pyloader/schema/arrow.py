@@ -51,9 +51,11 @@ def to_batch(samples: pa.Array, kind: Type) -> pa.RecordBatch:
 
 
 def from_batch(batch: pa.RecordBatch, kind: Type) -> pa.Array:
-    if members(kind) is None:
-        return batch.column(0)
-    return pa.Array.from_buffers(arrow_type(lay_out(kind)), batch.num_rows, [None], children=batch.columns)
+    expected = arrow_type(lay_out(kind))
+    bare = members(kind) is None
+    if batch.schema.types != ([expected] if bare else [field.type for field in expected]):
+        raise ValueError("its columns do not match the schema")
+    return batch.column(0) if bare else pa.Array.from_buffers(expected, batch.num_rows, [None], children=batch.columns)
 
 
 def from_buffers(node: Node, columns: Iterator[Buffers]) -> pa.Array:

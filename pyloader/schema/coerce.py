@@ -10,10 +10,26 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from pyloader.schema import images
+from pyloader.schema.codecs import Stored, codec_for, codec_named
 from pyloader.schema.dtypes import DTYPES, DType, find_dtype
 from pyloader.schema.infer import join, type_of
 from pyloader.schema.misfit import Misfit, key_misfit, sketch
-from pyloader.schema.types import Array, Bytes, Dict, FreeDict, List, Number, Struct, Text, Tuple, Type, is_utf8
+from pyloader.schema.types import (
+    Array,
+    Bytes,
+    Dict,
+    Encoded,
+    FreeDict,
+    Image,
+    List,
+    Number,
+    Struct,
+    Text,
+    Tuple,
+    Type,
+    is_utf8,
+)
 
 # The kinds of number that each kind of field takes, provided that no value changes.
 _TAKES = {"b": "b", "i": "iu", "u": "iu", "f": "iuf", "c": "iufc"}
@@ -31,6 +47,12 @@ def coerce(kind: Type, value: Any) -> Any:
             return value
         case Bytes() if isinstance(value, bytes | bytearray | memoryview):
             return bytes(value)
+        case Image() | Encoded() if isinstance(value, Stored):
+            return value
+        case Image():
+            return images.encode(kind, value)
+        case Encoded():
+            return _encode(kind, value)
         case List() if isinstance(value, list | tuple | range):
             return list(value)
         case List() if isinstance(value, np.ndarray | torch.Tensor) and value.ndim > 0:
@@ -52,9 +74,9 @@ def coerce_inferred(kind: Type, value: Any) -> Any:
     """For a type that is still being inferred: also refuses any value that would widen it."""
     match kind:
         case Struct():
-            fits = not isinstance(value, FreeDict)
+            fits = not isinstance(value, FreeDict) and not codec_for(type(value))
         case Tuple():
-            fits = isinstance(value, tuple)
+            fits = isinstance(value, tuple) and not codec_for(type(value))
         case Dict() if isinstance(value, FreeDict):
             fits = True
         case Array() if type(value) is torch.Tensor and not kind.blank and value.dtype is DTYPES[kind.dtype].torch:
@@ -64,6 +86,19 @@ def coerce_inferred(kind: Type, value: Any) -> Any:
     if not fits:
         raise _mismatch(kind, value)
     return coerce(kind, value)
+
+
+def _encode(kind: Encoded, value: Any) -> bytes:
+    codec = codec_named(kind.codec)
+    if not isinstance(value, codec.kind) or (codec_for(type(value)) or codec) is not codec:
+        raise _mismatch(kind, value)
+    try:
+        data = codec.encode(value)
+    except Exception as error:
+        raise Misfit(kind, sketch(value), f"Its codec failed with {error!r}") from error
+    if not isinstance(data, bytes | bytearray | memoryview):
+        raise Misfit(kind, sketch(value), f"Its codec must return bytes, not {type(data).__name__}")
+    return bytes(data)
 
 
 def _mismatch(kind: Type, value: Any) -> Misfit:

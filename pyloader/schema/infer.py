@@ -10,9 +10,11 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
+import PIL.Image
 import torch
 
 from pyloader.errors import SchemaError
+from pyloader.schema.codecs import codec_for, numpy_codec
 from pyloader.schema.dtypes import DTYPES, find_dtype
 from pyloader.schema.misfit import ANY_ITEM, Misfit, key_misfit, sketch
 from pyloader.schema.types import (
@@ -21,7 +23,9 @@ from pyloader.schema.types import (
     Array,
     Bytes,
     Dict,
+    Encoded,
     FreeDict,
+    Image,
     List,
     Nothing,
     Number,
@@ -44,20 +48,26 @@ def type_of(value: Any, depth: int = 0) -> Type:
     try:
         return _leaf_type(value) or _container_type(value, depth + 1)
     except SchemaError as error:
-        raise Misfit("a value that can be stored", sketch(value), _sentence(str(error))) from None
+        raise Misfit("a value that can be stored", sketch(value), sentence(error)) from None
 
 
-def _sentence(text: str) -> str:
-    return text[0].upper() + text[1:]
+def sentence(error: Exception) -> str:
+    return str(error)[0].upper() + str(error)[1:]
 
 
 def _leaf_type(value: Any) -> Type | None:
     if value is None:
         return Optional(Nothing())
+    if codec := codec_for(type(value)):
+        return Encoded(codec.name)
+    if isinstance(value, PIL.Image.Image):
+        return Image(value.size, value.mode)
     if isinstance(value, str):
         return Text()
     if isinstance(value, bytes | bytearray | memoryview):
         return Bytes()
+    if isinstance(value, np.generic | np.ndarray) and not find_dtype(value.dtype) and not value.dtype.hasobject:
+        return Encoded(numpy_codec(array=isinstance(value, np.ndarray)).name)
     if isinstance(value, np.generic):
         dtype = find_dtype(value.dtype)
         return Number(dtype.name, python=False, wide=_is_wide(value)) if dtype else None
@@ -103,7 +113,9 @@ def _container_type(value: Any, depth: int) -> Type:
     if isinstance(value, tuple):
         return Tuple(member(number, item) for number, item in enumerate(value))
     if not isinstance(value, Mapping):
-        advice = "Convert it to numbers, str, bytes, dense arrays, lists, tuples or dicts"
+        advice = (
+            "Convert it to numbers, str, bytes, dense arrays, lists, tuples or dicts, or call register_codec for it"
+        )
         raise Misfit("a value that can be stored", sketch(value), advice)
     if isinstance(value, FreeDict) or not all(isinstance(key, str) for key in value):
         return Dict(common((key, key) for key in value), common(value.items()))
@@ -132,6 +144,8 @@ def join(old: Type, new: Type) -> Type:
             return _join_arrays(old, new)
         case (List() | Array(), List() | Array()):
             return _join_lists(old, new)
+        case Image(), Image():
+            return Image(old.size if old.size == new.size else None, old.mode if old.mode == new.mode else None)
         case Dict(), Dict():
             return Dict(_inside(ANY_ITEM, join, old.key, new.key), _inside(ANY_ITEM, join, old.value, new.value))
         case (Dict() as free, Struct(fields=fields)) | (Struct(fields=fields), Dict() as free):

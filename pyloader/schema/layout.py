@@ -11,10 +11,26 @@ import numpy as np
 import torch
 
 from pyloader.errors import SchemaError
+from pyloader.schema import images
+from pyloader.schema.codecs import Stored, codec_named
 from pyloader.schema.coerce import coerce, coerce_inferred
 from pyloader.schema.dtypes import DTYPES, DType
 from pyloader.schema.infer import EXACT_IN_FLOAT
-from pyloader.schema.types import Array, Bytes, Dict, FreeDict, List, Number, Optional, Struct, Text, Tuple, Type
+from pyloader.schema.types import (
+    Array,
+    Bytes,
+    Dict,
+    Encoded,
+    FreeDict,
+    Image,
+    List,
+    Number,
+    Optional,
+    Struct,
+    Text,
+    Tuple,
+    Type,
+)
 
 # "samples" reads values as they were written. "batches" leaves arrays as the engine delivers them, as tensors.
 # "stored" reads them in a form that a builder takes back. "inferring" is "stored" for a type that may still widen.
@@ -59,6 +75,12 @@ def _plain_node(kind: Type, purpose: Purpose) -> Node:
             return Node("text", exact=str)
         case Bytes():
             return Node("bytes", exact=bytes)
+        case Image() | Encoded() if purpose in ("stored", "inferring"):
+            return Node("bytes", finish=Stored)
+        case Image():
+            return Node("bytes", finish=images.decode)
+        case Encoded(codec=name):
+            return Node("bytes", finish=lambda data: codec_named(name).decode(data))
         case List():
             return Node("list", children, exact=list)
         case Dict():

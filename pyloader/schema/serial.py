@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 from pyloader.errors import SchemaError
@@ -12,6 +13,8 @@ from pyloader.schema.types import (
     Array,
     Bytes,
     Dict,
+    Encoded,
+    Image,
     List,
     Nothing,
     Number,
@@ -23,12 +26,36 @@ from pyloader.schema.types import (
     as_type,
 )
 
+_FLAGS = ("wide", "blank")
 _PLAIN: dict[str, Type] = {"str": Text(), "bytes": Bytes(), "nothing": Nothing()}
 _PLAIN |= {kind.__name__: as_type(kind) for kind in PYTHON_NUMBERS}
 
 
 def to_json(kind: Type) -> dict[str, Any]:
+    """What only inference needs is there only while it is set, so a manifest never has it."""
+    data = _to_json(kind) | {flag: True for flag in _FLAGS if getattr(kind, flag, False)}
+    return data | {"arrays": to_json(kind.arrays)} if isinstance(kind, List) and kind.arrays else data
+
+
+def from_json(data: Any, depth: int = 0) -> Type:
+    kind = _from_json(data, depth)
+    if marks := {flag: True for flag in _FLAGS if data.get(flag) and hasattr(kind, flag)}:
+        vars(kind := copy.copy(kind)).update(marks)
+    if (
+        isinstance(kind, List)
+        and "arrays" in data
+        and isinstance(arrays := from_json(data["arrays"], depth + 1), Array)
+    ):
+        kind.arrays = arrays
+    return kind
+
+
+def _to_json(kind: Type) -> dict[str, Any]:
     match kind:
+        case Image():
+            return {"type": "image", "size": kind.size and list(kind.size), "mode": kind.mode}
+        case Encoded():
+            return {"type": "encoded", "codec": kind.codec}
         case Number(python=False):
             return {"type": "scalar", "dtype": kind.dtype}
         case Number():
@@ -49,7 +76,7 @@ def to_json(kind: Type) -> dict[str, Any]:
     return {"type": next(name for name, plain in _PLAIN.items() if plain == kind)}
 
 
-def from_json(data: Any, depth: int = 0) -> Type:
+def _from_json(data: Any, depth: int) -> Type:
     def inner(child: Any) -> Type:
         return from_json(child, depth + 1)
 
@@ -62,6 +89,10 @@ def from_json(data: Any, depth: int = 0) -> Type:
             return Number(dtype, python=False)
         case {"type": "array" | "tensor", "dtype": str(dtype), "shape": list() | None as shape} if dtype in DTYPES:
             return Array(dtype, shape, tensor=data["type"] == "tensor")
+        case {"type": "image", "size": list() | None as size, "mode": str() | None as mode}:
+            return Image(size, mode)
+        case {"type": "encoded", "codec": str(codec)}:
+            return Encoded(codec)
         case {"type": "list", "item": item}:
             return List(inner(item))
         case {"type": "optional", "item": item}:

@@ -9,9 +9,11 @@ from collections.abc import Iterable, Iterator, KeysView, Mapping
 from typing import Any
 
 import numpy as np
+import PIL.ImageMode
 import torch
 
 from pyloader.errors import SchemaError
+from pyloader.schema.codecs import codec_for, numpy_codec
 from pyloader.schema.dtypes import DTYPES, find_dtype
 
 MAX_NESTING = 32
@@ -93,7 +95,9 @@ class Array(Type):
     def __init__(self, dtype: Any, shape: Iterable[int | None] | int | None = None, *, tensor: bool | None = None):
         found = find_dtype(dtype)
         if found is None:
-            raise SchemaError(f"Array needs a dtype of numbers or booleans that a tensor can hold, not {dtype!r}")
+            raise SchemaError(
+                f"Array needs a dtype that a tensor can hold, not {dtype!r}. For others, declare np.ndarray"
+            )
         self.dtype = found.name
         self.tensor = found.kind == "x" or (isinstance(dtype, torch.dtype) if tensor is None else bool(tensor))
         self.shape = None if shape is None else _checked_shape((shape,) if isinstance(shape, int) else tuple(shape))
@@ -120,6 +124,35 @@ def _checked_shape(shape: tuple[Any, ...]) -> tuple[int | None, ...]:
             "Declare the large dimensions as None, or split the array over several samples"
         )
     return tuple(None if size is None else int(size) for size in shape)
+
+
+class Image(Type):
+    """Takes a PIL image, a path or encoded bytes, and reads back as a PIL image. `size` is PIL's (width, height)."""
+
+    def __init__(self, size: Iterable[int] | int | None = None, mode: str | None = None) -> None:
+        sides = None if size is None else tuple(size) if isinstance(size, Iterable) else (size, size)
+        if sides is not None and (
+            len(sides) != 2 or not all(isinstance(n, int | np.integer) and n >= 0 for n in sides)
+        ):
+            raise SchemaError(f"an Image's size is (width, height), not {size!r}")
+        try:
+            self.mode = None if mode is None else PIL.ImageMode.getmode(mode).mode
+        except (KeyError, TypeError):
+            raise SchemaError(f"an Image's mode is one of PIL's, such as 'RGB' or 'L', not {mode!r}") from None
+        self.size = sides and (int(sides[0]), int(sides[1]))
+
+    def __repr__(self) -> str:
+        return f"Image(size={self.size}, mode={self.mode!r})"
+
+
+class Encoded(Type):
+    """Bytes made by the codec of this name. In a schema, the registered class stands for it."""
+
+    def __init__(self, codec: str) -> None:
+        self.codec = codec
+
+    def __repr__(self) -> str:
+        return f"Encoded({self.codec!r})"
 
 
 class List(Type):
@@ -168,7 +201,9 @@ class Dict(Type):
 
 
 def _hashable(key: Type) -> bool:
-    return isinstance(key, Nothing | Number | Text | Bytes | Tuple | Optional) and all(map(_hashable, key.children()))
+    return isinstance(key, Nothing | Number | Text | Bytes | Encoded | Tuple | Optional) and all(
+        map(_hashable, key.children())
+    )
 
 
 class Struct(Type):
@@ -258,6 +293,10 @@ def as_type(spec: Any) -> Type:
     is_numpy = isinstance(spec, np.dtype) or (isinstance(spec, type) and issubclass(spec, np.generic))
     if is_numpy and (dtype := find_dtype(spec)):
         return Number(dtype.name, python=False)
+    if is_numpy or spec is np.ndarray:
+        return Encoded(numpy_codec(array=spec is np.ndarray).name)
+    if isinstance(spec, type) and (codec := codec_for(spec)):
+        return Encoded(codec.name)
     raise _not_a_type(spec)
 
 
@@ -277,7 +316,8 @@ def _from_annotation(spec: Any) -> Type:
 def _not_a_type(spec: object) -> SchemaError:
     return SchemaError(
         f"{spec if isinstance(spec, type | str) else type(spec)!r} is not a type that a schema can hold. Use int, "
-        "float, bool, str, bytes, a numpy scalar type, Array, List, Dict, Optional, or a dict or tuple of these"
+        "float, bool, str, bytes, a numpy scalar type, Array, Image, List, Dict, Optional, a dict or tuple of these, "
+        "or a class given to register_codec"
     )
 
 

@@ -1,12 +1,14 @@
-"""Writes one chunk: an Arrow IPC file with our index before its footer."""
+"""One chunk: an Arrow IPC file with our index before its footer."""
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 
 import pyarrow as pa
 
 from pyloader import _core
+from pyloader.errors import CorruptDataError
 from pyloader.schema.arrow import describe, element_counts, from_batch, to_batch
 from pyloader.schema.layout import lay_out
 from pyloader.schema.types import Type
@@ -15,28 +17,51 @@ from pyloader.store.manifest import ChunkEntry
 _TRAILER_BYTES = 10  # The footer's length, then "ARROW1".
 
 
-def write_chunk(path: Path, samples: pa.Array, kind: Type) -> ChunkEntry:
-    batch = to_batch(samples, kind)
-    with pa.OSFile(bytes(path), "wb") as sink, pa.ipc.new_file(sink, batch.schema) as writer:
+def write_chunk(path: Path, samples: pa.Array, kind: Type, compression: str | None) -> ChunkEntry:
+    # pyarrow's thread pool is left alone here and below: the callers are parallel already, and may have forked.
+    batch, options = (
+        to_batch(samples, kind),
+        pa.ipc.IpcWriteOptions(compression=compression, use_threads=False, allow_64bit=True),
+    )
+    with pa.OSFile(bytes(path), "wb") as sink, pa.ipc.new_file(sink, batch.schema, options=options) as writer:
         writer.write_batch(batch)
 
-    # Ask pyarrow where it put each buffer, so that readers need not parse Arrow's metadata.
     node = lay_out(kind)
     with pa.memory_map(bytes(path)) as mapped:
         whole = mapped.read_buffer()
-        footer_bytes = int.from_bytes(whole[-_TRAILER_BYTES:][:4].to_pybytes(), "little") + _TRAILER_BYTES
-        start = whole.size - footer_bytes
-        columns = describe(from_batch(pa.ipc.open_file(whole).get_batch(0), kind), node, whole.address)
+        start = whole.size - int.from_bytes(whole[-_TRAILER_BYTES:][:4].to_pybytes(), "little") - _TRAILER_BYTES
+        # Ask pyarrow where it put each buffer, so that readers need not parse Arrow's metadata.
+        columns = [] if compression else describe(_parse(whole, kind), node, whole.address)
         tail = _core.encode_index(whole[:start], columns) + whole[start:].to_pybytes()
     with open(path, "r+b") as file:
         file.seek(start)
         file.write(tail)
+    counts = element_counts(samples, node)
     return ChunkEntry(
-        path.name, len(samples), start + len(tail), start, _core.crc32c(tail), element_counts(samples, node)
+        path.name, len(samples), start + len(tail), start, _core.crc32c(tail), counts, compression, samples.nbytes
     )
 
 
-def read_chunk(path: Path, kind: Type) -> pa.Array:
-    """The samples of a chunk that this writer made, mapped."""
-    with pa.memory_map(bytes(path)) as mapped:
-        return from_batch(pa.ipc.open_file(mapped).get_batch(0), kind)
+def native_entry(folder: Path, entry: ChunkEntry) -> tuple[bytes, int, int, int, int]:
+    return os.fsencode(f"{folder}/{entry.name}"), entry.rows, entry.bytes, entry.index, entry.checksum
+
+
+def read_file(folder: Path, entry: ChunkEntry, *, verify: bool = True) -> pa.Buffer:
+    return pa.py_buffer(_core.read_chunk_file(native_entry(folder, entry), verify))
+
+
+def read_chunk(folder: Path, entry: ChunkEntry, kind: Type, *, verify: bool = True) -> pa.Array:
+    """All of a chunk's samples, in memory. The file is checked before it is parsed."""
+    whole = read_file(folder, entry, verify=verify)
+    try:
+        samples = _parse(whole, kind)
+        samples.validate()
+    except (pa.ArrowException, OSError, ValueError, IndexError) as error:
+        raise CorruptDataError(f"{folder / entry.name} is damaged: {error}") from None
+    if len(samples) != entry.rows:
+        raise CorruptDataError(f"{folder / entry.name} has {len(samples)} rows, and the manifest says {entry.rows}")
+    return samples
+
+
+def _parse(whole: pa.Buffer, kind: Type) -> pa.Array:
+    return from_batch(pa.ipc.open_file(whole, options=pa.ipc.IpcReadOptions(use_threads=False)).get_batch(0), kind)

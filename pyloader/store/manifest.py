@@ -19,6 +19,7 @@ MANIFEST_NAME = "manifest.json"
 FORMAT_NAME = "pyloader"
 FORMAT_VERSION = 1
 MAX_MANIFEST_BYTES = 1 << 30
+COMPRESSIONS = (None, "zstd", "lz4")
 MAX_ROWS = 2**56
 
 CHUNK_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,200}\.arrow")
@@ -32,6 +33,8 @@ class ChunkEntry:
     index: int  # Where the chunk's index starts.
     checksum: int  # CRC32C of the file from `index` on. The index holds the checksums of all that comes before it.
     elements: dict[str, int]
+    compression: str | None
+    decoded: int  # The size of its buffers in memory.
 
 
 @dataclass(frozen=True)
@@ -110,11 +113,13 @@ def decode_manifest(text: bytes, name: str) -> Manifest:
 def _chunk_entry(data: Any) -> ChunkEntry:
     try:
         chunk = ChunkEntry(**data)
-        numbers = (chunk.rows, chunk.bytes, chunk.index, chunk.checksum, *chunk.elements.values())
+        numbers = (chunk.rows, chunk.bytes, chunk.index, chunk.checksum, chunk.decoded, *chunk.elements.values())
     except (TypeError, AttributeError):
         raise ValueError(f"{str(data)[:200]} is not a chunk entry") from None
     if not isinstance(chunk.name, str) or not CHUNK_NAME.fullmatch(chunk.name):
         raise ValueError(f"the chunk name {chunk.name!r} is not that of an .arrow file inside the dataset's folder")
+    if chunk.compression not in COMPRESSIONS:
+        raise ValueError(f"{chunk.name} has the unknown compression {chunk.compression!r}")
     in_range = all(type(number) is int and 0 <= number < MAX_ROWS for number in numbers)
     if not in_range or chunk.rows == 0 or chunk.index >= chunk.bytes or chunk.checksum >= 2**32:
         raise ValueError(f"the entry of {chunk.name} has an impossible number")

@@ -16,7 +16,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from pyloader._arguments import one_of
 from pyloader.errors import DatasetExistsError, DatasetNotFoundError, PyloaderError, StorageError, UsageError
 from pyloader.schema.types import Schema
 from pyloader.store.lock import FolderLock
@@ -55,23 +54,23 @@ def flush(path: Path) -> None:
 
 class Transaction:
     def __init__(self, folder: Path, mode: str, *, durable: bool = True) -> None:
-        one_of("mode", mode, ("create", "append", "overwrite"))
+        """The mode "resume" keeps what an earlier transaction staged."""
         self.folder, self.staging = folder, folder / STAGING_NAME
         self._durable, self._owner = durable, os.getpid()
         with storage_errors(folder):
             folder.mkdir(parents=True, exist_ok=True)
             self._lock: FolderLock | None = FolderLock(folder)
             try:
-                self._old = self._current()
-                if self._old and mode == "create":
+                self.old = self._current()
+                if self.old and mode == "create":
                     raise DatasetExistsError(f'{folder} holds a dataset already. Pass mode="append" or "overwrite"')
-                self._clean_up()
-                self.staging.mkdir()
+                self._clean_up(keep_staging=mode == "resume")
+                self.staging.mkdir(exist_ok=True)
             except BaseException:
                 self._lock.release()
                 raise
         # The dataset that new chunks are added to.
-        self.base = self._old if mode == "append" else None
+        self.base = self.old if mode == "append" else None
 
     def _current(self) -> Manifest | None:
         try:
@@ -83,30 +82,33 @@ class Transaction:
         if self._durable:
             flush(path)
 
-    def commit(self, schema: Schema, staged: Sequence[ChunkEntry]) -> None:
-        """Publishes chunks that lie in the staging folder."""
+    def commit(self, schema: Schema, staged: Sequence[ChunkEntry], place: Path) -> None:
+        """Publishes chunks that lie in `place`, inside the staging folder."""
         kept = self.base.chunks if self.base else ()
         token = secrets.token_hex(6)  # A name never comes back with other content, whatever has cached it.
         new = [replace(chunk, name=f"chunk-{n:06}-{token}.arrow") for n, chunk in enumerate(staged, len(kept))]
-        names = [chunk.name for chunk in (*new, *(self._old.chunks if self._old else ()))]
+        names = [chunk.name for chunk in (*new, *(self.old.chunks if self.old else ()))]
         with storage_errors(self.folder):
             self._stage(MANIFEST_NAME, Manifest(schema, (*kept, *new)).encode())
             self._stage(_INTENT_NAME, json.dumps(names).encode())
             self.flush(self.staging)
             for chunk, published in zip(staged, new, strict=True):
-                self.flush(self.staging / chunk.name)
-                os.rename(self.staging / chunk.name, self.folder / published.name)
+                self.flush(place / chunk.name)
+                try:  # A link leaves the staged chunk for a resume, should this commit be cut short.
+                    os.link(place / chunk.name, self.folder / published.name)
+                except OSError:
+                    os.rename(place / chunk.name, self.folder / published.name)
             self.flush(self.folder)
             os.replace(self.staging / MANIFEST_NAME, self.folder / MANIFEST_NAME)
             self.flush(self.folder)
-            if not self._old:
+            if not self.old:
                 self.flush(self.folder.parent)
 
     def _stage(self, name: str, content: bytes) -> None:
         (self.staging / name).write_bytes(content)
         self.flush(self.staging / name)
 
-    def _clean_up(self) -> None:
+    def _clean_up(self, *, keep_staging: bool) -> None:
         try:
             names = json.loads((self.staging / _INTENT_NAME).read_bytes())
         except (FileNotFoundError, ValueError):
@@ -115,16 +117,17 @@ class Transaction:
         for name in set(names) - {chunk.name for chunk in (current.chunks if current else ())}:
             if CHUNK_NAME.fullmatch(name):
                 (self.folder / name).unlink(missing_ok=True)
-        if self.staging.exists():
-            shutil.rmtree(self.staging)
+        (self.staging / _INTENT_NAME).unlink(missing_ok=True)
+        if not keep_staging:
+            shutil.rmtree(self.staging, ignore_errors=True)  # A straggler on another machine may still add to it.
 
-    def close(self) -> None:
+    def close(self, *, keep_staging: bool = False) -> None:
         """Removes what was not published, or was retired, and lets the next writer in."""
         if self._lock is None or os.getpid() != self._owner:
             return
         lock, self._lock = self._lock, None
         with storage_errors(self.folder):
             try:
-                self._clean_up()
+                self._clean_up(keep_staging=keep_staging)
             finally:
                 lock.release()

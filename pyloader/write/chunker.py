@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import bisect
 import secrets
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pyarrow as pa
 
+from pyloader._arguments import byte_count, one_of
+from pyloader.schema.infer import settle
 from pyloader.schema.serial import to_json
 from pyloader.schema.types import Type
 from pyloader.store.chunk_file import read_chunk, write_chunk
-from pyloader.store.manifest import ChunkEntry
+from pyloader.store.manifest import COMPRESSIONS, ChunkEntry
 from pyloader.write.encoder import Encoder
 from pyloader.write.widen import widen
 
@@ -24,40 +28,69 @@ class Staged:
     entry: ChunkEntry
     type: Type
 
+    def has_type(self, kind: Type) -> bool:
+        return to_json(self.type) == to_json(kind)  # Unlike equality, this minds the order of the fields.
 
-def stage(folder: Path, samples: pa.Array, kind: Type) -> Staged:
-    return Staged(write_chunk(folder / f"{secrets.token_hex(8)}.part", samples, kind), kind)
 
+@dataclass(frozen=True)
+class Shelf:
+    """Where and how chunks are staged."""
 
-def bring_up_to_date(folder: Path, chunk: Staged, kind: Type) -> ChunkEntry:
-    """Rewrites a chunk from before the type last widened."""
-    if to_json(chunk.type) == to_json(kind):
-        return chunk.entry
-    path = folder / chunk.entry.name
-    entry = stage(folder, widen(read_chunk(path, chunk.type), chunk.type, kind), kind).entry
-    path.unlink()
-    return entry
+    chunk_bytes: int
+    compression: str | None
+    folder: Path = Path()
+
+    @classmethod
+    def checked(cls, chunk_bytes: int | str, compression: str | None) -> Shelf:
+        one_of("compression", compression, COMPRESSIONS)
+        return cls(byte_count("chunk_bytes", chunk_bytes), compression)
+
+    def stage(self, samples: pa.Array, kind: Type) -> Staged:
+        return Staged(write_chunk(self.folder / f"{secrets.token_hex(8)}.part", samples, kind, self.compression), kind)
+
+    def read(self, chunk: Staged, kind: Type) -> pa.Array:
+        return widen(read_chunk(self.folder, chunk.entry, chunk.type), chunk.type, kind)
+
+    def recut(self, chunks: Iterable[Staged], kind: Type, chunk_bytes: int) -> list[Staged]:
+        """The same samples in new chunks, of this type."""
+        with Chunker(replace(self, chunk_bytes=chunk_bytes), Encoder(kind, inferring=False)) as chunker:
+            for chunk in chunks:
+                chunker.extend(self.read(chunk, kind), borrowed=False)
+            return chunker.finish()
 
 
 class Chunker:
     """A chunk ends with the sample that brings it to `chunk_bytes`. One that large by itself gets a chunk of its own.
 
-    A thread writes each chunk while the next one fills, so two are in memory at most.
+    A thread writes each chunk while the next one fills.
     """
 
-    def __init__(self, folder: Path, declared: Type | None, chunk_bytes: int) -> None:
-        self.encoder = Encoder(declared)
-        self.chunk_bytes = chunk_bytes
-        self._folder = folder
+    def __init__(self, shelf: Shelf, encoder: Encoder) -> None:
+        self.encoder, self.chunk_bytes = encoder, shelf.chunk_bytes
+        self._shelf = shelf
         self._chunks: list[Staged] = []
         self._thread = ThreadPoolExecutor(1, "pyloader-write")
         self._writing: Future[Staged] | None = None
 
+    def extend(self, samples: pa.Array, *, borrowed: bool) -> None:
+        """Adds samples of the encoder's type. If their memory is `borrowed`, it is free again when this returns."""
+        lent = False
+        while len(samples) and samples.nbytes >= (room := self.chunk_bytes - self.encoder.held_bytes):
+            count = 1 + bisect.bisect_left(range(1, len(samples)), room, key=lambda n: samples[:n].nbytes)
+            lent = borrowed and self.encoder.empty  # Else they are copied, to join those before them.
+            self.encoder.extend(samples[:count])
+            self.cut()
+            samples = samples[count:]
+        if len(samples):
+            self.encoder.extend(pa.concat_arrays([samples]) if borrowed else samples)
+        if lent:
+            self._wait()
+
     def cut(self) -> None:
         """Ends the chunk that is filling."""
-        if not (held := self.encoder.take()):
+        if self.encoder.empty:
             return
-        samples, kind = held
+        samples, kind = self.encoder.take(), settle(self.encoder.type)
         if len(samples) > 1 and samples[-1:].nbytes >= self.chunk_bytes:
             self._write(samples[:-1], kind)
             samples = samples[-1:]
@@ -65,7 +98,7 @@ class Chunker:
 
     def _write(self, samples: pa.Array, kind: Type) -> None:
         self._wait()
-        self._writing = self._thread.submit(stage, self._folder, samples, kind)
+        self._writing = self._thread.submit(self._shelf.stage, samples, kind)
 
     def _wait(self) -> None:
         if self._writing:
@@ -79,3 +112,9 @@ class Chunker:
 
     def close(self) -> None:
         self._thread.shutdown()
+
+    def __enter__(self) -> Chunker:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

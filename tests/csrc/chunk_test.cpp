@@ -10,7 +10,7 @@
 namespace pyloader {
 
 static Batch read_all(const Fixture& fixture, const Source& source) {
-  Hand hand{std::vector<uint64_t>(source.size()), source.size()};
+  Hand hand{std::vector<uint64_t>(source.size()), std::vector<uint64_t>(source.size()), source.size()};
   std::iota(hand.indices.begin(), hand.indices.end(), 0);
   static HeapDelivery delivery;
   return Gatherer(source, *fixture.plan, delivery).gather(hand);

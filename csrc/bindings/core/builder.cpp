@@ -6,18 +6,11 @@
 #include <pybind11/numpy.h>
 
 #include "bindings/core/bind.h"
-#include "bindings/core/schema.h"
+#include "bindings/core/unpack.h"
 #include "chunk/column_builder.h"
 
 namespace pyloader {
 namespace {
-
-py::array to_numpy(Buffer buffer) {
-  buffer.extend(0);  // Even an empty array needs an address.
-  auto* kept = new Buffer(std::move(buffer));
-  const py::capsule owner(kept, [](void* pointer) { delete static_cast<Buffer*>(pointer); });
-  return py::array_t<uint8_t>(kept->size(), kept->data(), owner);
-}
 
 class Builder {
  public:

@@ -2,29 +2,46 @@
 
 #include "bindings/core/bind.h"
 #include "order/hash.h"
+#include "order/mix.h"
 #include "order/schedule.h"
 
 namespace pyloader {
 
 void bind_order(py::module_& module) {
+  using namespace py::literals;
   module.def("derive", &derive);
 
-  py::class_<Order, std::shared_ptr<Order>>(module, "Order");
-  py::class_<StoredOrder, Order, std::shared_ptr<StoredOrder>>(module, "StoredOrder").def(py::init<uint64_t>());
-  py::class_<FullShuffle, Order, std::shared_ptr<FullShuffle>>(module, "FullShuffle")
-      .def(py::init<uint64_t, uint64_t>());
+  py::class_<Recipe, std::shared_ptr<Recipe>>(module, "Recipe");
+  module.def("chunks_recipe", [](const std::vector<uint64_t>& items, uint64_t pack_length) -> std::shared_ptr<Recipe> {
+    return std::make_shared<ChunksRecipe>(items, pack_length);
+  });
+  module.def("mix_recipe",
+             [](const std::vector<std::shared_ptr<Recipe>>& sources, const std::vector<uint64_t>& quotas) {
+               return std::shared_ptr<Recipe>(std::make_shared<MixRecipe>(
+                   std::vector<std::shared_ptr<const Recipe>>(sources.begin(), sources.end()), quotas));
+             });
 
   py::class_<Schedule, std::shared_ptr<Schedule>>(module, "Schedule")
-      .def(py::init([](std::shared_ptr<Order> order, uint64_t start, uint64_t batch_size, uint64_t rank,
-                       uint64_t world_size, bool drop_last, bool pad_last) {
-        return Schedule(std::move(order), {batch_size, rank, world_size, drop_last, pad_last}, start);
-      }))
+      .def(
+          py::init([](const Recipe& recipe, bool shuffle, uint64_t lanes, uint64_t seed, uint64_t epoch, uint64_t start,
+                      uint64_t batch_size, uint64_t rank, uint64_t world_size, bool drop_last, bool pad_last) {
+            return Schedule(recipe.order({shuffle, lanes, seed}, epoch),
+                            {batch_size, rank, world_size, drop_last, pad_last}, start);
+          }),
+          "recipe"_a, py::kw_only(), "shuffle"_a = false, "lanes"_a = 0, "seed"_a = 0, "epoch"_a = 0, "start"_a = 0,
+          "batch_size"_a = 1, "rank"_a = 0, "world_size"_a = 1, "drop_last"_a = false, "pad_last"_a = false)
       .def_property_readonly("steps", &Schedule::steps)
       .def("position_after", &Schedule::position_after)
-      .def("deal", [](const Schedule& schedule, uint64_t step) {
+      .def("deal",
+           [](const Schedule& schedule, uint64_t step) {
+             Hand hand;
+             schedule.deal(step, hand);
+             return std::tuple(std::move(hand.indices), std::move(hand.variants), hand.real);
+           })
+      .def("indices", [](const Schedule& schedule, uint64_t step) {
         Hand hand;
         schedule.deal(step, hand);
-        return std::pair(std::move(hand.indices), hand.real);
+        return std::move(hand.indices);
       });
 }
 

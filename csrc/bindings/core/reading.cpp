@@ -16,17 +16,29 @@ struct Reading {
   std::shared_ptr<const Plan> plan;
 };
 
-// Name, form, path of child numbers (None for a field that is not stored), dtype of such a field, and on_host.
-using FieldRecord = std::tuple<std::string, Form, std::optional<std::vector<size_t>>, py::object, bool>;
-
-Reading plan_reading(const py::object& source, std::shared_ptr<CompiledSchema> schema,
-                     const std::vector<FieldRecord>& fields, py::handle offset_dtype) {
-  auto plan = std::make_shared<Plan>();
-  plan->offset_dtype = to_dtype(offset_dtype);
-  for (const auto& [name, form, path, dtype, on_host] : fields) {
-    plan->fields.push_back({name, form, path ? schema->at(*path) : Layout{}, on_host});
-    if (!path) plan->fields.back().layout.dtype = to_dtype(dtype);
+// From a `Field` of pyloader/read/fields.py.
+Field to_field(const CompiledSchema& schema, py::handle field) {
+  const auto path = field.attr("path").cast<std::optional<std::vector<size_t>>>();
+  Field result{field.attr("name").cast<std::string>(), field.attr("form").cast<Form>(),
+               path ? schema.at(*path) : Layout{}, field.attr("on_host").cast<bool>()};
+  if (const py::object cast = field.attr("cast"); !cast.is_none()) {
+    const Layout& elements = result.layout.has_elements() ? result.layout : result.layout.children.at(0);
+    result.conversion.dtype = to_dtype(cast);
+    result.conversion.cast = find_cast(elements.dtype, result.conversion.dtype);
+    if (!result.conversion.cast) throw std::invalid_argument("there is no such cast");
   }
+  if (result.form == Form::kPadded) {
+    result.conversion.padding = field.attr("padding").cast<std::string>();
+    result.padding = {field.attr("multiple_of").cast<uint64_t>(), field.attr("pad_left").cast<bool>(),
+                      field.attr("mask_on_host").cast<std::optional<bool>>()};
+  }
+  return result;
+}
+
+Reading plan_reading(const py::object& source, std::shared_ptr<CompiledSchema> schema, const py::list& fields) {
+  const py::object dtypes = py::module_::import("pyloader.schema.dtypes").attr("DTYPES");
+  auto plan = std::make_shared<Plan>(Plan{{}, to_dtype(dtypes["int64"]), to_dtype(dtypes["bool"])});
+  for (py::handle field : fields) plan->fields.push_back(to_field(*schema, field));
   return {source, source.cast<std::shared_ptr<Source>>(), std::move(schema), std::move(plan)};
 }
 
@@ -35,12 +47,14 @@ class Reader {
  public:
   explicit Reader(Reading reading) : reading_(std::move(reading)), outlet_(*reading_.schema) {}
 
-  py::list read(std::vector<uint64_t> indices) const {
+  py::list read(std::vector<uint64_t> indices, std::vector<uint64_t> variants) const {
     const size_t count = indices.size();
+    variants.resize(count);
     Batch batch;
     {
       WithoutGil released;
-      batch = Gatherer(*reading_.source, *reading_.plan, *outlet_.delivery).gather({std::move(indices), count});
+      batch = Gatherer(*reading_.source, *reading_.plan, *outlet_.delivery)
+                  .gather({std::move(indices), std::move(variants), count});
     }
     return unpack(batch, *reading_.plan, *reading_.schema, outlet_);
   }
@@ -133,6 +147,7 @@ void bind_reading(py::module_& module) {
   py::enum_<Form>(module, "Form")
       .value("dense", Form::kDense)
       .value("ragged", Form::kRagged)
+      .value("padded", Form::kPadded)
       .value("objects", Form::kObjects)
       .value("indices", Form::kIndex)
       .value("mask", Form::kMask);

@@ -14,8 +14,8 @@ class Unpacker {
 
   py::object field(const Field& field) {
     if (field.form == Form::kObjects) return objects(field);
-    if (field.form != Form::kRagged) return tensor();
-    py::tuple parts(outlet_.delivery->to_device() ? 3 : 2);
+    if (field.form != Form::kRagged && !field.padding.mask_on_host) return tensor();
+    py::tuple parts(field.form == Form::kRagged && outlet_.delivery->to_device() ? 3 : 2);
     for (size_t i = 0; i < parts.size(); ++i) PyTuple_SET_ITEM(parts.ptr(), i, tensor().release().ptr());
     return parts;
   }
@@ -170,6 +170,13 @@ class NumpyDelivery final : public Delivery {
 };
 
 }  // namespace
+
+py::array to_numpy(Buffer buffer) {
+  buffer.extend(0);  // Even an empty array needs an address.
+  auto* kept = new Buffer(std::move(buffer));
+  const py::capsule owner(kept, [](void* pointer) { delete static_cast<Buffer*>(pointer); });
+  return py::array_t<uint8_t>(kept->size(), kept->data(), owner);
+}
 
 py::list unpack(Batch& batch, const Plan& plan, const CompiledSchema& schema, const Outlet& outlet) {
   Unpacker unpacker(batch, schema, outlet);

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "common/delivery.h"
+
+namespace pyloader {
+
+// Converts elements as torch does: integers wrap, floats round to the nearest even, and floats become integers by
+// dropping their fraction. Booleans are a byte each. Neither side need be aligned.
+using Cast = void (*)(const uint8_t* source, uint8_t* target, size_t count);
+
+// Null unless both are booleans, integers or real floats. Of the kind 'x', the one of two bytes is taken as bfloat16.
+Cast find_cast(DType from, DType to);
+
+}  // namespace pyloader

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "order/boundaries.h"
+#include "order/order.h"
+
+namespace pyloader {
+
+struct Shuffle {
+  bool enabled = false;
+  uint64_t lanes = 0;  // 0 for the full shuffle.
+  uint64_t seed = 0;
+};
+
+// Makes the order of any epoch of some data.
+class Recipe {
+ public:
+  virtual ~Recipe() = default;
+  // Samples in an epoch.
+  virtual uint64_t size() const = 0;
+  // Indices lie below this.
+  virtual uint64_t index_range() const { return size(); }
+  virtual std::shared_ptr<const Order> order(Shuffle shuffle, uint64_t epoch) const = 0;
+};
+
+// Chunks of rows; or, with a `pack_length`, chunks of tokens that are cut into rows of that length.
+class ChunksRecipe final : public Recipe {
+ public:
+  ChunksRecipe(const std::vector<uint64_t>& items, uint64_t pack_length) : items_(items), pack_length_(pack_length) {}
+
+  uint64_t size() const override { return items_.total() / std::max<uint64_t>(pack_length_, 1); }
+  std::shared_ptr<const Order> order(Shuffle shuffle, uint64_t epoch) const override;
+
+ private:
+  Boundaries items_;
+  uint64_t pack_length_;
+};
+
+}  // namespace pyloader

@@ -1,0 +1,82 @@
+"""Samplers for torch's own DataLoader."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sized
+from typing import Any
+
+from torch.distributed.elastic.utils.data import elastic_distributed_sampler as torch_elastic
+from torch.utils.data import Sampler
+
+from pyloader._arguments import integer
+from pyloader.errors import UsageError
+from pyloader.order.epochs import Epochs, Subject
+
+
+class ElasticSampler(Epochs, Sampler[list[int]]):
+    """A `batch_sampler` with `Loader`'s full order, epochs and state. It needs no memory for any length."""
+
+    def __init__(
+        self,
+        dataset_or_length: Sized | int,
+        batch_size: int,
+        *,
+        shuffle: bool = True,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+        drop_last: bool = False,
+        check_ranks: bool = True,
+    ) -> None:
+        size = len(dataset_or_length) if isinstance(dataset_or_length, Sized) else dataset_or_length
+        if hasattr(dataset_or_length, "quotas"):
+            raise UsageError("a mix draws other rows in each epoch, which indices cannot express: give it to a Loader")
+        subject = Subject(integer("dataset_or_length", size), _identity(dataset_or_length))
+        super().__init__(
+            subject, batch_size, shuffle=shuffle, order="full" if shuffle else "auto", seed=seed, rank=rank,
+            world_size=world_size, drop_last=drop_last, check_ranks=check_ranks,
+        )  # fmt: skip
+        self._unbound = False  # A loop exists that has not yet asked for its first batch.
+
+    def __iter__(self) -> Iterator[list[int]]:
+        self._unbound = True
+        return self._batches()
+
+    def _batches(self) -> Iterator[list[int]]:
+        current, self._unbound = self.begin(), False
+        for step in range(current.schedule.steps):
+            indices = current.schedule.indices(step)
+            current.done = step + 1
+            yield indices
+
+    def state_dict(self, steps_done: int | None = None) -> dict[str, Any]:
+        """A `DataLoader` with workers draws batches ahead, so tell it how many steps of this loop you really took."""
+        state = super().state_dict()
+        if steps_done is None:
+            return state
+        current = None if self._unbound else self._pass
+        steps_done = integer("steps_done", steps_done, 0, current.done if current else 0)
+        return {**state, "position": current.schedule.position_after(steps_done)} if current else state
+
+    @property
+    def padding(self) -> int:
+        """The number of fillers that end this rank's epoch: the latest loop's, or else the next one's."""
+        schedule = self._pass.schedule if self._pass else self._next_pass().schedule
+        if not schedule.steps:
+            return 0
+        indices, _, real = schedule.deal(schedule.steps - 1)
+        return len(indices) - real
+
+
+def _identity(dataset: object) -> str:
+    from pyloader.read.native import NativeDataset  # Reading builds on this package.
+
+    return dataset.identity if isinstance(dataset, NativeDataset) else ""
+
+
+class ElasticDistributedSampler(torch_elastic.ElasticDistributedSampler[Any]):
+    """torch's class of this name: the same indices, length, `set_epoch` and errors.
+
+    Its `start_index` drops the *low indices*, not the samples already seen, so a shuffled resume repeats some samples
+    and misses others. `ElasticSampler` resumes exactly.
+    """

@@ -1,0 +1,67 @@
+"""Brings other programs' Arrow arrays into our types and layout."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pyloader.schema.arrow import TYPE_TAG, arrow_type
+from pyloader.schema.infer import EXACT_IN_FLOAT
+from pyloader.schema.layout import lay_out
+from pyloader.schema.serial import from_json
+from pyloader.schema.types import MAX_NESTING, Array, Bytes, List, Nothing, Number, Optional, Struct, Text, Type
+
+
+class _Unsupported(Exception):
+    pass
+
+
+def adopt(array: pa.Array, field: pa.Field | None = None) -> tuple[pa.Array, Type] | None:
+    """The array in our layout, and its type as inference would find it. None if it must go through Python values."""
+    if field is not None and TYPE_TAG in (field.metadata or {}):
+        tagged = from_json(json.loads(field.metadata[TYPE_TAG], object_hook=_assume_wide))
+        if array.type == arrow_type(lay_out(tagged)) and (isinstance(tagged, Optional) or not array.null_count):
+            return array, tagged
+    if pa.types.is_dictionary(array.type):
+        array = array.dictionary_decode()
+    try:
+        kind = _type_of(array)
+        return array.cast(arrow_type(lay_out(kind))), kind
+    except (_Unsupported, pa.ArrowNotImplementedError):
+        return None
+
+
+def _assume_wide(data: dict[str, Any]) -> dict[str, Any]:
+    return {**data, "wide": True} if data.get("type") == "int" or data.get("dtype") in ("int64", "uint64") else data
+
+
+def _type_of(array: pa.Array, depth: int = 0) -> Type:
+    kind = array.type
+    if depth > MAX_NESTING:
+        raise _Unsupported
+    if pa.types.is_null(kind):
+        return Optional(Nothing()) if len(array) else Nothing()
+    if array.null_count:
+        return Optional(_type_of(array.drop_null(), depth))
+    if pa.types.is_boolean(kind) or pa.types.is_integer(kind) or pa.types.is_floating(kind):
+        name = np.dtype(kind.to_pandas_dtype()).name
+        ends = pc.min_max(array).as_py().values() if name in ("int64", "uint64") and len(array) else ()
+        return Number(
+            name, python=name in ("bool", "int64", "float64"), wide=any(abs(end) > EXACT_IN_FLOAT for end in ends)
+        )
+    if kind in (pa.string(), pa.large_string(), pa.string_view()):
+        return Text()
+    if kind in (pa.binary(), pa.large_binary(), pa.binary_view()) or pa.types.is_fixed_size_binary(kind):
+        return Bytes()
+    if pa.types.is_struct(kind) and len({field.name for field in kind}) == kind.num_fields:
+        return Struct({field.name: _type_of(array.field(n), depth + 1) for n, field in enumerate(kind)})
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+        items = _type_of(array.flatten(), depth + 1)
+        if pa.types.is_fixed_size_list(kind) and isinstance(items, Number):
+            return Array(items.dtype, (kind.list_size,))
+        return List(items)
+    raise _Unsupported

@@ -1,0 +1,202 @@
+"""Writes a dataset in parallel, from a function and its inputs."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import secrets
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Executor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from pyloader._arguments import integer, one_of
+from pyloader.errors import SchemaError, UsageError
+from pyloader.read.cores import usable_cores
+from pyloader.read.dataset import Dataset
+from pyloader.schema.codecs import user_codecs
+from pyloader.schema.infer import join, settle
+from pyloader.schema.misfit import Misfit
+from pyloader.schema.serial import to_json
+from pyloader.schema.types import Nothing, Schema, Type
+from pyloader.store.transaction import Transaction, local_folder, storage_errors
+from pyloader.write.chunker import Shelf, Staged
+from pyloader.write.randomness import Streams
+from pyloader.write.task import History, Job, Refusal, conflict
+from pyloader.write.workers import Workers, split_inputs
+from pyloader.write.writer import declared_type
+
+_JOB_NAME = "job.json"
+# The sizes, as shares of chunk_bytes, that are near enough for a task's chunk to be published as it is.
+_NEAR = 0.85, 1.1
+
+
+class _Bar(tqdm):  # type: ignore[type-arg]
+    monitor_interval = 0  # No thread, since we fork.
+
+
+def optimize(
+    fn: Callable[[Any], Any],
+    inputs: Iterable[Any],
+    output_dir: str | os.PathLike[str],
+    *,
+    num_workers: int | None = None,
+    chunk_bytes: int | str = "64MB",
+    schema: Any = None,
+    compression: str | None = None,
+    mode: str = "create",
+    executor: Executor | None = None,
+    durable: bool = True,
+    progress: bool = True,
+) -> Dataset:
+    """Stores what `fn` returns, or yields, for each input. Samples keep the order of `inputs`.
+
+    Args:
+        num_workers: Processes to fork, by default one for each core. With 0, `fn` runs in this process.
+        mode: As for `Writer`; or "resume", which finishes an interrupted call and redoes only unfinished inputs.
+        executor: Runs the work in place of forked processes. Its workers must see `output_dir` at the same path.
+        progress: Whether to show a progress bar.
+
+    The other options are those of `Writer`.
+    """
+    one_of("mode", mode, ("create", "append", "overwrite", "resume"))
+    if not callable(fn) or isinstance(inputs, str | bytes) or not (isinstance(inputs, Iterable) or _is_indexed(inputs)):
+        raise UsageError("optimize takes a function, and a list or other iterable of its inputs")
+    if executor is not None and num_workers is not None:
+        raise UsageError("an executor has workers of its own, so num_workers cannot apply")
+    count = usable_cores() if num_workers is None else integer("num_workers", num_workers, 0, 4096)
+    shelf, schema = Shelf.checked(chunk_bytes, compression), None if schema is None else Schema(schema)
+    folder, indexed = local_folder(output_dir), _is_indexed(inputs)
+    total = len(inputs) if indexed else None  # type: ignore[arg-type]
+
+    transaction = Transaction(folder, mode, durable=durable)
+    try:
+        work = _open_work(transaction, mode, shelf, schema)
+        if work is not None:
+            job = Job(fn, Streams(fn), user_codecs(), declared_type(schema, transaction), replace(shelf, folder=work))
+            workers = Workers(job, inputs, count if total is None else min(count, total), executor)
+            interval = 0.1 if sys.stderr and sys.stderr.isatty() else 10
+            try:
+                with _Bar(total=total, unit=" inputs", disable=not progress, mininterval=interval) as bar:
+                    kind, parts = _run_tasks(workers, split_inputs(inputs, indexed=indexed), bar)
+                kind = job.declared or kind
+                chunks = _assemble(workers, job.shelf, parts, kind)
+            finally:
+                workers.close()
+            transaction.commit(Schema(kind), [chunk.entry for chunk in chunks], work)
+    except BaseException:
+        transaction.close(keep_staging=True)
+        raise
+    transaction.close()
+    return Dataset(folder)
+
+
+def _is_indexed(inputs: Any) -> bool:
+    """A mapping or a pandas object is looped over, since its keys are not positions."""
+    kind = type(inputs)
+    return (
+        hasattr(kind, "__len__")
+        and hasattr(kind, "__getitem__")
+        and not isinstance(inputs, Mapping)
+        and not hasattr(kind, "iloc")
+    )
+
+
+def _open_work(transaction: Transaction, mode: str, shelf: Shelf, schema: Schema | None) -> Path | None:
+    """The folder for this job's tasks: the interrupted job's, or a new one. None if nothing is left to do."""
+    path, old = transaction.staging / _JOB_NAME, transaction.old and transaction.old.identity
+    options = {
+        "chunk_bytes": shelf.chunk_bytes,
+        "compression": shelf.compression,
+        "schema": schema and to_json(schema.root),
+    }
+    try:
+        job = json.loads(path.read_bytes()) if mode == "resume" else None
+    except (FileNotFoundError, ValueError):
+        job = None
+    if job and job["old"] == old:
+        if changed := [name for name, value in options.items() if job[name] != value]:
+            raise UsageError(f"the interrupted call had {changed[0]}={job[changed[0]]!r}: resume it with the same")
+        transaction.base = transaction.old if job["mode"] == "append" else None
+        return transaction.staging / Path(job["work"]).name
+    if mode == "resume" and old:
+        return None
+    # A folder of its own keeps out the stragglers of an earlier job.
+    work = transaction.staging / f"job-{secrets.token_hex(6)}"
+    with storage_errors(transaction.folder):
+        work.mkdir()
+        path.write_text(json.dumps({**options, "mode": mode, "old": old, "work": work.name}))
+        transaction.flush(path)
+    return work
+
+
+def _run_tasks(workers: Workers, tasks: Iterable[Any], bar: Any) -> tuple[Type, list[Staged]]:
+    chunks: dict[int, list[Staged]] = {}
+    histories: dict[int, History] = {}
+    kind: Type = Nothing()
+    refusal = ""
+    try:
+        for start, done in workers.run_tasks(tasks):
+            chunks[start], histories[start] = done.chunks, done.history
+            bar.update(done.inputs)
+            kind = join(kind, done.history[-1][1]) if done.history else kind
+    except Misfit:
+        pass  # Found again below, in the order of the inputs and with both samples' names.
+    except Refusal as error:
+        refusal, start, histories[start] = error.args
+    kind = _join_all([step for start in sorted(histories) for step in histories[start]])
+    if refusal:
+        raise SchemaError(refusal)
+    return settle(kind), [chunk for start in sorted(chunks) for chunk in chunks[start]]
+
+
+def _join_all(history: History) -> Type:
+    kind: Type = Nothing()
+    for number, (sample, found) in enumerate(history):
+        try:
+            kind = join(kind, found)
+        except Misfit as misfit:
+            raise conflict(misfit, sample, found, history[:number]) from None
+    return kind
+
+
+def _runs(parts: list[Staged], chunk_bytes: int) -> Iterator[tuple[list[Staged], int]]:
+    """Groups the tasks' chunks into runs that divide into chunks near the size asked for, and says into how many."""
+    run: list[Staged] = []
+    size = count = 0
+    for part in parts:
+        if part.entry.rows == 1 and part.entry.decoded >= chunk_bytes:
+            yield from [(run, count)] * bool(run)
+            yield [part], 1
+            run, size = [], 0
+            continue
+        run.append(part)
+        size += part.entry.decoded
+        count = 1 if len(run) == 1 else max(1, math.ceil(size / (_NEAR[1] * chunk_bytes)))
+        if size >= count * _NEAR[0] * chunk_bytes:
+            yield run, count
+            run, size = [], 0
+    if run:
+        yield run, count
+
+
+def _assemble(workers: Workers, shelf: Shelf, parts: list[Staged], kind: Type) -> list[Staged]:
+    runs = list(_runs(parts, shelf.chunk_bytes))
+    calls = [
+        (number, (_recut, shelf, run, kind, count))
+        for number, (run, count) in enumerate(runs)
+        if len(run) > 1 or not run[0].has_type(kind)
+    ]
+    rewritten = dict(workers.run(calls))
+    return [chunk for number, (run, _) in enumerate(runs) for chunk in rewritten.get(number, run)]
+
+
+def _recut(shelf: Shelf, run: list[Staged], kind: Type, count: int) -> list[Staged]:
+    size = sum(part.entry.decoded for part in run) // count + 1
+    with storage_errors(shelf.folder):
+        return shelf.recut(run, kind, size if count > 1 else max(size, 2 * shelf.chunk_bytes))

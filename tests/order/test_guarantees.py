@@ -1,0 +1,143 @@
+"""What holds for any size, ranks, batch size and stop point, under both orders and for mixes."""
+
+import collections
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import stats
+
+from pyloader import _core
+
+from order_specification import mixed, windowed
+
+chunkings = st.lists(st.integers(1, 25), min_size=1, max_size=10)
+lane_counts = st.sampled_from([0, 1, 4, 32])
+clusters = st.tuples(st.integers(1, 9), st.integers(1, 7))
+
+
+def schedules(recipe, world_size, batch_size, **options):
+    return [
+        _core.Schedule(recipe, shuffle=True, rank=r, world_size=world_size, batch_size=batch_size, **options)
+        for r in range(world_size)
+    ]
+
+
+def sequence(recipe, size, **options):
+    schedule = _core.Schedule(recipe, shuffle=True, **options)
+    return [schedule.indices(step)[0] for step in range(size)]
+
+
+@settings(max_examples=1500)
+@given(chunkings, lane_counts, st.lists(st.tuples(clusters, st.integers(0, 6)), max_size=3), clusters, st.booleans())
+def test_an_epoch_across_restarts(chunks, lanes, stops, last, pad_last):
+    recipe, size, position, seen = _core.chunks_recipe(chunks, 0), sum(chunks), 0, []
+    for (world_size, batch_size), steps in [*stops, (last, size)]:
+        ranks = schedules(recipe, world_size, batch_size, lanes=lanes, start=position, pad_last=pad_last)
+        left, fillers = size - position, 0
+        assert {rank.steps for rank in ranks} == {-(-left // (world_size * batch_size))}
+        steps = min(steps, ranks[0].steps)
+        for step in range(steps):
+            hands = [rank.deal(step) for rank in ranks]
+            reals = [real for _, _, real in hands]
+            assert max(reals) - min(reals) <= 1
+            for indices, _, real in hands:
+                assert (batch_size if pad_last else 1) <= len(indices) <= batch_size and max(indices) < size
+                seen += indices[:real]
+                fillers += len(indices) - real
+        assert pad_last or not fillers or left < world_size or (batch_size == 1 and left % world_size)
+        (position,) = {rank.position_after(steps) for rank in ranks}
+        assert len(seen) == position
+    assert sorted(seen) == list(range(size))
+
+
+@given(chunkings, lane_counts, st.sampled_from([6, 12]))
+def test_a_step_holds_the_same_samples_on_any_world_size(chunks, lanes, global_batch):
+    def steps(world_size):
+        ranks = schedules(_core.chunks_recipe(chunks, 0), world_size, global_batch // world_size, lanes=lanes)
+        return [{i for rank in ranks for i in rank.indices(step)} for step in range(ranks[0].steps - 2)]
+
+    assert steps(1) == steps(2) == steps(3) == steps(6)
+
+
+@given(chunkings, st.sampled_from([1, 4, 32]), st.integers(0, 99))
+def test_the_windowed_order_matches_its_specification(chunks, lanes, epoch):
+    found = sequence(_core.chunks_recipe(chunks, 0), sum(chunks), lanes=lanes, seed=5, epoch=epoch)
+    assert found == windowed(chunks, lanes, 5, epoch)
+
+
+@given(st.lists(st.tuples(chunkings, st.integers(0, 90)), min_size=1, max_size=5), lane_counts, st.integers(0, 9))
+def test_mixes_match_their_specification_and_keep_their_proportions(sources, lanes, epoch):
+    chunks, quotas = zip(*sources, strict=True)
+    recipe, total = _core.mix_recipe([_core.chunks_recipe(one, 0) for one in chunks], quotas), sum(quotas)
+    found = sequence(recipe, total, lanes=lanes, seed=5, epoch=epoch)
+    assert found == mixed(chunks, quotas, lanes, 5, epoch)
+    drawn = np.searchsorted(np.cumsum([sum(one) for one in chunks]), found, side="right")
+    depth = (len(quotas) - 1).bit_length()
+    for source, quota in enumerate(quotas if total else ()):
+        drift = np.cumsum([0, *(drawn == source)]) - np.arange(total + 1) * quota / total
+        assert abs(drift[-1]) < 1e-9 and np.ptp(drift) <= (lanes * (2 * depth + 2) if lanes else depth) + 1e-9
+
+
+def test_pinned_vectors():
+    """Users' saved positions mean nothing under another order, so these must never change."""
+    chunks, tokens = _core.chunks_recipe([3, 5, 4], 0), _core.chunks_recipe([30, 7, 20], 8)
+    assert sequence(chunks, 12, lanes=2, seed=1) == [5, 9, 3, 11, 6, 10, 7, 8, 4, 1, 0, 2]
+    assert sequence(tokens, 7, lanes=2, seed=1) == [0, 6, 1, 5, 3, 4, 2]
+    assert sequence(_core.mix_recipe([chunks, tokens], [4, 9]), 13, seed=1, epoch=2) == [
+        16,
+        6,
+        18,
+        15,
+        8,
+        17,
+        13,
+        18,
+        10,
+        15,
+        16,
+        0,
+        14,
+    ]
+
+
+def shuffles(size, keys, count=None):
+    recipe = _core.chunks_recipe([size], 0)
+    return np.array(
+        [_core.Schedule(recipe, shuffle=True, seed=s, epoch=e, batch_size=count or size).indices(0) for s, e in keys]
+    )
+
+
+def assert_uniform(values, cells):
+    counts = list(collections.Counter(map(tuple, values)).values())
+    assert 1e-4 < stats.chisquare(counts + [0] * (cells - len(counts))).pvalue < 1 - 1e-4
+
+
+VARIED = {"seeds": lambda n: [(k, 0) for k in range(n)], "epochs": lambda n: [(0, k) for k in range(n)]}
+
+
+@pytest.mark.parametrize("varied", VARIED)
+@pytest.mark.parametrize(("size", "arrangements"), [(2, 2), (3, 6), (4, 24), (5, 120), (6, 720)])
+def test_every_arrangement_of_a_tiny_dataset_is_as_likely(size, arrangements, varied):
+    assert_uniform(shuffles(size, VARIED[varied](20_000)), arrangements)
+
+
+@pytest.mark.parametrize("varied", VARIED)
+@pytest.mark.parametrize("size", [17, 256, 257, 1000])
+def test_positions_and_neighbours_are_uniform(size, varied):
+    orders = shuffles(size, VARIED[varied](20_000))
+    for position in (0, size // 2, size - 1):
+        assert_uniform(orders[:, [position]], size)
+    for distance in (1, 16):  # Neighbours in a row, and in a column, of the permutation's grid.
+        assert_uniform((orders[:, [distance]] - orders[:, [0]]) % size, size - 1)
+
+
+def test_epochs_and_seeds_are_unrelated():
+    size = 100_003
+    orders = shuffles(size, [(0, 0), (0, 1), (1, 0), (1, 1)])
+    orders = [np.arange(size), *orders, np.roll(orders[0], 1)]
+    for first in range(5):
+        for second in range(first + 1, 6):
+            table = np.histogram2d(orders[first], orders[second], 30)[0]
+            assert stats.chi2_contingency(table).pvalue > 1e-4 and np.sum(orders[first] == orders[second]) < 10

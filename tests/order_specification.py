@@ -1,0 +1,78 @@
+"""The orders as docs/format.md gives them, written for clarity and not for speed."""
+
+import functools
+import math
+
+MASK = 2**64 - 1
+
+
+def scramble(x):
+    x = (x + 0x9E3779B97F4A7C15) & MASK
+    x = ((x ^ (x >> 30)) * 0xBF58476D1CE4E5B9) & MASK
+    x = ((x ^ (x >> 27)) * 0x94D049BB133111EB) & MASK
+    return x ^ (x >> 31)
+
+
+def derive(key, label):
+    return scramble(scramble(key) ^ label)
+
+
+def permute(size, key, value):
+    height = max(16, math.isqrt(size - 1) + 1)
+    sides = height, max(16, -(-size // height))
+    cell = list(divmod(value, sides[1]))
+    while True:
+        for number in range(8):
+            mixed = ((cell[1 - number % 2] ^ derive(key, number)) * 0xBF58476D1CE4E5B9) & MASK
+            mixed = ((mixed ^ (mixed >> 32)) * 0x94D049BB133111EB) & MASK
+            cell[number % 2] = (cell[number % 2] + ((mixed >> 32) * sides[number % 2] >> 32)) % sides[number % 2]
+        if (value := cell[0] * sides[1] + cell[1]) < size:
+            return value
+
+
+@functools.cache
+def _windowed(chunks, lanes, seed, epoch):
+    key, size, tape = derive(seed, epoch), sum(chunks), []
+    for place in range(len(chunks)):
+        chunk = permute(len(chunks), derive(key, 256) | 1, place)
+        tape += [
+            sum(chunks[:chunk]) + permute(chunks[chunk], derive(key, 512 + chunk), row) for row in range(chunks[chunk])
+        ]
+    order, bits = [None] * size, lanes.bit_length() - 1
+    for lane in range(lanes):
+        remainder = int(f"{lane:0{bits}b}"[::-1], 2)
+        count = len(order[remainder::lanes])
+        order[remainder::lanes], tape = tape[:count][:: -1 if lane % 2 else 1], tape[count:]
+    return order
+
+
+def windowed(chunks, *arguments):
+    return _windowed(tuple(chunks), *arguments)
+
+
+def mixed(sources, quotas, lanes, seed, epoch):
+    def draws(low, high, lane, count):
+        if high - low == 1:
+            start = sum(quotas[:low])
+            return [(low, slot - start) for slot in range(start, start + quotas[low]) if slot % count == lane]
+        left, right = draws(low, (low + high) // 2, lane, count), draws((low + high) // 2, high, lane, count)
+        share, total = len(left), len(left) + len(right)
+        went_left = [
+            (turn * share + total * (2 * lane + 1) // (2 * count)) // total for turn in range(total + 1) if total
+        ]
+        return [(left if went_left[turn + 1] > went_left[turn] else right).pop(0) for turn in range(total)]
+
+    def item(source, draw):
+        chunks, key = sources[source], derive(seed, source)
+        number, position = divmod(epoch * quotas[source] + draw, sum(chunks))
+        index = (
+            windowed(chunks, lanes, key, number)[position]
+            if lanes
+            else permute(sum(chunks), derive(key, number), position)
+        )
+        return sum(map(sum, sources[:source])) + index
+
+    order, count = [None] * sum(quotas), lanes or 1
+    for lane in range(count):
+        order[lane::count] = [item(*draw) for draw in draws(0, len(sources), lane, count)]
+    return order
