@@ -1,6 +1,8 @@
 """A fast data loader for PyTorch that resumes exactly, on any number of ranks."""
 
 from pyloader import transforms
+from pyloader.accumulation.split import split_batch
+from pyloader.accumulation.steps import Micro, accumulate, accumulate_batches
 from pyloader.device.prefetcher import Prefetcher, prefetch
 from pyloader.errors import (
     BuildError,
@@ -41,6 +43,7 @@ __all__ = [
     "Image",
     "List",
     "Loader",
+    "Micro",
     "Nothing",
     "Optional",
     "Prefetcher",
@@ -53,6 +56,8 @@ __all__ = [
     "UsageError",
     "WorkerError",
     "Writer",
+    "accumulate",
+    "accumulate_batches",
     "cu_seqlens",
     "mix",
     "optimize",
@@ -60,5 +65,6 @@ __all__ = [
     "prefetch",
     "prepare",
     "register_codec",
+    "split_batch",
     "transforms",
 ]

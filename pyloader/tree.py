@@ -50,6 +50,10 @@ def _flatten(
     return lambda new: rebuild([build(new) for build in builders])
 
 
+def is_container(value: Any) -> bool:
+    return _parts(value) is not None
+
+
 def lies_in(path: str, roots: Iterable[str]) -> bool:
     return any(path == root or path.startswith(root + ".") for root in roots)
 

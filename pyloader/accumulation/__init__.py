@@ -1,0 +1,1 @@
+"""Gradient accumulation: from a batch to pieces, and from pieces to the whole batch's gradient."""

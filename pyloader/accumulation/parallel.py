@@ -1,0 +1,93 @@
+"""What accumulation needs from DDP, FSDP and the process group."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from pyloader._arguments import one_of
+from pyloader.errors import UsageError
+from pyloader.order.ranks import has_process_group
+
+
+class Totals(NamedTuple):
+    ranks: int
+    weight: float
+    most_pieces: int  # That have weight, on any rank.
+    with_data: int  # Ranks that have anything new.
+    without_stand_in: int  # Ranks that have nothing to run a filler on.
+
+
+class Parallel:
+    def __init__(self, model: nn.Module | None, group: Any, sync: str) -> None:
+        one_of("sync", sync, ("last", "each"))
+        if model is not None and not isinstance(model, nn.Module):
+            raise UsageError(f"model must be a torch module, not {type(model).__name__}")
+        if group is not None and not has_process_group():
+            raise UsageError("a group was given, but torch.distributed is not running")
+        # This sees through torch.compile's wrapper, and finds several wrapped models inside one module.
+        modules = list(model.modules()) if model is not None else []
+        fsdp = sys.modules.get("torch.distributed.fsdp")  # If it was never imported, no model uses it.
+        self._sharded: list[Any] = [module for module in modules if fsdp and isinstance(module, fsdp.FSDPModule)]
+        self._wrappers: list[Any] = _outermost_wrappers(model) if model is not None else []
+        replicated = [module for module in self._wrappers if isinstance(module, DistributedDataParallel)]
+        self._group = replicated[0].process_group if group is None and replicated else group
+        self._defers = sync == "last"
+        # Whether every piece takes part in a collective, so that all ranks must run as many.
+        self.lockstep = (
+            model is None
+            or bool(self._sharded)
+            or len(replicated) < len(self._wrappers)
+            or (bool(replicated) and not self._defers)
+            or any(isinstance(module, nn.SyncBatchNorm) for module in modules)
+        )
+
+    def totals(self, weight: float, pieces: int, has_data: bool, has_stand_in: bool) -> Totals:
+        """One all-reduce. Each rank's count of pieces has a slot of its own, so a sum also carries the maximum."""
+        ranks = dist.get_world_size(self._group) if has_process_group() else 1
+        values: list[float] = [weight, has_data, not has_stand_in, *[0] * ranks]
+        values[3 + (dist.get_rank(self._group) if ranks > 1 else 0)] = pieces
+        if ranks > 1:
+            device = "cpu" if "gloo" in dist.get_backend(self._group) else torch.accelerator.current_accelerator()
+            summed = torch.tensor(values, dtype=torch.float64, device=device)
+            dist.all_reduce(summed, group=self._group)
+            values = summed.tolist()
+        return Totals(ranks, values[0], int(max(values[3:])), int(values[1]), int(values[2]))
+
+    @contextlib.contextmanager
+    def piece(self, is_last: bool) -> Iterator[None]:
+        """Around a piece's forward and backward. It leaves the model's own setting as it was."""
+        with contextlib.ExitStack() as stack:
+            if self._defers and not is_last:
+                for module in self._wrappers:
+                    stack.enter_context(module.no_sync())
+                for module in self._sharded:
+                    stack.callback(
+                        _restore, [(g, g.reduce_grads, g.all_reduce_grads) for g in _parameter_groups(module)]
+                    )
+                    module.set_requires_gradient_sync(False, recurse=False)
+            yield
+
+
+def _outermost_wrappers(module: nn.Module) -> list[nn.Module]:
+    if hasattr(type(module), "no_sync"):
+        return [module]
+    return [wrapper for child in module.children() for wrapper in _outermost_wrappers(child)]
+
+
+def _parameter_groups(module: Any) -> list[Any]:
+    """FSDP2 has a setter for gradient sync and no getter, so its state is read where it is kept."""
+    state = module._get_fsdp_state()
+    return list(getattr(state, "_fsdp_param_groups", None) or filter(None, [getattr(state, "_fsdp_param_group", None)]))
+
+
+def _restore(settings: list[tuple[Any, bool, bool]]) -> None:
+    for group, reduce, all_reduce in settings:
+        group.reduce_grads, group.all_reduce_grads = reduce, all_reduce

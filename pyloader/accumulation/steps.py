@@ -1,0 +1,150 @@
+"""Runs a step in pieces, whose gradients sum to that of the whole global batch."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from pyloader._arguments import integer
+from pyloader.accumulation.parallel import Parallel, Totals
+from pyloader.accumulation.rows import Rows
+from pyloader.accumulation.split import Weight, spans, weigh
+from pyloader.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Micro:
+    """One piece of a step.
+
+    Attributes:
+        weight: What its loss is a mean over. It is 0 for a filler, which only keeps this rank in step with the others.
+        scale: What its loss is multiplied by: the number of ranks, times its share of the global weight.
+        index: Its place in the step.
+        is_last: Whether the gradient is complete after its backward.
+    """
+
+    batch: Any = field(repr=False)
+    weight: float
+    scale: float
+    index: int
+    is_last: bool
+    _scaler: Any = field(repr=False)
+
+    def backward(self, loss: torch.Tensor, **options: Any) -> torch.Tensor:
+        """Returns the scaled loss, detached. Its sum over a step, averaged over ranks, is the global batch's loss."""
+        scaled = loss * self.scale
+        amplified = scaled if self._scaler is None else self._scaler.scale(scaled)
+        with contextlib.nullcontext() if self.weight else _zero_gradients(amplified):
+            amplified.backward(**options)
+        return scaled.detach() if self.weight else torch.zeros_like(scaled.detach())
+
+
+@contextlib.contextmanager
+def _zero_gradients(loss: torch.Tensor) -> Iterator[None]:
+    """A mean over nothing is NaN, and so is its gradient at any scale. The backward must still run, for collectives.
+
+    Every node gets zeros, not only the parameters: some, such as a reentrant checkpoint, hide theirs.
+    """
+
+    def zeros(gradients: tuple[torch.Tensor | None, ...]) -> Any:
+        return tuple(None if gradient is None else torch.zeros_like(gradient) for gradient in gradients)
+
+    with contextlib.ExitStack() as hooks:
+        seen, waiting = set(), [loss.grad_fn]
+        while waiting:
+            if (node := waiting.pop()) is not None and node not in seen:
+                seen.add(node)
+                hooks.callback(node.register_prehook(zeros).remove)
+                waiting += (following for following, _ in node.next_functions)
+        yield
+
+
+def accumulate(
+    batch: Any,
+    n: int | None = None,
+    *,
+    model: nn.Module | None = None,
+    weight: Weight | None = None,
+    scaler: Any = None,
+    group: Any = None,
+    sync: str = "last",
+    max_rows: int | None = None,
+    max_weight: float | None = None,
+    **split_options: Any,
+) -> Iterator[Micro]:
+    """Splits a batch as `split_batch` does. Call `micro.backward(loss)` with the mean loss over each `micro.batch`.
+
+    Args:
+        model: So that DDP or FSDP reduces gradients only when `sync` says.
+        weight: Gives what a piece's mean ran over; by default its rows. Weightless pieces are skipped.
+        scaler: A `GradScaler`.
+        group: The data-parallel ranks, all of which must make this call. By default DDP's group, else all ranks.
+        sync: "last" reduces gradients once a step. "each" does so after every piece, and keeps FSDP's sharded.
+    """
+    parallel, rows = Parallel(model, group, sync), Rows(batch, **split_options)
+    cuts = spans(rows, n, max_rows, max_weight, weight)
+    pieces = [rows.piece(*span) for span in cuts]
+    weights = weigh(pieces, weight) if weight else [float(stop - start) for start, stop in cuts]
+
+    def run() -> Iterator[Micro]:
+        totals = parallel.totals(sum(weights), sum(map(bool, weights)), True, True)
+        yield from _step(parallel, totals, pieces, weights, pieces[-1] if pieces else batch, scaler)
+
+    return run()
+
+
+def accumulate_batches(
+    iterable: Iterable[Any],
+    n: int,
+    *,
+    model: nn.Module | None = None,
+    weight: Weight | None = None,
+    scaler: Any = None,
+    group: Any = None,
+    sync: str = "last",
+) -> Iterator[Micro]:
+    """Makes a step of every `n` batches, and of those left at the end. The options are those of `accumulate`.
+
+    Step the optimizer, and checkpoint, when `micro.is_last`: the iterable has then been read up to that step, and no
+    further. A rank whose iterable ends early runs fillers until all have ended.
+    """
+    parallel, size = Parallel(model, group, sync), integer("n", n, 1)
+
+    def run() -> Iterator[Micro]:
+        batches = (batch for batch in iterable)
+        latest: list[Any] = []
+        while True:
+            window = list(itertools.islice(batches, size))
+            latest, weights = window[-1:] or latest, weigh(window, weight or _row_count)
+            totals = parallel.totals(sum(weights), sum(map(bool, weights)), bool(window), bool(latest))
+            if not totals.with_data:
+                return
+            if totals.without_stand_in:
+                raise UsageError("a rank has no batch at all while others have, so it has nothing to keep in step with")
+            yield from _step(parallel, totals, window, weights, latest[0], scaler)
+            del window
+
+    return run()
+
+
+def _row_count(batch: Any) -> int:
+    try:
+        return Rows(batch).count
+    except UsageError as error:
+        raise UsageError(f"cannot count this batch's rows, so pass a weight function. {error}") from None
+
+
+def _step(
+    parallel: Parallel, totals: Totals, pieces: list[Any], weights: list[float], stand_in: Any, scaler: Any
+) -> Iterator[Micro]:
+    work = [(piece, weight) for piece, weight in zip(pieces, weights, strict=True) if weight]
+    count = max(1, totals.most_pieces if parallel.lockstep else len(work))
+    for index, (piece, weight) in enumerate(work + [(stand_in, 0.0)] * (count - len(work))):
+        with parallel.piece(is_last := index == count - 1):
+            yield Micro(piece, weight, weight and totals.ranks * weight / totals.weight, index, is_last, scaler)
