@@ -28,10 +28,17 @@ endfunction()
 find_package(Threads REQUIRED)
 
 # It has neither Python's nor torch's headers on its path, which keeps both out of it.
-sources_in(engine_sources "order|chunk|pipeline")
+sources_in(engine_sources "order|chunk|image|pipeline")
 add_library(engine STATIC ${engine_sources})
 target_include_directories(engine PUBLIC csrc)
 target_link_libraries(engine PUBLIC Threads::Threads)
+foreach(codec JPEG PNG)
+  find_package(${codec})
+  if(${codec}_FOUND)
+    target_compile_definitions(engine PUBLIC PYLOADER_${codec})
+    target_link_libraries(engine PUBLIC ${codec}::${codec})
+  endif()
+endforeach()
 
 file(GLOB test_sources CONFIGURE_DEPENDS tests/csrc/*.cpp)
 add_executable(engine_tests ${test_sources})

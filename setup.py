@@ -1,7 +1,11 @@
 """Builds the two native modules. The project's metadata is in pyproject.toml."""
 
+import os
 import runpy
+import shlex
 import shutil
+import subprocess
+import tempfile
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -21,6 +25,24 @@ def pybind11_folders() -> list[str]:
     return [pybind11.get_include()]
 
 
+def image_libraries() -> dict[str, list]:
+    """Each codec is built if a program that uses it compiles and links here. Without it, Pillow does its work."""
+    probes = {
+        "jpeg": "#include <cstdio>\n#include <jpeglib.h>\nint main() { return jpeg_skip_scanlines(0, JCS_EXT_RGBA); }",
+        "png": "#include <png.h>\nint main() { return png_access_version_number(); }",
+    }
+    compiler = shlex.split(
+        " ".join([os.environ.get("CXX") or "c++", *(os.environ.get(name, "") for name in ("CPPFLAGS", "LDFLAGS"))])
+    )
+    found = []
+    with tempfile.TemporaryDirectory() as folder:
+        for name, program in probes.items():
+            command = [*compiler, "-x", "c++", "-", f"-l{name}", "-o", f"{folder}/probe"]
+            if subprocess.run(command, input=program, text=True, capture_output=True).returncode == 0:
+                found.append(name)
+    return {"libraries": found, "define_macros": [(f"PYLOADER_{name.upper()}", "1") for name in found]}
+
+
 class BuildPy(build_py):
     """Ships the C++ sources, from which the torch-facing module is rebuilt when torch changes."""
 
@@ -38,6 +60,7 @@ setup(
             include_dirs=[str(csrc.resolve()), *pybind11_folders()],
             extra_compile_args=list(build["COMPILE_FLAGS"]),
             language="c++",
+            **image_libraries(),
             **common,
         ),
         CppExtension(

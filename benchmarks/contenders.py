@@ -51,7 +51,9 @@ def loader_options(workload: str, workers: int) -> dict[str, Any]:
 def store_pyloader(workload: str, folder: Path) -> None:
     import pyloader
 
-    with pyloader.Writer(folder) as writer:
+    with pyloader.Writer(
+        folder, schema={"image": pyloader.Image(), "y": int} if workload == "jpeg" else None
+    ) as writer:
         for sample in samples(workload):
             writer.write(sample)
 
@@ -59,7 +61,8 @@ def store_pyloader(workload: str, folder: Path) -> None:
 def read_pyloader(workload: str, folder: Path) -> Iterable[Any]:
     import pyloader
 
-    return pyloader.Loader(folder, WORKLOADS[workload].batch_size, shuffle=True, device="cpu")
+    transforms = {"image": [pyloader.transforms.RandomResizedCrop(224)]} if workload == "jpeg" else None
+    return pyloader.Loader(folder, WORKLOADS[workload].batch_size, shuffle=True, device="cpu", transforms=transforms)
 
 
 def store_memory_map(workload: str, folder: Path) -> None:

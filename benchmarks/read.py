@@ -13,11 +13,18 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.contenders import CONTENDERS
+from benchmarks.contenders import CONTENDERS, Contender
 from benchmarks.harness import CORES, DATA, isolated, print_machine, print_table
+from benchmarks.jpeg_peers import JPEG_PEERS
 from benchmarks.workloads import WORKLOADS
 
 LIMIT_EPOCHS = 20
+# Each one's package.
+PEERS = {"DataLoader": "torchvision", "litdata": "litdata", "SPDL": "spdl", "DALI": "nvidia-dali-cuda130"}
+
+
+def contenders(workload: str) -> dict[str, Contender]:
+    return {"pyloader": CONTENDERS["pyloader"], **JPEG_PEERS} if workload == "jpeg" else CONTENDERS
 
 
 def stored(name: str, workload: str) -> Path:
@@ -36,12 +43,12 @@ def stored(name: str, workload: str) -> Path:
 
 
 def store(name: str, workload: str, folder: str) -> None:
-    CONTENDERS[name].store(workload, Path(folder))
+    contenders(workload)[name].store(workload, Path(folder))
 
 
 def time_epochs(name: str, workload: str, folder: str, setting: dict[str, Any]) -> list[float]:
     """The first epoch, then at least three and at least a second's worth. One more is checked, and not timed."""
-    loader, seconds = CONTENDERS[name].read(workload, Path(folder), **setting), []
+    loader, seconds = contenders(workload)[name].read(workload, Path(folder), **setting), []
     while len(seconds) < 4 or sum(seconds[1:]) < 1:
         start = time.perf_counter()
         for _ in loader:
@@ -54,10 +61,14 @@ def time_epochs(name: str, workload: str, folder: str, setting: dict[str, Any]) 
 
 
 def time_limit(workload: str) -> list[float]:
-    program, rows = DATA / "limit", stored("DataLoader", workload) / "rows.bin"
-    source = Path(__file__).with_name("limit.cpp")
-    subprocess.run(["c++", "-std=c++20", "-O3", "-pthread", source, "-o", program], check=True)
-    numbers = rows.stat().st_size // WORKLOADS[workload].size, WORKLOADS[workload].batch_size, CORES, LIMIT_EPOCHS
+    program, rows = DATA / "limit", stored("DataLoader", workload)
+    numbers: tuple[int, ...]
+    if workload == "jpeg":
+        source, numbers = [Path(__file__).with_name("jpeg_limit.cpp"), "-ljpeg"], (CORES, 4)
+    else:
+        source, rows = [Path(__file__).with_name("limit.cpp")], rows / "rows.bin"
+        numbers = rows.stat().st_size // WORKLOADS[workload].size, WORKLOADS[workload].batch_size, CORES, LIMIT_EPOCHS
+    subprocess.run(["c++", "-std=c++20", "-O3", "-pthread", *source, "-o", program], check=True)
     runs = [subprocess.check_output([program, rows, *map(str, numbers)]).split() for _ in range(3)]
     return min((list(map(float, run)) for run in runs), key=steady)  # A limit is the best that was seen.
 
@@ -67,11 +78,16 @@ def steady(seconds: list[float]) -> float:
 
 
 def run(workload: str, names: list[str]) -> None:
-    results = {} if workload == "records" else {"the limit": ({}, time_limit(workload))}
-    for name in names:
+    results = (
+        {}
+        if workload == "records"
+        else {"whole decoding" if workload == "jpeg" else "the limit": ({}, time_limit(workload))}
+    )
+    for name in filter(contenders(workload).__contains__, names):
         folder = str(stored(name, workload))
         tried = [
-            (one, isolated(time_epochs, name, workload, folder, one)) for one in CONTENDERS[name].settings(workload)
+            (one, isolated(time_epochs, name, workload, folder, one))
+            for one in contenders(workload)[name].settings(workload)
         ]
         results[name] = min(tried, key=lambda result: steady(result[1]))
     size, ours = WORKLOADS[workload].size, steady(results["pyloader"][1])
@@ -91,9 +107,9 @@ def run(workload: str, names: list[str]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--peers", nargs="*", choices=list(CONTENDERS)[1:], default=list(CONTENDERS)[1:])
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     options = parser.parse_args()
-    print_machine(*(peer for peer in options.peers if peer != "DataLoader"))
+    print_machine(*(PEERS[peer] for peer in options.peers))
     for workload in options.workloads:
         run(workload, ["pyloader", *options.peers])
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import PIL.Image
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,22 @@ def _arrays(size: int) -> Iterator[Any]:
         yield {"x": random.integers(0, 256, (3, 224, 224), dtype=np.uint8), "y": number}
 
 
+def _photographs(size: int) -> Iterator[Any]:
+    """Different views of the two photographs that scikit-learn ships."""
+    from sklearn.datasets import load_sample_images
+
+    random, photos = np.random.default_rng(0), [PIL.Image.fromarray(pixels) for pixels in load_sample_images().images]
+    for number in range(size):
+        width = random.uniform(500, 569)
+        left, top = random.uniform(0, 640 - width), random.uniform(0, 427 - width * 0.75)
+        view = photos[number % 2].resize((500, 375), box=(left, top, left + width, top + width * 0.75))
+        view.save(file := io.BytesIO(), "JPEG", quality=90)
+        yield {"image": file.getvalue(), "y": number}
+
+
 WORKLOADS = {
     "tokens": Workload(100_000, 64, _tokens, lambda batch: batch[:, 0]),
     "records": Workload(200_000, 256, _records, lambda batch: batch["id"]),
     "arrays": Workload(6_000, 64, _arrays, lambda batch: batch["y"]),
+    "jpeg": Workload(3_000, 64, _photographs, lambda batch: batch["y"]),
 }

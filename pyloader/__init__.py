@@ -14,6 +14,7 @@ from pyloader.errors import (
     SchemaError,
     StateError,
     StorageError,
+    TransformError,
     UsageError,
     WorkerError,
 )
@@ -53,6 +54,7 @@ __all__ = [
     "SchemaError",
     "StateError",
     "StorageError",
+    "TransformError",
     "UsageError",
     "WorkerError",
     "Writer",

@@ -45,6 +45,10 @@ class WorkerError(PyloaderError):
     """The function given to `optimize` raised an exception, or its worker died."""
 
 
+class TransformError(PyloaderError):
+    """A function in `transforms` raised an exception, or its results cannot be stacked."""
+
+
 class BuildError(PyloaderError, ImportError):
     """A native module is missing and could not be built."""
 

@@ -23,6 +23,23 @@ Bytes::Bytes(std::unique_ptr<File> file, uint64_t covered, int block_bits, std::
       covered_(covered),
       file_(std::move(file)) {}
 
+void Bytes::unpack_bits(uint64_t first_bit, uint64_t count, uint8_t* target, Buffer& scratch) const {
+  if (count == 0) return;
+  uint64_t bit = first_bit % 8;
+  const uint64_t end = bit + count, size = (end + 7) / 8;
+  scratch.truncate(0);
+  uint8_t* packed = scratch.extend(size);
+  copy(first_bit / 8, size, packed);
+  for (; bit < end && bit % 8; ++bit) *target++ = packed[bit / 8] >> (bit % 8) & 1;
+  for (; bit + 8 <= end; bit += 8, target += 8) {
+    // Copy the byte into all eight lanes, keep bit i in lane i, and carry it to that lane's top.
+    const uint64_t lanes = (packed[bit / 8] * 0x0101010101010101ull) & 0x8040201008040201ull;
+    const uint64_t flags = ((lanes + 0x7f7f7f7f7f7f7f7full) >> 7) & 0x0101010101010101ull;
+    std::memcpy(target, &flags, 8);
+  }
+  for (; bit < end; ++bit) *target++ = packed[bit / 8] >> (bit % 8) & 1;
+}
+
 void Bytes::check_block(uint64_t block) const {
   const uint64_t begin = block << block_bits_, size = std::min(uint64_t{1} << block_bits_, covered_ - begin);
   Buffer copy;

@@ -44,6 +44,9 @@ class Bytes {
     }
   }
 
+  // Gives each bit a byte.
+  void unpack_bits(uint64_t first_bit, uint64_t count, uint8_t* target, Buffer& scratch) const;
+
   template <class T>
   T load(uint64_t offset) const {
     T value;

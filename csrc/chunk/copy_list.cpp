@@ -5,26 +5,6 @@
 #include "common/row_copy.h"
 
 namespace pyloader {
-namespace {
-
-void unpack_bits(const Bytes& bytes, uint64_t first_bit, uint64_t count, uint8_t* target, Buffer& scratch) {
-  if (count == 0) return;
-  uint64_t bit = first_bit % 8;
-  const uint64_t end = bit + count, size = (end + 7) / 8;
-  scratch.truncate(0);
-  uint8_t* packed = scratch.extend(size);
-  bytes.copy(first_bit / 8, size, packed);
-  for (; bit < end && bit % 8; ++bit) *target++ = packed[bit / 8] >> (bit % 8) & 1;
-  for (; bit + 8 <= end; bit += 8, target += 8) {
-    // Copy the byte into all eight lanes, keep bit i in lane i, and carry it to that lane's top.
-    const uint64_t lanes = (packed[bit / 8] * 0x0101010101010101ull) & 0x8040201008040201ull;
-    const uint64_t flags = ((lanes + 0x7f7f7f7f7f7f7f7full) >> 7) & 0x0101010101010101ull;
-    std::memcpy(target, &flags, 8);
-  }
-  for (; bit < end; ++bit) *target++ = packed[bit / 8] >> (bit % 8) & 1;
-}
-
-}  // namespace
 
 void CopyList::clear() {
   pieces_.clear();
@@ -46,9 +26,14 @@ void CopyList::end_tensor(DType dtype, std::span<const int64_t> outer, std::span
 }
 
 void CopyList::add_tensor(DType dtype, const void* values, std::initializer_list<int64_t> shape, bool on_host) {
+  uint8_t* const blank = add_blank_tensor(dtype, shape, on_host);
+  if (specs_.back().bytes) std::memcpy(blank, values, specs_.back().bytes);
+}
+
+uint8_t* CopyList::add_blank_tensor(DType dtype, std::span<const int64_t> shape, bool on_host) {
   end_tensor(dtype, shape, {}, on_host, 0);
-  literals_.append(values, specs_.back().bytes);
-  tensors_.back().literal_end = literals_.size();
+  tensors_.back().literal_end += specs_.back().bytes;
+  return literals_.extend(specs_.back().bytes);
 }
 
 // Writes a piece that is padding or needs a cast. Returns its end.
@@ -65,7 +50,7 @@ uint8_t* CopyList::convert(const Piece& piece, const Tensor& tensor, size_t elem
   if (!source) {
     stored_.truncate(0);
     uint8_t* copy = stored_.extend(piece.size);
-    packed ? unpack_bits(*piece.bytes, piece.offset, piece.size, copy, bits_)
+    packed ? piece.bytes->unpack_bits(piece.offset, piece.size, copy, bits_)
            : piece.bytes->copy(piece.offset, piece.size, copy);
     source = copy;
   }
@@ -97,7 +82,7 @@ std::unique_ptr<Parcel> CopyList::run(Delivery& delivery, Place& place) {
         continue;
       }
       if (packed) {
-        unpack_bits(*piece.bytes, piece.offset, piece.size, target, bits_);
+        piece.bytes->unpack_bits(piece.offset, piece.size, target, bits_);
       } else if (piece.size == 8) {
         piece.bytes->copy(piece.offset, 8, target);  // A constant size compiles to one move.
       } else if (const uint8_t* row =

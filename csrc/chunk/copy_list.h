@@ -53,6 +53,11 @@ class CopyList {
   // A tensor of values that are at hand.
   void add_tensor(DType dtype, const void* values, std::initializer_list<int64_t> shape, bool on_host);
 
+  // The same, for the caller to fill before it adds anything else.
+  uint8_t* add_blank_tensor(DType dtype, std::span<const int64_t> shape, bool on_host);
+
+  size_t tensors() const { return tensors_.size(); }
+
   // Allocates all tensors and fills them, keeping `place` up to date.
   std::unique_ptr<Parcel> run(Delivery& delivery, Place& place);
 

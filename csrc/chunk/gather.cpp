@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/error.h"
+#include "order/hash.h"
 
 namespace pyloader {
 namespace {
@@ -26,48 +27,138 @@ void record_string(const Chunk& chunk, const Layout& node, Range range, Buffer& 
 
 }  // namespace
 
-Batch Gatherer::gather(const Hand& hand) {
+Batch Gatherer::gather(const Hand& hand, uint64_t key) {
+  mask_.assign(hand.real, 1);
+  mask_.resize(hand.indices.size(), 0);
+  std::optional<Hand> mended;
+  std::vector<std::pair<uint64_t, std::string>> skipped;
+  std::vector<uint64_t> bad;
+  for (;;) {
+    try {
+      Batch batch = attempt(mended ? *mended : hand, key);
+      batch.skipped = std::move(skipped);
+      return batch;
+    } catch (const BadRow& error) {
+      if (!plan_.max_skipped) throw DataError(error.message);
+      if (!mended) mended = hand;
+      const uint64_t index = bad.emplace_back(mended->indices[error.row]);
+      if (bad.size() > *plan_.max_skipped || bad.size() == source_.size()) {
+        throw DataError("more samples are bad than max_errors allows, or all are. The last is " + error.message);
+      }
+      if (replace(*mended, error.row, bad)) skipped.emplace_back(index, error.message);
+    }
+  }
+}
+
+// The filler is the batch's next row that is not known to be bad, or else the dataset's. Returns whether the bad
+// sample was one of this batch's own, and not just a filler.
+bool Gatherer::replace(Hand& hand, size_t row, const std::vector<uint64_t>& bad) {
+  const auto is_bad = [&](uint64_t index) { return std::ranges::find(bad, index) != bad.end(); };
+  const size_t count = hand.indices.size();
+  size_t donor = (row + 1) % count;
+  while (donor != row && is_bad(hand.indices[donor])) donor = (donor + 1) % count;
+  const uint64_t replaced = hand.indices[row], variant = hand.variants[donor];
+  uint64_t filler = hand.indices[donor];
+  while (is_bad(filler)) filler = (filler + 1) % source_.size();
+  bool was_real = false;
+  for (size_t i = 0; i < count; ++i) {
+    if (hand.indices[i] != replaced) continue;
+    hand.indices[i] = filler, hand.variants[i] = variant;
+    was_real |= std::exchange(mask_[i], 0);
+  }
+  return was_real;
+}
+
+void Gatherer::locate(const Hand& hand, Holds& holds) {
+  rows_.resize(hand.indices.size());
+  try {
+    source_.locate(hand.indices, hand.variants, rows_.data(), holds);
+  } catch (const DataError&) {
+    for (size_t row = 0; plan_.max_skipped && row < rows_.size(); ++row) {
+      try {
+        source_.locate({&hand.indices[row], 1}, {&hand.variants[row], 1}, &rows_[row], holds);
+      } catch (const DataError& error) {
+        throw BadRow{row, "sample " + std::to_string(hand.indices[row]) + ": " + error.what()};
+      }
+    }
+    throw;
+  }
+}
+
+Batch Gatherer::attempt(const Hand& hand, uint64_t key) {
   Batch batch{nullptr, {}, hand.indices};
   batch.tape.reserve(last_tape_size_ + last_tape_size_ / 8);
   Holds holds{{}, cancelled_};
-  rows_.resize(hand.indices.size());
-  source_.locate(hand.indices, hand.variants, rows_.data(), holds);
+  locate(hand, holds);
   copies_.clear();
-  const auto count = static_cast<int64_t>(rows_.size());
+  undecoded_.clear();
   try {
     for (place_.field = 0; place_.field < plan_.fields.size(); ++place_.field) {
-      const Field& field = plan_.fields[place_.field];
-      switch (field.form) {
-        case Form::kDense:
-          list_dense(field);
-          break;
-        case Form::kRagged:
-          list_ragged(field);
-          break;
-        case Form::kPadded:
-          list_padded(field);
-          break;
-        case Form::kObjects:
-          list_objects(field, batch.tape);
-          break;
-        case Form::kIndex:
-          copies_.add_tensor(plan_.offset_dtype, hand.indices.data(), {count}, field.on_host);
-          break;
-        case Form::kMask: {
-          std::vector<uint8_t> mask(hand.real, 1);
-          mask.resize(count, 0);
-          copies_.add_tensor(plan_.mask_dtype, mask.data(), {count}, field.on_host);
-        }
-      }
+      list_field(plan_.fields[place_.field], hand, key, holds, batch.tape);
     }
     batch.parcel = copies_.run(delivery_, place_);
+    for (const auto& [field, tensor] : undecoded_) {
+      decode_rows(plan_.fields[place_.field = field], hand, key, holds, batch.parcel->data(tensor));
+    }
   } catch (const DataError& error) {
     const std::string& name = plan_.fields[place_.field].name;
-    throw DataError("sample " + std::to_string(hand.indices[place_.row]) + (name.empty() ? "" : ", field " + name) +
-                    ": " + error.what());
+    throw BadRow{place_.row, "sample " + std::to_string(hand.indices[place_.row]) +
+                                 (name.empty() ? "" : ", field " + name) + ": " + error.what()};
   }
   last_tape_size_ = batch.tape.size();
   return batch;
+}
+
+void Gatherer::list_field(const Field& field, const Hand& hand, uint64_t key, const Holds& holds, Buffer& tape) {
+  const int64_t count = std::ssize(rows_);
+  switch (field.form) {
+    case Form::kDense:
+      return list_dense(field);
+    case Form::kRagged:
+      return list_ragged(field);
+    case Form::kPadded:
+      return list_padded(field);
+    case Form::kDecoded:
+      if (const auto shape = field.decoder->fixed_shape()) {
+        undecoded_.emplace_back(place_.field, copies_.tensors());
+        return copies_.end_tensor(plan_.byte_dtype, {&count, 1}, *shape, field.on_host, place_.field);
+      }
+      return decode_rows(field, hand, key, holds, nullptr);
+    case Form::kObjects:
+      return list_objects(field, tape);
+    case Form::kIndex:
+      return copies_.add_tensor(plan_.offset_dtype, hand.indices.data(), {count}, field.on_host);
+    case Form::kMask:
+      return copies_.add_tensor(plan_.mask_dtype, mask_.data(), {count}, field.on_host);
+  }
+}
+
+// Into `target`, one after another; or without one, each into a tensor of its own.
+void Gatherer::decode_rows(const Field& field, const Hand& hand, uint64_t key, const Holds& holds, uint8_t* target) {
+  const std::optional<RowDecoder::Shape> fixed = field.decoder->fixed_shape();
+  const RowDecoder::Allocate allocate = [&](const RowDecoder::Shape& shape) {
+    if (!fixed) return copies_.add_blank_tensor(plan_.byte_dtype, shape, field.on_host);
+    if (shape != *fixed) throw DataError("its size is not the one that the schema and the transforms give");
+    return std::exchange(target, target + shape[0] * shape[1] * shape[2]);
+  };
+  find_ranges(field.layout);
+  for (place_.row = 0; place_.row < rows_.size(); ++place_.row) {
+    holds.check();
+    const Chunk& chunk = *rows_[place_.row].chunk;
+    const uint64_t offset = chunk.column(field.layout).values.offset + ranges_[place_.row].begin,
+                   size = ranges_[place_.row].count;
+    const uint8_t* bytes = chunk.bytes().view(offset, size);
+    if (!bytes) {
+      encoded_.truncate(0);
+      chunk.bytes().copy(offset, size, encoded_.extend(size));
+      bytes = encoded_.data();
+    }
+    try {
+      field.decoder->decode({bytes, size}, derive(key, hand.indices[place_.row]), allocate);
+    } catch (const DataError& error) {
+      throw DataError(std::string(error.what()) + " (in " + chunk.bytes().name() + ")");
+    }
+  }
 }
 
 void Gatherer::end_tensor(const Layout& elements, std::span<const int64_t> outer) {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "chunk/copy_list.h"
+#include "chunk/row_decoder.h"
 #include "chunk/source.h"
 #include "order/schedule.h"
 
@@ -17,6 +18,7 @@ enum class Form {
   kDense,    // One tensor, rows first.
   kRagged,   // Values and offsets; on a device, also the offsets on the host.
   kPadded,   // A ragged field as one tensor, rows first; then its mask, if it has one.
+  kDecoded,  // Bytes through a RowDecoder: one tensor if its shape is fixed, else one for each row.
   kObjects,  // One value a row, on the tape.
   kIndex,    // The rows' indices in the dataset.
   kMask,     // False for fillers.
@@ -33,11 +35,14 @@ struct Field {
     bool left = false;
     std::optional<bool> mask_on_host = {};  // Absent for no mask.
   } padding = {};
+  std::shared_ptr<const RowDecoder> decoder = {};
 };
 
 struct Plan {
   std::vector<Field> fields;
-  DType offset_dtype, mask_dtype;
+  DType offset_dtype, mask_dtype, byte_dtype;
+  // If set, a row that cannot be read gives way to a filler, up to this many in a batch.
+  std::optional<uint64_t> max_skipped = {};
 };
 
 // Tensors come in the order of the fields.
@@ -49,6 +54,7 @@ struct Batch {
   std::unique_ptr<Parcel> parcel;
   Buffer tape;
   std::vector<uint64_t> indices;
+  std::vector<std::pair<uint64_t, std::string>> skipped = {};  // Their indices, and why.
 };
 
 // Makes batches. It keeps scratch memory between them, so each thread has its own.
@@ -57,10 +63,20 @@ class Gatherer {
   Gatherer(const Source& source, const Plan& plan, Delivery& delivery, const std::atomic<bool>* cancelled = nullptr)
       : source_(source), plan_(plan), delivery_(delivery), cancelled_(cancelled) {}
 
-  // The batch's parcel is filled but not yet sent.
-  Batch gather(const Hand& hand);
+  // The batch's parcel is filled but not yet sent. Random transforms draw by `key` and the sample's index.
+  Batch gather(const Hand& hand, uint64_t key = 0);
 
  private:
+  struct BadRow {
+    size_t row;
+    std::string message;
+  };
+
+  Batch attempt(const Hand& hand, uint64_t key);
+  bool replace(Hand& hand, size_t row, const std::vector<uint64_t>& bad);
+  void locate(const Hand& hand, Holds& holds);
+  void list_field(const Field& field, const Hand& hand, uint64_t key, const Holds& holds, Buffer& tape);
+  void decode_rows(const Field& field, const Hand& hand, uint64_t key, const Holds& holds, uint8_t* target);
   void list_dense(const Field& field);
   void list_ragged(const Field& field);
   void list_padded(const Field& field);
@@ -78,6 +94,9 @@ class Gatherer {
   std::vector<Row> rows_;
   std::vector<Range> ranges_;
   std::vector<int64_t> numbers_;
+  std::vector<uint8_t> mask_;
+  std::vector<std::pair<uint32_t, size_t>> undecoded_;  // A field, and its tensor.
+  Buffer encoded_;
   CopyList copies_;
   Place place_;
   size_t last_tape_size_ = 0;

@@ -61,7 +61,7 @@ void Pipeline::make(Maker& maker, uint64_t step, std::exception_ptr error) {
   if (!error) {
     try {
       job_.schedule->deal(step, maker.hand);
-      outcome.batch = maker.gatherer.gather(maker.hand);
+      outcome.batch = maker.gatherer.gather(maker.hand, job_.draw_key);
       outcome.batch.parcel->send();
     } catch (const Cancelled&) {
       return;

@@ -21,6 +21,7 @@ struct Job {
   std::shared_ptr<const Plan> plan;
   std::shared_ptr<const Schedule> schedule;
   std::shared_ptr<Delivery> delivery;
+  uint64_t draw_key = 0;  // For random transforms.
 };
 
 // An error travels through the queue in its batch's place.

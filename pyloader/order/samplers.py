@@ -44,10 +44,11 @@ class ElasticSampler(Epochs, Sampler[list[int]]):
 
     def _batches(self) -> Iterator[list[int]]:
         current, self._unbound = self.begin(), False
-        for step in range(current.schedule.steps):
-            indices = current.schedule.indices(step)
-            current.done = step + 1
-            yield indices
+        at_once = max(1, 256 // self.batch_size)  # A call costs as much as a dozen indices.
+        for first in range(0, current.schedule.steps, at_once):
+            for indices in current.schedule.indices(first, at_once):
+                current.done += 1
+                yield indices
 
     def state_dict(self, steps_done: int | None = None) -> dict[str, Any]:
         """A `DataLoader` with workers draws batches ahead, so tell it how many steps of this loop you really took."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from pyloader._core import Form
+from pyloader._core import Form, RowDecoder
 from pyloader.schema.dtypes import DType
 
 
@@ -19,3 +19,4 @@ class Field:
     multiple_of: int = 1
     pad_left: bool = False
     mask_on_host: bool | None = None  # None for no mask.
+    decoder: RowDecoder | None = None

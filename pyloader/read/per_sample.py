@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
@@ -13,11 +14,13 @@ from torch.utils.data import DataLoader, default_collate
 from pyloader import _core
 from pyloader._arguments import join_path
 from pyloader._core import Form
-from pyloader.errors import UsageError
+from pyloader.errors import CorruptDataError, UsageError
+from pyloader.read.image_fields import pixels_of
 from pyloader.read.native import NativeDataset
 from pyloader.read.plan import Request, form_of
 from pyloader.read.ragged import Ragged
-from pyloader.schema.layout import Node, lay_out
+from pyloader.schema.layout import lay_out
+from pyloader.schema.types import Image, Struct, Tuple, Type
 from pyloader.tree import lies_in
 
 Hand = tuple[list[int], list[int], int]  # Indices, their variants, and how many are not fillers.
@@ -37,18 +40,18 @@ class Batches(torch.utils.data.Dataset[Any]):
         )
 
     def __getitem__(self, hand: Hand) -> Any:
+        """The batch, and the index of each row that gave way to a filler, with the reason."""
         indices, variants, real = hand
-        request, dataset = self._request, self._dataset
-        if isinstance(dataset, NativeDataset):
-            samples = dataset._read(indices, variants)
-        elif callable(getattr(dataset, "__getitems__", None)):
-            samples = dataset.__getitems__(indices)
+        request, mask = self._request, torch.arange(len(indices)) < real
+        skipped: list[tuple[int, str]] = []
+        if request.max_skipped is None:
+            samples = self._fetch(indices, variants)
         else:
-            samples = [dataset[index] for index in indices]
+            samples = self._fetch_skipping(indices, variants, mask, skipped, request.max_skipped)
         if request.columns is not None:
             samples = [_select(sample, request.columns) for sample in samples]
         batch = self._collate(samples)
-        added = {request.index_key: torch.tensor(indices), request.mask_key: torch.arange(len(indices)) < real}
+        added = {request.index_key: torch.tensor(indices), request.mask_key: mask}
         for key, value in added.items():
             if key is not None:
                 if not isinstance(batch, MutableMapping) or key in batch:
@@ -56,11 +59,42 @@ class Batches(torch.utils.data.Dataset[Any]):
                         f"index_key and mask_key add a new key to a dict, and cannot add {key!r} to this batch"
                     )
                 batch[key] = value
-        return batch
+        return batch, skipped
+
+    def _fetch(self, indices: list[int], variants: list[int]) -> list[Any]:
+        dataset = self._dataset
+        if isinstance(dataset, NativeDataset):
+            return dataset._read(indices, variants)
+        if callable(getattr(dataset, "__getitems__", None)):
+            return list(dataset.__getitems__(indices))
+        return [dataset[index] for index in indices]
+
+    def _fetch_skipping(
+        self, indices: list[int], variants: list[int], mask: torch.Tensor, skipped: list[tuple[int, str]], limit: int
+    ) -> list[Any]:
+        """Changes the indices and the mask where it puts a filler: the batch's first good row, else a later one."""
+        good: dict[int, Any] = {}
+        for row, index in enumerate(indices):
+            try:
+                good[index] = self._fetch([index], [variants[row]])[0]
+            except Exception as error:
+                skipped += [(index, f"sample {index}: {error!r}")] * bool(mask[row])
+                mask[row] = False
+        for index in range(indices[0] + 1, indices[0] + 1 + limit):
+            if good:
+                break
+            with contextlib.suppress(Exception):
+                good[index % len(self._dataset)] = self._fetch([index % len(self._dataset)], variants[:1])[0]
+        if not good:
+            raise CorruptDataError(
+                f"no good sample is left to fill a batch with, near sample {indices[0]}: {skipped[:1]}"
+            )
+        indices[:] = [index if index in good else next(iter(good)) for index in indices]
+        return [good[index] for index in indices]
 
     def _collate(self, samples: list[Any]) -> Any:
         if self._collate_fn is None and isinstance(self._dataset, NativeDataset):
-            return _collate_by_schema(lay_out(self._dataset.schema.root), samples)
+            return _collate_by_schema(self._dataset.schema.root, samples)
         return (self._collate_fn or default_collate)(samples)
 
 
@@ -92,13 +126,16 @@ def _select(sample: Any, columns: Sequence[str]) -> Any:
     return selected
 
 
-def _collate_by_schema(node: Node, values: list[Any]) -> Any:
+def _collate_by_schema(kind: Type, values: list[Any]) -> Any:
     """The same batch as the native path makes."""
-    if node.kind == "struct" and not node.optional:
-        children = dict(zip(node.keys, node.children, strict=True))
-        return {key: _collate_by_schema(children[key], [value[key] for value in values]) for key in values[0]}
-    if node.kind == "tuple" and not node.optional:
-        return tuple(map(_collate_by_schema, node.children, map(list, zip(*values, strict=True))))
+    if isinstance(kind, Struct):
+        return {key: _collate_by_schema(kind.fields[key], [value[key] for value in values]) for key in values[0]}
+    if isinstance(kind, Tuple):
+        return tuple(map(_collate_by_schema, kind.items, map(list, zip(*values, strict=True))))
+    if isinstance(kind, Image):
+        images = [pixels_of(image, kind.mode or "RGB") for image in values]
+        return torch.stack(images) if kind.size else images
+    node = lay_out(kind)
     form = form_of(node)
     if form == Form.objects:
         return values

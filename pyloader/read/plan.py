@@ -2,24 +2,32 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import torch
 
 from pyloader import _core
 from pyloader._arguments import join_path
 from pyloader._core import Form
 from pyloader.errors import SchemaError, UsageError
 from pyloader.read.fields import Field
+from pyloader.read.functions import RowFunctions
+from pyloader.read.image_fields import ImageField, pixels_of
 from pyloader.read.ragged import Ragged
 from pyloader.schema.dtypes import DTYPES
 from pyloader.schema.layout import Node, lay_out
-from pyloader.schema.types import Type
+from pyloader.schema.types import Array, Image, Type
+from pyloader.transforms.images import Decode, Geometric, Normalize
 from pyloader.transforms.tensors import Cast, Pad, can_cast
 from pyloader.tree import lies_in
 
 Assemble = Callable[[list[Any]], Any]  # From the engine's flat list of fields to a part of the batch.
+
+_NATIVE_STEPS = (Cast, Pad, Decode, Geometric)
 
 
 @dataclass(frozen=True)
@@ -31,6 +39,7 @@ class Request:
     index_key: str | None
     mask_key: str | None
     transforms: Mapping[str, Sequence[Any]]
+    max_skipped: int | None  # None if a bad row is an error.
 
 
 class BatchPlan:
@@ -40,6 +49,8 @@ class BatchPlan:
         self._fields: list[Field] = []
         self._stored: list[str] = []
         self._delivered: list[str] = []
+        self.functions: list[RowFunctions] = []
+        self.has_images = False
         if (request.index_key, request.mask_key) != (None, None) and (
             self._root.kind != "struct" or self._root.optional
         ):
@@ -51,9 +62,30 @@ class BatchPlan:
         if assemble is None:
             raise UsageError("columns selects no field")
         self.assemble = assemble
+        if self.functions:  # The engine then delivers to the host, and errors need the rows' indices.
+            self._fields.append(Field("", Form.indices, None, True))
 
     def reading(self, source: _core.Source) -> _core.Reading:
-        return _core.Reading(source, _core.CompiledSchema(self._root), self._fields)
+        return _core.Reading(source, _core.CompiledSchema(self._root), self._fields, self._request.max_skipped)
+
+    def apply_functions(self, fields: list[Any]) -> dict[str, list[Any]]:
+        """The engine's fields, after the users' functions, sorted into those that stay on the host and the others."""
+        indices = fields.pop().tolist()
+        for functions in self.functions:
+            fields[functions.field] = functions.apply(fields[functions.field], indices)
+        sorted_fields: dict[str, list[Any]] = {"stay": [], "go": []}
+        for field, value in zip(self._fields, fields, strict=False):
+            for stays, part in _parts(field, value):
+                sorted_fields["stay" if stays else "go"].append(part)
+        return sorted_fields
+
+    def assemble_sorted(self, sorted_fields: dict[str, list[Any]]) -> Any:
+        stay, go = iter(sorted_fields["stay"]), iter(sorted_fields["go"])
+        fields = []
+        for field in self._fields[:-1]:
+            parts = [next(stay if stays else go) for stays, _ in _parts(field, (None, None))]
+            fields.append(parts[0] if len(parts) == 1 else parts)
+        return self.assemble(fields)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return BatchPlan, (self._kind, self._request)
@@ -88,9 +120,67 @@ class BatchPlan:
         return len(self._fields) - 1
 
     def _leaf(self, node: Node, name: str, path: list[int], beside: _Group | None) -> Assemble:
+        """A field's steps are native ones, then the user's functions, then a Normalize."""
         field = Field(name, form_of(node), path, self._on_host(name))
-        number = self._add(field)
-        pad = _apply(field, node, self._request.transforms.get(name, ()))
+        number, steps, kind = self._add(field), list(self._request.transforms.get(name, ())), _type_at(self._kind, path)
+        normalize = steps.pop() if steps and isinstance(steps[-1], Normalize) else None
+        native = list(itertools.takewhile(lambda step: isinstance(step, _NATIVE_STEPS), steps))
+        functions = steps[len(native) :]
+        if strays := [step for step in functions if not callable(step) or isinstance(step, Normalize)]:
+            raise UsageError(
+                f"{strays[0]!r} cannot stand there: {name!r} takes our steps, then your functions, then a Normalize"
+            )
+        if isinstance(kind, Image):
+            take = self._image(
+                field,
+                number,
+                ImageField(name, kind, native),
+                functions,
+                normalize,
+                first=not native or isinstance(native[-1], Decode),
+                fixed=bool(kind.size),
+            )
+        elif functions:
+            if native:
+                raise UsageError(
+                    f"{native[0]} works on a whole batch, so no function of a row of {name!r} can follow it"
+                )
+            field.form, as_written = Form.objects, isinstance(kind, Array) and not kind.tensor
+            self.functions.append(RowFunctions(name, number, [torch.Tensor.numpy] * as_written + functions))
+            take = operator.itemgetter(number)
+        else:
+            take = self._numbers(field, number, _apply(field, node, native), beside)
+            if normalize and (field.form != Form.dense or (field.cast or node.dtype) is not DTYPES["uint8"]):
+                raise UsageError(f"Normalize needs an image or an array of uint8, which {name!r} is not")
+        return (lambda fields: _each(normalize, take(fields))) if normalize else take
+
+    def _image(
+        self,
+        field: Field,
+        number: int,
+        image: ImageField,
+        functions: list[Any],
+        normalize: Normalize | None,
+        *,
+        first: bool,
+        fixed: bool,
+    ) -> Assemble:
+        """A function that comes `first` gets a PIL image, and any other a tensor."""
+        if image.is_deep:
+            self.functions.append(RowFunctions(field.name, number, functions or [pixels_of], fixed or bool(functions)))
+            return operator.itemgetter(number)
+        field.form, field.decoder, self.has_images = Form.decoded, image.decoder(), True
+        upright = [_channels_first] * image.decode.channels_last
+        if functions:
+            self.functions.append(RowFunctions(field.name, number, upright + [image.to_pillow] * first + functions))
+        elif normalize:
+            normalize.check_channels(image.channels)
+        if functions or not upright:
+            return operator.itemgetter(number)
+        return lambda fields: _each(_channels_first, fields[number])
+
+    def _numbers(self, field: Field, number: int, pad: Pad | None, beside: _Group | None) -> Assemble:
+        name = field.name
         if field.form == Form.ragged:
             return lambda fields: Ragged(*fields[number])
         if pad is None or pad.mask_key is None:
@@ -122,6 +212,29 @@ class _Group:
         return lambda fields: tuple([part(fields) for _, part in items])
 
 
+def _type_at(kind: Type, path: list[int]) -> Type:
+    for number in path:
+        kind = list(kind.children())[number]
+    return kind
+
+
+def _parts(field: Field, value: Any) -> list[tuple[bool, Any]]:
+    """The tensors that the engine gives for a field, each with whether it stays on the host."""
+    if field.form == Form.ragged:
+        return [(field.on_host, value[0]), (field.on_host, value[1]), (True, value[1])]
+    if field.mask_on_host is not None:
+        return [(field.on_host, value[0]), (field.mask_on_host, value[1])]
+    return [(field.on_host, value)]
+
+
+def _each(function: Callable[[torch.Tensor], torch.Tensor], images: Any) -> Any:
+    return list(map(function, images)) if isinstance(images, list) else function(images)
+
+
+def _channels_first(pixels: torch.Tensor) -> torch.Tensor:
+    return pixels.movedim(-1, -3)
+
+
 def _elements(node: Node) -> Node:
     return node.children[0] if node.kind in ("list", "rows") else node
 
@@ -140,7 +253,9 @@ def _apply(field: Field, node: Node, transforms: Sequence[Any]) -> Pad | None:
     casts = [step for step in transforms if isinstance(step, Cast)]
     pads = [step for step in transforms if isinstance(step, Pad)]
     if len(casts[:1]) + len(pads[:1]) < len(transforms):
-        raise UsageError(f"the field {field.name!r} takes one Cast and one Pad at most, not {list(transforms)}")
+        raise UsageError(
+            f"the field {field.name!r} is not an image, and takes one Cast and one Pad at most, not {list(transforms)}"
+        )
     dtype = _elements(node).dtype
     if transforms and (field.form == Form.objects or dtype is None or (casts and not can_cast(dtype))):
         raise UsageError(f"{transforms[0]} needs real numbers, or arrays or lists of them, which {field.name!r} is not")

@@ -17,7 +17,7 @@ class SampleReader:
         self._split = node.kind in ("struct", "tuple") and not node.optional and bool(node.children)
         paths = [(key, [number]) for number, key in enumerate(node.keys)] if self._split else [("", [])]
         fields = [Field(name, _core.Form.objects, path, True) for name, path in paths]
-        self._reader = _core.Reader(_core.Reading(source, _core.CompiledSchema(node), fields))
+        self._reader = _core.Reader(_core.Reading(source, _core.CompiledSchema(node), fields, None))
 
     def read(self, indices: Sequence[int], variants: Sequence[int] = ()) -> list[Any]:
         columns = self._reader.read(indices, variants)

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from pyloader.schema.arrow import TYPE_TAG, arrow_type
 from pyloader.schema.infer import EXACT_IN_FLOAT
@@ -39,6 +38,10 @@ def _assume_wide(data: dict[str, Any]) -> dict[str, Any]:
     return {**data, "wide": True} if data.get("type") == "int" or data.get("dtype") in ("int64", "uint64") else data
 
 
+def _ends(numbers: Any) -> tuple[int, int]:
+    return int(numbers.min()), int(numbers.max())
+
+
 def _type_of(array: pa.Array, depth: int = 0) -> Type:
     kind = array.type
     if depth > MAX_NESTING:
@@ -49,7 +52,7 @@ def _type_of(array: pa.Array, depth: int = 0) -> Type:
         return Optional(_type_of(array.drop_null(), depth))
     if pa.types.is_boolean(kind) or pa.types.is_integer(kind) or pa.types.is_floating(kind):
         name = np.dtype(kind.to_pandas_dtype()).name
-        ends = pc.min_max(array).as_py().values() if name in ("int64", "uint64") and len(array) else ()
+        ends = _ends(array.to_numpy()) if name in ("int64", "uint64") and len(array) else ()
         return Number(
             name, python=name in ("bool", "int64", "float64"), wide=any(abs(end) > EXACT_IN_FLOAT for end in ends)
         )

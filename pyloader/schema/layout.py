@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -16,6 +17,7 @@ from pyloader.schema.codecs import Stored, codec_named
 from pyloader.schema.coerce import coerce, coerce_inferred
 from pyloader.schema.dtypes import DTYPES, DType
 from pyloader.schema.infer import EXACT_IN_FLOAT
+from pyloader.schema.serial import from_json, to_json
 from pyloader.schema.types import (
     Array,
     Bytes,
@@ -58,14 +60,23 @@ class Node:
 
 
 def lay_out(kind: Type, purpose: Purpose = "stored") -> Node:
+    return _cached(json.dumps(to_json(kind)), purpose)  # Not by the type, whose equality ignores the order of fields.
+
+
+@functools.lru_cache(maxsize=256)
+def _cached(text: str, purpose: Purpose) -> Node:
+    return _lay_out(from_json(json.loads(text)), purpose)
+
+
+def _lay_out(kind: Type, purpose: Purpose) -> Node:
     if isinstance(kind, Optional):
-        return replace(lay_out(kind.item, purpose), optional=True)
+        return replace(_lay_out(kind.item, purpose), optional=True)
     check = coerce_inferred if purpose == "inferring" else coerce
     return replace(_plain_node(kind, purpose), coerce=functools.partial(check, kind))
 
 
 def _plain_node(kind: Type, purpose: Purpose) -> Node:
-    children = tuple(lay_out(child, purpose) for child in kind.children())
+    children = tuple(_lay_out(child, purpose) for child in kind.children())
     match kind:
         case Number():
             return _number(kind, purpose)

@@ -1,5 +1,24 @@
-"""What `Loader(transforms={field: [...]})` takes. They run natively, as part of gathering a batch."""
+"""What `Loader(transforms={field: [...]})` takes, besides your own functions."""
 
+from pyloader.transforms.images import (
+    CenterCrop,
+    Decode,
+    Normalize,
+    RandomCrop,
+    RandomHorizontalFlip,
+    RandomResizedCrop,
+    Resize,
+)
 from pyloader.transforms.tensors import Cast, Pad
 
-__all__ = ["Cast", "Pad"]
+__all__ = [
+    "Cast",
+    "CenterCrop",
+    "Decode",
+    "Normalize",
+    "Pad",
+    "RandomCrop",
+    "RandomHorizontalFlip",
+    "RandomResizedCrop",
+    "Resize",
+]

@@ -1,7 +1,11 @@
 #include "pipeline/pipeline.h"
 
+#include "chunk/chunk_cache.h"
+#include "chunk/mixture.h"
+#include "chunk/packer.h"
 #include "common/error.h"
 #include "fixture.h"
+#include "order/mix.h"
 
 namespace pyloader {
 
@@ -56,6 +60,55 @@ TEST(batches_are_the_same_for_any_threads_and_depth) {
       }
     }
   }
+}
+
+TEST(a_small_cache_serves_a_windowed_mix_to_many_threads) {
+  const Fixture fixture(12, 40);
+  const auto load = [&](size_t number) { return open_chunk(fixture.entries[number], fixture.layout, {}); };
+  const auto cache = ChunkCache::create(std::vector<ChunkCache::Size>(12, {40, 1}), 3, load);
+  const auto chunks = std::make_shared<ChunksRecipe>(std::vector<uint64_t>(12, 40), 0);
+  const auto mix = std::make_shared<MixRecipe>(std::vector<std::shared_ptr<const Recipe>>{chunks, chunks},
+                                               std::vector<uint64_t>{960, 480});
+  const auto source =
+      std::make_shared<Mixture>(std::vector<Mixture::Part>{{cache, {}}, {fixture.open(), {}}}, fixture.layout);
+  const auto schedule = std::make_shared<Schedule>(mix->order({true, 4, 1}, 0), Dealing{7}, 0);
+  Pipeline pipeline({source, fixture.plan, schedule, std::make_shared<HeapDelivery>()}, 6, 12);
+  std::vector<int> counts(480);
+  for (uint64_t step = 0; step < schedule->steps(); ++step) {
+    Outcome outcome = take(pipeline);
+    CHECK(!outcome.error);
+    for (uint64_t& index : outcome.batch.indices) ++counts[index %= 480];
+    Fixture::check(outcome.batch);
+  }
+  CHECK(counts == std::vector<int>(480, 3));
+}
+
+TEST(packed_rows_stay_in_bounds_when_offsets_are_damaged) {
+  const Fixture fixture(3, 20);
+  Layout row{Kind::kStruct,
+             false,
+             {},
+             {},
+             {{Kind::kArray, false, {'i', 4}, {7}, {}},
+              {Kind::kArray, false, {'i', 8}, {7}, {}},
+              {Kind::kList, false, {}, {}, {{Kind::kNumber, false, {'i', 8}, {}, {}}}}}};
+  row.number();
+  const auto pack_all = [&] {
+    const Packer packer(fixture.open({Access::kMap, false}), {fixture.layout.children[1], row, {60, 60, 60}, 99});
+    Holds holds;
+    Row found;
+    for (uint64_t index = 0; index < packer.size(); ++index) {
+      for (uint64_t variant : {0, 5}) packer.locate({&index, 1}, {&variant, 1}, &found, holds);
+    }
+  };
+  pack_all();
+  size_t refused = 0;
+  for (uint64_t position = 0; position < fixture.entries[1].index_offset; ++position) {
+    fixture.flip(1, position, position % 5);
+    refused += !message_of<DataError>(pack_all).empty();
+    fixture.flip(1, position, position % 5);
+  }
+  CHECK(refused > 100);
 }
 
 TEST(an_error_arrives_after_the_batches_before_it) {

@@ -26,7 +26,7 @@ def schedules(recipe, world_size, batch_size, **options):
 
 def sequence(recipe, size, **options):
     schedule = _core.Schedule(recipe, shuffle=True, **options)
-    return [schedule.indices(step)[0] for step in range(size)]
+    return [schedule.deal(step)[0][0] for step in range(size)]
 
 
 @settings(max_examples=1500)
@@ -56,7 +56,7 @@ def test_an_epoch_across_restarts(chunks, lanes, stops, last, pad_last):
 def test_a_step_holds_the_same_samples_on_any_world_size(chunks, lanes, global_batch):
     def steps(world_size):
         ranks = schedules(_core.chunks_recipe(chunks, 0), world_size, global_batch // world_size, lanes=lanes)
-        return [{i for rank in ranks for i in rank.indices(step)} for step in range(ranks[0].steps - 2)]
+        return [{i for rank in ranks for i in rank.deal(step)[0]} for step in range(ranks[0].steps - 2)]
 
     assert steps(1) == steps(2) == steps(3) == steps(6)
 
@@ -105,7 +105,7 @@ def test_pinned_vectors():
 def shuffles(size, keys, count=None):
     recipe = _core.chunks_recipe([size], 0)
     return np.array(
-        [_core.Schedule(recipe, shuffle=True, seed=s, epoch=e, batch_size=count or size).indices(0) for s, e in keys]
+        [_core.Schedule(recipe, shuffle=True, seed=s, epoch=e, batch_size=count or size).deal(0)[0] for s, e in keys]
     )
 
 

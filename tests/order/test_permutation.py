@@ -7,9 +7,9 @@ from order_specification import derive, permute
 
 def shuffled(size, seed, epoch, start=0, count=None):
     recipe = _core.chunks_recipe([size], 0)
-    return _core.Schedule(recipe, shuffle=True, seed=seed, epoch=epoch, start=start, batch_size=count or size).indices(
+    return _core.Schedule(recipe, shuffle=True, seed=seed, epoch=epoch, start=start, batch_size=count or size).deal(0)[
         0
-    )
+    ]
 
 
 @pytest.mark.parametrize("size", [1, 2, 37, 256, 257, 10**6 + 3, 10**12, 2**63 - 1])

@@ -1,12 +1,16 @@
 import datetime
+import tempfile
 
 import numpy as np
 import pyarrow as pa
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from pyloader import Array, Dataset, List, Loader, SchemaError, UsageError, Writer
 
+from strategies import datasets
 from support import assert_same, chunk_files, write
 
 
@@ -50,6 +54,16 @@ def test_arrow_tables(tmp_path):
     table = table.set_column(1, "text", table["text"].dictionary_encode())
     batches = [table[:7], pa.concat_tables([table[7:9], table[9:20]]), table[20:].to_batches()[0]]
     assert_same(list(write_batches(tmp_path, batches, chunk_bytes=300)), rows)
+
+
+@settings(max_examples=200)
+@given(datasets(), st.integers(1, 5))
+def test_slices_of_any_type_are_copied_whole(case, rows):
+    kind, samples = case
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as copy:
+        dataset = write(folder, ({"v": sample} for sample in samples), schema={"v": kind})
+        table = pa.ipc.open_file(chunk_files(folder)[0]).read_all()
+        assert_same(list(write_batches(copy, table.to_batches(rows), schema=dataset.schema)), list(dataset))
 
 
 def test_arrow_maps_and_tensors(tmp_path):

@@ -27,6 +27,7 @@ PYBIND11_MODULE(_core, module) {
   bind_order(module);
   bind_sources(module);
   bind_reading(module);
+  bind_images(module);
   bind_tickets(module);
   bind_builder(module);
 }

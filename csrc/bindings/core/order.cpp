@@ -38,10 +38,14 @@ void bind_order(py::module_& module) {
              schedule.deal(step, hand);
              return std::tuple(std::move(hand.indices), std::move(hand.variants), hand.real);
            })
-      .def("indices", [](const Schedule& schedule, uint64_t step) {
+      .def("indices", [](const Schedule& schedule, uint64_t first_step, uint64_t steps) {
         Hand hand;
-        schedule.deal(step, hand);
-        return std::move(hand.indices);
+        py::list batches;
+        for (uint64_t step = first_step; step < std::min(first_step + steps, schedule.steps()); ++step) {
+          schedule.deal(step, hand);
+          batches.append(py::cast(hand.indices));
+        }
+        return batches;
       });
 }
 

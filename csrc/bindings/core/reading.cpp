@@ -32,12 +32,15 @@ Field to_field(const CompiledSchema& schema, py::handle field) {
     result.padding = {field.attr("multiple_of").cast<uint64_t>(), field.attr("pad_left").cast<bool>(),
                       field.attr("mask_on_host").cast<std::optional<bool>>()};
   }
+  if (result.form == Form::kDecoded) result.decoder = field.attr("decoder").cast<std::shared_ptr<RowDecoder>>();
   return result;
 }
 
-Reading plan_reading(const py::object& source, std::shared_ptr<CompiledSchema> schema, const py::list& fields) {
+Reading plan_reading(const py::object& source, std::shared_ptr<CompiledSchema> schema, const py::list& fields,
+                     std::optional<uint64_t> max_skipped) {
   const py::object dtypes = py::module_::import("pyloader.schema.dtypes").attr("DTYPES");
-  auto plan = std::make_shared<Plan>(Plan{{}, to_dtype(dtypes["int64"]), to_dtype(dtypes["bool"])});
+  auto plan = std::make_shared<Plan>(
+      Plan{{}, to_dtype(dtypes["int64"]), to_dtype(dtypes["bool"]), to_dtype(dtypes["uint8"]), max_skipped});
   for (py::handle field : fields) plan->fields.push_back(to_field(*schema, field));
   return {source, source.cast<std::shared_ptr<Source>>(), std::move(schema), std::move(plan)};
 }
@@ -68,10 +71,10 @@ class Reader {
 class Loop {
  public:
   Loop(const Reading& reading, std::shared_ptr<Schedule> schedule, const py::capsule& capsule, size_t threads,
-       size_t depth) {
+       size_t depth, uint64_t draw_key) {
     auto* outlet = static_cast<Outlet*>(PyCapsule_GetPointer(capsule.ptr(), Outlet::kCapsuleName));
     if (!outlet) throw py::error_already_set();
-    Job job{reading.source, reading.plan, std::move(schedule), outlet->delivery};
+    Job job{reading.source, reading.plan, std::move(schedule), outlet->delivery, draw_key};
     run_.reset(new Run{reading, std::move(*outlet), std::make_unique<Pipeline>(std::move(job), threads, depth)});
   }
 
@@ -104,6 +107,9 @@ class Loop {
       if (run->outlet.translate(std::current_exception())) throw py::error_already_set();
       throw;
     }
+    for (const auto& [index, reason] : outcome->batch.skipped) {
+      skipped.append(py::make_tuple(index, checked(PyUnicode_DecodeFSDefault(reason.c_str()))));
+    }
     return unpack(outcome->batch, *run->reading.plan, *run->reading.schema, run->outlet);
   }
 
@@ -118,6 +124,8 @@ class Loop {
     busy_seconds_ = pipeline.busy_seconds();
     delete run;
   }
+
+  py::list skipped;  // The index of each row that gave way to a filler, and why. The caller empties it.
 
   double wait_seconds() const { return waiting_.seconds(); }
   double busy_seconds() const { return run_ ? run_->pipeline->busy_seconds() : busy_seconds_; }
@@ -148,15 +156,17 @@ void bind_reading(py::module_& module) {
       .value("dense", Form::kDense)
       .value("ragged", Form::kRagged)
       .value("padded", Form::kPadded)
+      .value("decoded", Form::kDecoded)
       .value("objects", Form::kObjects)
       .value("indices", Form::kIndex)
       .value("mask", Form::kMask);
   py::class_<Reading>(module, "Reading").def(py::init(&plan_reading));
   py::class_<Reader>(module, "Reader").def(py::init<Reading>()).def("read", &Reader::read);
   py::class_<Loop>(module, "Loop")
-      .def(py::init<const Reading&, std::shared_ptr<Schedule>, const py::capsule&, size_t, size_t>())
+      .def(py::init<const Reading&, std::shared_ptr<Schedule>, const py::capsule&, size_t, size_t, uint64_t>())
       .def("next", &Loop::next)
       .def("close", &Loop::close)
+      .def_readonly("skipped", &Loop::skipped)
       .def_property_readonly("wait_seconds", &Loop::wait_seconds)
       .def_property_readonly("busy_seconds", &Loop::busy_seconds);
 }

@@ -14,6 +14,11 @@ class Unpacker {
 
   py::object field(const Field& field) {
     if (field.form == Form::kObjects) return objects(field);
+    if (field.form == Form::kDecoded && !field.decoder->fixed_shape()) {
+      py::list rows;
+      for (size_t row = 0; row < batch_.indices.size(); ++row) rows.append(tensor());
+      return rows;
+    }
     if (field.form != Form::kRagged && !field.padding.mask_on_host) return tensor();
     py::tuple parts(field.form == Form::kRagged && outlet_.delivery->to_device() ? 3 : 2);
     for (size_t i = 0; i < parts.size(); ++i) PyTuple_SET_ITEM(parts.ptr(), i, tensor().release().ptr());

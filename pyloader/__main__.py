@@ -1,0 +1,7 @@
+"""`python -m pyloader`."""
+
+import sys
+
+from pyloader.cli import main
+
+sys.exit(main())

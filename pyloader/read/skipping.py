@@ -1,0 +1,33 @@
+"""The rows that gave way to fillers under on_error="skip"."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from pyloader.errors import CorruptDataError
+
+
+class Skipped(int):
+    """A sample's index, with the `reason` why it was skipped."""
+
+    reason = ""
+
+    @property
+    def index(self) -> int:
+        return int(self)
+
+    def __repr__(self) -> str:
+        return f"Skipped({self.reason!r})"
+
+
+def note_skipped(skipped: list[Skipped], rows: Iterable[tuple[int, Any]], max_errors: int) -> None:
+    """A sample counts once, in however many epochs it comes."""
+    for index, reason in rows:
+        if index not in skipped:
+            if len(skipped) == max_errors:
+                raise CorruptDataError(
+                    f"more samples are bad than max_errors={max_errors} allows. The last is {reason}"
+                )
+            skipped.append(Skipped(index))
+            skipped[-1].reason = reason

@@ -1,0 +1,177 @@
+"""Pillow is the oracle."""
+
+import struct
+import zlib
+
+import numpy as np
+import PIL.Image
+import PIL.ImageOps
+import pytest
+import torch
+
+import pyloader.read.image_fields
+from pyloader import CorruptDataError, Loader, _core
+from pyloader.cli import main
+from pyloader.transforms import CenterCrop, Decode, RandomResizedCrop, Resize
+
+from pictures import PHOTOS, encoded, load, opened, pixels, psnr, store
+from support import assert_same, chunk_files, process_counts, unavailable, write
+
+SMALL = PHOTOS[0].crop((200, 100, 301, 167))
+RGBA = PIL.Image.merge("RGBA", [*SMALL.split(), SMALL.convert("L")])
+
+
+def png(width, height, depth, kind, rows):
+    def chunk(name, data):
+        return struct.pack(">I", len(data)) + name + data + struct.pack(">I", zlib.crc32(name + data))
+
+    header = struct.pack(">IIBBBBB", width, height, depth, kind, 0, 0, 0)
+    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+
+
+def deep_png(kind, channels):
+    rng = np.random.default_rng(0)
+    return png(5, 4, 16, kind, b"".join(b"\0" + rng.bytes(10 * channels) for _ in range(4)))
+
+
+NATIVE = [
+    *(encoded(SMALL, subsampling=sampling, progressive=p) for sampling in (0, 1, 2) for p in (False, True)),
+    *(encoded(SMALL.convert(mode)) for mode in ("L", "CMYK")),
+    encoded(PIL.Image.merge("CMYK", RGBA.split())),
+    encoded(SMALL, restart_marker_blocks=3) + b"bytes after the end",
+    *(encoded(RGBA.convert(mode), "PNG") for mode in ("1", "L", "LA", "P", "RGB", "RGBA")),
+    encoded(SMALL.quantize(4), "PNG", bits=2),
+    *(deep_png(*form) for form in ((2, 3), (4, 2), (6, 4))),
+]
+OTHERS = [
+    deep_png(0, 1),
+    encoded(SMALL, "PNG", transparency=SMALL.getpixel((0, 0))),
+    *(encoded(SMALL, kind) for kind in ("BMP", "GIF", "TIFF", "WEBP")),
+]
+
+
+@pytest.mark.filterwarnings("ignore:Palette images")
+@pytest.mark.parametrize("mode", [None, "L", "RGBA", "LA", "CMYK"])
+def test_plain_decoding_equals_pillows(tmp_path, mode):
+    files = NATIVE + OTHERS
+    assert_same(
+        load(store(tmp_path, files), Decode(mode)), [pixels(opened(data).convert(mode or "RGB")) for data in files]
+    )
+
+
+def test_jpeg_and_png_run_no_python(tmp_path, monkeypatch):
+    if not (_core.has_jpeg and _core.has_png):
+        unavailable("this build lacks libjpeg-turbo or libpng")
+    monkeypatch.setattr(pyloader.read.image_fields, "_decode_with_pillow", lambda *_: "Python ran")
+    assert len(load(store(tmp_path, NATIVE))) == len(NATIVE)
+
+
+def test_a_build_without_the_codecs_says_how_to_get_them(monkeypatch, capsys):
+    monkeypatch.setattr(_core, "has_jpeg", False)
+    pyloader.read.image_fields._warn_once.cache_clear()
+    with pytest.warns(UserWarning, match="apt install libjpeg-dev") as caught:
+        for _ in range(2):
+            assert pyloader.read.image_fields._decode_with_pillow("L", Decode(), NATIVE[0])[:3] == (101, 67, 1)
+    assert len(caught) == 1 and main(["doctor"]) == 0
+    assert "JPEG   through Pillow, which is slower. Install the headers" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    ("mode", "dtype"), [("L", torch.uint8), ("P", torch.uint8), ("I;16", torch.uint16), ("F", torch.float32)]
+)
+def test_the_schemas_mode_is_kept(tmp_path, mode, dtype, workers):
+    image = (
+        PIL.Image.fromarray(np.array(SMALL)[..., 0].astype(np.uint16) * 200) if mode == "I;16" else SMALL.convert(mode)
+    )
+    (batch,) = Loader(write(tmp_path, [image] * 2), 2, device="cpu", num_workers=workers)
+    assert (batch.shape, batch.dtype) == ((2, 1, 67, 101), dtype)
+    assert_same(batch[1], pixels(image))
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+def test_exif_orientations(tmp_path, kind):
+    files = []
+    for orientation in range(1, 9):
+        (exif := PIL.Image.Exif())[0x112] = orientation
+        exif.endian = "<>"[orientation % 2]
+        files.append(encoded(PHOTOS[1].crop((300, 150, 340, 250)), kind, exif=exif))
+    dataset, upright = store(tmp_path, files), [PIL.ImageOps.exif_transpose(opened(data)) for data in files]
+    assert_same(load(dataset), [pixels(opened(data)) for data in files])
+    assert_same(load(dataset, Decode(exif=True)), list(map(pixels, upright)))
+    turned = store(tmp_path / "upright", [encoded(image, "PNG") for image in upright])
+    for found, expected in zip(
+        load(dataset, Decode(exif=True), RandomResizedCrop((30, 50))),
+        load(turned, RandomResizedCrop((30, 50))),
+        strict=True,
+    ):
+        assert psnr(found, expected) > 38
+
+
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"kind": "PNG"}])
+def test_files_cut_at_every_50th_byte(tmp_path, options):
+    data = encoded(SMALL, **options)
+    cuts = [data[:size] for size in range(50, len(data) - 20, 50)]
+    dataset = store(tmp_path, [*cuts, data])
+    for _ in range(2):
+        before = process_counts()[3]
+        for steps in ([], [CenterCrop(2)]):
+            loader = Loader(dataset, 4, transforms={"image": steps}, on_error="skip", max_errors=999)
+            list(loader)
+            assert sorted(loader.skipped) == list(range(len(cuts)))
+    assert process_counts()[3] - before < 4e6
+    with pytest.raises(CorruptDataError, match=r"sample 0, field image: .*chunk-0"):
+        load(dataset)
+
+
+def test_huge_images_are_refused_before_allocating(tmp_path):
+    data = encoded(SMALL)
+    at = data.index(b"\xff\xc0") + 5
+    for number, huge in enumerate([data[:at] + b"\xfd\xe8" * 2 + data[at + 4 :], png(10**6, 10**6, 8, 2, b"")]):
+        with pytest.raises(CorruptDataError, match=r"sample 0.*limit of"):
+            load(store(tmp_path / str(number), [huge]))
+    with pytest.raises(CorruptDataError, match="limit of 100"):
+        load(store(tmp_path / "bmp", [encoded(SMALL, "BMP")]), Decode(max_pixels=100))
+    with pytest.raises(CorruptDataError, match="limit of"):
+        load(store(tmp_path / "thin", [encoded(SMALL.resize((1, 9000)))]), Resize(224))
+
+
+@pytest.fixture
+def two_bad(tmp_path):
+    files = [encoded(SMALL.rotate(i))[: 900 if i in (3, 17) else None] for i in range(40)]
+    return store(tmp_path, files)
+
+
+@pytest.mark.parametrize("batch_size", [1, 4])
+@pytest.mark.parametrize("path", [{"transforms": {"image": RandomResizedCrop(16)}}, {"num_workers": 1}])
+def test_skipping_keeps_ranks_in_step_and_resume_exact(two_bad, batch_size, path):
+    def make(rank):
+        options = {"on_error": "skip", "mask_key": "real", "index_key": "index", "device": "cpu", **path}
+        return Loader(two_bad, batch_size, shuffle=True, rank=rank, world_size=2, **options)
+
+    loaders = [make(rank) for rank in range(2)]
+    ranks = [[(batch, loader.state_dict()) for batch in loader] for loader in loaders]
+    batches = [batch for step in zip(*ranks, strict=True) for batch, _ in step]
+    assert sorted(i for batch in batches for i in batch["index"][batch["real"]].tolist()) == sorted(
+        set(range(40)) - {3, 17}
+    )
+    assert sum(len(batch["real"]) for batch in batches) == 40
+    skipped = sorted(loaders[0].skipped + loaders[1].skipped)
+    assert skipped == [3, 17] and skipped[1].reason.startswith("sample 17")
+    (resumed := make(1)).load_state_dict(ranks[1][1][1])
+    assert_same(list(resumed), [batch for batch, _ in ranks[1][2:]])
+
+
+def test_max_errors(two_bad):
+    loader = Loader(two_bad, 4, on_error="skip", max_errors=2)
+    assert len([*loader, *loader]) == 20
+    with pytest.raises(CorruptDataError, match=r"max_errors=1.*sample 17"):
+        list(Loader(two_bad, 4, on_error="skip", max_errors=1))
+
+
+def test_a_missing_chunk_can_be_skipped(tmp_path):
+    dataset = write(tmp_path, ({"id": i} for i in range(12)), chunk_bytes=32)
+    chunk_files(tmp_path)[1].unlink()
+    loader = Loader(dataset, 4, on_error="skip", mask_key="real")
+    assert [batch["id"][batch["real"]].tolist() for batch in loader] == [[0, 1, 2, 3], [], [8, 9, 10, 11]]
+    assert loader.skipped == [4, 5, 6, 7]
