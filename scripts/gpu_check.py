@@ -12,7 +12,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 PLACE = ROOT / "build" / "gpu-check"
-NEEDS = ("torch", "numpy", "pyarrow", "setuptools", "pytest", "hypothesis")
+NEEDS = ("torch", "numpy", "pyarrow", "PIL", "tqdm", "cloudpickle", "setuptools", "pytest", "hypothesis")
 
 
 def step(title: str, *arguments: str, **variables: str) -> bool:

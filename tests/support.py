@@ -54,7 +54,13 @@ def ids_of(batches):
 
 
 def tensor_bytes(tensor):
-    return bytes(tensor.cpu().clone(memory_format=torch.contiguous_format).untyped_storage())
+    return (
+        torch.empty(tensor.numel(), dtype=tensor.dtype)
+        .copy_(tensor.cpu().flatten())
+        .view(torch.uint8)
+        .numpy()
+        .tobytes()
+    )
 
 
 def assert_same(found, expected):

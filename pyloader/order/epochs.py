@@ -26,6 +26,7 @@ class Subject:
     recipe: Callable[[], _core.Recipe] | None = None  # None for plain indices.
     chunks: int = 1
     prefers_windows: bool = False
+    redraws: bool = False  # Whether each epoch holds other samples.
 
 
 @dataclass

@@ -29,9 +29,9 @@ class ElasticSampler(Epochs, Sampler[list[int]]):
         check_ranks: bool = True,
     ) -> None:
         size = len(dataset_or_length) if isinstance(dataset_or_length, Sized) else dataset_or_length
-        if hasattr(dataset_or_length, "quotas"):
+        subject = getattr(dataset_or_length, "_subject", lambda: Subject(integer("dataset_or_length", size)))()
+        if subject.redraws:
             raise UsageError("a mix draws other rows in each epoch, which indices cannot express: give it to a Loader")
-        subject = Subject(integer("dataset_or_length", size), _identity(dataset_or_length))
         super().__init__(
             subject, batch_size, shuffle=shuffle, order="full" if shuffle else "auto", seed=seed, rank=rank,
             world_size=world_size, drop_last=drop_last, check_ranks=check_ranks,
@@ -67,12 +67,6 @@ class ElasticSampler(Epochs, Sampler[list[int]]):
             return 0
         indices, _, real = schedule.deal(schedule.steps - 1)
         return len(indices) - real
-
-
-def _identity(dataset: object) -> str:
-    from pyloader.read.native import NativeDataset  # Reading builds on this package.
-
-    return dataset.identity if isinstance(dataset, NativeDataset) else ""
 
 
 class ElasticDistributedSampler(torch_elastic.ElasticDistributedSampler[Any]):

@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
+import pyarrow as pa
 from torch.utils.data import IterableDataset
 
 from pyloader import _core
@@ -289,12 +290,17 @@ class _Once:
 
 def _subject(dataset: Any) -> Subject:
     if isinstance(dataset, NativeDataset):
-        traits = dataset._traits
-        return Subject(len(dataset), dataset.identity, dataset._recipe, traits.chunks, traits.loaded_bytes > 0)
-    if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized) or not hasattr(dataset, "__getitem__"):
+        return dataset._subject()
+    by_column = isinstance(dataset, pa.Table | pa.RecordBatch) or hasattr(type(dataset), "iloc")
+    if (
+        by_column
+        or isinstance(dataset, IterableDataset)
+        or not isinstance(dataset, Sized)
+        or not hasattr(dataset, "__getitem__")
+    ):
         raise UsageError(
-            f"Loader needs a dataset with __len__ and __getitem__, not {type(dataset).__name__}. "
-            "For a plain iterable, use pyloader.prefetch"
+            f"Loader needs a dataset whose __len__ and __getitem__ go by sample, not {type(dataset).__name__}. "
+            "For a plain iterable, use pyloader.prefetch; store a table with Writer.write_batch"
         )
     return Subject(len(dataset))
 

@@ -7,12 +7,14 @@ import math
 import numbers
 import os
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from fractions import Fraction
 from typing import Any, SupportsIndex
 
 from pyloader import _core
 from pyloader._arguments import integer
 from pyloader.errors import SchemaError, UsageError
+from pyloader.order.epochs import Subject
 from pyloader.read.dataset import Dataset
 from pyloader.read.native import NativeDataset, Traits
 from pyloader.schema.infer import join, settle
@@ -106,6 +108,9 @@ class Mix(NativeDataset):
     def __len__(self) -> int:
         return sum(self.quotas)
 
+    def _subject(self) -> Subject:
+        return replace(super()._subject(), redraws=True)
+
     def _recipe(self) -> _core.Recipe:
         return _core.mix_recipe([source._recipe() for source in self.sources], self.quotas)
 
@@ -121,12 +126,8 @@ class Mix(NativeDataset):
             source._keep_in_memory(chunks)
 
     def __getitems__(self, indices: Iterable[SupportsIndex]) -> list[Any]:
-        schedule = self._unshuffled
+        schedule = _core.Schedule(self._recipe())
         return self._read([schedule.deal(self._position(index))[0][0] for index in indices])
-
-    @property
-    def _unshuffled(self) -> _core.Schedule:
-        return _core.Schedule(self._recipe())
 
     def __repr__(self) -> str:
         return f"mix({self.sources}, quotas={self.quotas})"

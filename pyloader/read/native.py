@@ -12,6 +12,7 @@ from typing import Any, SupportsIndex
 import torch.utils.data
 
 from pyloader import _core
+from pyloader.order.epochs import Subject
 from pyloader.read.reader import SampleReader
 from pyloader.schema.layout import lay_out
 from pyloader.schema.types import Schema
@@ -54,6 +55,9 @@ class NativeDataset(torch.utils.data.Dataset[Any], abc.ABC):
     @abc.abstractmethod
     def _keep_in_memory(self, chunks: int) -> None:
         """Called with the number of chunks that a loop is about to read at a time."""
+
+    def _subject(self) -> Subject:
+        return Subject(len(self), self.identity, self._recipe, self._traits.chunks, self._traits.loaded_bytes > 0)
 
     def _native(self) -> tuple[int, _core.Source, SampleReader]:
         if self._opened is None or self._opened[0] != os.getpid():  # A forked child must not share our locks.

@@ -15,9 +15,10 @@ from pyloader import _core
 from pyloader._arguments import join_path
 from pyloader._core import Form
 from pyloader.errors import CorruptDataError, UsageError
+from pyloader.read.field_steps import form_of
 from pyloader.read.image_fields import pixels_of
 from pyloader.read.native import NativeDataset
-from pyloader.read.plan import Request, form_of
+from pyloader.read.plan import Request
 from pyloader.read.ragged import Ragged
 from pyloader.schema.layout import lay_out
 from pyloader.schema.types import Image, Struct, Tuple, Type
@@ -48,8 +49,6 @@ class Batches(torch.utils.data.Dataset[Any]):
             samples = self._fetch(indices, variants)
         else:
             samples = self._fetch_skipping(indices, variants, mask, skipped, request.max_skipped)
-        if request.columns is not None:
-            samples = [_select(sample, request.columns) for sample in samples]
         batch = self._collate(samples)
         added = {request.index_key: torch.tensor(indices), request.mask_key: mask}
         for key, value in added.items():
@@ -93,9 +92,10 @@ class Batches(torch.utils.data.Dataset[Any]):
         return [good[index] for index in indices]
 
     def _collate(self, samples: list[Any]) -> Any:
+        columns = self._request.columns
         if self._collate_fn is None and isinstance(self._dataset, NativeDataset):
-            return _collate_by_schema(self._dataset.schema.root, samples)
-        return (self._collate_fn or default_collate)(samples)
+            return _select(_collate_by_schema(self._dataset.schema.root, samples), columns)
+        return (self._collate_fn or default_collate)([_select(sample, columns) for sample in samples])
 
 
 def _hands(schedule: _core.Schedule) -> Iterator[Hand]:
@@ -106,7 +106,9 @@ def _as_it_is(batch: Any) -> Any:
     return batch
 
 
-def _select(sample: Any, columns: Sequence[str]) -> Any:
+def _select(sample: Any, columns: Sequence[str] | None) -> Any:
+    if columns is None:
+        return sample
     found: set[str] = set()
 
     def keep(value: Any, path: str) -> Any:

@@ -228,3 +228,8 @@ def test_cast_equals_torchs(tmp_path, source):
 def test_transforms_that_cannot_apply(records, transforms, message):
     with pytest.raises(UsageError, match=message):
         Loader(records, 1, transforms=transforms)
+
+
+def test_a_bare_sample_is_called_value(tmp_path):
+    (batch,) = Loader(write(tmp_path, [[1], [2, 3]]), 2, transforms={"value": Pad(0)})
+    assert batch.tolist() == [[1, 0], [2, 3]]

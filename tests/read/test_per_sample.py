@@ -1,5 +1,6 @@
 import itertools
 
+import pyarrow as pa
 import pytest
 import torch
 
@@ -64,6 +65,13 @@ def test_fillers_are_marked(tmp_path, size, world_size, native, pad_last):
     assert not pad_last or {len(batch["id"]) for batch in batches} == {5}
 
 
+def test_columns_of_tuples(tmp_path):
+    dataset = write(tmp_path, [("text", [1], 0.5)] * 2)
+    for workers in (0, 1):
+        ((lists, floats),) = Loader(dataset, 2, columns=[1, 2], num_workers=workers)
+        assert (lists.tolist(), floats.tolist()) == ([[1], [1]], [0.5, 0.5])
+
+
 def test_columns():
     batch = next(iter(Loader(Squares(9), 3, columns=["more.square"])))
     assert (
@@ -92,6 +100,7 @@ def test_an_exception_in_the_dataset(workers):
 @pytest.mark.parametrize(
     ("source", "options", "message"),
     [
+        (pa.table({"a": [1]}), {}, "go by sample"),
         (iter([]), {}, "use pyloader.prefetch"),
         (Squares(3), {"num_threads": 2}, "cannot apply"),
         (Squares(3), {"transforms": {"id": Cast("int8")}}, "cannot apply"),

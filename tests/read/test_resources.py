@@ -6,6 +6,8 @@ import subprocess
 import numpy as np
 import pytest
 
+from pyloader import Writer
+
 from support import python_command, run_python, write
 
 
@@ -97,3 +99,22 @@ def test_a_forked_child_abandons_the_loop_and_can_start_its_own(rows):
             assert os.wait()[1] == 0 and len(list(loop)) == 37
     """
     run_python(script, rows)
+
+
+def test_ten_million_samples_need_only_buffers(tmp_path):
+    with Writer(tmp_path, durable=False) as writer:
+        writer.write_batch({"id": np.arange(10_000_000)})
+    script = """
+        import pyloader, support
+        before = support.process_counts()[3]
+        for threads in (1, 8):
+            total = 0
+            loader = pyloader.Loader(sys.argv[1], 1000, shuffle=True, num_threads=threads, device="cpu")
+            for step, batch in enumerate(loader):
+                total += int(batch["id"].sum())
+                if step % 1000 == 0:
+                    assert support.process_counts()[3] - before < 16e6
+                    assert not any("/dev/shm" in line for line in open("/proc/self/maps"))
+            assert total == sum(range(10_000_000))
+    """
+    run_python(script, tmp_path)

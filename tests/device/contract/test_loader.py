@@ -1,10 +1,12 @@
 import itertools
 
 import numpy as np
+import PIL.Image
 import pytest
 import torch
 
 from pyloader import CorruptDataError, Dataset, Loader, UsageError
+from pyloader.transforms import Cast, Decode, Pad, RandomResizedCrop
 
 from cuda_support import (
     DEVICE,
@@ -120,3 +122,31 @@ def test_ragged_pads_without_waiting_for_the_device(records):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert padded.tolist() == [[i] * i + [-1] * (4 - i) for i in range(1, 5)]
+
+
+def rows(field):
+    return field.cpu() if isinstance(field, torch.Tensor) else field
+
+
+def test_images_and_padding_arrive_as_on_the_host(tmp_path):
+    pictures = (PIL.Image.effect_noise((30 + i, 20), 50) for i in range(9))
+    dataset = write(tmp_path, ({"crop": one, "whole": one, "ids": [1] * one.width, "more": [2]} for one in pictures))
+    transforms = {
+        "crop": [Decode("RGB", channels_last=True), RandomResizedCrop(8)],
+        "ids": [Cast("int8"), Pad(0, mask_key="mask")],
+    }
+    for options in (
+        {},
+        {"transforms": {**transforms, "whole": lambda image: image.width}},
+        {"transforms": None, "num_workers": 1},
+    ):
+        with unchanged("pageable_copies", "default_stream_copies"):
+            found, expected = (
+                list(Loader(dataset, 4, device=d, keep_on_host=["more"], **{"transforms": transforms, **options}))
+                for d in (DEVICE, "cpu")
+            )
+        for batch, on_host in zip(found, expected, strict=True):
+            assert batch["crop"][0].device == batch["whole"][0].device == batch["ids"].device == DEVICE
+            assert batch["more"].values.is_cpu and batch.keys() == on_host.keys()
+            for key in batch:
+                assert [row.tolist() for row in rows(batch[key])] == [row.tolist() for row in on_host[key]]
