@@ -9,34 +9,6 @@ void ColumnBuilder::reset(const Layout& node) {
   for (const Layout& child : node.children) reset(child);
 }
 
-void ColumnBuilder::add_rows(const Layout& node, const Chunk& chunk, Range rows) {
-  if (rows.count == 0) return;
-  Buffers& target = columns_[node.column];
-  const Column& source = chunk.column(node);
-  target.rows += rows.count;
-  for (uint64_t i = 0; node.optional && i < rows.count; ++i)
-    target.validity.push<uint8_t>(chunk.is_valid(node, rows.begin + i));
-  if (node.has_elements()) {
-    const uint64_t size = node.row_elements * node.dtype.size, first = rows.begin * size, count = rows.count * size;
-    if (Buffer scratch; node.packed()) {
-      chunk.bytes().unpack_bits(source.values.offset * 8 + source.value_shift + first, count, extend(node, count),
-                                scratch);
-    } else {
-      chunk.bytes().copy(source.values.offset + first, count, extend(node, count));
-    }
-  } else if (node.has_offsets()) {
-    const uint64_t base = load_unaligned<uint64_t>(target.offsets.data() + target.offsets.size() - 8);
-    Range inner{chunk.range(node, rows.begin).begin, 0};
-    for (uint64_t i = 0; i < rows.count; ++i)
-      target.offsets.push(base + (inner.count += chunk.range(node, rows.begin + i).count));
-    bits_ += 64 * rows.count;
-    if (node.children.empty())
-      chunk.bytes().copy(source.values.offset + inner.begin, inner.count, extend(node, inner.count));
-    rows = inner;
-  }
-  for (const Layout& child : node.children) add_rows(child, chunk, rows);
-}
-
 void ColumnBuilder::add_null(const Layout& node) {
   if (node.has_elements()) {
     const size_t size = node.row_elements * node.dtype.size;

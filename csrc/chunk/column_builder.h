@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "chunk/chunk.h"
+#include "chunk/layout.h"
 #include "common/buffer.h"
 
 namespace pyloader {
@@ -54,9 +54,6 @@ class ColumnBuilder {
     add_content(node, data, rows * node.row_elements * node.dtype.size);
     columns_[node.column].rows += rows;
   }
-
-  // Copies rows of a chunk that has the same layout.
-  void add_rows(const Layout& node, const Chunk& chunk, Range rows);
 
   void add_null(const Layout& node);
 

@@ -77,13 +77,12 @@ class Chunker:
         lent = False
         while len(samples) and samples.nbytes >= (room := self.chunk_bytes - self.encoder.held_bytes):
             count = 1 + bisect.bisect_left(range(1, len(samples)), room, key=lambda n: samples[:n].nbytes)
-            whole = self.encoder.empty  # A whole chunk is written from where it lies.
-            lent = borrowed and whole
-            self.encoder.extend(samples[:count], copy=not whole)
+            lent = borrowed and self.encoder.empty  # Else they are copied, to join those before them.
+            self.encoder.extend(samples[:count])
             self.cut()
             samples = samples[count:]
         if len(samples):
-            self.encoder.extend(samples, copy=True)
+            self.encoder.extend(pa.concat_arrays([samples]) if borrowed else samples)
         if lent:
             self._wait()
 

@@ -6,7 +6,7 @@ import pyarrow as pa
 
 from pyloader import _core
 from pyloader.errors import SchemaError
-from pyloader.schema.arrow import describe, from_buffers
+from pyloader.schema.arrow import from_buffers
 from pyloader.schema.infer import join, sentence, type_of
 from pyloader.schema.layout import lay_out
 from pyloader.schema.misfit import Misfit
@@ -34,8 +34,7 @@ class Encoder:
     def _adopt(self, kind: Type) -> None:
         self.type = kind
         self._node = lay_out(kind, "inferring" if self.inferring else "stored")
-        self._compiled = _core.CompiledSchema(self._node)
-        self._builder = _core.Builder(self._compiled)
+        self._builder = _core.Builder(_core.CompiledSchema(self._node))
 
     def append(self, sample: object) -> int:
         """Stores the whole sample, or raises `Misfit` and changes nothing. Returns the bytes now held."""
@@ -60,13 +59,8 @@ class Encoder:
         self._seal()
         self._adopt(kind)
 
-    def extend(self, samples: pa.Array, *, copy: bool) -> None:
+    def extend(self, samples: pa.Array) -> None:
         """Adds samples that have the current type."""
-        if copy:
-            self._builder.extend(
-                _core.memory_table(self._compiled, "a batch", [describe(samples, self._node)], samples)
-            )
-            return
         self._seal()
         self._sealed.append((samples, self.type))
         self._sealed_bytes += samples.nbytes

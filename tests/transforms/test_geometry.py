@@ -70,11 +70,9 @@ def test_crops_flips_and_padding_are_exact(theirs, photos, make):
 
 
 @pytest.mark.parametrize("make", RESIZED)
-@pytest.mark.parametrize(("dct_scaling", "least"), [(False, 48), (True, 30)])
+@pytest.mark.parametrize(("dct_scaling", "least"), [(False, 52), (True, 35)])
 def test_resizing_is_within_the_stated_psnr(theirs, photos, make, dct_scaling, least):
-    worst = min(psnr(*pair) for pair in both(theirs, photos, make, ours.Decode(dct_scaling=dct_scaling)))
-    print(f"worst PSNR {worst:.1f}")
-    assert worst >= least
+    assert least <= min(psnr(*pair) for pair in both(theirs, photos, make, ours.Decode(dct_scaling=dct_scaling)))
 
 
 def test_a_cropped_jpeg_has_the_pixels_of_a_whole_one(tmp_path):

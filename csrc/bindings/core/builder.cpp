@@ -28,13 +28,6 @@ class Builder {
     return columns_.bytes();
   }
 
-  // Copies all rows of a table in memory that has this schema.
-  void extend(const std::shared_ptr<Source>& table) {
-    Holds holds;
-    const Chunk& chunk = dynamic_cast<const ChunkSource&>(*table).chunk(0, holds);
-    columns_.add_rows(schema_->layout, chunk, {0, chunk.rows()});
-  }
-
   uint64_t rows() const { return columns_.rows(); }
   uint64_t bytes() const { return columns_.bytes(); }
 
@@ -214,7 +207,6 @@ void bind_builder(py::module_& module) {
   py::class_<Builder>(module, "Builder")
       .def(py::init<std::shared_ptr<CompiledSchema>>())
       .def("append", &Builder::append)
-      .def("extend", &Builder::extend)
       .def("finish", &Builder::finish)
       .def_property_readonly("rows", &Builder::rows)
       .def_property_readonly("bytes", &Builder::bytes);
