@@ -13,6 +13,7 @@ from pyloader.device.prefetcher import prefetch
 from pyloader.device.target import DeviceLike, Target
 from pyloader.errors import UsageError
 from pyloader.integrations.accelerate import announcing
+from pyloader.order.samplers import ElasticDistributedSampler, ElasticSampler
 
 
 def prepare(
@@ -28,7 +29,7 @@ def prepare(
     with `prefetch_options`. The rest pass through.
 
     With an `accelerator`, the rest and plain `DataLoader`s go to it in one call, and its device is the default.
-    Our loaders and `custom_classes` are taken to be sharded already, and never go to it.
+    Our loaders, `DataLoader`s with our samplers and `custom_classes` are sharded already, and never go to it.
     """
     classes = (custom_classes,) if isinstance(custom_classes, type) else tuple(custom_classes)
     if not all(isinstance(kind, type) for kind in classes):
@@ -39,7 +40,12 @@ def prepare(
     def is_wrapped(value: Any) -> bool:
         if isinstance(value, DeviceIterable):
             return False
-        return isinstance(value, classes) or (isinstance(value, DataLoader) and accelerator is None)
+        if not isinstance(value, DataLoader) or isinstance(value, classes):
+            return isinstance(value, classes)
+        samplers = value.sampler, value.batch_sampler, getattr(value.batch_sampler, "sampler", None)
+        return accelerator is None or any(
+            isinstance(one, ElasticSampler | ElasticDistributedSampler) for one in samplers
+        )
 
     if prefetch_options and not any(map(is_wrapped, objects)):
         raise UsageError(f"{', '.join(prefetch_options)} cannot apply: none of these objects is wrapped by prefetch")

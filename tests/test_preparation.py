@@ -43,9 +43,11 @@ def test_with_accelerate(tmp_path):
         model = torch.nn.Linear(1, 1)
         plain = torch.utils.data.DataLoader(range(7))
         objects = model, Stream(), torch.optim.SGD(model.parameters()), pyloader.Loader(sys.argv[1], 1), plain
+        objects += (torch.utils.data.DataLoader(range(7), batch_sampler=pyloader.ElasticSampler(7, 1, shuffle=False)),)
         objects = pyloader.prepare(*objects, custom_classes=(Stream,), accelerator=accelerator)
         model, stream, optimizer, *loaders = objects
         assert (type(optimizer).__name__, type(loaders[1]).__name__) == ("AcceleratedOptimizer", "DataLoaderShard")
+        assert isinstance(loaders[2], pyloader.Prefetcher)
         for loader in (stream, *loaders, stream):
             steps = []
             for batch in loader:

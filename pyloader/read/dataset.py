@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pyloader import _core
 from pyloader._arguments import byte_count, one_of
+from pyloader._arrow import pa
 from pyloader.read.native import NativeDataset, Traits
 from pyloader.schema.arrow import describe
 from pyloader.schema.layout import lay_out
@@ -66,6 +67,7 @@ class Dataset(NativeDataset):
     def _open(self) -> _core.Source:
         chunks, schema = self._manifest.chunks, _core.CompiledSchema(lay_out(self.schema.root))
         if self._traits.loaded_bytes:
+            pa.load()
             load = functools.partial(_load, self._folder, self._manifest, self._verify)
             return _core.ChunkCache(schema, [(chunk.rows, chunk.decoded) for chunk in chunks], self._memory_bytes, load)
         entries = [native_entry(self._folder, chunk) for chunk in chunks]

@@ -8,7 +8,6 @@ import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
-import pyarrow as pa
 from torch.utils.data import IterableDataset
 
 from pyloader import _core
@@ -291,7 +290,7 @@ class _Once:
 def _subject(dataset: Any) -> Subject:
     if isinstance(dataset, NativeDataset):
         return dataset._subject()
-    by_column = isinstance(dataset, pa.Table | pa.RecordBatch) or hasattr(type(dataset), "iloc")
+    by_column = type(dataset).__module__.startswith("pyarrow") or hasattr(type(dataset), "iloc")
     if (
         by_column
         or isinstance(dataset, IterableDataset)

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from pyloader._arguments import join_path
+from pyloader._arrow import pa
 from pyloader.schema.dtypes import DType
 from pyloader.schema.layout import Node, lay_out
 from pyloader.schema.serial import to_json

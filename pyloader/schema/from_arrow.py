@@ -6,8 +6,8 @@ import json
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
+from pyloader._arrow import pa
 from pyloader.schema.arrow import TYPE_TAG, arrow_type
 from pyloader.schema.infer import EXACT_IN_FLOAT
 from pyloader.schema.layout import lay_out

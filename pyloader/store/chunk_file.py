@@ -5,9 +5,8 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-import pyarrow as pa
-
 from pyloader import _core
+from pyloader._arrow import pa
 from pyloader.errors import CorruptDataError
 from pyloader.schema.arrow import describe, element_counts, from_batch, to_batch
 from pyloader.schema.layout import lay_out

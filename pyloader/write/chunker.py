@@ -9,9 +9,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import pyarrow as pa
-
 from pyloader._arguments import byte_count, one_of
+from pyloader._arrow import pa
 from pyloader.schema.infer import settle
 from pyloader.schema.serial import to_json
 from pyloader.schema.types import Type

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import torch
 
 from pyloader._arguments import join_path
+from pyloader._arrow import pa
 from pyloader.errors import UsageError
 from pyloader.read.ragged import Ragged
 from pyloader.schema.arrow import arrow_type, from_elements
@@ -23,7 +23,7 @@ from pyloader.schema.types import Array, FreeDict, Nothing, Struct, Type
 from pyloader.write.encoder import Encoder
 from pyloader.write.widen import RowMisfit, rebuild, widen
 
-Column = tuple[pa.Array, Type]
+Column = tuple["pa.Array", Type]
 
 
 def as_columns(batch: Any) -> tuple[dict[Any, Any], int]:

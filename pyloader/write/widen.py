@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import pyarrow as pa
-
 from pyloader import _core
+from pyloader._arrow import pa
 from pyloader.read.reader import SampleReader
 from pyloader.schema.arrow import arrow_type, describe, from_buffers
 from pyloader.schema.layout import Node, lay_out

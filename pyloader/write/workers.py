@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import cloudpickle
 import torch
 
+from pyloader._arrow import pa
 from pyloader.errors import PyloaderError, UsageError, WorkerError
 from pyloader.write.task import Done, Job, Refusal, run_task
 
@@ -90,6 +91,7 @@ class Workers:
         self._pickled_job = _dumps(job, "fn") if executor else b""
         if self._forked:
             # Forking lets fn be anything at all, and needs no `if __name__ == "__main__"` in the user's script.
+            pa.load()
             context = multiprocessing.get_context("fork")
             self._executor = futures.ProcessPoolExecutor(
                 num_workers, context, _enter_worker, (job, inputs, os.getpid())

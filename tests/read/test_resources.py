@@ -118,3 +118,15 @@ def test_ten_million_samples_need_only_buffers(tmp_path):
             assert total == sum(range(10_000_000))
     """
     run_python(script, tmp_path)
+
+
+def test_no_thread_starts_at_import_or_construction(rows):
+    script = """
+        import os, numpy, torch
+        before = os.listdir("/proc/self/task")
+        import pyloader
+        loaders = pyloader.Loader(sys.argv[1], 4, device="cpu"), pyloader.prefetch([1], "cpu")
+        loops = list(map(iter, loaders))
+        assert os.listdir("/proc/self/task") == before
+    """
+    run_python(script, rows)
