@@ -108,6 +108,8 @@ class Loader(DeviceIterable):
         self._depth = None if depth is None else integer("depth", depth, 0, 1 << 16)
         self.num_workers, self.collate_fn = integer("num_workers", num_workers, 0, 1024), collate_fn
         one_of("on_error", on_error, ("raise", "skip"))
+        if on_error == "raise" and max_errors != 100:
+            raise UsageError('max_errors only applies with on_error="skip"')
         self.skipped: list[Skipped] = []
         self._request = Request(
             None if columns is None else paths(columns),

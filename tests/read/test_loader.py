@@ -119,6 +119,7 @@ def test_stats(records):
         ({"order": "full"}, "shuffle=True"),
         ({"drop_last": True, "pad_last": True}, "only one"),
         ({"device": "cuda:99"}, "not there"),
+        ({"max_errors": 5}, "only applies"),
         ({"device": "gpu"}, "not a device"),
         ({"depth": 0, "num_threads": 2}, "cannot apply"),
     ],
