@@ -5,10 +5,9 @@ from __future__ import annotations
 import json
 from typing import Any
 
-import numpy as np
-
 from pyloader._arrow import pa
-from pyloader.schema.arrow import TYPE_TAG, arrow_type
+from pyloader.schema.arrow import TYPE_TAG, arrow_type, element_type
+from pyloader.schema.dtypes import DTYPES
 from pyloader.schema.infer import EXACT_IN_FLOAT
 from pyloader.schema.layout import lay_out
 from pyloader.schema.serial import from_json
@@ -51,7 +50,7 @@ def _type_of(array: pa.Array, depth: int = 0) -> Type:
     if array.null_count:
         return Optional(_type_of(array.drop_null(), depth))
     if pa.types.is_boolean(kind) or pa.types.is_integer(kind) or pa.types.is_floating(kind):
-        name = np.dtype(kind.to_pandas_dtype()).name
+        name = next(dtype.name for dtype in DTYPES.values() if element_type(dtype) == kind)
         ends = _ends(array.to_numpy()) if name in ("int64", "uint64") and len(array) else ()
         return Number(
             name, python=name in ("bool", "int64", "float64"), wide=any(abs(end) > EXACT_IN_FLOAT for end in ends)

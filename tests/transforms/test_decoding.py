@@ -116,7 +116,7 @@ def test_files_cut_at_every_50th_byte(tmp_path, options):
     for _ in range(2):
         before = process_counts()[3]
         for steps in ([], [CenterCrop(2)]):
-            loader = Loader(dataset, 4, transforms={"image": steps}, on_error="skip", max_errors=999)
+            loader = Loader(dataset, 4, transforms={"image": steps}, on_error="skip", max_errors=999, depth=0)
             list(loader)
             assert sorted(loader.skipped) == list(range(len(cuts)))
     assert process_counts()[3] - before < 4e6
