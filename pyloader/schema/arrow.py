@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 from collections.abc import Iterator
@@ -23,6 +24,7 @@ TYPE_TAG = b"pyloader:type"
 Buffers = tuple[int, NDArray[np.uint8], NDArray[np.uint8], NDArray[np.uint8]]
 
 
+@functools.cache
 def element_type(dtype: DType) -> pa.DataType:
     return pa.binary(dtype.size) if dtype.kind in "cx" else pa.from_numpy_dtype(dtype.carrier)
 

@@ -117,7 +117,7 @@ def test_files_cut_at_every_50th_byte(tmp_path, options):
         before = process_counts()[3]
         for steps in ([], [CenterCrop(2)]):
             loader = Loader(dataset, 4, transforms={"image": steps}, on_error="skip", max_errors=999, depth=0)
-            list(loader)
+            assert sum(1 for _ in loader) == len(loader)
             assert sorted(loader.skipped) == list(range(len(cuts)))
     assert process_counts()[3] - before < 4e6
     with pytest.raises(CorruptDataError, match=r"sample 0, field image: .*chunk-0"):
