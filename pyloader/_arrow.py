@@ -7,18 +7,23 @@ from typing import TYPE_CHECKING, Any
 
 
 class _Deferred:
+    def __init__(self, module: str) -> None:
+        self._module = module
+
     def load(self) -> None:
         """Call this before forking or starting the threads that will use it."""
-        importlib.import_module("pyarrow")
+        importlib.import_module(self._module)
 
     def __getattr__(self, name: str) -> Any:
-        setattr(self, name, found := getattr(importlib.import_module("pyarrow"), name))
+        setattr(self, name, found := getattr(importlib.import_module(self._module), name))
         return found
 
 
 if TYPE_CHECKING:
     import pyarrow as pa
+    import pyarrow.compute as pc
+    import pyarrow.parquet as pq
 else:
-    pa = _Deferred()
+    pa, pc, pq = map(_Deferred, ("pyarrow", "pyarrow.compute", "pyarrow.parquet"))
 
-__all__ = ["pa"]
+__all__ = ["pa", "pc", "pq"]

@@ -1,7 +1,11 @@
+import os
+
 import hypothesis
 import pytest
 
-pytest.register_assert_rewrite("support", "cuda_support", "odd_batches")
+# No client may look beyond loopback, for credentials or anything else.
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", HF_HUB_OFFLINE="1", LITDATA_DISABLE_VERSION_CHECK="1", no_proxy="*")
+pytest.register_assert_rewrite("conversion", "support", "cuda_support", "odd_batches")
 
 from support import record, write  # noqa: E402
 

@@ -25,7 +25,7 @@ class Bytes {
   // `checksums` has one entry for each block of the file's first `covered` bytes, or none to read unchecked.
   Bytes(std::unique_ptr<File> file, uint64_t covered, int block_bits, std::vector<uint32_t> checksums);
 
-  const std::string& name() const { return file_ ? file_->path() : name_; }
+  const std::string& name() const { return file_ ? file_->name() : name_; }
 
   // The range where it lies, checked; or null if it can only be had through copy().
   const uint8_t* view(uint64_t offset, size_t size) const {

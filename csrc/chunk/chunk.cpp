@@ -44,6 +44,14 @@ std::shared_ptr<const Chunk> Chunk::with_columns(const std::vector<size_t>& numb
   return std::make_shared<Chunk>(bytes_, std::move(columns), layout);
 }
 
+void Chunk::follow_link(Buffer& target, size_t start) {
+  const std::string_view value(reinterpret_cast<const char*>(target.data()) + start, target.size() - start);
+  if (!value.starts_with(kLinkMark)) return;
+  const std::string path(value.substr(kLinkMark.size()));
+  target.truncate(start);
+  read_whole_file(path, target);
+}
+
 void Chunk::damaged(const std::string& reason) const { throw DataError(bytes_->name() + " is damaged: " + reason); }
 
 }  // namespace pyloader

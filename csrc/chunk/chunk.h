@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "chunk/bytes.h"
@@ -20,7 +21,11 @@ struct Column {
   Extent validity, offsets, values;
   // Sliced arrays start inside a bitmap, and other writers use 32-bit offsets. Our own chunks keep the defaults.
   uint64_t validity_shift = 0, value_shift = 0, offset_bytes = 8;
+  // Whether a value that starts with kLinkMark stands for the file whose path follows. Never so in our own chunks.
+  bool links = false;
 };
+
+inline constexpr std::string_view kLinkMark{"\0file\0", 6};
 
 struct Range {
   uint64_t begin = 0, count = 0;
@@ -62,6 +67,13 @@ class Chunk {
     return {ends[0], ends[1] - ends[0]};
   }
 
+  // Appends the bytes of one value to `target`.
+  void read_value(const Layout& node, Range range, Buffer& target) const {
+    const Column& at = column(node);
+    bytes_->copy(at.values.offset + range.begin, range.count, target.extend(range.count));
+    if (at.links) follow_link(target, target.size() - range.count);
+  }
+
   // The same rows under a layout whose columns have these numbers here.
   std::shared_ptr<const Chunk> with_columns(const std::vector<size_t>& numbers, const Layout& layout) const;
 
@@ -69,6 +81,7 @@ class Chunk {
 
  private:
   void validate(const Layout& node) const;
+  static void follow_link(Buffer& target, size_t start);
 
   std::shared_ptr<const Bytes> bytes_;
   std::vector<Column> columns_;

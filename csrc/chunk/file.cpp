@@ -95,15 +95,26 @@ void read_fully(int descriptor, const std::string& path, uint64_t offset, size_t
   }
 }
 
+uint64_t regular_size(int descriptor, const std::string& path) {
+  struct stat status{};
+  if (fstat(descriptor, &status) != 0) fail(path, errno);
+  if (!S_ISREG(status.st_mode)) throw DataError(path + " is not a regular file");
+  return static_cast<uint64_t>(status.st_size);
+}
+
 }  // namespace
 
-File::File(std::string path, uint64_t size, Access access) : path_(std::move(path)), size_(size) {
+void read_whole_file(const std::string& path, Buffer& target) {
+  const Descriptor file(path);
+  const uint64_t size = regular_size(file.get(), path);
+  read_fully(file.get(), path, 0, size, target.extend(size));
+}
+
+File::File(std::string path, uint64_t size, Access access, std::string shown)
+    : path_(std::move(path)), name_(std::move(shown)), size_(size) {
   Descriptor file(path_);
-  struct stat status{};
-  if (fstat(file.get(), &status) != 0) fail(path_, errno);
-  if (!S_ISREG(status.st_mode)) throw DataError(path_ + " is not a regular file");
-  if (const auto found = static_cast<uint64_t>(status.st_size); found != size) {
-    throw DataError(path_ + (found < size ? " is cut short" : " is too long") + ": it has " + std::to_string(found) +
+  if (const uint64_t found = regular_size(file.get(), name()); found != size) {
+    throw DataError(name() + (found < size ? " is cut short" : " is too long") + ": it has " + std::to_string(found) +
                     " bytes, and the manifest says " + std::to_string(size));
   }
   const bool map_it = access == Access::kMap || (access == Access::kAuto && !on_network_mount(file.get()));
@@ -133,9 +144,9 @@ void File::read(uint64_t offset, size_t size, uint8_t* target) const {
   if (map_) {
     std::memcpy(target, map_ + offset, size);
   } else if (descriptor_ >= 0) {
-    read_fully(descriptor_, path_, offset, size, target);
+    read_fully(descriptor_, name(), offset, size, target);
   } else {
-    read_fully(Descriptor(path_).get(), path_, offset, size, target);
+    read_fully(Descriptor(path_).get(), name(), offset, size, target);
   }
 }
 

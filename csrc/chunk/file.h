@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <string>
 
+#include "common/buffer.h"
+
 namespace pyloader {
 
 enum class Access {
@@ -14,12 +16,12 @@ enum class Access {
 
 class File {
  public:
-  // Throws unless `path` is a regular file of exactly `size` bytes.
-  File(std::string path, uint64_t size, Access access);
+  // Throws unless `path` is a regular file of exactly `size` bytes. Errors call it by `name`, if there is one.
+  File(std::string path, uint64_t size, Access access, std::string name = {});
   File(const File&) = delete;
   ~File();
 
-  const std::string& path() const { return path_; }
+  const std::string& name() const { return name_.empty() ? path_ : name_; }
   uint64_t size() const { return size_; }
 
   // The whole file, or null if it is not mapped.
@@ -29,10 +31,13 @@ class File {
   void read(uint64_t offset, size_t size, uint8_t* target) const;
 
  private:
-  std::string path_;
+  std::string path_, name_;
   uint64_t size_;
   const uint8_t* map_ = nullptr;
   int descriptor_ = -1;
 };
+
+// Appends all of a regular file to `target`.
+void read_whole_file(const std::string& path, Buffer& target);
 
 }  // namespace pyloader

@@ -22,7 +22,10 @@ void record_number(const Chunk& chunk, const Layout& node, uint64_t row, Buffer&
 
 void record_string(const Chunk& chunk, const Layout& node, Range range, Buffer& tape) {
   tape.push(range.count);
-  chunk.bytes().copy(chunk.column(node).values.offset + range.begin, range.count, tape.extend(range.count));
+  const size_t start = tape.size();
+  chunk.read_value(node, range, tape);
+  const uint64_t size = tape.size() - start;  // A link's file has another.
+  std::memcpy(tape.data() + start - sizeof size, &size, sizeof size);
 }
 
 }  // namespace
@@ -145,13 +148,14 @@ void Gatherer::decode_rows(const Field& field, const Hand& hand, uint64_t key, c
   for (place_.row = 0; place_.row < rows_.size(); ++place_.row) {
     holds.check();
     const Chunk& chunk = *rows_[place_.row].chunk;
-    const uint64_t offset = chunk.column(field.layout).values.offset + ranges_[place_.row].begin,
-                   size = ranges_[place_.row].count;
-    const uint8_t* bytes = chunk.bytes().view(offset, size);
+    const Column& column = chunk.column(field.layout);
+    const Range range = ranges_[place_.row];
+    const uint8_t* bytes = column.links ? nullptr : chunk.bytes().view(column.values.offset + range.begin, range.count);
+    size_t size = range.count;
     if (!bytes) {
       encoded_.truncate(0);
-      chunk.bytes().copy(offset, size, encoded_.extend(size));
-      bytes = encoded_.data();
+      chunk.read_value(field.layout, range, encoded_);
+      bytes = encoded_.data(), size = encoded_.size();
     }
     try {
       field.decoder->decode({bytes, size}, derive(key, hand.indices[place_.row]), allocate);

@@ -22,7 +22,7 @@ struct Index {
 
 Index read_index(const File& file, const ChunkEntry& entry) {
   const auto require = [&](bool condition, const char* reason) {
-    if (!condition) throw DataError(entry.path + " is damaged: " + reason);
+    if (!condition) throw DataError(file.name() + " is damaged: " + reason);
   };
   require(entry.index_offset < entry.bytes, "it has no index where the manifest says");
   Buffer tail;
@@ -79,25 +79,26 @@ std::string encode_index(std::span<const uint8_t> body, std::span<const Column> 
 }
 
 Buffer read_chunk_file(const ChunkEntry& entry, bool verify) {
-  const File file(entry.path, entry.bytes, Access::kPread);
+  const File file(entry.path, entry.bytes, Access::kPread, entry.name);
   const Index index = read_index(file, entry);
   Buffer whole;
   file.read(0, entry.bytes, whole.extend(entry.bytes));
   for (uint64_t block = 0; verify && block < index.checksums.size(); ++block) {
     const uint64_t begin = block << index.block_bits;
     const uint64_t size = std::min(uint64_t{1} << index.block_bits, entry.index_offset - begin);
-    check_bytes(entry.path, begin, {whole.data() + begin, size}, index.checksums[block]);
+    check_bytes(file.name(), begin, {whole.data() + begin, size}, index.checksums[block]);
   }
   return whole;
 }
 
 std::unique_ptr<Chunk> open_chunk(const ChunkEntry& entry, const Layout& layout, ReadOptions options) {
-  auto file = std::make_unique<File>(entry.path, entry.bytes, options.access);
+  auto file = std::make_unique<File>(entry.path, entry.bytes, options.access, entry.name);
   Index index = read_index(*file, entry);
   if (!options.verify) index.checksums = {};
 
   auto bytes =
       std::make_shared<Bytes>(std::move(file), entry.index_offset, index.block_bits, std::move(index.checksums));
+  if (options.verify_at_once) bytes->check(0, entry.index_offset);
   check_outside_buffers(*bytes, index.columns, entry.index_offset);
   auto chunk = std::make_unique<Chunk>(std::move(bytes), std::move(index.columns), layout);
   if (chunk->rows() != entry.rows) {

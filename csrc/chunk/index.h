@@ -16,11 +16,13 @@ struct ChunkEntry {
   std::string path;
   uint64_t rows = 0, bytes = 0, index_offset = 0;
   uint32_t checksum = 0;  // Of everything from the index on.
+  std::string name = {};  // For errors, if the file is a copy of one elsewhere.
 };
 
 struct ReadOptions {
   Access access = Access::kAuto;
   bool verify = true;
+  bool verify_at_once = false;  // Rather than each block at its first touch.
 };
 
 // The index for a file that starts with `body`.

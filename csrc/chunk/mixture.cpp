@@ -42,4 +42,17 @@ void Mixture::locate(std::span<const uint64_t> indices, std::span<const uint64_t
   }
 }
 
+void Mixture::list_caches(std::vector<const ChunkCache*>& caches) const {
+  for (const Part& part : parts_) part.source->list_caches(caches);
+}
+
+void Mixture::list_needs(std::span<const uint64_t> indices, std::span<const uint64_t> variants,
+                         std::vector<Need>& needs) const {
+  for (size_t slot = 0; slot < indices.size(); ++slot) {
+    const size_t part = indices_.find(indices[slot]);
+    const uint64_t inner = indices[slot] - indices_.start(part);
+    parts_[part].source->list_needs({&inner, 1}, variants.subspan(slot, 1), needs);
+  }
+}
+
 }  // namespace pyloader

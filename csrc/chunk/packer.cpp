@@ -24,11 +24,8 @@ Range Packer::document(const Chunk& chunk, uint64_t row) const {
   return node.has_offsets() ? chunk.range(node, row) : Range{row * node.row_elements, node.row_elements};
 }
 
-// Adds up to `wanted` tokens of one chunk, from `offset` on, to the row being built. Returns how many.
-uint64_t Packer::take_from(size_t number, uint64_t offset, uint64_t wanted, ColumnBuilder& builder,
-                           Holds& holds) const {
-  const uint64_t count = std::min(wanted, tokens_.count(number) - offset);
-  if (count == 0) return 0;
+// Adds tokens of one chunk, from `offset` on, to the row being built.
+void Packer::take_from(size_t number, uint64_t offset, uint64_t count, ColumnBuilder& builder, Holds& holds) const {
   const Chunk& chunk = source_->chunk(number, holds);
   const Layout& items = options_.documents.has_offsets() ? options_.documents.children[0] : options_.documents;
   const Layout &tokens = options_.row.children[0], &positions = options_.row.children[1];
@@ -55,13 +52,10 @@ uint64_t Packer::take_from(size_t number, uint64_t offset, uint64_t wanted, Colu
     builder.add_rows(options_.row.children[2].children[0], &piece, 1);
     offset += piece;
   }
-  return count;
 }
 
-void Packer::locate(std::span<const uint64_t> indices, std::span<const uint64_t> variants, Row* rows,
-                    Holds& holds) const {
-  ColumnBuilder builder(options_.row);
-  for (size_t field : {0, 1}) builder.reserve(options_.row.children[field], indices.size());
+template <class Visit>
+void Packer::for_each_run(std::span<const uint64_t> indices, std::span<const uint64_t> variants, Visit visit) const {
   std::shared_ptr<const Tape> shuffled;
   for (size_t i = 0; i < indices.size(); ++i) {
     if (indices[i] >= size()) throw std::out_of_range("sample index out of range");
@@ -72,11 +66,28 @@ void Packer::locate(std::span<const uint64_t> indices, std::span<const uint64_t>
     uint64_t next = indices[i] * length();
     const uint64_t end = next + length();
     for (size_t place = tape.items.find(next); next < end; ++place) {
-      next += take_from(tape.chunks[place], next - tape.items.start(place), end - next, builder, holds);
+      const uint64_t count = std::min(end, tape.items.start(place + 1)) - next;
+      if (count) visit(tape.chunks[place], next - tape.items.start(place), count, next + count == end);
+      next += count;
     }
+  }
+}
+
+void Packer::list_needs(std::span<const uint64_t> indices, std::span<const uint64_t> variants,
+                        std::vector<Need>& needs) const {
+  for_each_run(indices, variants, [&](size_t number, uint64_t, uint64_t, bool) { source_->list_need(number, needs); });
+}
+
+void Packer::locate(std::span<const uint64_t> indices, std::span<const uint64_t> variants, Row* rows,
+                    Holds& holds) const {
+  ColumnBuilder builder(options_.row);
+  for (size_t field : {0, 1}) builder.reserve(options_.row.children[field], indices.size());
+  for_each_run(indices, variants, [&](size_t number, uint64_t offset, uint64_t count, bool ends_row) {
+    take_from(number, offset, count, builder, holds);
+    if (!ends_row) return;
     for (const Layout& field : options_.row.children) builder.end_row(field);
     builder.end_row(options_.row);
-  }
+  });
 
   struct Built {
     std::vector<ColumnBuilder::Buffers> buffers;

@@ -27,11 +27,17 @@ class Packer final : public Source {
   uint64_t size() const override { return tokens_.total() / length(); }
   void locate(std::span<const uint64_t> indices, std::span<const uint64_t> variants, Row* rows,
               Holds& holds) const override;
+  void list_caches(std::vector<const ChunkCache*>& caches) const override { source_->list_caches(caches); }
+  void list_needs(std::span<const uint64_t> indices, std::span<const uint64_t> variants,
+                  std::vector<Need>& needs) const override;
 
  private:
+  // Calls `visit(chunk's number, offset, count, ends_row)` for each run of tokens that the rows are made of.
+  template <class Visit>
+  void for_each_run(std::span<const uint64_t> indices, std::span<const uint64_t> variants, Visit visit) const;
   uint64_t length() const { return options_.row.children[0].row_elements; }
   Range document(const Chunk& chunk, uint64_t row) const;
-  uint64_t take_from(size_t number, uint64_t offset, uint64_t wanted, ColumnBuilder& builder, Holds& holds) const;
+  void take_from(size_t number, uint64_t offset, uint64_t count, ColumnBuilder& builder, Holds& holds) const;
 
   std::shared_ptr<const ChunkSource> source_;
   Options options_;

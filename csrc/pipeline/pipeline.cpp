@@ -15,7 +15,10 @@ constexpr int kQuickFrom = 4, kTopScore = 8;
 }  // namespace
 
 Pipeline::Pipeline(Job job, size_t threads, size_t depth)
-    : job_(std::move(job)), queue_(std::max<size_t>(depth, 1), job_.schedule->steps()), consumer_(new_maker()) {
+    : job_(std::move(job)),
+      lookahead_(job_.source, job_.schedule, job_.load_threads),
+      queue_(std::max<size_t>(depth, 1), job_.schedule->steps()),
+      consumer_(new_maker()) {
   threads = std::min<uint64_t>({threads, depth, job_.schedule->steps()});
   threads_.reserve(threads);
   std::lock_guard lock(mutex_);
@@ -83,7 +86,11 @@ void Pipeline::make(Maker& maker, uint64_t step, std::exception_ptr error) {
   }
 }
 
-std::optional<Outcome> Pipeline::try_take() { return queue_.try_take(quick() ? (queue_.depth() + 1) / 2 : 1); }
+std::optional<Outcome> Pipeline::try_take() {
+  std::optional<Outcome> outcome = queue_.try_take(quick() ? (queue_.depth() + 1) / 2 : 1);
+  if (outcome) lookahead_.advance();
+  return outcome;
+}
 
 bool Pipeline::wait(std::chrono::milliseconds timeout) {
   if (threads_.empty() || (quick() && !job_.delivery->to_device())) {
@@ -97,12 +104,14 @@ bool Pipeline::wait(std::chrono::milliseconds timeout) {
 
 void Pipeline::stop() {
   queue_.close();
+  lookahead_.stop();
   std::lock_guard lock(mutex_);
   stopping_ = true;
   changed_.notify_all();
 }
 
 bool Pipeline::join(std::chrono::milliseconds timeout) {
+  if (!lookahead_.join(timeout)) return false;
   std::unique_lock lock(mutex_);
   return changed_.wait_for(lock, timeout, [&] { return running_ == 0; });
 }

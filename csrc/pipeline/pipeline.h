@@ -12,6 +12,7 @@
 
 #include "chunk/gather.h"
 #include "common/clock.h"
+#include "pipeline/lookahead.h"
 #include "pipeline/ordered_queue.h"
 
 namespace pyloader {
@@ -21,7 +22,8 @@ struct Job {
   std::shared_ptr<const Plan> plan;
   std::shared_ptr<const Schedule> schedule;
   std::shared_ptr<Delivery> delivery;
-  uint64_t draw_key = 0;  // For random transforms.
+  uint64_t draw_key = 0;    // For random transforms.
+  size_t load_threads = 0;  // For chunks that are downloaded or decoded ahead of the batches.
 };
 
 // An error travels through the queue in its batch's place.
@@ -53,6 +55,8 @@ class Pipeline {
 
   // Summed over threads.
   double busy_seconds() const { return busy_.seconds(); }
+  // The part of that which went to waiting for chunks.
+  double load_seconds() const { return lookahead_.wait_seconds(); }
 
  private:
   struct Maker {
@@ -66,6 +70,7 @@ class Pipeline {
   bool quick() const;
 
   const Job job_;
+  Lookahead lookahead_;
   OrderedQueue<Outcome> queue_;
   std::atomic<bool> stopping_{false};
   Maker consumer_;

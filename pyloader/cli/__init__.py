@@ -1,16 +1,38 @@
-"""The command line."""
+"""The command line. The exit status is 0 on success, 1 for bad data and 2 for bad usage."""
 
 from __future__ import annotations
 
 import argparse
+import os
+import sys
+import warnings
 
-from pyloader.cli.doctor import doctor
+from pyloader.cli import convert, doctor
+from pyloader.cli.common import say
+from pyloader.errors import PyloaderError, UsageError
+
+_COMMANDS = {"convert": convert, "doctor": doctor}
 
 
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="pyloader")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    commands.add_parser("doctor", help="say what this installation has, and how to get what it lacks").set_defaults(
-        run=doctor
-    )
-    return int(parser.parse_args(arguments).run())
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command.set_defaults(run=module.run)
+        module.add_arguments(command)
+    options = parser.parse_args(arguments)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}", sys.stderr)
+            status = int(options.run(options))
+        sys.stdout.flush()
+    except BrokenPipeError:  # As under `head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (PyloaderError, OSError, MemoryError) as error:
+        say(f"pyloader: {str(error) or 'out of memory'}", sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        return 130
+    return status

@@ -1,6 +1,8 @@
-"""`pyloader doctor`."""
+"""Say what this installation has, and how to get what it lacks."""
 
 from __future__ import annotations
+
+import argparse
 
 import torch
 
@@ -10,7 +12,11 @@ from pyloader.read.cores import usable_cores
 from pyloader.read.image_fields import FAST_PATH_ADVICE
 
 
-def doctor() -> int:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It has none."""
+
+
+def run(arguments: argparse.Namespace) -> int:
     """The exit status is 1 only if loading cannot work at all."""
     status, build = 0, "built for this torch"
     try:

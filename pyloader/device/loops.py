@@ -35,6 +35,7 @@ class DeviceIterable(abc.ABC):
 
         - `source_seconds`: inside the iterable (`prefetch`).
         - `stage_seconds`: taking items apart and copying them on the host (`prefetch`).
+        - `load_seconds`: held up by chunks that are being downloaded or decompressed (`Loader`).
         - `gather_seconds`: reading, checking and copying rows (`Loader`).
         - `copy_seconds`: held up by copies to the device.
         """

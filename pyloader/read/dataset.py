@@ -2,87 +2,109 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import functools
 import os
-from pathlib import Path
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from pyloader import _core
-from pyloader._arguments import byte_count, one_of
-from pyloader._arrow import pa
-from pyloader.read.native import NativeDataset, Traits
-from pyloader.schema.arrow import describe
-from pyloader.schema.layout import lay_out
+from pyloader._arguments import byte_count, one_of, paths
+from pyloader.origins.find import Options, find_origin
+from pyloader.origins.origin import Traits
+from pyloader.read.native import NativeDataset
+from pyloader.remote.address import local_path
 from pyloader.schema.types import Schema
-from pyloader.store.chunk_file import native_entry, read_chunk
-from pyloader.store.manifest import Manifest, read_manifest
-from pyloader.store.transaction import local_folder
 
 
 class Dataset(NativeDataset):
-    """A dataset in a folder. `dataset[i]` equals what was written, in the same types.
+    """Rows that the engine reads natively. `dataset[i]` equals what was written, in the same types.
 
     Args:
-        source: The folder.
+        source: The folder or URL of a dataset; Arrow or Parquet files, as a path, a folder, a pattern or a list; an
+            Arrow table; or a Hugging Face dataset.
+        cache_dir: For a URL: where chunks are kept. The processes of a machine can share it.
+        cache_bytes: For a URL: the most that this folder holds. By default half the room on its disk, up to 100 GB.
+        storage_options: For a URL: credentials, endpoint, timeout and attempts.
         verify: Whether to check each block of a chunk against its checksum when it is first read.
         access: "mmap" maps the chunks and "pread" reads them by system calls. "auto" maps, except on network mounts.
             If another program cuts a mapped file short, the reader dies of SIGBUS; with "pread" that is an error.
         memory_bytes: The most memory that decompressed chunks keep, unless a windowed shuffle needs more.
+        columns: For another program's data: the only columns to open.
     """
 
     def __init__(
         self,
-        source: str | os.PathLike[str],
+        source: Any,
         *,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_bytes: int | str | None = None,
+        storage_options: Mapping[str, Any] | None = None,
         verify: bool = True,
         access: str = "auto",
         memory_bytes: int | str = "512MB",
+        columns: Iterable[str] | None = None,
     ) -> None:
         one_of("access", access, _core.Access.__members__)
-        self._memory_bytes = byte_count("memory_bytes", memory_bytes)
-        self._folder = local_folder(source)
-        self._manifest = read_manifest(self._folder)
-        self._verify, self._access = bool(verify), access
+        options = Options(
+            cache_dir=None if cache_dir is None else local_path(cache_dir),
+            cache_bytes=None if cache_bytes is None else byte_count("cache_bytes", cache_bytes),
+            storage_options=storage_options,
+            columns=None if columns is None else paths(columns),
+            access=access,
+            verify=bool(verify),
+            memory_bytes=byte_count("memory_bytes", memory_bytes),
+        )
+        self._origin = find_origin(source, options)
+
+    @classmethod
+    def _for_columns(cls, source: Any, columns: Sequence[str] | None) -> Dataset:
+        """It has these columns, and others too unless those would cost time."""
+        dataset = cls.__new__(cls)
+        dataset._origin = find_origin(source, Options(columns=columns, columns_are_a_hint=True))
+        return dataset
 
     @property
     def schema(self) -> Schema:
-        return self._manifest.schema
+        return self._origin.schema
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """What the writer was given."""
+        return copy.deepcopy(self._origin.metadata)
+
+    @property
+    def classes(self) -> list[str]:
+        """The name of each value of `label`, or of the only field that has names. `metadata["classes"]` has all."""
+        named = self._origin.metadata.get("classes")
+        if not isinstance(named, dict) or not (len(named) == 1 or "label" in named):
+            raise AttributeError("this dataset does not have class names for a field `label`, or for just one field")
+        return list(named.get("label", next(iter(named.values()))))
 
     @property
     def identity(self) -> str:
-        return self._manifest.identity
+        return self._origin.identity
+
+    @property
+    def _traits(self) -> Traits:
+        return self._origin.traits
 
     @functools.cached_property
-    def _traits(self) -> Traits:
-        chunks = self._manifest.chunks
-        size = sum(chunk.decoded for chunk in chunks)
-        compressed = any(chunk.compression for chunk in chunks)
-        return Traits(len(chunks), size / max(1, len(self)), max(1, size // len(chunks)) if compressed else 0)
+    def _rows(self) -> int:
+        return sum(self._origin.chunk_rows)
 
     def __len__(self) -> int:
-        return self._manifest.rows
+        return self._rows
 
     def _recipe(self) -> _core.Recipe:
-        return _core.chunks_recipe([chunk.rows for chunk in self._manifest.chunks], 0)
+        return _core.chunks_recipe(self._origin.chunk_rows, 0)
 
     def _open(self) -> _core.Source:
-        chunks, schema = self._manifest.chunks, _core.CompiledSchema(lay_out(self.schema.root))
-        if self._traits.loaded_bytes:
-            pa.load()
-            load = functools.partial(_load, self._folder, self._manifest, self._verify)
-            return _core.ChunkCache(schema, [(chunk.rows, chunk.decoded) for chunk in chunks], self._memory_bytes, load)
-        entries = [native_entry(self._folder, chunk) for chunk in chunks]
-        return _core.file_table(schema, entries, _core.Access.__members__[self._access], self._verify)
+        return self._origin.open()
 
-    def _keep_in_memory(self, chunks: int) -> None:
-        if isinstance(source := self._source, _core.ChunkCache):
-            source.keep_at_least(chunks)
+    def _window(self, chunks: int) -> contextlib.AbstractContextManager[object]:
+        return self._origin.window(chunks)
 
     def __repr__(self) -> str:
-        return f"Dataset({str(self._folder)!r}, {len(self)} samples, {self.schema})"
-
-
-def _load(folder: Path, manifest: Manifest, verify: bool, number: int) -> tuple[bytes, list[list[int]], object]:
-    """Called by the engine's threads, once for each chunk that enters the cache."""
-    entry, kind = manifest.chunks[number], manifest.schema.root
-    samples = read_chunk(folder, entry, kind, verify=verify)
-    return bytes(folder / entry.name), describe(samples, lay_out(kind)), samples
+        return f"Dataset({self._origin.name!r}, {len(self)} samples, {self.schema})"

@@ -30,12 +30,8 @@ class Remaining:
     mask_key: str | None = None
 
 
-def _elements(node: Node) -> Node:
-    return node.children[0] if node.kind in ("list", "rows") else node
-
-
 def form_of(node: Node) -> Form:
-    elements = _elements(node)
+    elements = node.elements
     if node.optional or elements.optional or elements.dtype is None or (node.kind, elements.kind) == ("list", "array"):
         return Form.objects
     if elements.dtype.torch is None:
@@ -98,7 +94,7 @@ def _numbers(target: Field, node: Node, steps: Sequence[Any]) -> str | None:
         raise UsageError(f"{target.name!r} is not an image, and takes one Cast and one Pad at most, not {list(steps)}")
     if not steps:
         return None
-    dtype = _elements(node).dtype
+    dtype = node.elements.dtype
     if target.form == Form.objects or dtype is None or (casts and not can_cast(dtype)):
         raise UsageError(f"{steps[0]} needs real numbers, or arrays or lists of them, which {target.name!r} is not")
     if casts and casts[0].dtype != dtype.name:

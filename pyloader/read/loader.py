@@ -3,36 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from pyloader import _core
 from pyloader._arguments import integer, one_of, paths
 from pyloader.device.loops import DeviceIterable
-from pyloader.device.prefetcher import prefetch
 from pyloader.device.target import DeviceLike, Target
-from pyloader.errors import UsageError
+from pyloader.errors import SchemaError, UsageError
 from pyloader.order.epochs import Epochs, Pass, Subject
-from pyloader.read.cores import usable_cores
+from pyloader.origins import hugging_face
+from pyloader.origins.find import is_file_list, is_table
 from pyloader.read.dataset import Dataset
-from pyloader.read.functions import apply_in_threads
 from pyloader.read.native import NativeDataset
 from pyloader.read.per_sample import Batches
 from pyloader.read.plan import BatchPlan, Request
+from pyloader.read.running import Run, Running
 from pyloader.read.skipping import Skipped, note_skipped
-
-_MOST_COPY_THREADS = 8  # A few cores saturate the memory system.
-_MOST_DECODE_THREADS = 32  # Each has a batch of its own in memory.
-_DRAW_LABEL = 1 << 32
-_SMALL_QUEUE_BYTES = 2 << 20
-_DEEPEST_DEFAULT = 256
-
-# A running loop: a function for its next batch, and one for the seconds that it has spent so far.
-Running = tuple[Callable[[], Any], Callable[[], dict[str, float]]]
 
 
 class Loader(DeviceIterable):
@@ -54,7 +43,7 @@ class Loader(DeviceIterable):
         num_threads: By default this rank's share of the cores, up to 8, or 32 with images.
         depth: How many batches are made ahead. With 0, the caller's thread makes each.
         order: "full" is a uniform shuffle. "windowed" reads `lanes` chunks at a time, and is what "auto" picks for
-            compressed data.
+            URLs and compressed data.
         pad_last: Whether to fill every rank's last batch up to `batch_size` with repeated samples.
         mask_key: Adds a bool field of this name that is false for such fillers.
         index_key: Adds a field of this name with the rows' indices in the dataset.
@@ -90,9 +79,12 @@ class Loader(DeviceIterable):
         collate_fn: Callable[[list[Any]], Any] | None = None,
         check_ranks: bool = True,
     ) -> None:
-        self.dataset = Dataset(source) if isinstance(source, str | os.PathLike) else source
+        columns = None if columns is None else paths(columns)
+        per_sample = bool(num_workers) or collate_fn is not None
+        self._data = _opened(source, columns, per_sample=per_sample, native_options=bool(transforms or num_threads))
+        self.dataset = source if hugging_face.is_dataset(source) else self._data
         self.sampler = Epochs(
-            _subject(self.dataset),
+            _subject(self._data),
             batch_size,
             shuffle=shuffle,
             order=order,
@@ -112,14 +104,14 @@ class Loader(DeviceIterable):
             raise UsageError('max_errors only applies with on_error="skip"')
         self.skipped: list[Skipped] = []
         self._request = Request(
-            None if columns is None else paths(columns),
+            columns,
             paths(keep_on_host),
             index_key,
             mask_key,
             _steps(transforms),
             integer("max_errors", max_errors) if on_error == "skip" else None,
         )
-        native = isinstance(self.dataset, NativeDataset) and not num_workers and collate_fn is None
+        native = isinstance(self._data, NativeDataset) and not per_sample
         if not native and (transforms or num_threads):
             raise UsageError(
                 "transforms and num_threads belong to the native path. Another library's dataset, num_workers or "
@@ -127,11 +119,11 @@ class Loader(DeviceIterable):
             )
         if depth == 0 and num_threads:
             raise UsageError("with depth=0 the caller's thread makes the batches, so num_threads cannot apply")
-        self._plan = BatchPlan(self.dataset.schema.root, self._request) if native else None
-        super().__init__(
-            Target(device),
-            *(("gather", "copy") if self._plan and not self._plan.functions else ("source", "stage", "copy")),
-        )
+        self._plan = BatchPlan(self._data.schema.root, self._request) if native else None
+        stages = ["source", "stage", "copy"]
+        if self._plan and not self._plan.functions:
+            stages = [*["load"] * bool(self._data._traits.loaded_bytes), "gather", "copy"]
+        super().__init__(Target(device), *stages)
 
     @property
     def batch_size(self) -> int:
@@ -162,12 +154,10 @@ class Loader(DeviceIterable):
     def _loop(self, announce_last: Callable[[], None] | None) -> Iterator[Any]:
         self._target.resolve()
         current = self.sampler.begin()
-        if isinstance(self.dataset, NativeDataset):
-            self.dataset._keep_in_memory(self.sampler.chunks_at_a_time())
         with contextlib.ExitStack() as timing, contextlib.ExitStack() as running:
-            take, seconds = running.enter_context(
-                self._native(self._plan, current) if self._plan else self._per_sample(current)
-            )
+            if isinstance(self._data, NativeDataset):
+                running.enter_context(self._data._window(self.sampler.chunks_at_a_time()))
+            take, seconds = running.enter_context(self._run(current))
 
             def times() -> dict[str, float]:
                 return {"batches": current.done, **seconds()}
@@ -185,108 +175,33 @@ class Loader(DeviceIterable):
                 yield batch
                 del batch  # If the user has dropped it too, its memory can hold the next one.
 
-    @contextlib.contextmanager
-    def _native(self, plan: BatchPlan, current: Pass) -> Iterator[Running]:
-        threads, depth = self._threads_and_depth(plan)
-        outlet, copying = (Target("cpu") if plan.functions else self._target).native().open_outlet(threads, depth)
-        key = functools.reduce(_core.derive, (current.epoch, _DRAW_LABEL), self.sampler.seed)
-        loop = _core.Loop(plan.reading(self.dataset._source), current.schedule, outlet, threads, depth, key)
-        self._loops.add(loop)
-        skipped = loop.skipped
+    def _run(self, current: Pass) -> contextlib.AbstractContextManager[Running]:
+        def note(rows: list[tuple[int, str]]) -> None:
+            note_skipped(self.skipped, rows, self._request.max_skipped or 0)
 
-        def take() -> list[Any]:
-            fields = loop.next()
-            if skipped:
-                self._note_skipped(skipped)
-                skipped.clear()
-            return fields
-
-        def seconds() -> dict[str, float]:
-            return {"wait": loop.wait_seconds, "gather": loop.busy_seconds - copying.seconds, "copy": copying.seconds}
-
-        with contextlib.closing(loop):
-            if not plan.functions:
-                yield (lambda: plan.assemble(take())), seconds
-                return
-            with self._prefetched(
-                _Once(apply_in_threads(take, current.schedule.steps, plan.apply_functions, threads)),
-                ["stay"],
-                copy=False,
-            ) as (take_sorted, prefetch_seconds):
-                yield (lambda: plan.assemble_sorted(take_sorted())), prefetch_seconds
-
-    def _note_skipped(self, rows: list[tuple[int, str]]) -> None:
-        note_skipped(self.skipped, rows, self._request.max_skipped or 0)
-
-    def _threads_and_depth(self, plan: BatchPlan) -> tuple[int, int]:
-        threads = self._num_threads or min(
-            usable_cores(), _MOST_DECODE_THREADS if plan.has_images else _MOST_COPY_THREADS
-        )
-        if self._depth is not None:
-            return min(threads, self._depth), self._depth
-        if plan.has_images:
-            return threads, threads + 2
-        traits = self.dataset._traits
-        batch_bytes = max(1, int(self.batch_size * traits.row_bytes))
-        # Small batches queue deeper, so that threads are woken less often; and a chunk's worth hides its loading.
-        small, loaded = (
-            min(16, _SMALL_QUEUE_BYTES // batch_bytes),
-            min(_DEEPEST_DEFAULT, traits.loaded_bytes // batch_bytes),
-        )
-        return threads, max(threads + 2, small, loaded)
-
-    @contextlib.contextmanager
-    def _per_sample(self, current: Pass) -> Iterator[Running]:
-        seed = functools.reduce(
-            _core.derive, (current.epoch, current.start, self.sampler.ranks.resolve()[0]), self.sampler.seed
-        )
-        source = Batches(self.dataset, self.collate_fn, self._request).loader(current.schedule, self.num_workers, seed)
-        on_host = [f"0.{path}" for path in self._request.keep_on_host]  # Each item is a batch and its skipped rows.
-        # Only a user's collate_fn, in this process, can return a buffer that it refills.
-        with self._prefetched(source, on_host, copy=self.collate_fn is not None and not self.num_workers) as (
-            take_pair,
-            seconds,
-        ):
-
-            def take() -> Any:
-                batch, skipped = take_pair()
-                self._note_skipped(skipped)
-                return batch
-
-            yield take, seconds
-
-    @contextlib.contextmanager
-    def _prefetched(self, source: Iterable[Any], keep_on_host: list[str], *, copy: bool) -> Iterator[Running]:
-        depth = 2 if self._depth is None else self._depth
-        batches = prefetch(source, self.device, depth=depth, keep_on_host=keep_on_host, copy=copy)
-        self._loops.add(batches)
-        loop = iter(batches)
-        assert isinstance(loop, Generator)
-
-        def seconds() -> dict[str, float]:
-            stats = batches.stats()
-            return {name: stats[f"{name}_seconds"] for name in ("wait", "source", "stage", "copy")}
-
-        def take() -> Any:
-            for batch in loop:
-                return batch
-            raise RuntimeError("the dataset or collate_fn raised StopIteration in the middle of an epoch")
-
-        with contextlib.closing(loop):
-            yield take, seconds
+        run = Run(current, self.sampler.seed, self._target, self._depth, self._loops, note)
+        if self._plan:
+            return run.native(self._data, self._plan, self.batch_size, self._num_threads)
+        batches = Batches(self._data, self.collate_fn, self._request)
+        return run.per_sample(batches, self.sampler.ranks.resolve()[0], self.num_workers)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_around_loop": None}
 
 
-class _Once:
-    """Hides an iterator, which `prefetch` would keep open for a later loop."""
-
-    def __init__(self, iterator: Iterator[Any]) -> None:
-        self._iterators = [iterator]
-
-    def __iter__(self) -> Iterator[Any]:
-        return self._iterators.pop()
+def _opened(source: Any, columns: Sequence[str] | None, *, per_sample: bool, native_options: bool) -> Any:
+    """A `Dataset`, if that is how this source is best read. Else the source."""
+    if isinstance(source, str | os.PathLike) or is_table(source) or (is_file_list(source) and not per_sample):
+        return Dataset._for_columns(source, columns)
+    if not hugging_face.is_dataset(source) or per_sample:
+        return source
+    if native_options:
+        return Dataset._for_columns(source, columns)
+    # A format such as "torch" has its own dtypes and shapes, which its user expects.
+    if source.format["type"] is None and not hugging_face.needs_python(source):
+        with contextlib.suppress(SchemaError):
+            return Dataset._for_columns(source, columns)
+    return source
 
 
 def _subject(dataset: Any) -> Subject:
@@ -301,7 +216,7 @@ def _subject(dataset: Any) -> Subject:
     ):
         raise UsageError(
             f"Loader needs a dataset whose __len__ and __getitem__ go by sample, not {type(dataset).__name__}. "
-            "For a plain iterable, use pyloader.prefetch; store a table with Writer.write_batch"
+            "For a plain iterable, use pyloader.prefetch; pass a data frame as an Arrow table"
         )
     return Subject(len(dataset))
 

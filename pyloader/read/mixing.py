@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import numbers
@@ -15,8 +16,11 @@ from pyloader import _core
 from pyloader._arguments import integer
 from pyloader.errors import SchemaError, UsageError
 from pyloader.order.epochs import Subject
+from pyloader.origins.find import is_table
+from pyloader.origins.hugging_face import is_dataset
+from pyloader.origins.origin import Traits
 from pyloader.read.dataset import Dataset
-from pyloader.read.native import NativeDataset, Traits
+from pyloader.read.native import NativeDataset
 from pyloader.schema.infer import join, settle
 from pyloader.schema.layout import Node, lay_out
 from pyloader.schema.misfit import Misfit
@@ -25,7 +29,7 @@ from pyloader.store.manifest import digest
 
 
 def mix(
-    datasets: Iterable[NativeDataset | str | os.PathLike[str]],
+    datasets: Iterable[Any],
     weights: Iterable[float] | None = None,
     *,
     length: int | None = None,
@@ -34,7 +38,7 @@ def mix(
 
     A source that runs out starts a new, reshuffled pass. To weight by tokens, mix packed datasets.
     """
-    if isinstance(datasets, NativeDataset | str | os.PathLike):
+    if isinstance(datasets, NativeDataset | str | os.PathLike) or is_table(datasets) or is_dataset(datasets):
         raise UsageError("mix takes a list of datasets")
     sources = [source if isinstance(source, NativeDataset) else Dataset(source) for source in datasets]
     sizes = [len(source) for source in sources]
@@ -102,7 +106,10 @@ class Mix(NativeDataset):
     def _traits(self) -> Traits:
         traits = [source._traits for source in self.sources]
         return Traits(
-            sum(t.chunks for t in traits), max(t.row_bytes for t in traits), max(t.loaded_bytes for t in traits)
+            sum(t.chunks for t in traits),
+            max(t.row_bytes for t in traits),
+            max(t.loaded_bytes for t in traits),
+            any(t.remote for t in traits),
         )
 
     def __len__(self) -> int:
@@ -121,9 +128,12 @@ class Mix(NativeDataset):
         ]
         return _core.mixture(_core.CompiledSchema(lay_out(self._schema.root)), parts)
 
-    def _keep_in_memory(self, chunks: int) -> None:
-        for source in self.sources:
-            source._keep_in_memory(chunks)
+    @contextlib.contextmanager
+    def _window(self, chunks: int) -> Iterator[None]:
+        with contextlib.ExitStack() as windows:
+            for source in self.sources:
+                windows.enter_context(source._window(chunks))
+            yield
 
     def __getitems__(self, indices: Iterable[SupportsIndex]) -> list[Any]:
         schedule = _core.Schedule(self._recipe())

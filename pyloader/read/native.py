@@ -3,28 +3,20 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import operator
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, SupportsIndex
 
 import torch.utils.data
 
 from pyloader import _core
 from pyloader.order.epochs import Subject
+from pyloader.origins.origin import Traits
 from pyloader.read.reader import SampleReader
 from pyloader.schema.layout import lay_out
 from pyloader.schema.types import Schema
-
-
-@dataclass(frozen=True)
-class Traits:
-    """What a loader's defaults go by."""
-
-    chunks: int
-    row_bytes: float
-    loaded_bytes: int  # The size of a chunk, if chunks are loaded whole and not mapped. Else 0.
 
 
 class NativeDataset(torch.utils.data.Dataset[Any], abc.ABC):
@@ -53,8 +45,8 @@ class NativeDataset(torch.utils.data.Dataset[Any], abc.ABC):
     def _open(self) -> _core.Source: ...
 
     @abc.abstractmethod
-    def _keep_in_memory(self, chunks: int) -> None:
-        """Called with the number of chunks that a loop is about to read at a time."""
+    def _window(self, chunks: int) -> contextlib.AbstractContextManager[object]:
+        """Lasts while a loop reads this many chunks of each source side by side."""
 
     def _subject(self) -> Subject:
         return Subject(len(self), self.identity, self._recipe, self._traits.chunks, self._traits.loaded_bytes > 0)

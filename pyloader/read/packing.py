@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import os
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,10 @@ import torch
 
 from pyloader import _core
 from pyloader._arguments import integer, join_path
-from pyloader.errors import CorruptDataError, UsageError
+from pyloader.errors import UsageError
+from pyloader.origins.origin import Traits
 from pyloader.read.dataset import Dataset
-from pyloader.read.native import NativeDataset, Traits
+from pyloader.read.native import NativeDataset
 from pyloader.read.ragged import Ragged
 from pyloader.schema.arrow import BARE_COLUMN
 from pyloader.schema.layout import Node, lay_out
@@ -24,7 +26,7 @@ from pyloader.store.manifest import digest
 _ADDED = ("position_ids", "seq_lens")
 
 
-def pack(dataset: Dataset | str | os.PathLike[str], column: str, length: int, *, separator: int | None = None) -> Pack:
+def pack(dataset: Any, column: str, length: int, *, separator: int | None = None) -> Pack:
     """Joins a column's documents, each followed by `separator`, and cuts rows of `length` tokens.
 
     A row is `{column: [length], "position_ids": [length], "seq_lens": List}`. A document that is cut goes on in the
@@ -32,7 +34,8 @@ def pack(dataset: Dataset | str | os.PathLike[str], column: str, length: int, *,
     """
     if isinstance(dataset, NativeDataset) and not isinstance(dataset, Dataset):
         raise UsageError("pack takes a stored dataset. Pack each one first, and mix the results")
-    return Pack(dataset if isinstance(dataset, Dataset) else Dataset(dataset), str(column), length, separator)
+    stored = dataset if isinstance(dataset, Dataset) else Dataset._for_columns(dataset, [str(column)])
+    return Pack(stored, str(column), length, separator)
 
 
 def _documents(node: Node, name: str, path: list[int]) -> Iterator[tuple[str, list[int], Node]]:
@@ -43,7 +46,7 @@ def _documents(node: Node, name: str, path: list[int]) -> Iterator[tuple[str, li
         for number, (key, child) in enumerate(zip(node.keys, node.children, strict=True)):
             yield from _documents(child, join_path(name, key), [*path, number])
         return
-    items, rank = (node.children[0], 0) if node.kind in ("list", "rows") else (node, 1)
+    items, rank = node.elements, int(node.elements is node)
     if items.dtype and items.dtype.kind in "iu" and len(items.shape) == rank and not items.optional:
         yield name, path, items
 
@@ -70,13 +73,10 @@ class Pack(NativeDataset):
         self._schema = Schema(
             {column: Array(items.dtype.name, shape), "position_ids": Array("int64", shape), "seq_lens": List(int)}
         )
-        try:
-            counts = [
-                (c.rows * items.shape[0] if items.shape else c.elements[name], c.rows) for c in dataset._manifest.chunks
-            ]
-        except KeyError:
-            raise CorruptDataError(f"the manifest of {dataset} lacks the count of {column!r}") from None
-        self._tokens = [tokens + rows * (separator is not None) for tokens, rows in counts]
+        self._tokens = [
+            (rows * items.shape[0] if items.shape else tokens) + rows * (separator is not None)
+            for rows, tokens in dataset._origin.counts(None if items.shape else name)
+        ]
         self._rows = sum(self._tokens) // self.length
 
     @property
@@ -85,11 +85,12 @@ class Pack(NativeDataset):
 
     @functools.cached_property
     def identity(self) -> str:
-        return digest(["pack", self.dataset.identity, self.column, self.length, self.separator])[:32]
+        cuts = [] if self.dataset._origin.counts_are_content() else [self._tokens]  # The windowed order goes by them.
+        return digest(["pack", self.dataset.identity, self.column, self.length, self.separator, *cuts])[:32]
 
     @property
     def _traits(self) -> Traits:
-        return Traits(self.dataset._traits.chunks, 12 * self.length, self.dataset._traits.loaded_bytes)
+        return replace(self.dataset._traits, row_bytes=12 * self.length)
 
     def __len__(self) -> int:
         return self._rows
@@ -102,8 +103,8 @@ class Pack(NativeDataset):
         separator = None if self.separator is None else self.separator % 2**64
         return _core.packer(self.dataset._source, stored, self._path, row, self._tokens, separator)
 
-    def _keep_in_memory(self, chunks: int) -> None:
-        self.dataset._keep_in_memory(chunks + 2)  # Rows reach into the next chunk.
+    def _window(self, chunks: int) -> contextlib.AbstractContextManager[object]:
+        return self.dataset._window(chunks + 2)  # Rows reach into the next chunk.
 
     def __repr__(self) -> str:
         return f"pack({self.dataset}, {self.column!r}, {self.length}, separator={self.separator})"

@@ -31,7 +31,7 @@ class Batches(torch.utils.data.Dataset[Any]):
     """A dataset of whole batches, indexed by hand."""
 
     def __init__(self, dataset: Any, collate_fn: Callable[[list[Any]], Any] | None, request: Request) -> None:
-        self._dataset, self._collate_fn, self._request = dataset, collate_fn, request
+        self.dataset, self.collate_fn, self.request = dataset, collate_fn, request
 
     def loader(self, schedule: _core.Schedule, num_workers: int, seed: int) -> DataLoader[Any]:
         # A generator of its own keeps the global one untouched, and gives each rank's workers their own seeds.
@@ -43,7 +43,7 @@ class Batches(torch.utils.data.Dataset[Any]):
     def __getitem__(self, hand: Hand) -> Any:
         """The batch, and the index of each row that gave way to a filler, with the reason."""
         indices, variants, real = hand
-        request, mask = self._request, torch.arange(len(indices)) < real
+        request, mask = self.request, torch.arange(len(indices)) < real
         skipped: list[tuple[int, str]] = []
         if request.max_skipped is None:
             samples = self._fetch(indices, variants)
@@ -61,7 +61,7 @@ class Batches(torch.utils.data.Dataset[Any]):
         return batch, skipped
 
     def _fetch(self, indices: list[int], variants: list[int]) -> list[Any]:
-        dataset = self._dataset
+        dataset = self.dataset
         if isinstance(dataset, NativeDataset):
             return dataset._read(indices, variants)
         if callable(getattr(dataset, "__getitems__", None)):
@@ -83,7 +83,7 @@ class Batches(torch.utils.data.Dataset[Any]):
             if good:
                 break
             with contextlib.suppress(Exception):
-                good[index % len(self._dataset)] = self._fetch([index % len(self._dataset)], variants[:1])[0]
+                good[index % len(self.dataset)] = self._fetch([index % len(self.dataset)], variants[:1])[0]
         if not good:
             raise CorruptDataError(
                 f"no good sample is left to fill a batch with, near sample {indices[0]}: {skipped[:1]}"
@@ -92,10 +92,10 @@ class Batches(torch.utils.data.Dataset[Any]):
         return [good[index] for index in indices]
 
     def _collate(self, samples: list[Any]) -> Any:
-        columns = self._request.columns
-        if self._collate_fn is None and isinstance(self._dataset, NativeDataset):
-            return _select(_collate_by_schema(self._dataset.schema.root, samples), columns)
-        return (self._collate_fn or default_collate)([_select(sample, columns) for sample in samples])
+        columns = self.request.columns
+        if self.collate_fn is None and isinstance(self.dataset, NativeDataset):
+            return _select(_collate_by_schema(self.dataset.schema.root, samples), columns)
+        return (self.collate_fn or default_collate)([_select(sample, columns) for sample in samples])
 
 
 def _hands(schedule: _core.Schedule) -> Iterator[Hand]:
@@ -141,7 +141,7 @@ def _collate_by_schema(kind: Type, values: list[Any]) -> Any:
     form = form_of(node)
     if form == Form.objects:
         return values
-    dtype = (node if form == Form.dense else node.children[0]).dtype
+    dtype = node.elements.dtype
     assert dtype
     convert = functools.partial(np.asarray, dtype=dtype.carrier)
     rows = [value if isinstance(value, torch.Tensor) else torch.from_numpy(convert(value)) for value in values]

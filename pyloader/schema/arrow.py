@@ -89,8 +89,17 @@ def _bitmap(flags: NDArray[Any]) -> pa.Buffer:
     return pa.py_buffer(np.packbits(flags, bitorder="little"))
 
 
-def describe(array: pa.Array, node: Node, base: int = 0) -> list[list[int]]:
-    """For each node, the members of its `Column` in csrc/chunk/chunk.h. Places are addresses, less `base`."""
+@functools.cache
+def _narrow_types() -> set[int]:
+    """Those with 32-bit offsets."""
+    return {kind.id for kind in (pa.string(), pa.binary(), pa.list_(pa.int8()), pa.map_(pa.int8(), pa.int8()))}
+
+
+def describe(array: pa.Array, node: Node, base: int = 0, *, links: bool = False) -> list[list[int]]:
+    """For each node, the members of its `Column` in csrc/chunk/chunk.h. Places are addresses, less `base`.
+
+    With `links`, images may be links to files.
+    """
 
     def extent(buffer: pa.Buffer | None, skip: int = 0) -> list[int]:
         return [buffer.address - base + skip, buffer.size - skip] if buffer and buffer.size > skip else [0, 0]
@@ -98,6 +107,7 @@ def describe(array: pa.Array, node: Node, base: int = 0) -> list[list[int]]:
     own = array.buffers()
     validity = extent(own[0]) if array.null_count else [0, 0]
     offsets, values, value_shift = [0, 0], [0, 0], 0
+    width = 4 if array.type.id in _narrow_types() else 8
     children: list[pa.Array] = []
     if node.dtype:
         flat = array.values if node.shape else array
@@ -107,11 +117,11 @@ def describe(array: pa.Array, node: Node, base: int = 0) -> list[list[int]]:
     elif node.kind in ("struct", "tuple", "shaped"):
         children = [array.field(number) for number in range(len(node.children))]
     elif node.kind != "null":
-        offsets = extent(own[1], array.offset * 8)
+        offsets = extent(own[1], array.offset * width)
         children, values = ([array.values], values) if node.children else ([], extent(own[2]))
-    columns = [[len(array), *validity, *offsets, *values, array.offset, value_shift, 8]]
+    columns = [[len(array), *validity, *offsets, *values, array.offset, value_shift, width, links and node.image]]
     for child, child_node in zip(children, node.children, strict=True):
-        columns += describe(child, child_node, base)
+        columns += describe(child, child_node, base, links=links)
     return columns
 
 

@@ -49,6 +49,7 @@ class Node:
     optional: bool = False
     dtype: DType | None = None
     shape: tuple[int, ...] = ()
+    image: bool = False
     # Reading: turns what the engine read into the user's value.
     finish: Callable[[Any], Any] | None = None
     # Writing: the engine itself takes values of exactly the type `exact`, and Python ints if `takes_ints`; integers
@@ -57,6 +58,11 @@ class Node:
     takes_ints: bool = False
     int_range: tuple[int, int] | None = None
     coerce: Callable[[Any], Any] | None = None
+
+    @property
+    def elements(self) -> Node:
+        """The items of a list, or the rows of a ragged array; else this node itself."""
+        return self.children[0] if self.kind in ("list", "rows") else self
 
 
 def lay_out(kind: Type, purpose: Purpose = "stored") -> Node:
@@ -87,9 +93,9 @@ def _plain_node(kind: Type, purpose: Purpose) -> Node:
         case Bytes():
             return Node("bytes", exact=bytes)
         case Image() | Encoded() if purpose in ("stored", "inferring"):
-            return Node("bytes", finish=Stored)
+            return Node("bytes", finish=Stored, image=isinstance(kind, Image))
         case Image():
-            return Node("bytes", finish=images.decode)
+            return Node("bytes", finish=images.decode, image=True)
         case Encoded(codec=name):
             return Node("bytes", finish=lambda data: codec_named(name).decode(data))
         case List():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
 from pyloader import _core
@@ -41,24 +42,38 @@ def write_chunk(path: Path, samples: pa.Array, kind: Type, compression: str | No
     )
 
 
-def native_entry(folder: Path, entry: ChunkEntry) -> tuple[bytes, int, int, int, int]:
-    return os.fsencode(f"{folder}/{entry.name}"), entry.rows, entry.bytes, entry.index, entry.checksum
+@dataclass(frozen=True)
+class ChunkFile:
+    path: str
+    entry: ChunkEntry
+    origin: str = ""  # What errors call it, if it is a copy.
+
+    @classmethod
+    def in_folder(cls, folder: Path, entry: ChunkEntry) -> ChunkFile:
+        return cls(f"{folder}/{entry.name}", entry)
+
+    @property
+    def name(self) -> str:
+        return self.origin or self.path
+
+    @property
+    def native(self) -> tuple[bytes, int, int, int, int, bytes]:
+        entry = self.entry
+        return os.fsencode(self.path), entry.rows, entry.bytes, entry.index, entry.checksum, os.fsencode(self.origin)
+
+    def read(self, verify: bool = True) -> pa.Buffer:
+        return pa.py_buffer(_core.read_chunk_file(self.native, verify))
 
 
-def read_file(folder: Path, entry: ChunkEntry, *, verify: bool = True) -> pa.Buffer:
-    return pa.py_buffer(_core.read_chunk_file(native_entry(folder, entry), verify))
-
-
-def read_chunk(folder: Path, entry: ChunkEntry, kind: Type, *, verify: bool = True) -> pa.Array:
-    """All of a chunk's samples, in memory. The file is checked before it is parsed."""
-    whole = read_file(folder, entry, verify=verify)
+def parse_chunk(whole: pa.Buffer, name: str, entry: ChunkEntry, kind: Type, *, full: bool = False) -> pa.Array:
+    """All the samples of a file that has been checked."""
     try:
         samples = _parse(whole, kind)
-        samples.validate()
+        samples.validate(full=full)
     except (pa.ArrowException, OSError, ValueError, IndexError) as error:
-        raise CorruptDataError(f"{folder / entry.name} is damaged: {error}") from None
+        raise CorruptDataError(f"{name} is damaged: {error}") from None
     if len(samples) != entry.rows:
-        raise CorruptDataError(f"{folder / entry.name} has {len(samples)} rows, and the manifest says {entry.rows}")
+        raise CorruptDataError(f"{name} has {len(samples)} rows, and the manifest says {entry.rows}")
     return samples
 
 

@@ -7,7 +7,7 @@ import hashlib
 import json
 import re
 import stat
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -40,11 +40,16 @@ class ChunkEntry:
 @dataclass(frozen=True)
 class Manifest:
     schema: Schema
-    chunks: tuple[ChunkEntry, ...]
+    chunks: tuple[ChunkEntry, ...] = ()
+    metadata: dict[str, Any] = field(default_factory=dict)
 
     @functools.cached_property
     def rows(self) -> int:
         return sum(chunk.rows for chunk in self.chunks)
+
+    @property
+    def compressed(self) -> bool:
+        return any(chunk.compression for chunk in self.chunks)
 
     @functools.cached_property
     def identity(self) -> str:
@@ -54,6 +59,7 @@ class Manifest:
 
     def encode(self) -> bytes:
         head = {"format": FORMAT_NAME, "version": FORMAT_VERSION, "schema": to_json(self.schema.root)}
+        head |= {"metadata": self.metadata} if self.metadata else {}
         chunks = [vars(chunk) for chunk in self.chunks]
         lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in head.items()]
         lines.append('"chunks": [\n' + ",\n".join(map(json.dumps, chunks)) + "\n]")
@@ -97,8 +103,10 @@ def decode_manifest(text: bytes, name: str) -> Manifest:
         )
     if version != FORMAT_VERSION or not isinstance(data.get("chunks"), list):
         raise damaged("it lacks its format version or its list of chunks")
+    if not isinstance(metadata := data.get("metadata", {}), dict):
+        raise damaged("its metadata is not an object")
     try:
-        manifest = Manifest(Schema(from_json(data.get("schema"))), tuple(map(_chunk_entry, data["chunks"])))
+        manifest = Manifest(Schema(from_json(data.get("schema"))), tuple(map(_chunk_entry, data["chunks"])), metadata)
     except SchemaError as error:
         raise damaged(f"its schema is invalid: {error}") from None
     except ValueError as error:

@@ -7,6 +7,7 @@ place does not list; that undoes a commit that was cut short, or finishes it.
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import json
 import os
@@ -16,25 +17,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from pyloader.errors import DatasetExistsError, DatasetNotFoundError, PyloaderError, StorageError, UsageError
-from pyloader.schema.types import Schema
+from pyloader.errors import DatasetExistsError, DatasetNotFoundError, PyloaderError, StorageError
 from pyloader.store.lock import FolderLock
 from pyloader.store.manifest import CHUNK_NAME, MANIFEST_NAME, ChunkEntry, Manifest, read_manifest
+from pyloader.store.staging import Staging, StagingFolder, flush
 
 STAGING_NAME = ".pyloader-staging"
 _INTENT_NAME = "intent.json"
 
 
-def local_folder(place: str | os.PathLike[str]) -> Path:
-    if not isinstance(place, str | os.PathLike):
-        raise UsageError(f"expected the path of a dataset's folder, not {type(place).__name__}")
-    if "://" in os.fspath(place):
-        raise UsageError("datasets are read and written in local folders, and this is a URL")
-    return Path(place).expanduser().absolute()
-
-
 @contextlib.contextmanager
-def storage_errors(folder: Path) -> Iterator[None]:
+def storage_errors(folder: Path | str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -43,34 +36,46 @@ def storage_errors(folder: Path) -> Iterator[None]:
         raise StorageError(error.errno, f"cannot write to {folder}: {error}") from error
 
 
-def flush(path: Path) -> None:
-    """Makes a file's content, or a folder's list of names, survive a power cut."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+class Transaction(abc.ABC):
+    """The mode "resume" keeps what an earlier transaction staged."""
+
+    place: str
+    staging: Staging
+
+    def _begin(self, mode: str, old: Manifest | None) -> None:
+        if old and mode == "create":
+            raise DatasetExistsError(f'{self.place} holds a dataset already. Pass mode="append" or "overwrite"')
+        self.old = old
+        self.base = old if mode == "append" else None  # The dataset that new chunks are added to.
+
+    def _extended(self, manifest: Manifest, new: Sequence[ChunkEntry]) -> Manifest:
+        base = self.base or Manifest(manifest.schema)
+        return Manifest(manifest.schema, (*base.chunks, *new), base.metadata | manifest.metadata)
+
+    @abc.abstractmethod
+    def commit(self, manifest: Manifest, staged: Sequence[ChunkEntry], staging: Staging) -> None:
+        """Publishes these chunks, with the schema and metadata of `manifest`."""
+
+    @abc.abstractmethod
+    def close(self, *, keep_staging: bool = False) -> None:
+        """Removes what was not published, or was retired, and lets the next writer in."""
 
 
-class Transaction:
+class FolderTransaction(Transaction):
     def __init__(self, folder: Path, mode: str, *, durable: bool = True) -> None:
-        """The mode "resume" keeps what an earlier transaction staged."""
-        self.folder, self.staging = folder, folder / STAGING_NAME
+        self.place, self.folder, self._staging = str(folder), folder, folder / STAGING_NAME
+        self.staging = StagingFolder(self._staging, durable)
         self._durable, self._owner = durable, os.getpid()
         with storage_errors(folder):
             folder.mkdir(parents=True, exist_ok=True)
             self._lock: FolderLock | None = FolderLock(folder)
             try:
-                self.old = self._current()
-                if self.old and mode == "create":
-                    raise DatasetExistsError(f'{folder} holds a dataset already. Pass mode="append" or "overwrite"')
+                self._begin(mode, self._current())
                 self._clean_up(keep_staging=mode == "resume")
-                self.staging.mkdir(exist_ok=True)
+                self._staging.mkdir(exist_ok=True)
             except BaseException:
                 self._lock.release()
                 raise
-        # The dataset that new chunks are added to.
-        self.base = self.old if mode == "append" else None
 
     def _current(self) -> Manifest | None:
         try:
@@ -78,51 +83,49 @@ class Transaction:
         except DatasetNotFoundError:
             return None
 
-    def flush(self, path: Path) -> None:
+    def _flush(self, path: Path) -> None:
         if self._durable:
             flush(path)
 
-    def commit(self, schema: Schema, staged: Sequence[ChunkEntry], place: Path) -> None:
-        """Publishes chunks that lie in `place`, inside the staging folder."""
-        kept = self.base.chunks if self.base else ()
+    def commit(self, manifest: Manifest, staged: Sequence[ChunkEntry], staging: Staging) -> None:
+        place, kept = Path(staging.place), self.base.chunks if self.base else ()
         token = secrets.token_hex(6)  # A name never comes back with other content, whatever has cached it.
         new = [replace(chunk, name=f"chunk-{n:06}-{token}.arrow") for n, chunk in enumerate(staged, len(kept))]
         names = [chunk.name for chunk in (*new, *(self.old.chunks if self.old else ()))]
         with storage_errors(self.folder):
-            self._stage(MANIFEST_NAME, Manifest(schema, (*kept, *new)).encode())
+            self._stage(MANIFEST_NAME, self._extended(manifest, new).encode())
             self._stage(_INTENT_NAME, json.dumps(names).encode())
-            self.flush(self.staging)
+            self._flush(self._staging)
             for chunk, published in zip(staged, new, strict=True):
-                self.flush(place / chunk.name)
+                self._flush(place / chunk.name)
                 try:  # A link leaves the staged chunk for a resume, should this commit be cut short.
                     os.link(place / chunk.name, self.folder / published.name)
                 except OSError:
                     os.rename(place / chunk.name, self.folder / published.name)
-            self.flush(self.folder)
-            os.replace(self.staging / MANIFEST_NAME, self.folder / MANIFEST_NAME)
-            self.flush(self.folder)
+            self._flush(self.folder)
+            os.replace(self._staging / MANIFEST_NAME, self.folder / MANIFEST_NAME)
+            self._flush(self.folder)
             if not self.old:
-                self.flush(self.folder.parent)
+                self._flush(self.folder.parent)
 
     def _stage(self, name: str, content: bytes) -> None:
-        (self.staging / name).write_bytes(content)
-        self.flush(self.staging / name)
+        (self._staging / name).write_bytes(content)
+        self._flush(self._staging / name)
 
     def _clean_up(self, *, keep_staging: bool) -> None:
         try:
-            names = json.loads((self.staging / _INTENT_NAME).read_bytes())
+            names = json.loads((self._staging / _INTENT_NAME).read_bytes())
         except (FileNotFoundError, ValueError):
             names = []  # No chunk is moved until the record is whole.
         current = self._current() if names else None
         for name in set(names) - {chunk.name for chunk in (current.chunks if current else ())}:
             if CHUNK_NAME.fullmatch(name):
                 (self.folder / name).unlink(missing_ok=True)
-        (self.staging / _INTENT_NAME).unlink(missing_ok=True)
+        (self._staging / _INTENT_NAME).unlink(missing_ok=True)
         if not keep_staging:
-            shutil.rmtree(self.staging, ignore_errors=True)  # A straggler on another machine may still add to it.
+            shutil.rmtree(self._staging, ignore_errors=True)  # A straggler on another machine may still add to it.
 
     def close(self, *, keep_staging: bool = False) -> None:
-        """Removes what was not published, or was retired, and lets the next writer in."""
         if self._lock is None or os.getpid() != self._owner:
             return
         lock, self._lock = self._lock, None

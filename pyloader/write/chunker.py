@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import bisect
-import secrets
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from pathlib import Path
 
-from pyloader._arguments import byte_count, one_of
 from pyloader._arrow import pa
 from pyloader.schema.infer import settle
 from pyloader.schema.serial import to_json
 from pyloader.schema.types import Type
-from pyloader.store.chunk_file import read_chunk, write_chunk
-from pyloader.store.manifest import COMPRESSIONS, ChunkEntry
+from pyloader.store.chunk_file import parse_chunk, write_chunk
+from pyloader.store.manifest import ChunkEntry
+from pyloader.store.staging import Staging
 from pyloader.write.encoder import Encoder
 from pyloader.write.widen import widen
 
@@ -37,18 +35,14 @@ class Shelf:
 
     chunk_bytes: int
     compression: str | None
-    folder: Path = Path()
-
-    @classmethod
-    def checked(cls, chunk_bytes: int | str, compression: str | None) -> Shelf:
-        one_of("compression", compression, COMPRESSIONS)
-        return cls(byte_count("chunk_bytes", chunk_bytes), compression)
+    staging: Staging
 
     def stage(self, samples: pa.Array, kind: Type) -> Staged:
-        return Staged(write_chunk(self.folder / f"{secrets.token_hex(8)}.part", samples, kind, self.compression), kind)
+        return Staged(self.staging.put_chunk(lambda path: write_chunk(path, samples, kind, self.compression)), kind)
 
     def read(self, chunk: Staged, kind: Type) -> pa.Array:
-        return widen(read_chunk(self.folder, chunk.entry, chunk.type), chunk.type, kind)
+        whole, name = self.staging.get_chunk(chunk.entry), f"{self.staging.place}/{chunk.entry.name}"
+        return widen(parse_chunk(whole, name, chunk.entry, chunk.type), chunk.type, kind)
 
     def recut(self, chunks: Iterable[Staged], kind: Type, chunk_bytes: int) -> list[Staged]:
         """The same samples in new chunks, of this type."""

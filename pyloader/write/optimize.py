@@ -6,16 +6,13 @@ import json
 import math
 import os
 import secrets
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tqdm.auto import tqdm
-
 from pyloader._arguments import integer, one_of
+from pyloader._progress import progress_bar
 from pyloader.errors import SchemaError, UsageError
 from pyloader.read.cores import usable_cores
 from pyloader.read.dataset import Dataset
@@ -24,20 +21,18 @@ from pyloader.schema.infer import join, settle
 from pyloader.schema.misfit import Misfit
 from pyloader.schema.serial import to_json
 from pyloader.schema.types import Nothing, Schema, Type
-from pyloader.store.transaction import Transaction, local_folder, storage_errors
+from pyloader.store.manifest import Manifest
+from pyloader.store.staging import Staging
+from pyloader.store.transaction import Transaction, storage_errors
 from pyloader.write.chunker import Shelf, Staged
+from pyloader.write.destination import Destination
 from pyloader.write.randomness import Streams
 from pyloader.write.task import History, Job, Refusal, conflict
 from pyloader.write.workers import Workers, split_inputs
-from pyloader.write.writer import declared_type
 
 _JOB_NAME = "job.json"
 # The sizes, as shares of chunk_bytes, that are near enough for a task's chunk to be published as it is.
 _NEAR = 0.85, 1.1
-
-
-class _Bar(tqdm):  # type: ignore[type-arg]
-    monitor_interval = 0  # No thread, since we fork.
 
 
 def optimize(
@@ -53,13 +48,15 @@ def optimize(
     executor: Executor | None = None,
     durable: bool = True,
     progress: bool = True,
+    metadata: Mapping[str, Any] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Dataset:
     """Stores what `fn` returns, or yields, for each input. Samples keep the order of `inputs`.
 
     Args:
         num_workers: Processes to fork, by default one for each core. With 0, `fn` runs in this process.
         mode: As for `Writer`; or "resume", which finishes an interrupted call and redoes only unfinished inputs.
-        executor: Runs the work in place of forked processes. Its workers must see `output_dir` at the same path.
+        executor: Runs the work in place of forked processes. Its workers must see `output_dir` at the same path or URL.
         progress: Whether to show a progress bar.
 
     The other options are those of `Writer`.
@@ -70,30 +67,31 @@ def optimize(
     if executor is not None and num_workers is not None:
         raise UsageError("an executor has workers of its own, so num_workers cannot apply")
     count = usable_cores() if num_workers is None else integer("num_workers", num_workers, 0, 4096)
-    shelf, schema = Shelf.checked(chunk_bytes, compression), None if schema is None else Schema(schema)
-    folder, indexed = local_folder(output_dir), _is_indexed(inputs)
+    to = Destination(output_dir, schema, chunk_bytes, compression, metadata, storage_options, durable)
+    indexed = _is_indexed(inputs)
     total = len(inputs) if indexed else None  # type: ignore[arg-type]
 
-    transaction = Transaction(folder, mode, durable=durable)
+    transaction = to.begin(mode)
     try:
-        work = _open_work(transaction, mode, shelf, schema)
+        with storage_errors(transaction.place):
+            work = _open_work(transaction, mode, to)
         if work is not None:
-            job = Job(fn, Streams(fn), user_codecs(), declared_type(schema, transaction), replace(shelf, folder=work))
+            shelf = Shelf(to.chunk_bytes, to.compression, work)
+            job = Job(fn, Streams(fn), user_codecs(), to.declared_type(transaction), shelf)
             workers = Workers(job, inputs, count if total is None else min(count, total), executor)
-            interval = 0.1 if sys.stderr and sys.stderr.isatty() else 10
             try:
-                with _Bar(total=total, unit=" inputs", disable=not progress, mininterval=interval) as bar:
+                with progress_bar(total, " inputs", shown=progress) as bar:
                     kind, parts = _run_tasks(workers, split_inputs(inputs, indexed=indexed), bar)
                 kind = job.declared or kind
                 chunks = _assemble(workers, job.shelf, parts, kind)
             finally:
                 workers.close()
-            transaction.commit(Schema(kind), [chunk.entry for chunk in chunks], work)
+            transaction.commit(Manifest(Schema(kind), (), to.metadata), [chunk.entry for chunk in chunks], work)
     except BaseException:
         transaction.close(keep_staging=True)
         raise
     transaction.close()
-    return Dataset(folder)
+    return Dataset(output_dir, storage_options=storage_options)
 
 
 def _is_indexed(inputs: Any) -> bool:
@@ -107,32 +105,30 @@ def _is_indexed(inputs: Any) -> bool:
     )
 
 
-def _open_work(transaction: Transaction, mode: str, shelf: Shelf, schema: Schema | None) -> Path | None:
-    """The folder for this job's tasks: the interrupted job's, or a new one. None if nothing is left to do."""
-    path, old = transaction.staging / _JOB_NAME, transaction.old and transaction.old.identity
+def _open_work(transaction: Transaction, mode: str, to: Destination) -> Staging | None:
+    """The place for this job's tasks: the interrupted job's, or a new one. None if nothing is left to do."""
+    staging, old = transaction.staging, transaction.old and transaction.old.identity
     options = {
-        "chunk_bytes": shelf.chunk_bytes,
-        "compression": shelf.compression,
-        "schema": schema and to_json(schema.root),
+        "chunk_bytes": to.chunk_bytes,
+        "compression": to.compression,
+        "schema": to.schema and to_json(to.schema.root),
     }
     try:
-        job = json.loads(path.read_bytes()) if mode == "resume" else None
-    except (FileNotFoundError, ValueError):
+        job = json.loads(staging.read_note(_JOB_NAME) or b"") if mode == "resume" else None
+    except ValueError:
         job = None
     if job and job["old"] == old:
         if changed := [name for name, value in options.items() if job[name] != value]:
             raise UsageError(f"the interrupted call had {changed[0]}={job[changed[0]]!r}: resume it with the same")
         transaction.base = transaction.old if job["mode"] == "append" else None
-        return transaction.staging / Path(job["work"]).name
+        return staging.for_job(Path(job["work"]).name)
     if mode == "resume" and old:
         return None
-    # A folder of its own keeps out the stragglers of an earlier job.
-    work = transaction.staging / f"job-{secrets.token_hex(6)}"
-    with storage_errors(transaction.folder):
-        work.mkdir()
-        path.write_text(json.dumps({**options, "mode": mode, "old": old, "work": work.name}))
-        transaction.flush(path)
-    return work
+    name = f"job-{secrets.token_hex(6)}"
+    staging.write_note(
+        _JOB_NAME, json.dumps({**options, "mode": mode, "old": old, "work": name}).encode(), lasting=True
+    )
+    return staging.for_job(name)
 
 
 def _run_tasks(workers: Workers, tasks: Iterable[Any], bar: Any) -> tuple[Type, list[Staged]]:
@@ -198,5 +194,5 @@ def _assemble(workers: Workers, shelf: Shelf, parts: list[Staged], kind: Type) -
 
 def _recut(shelf: Shelf, run: list[Staged], kind: Type, count: int) -> list[Staged]:
     size = sum(part.entry.decoded for part in run) // count + 1
-    with storage_errors(shelf.folder):
+    with storage_errors(shelf.staging.place):
         return shelf.recut(run, kind, size if count > 1 else max(size, 2 * shelf.chunk_bytes))

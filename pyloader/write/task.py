@@ -9,7 +9,6 @@ import pickle
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from pyloader.errors import PyloaderError, SchemaError, WorkerError
@@ -18,8 +17,8 @@ from pyloader.schema.infer import join, type_of
 from pyloader.schema.misfit import Misfit, sketch
 from pyloader.schema.serial import from_json, to_json
 from pyloader.schema.types import Nothing, Optional, Type
-from pyloader.store.chunk_file import read_file
 from pyloader.store.manifest import ChunkEntry
+from pyloader.store.staging import Staging
 from pyloader.store.transaction import storage_errors
 from pyloader.write.chunker import Chunker, Shelf, Staged
 from pyloader.write.encoder import Encoder
@@ -45,22 +44,19 @@ class Done:
     chunks: list[Staged]
     history: History
 
-    def save(self, path: Path) -> None:
+    def save(self, staging: Staging, name: str) -> None:
         chunks = [(vars(chunk.entry), to_json(chunk.type)) for chunk in self.chunks]
         history = [(sample, to_json(kind)) for sample, kind in self.history]
-        draft = path.with_suffix(f".{os.urandom(4).hex()}")
-        draft.write_text(json.dumps([self.inputs, self.digest, chunks, history]))
-        os.replace(draft, path)
+        staging.write_note(name, json.dumps([self.inputs, self.digest, chunks, history]).encode())
 
     @classmethod
-    def load(cls, path: Path) -> Done | None:
-        """None unless the record and its chunks are whole. They were not flushed, so a power cut may spoil them."""
+    def load(cls, staging: Staging, name: str) -> Done | None:
+        """None unless the record and its chunks are whole."""
         try:
-            inputs, digest, chunks, history = json.loads(path.read_bytes())
+            inputs, digest, chunks, history = json.loads(staging.read_note(name) or b"")
             staged = [Staged(ChunkEntry(**entry), from_json(kind)) for entry, kind in chunks]
-            for chunk in staged:
-                read_file(path.parent, chunk.entry)
-            return cls(inputs, digest, staged, [(sample, from_json(kind)) for sample, kind in history])
+            done = cls(inputs, digest, staged, [(sample, from_json(kind)) for sample, kind in history])
+            return done if all(staging.has_chunk(chunk.entry) for chunk in staged) else None
         except (OSError, ValueError, TypeError, PyloaderError):
             return None
 
@@ -83,8 +79,8 @@ def conflict(misfit: Misfit, sample: str, kind: Type, earlier: Iterable[tuple[st
 
 
 def run_task(job: Job, start: int, inputs: Sequence[Any]) -> Done:
-    record = job.shelf.folder / f"task-{start}.json"
-    if (done := Done.load(record)) and done.inputs == len(inputs):
+    staging, record = job.shelf.staging, f"task-{start}.json"
+    if (done := Done.load(staging, record)) and done.inputs == len(inputs):
         digest = hashlib.sha256()
         for number in range(len(inputs)):
             digest.update(_fingerprint(inputs[number]))
@@ -93,9 +89,9 @@ def run_task(job: Job, start: int, inputs: Sequence[Any]) -> Done:
     for codec in job.codecs:
         codecs.install(codec)
     job.streams.start(start)
-    with storage_errors(job.shelf.folder):
+    with storage_errors(staging.place):
         done = _make_chunks(job, start, inputs)
-        done.save(record)
+        done.save(staging, record)
     return done
 
 

@@ -34,7 +34,7 @@ def widen(samples: pa.Array, old: Type, new: Type) -> pa.Array:
 def rebuild(samples: pa.Array, old: Type, new: Node) -> pa.Array:
     """Reads each value and writes it again. Raises `RowMisfit` for one that does not fit."""
     node = lay_out(old)
-    source = _core.memory_table(_core.CompiledSchema(node), "a batch", [describe(samples, node)], samples)
+    source = _core.memory_table(_core.CompiledSchema(node), [(b"a batch", describe(samples, node))], samples)
     reader, builder = SampleReader(source, node), _core.Builder(_core.CompiledSchema(new))
     try:
         for start in range(0, len(samples), _ROWS_AT_ONCE):

@@ -6,43 +6,36 @@ import contextlib
 import os
 import warnings
 import weakref
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
 from types import TracebackType
 from typing import Any
 
 from pyloader._arguments import one_of
-from pyloader.errors import SchemaError, UsageError
+from pyloader.errors import UsageError
 from pyloader.schema.infer import settle
 from pyloader.schema.misfit import Misfit
 from pyloader.schema.types import Nothing, Schema, Type
-from pyloader.store.transaction import Transaction, local_folder, storage_errors
+from pyloader.store.manifest import Manifest
+from pyloader.store.transaction import Transaction, storage_errors
 from pyloader.write.chunker import Chunker, Shelf, Staged
 from pyloader.write.columns import as_columns, encode_columns
+from pyloader.write.destination import Destination
 from pyloader.write.encoder import Encoder
 from pyloader.write.widen import RowMisfit
-
-
-def declared_type(schema: Schema | None, transaction: Transaction) -> Type | None:
-    """The type that samples must fit: that of the dataset being appended to, else the user's, else none."""
-    stored = transaction.base.schema if transaction.base else None
-    if stored is None or isinstance(stored.root, Nothing):
-        return schema.root if schema else None
-    if schema and schema != stored:
-        raise SchemaError(f"cannot append with {schema}: {transaction.folder} has {stored}")
-    return stored.root
 
 
 class Writer:
     """Writes samples to a folder, checking each against the schema. Nothing is published until it closes.
 
     Args:
-        output_dir: The dataset's folder. It is created if need be.
+        output_dir: The dataset's folder, which is created if need be, or its URL.
         schema: A `Schema` or a plain dict of types. Without one, it is inferred from all samples.
         chunk_bytes: The size at which a chunk file ends.
         compression: None, "zstd" or "lz4".
         mode: "create" refuses an existing dataset; "append" adds to it; "overwrite" replaces it.
         durable: Whether to flush to disk before publishing, so that the dataset also survives a power cut.
+        metadata: A dict that JSON can hold, kept as `Dataset.metadata`. An append adds to the one that is there.
+        storage_options: For a URL: credentials, endpoint, timeout and attempts.
     """
 
     def __init__(
@@ -54,16 +47,17 @@ class Writer:
         compression: str | None = None,
         mode: str = "create",
         durable: bool = True,
+        metadata: Mapping[str, Any] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         if mode == "resume":
             raise UsageError('mode="resume" belongs to optimize, which knows which inputs are unfinished')
         one_of("mode", mode, ("create", "append", "overwrite"))
-        shelf = Shelf.checked(chunk_bytes, compression)
-        schema = None if schema is None else Schema(schema)
-        self._transaction = Transaction(local_folder(output_dir), mode, durable=durable)
+        self._to = to = Destination(output_dir, schema, chunk_bytes, compression, metadata, storage_options, durable)
+        self._transaction = to.begin(mode)
         try:
-            declared = declared_type(schema, self._transaction)
-            self._shelf = replace(shelf, folder=self._transaction.staging)
+            declared = to.declared_type(self._transaction)
+            self._shelf = Shelf(to.chunk_bytes, to.compression, self._transaction.staging)
             self._chunker = Chunker(self._shelf, Encoder(declared or Nothing(), inferring=declared is None))
         except BaseException:
             self._transaction.close()
@@ -107,7 +101,7 @@ class Writer:
     @contextlib.contextmanager
     def _storing(self) -> Iterator[None]:
         try:
-            with storage_errors(self._transaction.folder):
+            with storage_errors(self._transaction.place):
                 yield
         except BaseException:
             self._end("this writer failed to store a chunk, and has published nothing")
@@ -120,17 +114,19 @@ class Writer:
         if self._ended:
             raise UsageError(self._ended)
         try:
-            with storage_errors(self._transaction.folder):
+            with storage_errors(self._transaction.place):
                 staged = self._chunker.finish()
                 kind = settle(self._chunker.encoder.type)
                 chunks = [chunk if chunk.has_type(kind) else self._rewrite(chunk, kind) for chunk in staged]
-            self._transaction.commit(Schema(kind), [chunk.entry for chunk in chunks], self._shelf.folder)
+            self._transaction.commit(
+                Manifest(Schema(kind), (), self._to.metadata), [chunk.entry for chunk in chunks], self._shelf.staging
+            )
         finally:
             self.abort()
 
     def _rewrite(self, chunk: Staged, kind: Type) -> Staged:
         rewritten = self._shelf.stage(self._shelf.read(chunk, kind), kind)
-        (self._shelf.folder / chunk.entry.name).unlink()
+        self._shelf.staging.remove_chunk(chunk.entry)
         return rewritten
 
     def abort(self) -> None:
@@ -162,4 +158,4 @@ def _discard_unclosed(chunker: Chunker, transaction: Transaction, owner: int) ->
     if os.getpid() == owner:
         chunker.close()
         transaction.close()
-        warnings.warn(f"the Writer for {transaction.folder} was never closed, so it published nothing", stacklevel=1)
+        warnings.warn(f"the Writer for {transaction.place} was never closed, so it published nothing", stacklevel=1)

@@ -1,5 +1,7 @@
 #include "pipeline/pipeline.h"
 
+#include "common/error.h"
+
 #include "chunk/chunk_cache.h"
 #include "chunk/mixture.h"
 #include "chunk/packer.h"
@@ -64,8 +66,10 @@ TEST(batches_are_the_same_for_any_threads_and_depth) {
 
 TEST(a_small_cache_serves_a_windowed_mix_to_many_threads) {
   const Fixture fixture(12, 40);
-  const auto load = [&](size_t number) { return open_chunk(fixture.entries[number], fixture.layout, {}); };
-  const auto cache = ChunkCache::create(std::vector<ChunkCache::Size>(12, {40, 1}), 3, load);
+  const auto load = [&](size_t number, const Holds&) {
+    return open_chunk(fixture.entries[number], fixture.layout, {});
+  };
+  const auto cache = ChunkCache::create(std::vector<ChunkCache::Size>(12, {40, 1}), {3}, load);
   const auto chunks = std::make_shared<ChunksRecipe>(std::vector<uint64_t>(12, 40), 0);
   const auto mix = std::make_shared<MixRecipe>(std::vector<std::shared_ptr<const Recipe>>{chunks, chunks},
                                                std::vector<uint64_t>{960, 480});
@@ -81,6 +85,33 @@ TEST(a_small_cache_serves_a_windowed_mix_to_many_threads) {
     Fixture::check(outcome.batch);
   }
   CHECK(counts == std::vector<int>(480, 3));
+}
+
+TEST(loading_ahead_takes_each_chunk_once_and_holds_few) {
+  const Fixture fixture(48, 20);
+  std::atomic<int> loads{0}, open{0}, most{0};
+  const auto load = [&](size_t number, const Holds&) {
+    if (++loads, number == 5 && loads > 48) throw StorageError("the store is down");
+    if (const int now = ++open; now > most) most = now;
+    return std::shared_ptr<const Chunk>(open_chunk(fixture.entries[number], fixture.layout, {}).release(),
+                                        [&](const Chunk* chunk) { --open, delete chunk; });
+  };
+  const auto cache = ChunkCache::create(std::vector<ChunkCache::Size>(48, {20, 1}), {0, 8, 3}, load);
+  const ChunksRecipe recipe(std::vector<uint64_t>(48, 20), 0);
+  // A whole epoch; then others that end at an error, or are dropped on the way.
+  for (uint64_t epoch = 0; epoch < 30; ++epoch) {
+    const auto schedule = std::make_shared<Schedule>(recipe.order({true, 4, 1}, epoch), Dealing{8}, 0);
+    Pipeline pipeline({cache, fixture.plan, schedule, std::make_shared<HeapDelivery>(), 0, 3}, 3, 3);
+    for (uint64_t step = 0; step < schedule->steps() - epoch * 4; ++step) {
+      const Outcome outcome = take(pipeline);
+      CHECK(epoch > 0 || !outcome.error);
+      if (outcome.error) break;
+      Fixture::check(outcome.batch);
+    }
+    CHECK(epoch > 0 || (loads == 48 && most <= 8 + 3 + 4 + 3));
+  }
+  cache->set_limits({0, 0, 0});
+  CHECK(open == 0);
 }
 
 TEST(packed_rows_stay_in_bounds_when_offsets_are_damaged) {

@@ -5,7 +5,7 @@ import polars
 import pytest
 from torch.utils.data import DataLoader
 
-import pyloader.read.dataset
+import pyloader.origins.stored
 from pyloader import CorruptDataError, Dataset, Loader, mix, pack
 
 from support import assert_same, check_records, chunk_files, ids_of, record, run_python, write
@@ -14,13 +14,13 @@ from support import assert_same, check_records, chunk_files, ids_of, record, run
 @pytest.fixture
 def loads(monkeypatch):
     """How often each chunk was decompressed."""
-    counts, read = collections.Counter(), pyloader.read.dataset.read_chunk
+    counts, read = collections.Counter(), pyloader.origins.stored.parse_chunk
 
-    def counted(folder, entry, *arguments, **options):
-        counts.update([(folder, entry.name)])
-        return read(folder, entry, *arguments, **options)
+    def counted(whole, name, *arguments):
+        counts.update([name])
+        return read(whole, name, *arguments)
 
-    monkeypatch.setattr(pyloader.read.dataset, "read_chunk", counted)
+    monkeypatch.setattr(pyloader.origins.stored, "parse_chunk", counted)
     return counts
 
 
@@ -28,7 +28,7 @@ def loads(monkeypatch):
 def test_round_trip(tmp_path, compression):
     dataset = write(tmp_path, map(record, range(1000)), compression=compression, chunk_bytes=20_000)
     assert sum(path.stat().st_size for path in chunk_files(tmp_path)) < 0.7 * sum(
-        c.decoded for c in dataset._manifest.chunks
+        c.decoded for c in dataset._origin.manifest.chunks
     )
     assert polars.read_ipc(chunk_files(tmp_path)[0])["name"][3] == "sample 3"
     dataset = write(tmp_path, [record(1000)], mode="append")
@@ -62,7 +62,7 @@ def test_ranks_decompress_little_more_than_the_dataset(many_chunks, tmp_path, lo
 
 def test_the_cache_is_bounded(many_chunks, loads):
     dataset = Dataset(many_chunks, memory_bytes=5 * 7500)
-    firsts = np.cumsum([0] + [chunk.rows for chunk in dataset._manifest.chunks[:5]])
+    firsts = np.cumsum([0] + [chunk.rows for chunk in dataset._origin.manifest.chunks[:5]])
     for count, expected in ((5, 5), (6, 12)):
         for _ in range(2):
             assert [dataset[i]["id"] for i in firsts[:count]] == firsts[:count].tolist()

@@ -100,7 +100,7 @@ def test_an_exception_in_the_dataset(workers):
 @pytest.mark.parametrize(
     ("source", "options", "message"),
     [
-        (pa.table({"a": [1]}), {}, "go by sample"),
+        (pa.array([1]), {}, "go by sample"),
         (iter([]), {}, "use pyloader.prefetch"),
         (Squares(3), {"num_threads": 2}, "cannot apply"),
         (Squares(3), {"transforms": {"id": Cast("int8")}}, "cannot apply"),

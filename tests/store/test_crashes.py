@@ -53,7 +53,7 @@ def fails_at(point, fault, action):
 
 
 def assert_tidy(folder):
-    listed = [chunk.name for chunk in Dataset(folder)._manifest.chunks]
+    listed = [chunk.name for chunk in Dataset(folder)._origin.manifest.chunks]
     assert sorted(os.listdir(folder)) == sorted([*listed, "manifest.json", "mine.arrow"])
 
 

@@ -75,7 +75,7 @@ def test_every_kind_of_inputs(tmp_path):
 @pytest.mark.parametrize("counts", [[1] * 600, [600], [1, 250, 2, 3, 61, 49, 51, 183], [33] * 18])
 def test_chunks_come_out_near_their_size(tmp_path, counts):
     dataset = optimize(lambda count: (bytes(992) for _ in range(count)), counts, tmp_path, chunk_bytes=50_000)
-    rows = [chunk.rows for chunk in dataset._manifest.chunks]
+    rows = [chunk.rows for chunk in dataset._origin.manifest.chunks]
     assert (
         sum(rows) == sum(counts)
         and all(42 <= count <= 56 for count in rows[:-4])
@@ -86,7 +86,7 @@ def test_chunks_come_out_near_their_size(tmp_path, counts):
 
 def test_a_large_sample_keeps_a_chunk_of_its_own(tmp_path):
     dataset = optimize(bytes, [1, 1, 9000, 1], tmp_path, chunk_bytes=1000)
-    assert [chunk.rows for chunk in dataset._manifest.chunks] == [2, 1, 1]
+    assert [chunk.rows for chunk in dataset._origin.manifest.chunks] == [2, 1, 1]
 
 
 def test_random_streams_are_distinct_and_follow_the_callers_seeds(tmp_path):

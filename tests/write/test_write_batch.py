@@ -95,7 +95,7 @@ def test_chunks_end_where_they_would_row_by_row_and_buffers_may_be_refilled(tmp_
 
     dataset = write_batches(tmp_path, batches(), chunk_bytes=6400)
     assert [sample["x"][-1] for sample in dataset] == list(range(3000))
-    assert [chunk.rows for chunk in dataset._manifest.chunks] == [64] * 46 + [56]
+    assert [chunk.rows for chunk in dataset._origin.manifest.chunks] == [64] * 46 + [56]
 
 
 def test_a_batch_is_stored_whole_or_not_at_all(tmp_path):

@@ -67,24 +67,27 @@ class Reader {
   NumpyOutlet outlet_;
 };
 
+template <class Closable>
+void close_quietly(Closable& running) {
+  try {
+    running.close();
+  } catch (py::error_already_set& error) {
+    error.discard_as_unraisable("closing a pyloader loop");
+  }
+}
+
 // One pass of the pipeline over a schedule.
 class Loop {
  public:
   Loop(const Reading& reading, std::shared_ptr<Schedule> schedule, const py::capsule& capsule, size_t threads,
-       size_t depth, uint64_t draw_key) {
+       size_t depth, uint64_t draw_key, size_t load_threads) {
     auto* outlet = static_cast<Outlet*>(PyCapsule_GetPointer(capsule.ptr(), Outlet::kCapsuleName));
     if (!outlet) throw py::error_already_set();
-    Job job{reading.source, reading.plan, std::move(schedule), outlet->delivery, draw_key};
+    Job job{reading.source, reading.plan, std::move(schedule), outlet->delivery, draw_key, load_threads};
     run_.reset(new Run{reading, std::move(*outlet), std::make_unique<Pipeline>(std::move(job), threads, depth)});
   }
 
-  ~Loop() {
-    try {
-      close();
-    } catch (py::error_already_set& error) {
-      error.discard_as_unraisable("closing a pyloader loop");
-    }
-  }
+  ~Loop() { close_quietly(*this); }
 
   py::list next() {
     if (fork_.inherited()) throw std::runtime_error(kForkedLoop);
@@ -122,6 +125,7 @@ class Loop {
     pipeline.stop();
     wait_until([&](std::chrono::milliseconds timeout) { return pipeline.join(timeout); });
     busy_seconds_ = pipeline.busy_seconds();
+    load_seconds_ = pipeline.load_seconds();
     delete run;
   }
 
@@ -129,6 +133,7 @@ class Loop {
 
   double wait_seconds() const { return waiting_.seconds(); }
   double busy_seconds() const { return run_ ? run_->pipeline->busy_seconds() : busy_seconds_; }
+  double load_seconds() const { return run_ ? run_->pipeline->load_seconds() : load_seconds_; }
 
  private:
   struct Run {
@@ -146,7 +151,31 @@ class Loop {
   const ForkWitness fork_;
   std::shared_ptr<Run> run_;
   TimeTotal waiting_;
-  double busy_seconds_ = 0;
+  double busy_seconds_ = 0, load_seconds_ = 0;
+};
+
+// Loads ahead for a loop whose batches Python makes.
+class PythonLookahead {
+ public:
+  PythonLookahead(std::shared_ptr<Source> source, std::shared_ptr<Schedule> schedule, size_t threads)
+      : lookahead_(new Lookahead(std::move(source), std::move(schedule), threads)) {}
+  ~PythonLookahead() { close_quietly(*this); }
+
+  void advance() {
+    if (lookahead_ && !fork_.inherited()) lookahead_->advance();
+  }
+
+  void close() {
+    Lookahead* const lookahead = lookahead_.release();  // Leaked as a Loop's threads are.
+    if (!lookahead || fork_.inherited()) return;
+    lookahead->stop();
+    wait_until([&](std::chrono::milliseconds timeout) { return lookahead->join(timeout); });
+    delete lookahead;
+  }
+
+ private:
+  const ForkWitness fork_;
+  std::unique_ptr<Lookahead> lookahead_;
 };
 
 }  // namespace
@@ -163,12 +192,17 @@ void bind_reading(py::module_& module) {
   py::class_<Reading>(module, "Reading").def(py::init(&plan_reading));
   py::class_<Reader>(module, "Reader").def(py::init<Reading>()).def("read", &Reader::read);
   py::class_<Loop>(module, "Loop")
-      .def(py::init<const Reading&, std::shared_ptr<Schedule>, const py::capsule&, size_t, size_t, uint64_t>())
+      .def(py::init<const Reading&, std::shared_ptr<Schedule>, const py::capsule&, size_t, size_t, uint64_t, size_t>())
       .def("next", &Loop::next)
       .def("close", &Loop::close)
       .def_readonly("skipped", &Loop::skipped)
       .def_property_readonly("wait_seconds", &Loop::wait_seconds)
-      .def_property_readonly("busy_seconds", &Loop::busy_seconds);
+      .def_property_readonly("busy_seconds", &Loop::busy_seconds)
+      .def_property_readonly("load_seconds", &Loop::load_seconds);
+  py::class_<PythonLookahead>(module, "Lookahead")
+      .def(py::init<std::shared_ptr<Source>, std::shared_ptr<Schedule>, size_t>(), py::keep_alive<1, 2>())
+      .def("advance", &PythonLookahead::advance)
+      .def("close", &PythonLookahead::close);
 }
 
 }  // namespace pyloader

@@ -1,3 +1,4 @@
+#include <pybind11/numpy.h>
 #include <pybind11/stl.h>
 
 #include <array>
@@ -8,18 +9,21 @@
 #include "chunk/crc32c.h"
 #include "chunk/mixture.h"
 #include "chunk/packer.h"
+#include "chunk/selection.h"
 #include "chunk/table.h"
+#include "common/error.h"
 
 namespace pyloader {
 namespace {
 
 // The members of Column, in order.
-using ColumnRecords = std::vector<std::array<uint64_t, 10>>;
-using EntryRecord = std::tuple<std::string, uint64_t, uint64_t, uint64_t, uint32_t>;
+using ColumnRecords = std::vector<std::array<uint64_t, 11>>;
+using EntryRecord = std::tuple<std::string, uint64_t, uint64_t, uint64_t, uint32_t, std::string>;
 
 std::vector<Column> to_columns(const ColumnRecords& records) {
   std::vector<Column> columns;
-  for (const auto& r : records) columns.push_back({r[0], {r[1], r[2]}, {r[3], r[4]}, {r[5], r[6]}, r[7], r[8], r[9]});
+  for (const auto& r : records)
+    columns.push_back({r[0], {r[1], r[2]}, {r[3], r[4]}, {r[5], r[6]}, r[7], r[8], r[9], r[10] != 0});
   return columns;
 }
 
@@ -28,8 +32,8 @@ std::span<const uint8_t> to_span(const py::buffer_info& buffer) {
 }
 
 ChunkEntry to_entry(const EntryRecord& record) {
-  const auto& [path, rows, bytes, index, checksum] = record;
-  return {path, rows, bytes, index, checksum};
+  const auto& [path, rows, bytes, index, checksum, name] = record;
+  return {path, rows, bytes, index, checksum, name};
 }
 
 std::shared_ptr<Source> file_table(const CompiledSchema& schema, const std::vector<EntryRecord>& records, Access access,
@@ -39,20 +43,41 @@ std::shared_ptr<Source> file_table(const CompiledSchema& schema, const std::vect
   return std::make_shared<Table>(std::move(entries), schema.layout, ReadOptions{access, verify});
 }
 
-// `load(number)` gives a chunk's name, its columns, and the object that owns their memory.
-std::shared_ptr<ChunkCache> chunk_cache(const CompiledSchema& schema,
-                                        const std::vector<std::pair<uint64_t, uint64_t>>& chunks, uint64_t byte_limit,
-                                        py::object load) {
+// So that the engine can remember the error, and skip the rows of a damaged chunk.
+[[noreturn]] void rethrow_natively(const py::error_already_set& error) {
+  const py::module_ errors = py::module_::import("pyloader.errors");
+  const auto message = [&] {
+    return checked(PyUnicode_EncodeFSDefault(py::str(error.value()).ptr())).cast<std::string>();
+  };
+  if (error.matches(errors.attr("CorruptDataError"))) throw DataError(message());
+  if (error.matches(errors.attr("StorageError"))) throw StorageError(message());
+  throw error;
+}
+
+// `load(number, is_cancelled)` gives a Chunk, and the object that owns its memory or its file.
+std::shared_ptr<ChunkCache> chunk_cache(const std::vector<std::pair<uint64_t, uint64_t>>& chunks, py::object load) {
   std::vector<ChunkCache::Size> sizes;
   for (const auto& [rows, bytes] : chunks) sizes.push_back({rows, bytes});
-  return ChunkCache::create(sizes, byte_limit, [layout = schema.layout, load = share(std::move(load))](size_t number) {
+  return ChunkCache::create(sizes, {}, [load = share(std::move(load))](size_t number, const Holds& holds) {
     WithGil held;
-    auto [name, columns, owner] =
-        call_back(load.get(), py::make_tuple(number)).cast<std::tuple<std::string, ColumnRecords, py::object>>();
-    const auto both = std::make_shared<std::pair<Chunk, std::shared_ptr<PyObject>>>(
-        Chunk(std::make_shared<Bytes>(name), to_columns(columns), layout), share(std::move(owner)));
-    return std::shared_ptr<const Chunk>(both, &both->first);
+    try {
+      const py::cpp_function is_cancelled([&holds] { return holds.is_cancelled(); });
+      auto [chunk, owner] = call_back(load.get(), py::make_tuple(number, is_cancelled))
+                                .cast<std::pair<std::shared_ptr<Chunk>, py::object>>();
+      // Members go in reverse: the chunk is unmapped before its owner lets the file be evicted.
+      const auto both = std::make_shared<std::pair<std::shared_ptr<PyObject>, std::shared_ptr<Chunk>>>(
+          share(std::move(owner)), std::move(chunk));
+      return std::shared_ptr<const Chunk>(both, both->second.get());
+    } catch (const py::error_already_set& error) {
+      holds.check();
+      rethrow_natively(error);
+    }
   });
+}
+
+std::shared_ptr<Source> selection(std::shared_ptr<Source> source,
+                                  const py::array_t<uint64_t, py::array::c_style>& indices) {
+  return std::make_shared<Selection>(std::move(source), std::span(indices.data(), static_cast<size_t>(indices.size())));
 }
 
 std::shared_ptr<Source> mixture(const CompiledSchema& schema,
@@ -71,12 +96,14 @@ std::shared_ptr<Source> packer(const std::shared_ptr<Source>& source, const Comp
                                   Packer::Options{stored.at(path), row.layout, std::move(tokens), separator});
 }
 
-std::shared_ptr<Source> memory_table(const CompiledSchema& schema, const std::string& name,
-                                     const std::vector<ColumnRecords>& batches, py::handle /*owner*/) {
-  const auto bytes = std::make_shared<const Bytes>(name);
+std::shared_ptr<Source> memory_table(const CompiledSchema& schema,
+                                     const std::vector<std::pair<std::string, ColumnRecords>>& batches,
+                                     py::handle /*owner*/) {
+  std::shared_ptr<const Bytes> bytes;
   std::vector<std::unique_ptr<Chunk>> chunks;
-  for (const ColumnRecords& batch : batches) {
-    chunks.push_back(std::make_unique<Chunk>(bytes, to_columns(batch), schema.layout));
+  for (const auto& [name, columns] : batches) {
+    if (!bytes || bytes->name() != name) bytes = std::make_shared<const Bytes>(name);
+    chunks.push_back(std::make_unique<Chunk>(bytes, to_columns(columns), schema.layout));
   }
   return std::make_shared<Table>(std::move(chunks));
 }
@@ -91,7 +118,19 @@ void bind_sources(py::module_& module) {
   py::class_<Source, std::shared_ptr<Source>>(module, "Source");
   py::class_<ChunkCache, Source, std::shared_ptr<ChunkCache>>(module, "ChunkCache")
       .def(py::init(&chunk_cache))
-      .def("keep_at_least", &ChunkCache::keep_at_least);
+      .def("set_limits", [](ChunkCache& cache, uint64_t bytes, size_t fewest, size_t ahead) {
+        cache.set_limits({bytes, fewest, ahead});
+      });
+  py::class_<Chunk, std::shared_ptr<Chunk>>(module, "Chunk");
+  module.def("memory_chunk", [](const CompiledSchema& schema, const std::string& name, const ColumnRecords& columns) {
+    return std::make_shared<Chunk>(std::make_shared<Bytes>(name), to_columns(columns), schema.layout);
+  });
+  module.def("file_chunk", [](const CompiledSchema& schema, const EntryRecord& record, Access access, bool verify) {
+    WithoutGil released;
+    return std::shared_ptr<Chunk>(open_chunk(to_entry(record), schema.layout, {access, verify, true}));
+  });
+  module.def("selection", &selection, py::arg(), py::arg().noconvert(), py::keep_alive<0, 1>(), py::keep_alive<0, 2>());
+  module.attr("LINK_MARK") = py::bytes(kLinkMark);
   module.def("mixture", &mixture, py::keep_alive<0, 2>());
   module.def("packer", &packer, py::keep_alive<0, 1>());
   module.def("read_chunk_file", [](const EntryRecord& record, bool verify) {
@@ -103,7 +142,7 @@ void bind_sources(py::module_& module) {
     return to_numpy(std::move(whole));
   });
   module.def("file_table", &file_table);
-  module.def("memory_table", &memory_table, py::keep_alive<0, 4>());
+  module.def("memory_table", &memory_table, py::keep_alive<0, 3>());
 
   module.def("encode_index", [](const py::buffer& body, const ColumnRecords& columns) {
     const py::buffer_info buffer = body.request();

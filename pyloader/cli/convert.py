@@ -1,0 +1,75 @@
+"""Store CSV, JSON Lines, Parquet, .npy, an image folder, WebDataset, litdata or MDS as a dataset."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import sys
+
+from pyloader._arguments import byte_count, integer
+from pyloader.cli.common import add_storage_options, say
+from pyloader.convert.formats import FORMATS, open_source
+from pyloader.convert.source import Options, Report
+from pyloader.errors import UsageError
+from pyloader.read.dataset import Dataset
+from pyloader.write.writer import Writer
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", metavar="SOURCE", help="a file, a folder, or a pattern in quotes")
+    add("output", metavar="OUTPUT", help="a folder or a URL")
+    add("--format", choices=FORMATS, help="by default, it goes by the names of the files")
+    add("--mode", choices=("create", "append", "overwrite"), default="create")
+    add("--chunk-bytes", default="64MB", metavar="SIZE")
+    add("--compression", choices=("zstd", "lz4"))
+    add("--quiet", action="store_true", help="show no progress bar")
+    add_storage_options(parser)
+    add = parser.add_argument_group("for some formats").add_argument
+    add("--encoding", help="of a text file, as in cp1251")
+    add("--separator", help="between the cells of a CSV file: one character, or tab")
+    add("--header-line", type=int, metavar="N", help="the line with the names of the columns, or 0 if there is none")
+    add(
+        "--decimal",
+        choices=(".", ","),
+        metavar="MARK",
+        help="the decimal mark, . or ,. The other then groups thousands",
+    )
+    add("--no-quotes", action="store_true", help="quotes in a CSV file are plain text")
+    add(
+        "--missing",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="a cell that stands for a missing value, as in NA",
+    )
+    add("--text", action="append", default=[], metavar="FIELD", help="store this field as text")
+    add("--columns", nargs="+", default=[], metavar="NAME", help="the only columns to take from Parquet or Arrow files")
+    add("--allow-pickle", action="store_true", help="read pickled fields, which runs code from the source")
+    add("--shuffle", action="store_true", help="store an image folder in a shuffled order, as suits remote data")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.separator in ("tab", r"\t"):
+        arguments.separator = "\t"
+    if arguments.separator is not None and (len(arguments.separator) != 1 or arguments.separator in '"\r\n'):
+        raise UsageError("--separator takes one character, or the word tab")
+    integer("--header-line", arguments.header_line or 0)
+    chunk_bytes = byte_count("--chunk-bytes", arguments.chunk_bytes)
+    options = Options(**{field.name: getattr(arguments, field.name) for field in dataclasses.fields(Options)})
+    report = Report(progress=not arguments.quiet)
+    source = open_source(arguments.source, arguments.format, options, report)
+    with Writer(
+        arguments.output,
+        schema=None if arguments.mode == "append" else source.schema,  # An append need only fit.
+        chunk_bytes=chunk_bytes,
+        compression=arguments.compression,
+        mode=arguments.mode,
+        metadata=source.metadata,
+        storage_options=arguments.storage_options,
+    ) as writer:
+        source.write(writer)
+    for line in report.lines():
+        say(f"note: {line}", sys.stderr)
+    say(repr(Dataset(arguments.output, storage_options=arguments.storage_options)))
+    return 0

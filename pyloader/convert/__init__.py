@@ -1,0 +1,1 @@
+"""Brings other formats into ours."""

@@ -1,0 +1,177 @@
+"""Finds the separator and the header of a CSV file, and reads its rows."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import csv
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from pyloader.convert.source import Advance, Options, Report
+from pyloader.convert.text import TextFile
+from pyloader.errors import CorruptDataError
+
+Row = tuple[int, list[str]]  # The line on which it starts, and its cells.
+
+_SEPARATORS = ",\t;|"
+_SAMPLED_LINES, _SAMPLED_CHARACTERS = 500, 4 << 20
+_NUMBER = re.compile(r"\s*[-+]?(\d[\d.,]*|\.\d+)([eE][-+]?\d+)?\s*")
+
+
+@dataclass(frozen=True)
+class Dialect:
+    separator: str
+    quotes: bool
+    spaced: bool = False  # Whether a space follows each separator.
+
+    def rows(self, lines: Iterable[str], name: object, skip: int = 0, *, strict: bool = True) -> Iterator[Row]:
+        reader = csv.reader(
+            itertools.islice(lines, skip, None),
+            delimiter=self.separator,
+            quoting=csv.QUOTE_MINIMAL if self.quotes else csv.QUOTE_NONE,
+            skipinitialspace=self.spaced,
+            strict=strict,
+        )
+        line = skip + 1
+        try:
+            for cells in reader:
+                yield line, cells
+                line = skip + reader.line_num + 1
+        except csv.Error as error:
+            raise QuoteError(
+                f"{name}, line {line}: the row that starts here has an unclosed or stray quote ({error}). "
+                "If quotes are plain text in this file, pass --no-quotes"
+            ) from None
+
+
+class QuoteError(CorruptDataError):
+    pass
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _is_fence(cells: list[str]) -> bool:
+    return len(cells) == 1 and bool(re.fullmatch(r"```\w*\s*|\x1a", cells[0]))
+
+
+class Table:
+    """One file."""
+
+    def __init__(self, file: TextFile, options: Options, report: Report) -> None:
+        self.path, self._file, self._report = file.path, file, report
+        lines, size = [], 0
+        for text in itertools.islice(file.lines(), _SAMPLED_LINES + (options.header_line or 0)):
+            lines.append(text)
+            if (size := size + len(text)) > _SAMPLED_CHARACTERS and len(lines) > (options.header_line or 0) + 2:
+                break
+        declared = re.fullmatch(r'"?sep=(.)"?\s*', lines[0]) if lines else None
+        skip = options.header_line - 1 if options.header_line else int(bool(declared))
+        separator = options.separator or (declared[1] if declared else self._sniff(lines, skip, not options.no_quotes))
+        self.dialect = Dialect(separator, not options.no_quotes)
+        rows = self._sample(self.dialect, lines, skip)
+        if not rows:
+            raise CorruptDataError(f"{self.path} is empty: it has no header and no rows")
+        start = self._find_header(rows) if options.header_line is None else 0
+        line, cells = rows[start]
+        if len(cells) > 1 and all(cell.startswith(" ") or not cell for cell in cells[1:]) and _filled(cells[1:]):
+            self.dialect = Dialect(separator, not options.no_quotes, spaced=True)
+            line, cells = self._sample(self.dialect, lines, line - 1)[0]
+        self._skip, self._has_header = line - 1, options.header_line != 0
+        self._header = [cell.strip() for cell in cells] if self._has_header else [""] * len(cells)
+        self.names = [name or f"column_{number}" for number, name in enumerate(self._header, 1)]
+        self.unnamed = {name for name, given in zip(self.names, self._header, strict=True) if not given}
+        if twice := [name for name, count in collections.Counter(self.names).items() if count > 1]:
+            raise CorruptDataError(f"{self.path}, line {line}: two columns are called {twice[0]!r}. Rename one")
+
+    def _sample(self, dialect: Dialect, lines: list[str], skip: int) -> list[Row]:
+        found: list[Row] = []
+        with contextlib.suppress(QuoteError):
+            found.extend(dialect.rows(lines, self.path, skip, strict=False))
+        return [(line, cells) for line, cells in found if _filled(cells) and not _is_fence(cells)]
+
+    def _sniff(self, lines: list[str], skip: int, quotes: bool) -> str:
+        """The separator that cuts the most rows into the same number of cells."""
+        by_name = "\t" if re.search(r"\.(tsv|tab)(\.|$)", self.path.name.lower()) else ","
+
+        def score(separator: str) -> tuple[float, bool, bool, int]:
+            widths = [len(cells) for _, cells in self._sample(Dialect(separator, quotes), lines, skip)]
+            counts = collections.Counter(width for width in widths if width > 1)
+            width = max(counts, key=lambda width: (counts[width], width), default=0)
+            if not width:
+                return 0, False, separator == by_name, 0
+            # A title may come first; but a first line of one cell is also how a file of one column starts.
+            below = widths[widths.index(width) :]
+            if widths[0] == 1 and (len(below) < 2 or below.count(width) < 0.9 * len(below)):
+                return 0, False, separator == by_name, 0
+            return counts[width] / len(widths), widths[0] == width, separator == "\t", width
+
+        return max(_SEPARATORS, key=score)
+
+    def _find_header(self, rows: list[Row]) -> int:
+        widths = collections.Counter(len(cells) for _, cells in rows)
+        width = max(widths, key=lambda width: (widths[width], width))
+        used = sum(any(cells[n].strip() for _, cells in rows if len(cells) == width) for n in range(width))
+        # A title, and details of the export, fill few cells. A header fills all, but for a data frame's index.
+        start = next((n for n, (_, c) in enumerate(rows) if 2 * _filled(c) > used or _is_indexed(c, used)), 0)
+        for number in range(start + 1, min(len(rows) - 1, 20)):
+            after_gap = rows[number][0] > rows[number - 1][0] + 1
+            # Details that are as wide as the table, or names of groups of columns.
+            if (after_gap or _filled(rows[start][1]) < used - 1) and _heads_numbers(rows, number):
+                start = number
+                break
+        line, cells = rows[start]
+        numeric = _numeric_columns(rows[start + 1 :], len(cells))
+        if numeric and all(_NUMBER.fullmatch(cells[n]) for n in numeric):
+            raise CorruptDataError(
+                f"{self.path}, line {line} looks like data, and not like the names of columns. Pass --header-line "
+                f"{line} if it is the header, or --header-line 0 if there is none"
+            )
+        if start:
+            self._report.notes.append(
+                f"{self.path}: took line {line} as the header, and skipped what is above it. "
+                "If that is wrong, pass --header-line"
+            )
+        return start
+
+    def rows(self, advance: Advance) -> Iterator[Row]:
+        """Each has a cell for each name. Empty rows are left out."""
+        width = len(self.names)
+        needed = max((number for number, name in enumerate(self._header, 1) if name), default=width)
+        rows = self.dialect.rows(self._file.lines(advance), self.path, self._skip)
+        for line, cells in itertools.islice(rows, self._has_header, None):
+            if not (cells and cells[0].strip()) and not _filled(cells):
+                continue
+            if len(cells) != width:
+                if _is_fence(cells):
+                    continue
+                if len(cells) < needed or _filled(cells[width:]):
+                    raise QuoteError(
+                        f"{self.path}, line {line} has {len(cells)} cells, and line {self._skip + 1} has {width}. "
+                        f"A value that holds {self.dialect.separator!r} needs quotes. See also --separator and "
+                        "--header-line"
+                    )
+                cells = [*cells, *[""] * width][:width]
+            yield line, cells
+
+
+def _is_indexed(cells: list[str], used: int) -> bool:
+    return used == 2 == len(cells) and not cells[0].strip()
+
+
+def _numeric_columns(rows: list[Row], width: int) -> list[int]:
+    columns = ([cells[n] for _, cells in rows if len(cells) > n and cells[n].strip()] for n in range(width))
+    return [number for number, cells in enumerate(columns) if cells and all(map(_NUMBER.fullmatch, cells))]
+
+
+def _heads_numbers(rows: list[Row], number: int) -> bool:
+    """Whether this row is all words, with a column of numbers below it and none of those above it."""
+    cells = rows[number][1]
+    numeric = _numeric_columns(rows[number + 1 :], len(cells))
+    if not numeric or any(map(_NUMBER.fullmatch, cells)) or not all(cells[n].strip() for n in numeric):
+        return False
+    return not set(numeric) <= set(_numeric_columns(rows[1:number], len(cells)))

@@ -1,0 +1,116 @@
+"""Works out the format of a source, and the files that belong to it."""
+
+from __future__ import annotations
+
+import dataclasses
+import glob
+import json
+import os
+from pathlib import Path
+
+from pyloader.convert.arrays import Arrays
+from pyloader.convert.delimited import Delimited
+from pyloader.convert.image_folder import IMAGE_SUFFIXES, ImageFolder
+from pyloader.convert.json_lines import JsonLines
+from pyloader.convert.litdata_folder import Litdata
+from pyloader.convert.mds import INDEX_NAME, Mds
+from pyloader.convert.source import Options, Report, Source, decoding, is_stray
+from pyloader.convert.tables import ArrowTables
+from pyloader.convert.tars import Tars
+from pyloader.convert.text import COMPRESSED_SUFFIXES
+from pyloader.errors import DatasetNotFoundError, UsageError
+from pyloader.origins.find import TABLE_SUFFIXES, in_natural_order, table_files_at
+from pyloader.remote.address import is_url, local_path
+
+FORMATS: dict[str, type[Source]] = {
+    "csv": Delimited,
+    "jsonl": JsonLines,
+    "parquet": ArrowTables,
+    "npy": Arrays,
+    "webdataset": Tars,
+    "images": ImageFolder,
+    "litdata": Litdata,
+    "mds": Mds,
+}
+_SUFFIXES = {
+    "csv": (".csv", ".tsv", ".tab"),
+    "jsonl": (".jsonl", ".ndjson"),
+    "parquet": TABLE_SUFFIXES,
+    "npy": (".npy",),
+    "webdataset": (".tar", ".tgz"),
+    "images": IMAGE_SUFFIXES,
+}
+# In a folder, these are mostly notes on the data.
+_ALSO: dict[str, tuple[str, ...]] = {"jsonl": (".json",), "csv": (".txt",)}
+_FOLDERS = ("images", "litdata", "mds")
+
+
+def _format_of(name: str, suffixes: dict[str, tuple[str, ...]]) -> str | None:
+    stem, last = os.path.splitext(name.lower())
+    name = stem if last in COMPRESSED_SUFFIXES else stem + last
+    return next((form for form, ends in suffixes.items() if name.endswith(ends)), None)
+
+
+def open_source(place: str, form: str | None, options: Options, report: Report) -> Source:
+    if is_url(place):
+        raise UsageError("the source must be local: download it first")
+    form, paths = _find(local_path(place), form, report)
+    for option in dataclasses.fields(options):
+        value = getattr(options, option.name)
+        if option.name not in FORMATS[form].takes and (value or type(value) is int):
+            raise UsageError(f"--{option.name.replace('_', '-')} cannot apply to the format {form}")
+    return FORMATS[form](paths, options, report)
+
+
+def _find(path: Path, form: str | None, report: Report) -> tuple[str, list[Path]]:
+    if path.is_dir():
+        return _in_folder(path, form, report)
+    names = (
+        [str(path)] if path.exists() else in_natural_order(filter(os.path.isfile, glob.glob(str(path), recursive=True)))
+    )
+    if not names:
+        raise DatasetNotFoundError(f"{path} does not exist")
+    if not os.path.isfile(names[0]):
+        raise UsageError(f"{path} is not a regular file. A source is read twice, so it cannot be a pipe")
+    forms = {form or _format_of(name, _SUFFIXES) or _format_of(name, _ALSO) for name in names}
+    if forms & set(_FOLDERS):
+        raise UsageError("images, litdata and mds are converted from their folder")
+    if len(forms) > 1 or (form := forms.pop()) is None:
+        raise UsageError(f"cannot tell the format of {path} by its name. Pass --format: {', '.join(FORMATS)}")
+    return form, list(map(Path, names))
+
+
+def _in_folder(folder: Path, form: str | None, report: Report) -> tuple[str, list[Path]]:
+    if form is None and (folder / INDEX_NAME).is_file():
+        with decoding(folder / INDEX_NAME):
+            index = json.loads((folder / INDEX_NAME).read_bytes())
+            form = "mds" if "shards" in index else "litdata" if "chunks" in index and "config" in index else None
+    if form is None and (folder / "state.json").is_file() and (listed := table_files_at(folder)):
+        return "parquet", list(map(Path, listed))
+    entries = in_natural_order(os.listdir(folder))
+    names = [name for name in entries if not is_stray(name) and not name.startswith("_")]
+    if form is None:
+        forms = {_format_of(name, _SUFFIXES) for name in names if (folder / name).is_file()} - {None}
+        forms |= {"images"} if _has_class_folders(folder, names) else set()
+        forms = forms or {_format_of(name, _ALSO) for name in names} - {None} or {"images"}
+        if len(forms) > 1:
+            raise UsageError(
+                f"{folder} holds several formats: {', '.join(sorted(map(str, forms)))}. Pick one with --format"
+            )
+        form = str(forms.pop())
+    if form in _FOLDERS:
+        return form, [folder]
+    files = [name for name in names if (folder / name).is_file()]
+    chosen = [name for name in files if _format_of(name, _SUFFIXES) == form] or [
+        n for n in files if _format_of(n, _ALSO) == form
+    ]
+    for name in sorted(set(entries).difference(chosen)):
+        report.skip("subfolder" if (folder / name).is_dir() else "stray file", folder / name)
+    if not chosen:
+        raise DatasetNotFoundError(f"{folder} has no file of the format {form}")
+    return form, [folder / name for name in chosen]
+
+
+def _has_class_folders(folder: Path, names: list[str]) -> bool:
+    walks = (os.walk(folder / name) for name in names)
+    return any(name.lower().endswith(IMAGE_SUFFIXES) for walk in walks for _, _, files in walk for name in files)

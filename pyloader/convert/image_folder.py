@@ -1,0 +1,77 @@
+"""A folder of images, with a subfolder for each class. Labels are numbered as torchvision's ImageFolder does."""
+
+from __future__ import annotations
+
+import os
+import random
+from collections.abc import Iterator
+from pathlib import Path
+
+from pyloader.convert.source import Advance, Options, Report, Sample, SampleSource, decoding, is_stray
+from pyloader.errors import DatasetNotFoundError, UsageError
+from pyloader.schema.images import open_image
+
+IMAGE_SUFFIXES = tuple(
+    f".{name}"
+    for name in "jpg jpeg jpe jfif png bmp gif tif tiff webp avif jp2 ppm pgm pbm pnm qoi ico pcx tga".split()  # noqa: SIM905
+)
+_SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation", "dev"}
+
+
+class ImageFolder(SampleSource):
+    takes = ("shuffle",)
+    unit = " images"
+
+    def __init__(self, paths: list[Path], options: Options, report: Report) -> None:
+        super().__init__(paths, options, report)
+        (root,) = paths
+        loose, classes = self._list(root)
+        self._images: list[tuple[str, int | None]] = []
+        if classes and {folder.name.lower() for folder in classes} <= _SPLITS:
+            raise UsageError(f"{root} holds splits, and not classes. Convert each, as in {classes[0]}")
+        for label, folder in enumerate(classes):
+            found = self._walk(folder, {os.path.realpath(root)})
+            self._images += [(path, label) for _, paths in sorted(found) for path in paths]
+        if self._images:
+            self.metadata = {"classes": {"label": [folder.name for folder in classes]}}
+            for path in loose:
+                report.skip("unclassed image", path)
+        else:
+            self._images = [(path, None) for path in loose]
+        if not self._images:
+            raise DatasetNotFoundError(f"there is nothing to convert in {root}")
+        if options.shuffle:
+            random.Random(0).shuffle(self._images)
+
+    def _list(self, folder: Path) -> tuple[list[str], list[Path]]:
+        images, folders = [], []
+        for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+            if not is_stray(entry.name) and entry.is_dir():
+                folders.append(Path(entry.path))
+            elif not is_stray(entry.name) and entry.name.lower().endswith(IMAGE_SUFFIXES):
+                images.append(entry.path)
+            else:
+                self.report.skip("stray file", entry.path)
+        return images, folders
+
+    def _walk(self, folder: Path, above: set[str]) -> Iterator[tuple[str, list[str]]]:
+        if (real := os.path.realpath(folder)) in above:
+            self.report.skip("looping link", folder)
+            return
+        images, folders = self._list(folder)
+        yield str(folder), images
+        for inner in folders:
+            yield from self._walk(inner, above | {real})
+
+    @property
+    def total(self) -> int:
+        return len(self._images)
+
+    def samples(self, advance: Advance, *, surveying: bool) -> Iterator[Sample]:
+        for path, label in self._images:
+            with decoding(path):
+                if not os.path.isfile(path):
+                    raise ValueError("it is not a regular file")
+                image = open_image(Path(path).read_bytes())  # Not decoded, so the writer stores the file's own bytes.
+            yield path, {"image": image} if label is None else {"image": image, "label": label}
+            advance(1)

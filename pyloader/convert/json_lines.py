@@ -1,0 +1,137 @@
+"""JSON Lines, and files that are one JSON array of objects."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from pyloader.convert.source import Advance, Options, Report, Sample, SampleSource
+from pyloader.convert.text import MAX_LINE, TextFile
+from pyloader.errors import CorruptDataError
+
+_REMARKS = ("//", "#", "```")
+_SPACE = re.compile(r"\s*")
+_LAST_COMMA, _MOST_COMMAS = re.compile(r",\s*[]}]"), 20
+_PIECE = 1 << 20
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(members := dict(pairs)) < len(pairs):
+        seen: set[str] = set()
+        twice = next(key for key, _ in pairs if key in seen or seen.add(key))  # type: ignore[func-returns-value]
+        raise ValueError(f"the key {twice!r} comes twice")
+    return members
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_object, strict=False)
+
+
+def parse_json(text: str, place: str) -> Any:
+    """It forgives a few commas after the last member of an object or list."""
+    for _ in range(_MOST_COMMAS):
+        try:
+            return _DECODER.decode(text)
+        except (ValueError, RecursionError) as error:
+            failure = _invalid(error, place)
+            comma = text.rfind(",", 0, getattr(error, "pos", -1) + 1)
+            if comma < 0 or not (found := _LAST_COMMA.match(text, comma)) or found.end() <= error.pos:  # type: ignore[union-attr]
+                break
+            text = text[:comma] + text[comma + 1 :]
+    raise failure
+
+
+def _invalid(error: Exception, place: str) -> CorruptDataError:
+    if isinstance(error, json.JSONDecodeError):
+        near = error.doc[max(0, error.pos - 20) : error.pos + 20]
+        return CorruptDataError(f"{place}: this is not one whole JSON value: {error.msg}, near {near!r}")
+    return CorruptDataError(f"{place}: {'it is nested too deeply' if isinstance(error, RecursionError) else error}")
+
+
+class JsonLines(SampleSource):
+    takes = ("encoding", "text")
+
+    def __init__(self, paths: list[Path], options: Options, report: Report) -> None:
+        super().__init__(paths, options, report)
+        self._files = [TextFile(path, options.encoding, report) for path in paths]
+        self.schema = self.survey().type()
+
+    def samples(self, advance: Advance, *, surveying: bool) -> Iterator[Sample]:
+        for file in self._files:
+            if _is_one_array(file):
+                with file.opened(advance) as text:
+                    yield from _Array(text, file.path).items()
+                continue
+            for number, line in enumerate(file.lines(advance), 1):
+                place, line = f"{file.path}, line {number}", line.strip("\ufeff\x1a\x1e \t\r\n")
+                if line.startswith(_REMARKS):
+                    None if surveying else self.report.skip("comment", place)
+                elif line:
+                    yield place, parse_json(line.removesuffix(","), place)
+
+
+def _is_one_array(file: TextFile) -> bool:
+    """As opposed to lines that are each a list."""
+    with file.opened() as text:
+        start = text.read(_PIECE)
+    first, *rest = re.split(r"[\r\n]", start.strip(), maxsplit=1)
+    return bool(re.match(r"\s*\[\s*[{\]]", start)) and not (rest and first.rstrip().endswith("]"))
+
+
+class _Array:
+    """Reads the items without holding them all."""
+
+    def __init__(self, file: IO[str], path: Path) -> None:
+        self._file, self._path = file, path
+        self._text, self._at, self._line = "", 0, 1
+
+    @property
+    def _place(self) -> str:
+        return f"{self._path}, line {self._line}"
+
+    def _more(self) -> bool:
+        rest = self._text[self._at :]
+        piece = self._file.read(max(_PIECE, len(rest))) if len(rest) < MAX_LINE else ""
+        if piece:
+            self._text, self._at = rest + piece, 0
+        return bool(piece)
+
+    def _move(self, to: int) -> None:
+        self._line += self._text.count("\n", self._at, to)
+        self._at = to
+
+    def _peek(self) -> str:
+        while True:
+            self._move(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
+            if self._at < len(self._text) or not self._more():
+                return self._text[self._at : self._at + 1]
+
+    def _take(self, marks: str) -> str:
+        if not (mark := self._peek()) or mark not in marks:
+            raise CorruptDataError(f"{self._place}: expected one of {marks!r}, and found {mark or 'the end'!r}")
+        self._at += 1
+        return mark
+
+    def _value(self) -> Any:
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._text, self._at)
+            except (ValueError, RecursionError) as error:
+                if isinstance(error, json.JSONDecodeError) and self._more():
+                    continue
+                raise _invalid(error, self._place) from None
+            if isinstance(value, dict) or not self._more():  # A number may go on in the next piece.
+                self._move(end)
+                return value
+
+    def items(self) -> Iterator[Sample]:
+        self._take("[")
+        while self._peek() != "]":
+            yield self._place, self._value()
+            if self._peek() != "]":
+                self._take(",")
+        self._take("]")
+        if self._peek():
+            raise CorruptDataError(f"{self._place}: more follows the array")

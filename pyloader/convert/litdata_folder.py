@@ -1,0 +1,116 @@
+"""Folders written by litdata. Its format changes from release to release, so its own reader decodes the chunks."""
+
+from __future__ import annotations
+
+import json
+import struct
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pyloader.convert.mds import INDEX_NAME, counted_parts, inside
+from pyloader.convert.source import Advance, Options, Report, Sample, SampleSource, decoding
+from pyloader.convert.text import decompressed
+from pyloader.errors import SchemaError, UsageError
+from pyloader.schema.images import open_image
+
+# Kept as the files that they are, and not decoded.
+_AS_FILES: dict[str, Callable[[bytes], Any]] = {
+    **dict.fromkeys(("jpeg", "image"), open_image),
+    "jpeg_array": lambda data: list(map(open_image, counted_parts(data))),
+    **dict.fromkeys(("video", "audio", "nifti", "mesh", "pdf", "tifffile", "file"), bytes),
+}
+_WITHOUT_CODE = {
+    *("str", "text", "bool", "int", "float", "bytes", "pil", "json"),
+    *("numpy", "no_header_numpy", "tensor", "no_header_tensor"),
+    *_AS_FILES,
+}
+_PLAIN_CONTAINERS = (None, "builtins.dict", "builtins.list", "builtins.tuple", "collections.OrderedDict")
+
+
+class Litdata(SampleSource):
+    takes = ("allow_pickle", "text")
+    unit = " samples"
+
+    def __init__(self, paths: list[Path], options: Options, report: Report) -> None:
+        super().__init__(paths, options, report)
+        path = paths[0] / INDEX_NAME
+        with decoding(path):
+            self._index = json.loads(path.read_bytes())
+            config = self._index["config"]
+            self._total = sum(int(chunk["chunk_size"]) for chunk in self._index["chunks"])
+            self._loader, formats = config.get("item_loader") or "PyTreeLoader", config["data_format"] or []
+            if config.get("encryption") or self._loader not in ("PyTreeLoader", "TokensLoader"):
+                raise SchemaError(
+                    f"{path} is encrypted, or needs the item loader {self._loader}. Read it with litdata, into a Writer"
+                )
+            for form in formats:
+                name, _, subtype = form.partition(":")  # litdata prefers a serializer that the subtype names.
+                if name not in _WITHOUT_CODE or subtype in ("pickle", "graph"):
+                    self.require_pickle(f"a field of {path} ({form})")
+            if config.get("data_spec"):
+                self._check_containers(json.loads(config["data_spec"])[1], path)
+        if options.text or "json" in formats:
+            self.survey()
+
+    def _check_containers(self, spec: dict[str, Any], path: Path) -> None:
+        """To rebuild others, litdata imports modules that the data names."""
+        if spec["type"] not in _PLAIN_CONTAINERS:
+            self.require_pickle(f"the container {spec['type']} in {path}")
+        for child in spec["children_spec"]:
+            self._check_containers(child, path)
+
+    @property
+    def total(self) -> int:
+        return self._total
+
+    def samples(self, advance: Advance, *, surveying: bool) -> Iterator[Sample]:
+        try:
+            from litdata.streaming import Cache, serializers
+        except ImportError as error:
+            raise UsageError(f"reading litdata's format needs that library: pip install litdata ({error})") from None
+
+        def serializer(decode: Callable[[bytes], Any]) -> Any:
+            methods = {"deserialize": lambda _, data: decode(bytes(data)), "can_serialize": lambda *_: False}
+            return type("AsFile", (serializers.BytesSerializer,), methods)()
+
+        as_files = {name: serializer(decode) for name, decode in _AS_FILES.items()}
+        for chunk in self._index["chunks"]:
+            # litdata decompresses beside its chunks, so it gets a scratch folder, with one chunk at a time.
+            with tempfile.TemporaryDirectory() as scratch:
+                with decoding(self.paths[0] / INDEX_NAME):
+                    path = inside(self.paths[0], chunk["filename"])
+                with decoding(path):
+                    if not path.is_file():
+                        raise ValueError("it is missing")
+                    Path(scratch, path.name).symlink_to(path)
+                    alone = {**self._index, "chunks": [{**chunk, "filename": path.name}]}
+                    Path(scratch, INDEX_NAME).write_text(json.dumps(alone))
+                    read = (
+                        self._documents(path)
+                        if self._loader == "TokensLoader"
+                        else Cache(scratch, chunk_bytes=1, serializers=as_files).__getitem__
+                    )
+                for number in range(chunk["chunk_size"]):
+                    with decoding(place := f"{path}, sample {number}"):
+                        sample = read(number)
+                    yield place, sample
+                    advance(1)
+
+    def _documents(self, path: Path) -> Callable[[int], Any]:
+        """litdata reads tokens only in blocks. The chunk still has the offsets of the documents."""
+        from litdata.streaming import serializers
+
+        form, data = self._index["config"]["data_format"][0], path.read_bytes()
+        if data.startswith(b"\x28\xb5\x2f\xfd"):
+            with decompressed(path) as file:
+                data = file.read()
+        decoder = serializers.NoHeaderTensorSerializer() if "tensor" in form else serializers.NoHeaderNumpySerializer()
+        decoder.setup(form)
+        ends = np.frombuffer(data, "<u4", struct.unpack_from("<I", data)[0] + 1, 4)
+        if ends[-1] != len(data):
+            raise ValueError("its offsets do not add up to its size")
+        return lambda number: decoder.deserialize(bytearray(data[ends[number] : ends[number + 1]]))

@@ -1,0 +1,117 @@
+"""What a `Dataset` needs of the place that its rows come from."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pyloader import _core
+from pyloader._arrow import pa
+from pyloader.schema.layout import lay_out
+from pyloader.schema.types import Schema
+
+Loaded = tuple[_core.Chunk, object]  # A chunk, and what keeps its memory or its file.
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a loader's defaults go by."""
+
+    chunks: int
+    row_bytes: float
+    loaded_bytes: int = 0  # The size of a chunk, if chunks are downloaded or decoded whole. Else 0.
+    remote: bool = False
+
+
+class Origin(abc.ABC):
+    """It pickles."""
+
+    name: str
+    schema: Schema
+    metadata: dict[str, Any]
+    chunk_rows: Sequence[int]  # The runs of rows that the windowed order goes by.
+    traits: Traits
+
+    @property
+    @abc.abstractmethod
+    def identity(self) -> str: ...
+
+    @abc.abstractmethod
+    def open(self) -> _core.Source: ...
+
+    @abc.abstractmethod
+    def counts(self, column: str | None) -> list[tuple[int, int]]:
+        """For each chunk of the source, its rows and the items of this list column."""
+
+    def counts_are_content(self) -> bool:
+        """Whether the identity covers where the source's chunks end."""
+        return True
+
+    def window(self, chunks: int) -> contextlib.AbstractContextManager[None]:
+        """Lasts while a loop reads this many chunks side by side."""
+        return contextlib.nullcontext()
+
+    def compiled(self) -> _core.CompiledSchema:
+        return _core.CompiledSchema(lay_out(self.schema.root))
+
+
+class LoadedOrigin(Origin):
+    """Its chunks must be downloaded or decoded, so the engine keeps only some of them open."""
+
+    def __init__(self, sizes: Sequence[int], memory_bytes: int, *, remote: bool = False) -> None:
+        """`chunk_rows` must be set."""
+        self._sizes, self._memory_bytes = sizes, memory_bytes
+        self._windows: list[int] = []
+        self._caches: weakref.WeakSet[_core.ChunkCache] = weakref.WeakSet()  # They hold this.
+        total = sum(sizes)
+        self.traits = Traits(
+            len(sizes), total / max(1, sum(self.chunk_rows)), max(1, total // max(1, len(sizes))), remote
+        )
+
+    @abc.abstractmethod
+    def load(self, number: int, is_cancelled: Callable[[], bool]) -> Loaded:
+        """Called by the engine's threads."""
+
+    def open(self) -> _core.Source:
+        pa.load()
+        self._caches.add(cache := _core.ChunkCache(list(zip(self.chunk_rows, self._sizes, strict=True)), self.load))
+        self.apply_limits()
+        return cache
+
+    @contextlib.contextmanager
+    def window(self, chunks: int) -> Iterator[None]:
+        self._windows.append(chunks)
+        try:
+            self.apply_limits()
+            yield
+        finally:
+            self._windows.remove(chunks)
+            self.apply_limits()
+
+    def apply_limits(self) -> None:
+        window = max(1, sum(self._windows))
+        byte_limit, ahead = self.limits(window)
+        for cache in list(self._caches):
+            cache.set_limits(byte_limit, window, ahead)
+
+    def limits(self, window: int) -> tuple[int, int]:
+        """The bytes of chunks to keep beyond the window, and how many chunks to load ahead."""
+        each = self.traits.loaded_bytes
+        ahead = self.chunks_ahead(self._memory_bytes // each - window, window)
+        fits = sum(self._sizes) <= self._memory_bytes
+        return self._memory_bytes if fits else max(0, self._memory_bytes - ahead * each * bool(self._windows)), ahead
+
+    @staticmethod
+    def chunks_ahead(spare: int, window: int) -> int:
+        """Lanes may all reach the end of their chunks together, so a window's worth hides everything."""
+        return max(2, window // 4, min(spare, max(window, 16)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_caches": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _caches=weakref.WeakSet())

@@ -1,0 +1,128 @@
+"""Datasets in our own format: in a folder, or at a URL."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+
+from pyloader import _core
+from pyloader._native import cache_root
+from pyloader.errors import CorruptDataError, UsageError
+from pyloader.order.ranks import variable
+from pyloader.origins.origin import Loaded, LoadedOrigin, Origin, Traits
+from pyloader.remote.cache import DiskCache, room_for
+from pyloader.remote.chunks import RemoteChunk, fetch_chunk
+from pyloader.remote.store import Store
+from pyloader.schema.arrow import describe
+from pyloader.schema.layout import lay_out
+from pyloader.store.chunk_file import ChunkFile, parse_chunk
+from pyloader.store.manifest import ChunkEntry, Manifest
+
+_FEWEST_CACHED = 4  # Two that are being read, and two on their way.
+
+
+class Stored(Origin):
+    def __init__(self, name: str, manifest: Manifest, verify: bool, access: str) -> None:
+        self.name, self.manifest, self._verify, self._access = name, manifest, verify, access
+        self.schema, self.metadata = manifest.schema, manifest.metadata
+        self.chunk_rows = [chunk.rows for chunk in manifest.chunks]
+
+    @property
+    def identity(self) -> str:
+        return self.manifest.identity
+
+    def counts(self, column: str | None) -> list[tuple[int, int]]:
+        try:
+            return [(chunk.rows, 0 if column is None else chunk.elements[column]) for chunk in self.manifest.chunks]
+        except KeyError:
+            raise CorruptDataError(f"the manifest of {self.name} lacks the count of {column!r}") from None
+
+    def check(self, entry: ChunkEntry) -> None:
+        """Reads all of a chunk, and raises `CorruptDataError` unless it is sound."""
+        file = ChunkFile(f"{self.name}/{entry.name}", entry)
+        parse_chunk(file.read(), file.name, entry, self.schema.root, full=True)
+
+    def _decoded(self, file: ChunkFile, verify: bool) -> Loaded:
+        samples = parse_chunk(file.read(verify), file.name, file.entry, self.schema.root)
+        columns = describe(samples, lay_out(self.schema.root))
+        return _core.memory_chunk(self.compiled(), os.fsencode(file.name), columns), samples
+
+
+class MappedFolder(Stored):
+    def __init__(self, folder: Path, manifest: Manifest, verify: bool, access: str) -> None:
+        super().__init__(str(folder), manifest, verify, access)
+        self.traits = Traits(len(manifest.chunks), sum(c.decoded for c in manifest.chunks) / max(1, manifest.rows))
+
+    def open(self) -> _core.Source:
+        files = [ChunkFile(f"{self.name}/{chunk.name}", chunk).native for chunk in self.manifest.chunks]
+        return _core.file_table(self.compiled(), files, _core.Access.__members__[self._access], self._verify)
+
+
+class CompressedFolder(Stored, LoadedOrigin):
+    def __init__(self, folder: Path, manifest: Manifest, verify: bool, access: str, memory_bytes: int) -> None:
+        Stored.__init__(self, str(folder), manifest, verify, access)
+        LoadedOrigin.__init__(self, [chunk.decoded for chunk in manifest.chunks], memory_bytes)
+
+    def load(self, number: int, is_cancelled: Callable[[], bool]) -> Loaded:
+        entry = self.manifest.chunks[number]
+        return self._decoded(ChunkFile(f"{self.name}/{entry.name}", entry), self._verify)
+
+
+class Remote(Stored, LoadedOrigin):
+    """Compressed chunks are decoded into memory. Others are mapped where they lie in the cache, and stay locked."""
+
+    def __init__(
+        self,
+        store: Store,
+        manifest: Manifest,
+        verify: bool,
+        access: str,
+        memory_bytes: int,
+        cache_dir: Path | None,
+        cache_bytes: int | None,
+    ) -> None:
+        Stored.__init__(self, str(store), manifest, verify, access)
+        LoadedOrigin.__init__(self, [chunk.decoded for chunk in manifest.chunks], memory_bytes, remote=True)
+        sizes = sorted((chunk.bytes for chunk in manifest.chunks), reverse=True)
+        least = room_for(sizes[:_FEWEST_CACHED])
+        if cache_bytes is not None and cache_bytes < least:
+            raise UsageError(
+                f"cache_bytes is too small for the chunks of this dataset: the minimum is {least} bytes. "
+                "A shuffled loop does best with room for two chunks for each lane"
+            )
+        self._store, self._disk = store, DiskCache(cache_dir or cache_root() / "chunks", cache_bytes, least)
+        self._maps = not manifest.compressed
+        self._keeps_all = room_for(sizes) <= self._disk.bound
+
+    def limits(self, window: int) -> tuple[int, int]:
+        if not self._maps:
+            return super().limits(window)
+        share = self._disk.bound // max(1, variable("LOCAL_WORLD_SIZE") or 1)
+        return self._keeps_all * sum(self._sizes), self.chunks_ahead(share // self.traits.loaded_bytes - window, window)
+
+    def load(self, number: int, is_cancelled: Callable[[], bool]) -> Loaded:
+        item = RemoteChunk(self._store, self.manifest.chunks[number], self._read, self._verify)
+        if self._maps and self._keeps_all:
+            _keeping_all.add(self)
+        loaded, holder = self._disk.obtain(item, is_cancelled, self._make_room)
+        return (loaded[0], holder) if self._maps else loaded
+
+    def _read(self, file: ChunkFile, verify: bool) -> Loaded:
+        if not self._maps:
+            return self._decoded(file, verify)
+        return _core.file_chunk(self.compiled(), file.native, _core.Access.__members__[self._access], verify), None
+
+    def _make_room(self) -> None:
+        """Datasets that each fit in the cache do not fit together."""
+        for origin in list(_keeping_all):
+            if origin._keeps_all and origin._disk.folder == self._disk.folder:
+                origin._keeps_all = False
+                origin.apply_limits()
+
+    def check(self, entry: ChunkEntry) -> None:
+        parse_chunk(fetch_chunk(self._store, entry), self._store.where(entry.name), entry, self.schema.root, full=True)
+
+
+_keeping_all: weakref.WeakSet[Remote] = weakref.WeakSet()

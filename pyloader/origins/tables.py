@@ -1,0 +1,112 @@
+"""Arrow data that the engine reads where it lies: tables in memory, mapped files, and Hugging Face datasets."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyloader import _core
+from pyloader._arrow import pa
+from pyloader.errors import CorruptDataError, UsageError
+from pyloader.origins import foreign
+from pyloader.origins.origin import Origin, Traits
+from pyloader.schema.arrow import describe, element_counts
+from pyloader.schema.layout import lay_out
+from pyloader.schema.survey import Feature, features_of
+
+# The windowed order goes by runs of this many rows, and not by record batches, which differ between copies of a table.
+_RUN_ROWS = 1 << 14
+
+
+@dataclass(frozen=True)
+class Content:
+    tables: Sequence[tuple[str, pa.Table]]  # With their names.
+    features: Mapping[str, Feature] | None = None  # Given for a Hugging Face dataset, whose images may be paths.
+    chosen: NDArray[np.uint64] | None = None
+
+
+class Tables(Origin):
+    def __init__(self, name: str, get: Callable[[], Content], columns: Sequence[str] | None) -> None:
+        """`get` pickles, and gives the same content in another process."""
+        self.name, self._get, self._columns = name, get, columns
+        self._load()
+
+    def _load(self) -> None:
+        content, surveyed = self._get(), []
+        for name, table in content.tables:
+            with foreign.reading(name):
+                table = table.select(foreign.chosen_columns(table.schema, self._columns, name))
+                table.validate()
+                surveyed.append((name, foreign.survey_table(table, content.features)))
+        self.schema, self._links = foreign.common_schema(surveyed), content.features is not None
+        self.metadata = foreign.class_names(content.features or features_of(content.tables[0][1].schema), self.schema)
+        self._batches: list[tuple[str, pa.Array]] = []
+        for name, table in content.tables:
+            with foreign.reading(name):
+                self._batches += [(name, b) for b in foreign.batches_of(table, self.schema.root, links=self._links)]
+        stored, self._chosen = sum(len(batch) for _, batch in self._batches), content.chosen
+        if self._chosen is not None and len(self._chosen) and self._chosen.max() >= stored:
+            raise CorruptDataError(f"{self.name} selects row {self._chosen.max()}, and its table has {stored}")
+        rows = stored if self._chosen is None else len(self._chosen)
+        self.chunk_rows = [min(_RUN_ROWS, rows - start) for start in range(0, rows, _RUN_ROWS)]
+        first = self._batches[0][1] if self._batches else None
+        self.traits = Traits(len(self.chunk_rows), first.nbytes / len(first) if first else 0)
+
+    @functools.cached_property
+    def identity(self) -> str:
+        return foreign.sampled_identity(self.open(), self.schema.root, sum(self.chunk_rows))
+
+    def open(self) -> _core.Source:
+        node = lay_out(self.schema.root)
+        batches = [(os.fsencode(name), describe(batch, node, links=self._links)) for name, batch in self._batches]
+        source = _core.memory_table(self.compiled(), batches, self._batches)
+        return source if self._chosen is None else _core.selection(source, self._chosen)
+
+    def stream(self) -> Iterator[tuple[str, pa.Array]]:
+        """All stored samples in order, with the name of their file."""
+        return iter(self._batches)
+
+    def counts(self, column: str | None) -> list[tuple[int, int]]:
+        if self._chosen is not None:
+            raise UsageError("pack joins documents as they are stored, so call flatten_indices() on this dataset first")
+        node = lay_out(self.schema.root)
+        return [
+            (len(batch), 0 if column is None else element_counts(batch, node)[column]) for _, batch in self._batches
+        ]
+
+    def counts_are_content(self) -> bool:
+        return False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_batches": None, "_chosen": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._load()
+
+
+def of_table(table: pa.Table | pa.RecordBatch) -> Content:
+    return Content([("the table", table if isinstance(table, pa.Table) else pa.Table.from_batches([table]))])
+
+
+def of_files(paths: Sequence[str]) -> Content:
+    tables = []
+    for path in paths:
+        with foreign.reading(path):
+            tables.append((path, open_arrow_file(path)[0].read_all()))
+    return Content(tables)
+
+
+def open_arrow_file(path: str) -> tuple[Any, pa.Buffer]:
+    """A reader of either of Arrow's two forms of file, and the map that it reads."""
+    with pa.memory_map(os.fsencode(path)) as file:
+        whole = file.read_buffer()
+    options = pa.ipc.IpcReadOptions(use_threads=False)
+    opener = pa.ipc.open_file if whole[:6].to_pybytes() == b"ARROW1" else pa.ipc.open_stream
+    return opener(whole, options=options), whole

@@ -1,0 +1,52 @@
+"""What a kind of store must do. Each call is one attempt: `Store` retries."""
+
+from __future__ import annotations
+
+import abc
+import re
+from typing import Any, Protocol
+
+
+class Readable(Protocol):
+    def readinto(self, buffer: Any, /) -> int: ...
+    def seek(self, position: int, whence: int = ..., /) -> int: ...
+    def close(self) -> None: ...
+
+
+class Backend(abc.ABC):
+    """Names are relative to the store's URL. The empty name is that URL itself."""
+
+    @abc.abstractmethod
+    def open(self, name: str) -> tuple[Readable, int | None]:
+        """The object, and its size if the store tells it."""
+
+    @abc.abstractmethod
+    def names(self) -> list[str]:
+        """The objects directly under the URL, if the store can list them."""
+
+    @abc.abstractmethod
+    def write(self, name: str, content: memoryview) -> None:
+        """Readers see the old object or the whole new one."""
+
+    @abc.abstractmethod
+    def delete(self, name: str) -> None: ...
+
+
+_STATUS = re.compile(r"(?:HTTP status |HTTP Error |status_code=|status=)(\d{3})")
+_WORDS = {
+    404: ("NO_SUCH_KEY", "NO_SUCH_BUCKET", "RESOURCE_NOT_FOUND", "NoSuchBucket", "(NOT_FOUND"),
+    403: ("ACCESS_DENIED", "INVALID_ACCESS_KEY_ID", "SIGNATURE_DOES_NOT_MATCH", "PERMISSION_DENIED", "ExpiredToken"),
+    401: ("UNAUTHENTICATED", "MISSING_AUTHENTICATION_TOKEN"),
+}
+
+
+def status_of(error: Exception) -> int | None:
+    """The HTTP status that an error stands for. pyarrow gives it only in words."""
+    if isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError):
+        return 404
+    if isinstance(error, PermissionError):
+        return 403
+    text = str(error)
+    if found := _STATUS.search(text):
+        return int(found[1])
+    return next((status for status, words in _WORDS.items() if any(word in text for word in words)), None)

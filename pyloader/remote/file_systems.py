@@ -1,0 +1,131 @@
+"""S3 and Google Cloud Storage through pyarrow, and every other scheme through fsspec."""
+
+from __future__ import annotations
+
+import datetime
+import os
+import posixpath
+import secrets
+import urllib.parse
+from collections.abc import Mapping
+from typing import Any
+
+from pyloader.errors import UsageError
+from pyloader.remote.address import Address
+from pyloader.remote.backend import Backend, Readable
+
+# The names that s3fs and boto3 have for pyarrow's options.
+_S3_NAMES = {
+    "key": "access_key",
+    "aws_access_key_id": "access_key",
+    "secret": "secret_key",
+    "aws_secret_access_key": "secret_key",
+    "token": "session_token",
+    "aws_session_token": "session_token",
+    "anon": "anonymous",
+    "endpoint": "endpoint_override",
+    "endpoint_url": "endpoint_override",
+    "region_name": "region",
+}
+
+
+class ArrowBackend(Backend):
+    def __init__(self, address: Address, options: Mapping[str, Any], timeout: float) -> None:
+        import pyarrow.fs
+
+        self._root, self._fs_module = address.path, pyarrow.fs
+        settings = {**dict(urllib.parse.parse_qsl(address.query)), **options}
+        if address.scheme.startswith("s3"):
+            kind, settings = pyarrow.fs.S3FileSystem, _s3_settings(pyarrow.fs, address, settings, timeout)
+        else:
+            kind = pyarrow.fs.GcsFileSystem
+            settings = {"retry_time_limit": datetime.timedelta(seconds=1), **_with_scheme(settings)}
+        if address.user == "anonymous":
+            settings["anonymous"] = True
+        try:
+            self._fs = kind(**settings)
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"storage_options do not fit pyarrow.fs.{kind.__name__}: {error}") from None
+
+    def _path(self, name: str) -> str:
+        return f"{self._root}/{name}" if name else self._root
+
+    def open(self, name: str) -> tuple[Readable, int | None]:
+        file = self._fs.open_input_file(self._path(name))
+        return file, file.size()
+
+    def names(self) -> list[str]:
+        found = self._fs.get_file_info(self._fs_module.FileSelector(self._root, allow_not_found=True))
+        return [info.base_name for info in found if info.is_file]
+
+    def write(self, name: str, content: memoryview) -> None:
+        with self._fs.open_output_stream(self._path(name), compression=None) as stream:
+            stream.write(content)
+
+    def delete(self, name: str) -> None:
+        self._fs.delete_file(self._path(name))
+
+
+def _s3_settings(fs: Any, address: Address, options: dict[str, Any], timeout: float) -> dict[str, Any]:
+    def variable(*names: str) -> str | None:
+        return next(filter(None, map(os.environ.get, names)), None)
+
+    options |= options.pop("client_kwargs", {})
+    settings = {
+        "endpoint_override": variable("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"),
+        "region": variable("AWS_REGION", "AWS_DEFAULT_REGION"),
+        "request_timeout": timeout,
+        "connect_timeout": timeout,
+        "retry_strategy": fs.AwsStandardS3RetryStrategy(max_attempts=1),
+    }
+    if "allow_delayed_open" in (fs.S3FileSystem.__doc__ or ""):
+        settings["allow_delayed_open"] = True  # A small object then takes one request, not three.
+    if address.password:
+        settings |= {"access_key": address.user, "secret_key": address.password}
+    if "use_ssl" in options:
+        settings["scheme"] = "https" if options.pop("use_ssl") else "http"
+    settings |= {_S3_NAMES.get(name, name): value for name, value in options.items()}
+    if not settings["region"]:
+        bucket = address.path.partition("/")[0]
+        settings["region"] = "us-east-1" if settings["endpoint_override"] else fs.resolve_s3_region(bucket)
+    return _with_scheme(settings)
+
+
+def _with_scheme(settings: dict[str, Any]) -> dict[str, Any]:
+    scheme, mark, host = (settings.get("endpoint_override") or "").partition("://")
+    return {**settings, "scheme": scheme, "endpoint_override": host.rstrip("/")} if mark else settings
+
+
+class FsspecBackend(Backend):
+    def __init__(self, address: Address, options: Mapping[str, Any]) -> None:
+        try:
+            import fsspec
+
+            self._fs, root = fsspec.core.url_to_fs(address.whole, **options)
+        except (ImportError, ValueError, TypeError) as error:
+            raise UsageError(f"fsspec cannot open {address}: {error}") from None
+        self._root = root.rstrip("/")
+
+    def _path(self, name: str) -> str:
+        return posixpath.join(self._root, name) if name else self._root
+
+    def open(self, name: str) -> tuple[Readable, int | None]:
+        self._fs.invalidate_cache()  # A listing that it remembers may hold the size of a manifest since replaced.
+        size = self._fs.size(self._path(name))
+        return self._fs.open(self._path(name), "rb"), size
+
+    def names(self) -> list[str]:
+        self._fs.invalidate_cache()
+        found = self._fs.ls(self._root, detail=True) if self._fs.exists(self._root) else []
+        return [posixpath.basename(info["name"]) for info in found if info["type"] == "file"]
+
+    def write(self, name: str, content: memoryview) -> None:
+        self._fs.makedirs(self._root, exist_ok=True)
+        # Some of these stores show a file while it is written. Nothing reads a chunk before a manifest lists it.
+        draft = name if name.endswith(".arrow") else f"{name}.{secrets.token_hex(4)}"
+        self._fs.pipe_file(self._path(draft), bytes(content))
+        if draft != name:
+            self._fs.mv(self._path(draft), self._path(name))
+
+    def delete(self, name: str) -> None:
+        self._fs.rm_file(self._path(name))

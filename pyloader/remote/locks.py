@@ -1,0 +1,97 @@
+"""Locks on a cache's files, between threads and processes. They die with their process.
+
+All are POSIX locks on bytes of one file, so they need one descriptor, and a forked child inherits none. Such locks
+belong to the whole process, so a table here tells its threads apart; and closing any descriptor of the file would drop
+them all, so ours is never closed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import os
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+_EXCLUSIVE = -1
+
+
+class _Process:
+    def __init__(self) -> None:
+        # Re-entrant, since the garbage collector may release a lock from inside any other call.
+        self.table_guard, self.ledger_guard = threading.RLock(), threading.Lock()
+        self.holders: dict[tuple[int, int], int] = {}  # By descriptor and byte.
+
+
+_process = _Process()
+_descriptors: dict[tuple[int, int], int] = {}
+os.register_at_fork(after_in_child=lambda: _Process.__init__(_process))
+
+
+class LockFile:
+    def __init__(self, path: Path) -> None:
+        with _process.table_guard:
+            status = path.stat() if path.exists() else None
+            if status is None or (status.st_dev, status.st_ino) not in _descriptors:
+                descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+                status = os.fstat(descriptor)
+                _descriptors.setdefault((status.st_dev, status.st_ino), descriptor)
+            self.descriptor = _descriptors[status.st_dev, status.st_ino]
+
+    @contextlib.contextmanager
+    def ledger(self) -> Iterator[None]:
+        """The one lock that is waited for. It is held briefly."""
+        with _process.ledger_guard:
+            fcntl.lockf(self.descriptor, fcntl.LOCK_EX, 1, 0)
+            try:
+                yield
+            finally:
+                fcntl.lockf(self.descriptor, fcntl.LOCK_UN, 1, 0)
+
+    def try_lock(self, key: str, *, exclusive: bool) -> Lock | None:
+        """`key` is hexadecimal."""
+        place = self.descriptor, 1 + int(key[:15], 16)
+        with _process.table_guard:
+            holders = _process.holders.get(place, 0)
+            if holders == _EXCLUSIVE or (holders and exclusive):
+                return None
+            _process.holders[place] = _EXCLUSIVE if exclusive else holders + 1
+            try:
+                if not holders:
+                    fcntl.lockf(place[0], (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB, 1, place[1])
+            except OSError as error:
+                del _process.holders[place]
+                if error.errno in (errno.EACCES, errno.EAGAIN):
+                    return None
+                raise
+        return Lock(place)
+
+
+class Lock:
+    """Released when it is dropped."""
+
+    def __init__(self, place: tuple[int, int]) -> None:
+        self._place, self._owner = place, os.getpid()
+
+    def share(self) -> None:
+        """Turns an exclusive lock into a shared one, with no gap."""
+        with _process.table_guard:
+            fcntl.lockf(self._place[0], fcntl.LOCK_SH, 1, self._place[1])
+            _process.holders[self._place] = 1
+
+    def release(self) -> None:
+        owner, self._owner = self._owner, 0
+        if owner != os.getpid():
+            return
+        with _process.table_guard:
+            if _process.holders[self._place] > 1:
+                _process.holders[self._place] -= 1
+            else:
+                fcntl.lockf(self._place[0], fcntl.LOCK_UN, 1, self._place[1])
+                del _process.holders[self._place]
+
+    def __del__(self) -> None:
+        with contextlib.suppress(AttributeError, TypeError):  # At exit, modules may be gone; so are the locks, soon.
+            self.release()

@@ -1,0 +1,194 @@
+"""The objects under one URL. Every call is retried, and no error repeats a credential."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import random
+import ssl
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from pyloader._arguments import integer
+from pyloader._arrow import pa
+from pyloader.errors import CorruptDataError, DatasetNotFoundError, PyloaderError, StorageError, UsageError
+from pyloader.remote.address import Address
+from pyloader.remote.backend import Backend, Readable, status_of
+from pyloader.remote.file_systems import ArrowBackend, FsspecBackend
+
+T = TypeVar("T")
+IsCancelled = Callable[[], bool]
+
+_PIECE_BYTES = 16 << 20  # One request each: long enough to hide its latency, short enough to stop between them.
+_FIRST_DELAY, _LONGEST_DELAY = 0.1, 10.0
+_WORTH_RETRYING = (408, 425, 429)
+_jitter = random.SystemRandom()  # Leaves the user's generator alone, and differs between forked ranks.
+_inherited: list[Backend] = []
+
+
+class Cancelled(Exception):
+    """Nobody wants the object any more."""
+
+
+def never() -> bool:
+    return False
+
+
+def pause(seconds: float, is_cancelled: IsCancelled) -> None:
+    end = time.monotonic() + seconds * _jitter.uniform(0.5, 1)
+    while not is_cancelled():
+        if (left := end - time.monotonic()) <= 0:
+            return
+        time.sleep(min(left, 0.05))
+    raise Cancelled
+
+
+class Store:
+    def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
+        if options is not None and not isinstance(options, Mapping):
+            raise UsageError(f"storage_options must be a dict, not {type(options).__name__}")
+        self.address, self._options = Address(url), dict(options or {})
+        self._attempts = integer("storage_options['attempts']", self._options.pop("attempts", 8), 1, 10_000)
+        self._timeout = self._options.get("timeout", 10)
+        if not isinstance(self._timeout, int | float) or self._timeout <= 0:
+            raise UsageError("storage_options['timeout'] must be a number of seconds above 0")
+        self._connection: tuple[int, Backend] | None = None
+
+    def where(self, name: str) -> str:
+        return f"{self.address}/{name}" if name else str(self.address)
+
+    def _backend(self) -> Backend:
+        if self._connection is None or self._connection[0] != os.getpid():
+            if self._connection:
+                _inherited.append(self._connection[1])  # Closing it would close the parent's connections.
+            self._connection = os.getpid(), self._connect()
+        return self._connection[1]
+
+    def _connect(self) -> Backend:
+        options = {name: value for name, value in self._options.items() if name != "timeout"}
+        if self.address.scheme in ("s3", "s3a", "gs", "gcs"):
+            return ArrowBackend(self.address, options, self._timeout)
+        if self.address.scheme in ("http", "https"):
+            from pyloader.remote.web import WebBackend
+
+            return WebBackend(self.address, options, self._timeout)
+        return FsspecBackend(self.address, self._options)
+
+    def retrying(self, verb: str, name: str, attempt: Callable[[], T], is_cancelled: IsCancelled = never) -> T:
+        """Damaged content is retried too. A missing object raises `DatasetNotFoundError`."""
+        for number in itertools.count(1):
+            try:
+                return attempt()
+            except (Cancelled, MemoryError, LocalFailure):
+                raise
+            except Exception as error:
+                failure = self._failure(error, f"cannot {verb} {self.where(name)}", number)
+            if failure:
+                raise failure  # Out here, so that the original, which may hold credentials, is not its context.
+            pause(min(_LONGEST_DELAY, _FIRST_DELAY * 2 ** min(number - 1, 10)), is_cancelled)
+        raise AssertionError
+
+    def _failure(self, error: Exception, what: str, attempts: int) -> Exception | None:
+        """None if another attempt is in order."""
+        reason, spent = str(error) or type(error).__name__, attempts >= self._attempts
+        if isinstance(error, CorruptDataError):
+            return CorruptDataError(f"{reason}. It was fetched {attempts} times") if spent else None
+        for secret in self.address.secrets(self._options):
+            reason = reason.replace(secret, "***")
+        if isinstance(error, PyloaderError):
+            return type(error)(reason)
+        status = status_of(error)
+        if status == 404:
+            return DatasetNotFoundError(f"{what}: it does not exist (404)")
+        if status in (401, 403):
+            return StorageError(
+                f"{what}: access is denied ({status}). Check the credentials and their rights. {reason}"
+            )
+        refused = status is not None and status < 500 and status not in _WORTH_RETRYING
+        if refused or isinstance(getattr(error, "reason", None), ssl.SSLCertVerificationError):
+            return StorageError(f"{what}: {reason}")
+        return StorageError(f"{what}, after {attempts} attempts: {reason}") if spent else None
+
+    @contextlib.contextmanager
+    def _opened(self, name: str) -> Iterator[tuple[Readable, int | None]]:
+        file, size = self._backend().open(name)
+        with contextlib.closing(file):
+            yield file, size
+
+    def pieces(self, name: str, size: int, is_cancelled: IsCancelled) -> Iterator[memoryview]:
+        """One attempt at an object of this size. Each piece lasts until the next."""
+        with self._opened(name) as (file, found):
+            if found not in (None, size):
+                raise CorruptDataError(f"{self.where(name)} has {found} bytes, and the manifest says {size}")
+            buffer = _scratch(min(size, _PIECE_BYTES))
+            for start in range(0, size, _PIECE_BYTES):
+                if is_cancelled():
+                    raise Cancelled
+                yield _fill(file, buffer[: size - start])
+
+    def read(self, name: str, parse: Callable[[bytes], T], limit: int) -> T:
+        """A small object, which is fetched again if `parse` finds it damaged."""
+
+        def attempt() -> T:
+            with self._opened(name) as (file, size):
+                content, buffer = bytearray(), bytearray(min(size or _PIECE_BYTES, _PIECE_BYTES))
+                while (
+                    max(len(content), size or 0) <= limit and len(content) != size and (count := file.readinto(buffer))
+                ):
+                    content += buffer[:count]
+            if max(len(content), size or 0) > limit:
+                raise StorageError(f"{self.where(name)} is past the limit of {limit} bytes")
+            return parse(bytes(content))
+
+        return self.retrying("read", name, attempt)
+
+    def read_range(self, name: str, start: int, count: int) -> memoryview:
+        def attempt() -> memoryview:
+            with self._opened(name) as (file, _):
+                file.seek(start)
+                return _fill(file, _scratch(count))
+
+        return self.retrying("read", name, attempt)
+
+    def size(self, name: str) -> int | None:
+        def attempt() -> int | None:
+            with self._opened(name) as (_, size):
+                return size
+
+        return self.retrying("read", name, attempt)
+
+    def names(self) -> list[str]:
+        return self.retrying("list", "", lambda: self._backend().names())
+
+    def write(self, name: str, content: Any) -> None:
+        self.retrying("write", name, lambda: self._backend().write(name, memoryview(content)))
+
+    def delete(self, name: str) -> None:
+        with contextlib.suppress(DatasetNotFoundError):
+            self.retrying("delete", name, lambda: self._backend().delete(name))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_connection": None}
+
+    def __repr__(self) -> str:
+        return str(self.address)
+
+
+class LocalFailure(StorageError):
+    """This machine could not take a download. Fetching it again would not help."""
+
+
+def _scratch(size: int) -> memoryview:
+    """From Arrow's pool, which hands out the same pages again. The kernel would clear fresh ones."""
+    return memoryview(pa.allocate_buffer(size)).cast("B")
+
+
+def _fill(file: Readable, buffer: memoryview) -> memoryview:
+    done = 0
+    while done < len(buffer):
+        if not (count := file.readinto(buffer[done:])):
+            raise ConnectionError("the body was cut short")
+        done += count
+    return buffer

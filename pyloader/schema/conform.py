@@ -1,0 +1,121 @@
+"""Makes another program's Arrow array readable by the engine. Most need no change, and are not copied."""
+
+from __future__ import annotations
+
+import io
+import math
+
+import numpy as np
+
+from pyloader import _core
+from pyloader._arrow import pa, pc
+from pyloader.schema.arrow import arrow_type, element_type
+from pyloader.schema.dtypes import DTYPES
+from pyloader.schema.layout import lay_out
+from pyloader.schema.survey import is_list, map_entries, plain
+from pyloader.schema.types import Array, Dict, Encoded, Image, List, Struct, Type, required
+
+
+def is_readable(stored: pa.DataType, kind: Type) -> bool:
+    kind, types = required(kind), pa.types
+    if stored == arrow_type(lay_out(kind)):
+        return True
+    if isinstance(kind, Struct):
+        same = types.is_struct(stored) and [field.name for field in stored] == list(kind.fields)
+        return same and all(is_readable(field.type, kind.fields[field.name]) for field in stored)
+    if isinstance(kind, List):
+        return (types.is_list(stored) or types.is_large_list(stored)) and is_readable(stored.value_type, kind.item)
+    if isinstance(kind, Dict):
+        return (
+            types.is_map(stored)
+            and is_readable(stored.key_type, kind.key)
+            and is_readable(stored.item_type, kind.value)
+        )
+    return stored in (pa.string(), pa.binary())
+
+
+def conform(array: pa.Array, kind: Type, *, links: bool = False) -> pa.Array:
+    """`kind` is what a survey found. With `links`, an image may be the path of a file."""
+    kind, array = required(kind), plain(array)
+    if is_readable(array.type, kind):
+        return array
+    if pa.types.is_null(array.type):
+        return pa.nulls(len(array), arrow_type(lay_out(kind)))
+    mask = array.is_null() if array.null_count else None
+    if isinstance(kind, Struct):
+        members = [conform(array.field(name), member, links=links) for name, member in kind.fields.items()]
+        return pa.StructArray.from_arrays(members, list(kind.fields), mask=mask)
+    if isinstance(kind, Image):
+        return _image(array, links)
+    if isinstance(kind, Array):
+        return _fixed(array, kind, mask)
+    array.validate(full=True)  # Arrow's kernels trust offsets.
+    if isinstance(kind, List):
+        lengths = pc.list_value_length(array).fill_null(0).to_numpy()
+        offsets = pa.array(np.concatenate([[0], lengths.cumsum(dtype=np.int64)]))
+        return pa.LargeListArray.from_arrays(offsets, conform(array.flatten(), kind.item, links=links), mask=mask)
+    if isinstance(kind, Dict):
+        keys, values = map_entries(array).flatten()
+        entries = pa.StructArray.from_arrays([conform(keys, kind.key), conform(values, kind.value)], ["key", "value"])
+        ends = array.offsets.to_numpy().astype(np.int64)
+        return pa.LargeListArray.from_arrays(pa.array(ends - ends[0]), entries, mask=mask)
+    return _encoded(array) if isinstance(kind, Encoded) else array.cast(arrow_type(lay_out(kind)))
+
+
+def _image(array: pa.StructArray, links: bool) -> pa.Array:
+    members = dict(zip((field.name for field in array.type), map(plain, array.flatten()), strict=True))
+    content = members["bytes"]
+    if content.type not in (pa.binary(), pa.large_binary()):
+        content = content.cast(pa.large_binary())
+    if content.null_count == array.null_count:
+        return content
+    paths = members["path"].filter(pc.and_(content.is_null(), array.is_valid())).cast(pa.large_string())
+    if not links or paths.null_count or pc.any(pc.match_substring(paths, "://")).as_py():
+        raise LinkedImage(paths[0].as_py())
+    return pc.coalesce(
+        content.cast(pa.large_binary()), _joined(_core.LINK_MARK, pc.if_else(array.is_valid(), members["path"], None))
+    )
+
+
+class LinkedImage(Exception):
+    """An image's bytes are elsewhere, and cannot be fetched from there."""
+
+
+def _fixed(array: pa.Array, kind: Array, mask: pa.Array | None) -> pa.Array:
+    flat, size = array, math.prod(kind.shape or ())  # type: ignore[arg-type]
+    if mask is not None and not pa.types.is_fixed_size_list(array.type):  # Its null rows have no elements.
+        return _fixed(array.drop_null(), kind, None).take(
+            pc.if_else(mask, None, pc.subtract(pc.cumulative_sum(array.is_valid().cast("int64")), 1))
+        )
+    while is_list(flat.type):
+        if pa.types.is_fixed_size_list(flat.type):
+            flat = plain(flat.values[flat.offset * flat.type.list_size :][: len(flat) * flat.type.list_size])
+        else:
+            flat = plain(flat.flatten())
+    validity = None if mask is None else pc.invert(mask).buffers()[1]
+    return pa.Array.from_buffers(
+        pa.list_(element_type(DTYPES[kind.dtype]), size), len(array), [validity], children=[flat]
+    )
+
+
+def _joined(*parts: pa.Array | bytes) -> pa.Array:
+    binary = pa.large_binary()
+    return pc.binary_join_element_wise(
+        *(pa.scalar(p, binary) if isinstance(p, bytes) else p.cast(binary) for p in (*parts, b""))
+    )
+
+
+def _encoded(array: pa.Array) -> pa.Array:
+    """As the built-in codecs would, without Python for each value."""
+    kind, types = array.type, pa.types
+    if getattr(kind, "unit", None) == "ns":
+        np.save(file := io.BytesIO(), np.zeros((), "M8[ns]" if types.is_timestamp(kind) else "m8[ns]"))
+        return _joined(file.getvalue()[:-8], array.view(pa.binary(8)))
+    if types.is_timestamp(kind):
+        text = array.view(pa.timestamp(kind.unit)).cast(pa.timestamp("us")).cast(pa.large_string())
+        return _joined(text, b"+00:00" if kind.tz else b"")
+    if types.is_duration(kind):
+        array = array.cast(pa.duration("us")).view(pa.int64())
+    elif types.is_time(kind) or types.is_date(kind):
+        array = array.cast(pa.time64("us") if types.is_time(kind) else pa.date32())
+    return array.cast(pa.large_string()).cast(pa.large_binary())

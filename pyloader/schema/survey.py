@@ -1,0 +1,191 @@
+"""Finds our type for a column that another program wrote.
+
+Arrow declares nearly everything nullable, so a value is optional only where a null is really there.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from pyloader._arguments import join_path
+from pyloader._arrow import pa, pc
+from pyloader.errors import SchemaError
+from pyloader.schema.arrow import TYPE_TAG, arrow_type, element_type
+from pyloader.schema.codecs import numpy_codec
+from pyloader.schema.dtypes import DTYPES
+from pyloader.schema.infer import join
+from pyloader.schema.layout import lay_out
+from pyloader.schema.serial import from_json
+from pyloader.schema.types import (
+    MAX_NESTING,
+    Array,
+    Bytes,
+    Dict,
+    Encoded,
+    Image,
+    List,
+    Nothing,
+    Number,
+    Optional,
+    Struct,
+    Text,
+    Type,
+)
+
+Feature = Any  # How Hugging Face describes a column, as JSON; or None.
+
+
+def features_of(schema: pa.Schema) -> dict[str, Feature]:
+    with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
+        return dict(json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"])
+    return {}
+
+
+def feature_name(feature: Feature) -> str:
+    name = feature.get("_type") if isinstance(feature, Mapping) else None
+    return name if isinstance(name, str) else ""
+
+
+def is_image(kind: pa.DataType, feature: Feature) -> bool:
+    decoded = feature_name(feature) == "Image" and feature.get("decode", True)
+    return bool(decoded and pa.types.is_struct(kind) and {field.name for field in kind} == {"bytes", "path"})
+
+
+def is_list(kind: pa.DataType) -> bool:
+    checks = ("is_list", "is_large_list", "is_fixed_size_list", "is_list_view", "is_large_list_view")
+    return any(getattr(pa.types, check)(kind) for check in checks)
+
+
+def survey_field(column: pa.ChunkedArray, field: pa.Field, feature: Feature) -> Type:
+    if tag := (field.metadata or {}).get(TYPE_TAG):
+        with contextlib.suppress(ValueError, RecursionError, AttributeError):
+            tagged = from_json(json.loads(tag))
+            if arrow_type(lay_out(tagged)) == column.type:
+                return Optional(tagged) if column.null_count else tagged
+    return _survey(column, feature, field.name, 0)
+
+
+def plain(array: pa.Array) -> pa.Array:
+    """Without the wrappings that only change how values are stored."""
+    if isinstance(array.type, pa.BaseExtensionType):
+        return plain(array.storage)
+    if pa.types.is_dictionary(array.type) or pa.types.is_run_end_encoded(array.type):
+        array.validate(full=True)
+        if pa.types.is_dictionary(array.type):
+            return plain(_without_views(array.dictionary).take(array.indices))
+        return plain(pc.run_end_decode(array))
+    return array
+
+
+def _without_views(array: pa.Array) -> pa.Array:
+    """Arrow cannot pick rows from views of strings, which is how Polars writes text."""
+
+    def replaced(kind: pa.DataType) -> pa.DataType:
+        if pa.types.is_struct(kind):
+            return pa.struct([field.with_type(replaced(field.type)) for field in kind])
+        if is_list(kind) and (items := replaced(kind.value_type)) != kind.value_type:
+            return pa.large_list(items)
+        return {pa.string_view().id: pa.large_string(), pa.binary_view().id: pa.large_binary()}.get(kind.id, kind)
+
+    return array if (kind := replaced(array.type)) == array.type else array.cast(kind)
+
+
+def _survey(column: pa.ChunkedArray, feature: Feature, path: str, depth: int) -> Type:
+    kind = column.type
+    if depth > MAX_NESTING:
+        raise SchemaError(f"the column {path!r} is nested more than {MAX_NESTING} levels deep")
+    if pa.types.is_null(kind):
+        return Optional(Nothing()) if len(column) else Nothing()
+    if isinstance(kind, pa.FixedShapeTensorType) and kind.permutation not in (None, sorted(kind.permutation or ())):
+        raise _unsupported(path, kind)
+    if column.null_count and is_image(kind, feature):
+        return Optional(Image(mode=feature.get("mode")))
+    wrapped = isinstance(kind, pa.BaseExtensionType | pa.DictionaryType | pa.RunEndEncodedType)
+    if not wrapped and not column.null_count:
+        return _without_nulls(column, feature, path, depth)
+
+    def of_part(part: pa.Array) -> Type:
+        part = plain(part)
+        if part.null_count and part.type.num_fields:
+            part.validate(full=True)
+        valid = part[:0] if not part.type.num_fields else _without_views(part).drop_null() if part.null_count else part
+        found = _survey(pa.chunked_array([valid]), feature, path, depth)
+        if isinstance(kind, pa.FixedShapeTensorType) and isinstance(found, Array):
+            found = Array(found.dtype, kind.shape)
+        return Optional(found) if part.null_count else found
+
+    # Part by part, since each is copied.
+    return functools.reduce(join, map(of_part, column.chunks or [pa.nulls(0, kind)]))
+
+
+def _without_nulls(column: pa.ChunkedArray, feature: Feature, path: str, depth: int) -> Type:
+    kind, types = column.type, pa.types
+    if is_image(kind, feature):
+        return Image(mode=feature.get("mode"))
+    if types.is_struct(kind) and len({field.name for field in kind}) == kind.num_fields:
+        hints = feature if isinstance(feature, Mapping) and not feature_name(feature) else {}
+        members = zip(kind, column.flatten(), strict=True)
+        return Struct({f.name: _survey(c, hints.get(f.name), join_path(path, f.name), depth + 1) for f, c in members})
+    if types.is_map(kind):
+        entries = pa.chunked_array(list(map(map_entries, column.chunks)), pa.struct([kind.key_field, kind.item_field]))
+        return Dict(*(_survey(part, None, path, depth + 1) for part in entries.flatten()))
+    if not is_list(kind):
+        return _leaf(kind, path)
+    inner = (
+        feature[0]
+        if isinstance(feature, list) and feature
+        else feature.get("feature")
+        if feature_name(feature)
+        else None
+    )
+    items = _survey(pc.list_flatten(column), inner, path, depth + 1)
+    if types.is_fixed_size_list(kind) and isinstance(items, Number | Array):
+        return Array(items.dtype, (kind.list_size, *(items.shape or () if isinstance(items, Array) else ())))
+    if feature_name(feature).startswith("Array") and isinstance(feature.get("shape"), list | tuple):
+        return _as_array(column, List(items), feature["shape"])
+    return List(items)
+
+
+def map_entries(array: pa.Array) -> pa.Array:
+    first, last = (array.offsets[0].as_py(), array.offsets[-1].as_py()) if len(array) else (0, 0)
+    return array.values[first:last]
+
+
+def _as_array(column: pa.ChunkedArray, lists: Type, shape: Any) -> Type:
+    """Hugging Face stores its arrays as nested lists."""
+    items = lists
+    for size in shape:
+        if not isinstance(items, List) or not isinstance(size, int):
+            return lists
+        if len(column) and {end.as_py() for end in pc.min_max(pc.list_value_length(column)).values()} != {size}:
+            return lists
+        items, column = items.item, pc.list_flatten(column)
+    return Array(items.dtype, shape) if isinstance(items, Number) else lists
+
+
+def _leaf(kind: pa.DataType, path: str) -> Type:
+    types = pa.types
+    if types.is_boolean(kind) or types.is_integer(kind) or types.is_floating(kind):
+        name = next(dtype.name for dtype in DTYPES.values() if element_type(dtype) == kind)
+        return Number(name, python=name in ("bool", "int64", "float64"))
+    if kind in (pa.string(), pa.large_string(), pa.string_view()):
+        return Text()
+    if kind in (pa.binary(), pa.large_binary(), pa.binary_view()) or types.is_fixed_size_binary(kind):
+        return Bytes()
+    if getattr(kind, "unit", None) == "ns":  # Finer than Python's own types.
+        return Encoded(numpy_codec(array=False).name)
+    codecs = {"timestamp": "datetime", "date": "date", "time": "time", "duration": "timedelta", "decimal": "Decimal"}
+    for check, codec in codecs.items():
+        if getattr(types, f"is_{check}")(kind):
+            return Encoded(f"pyloader.{codec}")
+    raise _unsupported(path, kind)
+
+
+def _unsupported(path: str, kind: pa.DataType) -> SchemaError:
+    return SchemaError(
+        f"the column {path!r} has the Arrow type {kind}, which we cannot read. Leave it out with columns"
+    )
