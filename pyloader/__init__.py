@@ -1,6 +1,9 @@
 """A fast data loader for PyTorch that resumes exactly, on any number of ranks."""
 
-from pyloader import transforms
+from pyloader import (
+    _check,  # noqa: F401  (First, so that a missing engine is explained.)
+    transforms,
+)
 from pyloader.accumulation.split import split_batch
 from pyloader.accumulation.steps import Micro, accumulate, accumulate_batches
 from pyloader.device.prefetcher import Prefetcher, prefetch

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import functools
 import hashlib
 import importlib
+import importlib.metadata
 import importlib.util
+import json
 import os
 import shlex
 import shutil
@@ -21,6 +24,12 @@ import torch
 
 from pyloader import _build
 from pyloader.errors import BuildError
+
+DISTRIBUTION = "pyloader-torch"
+
+
+def compiler() -> str | None:
+    return shutil.which(shlex.split(os.environ.get("CXX") or "c++")[0])
 
 
 def cache_root() -> Path:
@@ -65,7 +74,7 @@ def _cached_build(name: str) -> Path:
 
 
 def _compile(name: str, csrc: Path, library: Path) -> None:
-    if not shutil.which(shlex.split(os.environ.get("CXX") or "c++")[0]):
+    if not compiler():
         raise _build_error("there is no C++ compiler here. Install one (apt install g++) and run again, or")
     print(f"pyloader: building for torch {torch.__version__}; this happens once, and takes a minute", file=sys.stderr)
     # In a process of its own: torch's builder needs ninja on PATH, and loads what it builds.
@@ -92,7 +101,17 @@ def _compile(name: str, csrc: Path, library: Path) -> None:
 
 def _build_error(reason: str) -> BuildError:
     return BuildError(
-        f"pyloader has no native module for torch {torch.__version__}, and {reason} "
-        "run this in pyloader's source folder, on a machine with a compiler and the same torch: "
-        "pip install pybind11 && pip install --no-build-isolation --no-deps --force-reinstall ."
+        f"pyloader has no native module for torch {torch.__version__}, and {reason} run this where there is a "
+        'compiler, with the same torch: pip install "setuptools>=70.1" pybind11 && pip install --no-build-isolation '
+        f"--no-deps --force-reinstall --no-cache-dir {_installed_from()}"
     )
+
+
+def _installed_from() -> str:
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError, ValueError, KeyError):
+        origin = json.loads(importlib.metadata.distribution(DISTRIBUTION).read_text("direct_url.json") or "")
+        if control := origin.get("vcs_info"):
+            return shlex.quote(f"{control['vcs']}+{origin['url']}@{control['commit_id']}")
+        if not origin["url"].endswith(".whl"):
+            return shlex.quote(origin["url"])
+    return ". (in pyloader's source folder)"

@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+import re
 from typing import NoReturn
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 class PyloaderError(Exception):
     """The base of all our errors."""
+
+    def __str__(self) -> str:
+        """Names of fields and files come from the data, and a terminal would obey control codes in them."""
+        return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), super().__str__())
 
 
 class UsageError(PyloaderError, ValueError):

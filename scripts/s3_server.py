@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import fcntl
 import json
 import os
 import shutil
@@ -24,8 +25,13 @@ _SERVICES = ("master", "volume", "filer", "s3")
 
 def find_or_install() -> str | None:
     """None if there is no SeaweedFS here, and no program that installs from conda-forge."""
-    if found := shutil.which("weed") or shutil.which(HOME / "bin" / "weed"):
-        return str(found)
+    HOME.parent.mkdir(exist_ok=True)
+    with open(HOME.with_suffix(".lock"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Tests may run in several processes.
+        return shutil.which("weed") or shutil.which(str(HOME / "bin" / "weed")) or _install()
+
+
+def _install() -> str | None:
     installer = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
     if installer is None:
         return None

@@ -1,6 +1,8 @@
-"""Runs each page's Python examples, in order, after the README's."""
+"""Runs each page's Python and shell examples, in order, after the README's."""
 
 import re
+import shlex
+import sys
 
 import pytest
 
@@ -11,7 +13,14 @@ PAGES = sorted((TESTS.parent / "docs").glob("*.md"))
 
 
 def examples(page):
-    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    """As one program. The README's shell commands are left out: CI and the check of the packages run those."""
+    blocks = re.findall(r"```(python|sh)\n(.*?)```", page.read_text(), re.DOTALL)
+    return "\n".join(code if kind == "python" else "" if page == README else in_a_shell(code) for kind, code in blocks)
+
+
+def in_a_shell(commands):
+    script = f'pyloader() {{ {shlex.quote(sys.executable)} -m pyloader "$@"; }}\n{commands}'
+    return f"import subprocess; subprocess.run(['bash', '-ec', {script!r}], check=True)\n"
 
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.stem)

@@ -23,6 +23,7 @@ def test_a_job_killed_twice_ends_as_an_unbroken_one(tmp_path):
     found, expected = (torch.load(folder / "checkpoint.pt") for folder in (broken, unbroken))
     for epoch in (found["trained_on"][:20], found["trained_on"][20:]):
         assert sorted(i for step in epoch for i in step) == list(range(480))
+    assert found["trained_on"][:20] != found["trained_on"][20:]
     torch.testing.assert_close(found["model"], expected["model"], rtol=0, atol=1e-12)
 
 

@@ -73,6 +73,7 @@ bool Gatherer::replace(Hand& hand, size_t row, const std::vector<uint64_t>& bad)
 }
 
 void Gatherer::locate(const Hand& hand, Holds& holds) {
+  const std::unique_ptr<Stage> stage = delivery_.begin_stage("pyloader::locate");
   rows_.resize(hand.indices.size());
   try {
     source_.locate(hand.indices, hand.variants, rows_.data(), holds);
@@ -138,6 +139,7 @@ void Gatherer::list_field(const Field& field, const Hand& hand, uint64_t key, co
 
 // Into `target`, one after another; or without one, each into a tensor of its own.
 void Gatherer::decode_rows(const Field& field, const Hand& hand, uint64_t key, const Holds& holds, uint8_t* target) {
+  const std::unique_ptr<Stage> stage = delivery_.begin_stage("pyloader::decode");
   const std::optional<RowDecoder::Shape> fixed = field.decoder->fixed_shape();
   const RowDecoder::Allocate allocate = [&](const RowDecoder::Shape& shape) {
     if (!fixed) return copies_.add_blank_tensor(plan_.byte_dtype, shape, field.on_host);

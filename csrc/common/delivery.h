@@ -29,6 +29,12 @@ class Parcel {
   virtual void receive() = 0;
 };
 
+// A named range in a profiler, which ends when this is dropped.
+class Stage {
+ public:
+  virtual ~Stage() = default;
+};
+
 // Any number of threads may open parcels at once.
 class Delivery {
  public:
@@ -37,6 +43,8 @@ class Delivery {
   // A thread of ours calls this once, before anything else.
   virtual void enter_thread() = 0;
   virtual std::unique_ptr<Parcel> open(std::span<const TensorSpec> tensors) = 0;
+  // Null unless a profiler is watching this thread. `name` is a literal.
+  virtual std::unique_ptr<Stage> begin_stage(const char* /*name*/) { return nullptr; }
 };
 
 }  // namespace pyloader

@@ -63,8 +63,11 @@ void Pipeline::make(Maker& maker, uint64_t step, std::exception_ptr error) {
   Outcome outcome{{}, error};
   if (!error) {
     try {
+      std::unique_ptr<Stage> stage = job_.delivery->begin_stage("pyloader::gather");
       job_.schedule->deal(step, maker.hand);
       outcome.batch = maker.gatherer.gather(maker.hand, job_.draw_key);
+      stage.reset();
+      if (job_.delivery->to_device()) stage = job_.delivery->begin_stage("pyloader::copy");
       outcome.batch.parcel->send();
     } catch (const Cancelled&) {
       return;

@@ -1,12 +1,25 @@
 #include "transfer/tensor_delivery.h"
 
 #include <ATen/ops/empty.h>
+#include <ATen/record_function.h>
 #include <c10/core/StreamGuard.h>
 
 namespace pyloader {
 
 void TensorDelivery::enter_thread() {
   if (link_) link_->enter_thread();
+}
+
+std::unique_ptr<Stage> TensorDelivery::begin_stage(const char* name) {
+  struct Recorded final : Stage {
+    explicit Recorded(at::StepCallbacks&& callbacks) : function(std::move(callbacks)) {}
+    at::RecordFunction function;
+  };
+  auto callbacks = at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION);
+  if (!callbacks) return nullptr;
+  auto stage = std::make_unique<Recorded>(std::move(*callbacks));
+  stage->function.before(name, c10::ArrayRef<const c10::IValue>());
+  return stage;
 }
 
 std::unique_ptr<Parcel> TensorDelivery::open(std::span<const TensorSpec> tensors) {

@@ -24,6 +24,7 @@ class TensorDelivery final : public Delivery {
   void enter_thread() override;
   // The parcel must not outlive this object.
   std::unique_ptr<Parcel> open(std::span<const TensorSpec> tensors) override;
+  std::unique_ptr<Stage> begin_stage(const char* name) override;
 
  private:
   std::vector<at::ScalarType> dtypes_;

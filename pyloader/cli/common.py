@@ -3,9 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import ast
 import json
 import sys
+from collections.abc import Iterator
 from typing import Any, TextIO
+
+from pyloader import transforms
+from pyloader._arguments import join_path
+from pyloader.errors import UsageError
+from pyloader.read.dataset import Dataset
+from pyloader.schema.arrow import BARE_COLUMN
+from pyloader.schema.types import Image, Type, members
 
 
 def escaped(text: str) -> str:
@@ -43,3 +52,53 @@ def _json_object(text: str) -> dict[str, Any]:
         raise argparse.ArgumentTypeError(
             "this is not a JSON object"
         ) from None  # Without the text, which may hold keys.
+
+
+def add_dataset(parser: argparse.ArgumentParser, instead: str = "") -> None:
+    about = "a folder, a URL, or Arrow or Parquet files" + f"; {instead}" * bool(instead)
+    parser.add_argument("dataset", metavar="DATASET", nargs="?" if instead else None, help=about)
+    add_storage_options(parser)
+
+
+def open_dataset(arguments: argparse.Namespace) -> Dataset:
+    return Dataset(arguments.dataset, storage_options=arguments.storage_options)
+
+
+def add_transforms(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--transforms", metavar="STEPS", help='for images, as in "RandomResizedCrop(224), RandomHorizontalFlip()"'
+    )
+    parser.add_argument("--field", metavar="NAME", help="the image field, by default the first")
+
+
+def parse_transforms(text: str | None) -> list[Any]:
+    """The text is parsed, and never run."""
+    names = transforms.__all__
+    try:
+        steps = ast.parse(f"[{(text or '').strip(' []')}]", mode="eval").body
+        return [
+            {name: getattr(transforms, name) for name in names}[call.func.id](
+                *map(ast.literal_eval, call.args), **{word.arg: ast.literal_eval(word.value) for word in call.keywords}
+            )
+            for call in steps.elts  # type: ignore[attr-defined]
+        ]
+    except UsageError:
+        raise
+    except (SyntaxError, AttributeError, KeyError, ValueError, TypeError) as error:
+        raise UsageError(f"--transforms takes calls of {', '.join(names)}, with plain arguments ({error})") from None
+
+
+def image_field(dataset: Dataset, asked: str | None) -> str:
+    found = list(_image_fields(dataset.schema.root, ""))
+    if not found or asked not in (None, *found):
+        raise UsageError(
+            f"this needs a field that always holds an image, and the dataset has: {', '.join(found) or 'none'}"
+        )
+    return asked or found[0]
+
+
+def _image_fields(kind: Type, path: str) -> Iterator[str]:
+    if isinstance(kind, Image):
+        yield path or BARE_COLUMN
+    for name, member in (members(kind) or {}).items():
+        yield from _image_fields(member, join_path(path, name))

@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 import argparse
+import importlib.metadata
+import importlib.util
+import platform
 
+import PIL.features
 import torch
 
 from pyloader import _core, _native
+from pyloader._arrow import pa
+from pyloader.cli.common import say
 from pyloader.errors import BuildError
 from pyloader.read.cores import usable_cores
 from pyloader.read.image_fields import FAST_PATH_ADVICE
+
+_FULL_ARROW = "this pyarrow lacks it. Run: pip install --force-reinstall pyarrow"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,21 +31,44 @@ def run(arguments: argparse.Namespace) -> int:
         _native.transfer()
     except BuildError as error:
         status, build = 1, str(error)
-    if torch.cuda.is_available():
-        cuda = f"{torch.cuda.device_count()} devices"
-    elif torch.version.cuda:
-        cuda = "no GPU is visible. If there is one, check nvidia-smi and CUDA_VISIBLE_DEVICES"
-    else:
-        cuda = "this torch is built for the CPU. For a GPU, install a CUDA build of torch"
     slow = f"through Pillow, which is slower. {FAST_PATH_ADVICE}"
     findings = {
+        "pyloader": f"{_version()}, on Python {platform.python_version()}, with pyarrow {pa.__version__}",
         "torch": torch.__version__,
         "build": build,
-        "CUDA": cuda,
+        "compiler": _native.compiler() or "none, which an upgrade of torch will need. Run: apt install g++",
+        "CUDA": _cuda(),
         "cores": usable_cores(),
         "JPEG": "native, through libjpeg-turbo" if _core.has_jpeg else slow,
         "PNG": "native, through libpng" if _core.has_png else slow,
+        "WebP": "through Pillow" if PIL.features.check("webp") else "this Pillow lacks it. Run: pip install -U Pillow",
+        **{name: "yes" if pa.Codec.is_available(name) else _FULL_ARROW for name in ("zstd", "lz4")},
+        **{
+            name: "yes" if _has(f"pyarrow._{module}fs") else _FULL_ARROW
+            for name, module in (("s3://", "s3"), ("gs://", "gcs"))
+        },
+        "fsspec": "yes" if _has("fsspec") else "no. For other kinds of URL, run: pip install fsspec",
     }
     for name, finding in findings.items():
-        print(f"{name:<6} {finding}")
+        for line in str(finding).splitlines():
+            say(f"{name:<9} {line}")
     return status
+
+
+def _has(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
+def _version() -> str:
+    try:
+        return importlib.metadata.version(_native.DISTRIBUTION)
+    except importlib.metadata.PackageNotFoundError:
+        return "a checkout"
+
+
+def _cuda() -> str:
+    if torch.cuda.is_available():
+        return f"{torch.cuda.device_count()} devices, CUDA {torch.version.cuda}"
+    if torch.version.cuda:
+        return "no GPU is visible. If there is one, check nvidia-smi and CUDA_VISIBLE_DEVICES"
+    return "this torch is built for the CPU. For a GPU, install a CUDA build of torch"

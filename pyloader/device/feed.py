@@ -20,6 +20,7 @@ from pyloader.device.mover import Mover
 # How long a loop that is left early waits for a source that is in the middle of an item.
 _PATIENCE_SECONDS = 1.0
 _CLOSED = "the prefetcher was closed during this loop"
+_Range = torch._C._profiler._RecordFunctionFast  # record_function costs microseconds even with no profiler.
 
 
 class Entry(NamedTuple):
@@ -106,7 +107,9 @@ class Feed:
     def take(self) -> Entry:
         if not self._threaded:
             self.peek()
-        if not self._tickets.take():
+        with _Range("pyloader::wait"):
+            taken = self._tickets.take()
+        if not taken:
             raise RuntimeError(_CLOSED)
         return self._entries.popleft()
 
@@ -126,9 +129,8 @@ class Feed:
             return mover
 
         with torch.inference_mode(inference), torch.set_grad_enabled(gradients):
-            mover = functools.cache(
-                open_mover
-            )  # Opened inside the first entry, so that a failure reaches the consumer.
+            # Opened inside the first entry, so that a failure reaches the consumer.
+            mover = functools.cache(open_mover)
             while self._claim():
                 self._make_entry(mover)
             mover.cache_clear()
@@ -162,12 +164,14 @@ class Feed:
 
     def _pull_and_move(self, mover: Mover) -> Entry:
         start = time.perf_counter()
-        pair = self._pull()
+        with _Range("pyloader::source"):
+            pair = self._pull()
         pulled, copying = time.perf_counter(), mover.stager.copy_seconds
         self._seconds["source"] += pulled - start
         if pair is None:
             return Entry(final=True)
-        batch, shipment = mover.move(pair[0])
+        with _Range("pyloader::stage"):
+            batch, shipment = mover.move(pair[0])
         copying = mover.stager.copy_seconds - copying
         self._seconds["copy"] += copying
         self._seconds["stage"] += time.perf_counter() - pulled - copying

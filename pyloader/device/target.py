@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -10,6 +10,9 @@ from pyloader import _native
 from pyloader.errors import UsageError
 from pyloader.order.ranks import variable
 from pyloader.schema.dtypes import TORCH_DTYPES
+
+if TYPE_CHECKING:
+    from pyloader import _transfer
 
 DeviceLike = torch.device | str | int | None
 
@@ -25,7 +28,7 @@ class Target:
         if self._asked:
             _check_present(self._asked)
         self._resolved: torch.device | None = None
-        self._native: Any = None
+        self._native: _transfer.Target | None = None
 
     def resolve(self) -> torch.device:
         found = self._find()
@@ -50,8 +53,7 @@ class Target:
             index = local_rank
         return torch.device(device.type, index)
 
-    def native(self) -> Any:
-        """The torch-facing module's `Target`."""
+    def native(self) -> _transfer.Target:
         device = self.resolve()
         if device.type != "cpu":
             torch.get_device_module(device).init()  # Also refuses a forked child of a process that used the device.

@@ -1,4 +1,4 @@
-"""Tells Accelerate when a loader that it did not prepare hands over its last batch."""
+"""What Accelerate must be told about a loader that it did not shard itself."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pyloader.device.loops import RunLoop
+from pyloader.errors import UsageError
 
 
 class _Progress:
@@ -23,3 +24,17 @@ def announcing(gradient_state: Any, loop: RunLoop) -> Iterator[Any]:
         yield from loop(lambda: setattr(progress, "end_of_dataloader", True))
     finally:
         gradient_state._remove_dataloader(progress)
+
+
+def once_per_step(scheduler: Any) -> Any:
+    """Makes a prepared scheduler advance once for each optimizer step, and returns it.
+
+    Accelerate advances it once for each *process*, since its own loaders are measured before they are sharded. The
+    length of ours is the steps of one rank already, and a count of steps also holds on another number of ranks.
+    """
+    if not hasattr(scheduler, "split_batches"):
+        raise UsageError(
+            f"once_per_step takes a scheduler that Accelerate has prepared, not {type(scheduler).__name__}"
+        )
+    scheduler.split_batches = True
+    return scheduler

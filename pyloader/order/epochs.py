@@ -94,9 +94,23 @@ class Epochs:
             self._move_to(epoch, 0)
         self._stay = self._pass is None
 
+    def seek(self, epoch: int, steps: int) -> None:
+        """Makes the next loop go on after this many steps of an epoch."""
+        self._move_to(integer("epoch", epoch), 0)
+        self._move_to(epoch, self._next_pass().schedule.position_after(integer("steps", steps)))
+
+    @property
+    def steps_left(self) -> int:
+        """The steps of the next loop."""
+        return self._next_pass().schedule.steps
+
+    @property
+    def global_batch(self) -> int:
+        return self.batch_size * self.ranks.resolve()[1]
+
     def __len__(self) -> int:
         """The steps of a whole epoch."""
-        whole, rest = divmod(self._subject.size, self.batch_size * self.ranks.resolve()[1])
+        whole, rest = divmod(self._subject.size, self.global_batch)
         return whole + (rest > 0 and not self.drop_last)
 
     def _next_pass(self) -> Pass:

@@ -39,6 +39,11 @@ def reading(name: str) -> Iterator[None]:
         raise CorruptDataError(f"{name} is damaged: {error}") from None
 
 
+def validate(name: str, samples: pa.Array) -> None:
+    with reading(name):
+        samples.validate(full=True)
+
+
 def chosen_columns(schema: pa.Schema, columns: Sequence[str] | None, name: str) -> list[str]:
     """The top-level columns that hold these dotted paths."""
     names = schema.names

@@ -47,6 +47,10 @@ class Origin(abc.ABC):
     def counts(self, column: str | None) -> list[tuple[int, int]]:
         """For each chunk of the source, its rows and the items of this list column."""
 
+    @abc.abstractmethod
+    def checks(self) -> list[Callable[[], object]]:
+        """For each chunk, a function that reads all of it, and raises unless it is sound."""
+
     def counts_are_content(self) -> bool:
         """Whether the identity covers where the source's chunks end."""
         return True

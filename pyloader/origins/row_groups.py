@@ -224,6 +224,12 @@ class RowGroups(LoadedOrigin):
         samples = self._samples(file, part, kind)
         return _core.memory_chunk(self.compiled(), os.fsencode(file.name), describe(samples, lay_out(kind))), samples
 
+    def checks(self) -> list[Callable[[], object]]:
+        def check(number: int) -> None:
+            foreign.validate(self._parts[number][0].name, self.load(number, bool)[1])
+
+        return [functools.partial(check, number) for number in range(len(self._parts))]
+
     def counts(self, column: str | None) -> list[tuple[int, int]]:
         def count(file: PartedFile, part: int, column: str) -> int:
             if (known := file.count(part, column)) is not None:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import weakref
 from collections.abc import Callable
 from pathlib import Path
 
 from pyloader import _core
+from pyloader._arrow import pa
 from pyloader._native import cache_root
 from pyloader.errors import CorruptDataError, UsageError
 from pyloader.order.ranks import variable
@@ -39,10 +41,14 @@ class Stored(Origin):
         except KeyError:
             raise CorruptDataError(f"the manifest of {self.name} lacks the count of {column!r}") from None
 
-    def check(self, entry: ChunkEntry) -> None:
-        """Reads all of a chunk, and raises `CorruptDataError` unless it is sound."""
-        file = ChunkFile(f"{self.name}/{entry.name}", entry)
-        parse_chunk(file.read(), file.name, entry, self.schema.root, full=True)
+    def checks(self) -> list[Callable[[], object]]:
+        def check(entry: ChunkEntry) -> None:
+            parse_chunk(self._whole(entry), f"{self.name}/{entry.name}", entry, self.schema.root, full=True)
+
+        return [functools.partial(check, entry) for entry in self.manifest.chunks]
+
+    def _whole(self, entry: ChunkEntry) -> pa.Buffer:
+        return ChunkFile(f"{self.name}/{entry.name}", entry).read()
 
     def _decoded(self, file: ChunkFile, verify: bool) -> Loaded:
         samples = parse_chunk(file.read(verify), file.name, file.entry, self.schema.root)
@@ -121,8 +127,8 @@ class Remote(Stored, LoadedOrigin):
                 origin._keeps_all = False
                 origin.apply_limits()
 
-    def check(self, entry: ChunkEntry) -> None:
-        parse_chunk(fetch_chunk(self._store, entry), self._store.where(entry.name), entry, self.schema.root, full=True)
+    def _whole(self, entry: ChunkEntry) -> pa.Buffer:
+        return fetch_chunk(self._store, entry)
 
 
 _keeping_all: weakref.WeakSet[Remote] = weakref.WeakSet()

@@ -80,6 +80,9 @@ class Tables(Origin):
             (len(batch), 0 if column is None else element_counts(batch, node)[column]) for _, batch in self._batches
         ]
 
+    def checks(self) -> list[Callable[[], object]]:
+        return [functools.partial(foreign.validate, name, batch) for name, batch in self._batches]
+
     def counts_are_content(self) -> bool:
         return False
 

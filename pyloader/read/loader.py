@@ -52,6 +52,8 @@ class Loader(DeviceIterable):
         check_ranks: Whether to compare data, seed and batch size with the other ranks, if there is a process group.
     """
 
+    batch_sampler = None  # Lightning reads this from any validation loader that has a `sampler`.
+
     def __init__(
         self,
         source: Any,

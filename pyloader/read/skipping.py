@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 from pyloader.errors import CorruptDataError
@@ -21,10 +21,12 @@ class Skipped(int):
         return f"Skipped({self.reason!r})"
 
 
-def note_skipped(skipped: list[Skipped], rows: Iterable[tuple[int, Any]], max_errors: int) -> None:
+def note_skipped(skipped: list[Skipped], rows: Sequence[tuple[int, Any]], max_errors: int) -> None:
     """A sample counts once, in however many epochs it comes."""
+    known = set(skipped) if rows else set()
     for index, reason in rows:
-        if index not in skipped:
+        if index not in known:
+            known.add(Skipped(index))
             if len(skipped) == max_errors:
                 raise CorruptDataError(
                     f"more samples are bad than max_errors={max_errors} allows. The last is {reason}"

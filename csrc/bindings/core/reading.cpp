@@ -95,6 +95,7 @@ class Loop {
     std::optional<Outcome> outcome;
     if (run && !(outcome = run->pipeline->try_take())) {
       Timed timed(waiting_);
+      const std::unique_ptr<Stage> stage = run->outlet.delivery->begin_stage("pyloader::wait");
       wait_until([&](std::chrono::milliseconds timeout) {
         while (run->pipeline->wait(timeout)) {
           if ((outcome = run->pipeline->try_take()) || run->pipeline->stopped()) return true;
@@ -103,6 +104,7 @@ class Loop {
       });
     }
     if (!outcome) throw std::runtime_error("the loader was closed during this loop");
+    const std::unique_ptr<Stage> stage = run->outlet.delivery->begin_stage("pyloader::hand_over");
     try {
       if (outcome->error) std::rethrow_exception(outcome->error);
       outcome->batch.parcel->receive();

@@ -1,5 +1,5 @@
 // A simulated CUDA runtime that reports stream races. Preloaded, it lets the CUDA build of torch
-// run its real allocators, streams and events on a machine with no GPU. See docs/testing.md.
+// run its real allocators, streams and events on a machine with no GPU. See docs/contributing.md.
 
 #include <cuda_runtime_api.h>
 #include <dlfcn.h>

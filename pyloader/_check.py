@@ -1,0 +1,14 @@
+"""Explains an engine that cannot be loaded."""
+
+import importlib
+
+from pyloader.errors import BuildError
+
+try:
+    importlib.import_module("pyloader._core")
+except ImportError as error:
+    raise BuildError(
+        f"pyloader's engine cannot be loaded: {error}. If that names libjpeg or libpng, install them (apt install "
+        "libjpeg-dev libpng-dev). If this is a source folder that was never built, run Python from another folder, or "
+        "build it here: pip install --no-build-isolation --editable ."
+    ) from None

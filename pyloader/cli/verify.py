@@ -1,0 +1,60 @@
+"""Read all of a dataset, and list every chunk that is damaged or missing."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from pyloader._progress import progress_bar
+from pyloader.cli.common import add_dataset, open_dataset, say
+from pyloader.errors import PyloaderError
+from pyloader.read.cores import usable_cores
+from pyloader.read.dataset import Dataset
+from pyloader.read.loader import Loader
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_dataset(parser)
+    parser.add_argument("--decode", action="store_true", help="also decode every image, and list those that are bad")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    dataset = open_dataset(arguments)
+    checks, damaged = dataset._origin.checks(), 0
+    threads = ThreadPoolExecutor(8 if dataset._traits.remote else min(8, usable_cores()))
+    try:
+        with progress_bar(len(checks), " chunks", shown=sys.stderr.isatty(), leave=False) as bar:
+            for fault in threads.map(_fault, checks):
+                bar.update()
+                if fault:
+                    bar.clear()
+                    say(fault)
+                    damaged += 1
+    finally:
+        threads.shutdown(cancel_futures=True)
+    bad = _list_bad_samples(dataset) if arguments.decode and not damaged else 0
+    if damaged or bad:
+        say(f"{damaged} of {len(checks)} chunks are damaged" if damaged else f"{bad} of {len(dataset)} samples are bad")
+        return 1
+    say(f"ok: {len(dataset):,} samples in {len(checks):,} chunks")
+    return 0
+
+
+def _fault(check: Callable[[], object]) -> str:
+    try:
+        check()
+    except PyloaderError as error:
+        return str(error)
+    return ""
+
+
+def _list_bad_samples(dataset: Dataset) -> int:
+    loader = Loader(dataset, 16, on_error="skip", max_errors=len(dataset), device="cpu", rank=0, world_size=1)
+    with progress_bar(len(loader), " batches", shown=sys.stderr.isatty(), leave=False) as bar:
+        for _ in loader:
+            bar.update()
+    for sample in loader.skipped:
+        say(sample.reason)
+    return len(loader.skipped)

@@ -1,0 +1,95 @@
+"""Installs an sdist, a wheel and a git URL outside the checkout, and runs the main job from each.
+
+They share this interpreter's dependencies. The wheel is then made to look as if it were built for another torch.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import venv
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+PIP = ["-m", "pip", "--disable-pip-version-check", "--quiet"]
+ALONE = ["--no-build-isolation", "--no-deps", "--no-cache-dir"]
+JOB = """
+import pathlib, sys, tempfile
+import pyloader
+
+package = pathlib.Path(pyloader.__file__).parent
+assert package.is_relative_to(sys.prefix), package
+assert all((package / name).exists() for name in ("py.typed", "_core.pyi", "_transfer.pyi"))
+with tempfile.TemporaryDirectory() as folder:
+    pyloader.optimize(lambda i: {"id": i, "tags": [i] * (i % 3)}, range(100), folder, progress=False)
+    ids = [i for batch in pyloader.Loader(folder, 8, shuffle=True) for i in batch["id"].tolist()]
+assert ids != sorted(ids) == list(range(100))
+"""
+
+
+def run(*command: object, folder: Path, succeeds: bool = True, **variables: str) -> str:
+    environment = {**os.environ, "XDG_CACHE_HOME": str(folder / "cache"), "PYTHONPATH": "", **variables}
+    done = subprocess.run(list(map(str, command)), cwd=folder, env=environment, capture_output=True, text=True)
+    if (done.returncode == 0) != succeeds:
+        sys.exit(f"{command} ended with status {done.returncode}:\n{done.stdout[-4000:]}{done.stderr[-4000:]}")
+    return done.stdout + done.stderr
+
+
+def snapshot(folder: Path) -> Path:
+    """A repository of the checkout as it is now, committed or not."""
+    names = run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", folder=ROOT).split("\0")
+    for name in filter(lambda name: (ROOT / name).is_file(), names):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, folder / name)
+    for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--message=snapshot"]):
+        run("git", "-c", "user.name=check", "-c", "user.email=check@localhost", *arguments, folder=folder)
+    return folder
+
+
+def install(source: object, folder: Path) -> Path:
+    venv.create(folder, symlinks=True)
+    # As plain paths, these folders' own .pth files, and so an editable pyloader, stay out.
+    shared = [path for path in sys.path if path.endswith("-packages")]
+    (next(folder.glob("lib/python*/site-packages")) / "dependencies.pth").write_text("\n".join(shared))
+    python = folder / "bin" / "python"
+    run(python, *PIP, "install", *ALONE, "--ignore-installed", source, folder=folder)
+    assert "building" not in run(python, "-c", JOB, folder=folder)
+    assert "built for this torch" in run(folder / "bin" / "pyloader", "doctor", folder=folder)
+    print(f"ok: {folder.name}", flush=True)
+    return python
+
+
+def check_another_torch(python: Path, folder: Path) -> None:
+    next(folder.glob("lib/*/site-packages/pyloader/_transfer_*.so")).write_bytes(b"it does not load")
+    message = run(python, "-c", JOB, folder=folder, succeeds=False, CXX="no-such-compiler")
+    assert "BuildError" in message and "pip install --no-build-isolation" in message, message
+    with ThreadPoolExecutor() as threads:
+        outputs = list(threads.map(lambda _: run(python, "-c", JOB, folder=folder), range(2)))
+    assert "".join(outputs).count("building for torch") == 1, outputs
+    run(python, "-c", JOB, folder=folder, CXX="no-such-compiler")
+    print("ok: a rebuild for another torch", flush=True)
+
+
+def main() -> None:
+    os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+    with tempfile.TemporaryDirectory() as name:
+        work = Path(name)
+        if shutil.which("ccache"):  # The same sources are compiled three times, in different folders.
+            os.environ.update(CXX="ccache c++", CCACHE_DIR=f"{work}/ccache", CCACHE_BASEDIR=name, TMPDIR=name)
+        source = snapshot(work / "source")
+        run(sys.executable, "-c", "import setuptools.build_meta as m; m.build_sdist('..')", folder=source)
+        (sdist,) = work.glob("pyloader_torch-*.tar.gz")
+        install(sdist, work / "sdist")
+        install(f"git+{source.as_uri()}", work / "git")
+        run(sys.executable, *PIP, "wheel", *ALONE, sdist, folder=work)
+        (wheel,) = work.glob("pyloader_torch-*.whl")
+        check_another_torch(install(wheel, work / "wheel"), work / "wheel")
+
+
+if __name__ == "__main__":
+    main()

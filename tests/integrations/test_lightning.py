@@ -1,0 +1,94 @@
+import lightning
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+
+from pyloader import Loader, StateError
+from pyloader.integrations.lightning import ExactResume
+
+from support import write
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+class Recorder(lightning.LightningModule):
+    def __init__(self, fail_at=None):
+        super().__init__()
+        self.weight, self.seen, self.fail_at = torch.nn.Parameter(torch.ones(())), [], fail_at
+
+    def training_step(self, batch):
+        if len(self.seen) == self.fail_at:
+            raise RuntimeError("a bad step")
+        self.seen.append(batch.tolist())
+        return self.weight * batch.sum()
+
+    def validation_step(self, batch):
+        pass
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["seen"] = list(self.seen)
+
+    def on_load_checkpoint(self, checkpoint):
+        self.seen = checkpoint["seen"]
+
+
+def fit(data, batch_size=4, resume=None, callback=None, fail_at=None, validates=False, **options):
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        max_epochs=3,
+        callbacks=[ExactResume(), *[callback] * bool(callback)],
+        enable_checkpointing=bool(callback),
+        logger=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        **options,
+    )
+    loaders = [Loader(data, batch_size, shuffle=True, device="cpu") for _ in range(1 + validates)]
+    trainer.fit(model := Recorder(fail_at), *loaders, ckpt_path=resume)
+    return model.seen
+
+
+@pytest.fixture(scope="module", params=[12, 14])
+def data(tmp_path_factory, request):
+    return write(tmp_path_factory.mktemp("data"), range(request.param))
+
+
+@pytest.mark.parametrize(
+    ("saving", "options"),
+    [
+        ({"every_n_train_steps": 1}, {}),
+        ({"every_n_train_steps": 1}, {"validates": True}),
+        ({"every_n_train_steps": 1}, {"accumulate_grad_batches": 3}),
+        ({}, {}),
+        ({"save_on_train_epoch_end": False}, {"validates": True, "val_check_interval": 1}),
+    ],
+    ids=["steps", "steps and validation", "accumulation", "epochs", "after each validation"],
+)
+def test_every_checkpoint_resumes_exactly(data, tmp_path, saving, options):
+    unbroken = fit(data, callback=ModelCheckpoint(tmp_path, save_top_k=-1, **saving), **options)
+    paths = sorted(tmp_path.iterdir())
+    assert len(paths) >= 3
+    for path in paths:
+        assert fit(data, resume=path, **options) == unbroken, path.name
+
+
+@pytest.mark.parametrize("step", [1, 2, 3, 4, 5])
+def test_a_checkpoint_saved_in_the_middle_of_a_step(data, tmp_path, step):
+    with pytest.raises(RuntimeError, match="a bad step"):
+        fit(data, callback=OnExceptionCheckpoint(tmp_path), fail_at=step)
+    assert fit(data, resume=tmp_path / "on_exception.ckpt") == fit(data)
+
+
+@pytest.mark.parametrize("batch_size", [2, 5])
+def test_another_global_batch(data, tmp_path, batch_size):
+    unbroken = fit(data, callback=ModelCheckpoint(tmp_path / "steps", "{step}", save_top_k=-1, every_n_train_steps=1))
+    with pytest.raises(
+        StateError, match=f"2 batches of 4 samples into an epoch, and the global batch is now {batch_size}"
+    ):
+        fit(data, batch_size, tmp_path / "steps" / "step=2.ckpt")
+    fit(data, callback=ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1))
+    for path in (tmp_path / "epoch=0.ckpt", tmp_path / "steps" / f"step={len(unbroken) // 3}.ckpt"):
+        assert [i for batch in fit(data, batch_size, path) for i in batch] == [i for batch in unbroken for i in batch]

@@ -1,0 +1,98 @@
+import pytest
+import torch
+import transformers
+
+import pyloader
+from pyloader import Loader, StateError, UsageError
+from pyloader.integrations.transformers import Trainer
+
+from support import run_python, write
+
+
+class Recorder(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(1, 1)
+        self.seen = []
+
+    def forward(self, id):
+        self.seen += id.tolist()
+        return {"loss": self.weight.sum() * id.sum()}
+
+
+def settings(folder, batch_size=4, together=2, **options):
+    options = {
+        "num_train_epochs": 2,
+        "save_steps": 1,
+        "use_cpu": True,
+        "report_to": [],
+        "disable_tqdm": True,
+        **options,
+    }
+    return transformers.TrainingArguments(
+        str(folder), per_device_train_batch_size=batch_size, gradient_accumulation_steps=together, **options
+    )
+
+
+def train(data, folder, resume=None, batch_size=4, *arguments, **options):
+    loader = Loader(data, batch_size, shuffle=True)
+    trainer = Trainer(Recorder(), settings(folder, batch_size, *arguments, **options), train_dataset=loader)
+    trainer.train(resume and str(resume))
+    return trainer.model.seen
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write(tmp_path_factory.mktemp("data"), ({"id": i} for i in range(19)))
+
+
+def test_every_checkpoint_resumes_exactly_under_the_same_global_batch(data, tmp_path):
+    unbroken = train(data, tmp_path / "run")
+    for step, done in enumerate([8, 16, 19, 27, 35], 1):
+        for shape in ((4, 2), (8, 1), (2, 4)):
+            assert train(data, tmp_path / "again", tmp_path / "run" / f"checkpoint-{step}", *shape) == unbroken[done:]
+
+
+def test_what_cannot_resume_exactly_is_refused(data, tmp_path):
+    unbroken = train(data, tmp_path)
+    for step in (1, 3):
+        with pytest.raises(StateError, match="global batch of 8, and that is now 6"):
+            train(data, tmp_path / "again", tmp_path / f"checkpoint-{step}", 3)
+    assert train(data, tmp_path / "again", tmp_path / "checkpoint-1", ignore_data_skip=True)[:19] == unbroken[:19]
+    with pytest.raises(StateError, match="other data"):
+        train(write(tmp_path / "other", ({"id": -i} for i in range(19))), tmp_path / "again", tmp_path / "checkpoint-1")
+    transformers.Trainer(
+        Recorder(), settings(tmp_path / "plain", dataloader_pin_memory=False), train_dataset=data
+    ).train()
+    with pytest.raises(StateError, match="not trained from a Loader"):
+        train(data, tmp_path / "again", tmp_path / "plain" / "checkpoint-1")
+
+
+def test_options_that_cannot_apply(data, tmp_path):
+    with pytest.raises(UsageError, match="batches of 5"):
+        Trainer(Recorder(), settings(tmp_path), train_dataset=Loader(data, 5))
+    with pytest.raises(UsageError, match="pass a Dataset as eval_dataset"):
+        Trainer(Recorder(), settings(tmp_path), train_dataset=Loader(data, 4), eval_dataset=Loader(data, 4))
+
+
+def test_a_language_model_on_packed_rows(tmp_path):
+    packed = pyloader.pack(
+        write(tmp_path / "text", ({"input_ids": [1, 2, 3][: 2 + i % 2]} for i in range(200))), "input_ids", 8
+    )
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=4, n_embd=16, n_layer=1, n_head=1))
+    trainer = Trainer(
+        model,
+        settings(tmp_path, save_strategy="no", learning_rate=0.02, logging_steps=1),
+        train_dataset=Loader(packed, 4, shuffle=True, columns=["input_ids", "position_ids"]),
+        to_inputs=lambda batch: {**batch, "labels": batch["input_ids"]},
+    )
+    trainer.train()
+    assert trainer.state.log_history[-2]["loss"] < trainer.state.log_history[0]["loss"] / 2
+
+
+def test_importing_pyloader_imports_no_framework():
+    script = """
+        import pyloader, pyloader.cli
+        print(*{name.partition(".")[0] for name in sys.modules})
+    """
+    heavy = {"accelerate", "lightning", "pytorch_lightning", "transformers", "datasets", "fsspec", "litdata", "pyarrow"}
+    assert not heavy & set(run_python(script).stdout.split())
