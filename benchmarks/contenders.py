@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
+import math
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from torch.utils.data import DataLoader, default_collate
 
@@ -58,11 +64,13 @@ def store_pyloader(workload: str, folder: Path) -> None:
             writer.write(sample)
 
 
-def read_pyloader(workload: str, folder: Path) -> Iterable[Any]:
+def read_pyloader(workload: str, folder: Any, **options: Any) -> Any:
     import pyloader
 
     transforms = {"image": [pyloader.transforms.RandomResizedCrop(224)]} if workload == "jpeg" else None
-    return pyloader.Loader(folder, WORKLOADS[workload].batch_size, shuffle=True, device="cpu", transforms=transforms)
+    return pyloader.Loader(
+        folder, WORKLOADS[workload].batch_size, shuffle=True, device="cpu", transforms=transforms, **options
+    )
 
 
 def store_memory_map(workload: str, folder: Path) -> None:
@@ -103,32 +111,124 @@ def read_memory_map(workload: str, folder: Path, workers: int) -> Iterable[Any]:
     return DataLoader(MemoryMapped(workload, folder), shuffle=True, **loader_options(workload, workers))
 
 
-def store_litdata(workload: str, folder: Path) -> None:
-    from litdata.streaming import Cache, TokensLoader
-
-    for name in ("plain", "tokens") if workload == "tokens" else ("plain",):
-        cache = Cache(str(folder / name), chunk_bytes="64MB", item_loader=TokensLoader() if name == "tokens" else None)
-        for number, sample in enumerate(samples(workload)):
-            cache[number] = torch.from_numpy(sample) if name == "tokens" else sample
-        cache.done()
-        cache.merge()
-
-
-def read_litdata(workload: str, folder: Path, workers: int, layout: str) -> Iterable[Any]:
-    from litdata import StreamingDataLoader, StreamingDataset, TokensLoader
-
-    item_loader = TokensLoader(block_size=1024) if layout == "tokens" else None
-    dataset = StreamingDataset(str(folder / layout), shuffle=True, drop_last=False, item_loader=item_loader)
-    return StreamingDataLoader(dataset, **loader_options(workload, workers))
+def arrow_table(workload: str, layout: str) -> pa.Table:
+    """With the layout "binary", each array is one value, which Arrow copies whole and not element by element."""
+    rows = [{"tokens": sample} if workload == "tokens" else sample for sample in samples(workload)]
+    columns = {key: [row[key] for row in rows] for key in rows[0]}
+    for key in {"tokens", "x"} & columns.keys():
+        flat, size = np.stack(columns[key]).reshape(-1), columns[key][0].size
+        whole = pa.Array.from_buffers(pa.binary(size * flat.itemsize), len(rows), [None, pa.py_buffer(flat)])
+        columns[key] = whole if layout == "binary" else pa.FixedSizeListArray.from_arrays(flat, size)
+    return pa.table(columns)
 
 
-def _litdata_settings(workload: str) -> list[dict[str, Any]]:
-    layouts = ("plain", "tokens") if workload == "tokens" else ("plain",)
-    return [{"workers": workers, "layout": layout} for workers in WORKER_COUNTS for layout in layouts]
+def from_arrow(workload: str, batch: pa.RecordBatch) -> Any:
+    def tensor(array: pa.Array) -> torch.Tensor:
+        return torch.from_numpy(array.to_numpy())
+
+    def block(array: pa.Array, dtype: type, *shape: int) -> torch.Tensor:
+        flat = np.frombuffer(array.buffers()[-1], dtype, len(array) * math.prod(shape))
+        return torch.from_numpy(flat.reshape(-1, *shape))
+
+    if workload == "tokens":
+        return block(batch.column(0), np.int32, 1024)
+    if workload == "arrays":
+        return {"x": block(batch.column(0), np.uint8, 3, 224, 224), "y": tensor(batch.column(1))}
+    number, score, lists, names = batch.columns
+    columns = {"id": number, "score": score, "ids": lists.values, "offsets": lists.offsets}
+    return {key: tensor(column) for key, column in columns.items()} | {"name": names.to_numpy(False).tolist()}
 
 
-CONTENDERS = {
-    "pyloader": Contender(store_pyloader, read_pyloader, lambda _: [{}]),
+def store_arrow(workload: str, folder: Path) -> None:
+    table = arrow_table(workload, "binary").combine_chunks()
+    with pa.ipc.new_file(str(folder / "rows.arrow"), table.schema) as writer:
+        writer.write_table(table)
+
+
+class ArrowTake:
+    """One mapped record batch, and one `take` for each batch. It has no ranks, resume, checksums or transfer."""
+
+    def __init__(self, workload: str, folder: Path, threads: int) -> None:
+        self.rows = pa.ipc.open_file(pa.memory_map(str(folder / "rows.arrow"))).get_batch(0)
+        self.workload, self.threads = workload, threads
+
+    def batch(self, indices: pa.Array) -> Any:
+        return from_arrow(self.workload, pc.take(self.rows, indices, boundscheck=False))
+
+    def __iter__(self) -> Iterator[Any]:
+        order, step = pa.array(np.random.permutation(len(self.rows))), WORKLOADS[self.workload].batch_size
+        hands = (order[start : start + step] for start in range(0, len(order), step))
+        if not self.threads:
+            yield from map(self.batch, hands)
+            return
+        with ThreadPoolExecutor(self.threads) as pool:
+            pending = deque(pool.submit(self.batch, hand) for hand in itertools.islice(hands, 2 * self.threads))
+            while pending:
+                pending.extend(pool.submit(self.batch, hand) for hand in itertools.islice(hands, 1))
+                yield pending.popleft().result()
+
+
+class SpdlRows:
+    """The memory map, through SPDL's threads."""
+
+    def __init__(self, workload: str, folder: Path, threads: int) -> None:
+        self.rows, self.threads, self.options = MemoryMapped(workload, folder), threads, loader_options(workload, 0)
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from spdl_epoch(len(self.rows), self.options["batch_size"], self.batch, self.threads)
+
+    def batch(self, indices: list[int]) -> Any:
+        return self.options["collate_fn"]([self.rows[i] for i in indices])
+
+
+def spdl_epoch(size: int, batch_size: int, load: Callable[[list[int]], Any], threads: int) -> Iterator[Any]:
+    from spdl.pipeline import PipelineBuilder
+
+    order = np.random.permutation(size).tolist()
+    source = PipelineBuilder().add_source(order[start : start + batch_size] for start in range(0, size, batch_size))
+    pipeline = source.pipe(load, concurrency=threads).add_sink(4).build(num_threads=threads)
+    with pipeline.auto_stop():
+        yield from pipeline
+
+
+def store_row_files(workload: str, folder: Path) -> None:
+    for number, sample in enumerate(samples(workload)):
+        np.save(folder / f"{number}.npy", sample if workload == "tokens" else sample["x"])
+
+
+class DaliRows:
+    """Its reader of arrays takes a file for each."""
+
+    def __init__(self, workload: str, folder: Path, threads: int) -> None:
+        from nvidia.dali import fn, pipeline_def
+
+        self.name, self.workload = workload, WORKLOADS[workload]
+
+        @pipeline_def(batch_size=self.workload.batch_size, num_threads=threads, device_id=None)
+        def pipeline() -> Any:
+            return fn.readers.numpy(
+                file_root=str(folder), shuffle_after_epoch=True, pad_last_batch=True, cache_header_information=True
+            )
+
+        self.pipeline = pipeline()
+        self.pipeline.build()
+
+    def __iter__(self) -> Iterator[Any]:
+        for left in range(self.workload.size, 0, -self.workload.batch_size):
+            (rows,) = self.pipeline.run()
+            block = rows.as_array()[:left]
+            names = (rows[n].source_info() for n in range(len(block)))
+            yield block if self.name == "tokens" else {"x": block, "y": [int(Path(name).stem) for name in names]}
+
+
+def _threads(*counts: int) -> Callable[[str], list[dict[str, Any]]]:
+    return lambda _: [{"threads": count} for count in sorted(set(counts))]
+
+
+OURS = Contender(store_pyloader, read_pyloader, lambda _: [{}])
+ROW_PEERS = {
     "DataLoader": Contender(store_memory_map, read_memory_map, lambda _: [{"workers": n} for n in WORKER_COUNTS]),
-    "litdata": Contender(store_litdata, read_litdata, _litdata_settings),
+    "Arrow take": Contender(store_arrow, ArrowTake, _threads(0, CORES)),
+    "SPDL": Contender(store_memory_map, SpdlRows, _threads(1, CORES)),
+    "DALI": Contender(store_row_files, DaliRows, _threads(1, CORES)),
 }

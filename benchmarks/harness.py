@@ -35,11 +35,12 @@ def isolated(function: Callable[..., Any], *arguments: Any) -> Any:
     return json.loads(done.stdout.rpartition(_MARK)[2].splitlines()[0])
 
 
-def print_machine(*packages: str) -> None:
+def print_machine(*packages: str) -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     model = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), "unknown")
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", *packages))
-    print(f"{CORES} cores of {model}, Python {sys.version.split()[0]}, {versions}", flush=True)
+    print(machine := f"{CORES} cores of {model}, Python {sys.version.split()[0]}, {versions}", flush=True)
+    return machine
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

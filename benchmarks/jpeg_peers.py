@@ -8,12 +8,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import PIL.Image
 import torch
 from torch.utils.data import DataLoader
 
-from benchmarks.contenders import Contender, loader_options, samples
+from benchmarks.contenders import Contender, loader_options, samples, spdl_epoch
 from benchmarks.harness import CORES
 from benchmarks.workloads import WORKLOADS
 
@@ -90,7 +89,6 @@ class Spdl:
 
     def __iter__(self) -> Iterator[Any]:
         import spdl.io
-        from spdl.pipeline import PipelineBuilder
 
         def load(indices: list[int]) -> Any:
             filters = "crop={}:{}:{}:{},scale=224:224:flags=bilinear,format=rgb24"
@@ -98,11 +96,7 @@ class Spdl:
             frames = [spdl.io.decode_packets(one, filter_desc=filters.format(*random_box(500, 375))) for one in packets]
             return {"image": spdl.io.to_torch(spdl.io.convert_frames(frames)), "y": indices}
 
-        order = np.random.permutation(SIZE).tolist()
-        source = PipelineBuilder().add_source(order[start : start + BATCH] for start in range(0, SIZE, BATCH))
-        pipeline = source.pipe(load, concurrency=self.threads).add_sink(4).build(num_threads=self.threads)
-        with pipeline.auto_stop():
-            yield from pipeline
+        return spdl_epoch(SIZE, BATCH, load, self.threads)
 
 
 def _torchvision_settings(_workload: str) -> list[dict[str, Any]]:

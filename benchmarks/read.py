@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import collections
+import itertools
+import json
 import os
 import shutil
 import statistics
@@ -11,24 +14,42 @@ import time
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from benchmarks.contenders import CONTENDERS, Contender
+from benchmarks.checks import check_epoch
+from benchmarks.contenders import OURS, ROW_PEERS, Contender
 from benchmarks.harness import CORES, DATA, isolated, print_machine, print_table
 from benchmarks.jpeg_peers import JPEG_PEERS
+from benchmarks.library_peers import LIBRARY_PEERS
+from benchmarks.plot import draw
 from benchmarks.workloads import WORKLOADS
 
-LIMIT_EPOCHS = 20
+LIMIT_EPOCHS, RUNS = 20, 3
 # Each one's package.
-PEERS = {"DataLoader": "torchvision", "litdata": "litdata", "SPDL": "spdl", "DALI": "nvidia-dali-cuda130"}
+PEERS = {
+    "DataLoader": "torchvision",
+    "litdata": "litdata",
+    "Streaming": "mosaicml-streaming",
+    "datasets": "datasets",
+    "Arrow take": "pyarrow",
+    "SPDL": "spdl",
+    "DALI": "nvidia-dali-cuda130",
+}
+# What pyloader is held against, and by what factor. No names stand for all peers.
+TARGETS = {
+    "tokens": [(["the limit"], 0.8), ([], 6)],
+    "records": [(["litdata", "Streaming", "datasets"], 50), (["Arrow take"], 3)],
+    "arrays": [(["the limit"], 0.8), ([], 1.2)],
+    "jpeg": [([], 2.5)],
+}
 
 
 def contenders(workload: str) -> dict[str, Contender]:
-    return {"pyloader": CONTENDERS["pyloader"], **JPEG_PEERS} if workload == "jpeg" else CONTENDERS
+    """Arrow decodes no images, and DALI has no strings."""
+    found = {"pyloader": OURS, **LIBRARY_PEERS, **(JPEG_PEERS if workload == "jpeg" else ROW_PEERS)}
+    return {name: one for name, one in found.items() if (name, workload) != ("DALI", "records")}
 
 
 def stored(name: str, workload: str) -> Path:
-    folder = DATA / f"{workload}-{name}"
+    folder = DATA / f"{workload}-{contenders(workload)[name].store.__name__.removeprefix('store_')}"
     done = folder.with_suffix(".done")
     if not done.exists():
         shutil.rmtree(folder, ignore_errors=True)
@@ -46,7 +67,23 @@ def store(name: str, workload: str, folder: str) -> None:
     contenders(workload)[name].store(workload, Path(folder))
 
 
-def time_epochs(name: str, workload: str, folder: str, setting: dict[str, Any]) -> list[float]:
+def best_setting(name: str, workload: str, folder: str) -> dict[str, Any]:
+    """By a second of each, from its third batch on."""
+
+    def rate(setting: dict[str, Any]) -> float:
+        batches = itertools.chain.from_iterable(itertools.repeat(contender.read(workload, Path(folder), **setting)))
+        list(itertools.islice(batches, 3))
+        start, count = time.perf_counter(), 0
+        while (elapsed := time.perf_counter() - start) < 1:
+            next(batches)
+            count += 1
+        return count / elapsed
+
+    contender = contenders(workload)[name]
+    return max(contender.settings(workload), key=rate)
+
+
+def time_epochs(name: str, workload: str, folder: str, setting: dict[str, Any], check: bool) -> list[float]:
     """The first epoch, then at least three and at least a second's worth. One more is checked, and not timed."""
     loader, seconds = contenders(workload)[name].read(workload, Path(folder), **setting), []
     while len(seconds) < 4 or sum(seconds[1:]) < 1:
@@ -54,64 +91,99 @@ def time_epochs(name: str, workload: str, folder: str, setting: dict[str, Any]) 
         for _ in loader:
             pass
         seconds.append(time.perf_counter() - start)
-    ids = np.concatenate([np.array(np.asarray(WORKLOADS[workload].ids(batch))) for batch in loader])
-    if not np.array_equal(np.sort(ids), np.arange(WORKLOADS[workload].size)) or np.all(np.diff(ids) > 0):
-        raise AssertionError(f"{name} did not deliver each sample once, shuffled")
+    if check:
+        check_epoch(workload, loader)
     return seconds
 
 
-def time_limit(workload: str) -> list[float]:
-    program, rows = DATA / "limit", stored("DataLoader", workload)
-    numbers: tuple[int, ...]
-    if workload == "jpeg":
-        source, numbers = [Path(__file__).with_name("jpeg_limit.cpp"), "-ljpeg"], (CORES, 4)
-    else:
-        source, rows = [Path(__file__).with_name("limit.cpp")], rows / "rows.bin"
+def time_limit(workload: str, rows: Path) -> list[float]:
+    program = DATA / ("jpeg_limit" if workload == "jpeg" else "limit")
+    source = Path(__file__).with_name(f"{program.name}.cpp")
+    if not program.exists() or program.stat().st_mtime < source.stat().st_mtime:
+        libraries = ["-ljpeg"] * (workload == "jpeg")
+        subprocess.run(["c++", "-std=c++20", "-O3", "-pthread", source, *libraries, "-o", program], check=True)
+    numbers: tuple[int, ...] = CORES, 4
+    if workload != "jpeg":
+        rows /= "rows.bin"
         numbers = rows.stat().st_size // WORKLOADS[workload].size, WORKLOADS[workload].batch_size, CORES, LIMIT_EPOCHS
-    subprocess.run(["c++", "-std=c++20", "-O3", "-pthread", *source, "-o", program], check=True)
-    runs = [subprocess.check_output([program, rows, *map(str, numbers)]).split() for _ in range(3)]
-    return min((list(map(float, run)) for run in runs), key=steady)  # A limit is the best that was seen.
+    return list(map(float, subprocess.check_output([program, rows, *map(str, numbers)]).split()))
+
+
+def run(workload: str, names: list[str]) -> dict[str, Any]:
+    """A contender whose epoch is short runs several times, in turn with the others, and its middle run counts."""
+    folders = {name: str(stored(name, workload)) for name in names if name in contenders(workload)}
+    settings = {
+        name: isolated(best_setting, name, workload, folder) if name != "pyloader" else {}
+        for name, folder in folders.items()
+    }
+    yardstick, rows = (
+        {"jpeg": "whole decoding", "records": ""}.get(workload, "the limit"),
+        stored("DataLoader", workload),
+    )
+    runs: dict[str, list[list[float]]] = collections.defaultdict(list)
+    for round_ in range(RUNS):
+        if yardstick:
+            runs[yardstick].append(time_limit(workload, rows))
+        for name, folder in folders.items():
+            if not round_ or name == "pyloader" or steady(runs[name][0]) < 0.5:
+                runs[name].append(isolated(time_epochs, name, workload, folder, settings[name], not round_))
+
+    def result(name: str) -> dict[str, Any]:
+        size, ordered = WORKLOADS[workload].size, sorted(runs[name], key=steady)
+        middle, all_rates = ordered[len(ordered) // 2], [round(size / steady(one)) for one in ordered]
+        return {
+            "rate": round(size / steady(middle)),
+            "first": round(size / middle[0]),
+            "runs": all_rates,
+            "setting": settings.get(name, {}),
+        }
+
+    return {
+        "yardstick": {yardstick: result(yardstick)} if yardstick else {},
+        "contenders": {name: result(name) for name in folders},
+    }
 
 
 def steady(seconds: list[float]) -> float:
     return statistics.median(seconds[1:])
 
 
-def run(workload: str, names: list[str]) -> None:
-    results = (
-        {}
-        if workload == "records"
-        else {"whole decoding" if workload == "jpeg" else "the limit": ({}, time_limit(workload))}
-    )
-    for name in filter(contenders(workload).__contains__, names):
-        folder = str(stored(name, workload))
-        tried = [
-            (one, isolated(time_epochs, name, workload, folder, one))
-            for one in contenders(workload)[name].settings(workload)
-        ]
-        results[name] = min(tried, key=lambda result: steady(result[1]))
-    size, ours = WORKLOADS[workload].size, steady(results["pyloader"][1])
+def report(workload: str, found: dict[str, Any]) -> None:
+    everyone = found["yardstick"] | dict(sorted(found["contenders"].items(), key=lambda pair: -pair[1]["rate"]))
+    ours = everyone["pyloader"]["rate"]
     rows = [
         [
             name,
-            f"{size / steady(seconds):,.0f}",
-            f"{size / seconds[0]:,.0f}",
-            f"{steady(seconds) / ours:.2f}x",
-            ", ".join(f"{key}={value}" for key, value in setting.items()),
+            f"{one['rate']:,}",
+            f"{one['first']:,}",
+            f"{ours / one['rate']:.2f}x",
+            ", ".join(f"{k}={v}" for k, v in one["setting"].items()),
         ]
-        for name, (setting, seconds) in results.items()
+        for name, one in everyone.items()
     ]
     print_table([workload, "samples/s", "first epoch", "pyloader is", "best setting"], rows)
+    for names, factor in TARGETS[workload]:
+        if rivals := [name for name in names or PEERS if name in everyone]:
+            best = max(rivals, key=lambda name: everyone[name]["rate"])
+            ratio = ours / everyone[best]["rate"]
+            print(
+                f"{'met' if ratio >= factor else 'MISSED'}: {ratio:.2f}x {best}, for a target of {factor}x", flush=True
+            )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--out", type=Path, default=Path("build/bench"), help="the folder for read.json and read.png")
     options = parser.parse_args()
-    print_machine(*(PEERS[peer] for peer in options.peers))
+    results: dict[str, Any] = {"machine": print_machine(*(PEERS[peer] for peer in options.peers)), "workloads": {}}
+    options.out.mkdir(parents=True, exist_ok=True)
     for workload in options.workloads:
-        run(workload, ["pyloader", *options.peers])
+        results["workloads"][workload] = run(workload, ["pyloader", *options.peers])
+        report(workload, results["workloads"][workload])
+        (options.out / "read.json").write_text(json.dumps(results, indent=1) + "\n")
+    draw(results, options.out / "read.png")
 
 
 if __name__ == "__main__":

@@ -73,7 +73,7 @@ def epoch(name: str, port: int, folder: str, workers: int) -> float:
         start = time.perf_counter()
         dataset = litdata.StreamingDataset(url, cache_dir=folder, shuffle=True, drop_last=False)
         loader = litdata.StreamingDataLoader(dataset, **loader_options("tokens", workers))
-    ids = [TOKENS.ids(batch).numpy().copy() for batch in loader]
+    ids = [batch[:, 0].numpy().copy() for batch in loader]
     seconds = time.perf_counter() - start
     if not np.array_equal(np.sort(np.concatenate(ids)), np.arange(ROWS)):
         raise AssertionError(f"{name} did not deliver each sample once")

@@ -16,7 +16,6 @@ class Workload:
     size: int
     batch_size: int
     samples: Callable[[int], Iterator[Any]]
-    ids: Callable[[Any], Any]  # The numbers of a batch's samples, to check that an epoch delivered each once.
 
 
 def _tokens(size: int) -> Iterator[Any]:
@@ -54,8 +53,8 @@ def _photographs(size: int) -> Iterator[Any]:
 
 
 WORKLOADS = {
-    "tokens": Workload(100_000, 64, _tokens, lambda batch: batch[:, 0]),
-    "records": Workload(200_000, 256, _records, lambda batch: batch["id"]),
-    "arrays": Workload(6_000, 64, _arrays, lambda batch: batch["y"]),
-    "jpeg": Workload(3_000, 64, _photographs, lambda batch: batch["y"]),
+    "tokens": Workload(100_000, 64, _tokens),
+    "records": Workload(200_000, 256, _records),
+    "arrays": Workload(6_000, 64, _arrays),
+    "jpeg": Workload(3_000, 64, _photographs),
 }

@@ -52,8 +52,9 @@ class Arrays(SampleSource):
         for paths in [[path] for path in self.paths] if self._are_shards else [self.paths]:
             names = [path.stem for path in paths]
             for number, rows in enumerate(zip(*map(self._load, paths), strict=True)):
-                sample = _plain(rows[0]) if self._are_shards else dict(zip(names, map(_plain, rows), strict=True))
-                yield f"{paths[0]}, row {number}", sample
+                with decoding(place := f"{paths[0]}, row {number}"):
+                    values = list(map(_plain, rows))
+                yield place, values[0] if self._are_shards else dict(zip(names, values, strict=True))
                 advance(1)
 
 
