@@ -51,6 +51,21 @@ def plain_read(folder: Path) -> float:
     return time.perf_counter() - start
 
 
+def cold_rates(workload: str, folder: str) -> list[float]:
+    """Of a first epoch, and of a plain read."""
+    list(pyloader.prefetch([], "cpu"))
+    size, runs = len(pyloader.Dataset(folder)), []
+    for _ in range(3):
+        evict(Path(folder))
+        start = time.perf_counter()
+        for _ in read_pyloader(workload, Path(folder)):
+            pass
+        ours = time.perf_counter() - start
+        evict(Path(folder))
+        runs.append((size / ours, size / plain_read(Path(folder))))
+    return list(map(statistics.median, zip(*runs, strict=True)))
+
+
 def sizes() -> None:
     rows = []
     for name in ("tokens", "records"):
@@ -62,15 +77,8 @@ def sizes() -> None:
                 writer.write_batch({"tokens": sample} if isinstance(sample, torch.Tensor) else sample)
         for multiple, folder in ((1, usual), (10, large)):
             size, (first, steady) = multiple * WORKLOADS[name].size, isolated(rates, name, str(folder), {})
-            cold, plain = [], []
-            for _ in range(3):
-                evict(folder)
-                plain.append(size / plain_read(folder))
-                evict(folder)
-                cold.append(isolated(rates, name, str(folder), {})[0])
-            rows.append(
-                [name, *(f"{n:,.0f}" for n in (size, steady, first, statistics.median(cold), statistics.median(plain)))]
-            )
+            cold, plain = isolated(cold_rates, name, str(folder))
+            rows.append([name, *(f"{n:,.0f}" for n in (size, steady, first, cold, plain))])
         shutil.rmtree(large)
     print_table(["samples/s", "rows", "steady", "first epoch", "first, cold", "the files in order, cold"], rows)
 
@@ -118,19 +126,27 @@ def beside_python(workload: str, folder: str, step_seconds: float) -> list[float
         return time.perf_counter() - start
 
     count = int(10**6 * step_seconds / min(timed(10**6) for _ in range(5)))
-    steps = int(2 / step_seconds)
-    source = pyloader.Dataset(folder, memory_bytes=1)
-    alone, loader = statistics.mean(timed(count) for _ in range(steps)), read_pyloader(workload, source)
-    batches = itertools.chain.from_iterable(itertools.repeat(loader))
+    loader = read_pyloader(workload, pyloader.Dataset(folder, memory_bytes=1))
+    batches, alone, beside = itertools.chain.from_iterable(itertools.repeat(loader)), [], []
     next(batches)
-    before, start = loader.stats()["wait_seconds"], time.perf_counter()
-    for _ in itertools.islice(batches, steps):
-        step(count)
-    total, waited = (time.perf_counter() - start) / steps, (loader.stats()["wait_seconds"] - before) / steps
+    before, steps = loader.stats()["wait_seconds"], max(2, int(0.1 / step_seconds))
+    for _ in range(10):  # In turns, so that both meet the same noise.
+        time.sleep(0.05)
+        alone.append(statistics.mean(timed(count) for _ in range(steps)))
+        start = time.perf_counter()
+        for _ in itertools.islice(batches, steps):
+            step(count)
+        beside.append((time.perf_counter() - start) / steps)
+    waited = (loader.stats()["wait_seconds"] - before) / (10 * steps)
     time.sleep(1)
     usage = resource.getrusage(resource.RUSAGE_SELF)
     time.sleep(1)
-    return [alone, total, waited, sum(resource.getrusage(resource.RUSAGE_SELF)[:2]) - sum(usage[:2])]
+    return [
+        statistics.median(alone),
+        statistics.median(beside),
+        waited,
+        sum(resource.getrusage(resource.RUSAGE_SELF)[:2]) - sum(usage[:2]),
+    ]
 
 
 def busy() -> None:
@@ -139,8 +155,7 @@ def busy() -> None:
     cases = [(name, name, stored("pyloader", name), 0.1 if name == "jpeg" else 0.005) for name in WORKLOADS]
     rows = []
     for label, name, folder, seconds in [*cases, ("tokens, zstd", "tokens", DATA / "zstd", 0.005)]:
-        runs = [isolated(beside_python, name, str(folder), seconds) for _ in range(3)]
-        rows.append([label, *(f"{statistics.median(column) * 1000:.2f}" for column in zip(*runs, strict=True))])
+        rows.append([label, *(f"{n * 1000:.2f}" for n in isolated(beside_python, name, str(folder), seconds))])
     print_table(["ms", "a step alone", "with the loader", "of that, waiting", "CPU in an idle second"], rows)
 
 

@@ -1,5 +1,6 @@
 #include "chunk/copy_list.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "common/row_copy.h"
@@ -59,6 +60,23 @@ uint8_t* CopyList::convert(const Piece& piece, const Tensor& tensor, size_t elem
   return target + count * element_bytes;
 }
 
+// Copies the first kRowsAtOnce of these pieces, if they are that many, mapped, and of one size.
+bool CopyList::copy_side_by_side(std::span<const Piece> pieces, uint8_t* target, Place& place) const {
+  const uint64_t size = pieces.front().size;
+  const auto differs = [&](const Piece& piece) { return !piece.bytes || piece.size != size; };
+  if (pieces.size() < kRowsAtOnce || std::ranges::any_of(pieces.first(kRowsAtOnce), differs)) return false;
+  const uint8_t* sources[kRowsAtOnce];
+  for (size_t i = 0; i < kRowsAtOnce; ++i) {
+    place.row = pieces[i].row;
+    if (!(sources[i] = pieces[i].bytes->view(pieces[i].offset, size))) {
+      place.row = pieces.front().row;
+      return false;
+    }
+  }
+  copy_rows(target, sources, size);
+  return true;
+}
+
 std::unique_ptr<Parcel> CopyList::run(Delivery& delivery, Place& place) {
   for (size_t i = 0, begin = 0; i < specs_.size(); begin = tensors_[i++].shape_end) {
     specs_[i].shape = std::span(shapes_).subspan(begin, tensors_[i].shape_end - begin);
@@ -85,6 +103,10 @@ std::unique_ptr<Parcel> CopyList::run(Delivery& delivery, Place& place) {
         piece.bytes->unpack_bits(piece.offset, piece.size, target, bits_);
       } else if (piece.size == 8) {
         piece.bytes->copy(piece.offset, 8, target);  // A constant size compiles to one move.
+      } else if (piece.size >= kLongRowBytes && specs_[i].bytes < kBypassCacheBytes &&
+                 copy_side_by_side(std::span(pieces_).subspan(k, tensor.pieces_end - k), target, place)) {
+        k += kRowsAtOnce - 1;
+        target += (kRowsAtOnce - 1) * piece.size;
       } else if (const uint8_t* row =
                      piece.size < kLongRowBytes ? nullptr : piece.bytes->view(piece.offset, piece.size)) {
         const Piece& next = pieces_[std::min(k + 1, pieces_.size() - 1)];

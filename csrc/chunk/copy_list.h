@@ -76,6 +76,7 @@ class CopyList {
     const Conversion* conversion;
   };
 
+  bool copy_side_by_side(std::span<const Piece> pieces, uint8_t* target, Place& place) const;
   uint8_t* convert(const Piece& piece, const Tensor& tensor, size_t element_bytes, uint8_t* target);
 
   std::vector<Piece> pieces_;

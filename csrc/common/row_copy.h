@@ -1,6 +1,7 @@
 // Copies of long rows that come from main memory. Without AVX2, they are memcpy.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 
@@ -12,6 +13,8 @@ namespace pyloader {
 
 // From this size on, a target would push everything else out of the caches, and is better written past them.
 inline constexpr size_t kBypassCacheBytes = size_t{4} << 20;
+
+inline constexpr size_t kRowsAtOnce = 8;
 
 #if defined(__x86_64__)
 
@@ -38,6 +41,24 @@ __attribute__((target("avx2"))) void copy_row_avx2(uint8_t* target, const uint8_
   if (kBypassCache) _mm_sfence();  // Such stores are not ordered before the unlock that publishes the batch.
 }
 
+// A processor fetches only a few lines of one run of memory at a time, and starts afresh on each page. Going through
+// several rows side by side keeps more in flight.
+__attribute__((target("avx2"))) inline void copy_rows_avx2(uint8_t* target, const uint8_t* const* sources,
+                                                           size_t size) {
+  constexpr size_t kLine = 64, kAhead = 256;
+  for (size_t next = 0; next < size; next += kLine) {
+    const size_t done = std::min(next, size - kLine);
+    for (size_t row = 0; row < kRowsAtOnce; ++row) {
+      const auto* from = reinterpret_cast<const __m256i*>(sources[row] + done);
+      auto* to = reinterpret_cast<__m256i*>(target + row * size + done);
+      if (done + kAhead < size) __builtin_prefetch(sources[row] + done + kAhead);
+      const __m256i low = _mm256_loadu_si256(from), high = _mm256_loadu_si256(from + 1);
+      _mm256_storeu_si256(to, low);
+      _mm256_storeu_si256(to + 1, high);
+    }
+  }
+}
+
 #endif
 
 inline constexpr size_t kLongRowBytes = 1024;
@@ -51,6 +72,14 @@ inline void copy_row(uint8_t* target, const uint8_t* source, size_t size, [[mayb
   }
 #endif
   std::memcpy(target, source, size);
+}
+
+// Lays kRowsAtOnce rows end to end. `size` is at least kLongRowBytes.
+inline void copy_rows(uint8_t* target, const uint8_t* const* sources, size_t size) {
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx2")) return copy_rows_avx2(target, sources, size);
+#endif
+  for (size_t row = 0; row < kRowsAtOnce; ++row) std::memcpy(target + row * size, sources[row], size);
 }
 
 }  // namespace pyloader

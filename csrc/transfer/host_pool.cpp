@@ -4,6 +4,7 @@
 #include <c10/core/InferenceMode.h>
 
 #include <bit>
+#include <thread>
 
 #include "common/buffer.h"
 
@@ -24,6 +25,7 @@ size_t size_class(size_t bytes) {
 struct alignas(kAlignment) HostPool::Header {
   std::weak_ptr<HostPool> pool;
   size_t capacity;
+  std::thread::id filler = std::this_thread::get_id();
 };
 
 void HostPool::FreeBlock::operator()(Header* header) const {
@@ -44,11 +46,19 @@ void HostPool::keep_up_to(size_t bytes) {
 HostPool::Block HostPool::take(size_t capacity) {
   if (!fork_.inherited()) {
     std::lock_guard lock(mutex_);
+    // The latest that this thread filled. One that another filled would have to be fetched from that core's cache.
+    auto found = idle_.end();
     for (auto at = idle_.end(); at != idle_.begin();) {
       if ((*--at)->capacity != capacity) continue;
-      Block block = std::move(*at);
-      idle_.erase(at);
+      const bool own = (*at)->filler == std::this_thread::get_id();
+      if (own || found == idle_.end()) found = at;
+      if (own) break;
+    }
+    if (found != idle_.end()) {
+      Block block = std::move(*found);
+      idle_.erase(found);
       idle_bytes_ -= capacity;
+      block->filler = std::this_thread::get_id();
       return block;
     }
   }

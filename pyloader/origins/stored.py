@@ -12,8 +12,8 @@ from pyloader import _core
 from pyloader._arrow import pa
 from pyloader._native import cache_root
 from pyloader.errors import CorruptDataError, UsageError
-from pyloader.order.ranks import variable
 from pyloader.origins.origin import Loaded, LoadedOrigin, Origin, Traits
+from pyloader.read.cores import local_ranks
 from pyloader.remote.cache import DiskCache, room_for
 from pyloader.remote.chunks import RemoteChunk, fetch_chunk
 from pyloader.remote.store import Store
@@ -105,7 +105,7 @@ class Remote(Stored, LoadedOrigin):
     def limits(self, window: int) -> tuple[int, int]:
         if not self._maps:
             return super().limits(window)
-        share = self._disk.bound // max(1, variable("LOCAL_WORLD_SIZE") or 1)
+        share = self._disk.bound // local_ranks()
         return self._keeps_all * sum(self._sizes), self.chunks_ahead(share // self.traits.loaded_bytes - window, window)
 
     def load(self, number: int, is_cancelled: Callable[[], bool]) -> Loaded:

@@ -4,14 +4,28 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from pathlib import Path
+
+import torch
 
 from pyloader.order.ranks import variable
 
 
+def local_ranks() -> int:
+    """The ranks on this machine, as torchrun, Open MPI, Slurm or Lightning tell them."""
+    if told := variable("LOCAL_WORLD_SIZE") or variable("OMPI_COMM_WORLD_LOCAL_SIZE"):
+        return max(1, told)
+    if slurm := re.match(r"[1-9]\d*", os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")):  # As in "8(x2)".
+        return int(slurm[0])
+    if variable("LOCAL_RANK") is not None and torch.accelerator.is_available():
+        return max(1, min(variable("WORLD_SIZE") or 1, torch.accelerator.device_count()))
+    return 1
+
+
 def usable_cores() -> int:
     """Respects the affinity mask, the cgroup's quota, and the other ranks on this machine."""
-    ranks = max(1, variable("LOCAL_WORLD_SIZE") or 1)
+    ranks = local_ranks()
     allowed, machine = len(os.sched_getaffinity(0)), os.cpu_count() or 1
     # A mask of no more than a rank's share was most likely set for this rank alone.
     mine = allowed if allowed * ranks <= machine else allowed / ranks

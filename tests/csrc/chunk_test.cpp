@@ -50,6 +50,21 @@ TEST(vector_row_copies_equal_memcpy) {
   }
 }
 
+TEST(rows_copied_side_by_side_equal_memcpy) {
+  std::mt19937 random(3);
+  for (size_t size = kLongRowBytes; size < kLongRowBytes + 130; ++size) {
+    std::vector<std::vector<uint8_t>> rows(kRowsAtOnce, std::vector<uint8_t>(size));
+    std::vector<uint8_t> expected, found(kRowsAtOnce * size);
+    const uint8_t* sources[kRowsAtOnce];
+    for (size_t i = 0; i < kRowsAtOnce; ++i) {
+      for (uint8_t& byte : rows[i]) expected.push_back(byte = random());
+      sources[i] = rows[i].data();
+    }
+    copy_rows(found.data(), sources, size);
+    CHECK(found == expected);
+  }
+}
+
 TEST(rows_are_gathered_by_map_and_by_pread) {
   const Fixture fixture(3, 3000);
   for (Access access : {Access::kMap, Access::kPread}) Fixture::check(read_all(fixture, *fixture.open({access})));

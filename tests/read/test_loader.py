@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pyloader import Loader, UsageError
-from pyloader.read.cores import cgroup_quota
+from pyloader.read.cores import cgroup_quota, usable_cores
 
 from support import check_records, ids_of, write
 
@@ -142,3 +142,27 @@ def test_cgroup_quotas(tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert [cgroup_quota(tmp_path, tmp_path / name) for name in ("v1", "v2", "none")] == [0.5, 2.5, float("inf")]
+
+
+@pytest.mark.parametrize(
+    ("variables", "allowed", "quota", "expected"),
+    [
+        ({}, 64, 999, 64),
+        ({}, 6, 999, 6),
+        ({}, 64, 2.5, 3),
+        ({"LOCAL_WORLD_SIZE": "8"}, 64, 999, 8),
+        ({"LOCAL_WORLD_SIZE": "8"}, 8, 999, 8),  # A mask of its own.
+        ({"LOCAL_WORLD_SIZE": "8"}, 64, 4, 1),
+        ({"OMPI_COMM_WORLD_LOCAL_SIZE": "4"}, 64, 999, 16),
+        ({"SLURM_STEP_TASKS_PER_NODE": "16(x2),3"}, 64, 999, 4),
+        ({"LOCAL_RANK": "1", "WORLD_SIZE": "16"}, 64, 999, 32),  # One rank for each of two devices.
+    ],
+)
+def test_the_cores_of_a_rank(monkeypatch, variables, allowed, quota, expected):
+    monkeypatch.setattr("os.environ", variables)
+    monkeypatch.setattr("os.cpu_count", lambda: 64)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(allowed))
+    monkeypatch.setattr("pyloader.read.cores.cgroup_quota", lambda: quota)
+    monkeypatch.setattr("torch.accelerator.is_available", lambda: True)
+    monkeypatch.setattr("torch.accelerator.device_count", lambda: 2)
+    assert usable_cores() == expected
