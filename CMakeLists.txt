@@ -61,6 +61,7 @@ if(PYLOADER_PYTHON)
   Python_add_library(_core MODULE WITH_SOABI ${core_sources})
   target_include_directories(_core SYSTEM PRIVATE ${pybind11_include})
   target_link_libraries(_core PRIVATE engine)
+  target_compile_options(_core PRIVATE -O0 -g1)  # pybind11 is slow to optimise, above all under the sanitizers.
 
   sources_in(transfer_sources "transfer|bindings/torch")
   Python_add_library(${transfer} MODULE WITH_SOABI ${transfer_sources})

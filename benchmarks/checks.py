@@ -45,18 +45,19 @@ def _colour(pixels: np.ndarray) -> np.ndarray:
 
 
 def check_epoch(workload: str, batches: Iterable[Any]) -> None:
-    expected, numbers, colours = list(WORKLOADS[workload].samples(WORKLOADS[workload].size)), [], {}
+    size, numbers, colours = WORKLOADS[workload].size, [], {}
+    expected = list(WORKLOADS[workload].samples(2 if workload == "jpeg" else size))
     for batch in batches:
         for number, found in _rows(workload, batch):
-            if not _fits(workload, found, expected[number]):
+            if not _fits(workload, found, expected[number % len(expected)]):
                 raise AssertionError(f"sample {number} has the wrong content")
             numbers.append(number)
             colours |= {number: _colour(found)} if workload == "jpeg" else {}
-    if sorted(numbers) != list(range(len(expected))) or numbers == sorted(numbers):
+    if sorted(numbers) != list(range(size)) or numbers == sorted(numbers):
         raise AssertionError("the epoch did not hold each sample once, shuffled")
     if colours:  # Crops are random, but on average each has the colour of its own photograph, and not the other's.
-        whole = [_colour(np.asarray(PIL.Image.open(io.BytesIO(sample["image"])))) for sample in expected[:2]]
+        whole = [_colour(np.asarray(PIL.Image.open(io.BytesIO(sample["image"])))) for sample in expected]
         for parity in range(2):
-            mean = np.mean([colours[number] for number in range(parity, len(expected), 2)], 0)
+            mean = np.mean([colours[number] for number in range(parity, size, 2)], 0)
             if not np.linalg.norm(mean - whole[parity]) < np.linalg.norm(mean - whole[1 - parity]) / 2:
                 raise AssertionError("the crops are not of their samples' photographs")

@@ -24,8 +24,9 @@ def main(folder: str, *arguments: str) -> int:
         os.execve(sys.executable, [sys.executable, *sys.argv], {**os.environ, **variables})
     (path,) = Path(folder).glob("_core*.so")
     spec = importlib.util.spec_from_file_location("pyloader._core", path)
-    assert spec
+    assert spec and spec.loader
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[spec.name])
     import pytest
 
     return pytest.main(["tests/test_fuzz.py", "--capture=sys", *arguments])

@@ -77,10 +77,15 @@ inline py::object checked(PyObject* result) {
   return py::reinterpret_steal<py::object>(result);
 }
 
+// How many calls of call_back() this thread is inside.
+inline thread_local int callback_depth = 0;
+
 // Calls Python from a worker, which must hold the GIL.
 inline py::object call_back(PyObject* function, const py::tuple& arguments) {
   PyObject* result = nullptr;
+  ++callback_depth;
   park_if_exiting([&] { result = PyObject_Call(function, arguments.ptr(), nullptr); });
+  --callback_depth;
   return checked(result);
 }
 

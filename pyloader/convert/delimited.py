@@ -87,7 +87,9 @@ class Delimited(Source):
             raise error from None
         self.report.notes.append("quotes are read as plain text, since the rows fit only so")
 
-    def _batches(self, table: Table, advance: Advance) -> Iterator[tuple[list[Row], dict[str, pa.Array]]]:
+    def _batches(
+        self, table: Table, advance: Advance, *, noting: bool = False
+    ) -> Iterator[tuple[list[Row], dict[str, pa.Array]]]:
         def finished(rows: list[Row]) -> tuple[list[Row], dict[str, pa.Array]]:
             cells = dict(zip(table.names, zip(*(cells for _, cells in rows), strict=True), strict=True))
             return rows, {
@@ -95,7 +97,7 @@ class Delimited(Source):
             }
 
         rows, characters, most = list[Row](), 0, max(256, _BATCH_CELLS // len(table.names))
-        for row in table.rows(advance):
+        for row in table.rows(advance, noting=noting):
             rows.append(row)
             characters += sum(map(len, row[1]))
             if len(rows) == most or characters > _BATCH_CHARACTERS:
@@ -107,6 +109,6 @@ class Delimited(Source):
     def write(self, writer: Writer) -> None:
         with _long_cells(), self.report.bar("writing", self.total_bytes) as advance:
             for table in self._tables:
-                for _, cells in self._batches(table, advance):
+                for _, cells in self._batches(table, advance, noting=True):
                     columns = [column.convert(cells[name]) for name, column in self._columns.items()]
                     writer.write_batch(to_batch(pa.StructArray.from_arrays(columns, list(self._columns)), self.schema))

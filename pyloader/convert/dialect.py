@@ -138,13 +138,15 @@ class Table:
             )
         return start
 
-    def rows(self, advance: Advance) -> Iterator[Row]:
+    def rows(self, advance: Advance, *, noting: bool) -> Iterator[Row]:
         """Each has a cell for each name. Empty rows are left out."""
         width = len(self.names)
         needed = max((number for number, name in enumerate(self._header, 1) if name), default=width)
         rows = self.dialect.rows(self._file.lines(advance), self.path, self._skip)
         for line, cells in itertools.islice(rows, self._has_header, None):
             if not (cells and cells[0].strip()) and not _filled(cells):
+                if noting and (len(cells) == width or width == 1):  # It may have been meant as a sample.
+                    self._report.skip("empty row", f"{self.path}, line {line}")
                 continue
             if len(cells) != width:
                 if _is_fence(cells):

@@ -14,6 +14,7 @@ from typing import Any
 
 from pyloader import _core
 from pyloader._arrow import pa, pq
+from pyloader._forks import without_forks
 from pyloader.errors import StorageError
 from pyloader.origins import foreign
 from pyloader.origins.origin import Loaded, LoadedOrigin
@@ -58,8 +59,9 @@ class ParquetFile(PartedFile):
         with foreign.reading(self.name):
             with self._opened() as file:
                 self._footer, self.schema = file.metadata, file.schema_arrow
-            self._footer.write_metadata_file(footer := pa.BufferOutputStream())
-            self.fingerprint = hashlib.sha256(footer.getvalue()).hexdigest()
+            with self._source() as source:  # The footer as it is stored, which no release of pyarrow changes.
+                source.seek(-self._footer.serialized_size - 8, os.SEEK_END)
+                self.fingerprint = hashlib.sha256(source.read(self._footer.serialized_size)).hexdigest()
             names = foreign.chosen_columns(self.schema, columns, self.name)
             self._leaves: dict[str, list[int]] = {}
             numbers = iter(range(self._footer.num_columns))
@@ -69,15 +71,16 @@ class ParquetFile(PartedFile):
             self.parts = [(group.num_rows, sum(self._bytes(group, name) for name in names)) for group in groups]
             self.type = Struct({name: self._survey(name) for name in names})
 
+    def _source(self) -> Any:
+        if isinstance(self._place, str):
+            return pa.OSFile(os.fsencode(self._place))
+        self._size = self._size or self._place[0].size(self._place[1])
+        return pa.PythonFile(_Ranges(*self._place, self._size), "r")
+
     @contextlib.contextmanager
     def _opened(self) -> Iterator[Any]:
         remote = not isinstance(self._place, str)
-        if isinstance(self._place, str):
-            source = pa.OSFile(os.fsencode(self._place))
-        else:
-            self._size = self._size or self._place[0].size(self._place[1])
-            source = pa.PythonFile(_Ranges(*self._place, self._size), "r")
-        with source:
+        with self._source() as source:
             yield pq.ParquetFile(
                 source,
                 metadata=self._footer,
@@ -205,7 +208,7 @@ class RowGroups(LoadedOrigin):
         return digest([file.fingerprint for file in self._files])[:32]
 
     def _samples(self, file: PartedFile, part: int, kind: Struct) -> pa.Array:
-        with foreign.reading(file.name):
+        with foreign.reading(file.name), without_forks():
             batches = _checked(file, file.read(part, list(kind.fields)), kind)
             if sum(map(len, batches)) != file.parts[part][0]:
                 raise ValueError(f"its part {part} does not have the rows that it declared")

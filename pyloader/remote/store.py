@@ -7,12 +7,14 @@ import itertools
 import os
 import random
 import ssl
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from pyloader._arguments import integer
 from pyloader._arrow import pa
+from pyloader._forks import without_forks
 from pyloader.errors import CorruptDataError, DatasetNotFoundError, PyloaderError, StorageError, UsageError
 from pyloader.remote.address import Address
 from pyloader.remote.backend import Backend, Readable, status_of
@@ -26,6 +28,7 @@ _FIRST_DELAY, _LONGEST_DELAY = 0.1, 10.0
 _WORTH_RETRYING = (408, 425, 429)
 _jitter = random.SystemRandom()  # Leaves the user's generator alone, and differs between forked ranks.
 _inherited: list[Backend] = []
+_connecting = threading.Lock()
 
 
 class Cancelled(Exception):
@@ -59,12 +62,15 @@ class Store:
     def where(self, name: str) -> str:
         return f"{self.address}/{name}" if name else str(self.address)
 
-    def _backend(self) -> Backend:
-        if self._connection is None or self._connection[0] != os.getpid():
-            if self._connection:
-                _inherited.append(self._connection[1])  # Closing it would close the parent's connections.
-            self._connection = os.getpid(), self._connect()
-        return self._connection[1]
+    @contextlib.contextmanager
+    def _backend(self) -> Iterator[Backend]:
+        with without_forks():
+            with _connecting:
+                if self._connection is None or self._connection[0] != os.getpid():
+                    if self._connection:
+                        _inherited.append(self._connection[1])  # Closing it would close the parent's connections.
+                    self._connection = os.getpid(), self._connect()
+            yield self._connection[1]
 
     def _connect(self) -> Backend:
         options = {name: value for name, value in self._options.items() if name != "timeout"}
@@ -113,7 +119,8 @@ class Store:
 
     @contextlib.contextmanager
     def _opened(self, name: str) -> Iterator[tuple[Readable, int | None]]:
-        file, size = self._backend().open(name)
+        with self._backend() as backend:
+            file, size = backend.open(name)
         with contextlib.closing(file):
             yield file, size
 
@@ -134,9 +141,7 @@ class Store:
         def attempt() -> T:
             with self._opened(name) as (file, size):
                 content, buffer = bytearray(), bytearray(min(size or _PIECE_BYTES, _PIECE_BYTES))
-                while (
-                    max(len(content), size or 0) <= limit and len(content) != size and (count := file.readinto(buffer))
-                ):
+                while max(len(content), size or 0) <= limit and len(content) != size and (count := _read(file, buffer)):
                     content += buffer[:count]
             if max(len(content), size or 0) > limit:
                 raise StorageError(f"{self.where(name)} is past the limit of {limit} bytes")
@@ -159,15 +164,22 @@ class Store:
 
         return self.retrying("read", name, attempt)
 
+    def _call(self, verb: str, name: str, call: Callable[[Backend], T]) -> T:
+        def attempt() -> T:
+            with self._backend() as backend:
+                return call(backend)
+
+        return self.retrying(verb, name, attempt)
+
     def names(self) -> list[str]:
-        return self.retrying("list", "", lambda: self._backend().names())
+        return self._call("list", "", lambda backend: backend.names())
 
     def write(self, name: str, content: Any) -> None:
-        self.retrying("write", name, lambda: self._backend().write(name, memoryview(content)))
+        self._call("write", name, lambda backend: backend.write(name, memoryview(content)))
 
     def delete(self, name: str) -> None:
         with contextlib.suppress(DatasetNotFoundError):
-            self.retrying("delete", name, lambda: self._backend().delete(name))
+            self._call("delete", name, lambda backend: backend.delete(name))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_connection": None}
@@ -185,10 +197,15 @@ def _scratch(size: int) -> memoryview:
     return memoryview(pa.allocate_buffer(size)).cast("B")
 
 
+def _read(file: Readable, buffer: Any) -> int:
+    with without_forks():
+        return file.readinto(buffer)
+
+
 def _fill(file: Readable, buffer: memoryview) -> memoryview:
     done = 0
     while done < len(buffer):
-        if not (count := file.readinto(buffer[done:])):
+        if not (count := _read(file, buffer[done:])):
             raise ConnectionError("the body was cut short")
         done += count
     return buffer

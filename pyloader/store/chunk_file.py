@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pyloader import _core
 from pyloader._arrow import pa
+from pyloader._forks import without_forks
 from pyloader.errors import CorruptDataError
 from pyloader.schema.arrow import describe, element_counts, from_batch, to_batch
 from pyloader.schema.layout import lay_out
@@ -68,8 +69,9 @@ class ChunkFile:
 def parse_chunk(whole: pa.Buffer, name: str, entry: ChunkEntry, kind: Type, *, full: bool = False) -> pa.Array:
     """All the samples of a file that has been checked."""
     try:
-        samples = _parse(whole, kind)
-        samples.validate(full=full)
+        with without_forks():
+            samples = _parse(whole, kind)
+            samples.validate(full=full)
     except (pa.ArrowException, OSError, ValueError, IndexError) as error:
         raise CorruptDataError(f"{name} is damaged: {error}") from None
     if len(samples) != entry.rows:

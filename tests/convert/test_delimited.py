@@ -63,6 +63,7 @@ def test_spellings(tmp_path, spelling):
     dataset, notes = convert(file(tmp_path, "data.CSV", SPELLINGS[spelling]))
     assert_same(dataset[:], SAMPLES)
     assert ("as the header" in notes) == ("title" in spelling or spelling == "details")
+    assert ("skipped 2 empty rows" in notes) == (spelling == "rows of separators")
 
 
 def test_a_column_that_turns_to_text_late(tmp_path):

@@ -91,3 +91,27 @@ def test_exit_while_chunks_are_loading(many_chunks):
         next(loop := iter(pyloader.Loader(dataset, 300, shuffle=True, order="full")))
     """
     assert run_python(script, many_chunks).stderr == ""
+
+
+def test_the_garbage_collector_closes_a_forgotten_loop_on_the_loops_own_thread(many_chunks):
+    script = """
+        import gc, threading, pyloader, pyloader.origins.stored as stored
+        gc.disable()
+        forgotten, collected, parse = threading.Event(), threading.Event(), stored.parse_chunk
+
+        def parse_and_collect(whole, name, *arguments):
+            if "chunk-000002" in name and forgotten.wait():
+                gc.collect()
+                collected.set()
+            return parse(whole, name, *arguments)
+
+        stored.parse_chunk = parse_and_collect
+        dataset = pyloader.Dataset(sys.argv[1])
+        next(loop := iter(pyloader.Loader(dataset, 1, device="cpu")))
+        (cycle := [loop]).append(cycle)
+        del loop, cycle
+        forgotten.set()
+        assert collected.wait(20)
+        print(sum(len(batch["id"]) for batch in pyloader.Loader(dataset, 500, device="cpu")))
+    """
+    assert run_python(script, many_chunks).stdout == "30000\n"

@@ -124,3 +124,17 @@ def test_leaving_a_loop_stops_the_retries(s3, small):
         next(left_open := iter(pyloader.Loader(dataset, 4, device="cpu")))
     """
     assert run_python(script, url, json.dumps(s3.options), timeout=60).stderr == ""
+
+
+def test_workers_that_are_forked_during_a_download_can_download(s3, small):
+    url, chunk = small
+    s3.proxy.spoil(chunk.name, ["stall"])
+    script = """
+        import json, pyloader, time, torch
+        options = {**json.loads(sys.argv[2]), "timeout": 1}
+        other = pyloader.Dataset(sys.argv[1], storage_options=options, cache_dir=sys.argv[3])
+        next(loop := iter(pyloader.Loader(pyloader.Dataset(sys.argv[1], storage_options=options), 4, device="cpu")))
+        time.sleep(0.3)
+        print(*torch.utils.data.DataLoader(other, 200, num_workers=1, collate_fn=len, timeout=20))
+    """
+    assert run_python(script, url, json.dumps(s3.options), s3.cache).stdout == "200\n"

@@ -76,6 +76,25 @@ void close_quietly(Closable& running) {
   }
 }
 
+// Stops some threads, and calls `ended` with the GIL once they have left.
+//
+// The garbage collector may close a forgotten loop from inside a callback, on one of those very threads or on one that
+// they wait for. Another thread then does the waiting.
+template <class Threads, class Ended>
+void stop_and_then(Threads& threads, Ended ended) {
+  threads.stop();
+  if (callback_depth == 0) {
+    wait_until([&](std::chrono::milliseconds timeout) { return threads.join(timeout); });
+    return ended();
+  }
+  std::thread([&threads, ended] {
+    while (!threads.join(std::chrono::seconds(1))) {
+    }
+    WithGil held;
+    ended();
+  }).detach();
+}
+
 // One pass of the pipeline over a schedule.
 class Loop {
  public:
@@ -124,11 +143,9 @@ class Loop {
     auto* run = new std::shared_ptr<Run>(std::move(run_));
     if (fork_.inherited()) return;
     Pipeline& pipeline = *(*run)->pipeline;
-    pipeline.stop();
-    wait_until([&](std::chrono::milliseconds timeout) { return pipeline.join(timeout); });
     busy_seconds_ = pipeline.busy_seconds();
     load_seconds_ = pipeline.load_seconds();
-    delete run;
+    stop_and_then(pipeline, [run] { delete run; });
   }
 
   py::list skipped;  // The index of each row that gave way to a filler, and why. The caller empties it.
@@ -170,9 +187,7 @@ class PythonLookahead {
   void close() {
     Lookahead* const lookahead = lookahead_.release();  // Leaked as a Loop's threads are.
     if (!lookahead || fork_.inherited()) return;
-    lookahead->stop();
-    wait_until([&](std::chrono::milliseconds timeout) { return lookahead->join(timeout); });
-    delete lookahead;
+    stop_and_then(*lookahead, [lookahead] { delete lookahead; });
   }
 
  private:
