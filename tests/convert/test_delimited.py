@@ -132,7 +132,7 @@ def test_layouts(tmp_path, content, flags, expected):
         ("1,x\n2,y\n", "line 1 looks like data"),
         ("name\nЗинаида\n".encode("cp1251"), "line 2: this is not valid utf-8"),  # noqa: RUF001
         ("name\nZoë\n".encode() + b"Zo\xeb\n", "line 3: this is not valid utf-8"),
-        (gzip.compress(b"a\n" * 1000)[:-9], "cannot be read"),
+        (gzip.compress(b"a\n" * 1000, mtime=0)[:-9], "cannot be read"),
         (b"PK\x03\x04", "Excel workbook"),
         ("", "is empty"),
     ],
