@@ -73,7 +73,7 @@ def test_a_build_without_the_codecs_says_how_to_get_them(monkeypatch, capsys):
         for _ in range(2):
             assert pyloader.read.image_fields._decode_with_pillow("L", Decode(), NATIVE[0])[:3] == (101, 67, 1)
     assert len(caught) == 1 and main(["doctor"]) == 0
-    assert "JPEG   through Pillow, which is slower. Install the headers" in capsys.readouterr().out
+    assert "JPEG      through Pillow, which is slower. Install the headers" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("workers", [0, 1])

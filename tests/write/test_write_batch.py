@@ -79,7 +79,7 @@ def test_arrow_maps_and_tensors(tmp_path):
 
 
 def test_our_own_chunks_and_batches_can_be_written_again(tmp_path, records):
-    tables = [pa.ipc.open_file(path).read_all() for path in chunk_files(records._folder)]
+    tables = [pa.ipc.open_file(path).read_all() for path in chunk_files(records._origin.name)]
     assert_same(write_batches(tmp_path / "a", tables)[::100], records[::100])
     copied = write_batches(tmp_path / "b", Loader(records, 100, device="cpu"), schema=records.schema)
     assert_same(copied[::100], records[::100])
