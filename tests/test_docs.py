@@ -32,6 +32,6 @@ def test_examples_run(page, tmp_path):
 def test_links_lead_somewhere():
     for page in (README, *PAGES):
         for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
-            text = (page.parent / path if path else page).read_text()
+            text = (page.parent / path if path else page).read_text(errors="replace")  # It may be a picture.
             headings = [title.lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", text, re.MULTILINE)]
             assert not anchor or anchor in headings, (page.name, path, anchor)
