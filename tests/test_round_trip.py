@@ -78,3 +78,8 @@ def without_empty_arrays(value):
     if isinstance(value, list | tuple):
         return type(value)(map(without_empty_arrays, value))
     return value.reshape(0) if getattr(value, "shape", ())[:1] == (0,) else value
+
+
+def test_an_empty_tensor_fits_an_inferred_matrix(tmp_path):
+    dataset = write(tmp_path, [torch.ones(1, 2), torch.ones(2, 3), torch.ones(0)])
+    assert [tuple(sample.shape) for sample in dataset] == [(1, 2), (2, 3), (0, 0)]

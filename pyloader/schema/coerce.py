@@ -80,7 +80,7 @@ def coerce_inferred(kind: Type, value: Any) -> Any:
         case Dict() if isinstance(value, FreeDict):
             fits = True
         case Array() if type(value) is torch.Tensor and not kind.blank and value.dtype is DTYPES[kind.dtype].torch:
-            fits = not value.is_nested and shape_fits(kind, value.shape)
+            fits = not value.is_nested and (shape_fits(kind, value.shape) or join(kind, type_of(value)) == kind)
         case _:
             fits = join(kind, type_of(value)) == kind
     if not fits:
