@@ -60,7 +60,7 @@ Region ImageDecoder::choose_region(Window& window) const {
 void ImageDecoder::decode(std::span<const uint8_t> file, uint64_t key, const Allocate& allocate) const {
   Scratch scratch;
   Picture &picture = scratch.current, &next = scratch.next;
-  std::vector<Stage> stages;
+  std::vector<ImageStage> stages;
   bool transposed = false;
   Region region;
   const auto choose = [&](int width, int height, int orientation) {
@@ -82,7 +82,7 @@ void ImageDecoder::decode(std::span<const uint8_t> file, uint64_t key, const All
     stages = plan_stages(options_.steps, picture.width, picture.height, key, options_.decode.max_pixels);
   }
 
-  for (const Stage& stage : stages) {
+  for (const ImageStage& stage : stages) {
     const Window& window = stage.window;
     const Size size = transposed ? Size(window.y.size, window.x.size) : Size(window.x.size, window.y.size);
     const ptrdiff_t width = size.first, channels = options_.channels, bytes = picture.pixel_bytes;

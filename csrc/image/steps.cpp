@@ -59,7 +59,7 @@ class Planner {
     }
   }
 
-  std::vector<Stage> stages;
+  std::vector<ImageStage> stages;
 
  private:
   Window& window() { return stages.back().window; }
@@ -127,8 +127,8 @@ int inside(int at, int size, Edge edge) {
 
 }  // namespace
 
-std::vector<Stage> plan_stages(const std::vector<Step>& steps, int width, int height, uint64_t key,
-                               int64_t max_pixels) {
+std::vector<ImageStage> plan_stages(const std::vector<Step>& steps, int width, int height, uint64_t key,
+                                    int64_t max_pixels) {
   Planner planner(width, height, max_pixels);
   for (size_t i = 0; i < steps.size(); ++i) planner.apply(steps[i], Draws(derive(key, i)));
   return std::move(planner.stages);

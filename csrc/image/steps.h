@@ -33,13 +33,14 @@ struct Step {
 };
 
 // One pass over the pixels: a window on the result of the stage before, then a border around that.
-struct Stage {
+struct ImageStage {
   Window window;
   Border border{};
 };
 
 // Draws by `key`, and fuses as many steps into each stage as it can. Most lists of steps give one stage.
-std::vector<Stage> plan_stages(const std::vector<Step>& steps, int width, int height, uint64_t key, int64_t max_pixels);
+std::vector<ImageStage> plan_stages(const std::vector<Step>& steps, int width, int height, uint64_t key,
+                                    int64_t max_pixels);
 
 // The width and height that the steps give to every image of this size, or of any size.
 using Size = std::pair<int, int>;
