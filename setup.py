@@ -14,7 +14,7 @@ from torch.utils.cpp_extension import BuildExtension, CppExtension, include_path
 
 build = runpy.run_path("pyloader/_build.py")
 csrc = Path("csrc")
-common = {"depends": [str(path) for path in csrc.rglob("*.h")], "extra_link_args": ["-pthread"]}
+common = {"depends": [str(path) for path in csrc.rglob("*.*")], "extra_link_args": ["-pthread"]}
 
 
 def pybind11_folders() -> list[str]:

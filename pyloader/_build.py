@@ -9,13 +9,13 @@ import torch
 
 COMPILE_FLAGS = ["-std=c++20", "-O3", "-g0", "-fvisibility=hidden", "-pthread"]
 
-_TORCH_FOLDERS = ("transfer/", "bindings/torch/")
+_TORCH_SOURCE = "bindings/torch.cpp"
 
 
 def sources(csrc: Path, *, torch_facing: bool) -> list[str]:
     """The source files of one of the two modules."""
     names = (csrc / "sources.txt").read_text().split()
-    return [str(csrc / name) for name in names if name.startswith(_TORCH_FOLDERS) == torch_facing]
+    return [str(csrc / name) for name in names if (name == _TORCH_SOURCE) == torch_facing]
 
 
 def transfer_module_name() -> str:
