@@ -40,6 +40,17 @@ void Bytes::unpack_bits(uint64_t first_bit, uint64_t count, uint8_t* target, Buf
   for (; bit < end; ++bit) *target++ = packed[bit / 8] >> (bit % 8) & 1;
 }
 
+void Bytes::announce(uint64_t offset, uint64_t size) const {
+  if (!file_ || size == 0) return;
+  uint64_t end = offset + size;
+  if (!checksums_.empty()) {
+    const uint64_t first = offset >> block_bits_, last = (end - 1) >> block_bits_;
+    if (!is_checked(first)) offset = first << block_bits_;
+    if (!is_checked(last)) end = std::min((last + 1) << block_bits_, covered_);
+  }
+  file_->announce(offset, end - offset);
+}
+
 void Bytes::check_block(uint64_t block) const {
   const uint64_t begin = block << block_bits_, size = std::min(uint64_t{1} << block_bits_, covered_ - begin);
   Buffer copy;

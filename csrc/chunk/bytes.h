@@ -9,6 +9,7 @@
 
 #include "chunk/file.h"
 #include "common/buffer.h"
+#include "common/row_copy.h"
 
 namespace pyloader {
 
@@ -56,18 +57,30 @@ class Bytes {
 
   // For prefetching alone, which is harmless at any address.
   uintptr_t address(uint64_t offset) const { return base_ + offset; }
-  void prefetch(uint64_t offset) const { __builtin_prefetch(reinterpret_cast<const void*>(address(offset))); }
+
+  // All of a short range, or the start of a long one. Lengths that vary would mispredict a loop.
+  [[gnu::always_inline]] void prefetch(uint64_t offset, uint64_t size) const {
+    prefetch_line(address(offset));
+    if (size <= 8) return;
+    for (uint64_t line = 1; line <= 4; ++line) prefetch_line(address(offset) + std::min(line * kLineBytes, size - 1));
+  }
+
+  // Has storage start on what reading this range will touch.
+  void announce(uint64_t offset, uint64_t size) const;
 
   // The flags say only that immutable bytes were found sound, and publish nothing, so every access is relaxed.
   // Two threads may check one block at the same time; that costs less than making one wait.
   void check(uint64_t offset, size_t size) const {
     if (unchecked_.load(std::memory_order_relaxed) == 0 || size == 0) return;
     for (uint64_t block = offset >> block_bits_, last = (offset + size - 1) >> block_bits_; block <= last; ++block) {
-      if (!(checked_[block / 64].load(std::memory_order_relaxed) >> (block % 64) & 1)) check_block(block);
+      if (!is_checked(block)) check_block(block);
     }
   }
 
  private:
+  bool is_checked(uint64_t block) const {
+    return checked_[block / 64].load(std::memory_order_relaxed) >> (block % 64) & 1;
+  }
   void check_block(uint64_t block) const;
 
   uintptr_t base_ = 0;

@@ -47,8 +47,14 @@ class Chunk {
     return at.validity.size == 0 || (bytes_->load<uint8_t>(at.validity.offset + bit / 8) >> (bit % 8) & 1);
   }
 
-  void prefetch_range(const Layout& node, uint64_t row) const {
-    bytes_->prefetch(column(node).offsets.offset + row * column(node).offset_bytes);
+  [[gnu::always_inline]] void prefetch_range(const Layout& node, uint64_t row) const {
+    const Column& at = column(node);
+    for (uint64_t end : {row, row + 1}) prefetch_line(bytes_->address(at.offsets.offset + end * at.offset_bytes));
+  }
+
+  void announce_range(const Layout& node, uint64_t row) const {
+    const Column& at = column(node);
+    bytes_->announce(at.offsets.offset + row * at.offset_bytes, 2 * at.offset_bytes);
   }
 
   // The child rows, or the bytes, that belong to one row of a node with offsets.

@@ -37,6 +37,17 @@ uint8_t* CopyList::add_blank_tensor(DType dtype, std::span<const int64_t> shape,
   return literals_.extend(specs_.back().bytes);
 }
 
+void CopyList::announce() const {
+  size_t next = 0;
+  for (const Tensor& tensor : tensors_) {
+    const uint64_t per_byte = tensor.stored.kind == 'b' ? 8 : 1;
+    for (; next < tensor.pieces_end; ++next) {
+      const Piece& piece = pieces_[next];
+      if (piece.bytes) piece.bytes->announce(piece.offset / per_byte, (piece.size + per_byte - 1) / per_byte);
+    }
+  }
+}
+
 // Writes a piece that is padding or needs a cast. Returns its end.
 uint8_t* CopyList::convert(const Piece& piece, const Tensor& tensor, size_t element_bytes, uint8_t* target) {
   if (!piece.bytes) {
@@ -60,28 +71,37 @@ uint8_t* CopyList::convert(const Piece& piece, const Tensor& tensor, size_t elem
   return target + count * element_bytes;
 }
 
-// Copies the first kRowsAtOnce of these pieces, if they are that many, mapped, and of one size.
-bool CopyList::copy_side_by_side(std::span<const Piece> pieces, uint8_t* target, Place& place) const {
+void CopyList::prefetch_long(const Piece& piece) {
+  if (!piece.bytes || piece.size < kLongRowBytes) return;
+  const uintptr_t start = piece.bytes->address(piece.offset);
+  for (uint64_t done = 0; done < std::min(piece.size, kAheadBytes); done += kLineBytes) prefetch_line(start + done);
+}
+
+// Copies the first kRows of these pieces, if they are that many, mapped, and of one size.
+template <size_t kRows>
+bool CopyList::copy_long(std::span<const Piece> pieces, uint8_t* target, bool bypass_cache, Place& place) {
   const uint64_t size = pieces.front().size;
   const auto differs = [&](const Piece& piece) { return !piece.bytes || piece.size != size; };
-  if (pieces.size() < kRowsAtOnce || std::ranges::any_of(pieces.first(kRowsAtOnce), differs)) return false;
-  const uint8_t* sources[kRowsAtOnce];
-  for (size_t i = 0; i < kRowsAtOnce; ++i) {
+  if (pieces.size() < kRows || std::ranges::any_of(pieces.first(kRows), differs)) return false;
+  LongRow rows[kRows];
+  for (size_t i = 0; i < kRows; ++i) {
     place.row = pieces[i].row;
-    if (!(sources[i] = pieces[i].bytes->view(pieces[i].offset, size))) {
+    const Piece& next = pieces[std::min(i + kRows, pieces.size() - 1)];
+    rows[i] = {pieces[i].bytes->view(pieces[i].offset, size), next.bytes ? next.bytes->address(next.offset) : 0};
+    if (!rows[i].source) {
       place.row = pieces.front().row;
       return false;
     }
   }
-  copy_rows(target, sources, size);
+  copy_rows<kRows>(target, rows, size, bypass_cache);
   return true;
 }
 
-std::unique_ptr<Parcel> CopyList::run(Delivery& delivery, Place& place) {
+std::unique_ptr<Parcel> CopyList::run(Delivery& delivery, std::unique_ptr<Parcel> spent, Place& place) {
   for (size_t i = 0, begin = 0; i < specs_.size(); begin = tensors_[i++].shape_end) {
     specs_[i].shape = std::span(shapes_).subspan(begin, tensors_[i].shape_end - begin);
   }
-  std::unique_ptr<Parcel> parcel = delivery.open(specs_);
+  std::unique_ptr<Parcel> parcel = delivery.open(specs_, std::move(spent));
 
   Tensor before{};
   for (size_t i = 0; i < tensors_.size(); before = tensors_[i++]) {
@@ -92,10 +112,12 @@ std::unique_ptr<Parcel> CopyList::run(Delivery& delivery, Place& place) {
     }
     place.field = tensor.field;
     const bool packed = tensor.stored.kind == 'b', casts = tensor.conversion && tensor.conversion->cast;
+    const bool bypass_cache = specs_[i].bytes >= kBypassCacheBytes;
     for (size_t k = before.pieces_end; k < tensor.pieces_end; ++k) {
       const Piece piece = pieces_[k];
       place.row = piece.row;
       if (casts || !piece.bytes) {
+        if (k + 1 < tensor.pieces_end && !packed) prefetch_long(pieces_[k + 1]);
         target = convert(piece, tensor, specs_[i].dtype.size, target);
         continue;
       }
@@ -103,16 +125,13 @@ std::unique_ptr<Parcel> CopyList::run(Delivery& delivery, Place& place) {
         piece.bytes->unpack_bits(piece.offset, piece.size, target, bits_);
       } else if (piece.size == 8) {
         piece.bytes->copy(piece.offset, 8, target);  // A constant size compiles to one move.
-      } else if (piece.size >= kLongRowBytes && specs_[i].bytes < kBypassCacheBytes &&
-                 copy_side_by_side(std::span(pieces_).subspan(k, tensor.pieces_end - k), target, place)) {
+      } else if (piece.size < kLongRowBytes) {
+        piece.bytes->copy(piece.offset, piece.size, target);
+      } else if (const auto rest = std::span(pieces_).subspan(k, tensor.pieces_end - k);
+                 copy_long<kRowsAtOnce>(rest, target, bypass_cache, place)) {
         k += kRowsAtOnce - 1;
         target += (kRowsAtOnce - 1) * piece.size;
-      } else if (const uint8_t* row =
-                     piece.size < kLongRowBytes ? nullptr : piece.bytes->view(piece.offset, piece.size)) {
-        const Piece& next = pieces_[std::min(k + 1, pieces_.size() - 1)];
-        copy_row(target, row, piece.size, next.bytes ? next.bytes->address(next.offset) : 0,
-                 specs_[i].bytes >= kBypassCacheBytes);
-      } else {
+      } else if (!copy_long<1>(rest, target, bypass_cache, place)) {
         piece.bytes->copy(piece.offset, piece.size, target);
       }
       target += piece.size;

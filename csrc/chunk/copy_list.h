@@ -30,9 +30,10 @@ class CopyList {
     if (node.packed()) {
       pieces_.push_back({&chunk.bytes(), column.values.offset * 8 + column.value_shift + first, count, batch_row});
     } else {
-      const uint64_t offset = column.values.offset + first * node.dtype.size;
-      chunk.bytes().prefetch(offset);
-      pieces_.push_back({&chunk.bytes(), offset, count * node.dtype.size, batch_row});
+      const uint64_t offset = column.values.offset + first * node.dtype.size, size = count * node.dtype.size;
+      // A long row is fetched while the one before it is copied, which hides the wait for its page's address too.
+      if (size < kLongRowBytes) chunk.bytes().prefetch(offset, size);
+      pieces_.push_back({&chunk.bytes(), offset, size, batch_row});
     }
   }
 
@@ -58,8 +59,11 @@ class CopyList {
 
   size_t tensors() const { return tensors_.size(); }
 
+  // Has storage start on every piece.
+  void announce() const;
+
   // Allocates all tensors and fills them, keeping `place` up to date.
-  std::unique_ptr<Parcel> run(Delivery& delivery, Place& place);
+  std::unique_ptr<Parcel> run(Delivery& delivery, std::unique_ptr<Parcel> spent, Place& place);
 
  private:
   struct Piece {
@@ -76,7 +80,9 @@ class CopyList {
     const Conversion* conversion;
   };
 
-  bool copy_side_by_side(std::span<const Piece> pieces, uint8_t* target, Place& place) const;
+  [[gnu::always_inline]] static inline void prefetch_long(const Piece& piece);
+  template <size_t kRows>
+  static bool copy_long(std::span<const Piece> pieces, uint8_t* target, bool bypass_cache, Place& place);
   uint8_t* convert(const Piece& piece, const Tensor& tensor, size_t element_bytes, uint8_t* target);
 
   std::vector<Piece> pieces_;

@@ -104,6 +104,12 @@ uint64_t regular_size(int descriptor, const std::string& path) {
 
 }  // namespace
 
+uint64_t storage_reads() {
+  rusage usage{};
+  getrusage(RUSAGE_THREAD, &usage);
+  return usage.ru_inblock + usage.ru_majflt;
+}
+
 void read_whole_file(const std::string& path, Buffer& target) {
   const Descriptor file(path);
   const uint64_t size = regular_size(file.get(), path);
@@ -136,6 +142,15 @@ File::~File() {
   if (descriptor_ >= 0) {
     ::close(descriptor_);
     descriptors.give_back();
+  }
+}
+
+void File::announce(uint64_t offset, size_t size) const {
+  static const uint64_t page = sysconf(_SC_PAGESIZE);
+  if (map_) {
+    madvise(const_cast<uint8_t*>(map_) + offset - offset % page, size + offset % page, MADV_WILLNEED);
+  } else if (descriptor_ >= 0) {
+    posix_fadvise(descriptor_, static_cast<off_t>(offset), static_cast<off_t>(size), POSIX_FADV_WILLNEED);
   }
 }
 

@@ -30,12 +30,18 @@ class File {
   // The range must lie inside the file.
   void read(uint64_t offset, size_t size, uint8_t* target) const;
 
+  // Starts reading a range from storage, and does not wait for it.
+  void announce(uint64_t offset, size_t size) const;
+
  private:
   std::string path_, name_;
   uint64_t size_;
   const uint8_t* map_ = nullptr;
   int descriptor_ = -1;
 };
+
+// A count that rises whenever this thread reads from storage, and not from the page cache.
+uint64_t storage_reads();
 
 // Appends all of a regular file to `target`.
 void read_whole_file(const std::string& path, Buffer& target);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "common/clock.h"
 #include "common/error.h"
 #include "order/hash.h"
 
@@ -9,6 +10,8 @@ namespace pyloader {
 namespace {
 
 constexpr uint64_t kMostDimensions = 64;
+
+bool leaps(uint64_t index, uint64_t next) { return next != index + 1; }
 
 void record_number(const Chunk& chunk, const Layout& node, uint64_t row, Buffer& tape) {
   const Column& column = chunk.column(node);
@@ -30,7 +33,7 @@ void record_string(const Chunk& chunk, const Layout& node, Range range, Buffer& 
 
 }  // namespace
 
-Batch Gatherer::gather(const Hand& hand, uint64_t key) {
+Batch Gatherer::gather(const Hand& hand, uint64_t key, Batch batch) {
   mask_.assign(hand.real, 1);
   mask_.resize(hand.indices.size(), 0);
   std::optional<Hand> mended;
@@ -38,7 +41,7 @@ Batch Gatherer::gather(const Hand& hand, uint64_t key) {
   std::vector<uint64_t> bad;
   for (;;) {
     try {
-      Batch batch = attempt(mended ? *mended : hand, key);
+      attempt(mended ? *mended : hand, key, batch);
       batch.skipped = std::move(skipped);
       return batch;
     } catch (const BadRow& error) {
@@ -89,8 +92,12 @@ void Gatherer::locate(const Hand& hand, Holds& holds) {
   }
 }
 
-Batch Gatherer::attempt(const Hand& hand, uint64_t key) {
-  Batch batch{nullptr, {}, hand.indices};
+void Gatherer::attempt(const Hand& hand, uint64_t key, Batch& batch) {
+  const int64_t start = now_ns();
+  // Rows in their stored order are better left to the kernel, which reads on past the batch.
+  announcing_ = storage_.busy() && std::ranges::adjacent_find(hand.indices, leaps) != hand.indices.end();
+  batch.indices = hand.indices;
+  batch.tape.truncate(0);
   batch.tape.reserve(last_tape_size_ + last_tape_size_ / 8);
   Holds holds{{}, cancelled_};
   locate(hand, holds);
@@ -100,7 +107,8 @@ Batch Gatherer::attempt(const Hand& hand, uint64_t key) {
     for (place_.field = 0; place_.field < plan_.fields.size(); ++place_.field) {
       list_field(plan_.fields[place_.field], hand, key, holds, batch.tape);
     }
-    batch.parcel = copies_.run(delivery_, place_);
+    if (announcing_) copies_.announce();
+    batch.parcel = copies_.run(delivery_, std::move(batch.parcel), place_);
     for (const auto& [field, tensor] : undecoded_) {
       decode_rows(plan_.fields[place_.field = field], hand, key, holds, batch.parcel->data(tensor));
     }
@@ -110,7 +118,7 @@ Batch Gatherer::attempt(const Hand& hand, uint64_t key) {
                                  (name.empty() ? "" : ", field " + name) + ": " + error.what()};
   }
   last_tape_size_ = batch.tape.size();
-  return batch;
+  storage_.after_batch(now_ns() - start);
 }
 
 void Gatherer::list_field(const Field& field, const Hand& hand, uint64_t key, const Holds& holds, Buffer& tape) {
@@ -146,7 +154,7 @@ void Gatherer::decode_rows(const Field& field, const Hand& hand, uint64_t key, c
     if (shape != *fixed) throw DataError("its size is not the one that the schema and the transforms give");
     return std::exchange(target, target + shape[0] * shape[1] * shape[2]);
   };
-  find_ranges(field.layout);
+  find_values(field.layout);
   for (place_.row = 0; place_.row < rows_.size(); ++place_.row) {
     holds.check();
     const Chunk& chunk = *rows_[place_.row].chunk;
@@ -180,11 +188,23 @@ void Gatherer::list_dense(const Field& field) {
 
 // In passes over the batch, so that the cache misses of different rows overlap.
 void Gatherer::find_ranges(const Layout& node) {
-  for (const Row& row : rows_) row.chunk->prefetch_range(node, row.number);
+  for (const Row& row : rows_) {
+    announcing_ ? row.chunk->announce_range(node, row.number) : row.chunk->prefetch_range(node, row.number);
+  }
   ranges_.resize(rows_.size());
   for (size_t i = 0; i < rows_.size(); ++i) {
     place_.row = i;
     ranges_[i] = rows_[i].chunk->range(node, rows_[i].number);
+  }
+}
+
+// The same for text or bytes, whose content is then on its way too.
+void Gatherer::find_values(const Layout& node) {
+  find_ranges(node);
+  for (size_t i = 0; i < rows_.size(); ++i) {
+    const Bytes& bytes = rows_[i].chunk->bytes();
+    const uint64_t offset = rows_[i].chunk->column(node).values.offset + ranges_[i].begin;
+    announcing_ ? bytes.announce(offset, ranges_[i].count) : bytes.prefetch(offset, ranges_[i].count);
   }
 }
 
@@ -230,10 +250,7 @@ void Gatherer::list_padded(const Field& field) {
 }
 
 void Gatherer::list_strings(const Layout& node, Buffer& tape) {
-  find_ranges(node);
-  for (size_t i = 0; i < rows_.size(); ++i) {
-    rows_[i].chunk->bytes().prefetch(rows_[i].chunk->column(node).values.offset + ranges_[i].begin);
-  }
+  find_values(node);
   for (size_t i = 0; i < rows_.size(); ++i) {
     place_.row = i;
     record_string(*rows_[i].chunk, node, ranges_[i], tape);

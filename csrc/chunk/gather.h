@@ -9,6 +9,7 @@
 #include "chunk/copy_list.h"
 #include "chunk/row_decoder.h"
 #include "chunk/source.h"
+#include "chunk/storage_watch.h"
 #include "order/schedule.h"
 
 namespace pyloader {
@@ -64,7 +65,8 @@ class Gatherer {
       : source_(source), plan_(plan), delivery_(delivery), cancelled_(cancelled) {}
 
   // The batch's parcel is filled but not yet sent. Random transforms draw by `key` and the sample's index.
-  Batch gather(const Hand& hand, uint64_t key = 0);
+  // `batch` only lends its memory.
+  Batch gather(const Hand& hand, uint64_t key = 0, Batch batch = {});
 
  private:
   struct BadRow {
@@ -72,7 +74,7 @@ class Gatherer {
     std::string message;
   };
 
-  Batch attempt(const Hand& hand, uint64_t key);
+  void attempt(const Hand& hand, uint64_t key, Batch& batch);
   bool replace(Hand& hand, size_t row, const std::vector<uint64_t>& bad);
   void locate(const Hand& hand, Holds& holds);
   void list_field(const Field& field, const Hand& hand, uint64_t key, const Holds& holds, Buffer& tape);
@@ -85,6 +87,7 @@ class Gatherer {
   void record(const Chunk& chunk, const Layout& node, uint64_t row, Buffer& tape);
   void record_shaped(const Chunk& chunk, const Layout& node, uint64_t row);
   void find_ranges(const Layout& node);
+  void find_values(const Layout& node);
   void end_tensor(const Layout& elements, std::span<const int64_t> outer);
 
   const Source& source_;
@@ -100,6 +103,8 @@ class Gatherer {
   CopyList copies_;
   Place place_;
   size_t last_tape_size_ = 0;
+  StorageWatch storage_;
+  bool announcing_ = false;
 };
 
 }  // namespace pyloader

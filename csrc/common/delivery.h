@@ -42,7 +42,8 @@ class Delivery {
   virtual bool to_device() const = 0;
   // A thread of ours calls this once, before anything else.
   virtual void enter_thread() = 0;
-  virtual std::unique_ptr<Parcel> open(std::span<const TensorSpec> tensors) = 0;
+  // `spent` is null, or an earlier parcel for the host that has given all its tensors away, and may serve again.
+  virtual std::unique_ptr<Parcel> open(std::span<const TensorSpec> tensors, std::unique_ptr<Parcel> spent) = 0;
   // Null unless a profiler is watching this thread. `name` is a literal.
   virtual std::unique_ptr<Stage> begin_stage(const char* /*name*/) { return nullptr; }
 };

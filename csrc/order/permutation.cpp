@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 
 #include "order/hash.h"
 
@@ -18,12 +19,50 @@ uint64_t ceil_sqrt(uint64_t n) {
   return root;
 }
 
-// (value + hash(other, key)) mod modulus, for value < modulus < 2^32.
-inline uint64_t shift(uint64_t value, uint64_t other, uint64_t key, uint64_t modulus) {
-  uint64_t hash = (other ^ key) * 0xbf58476d1ce4e5b9;
+// Makes `value` (value + hash(other, key)) mod modulus, for value < modulus < 2^32. A word is a number or a vector.
+template <class Word>
+[[gnu::always_inline]] inline void shift(Word& value, const Word& other, uint64_t key, uint64_t modulus) {
+  Word hash = (other ^ key) * 0xbf58476d1ce4e5b9;
   hash = (hash ^ (hash >> 32)) * 0x94d049bb133111eb;
-  const uint64_t sum = value + (((hash >> 32) * modulus) >> 32);
-  return std::min(sum, sum - modulus);
+  const Word sum = value + (((hash >> 32) * modulus) >> 32), wrapped = sum - modulus;
+  value = sum < wrapped ? sum : wrapped;
+}
+
+// One cell's rounds form a chain of dependent multiplications, so a group of chains runs side by side.
+constexpr size_t kGroup = 16;
+
+template <class Word>
+struct Cells {
+  static constexpr size_t kWords = kGroup * sizeof(uint64_t) / sizeof(Word);
+  Word rows[kWords], columns[kWords];
+
+  [[gnu::always_inline]] void mix(uint64_t height, uint64_t width, std::span<const uint64_t> keys) {
+    for (size_t round = 0; round < keys.size(); round += 2) {
+      for (size_t i = 0; i < kWords; ++i) shift(rows[i], columns[i], keys[round], height);
+      for (size_t i = 0; i < kWords; ++i) shift(columns[i], rows[i], keys[round + 1], width);
+    }
+  }
+};
+
+#if defined(__x86_64__)
+// No earlier vector instruction multiplies 64-bit numbers. Wider vectors would lower some processors' clocks.
+__attribute__((target("avx512dq,avx512vl"))) void mix_avx512(Cells<uint64_t>& cells, uint64_t height, uint64_t width,
+                                                             std::span<const uint64_t> keys) {
+  using Vector = uint64_t __attribute__((vector_size(32)));
+  Cells<Vector> vectors;
+  std::memcpy(&vectors, &cells, sizeof cells);
+  vectors.mix(height, width, keys);
+  std::memcpy(&cells, &vectors, sizeof cells);
+}
+#endif
+
+void mix(Cells<uint64_t>& cells, uint64_t height, uint64_t width, std::span<const uint64_t> keys) {
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    return mix_avx512(cells, height, width, keys);
+  }
+#endif
+  cells.mix(height, width, keys);
 }
 
 }  // namespace
@@ -39,8 +78,8 @@ uint64_t Permutation::operator()(uint64_t value) const {
   uint64_t row = value / width_, column = value % width_;
   do {
     for (int round = 0; round < kRounds; round += 2) {
-      row = shift(row, column, keys_[round], height_);
-      column = shift(column, row, keys_[round + 1], width_);
+      shift(row, column, keys_[round], height_);
+      shift(column, row, keys_[round + 1], width_);
     }
     value = row * width_ + column;
   } while (value >= size_);
@@ -48,18 +87,13 @@ uint64_t Permutation::operator()(uint64_t value) const {
 }
 
 void Permutation::apply(std::span<uint64_t> values) const {
-  // One value's rounds form a chain of dependent multiplications, so run a group of chains side by side.
-  constexpr size_t kGroup = 16;
-  const uint64_t height = height_, width = width_;
+  const uint64_t width = width_;
   for (; values.size() >= kGroup; values = values.subspan(kGroup)) {
-    uint64_t rows[kGroup], columns[kGroup];
-    for (size_t i = 0; i < kGroup; ++i) rows[i] = values[i] / width, columns[i] = values[i] % width;
-    for (int round = 0; round < kRounds; round += 2) {
-      for (size_t i = 0; i < kGroup; ++i) rows[i] = shift(rows[i], columns[i], keys_[round], height);
-      for (size_t i = 0; i < kGroup; ++i) columns[i] = shift(columns[i], rows[i], keys_[round + 1], width);
-    }
+    Cells<uint64_t> cells;
+    for (size_t i = 0; i < kGroup; ++i) cells.rows[i] = values[i] / width, cells.columns[i] = values[i] % width;
+    mix(cells, height_, width, keys_);
     for (size_t i = 0; i < kGroup; ++i) {
-      const uint64_t value = rows[i] * width + columns[i];
+      const uint64_t value = cells.rows[i] * width + cells.columns[i];
       values[i] = value < size_ ? value : (*this)(value);
     }
   }

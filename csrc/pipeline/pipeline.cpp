@@ -65,7 +65,7 @@ void Pipeline::make(Maker& maker, uint64_t step, std::exception_ptr error) {
     try {
       std::unique_ptr<Stage> stage = job_.delivery->begin_stage("pyloader::gather");
       job_.schedule->deal(step, maker.hand);
-      outcome.batch = maker.gatherer.gather(maker.hand, job_.draw_key);
+      outcome.batch = maker.gatherer.gather(maker.hand, job_.draw_key, take_spent());
       stage.reset();
       if (job_.delivery->to_device()) stage = job_.delivery->begin_stage("pyloader::copy");
       outcome.batch.parcel->send();
@@ -93,6 +93,20 @@ std::optional<Outcome> Pipeline::try_take() {
   std::optional<Outcome> outcome = queue_.try_take(quick() ? (queue_.depth() + 1) / 2 : 1);
   if (outcome) lookahead_.advance();
   return outcome;
+}
+
+void Pipeline::recycle(Batch batch) {
+  if (job_.delivery->to_device()) batch.parcel.reset();  // It still refers to the tensors.
+  std::lock_guard lock(spent_mutex_);
+  spent_.push_back(std::move(batch));
+}
+
+Batch Pipeline::take_spent() {
+  std::lock_guard lock(spent_mutex_);
+  if (spent_.empty()) return {};
+  Batch batch = std::move(spent_.back());
+  spent_.pop_back();
+  return batch;
 }
 
 bool Pipeline::wait(std::chrono::milliseconds timeout) {

@@ -44,6 +44,10 @@ class Pipeline {
 
   std::optional<Outcome> try_take();
 
+  // Takes back a batch that has been unpacked. Freeing what a worker allocated would need the lock of that worker's
+  // heap, and for small batches both would often sleep on it.
+  void recycle(Batch batch);
+
   // Works or sleeps until the next batch may be there. False if the time ran out.
   bool wait(std::chrono::milliseconds timeout);
 
@@ -67,6 +71,7 @@ class Pipeline {
   Maker new_maker() const { return {Gatherer(*job_.source, *job_.plan, *job_.delivery, &stopping_), {}}; }
   void work(bool spare);
   void make(Maker& maker, uint64_t step, std::exception_ptr error = nullptr);
+  Batch take_spent();
   bool quick() const;
 
   const Job job_;
@@ -76,6 +81,9 @@ class Pipeline {
   Maker consumer_;
   TimeTotal busy_;
   std::atomic<int> quick_score_{0};  // Only a hint, so relaxed.
+
+  std::mutex spent_mutex_;
+  std::vector<Batch> spent_;
 
   std::mutex mutex_;  // Guards `running_`, and changes to `stopping_`.
   size_t running_ = 0;

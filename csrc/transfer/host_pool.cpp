@@ -11,7 +11,7 @@
 namespace pyloader {
 namespace {
 
-constexpr size_t kSmallestPooled = 32 << 10, kAlignment = 64, kMostIdleBlocks = 1024;
+constexpr size_t kAlignment = 64, kMostIdleBlocks = 1024;
 
 // Four sizes for each doubling, so that batches of varying size can share blocks.
 size_t size_class(size_t bytes) {
@@ -82,20 +82,19 @@ void HostPool::give_back(void* data) {
   }
 }
 
-at::Tensor HostPool::empty(at::IntArrayRef shape, at::ScalarType dtype, size_t bytes) {
-  c10::Allocator* const plain = c10::GetCPUAllocator();
-  c10::DataPtr memory;
-  if (bytes < kSmallestPooled) {
-    memory = plain->allocate(bytes);
-  } else {
-    void* data = take(size_class(bytes)).release() + 1;
-    memory = {data, data, &give_back, c10::kCPU};
-  }
+c10::DataPtr HostPool::allocate(size_t bytes) {
+  if (bytes < kSmallestPooled) return c10::GetCPUAllocator()->allocate(bytes);
+  void* data = take(size_class(bytes)).release() + 1;
+  return {data, data, &give_back, c10::kCPU};
+}
+
+at::Tensor host_tensor(c10::DataPtr memory, size_t bytes, at::IntArrayRef shape, at::ScalarType dtype) {
   // Batches are ordinary tensors whichever thread makes them, also one that is in inference mode.
   std::optional<c10::InferenceMode> ordinary;
   if (c10::InferenceMode::is_enabled()) ordinary.emplace(false);
   auto tensor = at::detail::make_tensor<c10::TensorImpl>(
-      c10::Storage(c10::Storage::use_byte_size_t(), bytes, std::move(memory), plain, /*resizable=*/true),
+      c10::Storage(c10::Storage::use_byte_size_t(), bytes, std::move(memory), c10::GetCPUAllocator(),
+                   /*resizable=*/true),
       c10::DispatchKeySet(c10::DispatchKey::CPU), c10::scalarTypeToTypeMeta(dtype));
   tensor.unsafeGetTensorImpl()->set_sizes_contiguous(shape);
   return tensor;

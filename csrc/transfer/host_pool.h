@@ -10,14 +10,15 @@
 
 namespace pyloader {
 
-// Makes host tensors, and takes the memory of large ones back when the user drops them: fresh memory costs a page fault
-// for every page. It never waits for memory to come back. Tensors may outlive it.
+// Allocates for host tensors, and takes the memory of large ones back when the user drops them: fresh memory costs a
+// page fault for every page. It never waits for memory to come back. Tensors may outlive it.
 class HostPool : public std::enable_shared_from_this<HostPool> {
  public:
   static std::shared_ptr<HostPool> create();
 
-  // Contiguous, with a resizable storage of its own.
-  at::Tensor empty(at::IntArrayRef shape, at::ScalarType dtype, size_t bytes);
+  static constexpr size_t kSmallestPooled = 16 << 10;
+
+  c10::DataPtr allocate(size_t bytes);
 
   // Lets at least this much memory lie idle.
   void keep_up_to(size_t bytes);
@@ -39,5 +40,8 @@ class HostPool : public std::enable_shared_from_this<HostPool> {
   std::deque<Block> idle_;  // Oldest first. The newest is the likeliest to be in a cache.
   size_t idle_bytes_ = 0;
 };
+
+// Contiguous, with a resizable storage of its own.
+at::Tensor host_tensor(c10::DataPtr memory, size_t bytes, at::IntArrayRef shape, at::ScalarType dtype);
 
 }  // namespace pyloader

@@ -30,7 +30,8 @@ void fill_slab(uint8_t* target, const uint8_t* source, size_t bytes) {
 }  // namespace
 
 at::Tensor Stager::host_copy(const at::Tensor& source) const {
-  at::Tensor copy = host_->empty(source.sizes(), source.scalar_type(), source.nbytes());
+  at::Tensor copy =
+      host_tensor(host_->allocate(source.nbytes()), source.nbytes(), source.sizes(), source.scalar_type());
   if (!is_plain_run(source)) {
     copy.unsafeGetTensorImpl()->empty_tensor_restride(source.suggest_memory_format());
     return copy.copy_(source);

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty.h>
 #include <ATen/record_function.h>
+#include <c10/core/CPUAllocator.h>
 #include <c10/core/StreamGuard.h>
 
 namespace pyloader {
@@ -22,8 +23,10 @@ std::unique_ptr<Stage> TensorDelivery::begin_stage(const char* name) {
   return stage;
 }
 
-std::unique_ptr<Parcel> TensorDelivery::open(std::span<const TensorSpec> tensors) {
-  auto parcel = std::make_unique<TensorParcel>();
+std::unique_ptr<Parcel> TensorDelivery::open(std::span<const TensorSpec> tensors, std::unique_ptr<Parcel> spent) {
+  std::unique_ptr<TensorParcel> parcel(spent ? static_cast<TensorParcel*>(spent.release()) : new TensorParcel);
+  parcel->slots_.clear();
+  parcel->small_.truncate(0);
   const auto crosses = [&](const TensorSpec& spec) { return link_ && !spec.on_host; };
   size_t pinned_bytes = 0, host_bytes = 0;
   for (const TensorSpec& spec : tensors) (crosses(spec) ? pinned_bytes : host_bytes) += slab_aligned(spec.bytes);
@@ -41,17 +44,31 @@ std::unique_ptr<Parcel> TensorDelivery::open(std::span<const TensorSpec> tensors
   for (const TensorSpec& spec : tensors) {
     const at::IntArrayRef shape(spec.shape.data(), spec.shape.size());
     const at::ScalarType dtype = dtypes_.at(spec.dtype.code);
+    TensorParcel::Slot& slot =
+        parcel->slots_.emplace_back(TensorParcel::Slot{nullptr, spec.bytes, dtype, at::DimVector(shape)});
     if (crosses(spec)) {
-      parcel->slots_.push_back(
-          {at::empty(shape, at::dtype(dtype).device(link_->device())), parcel->lease_->data() + offset});
-      offset += slab_aligned(spec.bytes);
+      slot.on_device = at::empty(shape, at::dtype(dtype).device(link_->device()));
+      slot.data = parcel->lease_->data() + std::exchange(offset, offset + slab_aligned(spec.bytes));
+    } else if (spec.bytes < HostPool::kSmallestPooled &&
+               parcel->small_.size() + slab_aligned(spec.bytes) <= TensorParcel::kSmallBytes) {
+      parcel->small_.reserve(TensorParcel::kSmallBytes);
+      slot.data = parcel->small_.extend(slab_aligned(spec.bytes));
     } else {
-      at::Tensor tensor = host_->empty(shape, dtype, spec.bytes);
-      auto* data = static_cast<uint8_t*>(tensor.storage().mutable_data());
-      parcel->slots_.push_back({std::move(tensor), data});
+      slot.on_host = host_->allocate(spec.bytes);
+      slot.data = static_cast<uint8_t*>(slot.on_host.get());
     }
   }
   return parcel;
+}
+
+at::Tensor TensorParcel::take(size_t tensor) {
+  Slot& slot = slots_[tensor];
+  if (slot.on_device.defined()) return std::move(slot.on_device);
+  if (!slot.on_host) {
+    slot.on_host = c10::GetCPUAllocator()->allocate(slot.bytes);
+    if (slot.bytes) std::memcpy(slot.on_host.get(), slot.data, slot.bytes);
+  }
+  return host_tensor(std::move(slot.on_host), slot.bytes, slot.shape, slot.dtype);
 }
 
 void TensorParcel::send() {
@@ -59,9 +76,9 @@ void TensorParcel::send() {
   Timed timed(link_->copying());
   c10::StreamGuard on_side_stream(link_->stream());
   for (const Slot& slot : slots_) {
-    if (slot.tensor.is_cpu()) continue;
-    Link::start_copy(slot.data, slot.tensor.nbytes(), slot.tensor);
-    shipment_.tensors.push_back(slot.tensor);
+    if (!slot.on_device.defined()) continue;
+    Link::start_copy(slot.data, slot.bytes, slot.on_device);
+    shipment_.tensors.push_back(slot.on_device);
   }
   shipment_.marks.push_back(lease_->finish());
 }

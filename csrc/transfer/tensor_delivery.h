@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "common/buffer.h"
 #include "common/delivery.h"
 #include "transfer/host_pool.h"
 #include "transfer/link.h"
@@ -23,7 +24,7 @@ class TensorDelivery final : public Delivery {
   bool to_device() const override { return link_ != nullptr; }
   void enter_thread() override;
   // The parcel must not outlive this object.
-  std::unique_ptr<Parcel> open(std::span<const TensorSpec> tensors) override;
+  std::unique_ptr<Parcel> open(std::span<const TensorSpec> tensors, std::unique_ptr<Parcel> spent) override;
   std::unique_ptr<Stage> begin_stage(const char* name) override;
 
  private:
@@ -33,6 +34,8 @@ class TensorDelivery final : public Delivery {
   size_t batches_;
 };
 
+// The thread that will free a host tensor also allocates it, and so never needs the lock of a worker's heap. Large ones
+// have pooled memory. Small ones wait inside the parcel, and are copied out.
 class TensorParcel final : public Parcel {
  public:
   uint8_t* data(size_t tensor) override { return slots_[tensor].data; }
@@ -40,17 +43,24 @@ class TensorParcel final : public Parcel {
   void receive() override { shipment_.receive(); }
 
   // Moved out: once Python has seen a tensor, dropping a reference to it takes the GIL.
-  at::Tensor take(size_t tensor) { return std::move(slots_[tensor].tensor); }
+  at::Tensor take(size_t tensor);
 
  private:
   friend class TensorDelivery;
 
   struct Slot {
-    at::Tensor tensor;
     uint8_t* data;
+    size_t bytes;
+    at::ScalarType dtype;
+    at::DimVector shape;
+    at::Tensor on_device = {};
+    c10::DataPtr on_host = {};
   };
 
+  static constexpr size_t kSmallBytes = 32 << 10;
+
   std::vector<Slot> slots_;
+  Buffer small_;  // Never grows past kSmallBytes, and so never moves.
   Link* link_ = nullptr;
   std::optional<PinnedPool::Lease> lease_;
   Shipment shipment_;

@@ -24,6 +24,7 @@ _MOST_DECODE_THREADS = 32  # Each has a batch of its own in memory.
 _DOWNLOAD_THREADS = 8  # They mostly wait.
 _DRAW_LABEL = 1 << 32
 _SMALL_QUEUE_BYTES = 2 << 20
+_DEEPEST_DEFAULT = 64
 
 # A running loop: a function for its next batch, and one for the seconds that it has spent so far.
 Running = tuple[Callable[[], Any], Callable[[], dict[str, float]]]
@@ -77,8 +78,9 @@ class Run:
         threads = threads or min(usable_cores(), _MOST_DECODE_THREADS if plan.has_images else _MOST_COPY_THREADS)
         if self.depth is not None:
             return min(threads, self.depth), self.depth
-        # Small batches queue deeper, so that threads are woken less often.
-        return threads, max(threads + 2, 0 if plan.has_images else min(16, _SMALL_QUEUE_BYTES // max(1, batch_bytes)))
+        # Small batches queue deeper: threads are woken less often, and one that is held up does not stop the others.
+        small = 0 if plan.has_images else min(_DEEPEST_DEFAULT, _SMALL_QUEUE_BYTES // max(1, batch_bytes))
+        return threads, max(threads + 2, small)
 
     def _load_threads(self, dataset: NativeDataset) -> int:
         if self.depth == 0:

@@ -36,32 +36,30 @@ TEST(hardware_and_portable_crc32c_agree) {
   }
 }
 
-TEST(vector_row_copies_equal_memcpy) {
-  std::mt19937 random(2);
-  for (size_t size = kLongRowBytes; size < kLongRowBytes + 300; ++size) {
-    std::vector<uint8_t> source(size), expected(size + 100, 7);
-    for (uint8_t& byte : source) byte = random();
-    for (bool bypass_cache : {false, true}) {
-      std::vector<uint8_t> found(size + 100, 7);
-      copy_row(found.data() + size % 67, source.data(), size, 0, bypass_cache);
-      std::memcpy(expected.data() + size % 67, source.data(), size);
-      CHECK(found == expected);
-    }
+template <size_t kRows>
+void check_row_copies(size_t size, std::mt19937& random) {
+  std::vector<std::vector<uint8_t>> sources(kRows, std::vector<uint8_t>(size));
+  std::vector<uint8_t> expected(size % 67, 7);
+  LongRow rows[kRows];
+  for (size_t i = 0; i < kRows; ++i) {
+    for (uint8_t& byte : sources[i]) expected.push_back(byte = random());
+    rows[i] = {sources[i].data(), 0};
+  }
+  expected.resize(expected.size() + 100, 7);
+  for (bool bypass_cache : {false, true}) {
+    std::vector<uint8_t> found(expected.size(), 7);
+    copy_rows<kRows>(found.data() + size % 67, rows, size, bypass_cache);
+    CHECK(found == expected);
   }
 }
 
-TEST(rows_copied_side_by_side_equal_memcpy) {
-  std::mt19937 random(3);
-  for (size_t size = kLongRowBytes; size < kLongRowBytes + 130; ++size) {
-    std::vector<std::vector<uint8_t>> rows(kRowsAtOnce, std::vector<uint8_t>(size));
-    std::vector<uint8_t> expected, found(kRowsAtOnce * size);
-    const uint8_t* sources[kRowsAtOnce];
-    for (size_t i = 0; i < kRowsAtOnce; ++i) {
-      for (uint8_t& byte : rows[i]) expected.push_back(byte = random());
-      sources[i] = rows[i].data();
+TEST(vector_row_copies_equal_memcpy) {
+  std::mt19937 random(2);
+  for (size_t least : {kLongRowBytes, kAheadBytes}) {
+    for (size_t size = least; size < least + 300; ++size) {
+      check_row_copies<1>(size, random);
+      check_row_copies<kRowsAtOnce>(size, random);
     }
-    copy_rows(found.data(), sources, size);
-    CHECK(found == expected);
   }
 }
 

@@ -25,7 +25,7 @@ class HeapDelivery final : public Delivery {
 
   bool to_device() const override { return false; }
   void enter_thread() override {}
-  std::unique_ptr<Parcel> open(std::span<const TensorSpec> tensors) override {
+  std::unique_ptr<Parcel> open(std::span<const TensorSpec> tensors, std::unique_ptr<Parcel>) override {
     auto parcel = std::make_unique<Tensors>();
     for (const TensorSpec& spec : tensors) parcel->bytes.emplace_back(spec.bytes);
     return parcel;

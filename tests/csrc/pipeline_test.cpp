@@ -55,10 +55,11 @@ TEST(batches_are_the_same_for_any_threads_and_depth) {
       Pipeline pipeline(job, threads, depth);
       Hand hand;
       for (uint64_t step = 0; step < job.schedule->steps(); ++step) {
-        const Outcome outcome = take(pipeline);
+        Outcome outcome = take(pipeline);
         job.schedule->deal(step, hand);
         CHECK(!outcome.error && outcome.batch.indices == hand.indices);
         Fixture::check(outcome.batch);
+        if (step % 5) pipeline.recycle(std::move(outcome.batch));
       }
     }
   }

@@ -75,6 +75,34 @@ def test_tensors_behave_like_any_other(tmp_path):
     assert batches[1]["a"].share_memory_()[0, 0] == 2
 
 
+def test_held_tensors_of_every_size_outlast_the_reuse_of_their_batch(tmp_path):
+    widths = [0, 1, 700, 1000, 1023, 1024, 1025, 1000, 900, 3000]  # Together past what a batch keeps inside itself.
+    dataset = write(tmp_path, (tuple(np.full(width, i, np.int64) for width in widths) for i in range(300)))
+    for step, batch in enumerate(list(Loader(dataset, 2, depth=2, device="cpu"))):
+        rows = torch.tensor([[2 * step], [2 * step + 1]])
+        assert all(torch.equal(tensor, rows.expand(2, width)) for tensor, width in zip(batch, widths, strict=True))
+
+
+@pytest.mark.parametrize("width", [255, 256, 1031, 70_001])
+@pytest.mark.parametrize("batch_size", [3, 18])
+def test_long_rows_arrive_whole(tmp_path, width, batch_size):
+    rows = np.random.default_rng(width).integers(0, 2**31, (41, width), np.int32)
+    samples = ({"same": row, "cut": row[: width - i % 3], "odd": row.view(np.uint8)[1:]} for i, row in enumerate(rows))
+    for batch in Loader(write(tmp_path, samples), batch_size, shuffle=True, index_key="i", device="cpu"):
+        chosen = batch["i"].numpy()
+        assert np.array_equal(batch["same"], rows[chosen])
+        assert np.array_equal(batch["odd"], rows[chosen].view(np.uint8)[:, 1:])
+        assert np.array_equal(batch["cut"].values, np.concatenate([rows[i, : width - i % 3] for i in chosen]))
+
+
+def test_text_with_one_wide_character_at_any_place(tmp_path):
+    texts = ["a" * size for size in range(70)]
+    texts += [text[:place] + wide + text[place:] for text in texts for place in range(len(text) + 1) for wide in "é語"]
+    found = [text for batch in Loader(write(tmp_path, texts), 100) for text in batch]
+    assert found == texts
+    assert [text.isascii() for text in found] == [text.isascii() for text in texts]
+
+
 def test_two_loops_at_once(records):
     loader = Loader(records, 100, shuffle=True)
     pairs = list(zip(loader, loader, strict=True))

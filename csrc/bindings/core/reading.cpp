@@ -134,7 +134,9 @@ class Loop {
     for (const auto& [index, reason] : outcome->batch.skipped) {
       skipped.append(py::make_tuple(index, checked(PyUnicode_DecodeFSDefault(reason.c_str()))));
     }
-    return unpack(outcome->batch, *run->reading.plan, *run->reading.schema, run->outlet);
+    py::list fields = unpack(outcome->batch, *run->reading.plan, *run->reading.schema, run->outlet);
+    run->pipeline->recycle(std::move(outcome->batch));
+    return fields;
   }
 
   void close() {

@@ -7,6 +7,22 @@
 namespace pyloader {
 namespace {
 
+// For short ASCII, which names and labels mostly are, Python's decoder spends longer on setting up than on the text.
+inline PyObject* to_text(const char* bytes, int64_t size) {
+  uint64_t bits = 0x80;
+  if (size >= 8 && size <= 64) {
+    bits = load_unaligned<uint64_t>(bytes + size - 8);
+    for (int64_t i = 0; i + 8 < size; i += 8) bits |= load_unaligned<uint64_t>(bytes + i);
+  } else if (size >= 2 && size < 8) {  // Python shares its strings of one character.
+    bits = 0;
+    for (int64_t i = 0; i < size; ++i) bits |= static_cast<uint8_t>(bytes[i]);
+  }
+  if (bits & 0x8080808080808080) return PyUnicode_DecodeUTF8(bytes, size, nullptr);
+  PyObject* text = PyUnicode_New(size, 127);
+  if (text) std::memcpy(PyUnicode_1BYTE_DATA(text), bytes, size);
+  return text;
+}
+
 class Unpacker {
  public:
   Unpacker(Batch& batch, const CompiledSchema& schema, const Outlet& outlet)
@@ -34,11 +50,19 @@ class Unpacker {
 
   py::object tensor() { return checked(outlet_.take(*batch_.parcel, tensors_++)); }
 
+  py::object text() {
+    const auto size = read<int64_t>();
+    return checked(to_text(skip(size), size));
+  }
+
   py::object objects(const Field& field) {
+    const Layout& node = field.layout;
+    const bool plain_text = node.kind == Kind::kText && !node.optional && schema_[node].finish.is_none();
     py::list rows(batch_.indices.size());
     for (size_t row = 0; row < batch_.indices.size(); ++row) {
+      prefetch_line(reinterpret_cast<uintptr_t>(next_) + 8 * kLineBytes);  // Another core wrote the tape.
       try {
-        PyList_SET_ITEM(rows.ptr(), row, value(field.layout).release().ptr());
+        PyList_SET_ITEM(rows.ptr(), row, (plain_text ? text() : value(node)).release().ptr());
       } catch (py::error_already_set& error) {
         if (!error.matches(PyExc_Exception)) throw;
         py::module_::import("pyloader.errors")
@@ -61,10 +85,8 @@ class Unpacker {
         return py::none();
       case Kind::kNumber:
         return checked(number(node.dtype));
-      case Kind::kText: {
-        const auto size = read<int64_t>();
-        return checked(PyUnicode_DecodeUTF8(skip(size), size, nullptr));
-      }
+      case Kind::kText:
+        return text();
       case Kind::kBytes: {
         const auto size = read<int64_t>();
         return checked(PyBytes_FromStringAndSize(skip(size), size));
@@ -155,7 +177,7 @@ class NumpyDelivery final : public Delivery {
 
   bool to_device() const override { return false; }
   void enter_thread() override {}
-  std::unique_ptr<Parcel> open(std::span<const TensorSpec> tensors) override {
+  std::unique_ptr<Parcel> open(std::span<const TensorSpec> tensors, std::unique_ptr<Parcel>) override {
     auto parcel = std::make_unique<NumpyParcel>();
     for (const TensorSpec& spec : tensors) {
       parcel->arrays.push_back({std::unique_ptr<uint8_t[]>(new uint8_t[spec.bytes]),
