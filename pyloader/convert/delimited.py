@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pyloader._arrow import pa
 from pyloader.convert.cells import Column
-from pyloader.convert.dialect import QuoteError, Row, Table
+from pyloader.convert.dialect import Row, SplitError, Table
 from pyloader.convert.source import Advance, Options, Report, Source
 from pyloader.convert.text import MAX_LINE, TextFile
 from pyloader.errors import SchemaError, UsageError
@@ -41,7 +41,7 @@ class Delimited(Source):
             self._check_names()
             try:
                 self._survey()
-            except QuoteError as error:
+            except SplitError as error:
                 self._survey_without_quotes(error)
         unnamed = set.union(*(table.unnamed for table in self._tables))
         self._columns = {name: c for name, c in self._columns.items() if c.values or name not in unnamed}
@@ -75,7 +75,7 @@ class Delimited(Source):
                         f"{table.path}, line {rows[-1][0]} looks like a total, and is stored as a sample"
                     )
 
-    def _survey_without_quotes(self, error: QuoteError) -> None:
+    def _survey_without_quotes(self, error: SplitError) -> None:
         """Many programs write tab-separated text with no quoting at all."""
         if not all(table.dialect.separator == "\t" and table.dialect.quotes for table in self._tables):
             raise error
@@ -83,7 +83,7 @@ class Delimited(Source):
             table.dialect = replace(table.dialect, quotes=False)
         try:
             self._survey()
-        except QuoteError:
+        except SplitError:
             raise error from None
         self.report.notes.append("quotes are read as plain text, since the rows fit only so")
 

@@ -41,14 +41,14 @@ class Dialect:
                 yield line, cells
                 line = skip + reader.line_num + 1
         except csv.Error as error:
-            raise QuoteError(
+            raise SplitError(
                 f"{name}, line {line}: the row that starts here has an unclosed or stray quote ({error}). "
                 "If quotes are plain text in this file, pass --no-quotes"
             ) from None
 
 
-class QuoteError(CorruptDataError):
-    pass
+class SplitError(CorruptDataError):
+    """A row does not fall into the cells that it should."""
 
 
 def _filled(cells: list[str]) -> int:
@@ -90,7 +90,7 @@ class Table:
 
     def _sample(self, dialect: Dialect, lines: list[str], skip: int) -> list[Row]:
         found: list[Row] = []
-        with contextlib.suppress(QuoteError):
+        with contextlib.suppress(SplitError):
             found.extend(dialect.rows(lines, self.path, skip, strict=False))
         return [(line, cells) for line, cells in found if _filled(cells) and not _is_fence(cells)]
 
@@ -152,7 +152,7 @@ class Table:
                 if _is_fence(cells):
                     continue
                 if len(cells) < needed or _filled(cells[width:]):
-                    raise QuoteError(
+                    raise SplitError(
                         f"{self.path}, line {line} has {len(cells)} cells, and line {self._skip + 1} has {width}. "
                         f"A value that holds {self.dialect.separator!r} needs quotes. See also --separator and "
                         "--header-line"

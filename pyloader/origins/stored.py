@@ -48,7 +48,7 @@ class Stored(Origin):
         return [functools.partial(check, entry) for entry in self.manifest.chunks]
 
     def _whole(self, entry: ChunkEntry) -> pa.Buffer:
-        return ChunkFile(f"{self.name}/{entry.name}", entry).read()
+        return ChunkFile.in_folder(self.name, entry).read()
 
     def _decoded(self, file: ChunkFile, verify: bool) -> Loaded:
         samples = parse_chunk(file.read(verify), file.name, file.entry, self.schema.root)
@@ -62,7 +62,7 @@ class MappedFolder(Stored):
         self.traits = Traits(len(manifest.chunks), sum(c.decoded for c in manifest.chunks) / max(1, manifest.rows))
 
     def open(self) -> _core.Source:
-        files = [ChunkFile(f"{self.name}/{chunk.name}", chunk).native for chunk in self.manifest.chunks]
+        files = [ChunkFile.in_folder(self.name, chunk).native for chunk in self.manifest.chunks]
         return _core.file_table(self.compiled(), files, _core.Access.__members__[self._access], self._verify)
 
 
@@ -72,8 +72,7 @@ class CompressedFolder(Stored, LoadedOrigin):
         LoadedOrigin.__init__(self, [chunk.decoded for chunk in manifest.chunks], memory_bytes)
 
     def load(self, number: int, is_cancelled: Callable[[], bool]) -> Loaded:
-        entry = self.manifest.chunks[number]
-        return self._decoded(ChunkFile(f"{self.name}/{entry.name}", entry), self._verify)
+        return self._decoded(ChunkFile.in_folder(self.name, self.manifest.chunks[number]), self._verify)
 
 
 class Remote(Stored, LoadedOrigin):

@@ -50,7 +50,7 @@ class ChunkFile:
     origin: str = ""  # What errors call it, if it is a copy.
 
     @classmethod
-    def in_folder(cls, folder: Path, entry: ChunkEntry) -> ChunkFile:
+    def in_folder(cls, folder: Path | str, entry: ChunkEntry) -> ChunkFile:
         return cls(f"{folder}/{entry.name}", entry)
 
     @property
