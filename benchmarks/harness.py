@@ -12,6 +12,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from scripts import s3_server
+
 CORES = len(os.sched_getaffinity(0))
 DATA = Path(os.environ.get("PYLOADER_BENCH_DIR") or Path(tempfile.gettempdir(), "pyloader-bench"))
 
@@ -33,6 +35,21 @@ def isolated(function: Callable[..., Any], *arguments: Any) -> Any:
     if done.returncode:
         raise RuntimeError(f"{function.__name__}{arguments} failed:\n{done.stdout[-2000:]}{done.stderr[-4000:]}")
     return json.loads(done.stdout.rpartition(_MARK)[2].splitlines()[0])
+
+
+def warm(folder: Path) -> None:
+    """Brings its files into the page cache, which some machines empty of what has lain idle for a minute."""
+    buffer = bytearray(8 << 20)
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with open(path, "rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+
+
+def s3_program() -> str:
+    if (program := s3_server.find_or_install()) is None:
+        raise SystemExit("This needs SeaweedFS, or micromamba, mamba or conda to install it")
+    return program
 
 
 def print_machine(*packages: str) -> str:

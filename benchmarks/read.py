@@ -16,7 +16,7 @@ from typing import Any
 
 from benchmarks.checks import check_epoch
 from benchmarks.contenders import OURS, ROW_PEERS, Contender
-from benchmarks.harness import CORES, DATA, isolated, print_machine, print_table
+from benchmarks.harness import CORES, DATA, isolated, print_machine, print_table, warm
 from benchmarks.jpeg_peers import JPEG_PEERS
 from benchmarks.library_peers import LIBRARY_PEERS
 from benchmarks.plot import draw
@@ -57,9 +57,6 @@ def stored(name: str, workload: str) -> Path:
         isolated(store, name, workload, str(folder))
         os.sync()  # Writeback would compete with the measurement.
         done.touch()
-    for path in folder.rglob("*"):
-        if path.is_file():
-            path.read_bytes()
     return folder
 
 
@@ -79,12 +76,14 @@ def best_setting(name: str, workload: str, folder: str) -> dict[str, Any]:
             count += 1
         return count / elapsed
 
+    warm(Path(folder))
     contender = contenders(workload)[name]
     return max(contender.settings(workload), key=rate)
 
 
 def time_epochs(name: str, workload: str, folder: str, setting: dict[str, Any], check: bool) -> list[float]:
     """The first epoch, then at least three and at least a second's worth. One more is checked, and not timed."""
+    warm(Path(folder))
     loader, seconds = contenders(workload)[name].read(workload, Path(folder), **setting), []
     while len(seconds) < 4 or sum(seconds[1:]) < 1:
         start = time.perf_counter()
@@ -102,6 +101,7 @@ def time_limit(workload: str, rows: Path) -> list[float]:
     if not program.exists() or program.stat().st_mtime < source.stat().st_mtime:
         libraries = ["-ljpeg"] * (workload == "jpeg")
         subprocess.run(["c++", "-std=c++20", "-O3", "-pthread", source, *libraries, "-o", program], check=True)
+    warm(rows)
     numbers: tuple[int, ...] = CORES, 4
     if workload != "jpeg":
         rows /= "rows.bin"

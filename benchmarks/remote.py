@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow.fs
 
 from benchmarks.contenders import WORKER_COUNTS, loader_options
-from benchmarks.harness import DATA, isolated, print_machine, print_table
+from benchmarks.harness import DATA, isolated, print_machine, print_table, s3_program
 from benchmarks.workloads import WORKLOADS
 from scripts import s3_server
 
@@ -83,13 +83,11 @@ def epoch(name: str, port: int, folder: str, workers: int) -> float:
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     print_machine("pyarrow", "litdata")
-    if (program := s3_server.find_or_install()) is None:
-        raise SystemExit("This needs SeaweedFS, or micromamba, mamba or conda to install it")
     DATA.mkdir(parents=True, exist_ok=True)
     cases = [("a plain download", f"threads={n}", n) for n in (2, 4, 8)] + [("pyloader", "", 0)]
     cases += [("litdata", f"workers={n}", n) for n in WORKER_COUNTS]
     seconds: dict[tuple[str, str, int], list[float]] = {case: [] for case in cases}
-    with s3_server.serving(program) as port:
+    with s3_server.serving(s3_program()) as port:
         for name in ("pyloader", "litdata"):
             isolated(store, name, port)
         for name, setting, count in cases * RUNS:

@@ -20,7 +20,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import pyloader
-from benchmarks.harness import print_machine, print_table
+from benchmarks.harness import print_machine, print_table, s3_program
 from scripts import s3_server
 
 SIZE, REPORTS = 3000, 10
@@ -126,9 +126,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=20)
     minutes, draw, rows = parser.parse_args().minutes, random.Random(0), []
     print_machine()
-    if (program := s3_server.find_or_install()) is None:
-        raise SystemExit("This needs SeaweedFS, or micromamba, mamba or conda to install it")
-    with s3_server.serving(program) as port, tempfile.TemporaryDirectory() as folder:
+    with s3_server.serving(s3_program()) as port, tempfile.TemporaryDirectory() as folder:
         kinds, counts, start = sources(Path(folder), port), {"loops": 0, "forks": 0}, time.monotonic()
         for report in range(1, REPORTS + 1):
             while time.monotonic() - start < minutes * 60 * report / REPORTS:
