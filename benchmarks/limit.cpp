@@ -1,5 +1,6 @@
 // The limit: a bare shuffled row copy from a mapped file into one reused buffer for each thread.
-// Usage: limit FILE ROW_BYTES BATCH THREADS EPOCHS. Prints each epoch's seconds. Shuffling is not timed.
+// Usage: limit FILE ROW_BYTES BATCH THREADS EPOCHS TUNED. It copies by memcpy, or with TUNED as pyloader does.
+// Prints each epoch's seconds. Shuffling is not timed.
 
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -15,19 +16,25 @@
 #include <thread>
 #include <vector>
 
+#include "../csrc/common/row_copy.h"
+
+using pyloader::kRowsAtOnce;
+
 int main(int count, char** arguments) {
-  if (count != 6) return 2;
+  if (count != 7) return 2;
   const size_t bytes = std::filesystem::file_size(arguments[1]), row = std::stoul(arguments[2]),
                batch = std::stoul(arguments[3]), threads = std::stoul(arguments[4]), epochs = std::stoul(arguments[5]);
-  const auto* data = static_cast<char*>(mmap(nullptr, bytes, PROT_READ, MAP_SHARED, open(arguments[1], O_RDONLY), 0));
+  const bool tuned = std::stoul(arguments[6]);
+  const auto* data =
+      static_cast<uint8_t*>(mmap(nullptr, bytes, PROT_READ, MAP_SHARED, open(arguments[1], O_RDONLY), 0));
   if (data == MAP_FAILED) return 1;
   std::vector<size_t> order(bytes / row);
   std::iota(order.begin(), order.end(), 0);
   // Aligned and on huge pages: memcpy into a buffer from malloc is several times slower on some processors.
-  std::vector<char*> buffers(threads);
+  std::vector<uint8_t*> buffers(threads);
   const size_t huge = 2 << 20, buffer_bytes = (batch * row / huge + 1) * huge;
-  for (char*& buffer : buffers)
-    madvise(buffer = static_cast<char*>(std::aligned_alloc(huge, buffer_bytes)), buffer_bytes, MADV_HUGEPAGE);
+  for (uint8_t*& buffer : buffers)
+    madvise(buffer = static_cast<uint8_t*>(std::aligned_alloc(huge, buffer_bytes)), buffer_bytes, MADV_HUGEPAGE);
   std::mt19937_64 random;
 
   for (size_t epoch = 0; epoch < epochs; ++epoch) {
@@ -36,12 +43,21 @@ int main(int count, char** arguments) {
     const auto start = std::chrono::steady_clock::now();
     {
       std::vector<std::jthread> workers;
-      for (char* target : buffers) {
+      for (uint8_t* target : buffers) {
         workers.emplace_back([&, target] {
           for (size_t first; (first = next.fetch_add(batch)) < order.size();) {
-            for (size_t i = first; i < std::min(first + batch, order.size()); ++i) {
-              std::memcpy(target + (i - first) * row, data + order[i] * row, row);
+            const size_t end = std::min(first + batch, order.size());
+            size_t i = first;
+            for (; tuned && i + kRowsAtOnce <= end; i += kRowsAtOnce) {
+              pyloader::LongRow rows[kRowsAtOnce];
+              for (size_t k = 0; k < kRowsAtOnce; ++k) {
+                const size_t later = order[std::min(i + k + kRowsAtOnce, end - 1)];
+                rows[k] = {data + order[i + k] * row, reinterpret_cast<uintptr_t>(data + later * row)};
+              }
+              pyloader::copy_rows<kRowsAtOnce>(target + (i - first) * row, rows, row,
+                                               batch * row >= pyloader::kBypassCacheBytes);
             }
+            for (; i < end; ++i) std::memcpy(target + (i - first) * row, data + order[i] * row, row);
             asm volatile("" : : "r"(target) : "memory");  // The copies must happen.
           }
         });

@@ -95,17 +95,16 @@ def time_epochs(name: str, workload: str, folder: str, setting: dict[str, Any], 
     return seconds
 
 
-def time_limit(workload: str, rows: Path) -> list[float]:
+def time_yardstick(name: str, workload: str, rows: Path) -> list[float]:
     program = DATA / ("jpeg_limit" if workload == "jpeg" else "limit")
-    source = Path(__file__).with_name(f"{program.name}.cpp")
-    if not program.exists() or program.stat().st_mtime < source.stat().st_mtime:
-        libraries = ["-ljpeg"] * (workload == "jpeg")
-        subprocess.run(["c++", "-std=c++20", "-O3", "-pthread", source, *libraries, "-o", program], check=True)
+    source, libraries = Path(__file__).with_name(f"{program.name}.cpp"), ["-ljpeg"] * (workload == "jpeg")
+    subprocess.run(["c++", "-std=c++20", "-O3", "-pthread", source, *libraries, "-o", program], check=True)
     warm(rows)
     numbers: tuple[int, ...] = CORES, 4
     if workload != "jpeg":
         rows /= "rows.bin"
-        numbers = rows.stat().st_size // WORKLOADS[workload].size, WORKLOADS[workload].batch_size, CORES, LIMIT_EPOCHS
+        row_bytes, tuned = rows.stat().st_size // WORKLOADS[workload].size, int(name != "the limit")
+        numbers = row_bytes, WORKLOADS[workload].batch_size, CORES, LIMIT_EPOCHS, tuned
     return list(map(float, subprocess.check_output([program, rows, *map(str, numbers)]).split()))
 
 
@@ -116,14 +115,12 @@ def run(workload: str, names: list[str]) -> dict[str, Any]:
         name: isolated(best_setting, name, workload, folder) if name != "pyloader" else {}
         for name, folder in folders.items()
     }
-    yardstick, rows = (
-        {"jpeg": "whole decoding", "records": ""}.get(workload, "the limit"),
-        stored("DataLoader", workload),
-    )
+    yardsticks = {"jpeg": ["whole decoding"], "records": []}.get(workload, ["the limit, tuned", "the limit"])
+    rows = stored("DataLoader", workload)
     runs: dict[str, list[list[float]]] = collections.defaultdict(list)
     for round_ in range(RUNS):
-        if yardstick:
-            runs[yardstick].append(time_limit(workload, rows))
+        for name in yardsticks:
+            runs[name].append(time_yardstick(name, workload, rows))
         for name, folder in folders.items():
             if not round_ or name == "pyloader" or steady(runs[name][0]) < 0.5:
                 runs[name].append(isolated(time_epochs, name, workload, folder, settings[name], not round_))
@@ -139,7 +136,7 @@ def run(workload: str, names: list[str]) -> dict[str, Any]:
         }
 
     return {
-        "yardstick": {yardstick: result(yardstick)} if yardstick else {},
+        "yardstick": {name: result(name) for name in yardsticks},
         "contenders": {name: result(name) for name in folders},
     }
 

@@ -77,14 +77,15 @@ def sizes() -> None:
 def hand_over_seconds(workload: str, folder: str) -> float:
     """What a ready batch costs the consumer's thread, whatever the number of cores."""
     warm(Path(folder))
-    loader, seconds = read_pyloader(workload, Path(folder), depth=16), []
-    for _ in range(20 if workload in ("tokens", "records") else 3):
+    depth = 16 if workload in ("arrays", "jpeg") else 256
+    loader, seconds, count = read_pyloader(workload, Path(folder), depth=depth), [], depth // 2 - 1
+    for _ in range(3 if workload == "jpeg" else 20):
         next(loop := iter(loader))
         time.sleep(0.6 if workload == "jpeg" else 0.1)
         start = time.perf_counter()
-        for _ in itertools.islice(loop, 7):
+        for _ in itertools.islice(loop, count):
             pass
-        seconds.append((time.perf_counter() - start) / 7)
+        seconds.append((time.perf_counter() - start) / count)
     return statistics.median(seconds)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import re
@@ -32,6 +33,7 @@ def usable_cores() -> int:
     return max(1, int(min(mine, cgroup_quota() / ranks) + 0.5))
 
 
+@functools.cache  # Reading it would take half the time that a loop needs to start.
 def cgroup_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
     """The tightest CPU quota on this process's cgroup and those above it, in cores."""
     quota = math.inf
