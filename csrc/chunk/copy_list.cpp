@@ -97,6 +97,47 @@ bool CopyList::copy_long(std::span<const Piece> pieces, uint8_t* target, bool by
   return true;
 }
 
+// A loop so short that the processor has many rows in flight, and of a constant size, which compiles to one move.
+template <size_t kSize>
+void CopyList::copy_numbers(std::span<const Piece> pieces, uint8_t* target, Place& place) {
+  for (const Piece& piece : pieces) {
+    place.row = piece.row;
+    piece.bytes->copy(piece.offset, kSize, std::exchange(target, target + kSize));
+  }
+}
+
+void CopyList::fill(const Tensor& tensor, const TensorSpec& spec, std::span<const Piece> pieces, uint8_t* target,
+                    Place& place) {
+  const bool packed = tensor.stored.kind == 'b', casts = tensor.conversion && tensor.conversion->cast;
+  const auto all_have = [&](uint64_t size) {
+    return std::ranges::all_of(pieces, [&](const Piece& piece) { return piece.size == size && piece.bytes; });
+  };
+  if (!packed && !casts && all_have(8)) return copy_numbers<8>(pieces, target, place);
+  if (!packed && !casts && all_have(4)) return copy_numbers<4>(pieces, target, place);
+
+  const bool bypass_cache = spec.bytes >= kBypassCacheBytes;
+  for (size_t k = 0; k < pieces.size(); ++k) {
+    const Piece& piece = pieces[k];
+    place.row = piece.row;
+    if (casts || !piece.bytes) {
+      if (k + 1 < pieces.size() && !packed) prefetch_long(pieces[k + 1]);
+      target = convert(piece, tensor, spec.dtype.size, target);
+      continue;
+    }
+    if (packed) {
+      piece.bytes->unpack_bits(piece.offset, piece.size, target, bits_);
+    } else if (piece.size < kLongRowBytes) {
+      piece.bytes->copy(piece.offset, piece.size, target);
+    } else if (copy_long<kRowsAtOnce>(pieces.subspan(k), target, bypass_cache, place)) {
+      k += kRowsAtOnce - 1;
+      target += (kRowsAtOnce - 1) * piece.size;
+    } else if (!copy_long<1>(pieces.subspan(k), target, bypass_cache, place)) {
+      piece.bytes->copy(piece.offset, piece.size, target);
+    }
+    target += piece.size;
+  }
+}
+
 std::unique_ptr<Parcel> CopyList::run(Delivery& delivery, std::unique_ptr<Parcel> spent, Place& place) {
   for (size_t i = 0, begin = 0; i < specs_.size(); begin = tensors_[i++].shape_end) {
     specs_[i].shape = std::span(shapes_).subspan(begin, tensors_[i].shape_end - begin);
@@ -111,31 +152,7 @@ std::unique_ptr<Parcel> CopyList::run(Delivery& delivery, std::unique_ptr<Parcel
       std::memcpy(target, literals_.data() + before.literal_end, tensor.literal_end - before.literal_end);
     }
     place.field = tensor.field;
-    const bool packed = tensor.stored.kind == 'b', casts = tensor.conversion && tensor.conversion->cast;
-    const bool bypass_cache = specs_[i].bytes >= kBypassCacheBytes;
-    for (size_t k = before.pieces_end; k < tensor.pieces_end; ++k) {
-      const Piece piece = pieces_[k];
-      place.row = piece.row;
-      if (casts || !piece.bytes) {
-        if (k + 1 < tensor.pieces_end && !packed) prefetch_long(pieces_[k + 1]);
-        target = convert(piece, tensor, specs_[i].dtype.size, target);
-        continue;
-      }
-      if (packed) {
-        piece.bytes->unpack_bits(piece.offset, piece.size, target, bits_);
-      } else if (piece.size == 8) {
-        piece.bytes->copy(piece.offset, 8, target);  // A constant size compiles to one move.
-      } else if (piece.size < kLongRowBytes) {
-        piece.bytes->copy(piece.offset, piece.size, target);
-      } else if (const auto rest = std::span(pieces_).subspan(k, tensor.pieces_end - k);
-                 copy_long<kRowsAtOnce>(rest, target, bypass_cache, place)) {
-        k += kRowsAtOnce - 1;
-        target += (kRowsAtOnce - 1) * piece.size;
-      } else if (!copy_long<1>(rest, target, bypass_cache, place)) {
-        piece.bytes->copy(piece.offset, piece.size, target);
-      }
-      target += piece.size;
-    }
+    fill(tensor, specs_[i], std::span(pieces_).first(tensor.pieces_end).subspan(before.pieces_end), target, place);
   }
   return parcel;
 }

@@ -83,6 +83,9 @@ class CopyList {
   [[gnu::always_inline]] static inline void prefetch_long(const Piece& piece);
   template <size_t kRows>
   static bool copy_long(std::span<const Piece> pieces, uint8_t* target, bool bypass_cache, Place& place);
+  template <size_t kSize>
+  static void copy_numbers(std::span<const Piece> pieces, uint8_t* target, Place& place);
+  void fill(const Tensor& tensor, const TensorSpec& spec, std::span<const Piece> pieces, uint8_t* target, Place& place);
   uint8_t* convert(const Piece& piece, const Tensor& tensor, size_t element_bytes, uint8_t* target);
 
   std::vector<Piece> pieces_;
