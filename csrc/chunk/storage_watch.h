@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <utility>
 
@@ -14,19 +15,20 @@ namespace pyloader {
 // several times the copy.
 class StorageWatch {
  public:
-  bool busy() const { return busy_; }
+  bool busy() const { return batches_left_ > 0; }
 
   void after_batch(int64_t nanoseconds) {
-    if (!busy_ && nanoseconds < kTooQuickNs) return;
+    if (!busy() && nanoseconds < kTooQuickNs) return;
     const uint64_t reads = storage_reads();
-    busy_ = reads != std::exchange(reads_, reads);
+    batches_left_ = reads != std::exchange(reads_, reads) ? kPatience : std::max(batches_left_ - 1, 0);
   }
 
  private:
   static constexpr int64_t kTooQuickNs = 200'000;  // For storage to have mattered, and to afford a system call.
+  static constexpr int kPatience = 4;              // Of data that is partly cached, a batch may well find all its rows.
 
   uint64_t reads_ = 0;
-  bool busy_ = false;
+  int batches_left_ = 0;
 };
 
 }  // namespace pyloader
