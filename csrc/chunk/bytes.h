@@ -9,7 +9,7 @@
 
 #include "chunk/file.h"
 #include "common/buffer.h"
-#include "common/row_copy.h"
+#include "common/prefetch.h"
 
 namespace pyloader {
 

@@ -31,7 +31,6 @@ class CopyList {
       pieces_.push_back({&chunk.bytes(), column.values.offset * 8 + column.value_shift + first, count, batch_row});
     } else {
       const uint64_t offset = column.values.offset + first * node.dtype.size, size = count * node.dtype.size;
-      // A long row is fetched while the one before it is copied, which hides the wait for its page's address too.
       if (size < kLongRowBytes) chunk.bytes().prefetch(offset, size);
       pieces_.push_back({&chunk.bytes(), offset, size, batch_row});
     }

@@ -9,9 +9,9 @@
 #include <immintrin.h>
 #endif
 
-namespace pyloader {
+#include "common/prefetch.h"
 
-inline constexpr size_t kLineBytes = 64, kLongRowBytes = 1024, kAheadBytes = 4096;
+namespace pyloader {
 
 // From this size on, a target would push everything else out of the caches, and is better written past them.
 inline constexpr size_t kBypassCacheBytes = size_t{4} << 20;
@@ -19,13 +19,6 @@ inline constexpr size_t kBypassCacheBytes = size_t{4} << 20;
 // A processor fetches only a few lines of one run of memory at a time, and starts afresh on each page. Going through
 // several rows side by side keeps more in flight.
 inline constexpr size_t kRowsAtOnce = 4;
-
-// Into the second-level cache, which can wait for several times as many lines as the first: on AMD processors, a burst
-// of prefetches into the first gains nothing. Any address is harmless. GCC drops calls of a function that only
-// prefetches, unless it is inlined first.
-[[gnu::always_inline]] inline void prefetch_line(uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
-}
 
 struct LongRow {
   const uint8_t* source;

@@ -3,6 +3,7 @@
 #include <pybind11/numpy.h>
 
 #include "common/error.h"
+#include "common/prefetch.h"
 
 namespace pyloader {
 namespace {
