@@ -14,7 +14,7 @@ import PIL.ImageOps
 import torch
 
 from pyloader import _core
-from pyloader.errors import UsageError
+from pyloader.errors import CorruptDataError, UsageError
 from pyloader.schema.images import open_image
 from pyloader.schema.types import Image
 from pyloader.transforms.images import Decode, Geometric, fits_in_bytes
@@ -30,7 +30,8 @@ _OTHER_MODE = 4
 class ImageField:
     def __init__(self, name: str, kind: Image, steps: Sequence[Any]) -> None:
         self.decode = steps[0] if steps and isinstance(steps[0], Decode) else Decode()
-        self._kind, self._geometry = kind, [step for step in steps if step is not self.decode]
+        self._name, self._kind = name, kind
+        self._geometry = [step for step in steps if step is not self.decode]
         if strays := [step for step in self._geometry if not isinstance(step, Geometric)]:
             raise UsageError(
                 f"{strays[0]} cannot stand there: the image {name!r} takes a Decode first, "
@@ -48,6 +49,11 @@ class ImageField:
 
     def decoder(self) -> _core.RowDecoder:
         decode, size = self.decode, self._kind.size
+        if size and not 0 < size[0] * size[1] <= decode.max_pixels:  # A batch is allocated before any image is seen.
+            raise CorruptDataError(
+                f"the schema gives the image {self._name!r} the size {size}, which is empty or past the limit of "
+                f"{decode.max_pixels} (Decode's max_pixels)"
+            )
         return _core.image_decoder(
             mode=_NATIVE_MODES.get(self.mode, _OTHER_MODE),
             channels=self.channels,

@@ -132,7 +132,7 @@ class Image(Type):
     def __init__(self, size: Iterable[int] | int | None = None, mode: str | None = None) -> None:
         sides = None if size is None else tuple(size) if isinstance(size, Iterable) else (size, size)
         if sides is not None and (
-            len(sides) != 2 or not all(isinstance(n, int | np.integer) and n >= 0 for n in sides)
+            len(sides) != 2 or not all(isinstance(n, int | np.integer) and 0 <= n < 2**31 for n in sides)
         ):
             raise SchemaError(f"an Image's size is (width, height), not {size!r}")
         try:

@@ -15,7 +15,7 @@ from pyloader.cli import main
 from pyloader.transforms import CenterCrop, Decode, RandomResizedCrop, Resize
 
 from pictures import PHOTOS, encoded, load, opened, pixels, psnr, store
-from support import assert_same, chunk_files, process_counts, unavailable, write
+from support import assert_same, chunk_files, edit_manifest, process_counts, unavailable, write
 
 SMALL = PHOTOS[0].crop((200, 100, 301, 167))
 RGBA = PIL.Image.merge("RGBA", [*SMALL.split(), SMALL.convert("L")])
@@ -134,6 +134,17 @@ def test_huge_images_are_refused_before_allocating(tmp_path):
         load(store(tmp_path / "bmp", [encoded(SMALL, "BMP")]), Decode(max_pixels=100))
     with pytest.raises(CorruptDataError, match="limit of"):
         load(store(tmp_path / "thin", [encoded(SMALL.resize((1, 9000)))]), Resize(224))
+
+
+@pytest.mark.parametrize("size", [(0, 5), (2**31 - 1, 2**31 - 1), (2, 2**40)])
+def test_an_impossible_size_in_the_manifest(tmp_path, size):
+    def declare(manifest):
+        manifest["schema"]["size"] = size
+
+    write(tmp_path, [SMALL])
+    edit_manifest(tmp_path, declare)
+    with pytest.raises(CorruptDataError, match=rf"size.*{size[0]}, {size[1]}"):
+        Loader(tmp_path, 1, transforms={"value": [Resize(20)]})
 
 
 @pytest.fixture
