@@ -16,7 +16,7 @@
 #include <thread>
 #include <vector>
 
-#include "../csrc/common/row_copy.h"
+#include "common/row_copy.h"
 
 using pyloader::kRowsAtOnce;
 

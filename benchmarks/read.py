@@ -98,7 +98,8 @@ def time_epochs(name: str, workload: str, folder: str, setting: dict[str, Any], 
 def time_yardstick(name: str, workload: str, rows: Path) -> list[float]:
     program = DATA / ("jpeg_limit" if workload == "jpeg" else "limit")
     source, libraries = Path(__file__).with_name(f"{program.name}.cpp"), ["-ljpeg"] * (workload == "jpeg")
-    subprocess.run(["c++", "-std=c++20", "-O3", "-pthread", source, *libraries, "-o", program], check=True)
+    flags = ["-std=c++20", "-O3", "-pthread", f"-I{source.parent.parent / 'csrc'}"]
+    subprocess.run(["c++", *flags, source, *libraries, "-o", program], check=True)
     warm(rows)
     numbers: tuple[int, ...] = CORES, 4
     if workload != "jpeg":
