@@ -9,6 +9,12 @@
 namespace pyloader {
 namespace {
 
+// Without SSE 4.1 at compile time, std::floor is a long sequence or a call.
+int floored(double value) {
+  const int cut = static_cast<int>(value);
+  return cut - (cut > value);
+}
+
 double weight_at(double distance, const Window& window) {
   const double x = std::abs(distance);
   if (window.filter == Filter::kBilinear) return std::max(0.0, 1 - x);
@@ -42,8 +48,7 @@ void find_taps(const Axis& axis, const Window& window, Taps& taps) {
       weights[0] = kOne;
       continue;
     }
-    const int begin = static_cast<int>(std::floor(centre - half + 0.5)),
-              end = static_cast<int>(std::floor(centre + half + 0.5));
+    const int begin = floored(centre - half + 0.5), end = floored(centre + half + 0.5);
     const int first = taps.first[slot] = std::clamp(begin, low, high - taps.count);
     std::ranges::fill(exact, 0);
     double total = 0;
@@ -57,7 +62,7 @@ void find_taps(const Axis& axis, const Window& window, Taps& taps) {
     // Rounding the running sum makes the weights add up to exactly one.
     double sum = 0;
     for (int k = 0, given = 0; k < taps.count; given += weights[k++]) {
-      weights[k] = static_cast<int16_t>(std::floor((sum += exact[k]) * (kOne / total) + 0.5) - given);
+      weights[k] = static_cast<int16_t>(floored((sum += exact[k]) * (kOne / total) + 0.5) - given);
     }
   }
 }

@@ -24,10 +24,12 @@ PYLOADER_AVX2 inline __m256i to_words(__m256i low, __m256i high) {
   return _mm256_packs_epi32(_mm256_srai_epi32(low, kWeightBits), _mm256_srai_epi32(high, kWeightBits));
 }
 
-// Bytes of two rows are interleaved, so that one multiply-add applies two weights.
-PYLOADER_AVX2 size_t blend_rows_avx2(const uint8_t* first_row, size_t row_stride, const int16_t* weights, int count,
-                                     uint8_t* target, size_t bytes) {
+// Bytes of two rows are interleaved, so that one multiply-add applies two weights. A kCount of 0 takes `any_count`.
+template <int kCount>
+PYLOADER_AVX2 size_t blend_rows_avx2(const uint8_t* first_row, size_t row_stride, const int16_t* __restrict weights,
+                                     int any_count, uint8_t* __restrict target, size_t bytes) {
   if (bytes < 32) return 0;
+  const int count = kCount ? kCount : any_count;
   const __m256i zero = _mm256_setzero_si256(), half = _mm256_set1_epi32(kOne / 2);
   for (size_t next = 0; next < bytes; next += 32) {
     const size_t i = std::min(next, bytes - 32);
@@ -89,8 +91,10 @@ PYLOADER_AVX2 int blend_pixels_avx2(const uint8_t* const rows[2], const Taps& ta
 
 bool has_avx2() { return __builtin_cpu_supports("avx2"); }
 
-PYLOADER_AVX2 static int split_channels(const uint8_t* row, int width, int channels, uint8_t* target,
+template <int kChannels>
+PYLOADER_AVX2 static int split_channels(const uint8_t* row, int width, int any_channels, uint8_t* target,
                                         ptrdiff_t plane_bytes) {
+  const int channels = kChannels ? kChannels : any_channels;
   const __m256i by_channel =
       _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15));
   int x = 0;
@@ -105,7 +109,7 @@ PYLOADER_AVX2 static int split_channels(const uint8_t* row, int width, int chann
 }
 
 int split_channels_avx2(const uint8_t* row, int width, int channels, uint8_t* target, ptrdiff_t plane_bytes) {
-  return split_channels(row, width, channels, target, plane_bytes);
+  return (channels == 3 ? split_channels<3> : split_channels<0>)(row, width, channels, target, plane_bytes);
 }
 
 #else
@@ -119,7 +123,11 @@ void blend_rows(const uint8_t* first_row, size_t row_stride, const int16_t* weig
                 size_t bytes, [[maybe_unused]] bool vectors) {
   size_t i = 0;
 #ifdef PYLOADER_AVX2
-  if (vectors) i = blend_rows_avx2(first_row, row_stride, weights, count, target, bytes);
+  constexpr decltype(&blend_rows_avx2<0>) kByCount[] = {blend_rows_avx2<2>, blend_rows_avx2<3>, blend_rows_avx2<4>};
+  if (vectors) {
+    i = (count >= 2 && count <= 4 ? kByCount[count - 2] : blend_rows_avx2<0>)(first_row, row_stride, weights, count,
+                                                                              target, bytes);
+  }
 #endif
   // In blocks, with the rows in the outer loop, which compilers vectorise.
   for (constexpr size_t kBlock = 256; i < bytes; i += kBlock) {
