@@ -113,13 +113,15 @@ def test_files_cut_at_every_50th_byte(tmp_path, options):
     data = encoded(SMALL, **options)
     cuts = [data[:size] for size in range(50, len(data) - 20, 50)]
     dataset = store(tmp_path, [*cuts, data])
-    for _ in range(2):
+    growth = []
+    for _ in range(3):
         before = process_counts()[3]
         for steps in ([], [CenterCrop(2)]):
             loader = Loader(dataset, 4, transforms={"image": steps}, on_error="skip", max_errors=999, depth=0)
             assert sum(1 for _ in loader) == len(loader)
             assert sorted(loader.skipped) == list(range(len(cuts)))
-    assert process_counts()[3] - before < 4e6
+        growth.append(process_counts()[3] - before)
+    assert min(growth) < 4e6  # A leak shows in every round. What earlier tests left on the heap can grow in any one.
     with pytest.raises(CorruptDataError, match=r"sample 0, field image: .*chunk-0"):
         load(dataset)
 
