@@ -12,10 +12,10 @@ import torch
 import pyloader.read.image_fields
 from pyloader import CorruptDataError, Loader, _core
 from pyloader.cli import main
-from pyloader.transforms import CenterCrop, Decode, RandomResizedCrop, Resize
+from pyloader.transforms import Decode, RandomResizedCrop, Resize
 
 from pictures import PHOTOS, encoded, load, opened, pixels, psnr, store
-from support import assert_same, chunk_files, edit_manifest, process_counts, unavailable, write
+from support import assert_same, chunk_files, edit_manifest, run_python, unavailable, write
 
 SMALL = PHOTOS[0].crop((200, 100, 301, 167))
 RGBA = PIL.Image.merge("RGBA", [*SMALL.split(), SMALL.convert("L")])
@@ -113,15 +113,20 @@ def test_files_cut_at_every_50th_byte(tmp_path, options):
     data = encoded(SMALL, **options)
     cuts = [data[:size] for size in range(50, len(data) - 20, 50)]
     dataset = store(tmp_path, [*cuts, data])
-    growth = []
-    for _ in range(3):
-        before = process_counts()[3]
-        for steps in ([], [CenterCrop(2)]):
-            loader = Loader(dataset, 4, transforms={"image": steps}, on_error="skip", max_errors=999, depth=0)
-            assert sum(1 for _ in loader) == len(loader)
-            assert sorted(loader.skipped) == list(range(len(cuts)))
-        growth.append(process_counts()[3] - before)
-    assert min(growth) < 4e6  # A leak shows in every round. What earlier tests left on the heap can grow in any one.
+    # In a process of its own, whose memory owes nothing to earlier tests.
+    script = """
+        from pyloader import Loader
+        from pyloader.transforms import CenterCrop
+        from support import process_counts
+        for _ in range(2):
+            before = process_counts()[3]
+            for steps in ([], [CenterCrop(2)]):
+                loader = Loader(sys.argv[1], 4, transforms={"image": steps}, on_error="skip", max_errors=999, depth=0)
+                assert sum(1 for _ in loader) == len(loader)
+                assert sorted(loader.skipped) == list(range(int(sys.argv[2])))
+        assert process_counts()[3] - before < 4e6
+    """
+    run_python(script, tmp_path, len(cuts))
     with pytest.raises(CorruptDataError, match=r"sample 0, field image: .*chunk-0"):
         load(dataset)
 
