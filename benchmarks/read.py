@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import collections
+import functools
 import itertools
 import json
 import os
@@ -95,11 +96,17 @@ def time_epochs(name: str, workload: str, folder: str, setting: dict[str, Any], 
     return seconds
 
 
-def time_yardstick(name: str, workload: str, rows: Path) -> list[float]:
+@functools.cache
+def yardstick_program(workload: str) -> Path:
     program = DATA / ("jpeg_limit" if workload == "jpeg" else "limit")
     source, libraries = Path(__file__).with_name(f"{program.name}.cpp"), ["-ljpeg"] * (workload == "jpeg")
     flags = ["-std=c++20", "-O3", "-pthread", f"-I{source.parent.parent / 'csrc'}"]
     subprocess.run(["c++", *flags, source, *libraries, "-o", program], check=True)
+    return program
+
+
+def time_yardstick(name: str, workload: str, rows: Path) -> list[float]:
+    program = yardstick_program(workload)
     warm(rows)
     numbers: tuple[int, ...] = CORES, 4
     if workload != "jpeg":
