@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import json
+import shutil
 import struct
 import tempfile
 from collections.abc import Callable, Iterator
@@ -77,7 +79,9 @@ class Litdata(SampleSource):
             methods = {"deserialize": lambda _, data: decode(bytes(data)), "can_serialize": lambda *_: False}
             return type("AsFile", (serializers.BytesSerializer,), methods)()
 
-        as_files = {name: serializer(decode) for name, decode in _AS_FILES.items()}
+        options: dict[str, Any] = {"serializers": {name: serializer(decode) for name, decode in _AS_FILES.items()}}
+        if "allow_pickle" in inspect.signature(Cache).parameters:  # Before it had this, it always allowed them.
+            options["allow_pickle"] = self.options.allow_pickle
         for chunk in self._index["chunks"]:
             # litdata decompresses beside its chunks, so it gets a scratch folder, with one chunk at a time.
             with tempfile.TemporaryDirectory() as scratch:
@@ -86,13 +90,13 @@ class Litdata(SampleSource):
                 with decoding(path):
                     if not path.is_file():
                         raise ValueError("it is missing")
-                    Path(scratch, path.name).symlink_to(path)
+                    shutil.copyfile(path, Path(scratch, path.name))  # It refuses a link out of its folder.
                     alone = {**self._index, "chunks": [{**chunk, "filename": path.name}]}
                     Path(scratch, INDEX_NAME).write_text(json.dumps(alone))
                     read = (
                         self._documents(path)
                         if self._loader == "TokensLoader"
-                        else Cache(scratch, chunk_bytes=1, serializers=as_files).__getitem__
+                        else Cache(scratch, chunk_bytes=1, **options).__getitem__
                     )
                 for number in range(chunk["chunk_size"]):
                     with decoding(place := f"{path}, sample {number}"):

@@ -81,6 +81,14 @@ def test_images_and_tokens_of_litdata(tmp_path):
     assert_same(convert(litdata(tmp_path / "tokens", documents, item_loader=TokensLoader()))[0][:], documents)
 
 
+def test_litdata_whose_chunks_are_links(tmp_path):
+    """As in the cache of a hub."""
+    (links := tmp_path / "links").mkdir()
+    for path in litdata(tmp_path / "blobs", range(6)).iterdir():
+        (links / path.name).symlink_to(path)
+    assert convert(links)[0][:] == list(range(6))
+
+
 def test_bad_litdata(tmp_path):
     folder = litdata(tmp_path / "pickled", [{"z": 1j}])
     assert "--allow-pickle" in refusal(folder) and convert(folder, "--allow-pickle")[0][:] == [{"z": 1j}]
