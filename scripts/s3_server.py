@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import fcntl
 import json
 import os
 import shutil
@@ -18,26 +17,15 @@ from pathlib import Path
 
 import pyarrow.fs
 
-HOME = Path(__file__).resolve().parent.parent / "build" / "seaweedfs"
+from scripts import conda_forge
+
 BUCKET, KEY, SECRET = "bucket", "loopback-key-id", "loopback/secret+key"
 _SERVICES = ("master", "volume", "filer", "s3")
 
 
 def find_or_install() -> str | None:
     """None if there is no SeaweedFS here, and no program that installs from conda-forge."""
-    HOME.parent.mkdir(exist_ok=True)
-    with open(HOME.with_suffix(".lock"), "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # Tests may run in several processes.
-        return shutil.which("weed") or shutil.which(str(HOME / "bin" / "weed")) or _install()
-
-
-def _install() -> str | None:
-    installer = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
-    if installer is None:
-        return None
-    channel = ["--override-channels", "--channel", "conda-forge"]
-    subprocess.run([installer, "create", "--yes", "--quiet", "--prefix", HOME, *channel, "seaweedfs"], check=True)
-    return str(HOME / "bin" / "weed")
+    return shutil.which("weed") or conda_forge.install("seaweedfs", "weed")
 
 
 def options_for(port: int) -> dict[str, str]:

@@ -6,33 +6,80 @@ import ctypes
 import pytest
 import torch
 
-_counter = getattr(ctypes.CDLL(None), "simcuda_counter", None)
-SIMULATED = _counter is not None
+from pyloader import _native
+from pyloader.device.target import Target
+from scripts.simulated_cuda import RUNTIME, SIMULATED, stall
+
 DEVICE = torch.device("cuda", torch.cuda.device_count() - 1)
+MIB = 2**20
 
 only_simulated = pytest.mark.skipif(not SIMULATED, reason="reads the simulated runtime's counters")
 only_real = pytest.mark.skipif(SIMULATED, reason="simulated CUDA runs no kernels")
+two_devices = pytest.mark.skipif(DEVICE.index < 1, reason="needs two devices")
 
 
 def counter(name):
-    _counter.restype = ctypes.c_long
-    return _counter(name.encode())
+    RUNTIME.simcuda_counter.restype = ctypes.c_long
+    return RUNTIME.simcuda_counter(name.encode())
 
 
 @contextlib.contextmanager
 def unchanged(*names):
-    """Asserts that these counters of the simulated runtime do not move. Real CUDA has none."""
-    before = {name: counter(name) for name in names if SIMULATED}
+    """Asserts that these counters of the simulated runtime do not move."""
+    before = {name: counter(name) for name in names}
     yield
     assert {name: counter(name) for name in before} == before
+
+
+def unchanged_if_simulated(*names):
+    """For a test that shows its point on hardware by other means."""
+    return unchanged(*names) if SIMULATED else contextlib.nullcontext()
+
+
+def current_stream():
+    return torch.cuda.current_stream(DEVICE)
+
+
+def side_stream():
+    """The one that pyloader copies on."""
+    stream = Target(DEVICE).native().open_stager(_native.transfer().Traffic(1, 1), 1, True).side_stream
+    return torch.cuda.Stream(
+        stream_id=stream.stream_id, device_index=stream.device_index, device_type=stream.device_type
+    )
 
 
 def slow_read(tensor):
     """Queues a read behind slow work, and does not wait for it. Simulated streams are always slow."""
     if not SIMULATED:
-        with torch.cuda.device(DEVICE):
-            torch.cuda._sleep(1_000_000)
+        stall(0.0005, current_stream())
     return tensor.clone()
+
+
+@contextlib.contextmanager
+def capturing():
+    """Captures a graph, and fails if that is broken. Unlike torch.cuda.graph, it does not first wait for the device."""
+    if SIMULATED:
+        with unchanged("capture_breaks"), contextlib.ExitStack() as stack:
+            RUNTIME.simcuda_capture(1)
+            stack.callback(RUNTIME.simcuda_capture, 0)
+            yield
+        return
+    with torch.cuda.device(DEVICE), torch.cuda.stream(torch.cuda.Stream()):
+        graph, total = torch.cuda.CUDAGraph(), torch.zeros(1, device=DEVICE)
+        graph.capture_begin()
+        try:
+            total += 1
+            yield
+            total += 1
+        finally:
+            graph.capture_end()
+        graph.replay()
+        assert total.item() == 2
+
+
+def pinned(size):
+    with torch.cuda.device(DEVICE):
+        return torch.empty(size, dtype=torch.int32, pin_memory=True)
 
 
 @contextlib.contextmanager

@@ -100,7 +100,7 @@ def python_command(code, *arguments):
     return [
         sys.executable,
         "-c",
-        f"import sys; sys.path.append({str(TESTS)!r})\n{textwrap.dedent(code)}",
+        f"import sys; sys.path += {[str(TESTS), str(TESTS.parent)]!r}\n{textwrap.dedent(code)}",
         *map(str, arguments),
     ]
 

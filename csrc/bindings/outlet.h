@@ -11,7 +11,7 @@ namespace pyloader {
 
 // What the torch-facing module hands to the core module, in a capsule. They share no other type.
 struct Outlet {
-  static constexpr const char* kCapsuleName = "pyloader.outlet.3";
+  static constexpr const char* kCapsuleName = "pyloader.outlet.4";
 
   std::shared_ptr<Delivery> delivery;
   // A new reference to one tensor of a received parcel, or null with an exception set.

@@ -6,6 +6,13 @@
 #include "common/row_copy.h"
 
 namespace pyloader {
+namespace {
+
+// A smaller batch is copied in about the time that it takes to wake other threads.
+constexpr size_t kSharedBytes = size_t{4} << 20;
+constexpr size_t kPartBytes = size_t{512} << 10;
+
+}  // namespace
 
 void CopyList::clear() {
   pieces_.clear();
@@ -27,14 +34,15 @@ void CopyList::end_tensor(DType dtype, std::span<const int64_t> outer, std::span
 }
 
 void CopyList::add_tensor(DType dtype, const void* values, std::initializer_list<int64_t> shape, bool on_host) {
-  uint8_t* const blank = add_blank_tensor(dtype, shape, on_host);
-  if (specs_.back().bytes) std::memcpy(blank, values, specs_.back().bytes);
+  end_tensor(dtype, shape, {}, on_host, 0);
+  literals_.append(values, specs_.back().bytes);
+  tensors_.back().literal_end = literals_.size();
 }
 
-uint8_t* CopyList::add_blank_tensor(DType dtype, std::span<const int64_t> shape, bool on_host) {
+void CopyList::add_lasting_tensor(DType dtype, const Buffer& values, std::span<const int64_t> shape, bool on_host) {
+  static const Bytes& memory = *new Bytes("memory");  // Threads may outlive the destructors that run at exit.
+  pieces_.push_back({&memory, reinterpret_cast<uintptr_t>(values.data()), values.size(), 0});
   end_tensor(dtype, shape, {}, on_host, 0);
-  tensors_.back().literal_end += specs_.back().bytes;
-  return literals_.extend(specs_.back().bytes);
 }
 
 void CopyList::announce() const {
@@ -49,7 +57,8 @@ void CopyList::announce() const {
 }
 
 // Writes a piece that is padding or needs a cast. Returns its end.
-uint8_t* CopyList::convert(const Piece& piece, const Tensor& tensor, size_t element_bytes, uint8_t* target) {
+uint8_t* CopyList::convert(const Piece& piece, const Tensor& tensor, size_t element_bytes, uint8_t* target,
+                           Scratch& scratch) {
   if (!piece.bytes) {
     const size_t bytes = piece.size * element_bytes;
     if (bytes) std::memcpy(target, tensor.conversion->padding.data(), element_bytes);
@@ -60,9 +69,9 @@ uint8_t* CopyList::convert(const Piece& piece, const Tensor& tensor, size_t elem
   const bool packed = tensor.stored.kind == 'b';
   const uint8_t* source = packed ? nullptr : piece.bytes->view(piece.offset, piece.size);
   if (!source) {
-    stored_.truncate(0);
-    uint8_t* copy = stored_.extend(piece.size);
-    packed ? piece.bytes->unpack_bits(piece.offset, piece.size, copy, bits_)
+    scratch.stored.truncate(0);
+    uint8_t* copy = scratch.stored.extend(piece.size);
+    packed ? piece.bytes->unpack_bits(piece.offset, piece.size, copy, scratch.bits)
            : piece.bytes->copy(piece.offset, piece.size, copy);
     source = copy;
   }
@@ -106,8 +115,12 @@ void CopyList::copy_numbers(std::span<const Piece> pieces, uint8_t* target, Plac
   }
 }
 
-void CopyList::fill(const Tensor& tensor, const TensorSpec& spec, std::span<const Piece> pieces, uint8_t* target,
-                    Place& place) {
+void CopyList::fill(const Part& part, Scratch& scratch, Place& place) const {
+  const Tensor& tensor = tensors_[part.tensor];
+  const TensorSpec& spec = specs_[part.tensor];
+  const std::span<const Piece> pieces = part.pieces;
+  uint8_t* target = part.target;
+  place.field = tensor.field;
   const bool packed = tensor.stored.kind == 'b', casts = tensor.conversion && tensor.conversion->cast;
   const auto all_have = [&](uint64_t size) {
     return std::ranges::all_of(pieces, [&](const Piece& piece) { return piece.size == size && piece.bytes; });
@@ -121,11 +134,11 @@ void CopyList::fill(const Tensor& tensor, const TensorSpec& spec, std::span<cons
     place.row = piece.row;
     if (casts || !piece.bytes) {
       if (k + 1 < pieces.size() && !packed) prefetch_long(pieces[k + 1]);
-      target = convert(piece, tensor, spec.dtype.size, target);
+      target = convert(piece, tensor, spec.dtype.size, target, scratch);
       continue;
     }
     if (packed) {
-      piece.bytes->unpack_bits(piece.offset, piece.size, target, bits_);
+      piece.bytes->unpack_bits(piece.offset, piece.size, target, scratch.bits);
     } else if (piece.size < kLongRowBytes) {
       piece.bytes->copy(piece.offset, piece.size, target);
     } else if (copy_long<kRowsAtOnce>(pieces.subspan(k), target, bypass_cache, place)) {
@@ -138,23 +151,44 @@ void CopyList::fill(const Tensor& tensor, const TensorSpec& spec, std::span<cons
   }
 }
 
-std::unique_ptr<Parcel> CopyList::run(Delivery& delivery, std::unique_ptr<Parcel> spent, Place& place) {
+// Where rows are not huge, a part has as many as are copied side by side.
+void CopyList::cut(const Part& whole, std::vector<Part>& parts) const {
+  const size_t stored_size = tensors_[whole.tensor].stored.size, size = specs_[whole.tensor].dtype.size;
+  uint8_t* target = whole.target;
+  for (size_t first = 0, count = 0, bytes = 0; const Piece& piece : whole.pieces) {
+    bytes += (piece.bytes ? piece.size / stored_size : piece.size) * size;
+    const size_t enough = ++count % kRowsAtOnce ? kRowsAtOnce * kPartBytes : kPartBytes;
+    if (bytes < enough && &piece != &whole.pieces.back()) continue;
+    parts.push_back({whole.tensor, whole.pieces.subspan(first, count), target});
+    first += std::exchange(count, 0), target += std::exchange(bytes, 0);
+  }
+}
+
+std::span<const TensorSpec> CopyList::finish() {
   for (size_t i = 0, begin = 0; i < specs_.size(); begin = tensors_[i++].shape_end) {
     specs_[i].shape = std::span(shapes_).subspan(begin, tensors_[i].shape_end - begin);
   }
-  std::unique_ptr<Parcel> parcel = delivery.open(specs_, std::move(spent));
+  return specs_;
+}
 
+void CopyList::run(Parcel& parcel, Team& team, Place& place) {
+  size_t bytes = 0;
+  for (const TensorSpec& spec : specs_) bytes += spec.bytes;
+  std::vector<Part> parts;
   Tensor before{};
   for (size_t i = 0; i < tensors_.size(); before = tensors_[i++]) {
     const Tensor& tensor = tensors_[i];
-    uint8_t* target = parcel->data(i);
+    const Part whole{i, std::span(pieces_).first(tensor.pieces_end).subspan(before.pieces_end), parcel.data(i)};
     if (tensor.literal_end > before.literal_end) {
-      std::memcpy(target, literals_.data() + before.literal_end, tensor.literal_end - before.literal_end);
+      std::memcpy(whole.target, literals_.data() + before.literal_end, tensor.literal_end - before.literal_end);
     }
-    place.field = tensor.field;
-    fill(tensor, specs_[i], std::span(pieces_).first(tensor.pieces_end).subspan(before.pieces_end), target, place);
+    bytes < kSharedBytes ? fill(whole, scratch_, place) : cut(whole, parts);
   }
-  return parcel;
+  if (parts.empty()) return;
+  team.share(parts.size(), place, [&](size_t part, Place& own) {
+    Scratch scratch;
+    fill(parts[part], scratch, own);
+  });
 }
 
 }  // namespace pyloader

@@ -8,14 +8,10 @@
 
 #include "chunk/cast.h"
 #include "chunk/chunk.h"
+#include "chunk/team.h"
 #include "common/delivery.h"
 
 namespace pyloader {
-
-// The field and the row of a batch that is being worked on, for error messages.
-struct Place {
-  uint32_t field = 0, row = 0;
-};
 
 // The tensors of one batch, each as a list of pieces to copy. Listing comes first so that the whole batch can be
 // allocated at once, and so that the memory system has time to fetch what the copies will read.
@@ -53,16 +49,19 @@ class CopyList {
   // A tensor of values that are at hand.
   void add_tensor(DType dtype, const void* values, std::initializer_list<int64_t> shape, bool on_host);
 
-  // The same, for the caller to fill before it adds anything else.
-  uint8_t* add_blank_tensor(DType dtype, std::span<const int64_t> shape, bool on_host);
+  // The same for values that last until run(), which spares a copy.
+  void add_lasting_tensor(DType dtype, const Buffer& values, std::span<const int64_t> shape, bool on_host);
 
   size_t tensors() const { return tensors_.size(); }
 
   // Has storage start on every piece.
   void announce() const;
 
-  // Allocates all tensors and fills them, keeping `place` up to date.
-  std::unique_ptr<Parcel> run(Delivery& delivery, std::unique_ptr<Parcel> spent, Place& place);
+  // What has been listed. Nothing may be added after this.
+  std::span<const TensorSpec> finish();
+
+  // Fills the tensors of a parcel that was opened for them. After an error, `place` says where it was.
+  void run(Parcel& parcel, Team& team, Place& place);
 
  private:
   struct Piece {
@@ -79,19 +78,33 @@ class CopyList {
     const Conversion* conversion;
   };
 
+  // Some pieces of one tensor, and where they go.
+  struct Part {
+    size_t tensor;
+    std::span<const Piece> pieces;
+    uint8_t* target;
+  };
+
+  struct Scratch {
+    Buffer bits, stored;
+  };
+
   [[gnu::always_inline]] static inline void prefetch_long(const Piece& piece);
   template <size_t kRows>
   static bool copy_long(std::span<const Piece> pieces, uint8_t* target, bool bypass_cache, Place& place);
   template <size_t kSize>
   static void copy_numbers(std::span<const Piece> pieces, uint8_t* target, Place& place);
-  void fill(const Tensor& tensor, const TensorSpec& spec, std::span<const Piece> pieces, uint8_t* target, Place& place);
-  uint8_t* convert(const Piece& piece, const Tensor& tensor, size_t element_bytes, uint8_t* target);
+  static uint8_t* convert(const Piece& piece, const Tensor& tensor, size_t element_bytes, uint8_t* target,
+                          Scratch& scratch);
+  void cut(const Part& whole, std::vector<Part>& parts) const;
+  void fill(const Part& part, Scratch& scratch, Place& place) const;
 
   std::vector<Piece> pieces_;
   std::vector<Tensor> tensors_;
   std::vector<TensorSpec> specs_;
   std::vector<int64_t> shapes_;
-  Buffer literals_, bits_, stored_;
+  Buffer literals_;
+  Scratch scratch_;
 };
 
 }  // namespace pyloader

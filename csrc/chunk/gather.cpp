@@ -13,6 +13,8 @@ constexpr uint64_t kMostDimensions = 64;
 
 bool leaps(uint64_t index, uint64_t next) { return next != index + 1; }
 
+size_t bytes_of(const RowDecoder::Shape& shape) { return shape[0] * shape[1] * shape[2]; }
+
 void record_number(const Chunk& chunk, const Layout& node, uint64_t row, Buffer& tape) {
   const Column& column = chunk.column(node);
   if (node.packed()) {
@@ -103,14 +105,18 @@ void Gatherer::attempt(const Hand& hand, uint64_t key, Batch& batch) {
   locate(hand, holds);
   copies_.clear();
   undecoded_.clear();
+  decoded_rows_ = 0;
   try {
     for (place_.field = 0; place_.field < plan_.fields.size(); ++place_.field) {
-      list_field(plan_.fields[place_.field], hand, key, holds, batch.tape);
+      list_field(plan_.fields[place_.field], hand, key, holds, batch);
     }
     if (announcing_) copies_.announce();
-    batch.parcel = copies_.run(delivery_, std::move(batch.parcel), place_);
+    const std::span<const TensorSpec> tensors = copies_.finish();
+    team_.wait_for_room(delivery_.room_for(tensors, batch.tape.size()));
+    batch.parcel = delivery_.open(tensors, std::move(batch.parcel));
+    copies_.run(*batch.parcel, team_, place_);
     for (const auto& [field, tensor] : undecoded_) {
-      decode_rows(plan_.fields[place_.field = field], hand, key, holds, batch.parcel->data(tensor));
+      decode_into(plan_.fields[place_.field = field], hand, key, holds, batch.parcel->data(tensor));
     }
   } catch (const DataError& error) {
     const std::string& name = plan_.fields[place_.field].name;
@@ -121,7 +127,7 @@ void Gatherer::attempt(const Hand& hand, uint64_t key, Batch& batch) {
   storage_.after_batch(now_ns() - start);
 }
 
-void Gatherer::list_field(const Field& field, const Hand& hand, uint64_t key, const Holds& holds, Buffer& tape) {
+void Gatherer::list_field(const Field& field, const Hand& hand, uint64_t key, const Holds& holds, Batch& batch) {
   const int64_t count = std::ssize(rows_);
   switch (field.form) {
     case Form::kDense:
@@ -135,9 +141,9 @@ void Gatherer::list_field(const Field& field, const Hand& hand, uint64_t key, co
         undecoded_.emplace_back(place_.field, copies_.tensors());
         return copies_.end_tensor(plan_.byte_dtype, {&count, 1}, *shape, field.on_host, place_.field);
       }
-      return decode_rows(field, hand, key, holds, nullptr);
+      return list_decoded(field, hand, key, holds, batch);
     case Form::kObjects:
-      return list_objects(field, tape);
+      return list_objects(field, batch.tape);
     case Form::kIndex:
       return copies_.add_tensor(plan_.offset_dtype, hand.indices.data(), {count}, field.on_host);
     case Form::kMask:
@@ -145,33 +151,56 @@ void Gatherer::list_field(const Field& field, const Hand& hand, uint64_t key, co
   }
 }
 
-// Into `target`, one after another; or without one, each into a tensor of its own.
-void Gatherer::decode_rows(const Field& field, const Hand& hand, uint64_t key, const Holds& holds, uint8_t* target) {
+// Each row goes where `allocate(row, shape)` says. Any thread may call that.
+template <class Allocate>
+void Gatherer::decode_rows(const Field& field, const Hand& hand, uint64_t key, const Holds& holds, Allocate allocate) {
   const std::unique_ptr<Stage> stage = delivery_.begin_stage("pyloader::decode");
-  const std::optional<RowDecoder::Shape> fixed = field.decoder->fixed_shape();
-  const RowDecoder::Allocate allocate = [&](const RowDecoder::Shape& shape) {
-    if (!fixed) return copies_.add_blank_tensor(plan_.byte_dtype, shape, field.on_host);
-    if (shape != *fixed) throw DataError("its size is not the one that the schema and the transforms give");
-    return std::exchange(target, target + shape[0] * shape[1] * shape[2]);
-  };
   find_values(field.layout);
-  for (place_.row = 0; place_.row < rows_.size(); ++place_.row) {
+  team_.share(rows_.size(), place_, [&](size_t row, Place& place) {
+    place.row = row;
     holds.check();
-    const Chunk& chunk = *rows_[place_.row].chunk;
+    const Chunk& chunk = *rows_[row].chunk;
     const Column& column = chunk.column(field.layout);
-    const Range range = ranges_[place_.row];
+    const Range range = ranges_[row];
     const uint8_t* bytes = column.links ? nullptr : chunk.bytes().view(column.values.offset + range.begin, range.count);
     size_t size = range.count;
+    Buffer encoded;
     if (!bytes) {
-      encoded_.truncate(0);
-      chunk.read_value(field.layout, range, encoded_);
-      bytes = encoded_.data(), size = encoded_.size();
+      chunk.read_value(field.layout, range, encoded);
+      bytes = encoded.data(), size = encoded.size();
     }
     try {
-      field.decoder->decode({bytes, size}, derive(key, hand.indices[place_.row]), allocate);
+      field.decoder->decode({bytes, size}, derive(key, hand.indices[row]),
+                            [&](const RowDecoder::Shape& shape) { return allocate(row, shape); });
     } catch (const DataError& error) {
       throw DataError(std::string(error.what()) + " (in " + chunk.bytes().name() + ")");
     }
+  });
+}
+
+void Gatherer::decode_into(const Field& field, const Hand& hand, uint64_t key, const Holds& holds, uint8_t* target) {
+  const RowDecoder::Shape fixed = *field.decoder->fixed_shape();
+  decode_rows(field, hand, key, holds, [&](size_t row, const RowDecoder::Shape& shape) {
+    if (shape != fixed) throw DataError("its size is not the one that the schema and the transforms give");
+    return target + row * bytes_of(shape);
+  });
+}
+
+// Each row becomes a tensor of its own.
+void Gatherer::list_decoded(const Field& field, const Hand& hand, uint64_t key, const Holds& holds, Batch& batch) {
+  decoded_rows_ += rows_.size();
+  batch.decoded.resize(std::max(batch.decoded.size(), decoded_rows_));
+  Buffer* const pixels = batch.decoded.data() + decoded_rows_ - rows_.size();
+  std::vector<RowDecoder::Shape> shapes(rows_.size());
+  decode_rows(field, hand, key, holds, [&](size_t row, const RowDecoder::Shape& shape) {
+    const size_t bytes = bytes_of(shapes[row] = shape);
+    if (pixels[row].capacity() > 4 * bytes) pixels[row] = {};  // Or each would end up as large as the largest row.
+    pixels[row].reserve(bytes);
+    pixels[row].truncate(bytes);
+    return pixels[row].data();
+  });
+  for (size_t row = 0; row < rows_.size(); ++row) {
+    copies_.add_lasting_tensor(plan_.byte_dtype, pixels[row], shapes[row], field.on_host);
   }
 }
 

@@ -56,13 +56,15 @@ struct Batch {
   Buffer tape;
   std::vector<uint64_t> indices;
   std::vector<std::pair<uint64_t, std::string>> skipped = {};  // Their indices, and why.
+  std::vector<Buffer> decoded = {};  // Scratch, for rows whose size is known only once they are decoded.
 };
 
 // Makes batches. It keeps scratch memory between them, so each thread has its own.
 class Gatherer {
  public:
-  Gatherer(const Source& source, const Plan& plan, Delivery& delivery, const std::atomic<bool>* cancelled = nullptr)
-      : source_(source), plan_(plan), delivery_(delivery), cancelled_(cancelled) {}
+  Gatherer(const Source& source, const Plan& plan, Delivery& delivery, Team& team = alone_,
+           const std::atomic<bool>* cancelled = nullptr)
+      : source_(source), plan_(plan), delivery_(delivery), team_(team), cancelled_(cancelled) {}
 
   // The batch's parcel is filled but not yet sent. Random transforms draw by `key` and the sample's index.
   // `batch` only lends its memory.
@@ -77,8 +79,11 @@ class Gatherer {
   void attempt(const Hand& hand, uint64_t key, Batch& batch);
   bool replace(Hand& hand, size_t row, const std::vector<uint64_t>& bad);
   void locate(const Hand& hand, Holds& holds);
-  void list_field(const Field& field, const Hand& hand, uint64_t key, const Holds& holds, Buffer& tape);
-  void decode_rows(const Field& field, const Hand& hand, uint64_t key, const Holds& holds, uint8_t* target);
+  void list_field(const Field& field, const Hand& hand, uint64_t key, const Holds& holds, Batch& batch);
+  void list_decoded(const Field& field, const Hand& hand, uint64_t key, const Holds& holds, Batch& batch);
+  void decode_into(const Field& field, const Hand& hand, uint64_t key, const Holds& holds, uint8_t* target);
+  template <class Allocate>
+  void decode_rows(const Field& field, const Hand& hand, uint64_t key, const Holds& holds, Allocate allocate);
   void list_dense(const Field& field);
   void list_ragged(const Field& field);
   void list_padded(const Field& field);
@@ -90,16 +95,19 @@ class Gatherer {
   void find_values(const Layout& node);
   void end_tensor(const Layout& elements, std::span<const int64_t> outer);
 
+  static inline Team alone_;
+
   const Source& source_;
   const Plan& plan_;
   Delivery& delivery_;
+  Team& team_;
   const std::atomic<bool>* cancelled_;
   std::vector<Row> rows_;
   std::vector<Range> ranges_;
   std::vector<int64_t> numbers_;
   std::vector<uint8_t> mask_;
   std::vector<std::pair<uint32_t, size_t>> undecoded_;  // A field, and its tensor.
-  Buffer encoded_;
+  size_t decoded_rows_ = 0;
   CopyList copies_;
   Place place_;
   size_t last_tape_size_ = 0;

@@ -35,6 +35,7 @@ class Buffer {
 
   uint8_t* data() const { return data_; }
   size_t size() const { return size_; }
+  size_t capacity() const { return capacity_; }
   void truncate(size_t size) { size_ = size; }
 
   void reserve(size_t capacity) {

@@ -27,6 +27,8 @@ class Parcel {
   virtual uint8_t* data(size_t tensor) = 0;
   virtual void send() = 0;
   virtual void receive() = 0;
+  // Whether send() had to wait for the device to catch up with the consumer's thread.
+  virtual bool held_back() const { return false; }
 };
 
 // A named range in a profiler, which ends when this is dropped.
@@ -42,6 +44,8 @@ class Delivery {
   virtual bool to_device() const = 0;
   // A thread of ours calls this once, before anything else.
   virtual void enter_thread() = 0;
+  // How many batches may be made ahead, now that one has these tensors and so many other bytes. It never rises.
+  virtual size_t room_for(std::span<const TensorSpec> /*tensors*/, size_t /*other_bytes*/) { return SIZE_MAX; }
   // `spent` is null, or an earlier parcel for the host that has given all its tensors away, and may serve again.
   virtual std::unique_ptr<Parcel> open(std::span<const TensorSpec> tensors, std::unique_ptr<Parcel> spent) = 0;
   // Null unless a profiler is watching this thread. `name` is a literal.

@@ -17,9 +17,8 @@ constexpr int kQuickFrom = 4, kTopScore = 8;
 Pipeline::Pipeline(Job job, size_t threads, size_t depth)
     : job_(std::move(job)),
       lookahead_(job_.source, job_.schedule, job_.load_threads),
-      queue_(std::max<size_t>(depth, 1), job_.schedule->steps()),
-      consumer_(new_maker()) {
-  threads = std::min<uint64_t>({threads, depth, job_.schedule->steps()});
+      queue_(std::max<size_t>(depth, 1), job_.schedule->steps()) {
+  if (depth == 0) threads = 0;
   threads_.reserve(threads);
   std::lock_guard lock(mutex_);
   try {
@@ -45,9 +44,9 @@ void Pipeline::work(bool spare) {
     error = std::current_exception();
   }
   spare &= !job_.delivery->to_device();
-  Maker maker = new_maker();
-  while (const std::optional<uint64_t> step = queue_.claim()) {
-    make(maker, *step, error);
+  Maker maker(*this);
+  while (const std::optional<uint64_t> step = queue_.claim(maker)) {
+    maker.make(*step, error);
     if (spare && quick()) {
       std::unique_lock lock(mutex_);
       changed_.wait(lock, [&] { return stopping_ || !quick(); });
@@ -58,16 +57,17 @@ void Pipeline::work(bool spare) {
   changed_.notify_all();
 }
 
-void Pipeline::make(Maker& maker, uint64_t step, std::exception_ptr error) {
-  const int64_t start = now_ns();
+void Pipeline::Maker::make(uint64_t step, std::exception_ptr error) {
+  const Job& job = pipeline_.job_;
+  step_ = step, start_ = now_ns();
   Outcome outcome{{}, error};
   if (!error) {
     try {
-      std::unique_ptr<Stage> stage = job_.delivery->begin_stage("pyloader::gather");
-      job_.schedule->deal(step, maker.hand);
-      outcome.batch = maker.gatherer.gather(maker.hand, job_.draw_key, take_spent());
+      std::unique_ptr<Stage> stage = job.delivery->begin_stage("pyloader::gather");
+      job.schedule->deal(step, hand_);
+      outcome.batch = gatherer_.gather(hand_, job.draw_key, pipeline_.take_spent());
       stage.reset();
-      if (job_.delivery->to_device()) stage = job_.delivery->begin_stage("pyloader::copy");
+      if (job.delivery->to_device()) stage = job.delivery->begin_stage("pyloader::copy");
       outcome.batch.parcel->send();
     } catch (const Cancelled&) {
       return;
@@ -75,12 +75,35 @@ void Pipeline::make(Maker& maker, uint64_t step, std::exception_ptr error) {
       outcome.error = std::current_exception();
     }
   }
-  const int64_t elapsed = now_ns() - start;
-  busy_.add(elapsed);
-  queue_.put(step, std::move(outcome));
+  const int64_t elapsed = now_ns() - start_;
+  pipeline_.busy_.add(elapsed);
+  pipeline_.queue_.put(step, std::move(outcome));
+  pipeline_.note_duration(elapsed);
+}
 
+void Pipeline::Maker::wait_for_room(size_t batches) {
+  if (std::exchange(room_, batches) == batches) return;  // The step was claimed under this limit.
+  pipeline_.queue_.limit(batches);
+  if (this == &pipeline_.consumer_) return;  // Only it can make room.
+  const int64_t before = now_ns();
+  if (!pipeline_.queue_.wait_for_room(step_, *this)) throw Cancelled();
+  start_ += now_ns() - before;
+}
+
+void Pipeline::Maker::run(size_t parts, const std::function<void(size_t)>& task) {
+  if (parts == 1 || pipeline_.quick()) return Team::run(parts, task);
+  pipeline_.crew_.share(parts, task, [&] { pipeline_.queue_.call_for_help(); });
+}
+
+void Pipeline::Maker::help() {
+  Timed timed(pipeline_.busy_);
+  const std::unique_ptr<Stage> stage = pipeline_.job_.delivery->begin_stage("pyloader::help");
+  pipeline_.crew_.help();
+}
+
+void Pipeline::note_duration(int64_t nanoseconds) {
   const int before = quick_score_.load(std::memory_order_relaxed);
-  const int score = std::clamp(before + (elapsed < kQuickBatchNs ? 1 : -1), 0, kTopScore);
+  const int score = std::clamp(before + (nanoseconds < kQuickBatchNs ? 1 : -1), 0, kTopScore);
   if (score == before) return;
   quick_score_.store(score, std::memory_order_relaxed);
   if (score < kQuickFrom) {
@@ -90,7 +113,7 @@ void Pipeline::make(Maker& maker, uint64_t step, std::exception_ptr error) {
 }
 
 std::optional<Outcome> Pipeline::try_take() {
-  std::optional<Outcome> outcome = queue_.try_take(quick() ? (queue_.depth() + 1) / 2 : 1);
+  std::optional<Outcome> outcome = queue_.try_take(quick());
   if (outcome) lookahead_.advance();
   return outcome;
 }
@@ -112,7 +135,7 @@ Batch Pipeline::take_spent() {
 bool Pipeline::wait(std::chrono::milliseconds timeout) {
   if (threads_.empty() || (quick() && !job_.delivery->to_device())) {
     if (const std::optional<uint64_t> step = queue_.try_claim()) {
-      make(consumer_, *step);
+      consumer_.make(*step);
       return true;
     }
   }

@@ -12,6 +12,7 @@
 
 #include "chunk/gather.h"
 #include "common/clock.h"
+#include "common/crew.h"
 #include "pipeline/lookahead.h"
 #include "pipeline/ordered_queue.h"
 
@@ -34,6 +35,7 @@ struct Outcome {
 
 // Threads that make the batches of one loop. One consumer at a time calls the methods, none of which waits for long.
 //
+// The rows of a slow batch are shared among the workers, so all are busy however few batches may be made ahead.
 // When batches take less time than waking a thread is worth, a consumer that finds none ready makes one itself, and
 // one worker stands down to leave it a core. A device's consumer never does: filling pinned memory may wait on a copy.
 class Pipeline {
@@ -63,14 +65,33 @@ class Pipeline {
   double load_seconds() const { return lookahead_.wait_seconds(); }
 
  private:
-  struct Maker {
-    Gatherer gatherer;
-    Hand hand;
+  // One thread's way to make batches, and to help with those of others.
+  class Maker final : public Team {
+   public:
+    explicit Maker(Pipeline& pipeline)
+        : pipeline_(pipeline),
+          gatherer_(*pipeline.job_.source, *pipeline.job_.plan, *pipeline.job_.delivery, *this, &pipeline.stopping_) {}
+
+    // Puts the step's batch in the queue, or `error` if there is one.
+    void make(uint64_t step, std::exception_ptr error = nullptr);
+
+    bool pending() const { return pipeline_.crew_.pending(); }
+    void help();
+
+   private:
+    void wait_for_room(size_t batches) override;
+    void run(size_t parts, const std::function<void(size_t)>& task) override;
+
+    Pipeline& pipeline_;
+    Gatherer gatherer_;
+    Hand hand_;
+    uint64_t step_ = 0;
+    size_t room_ = 0;    // What this thread last told the queue.
+    int64_t start_ = 0;  // Of the batch in hand, moved on by the time spent waiting for room.
   };
 
-  Maker new_maker() const { return {Gatherer(*job_.source, *job_.plan, *job_.delivery, &stopping_), {}}; }
   void work(bool spare);
-  void make(Maker& maker, uint64_t step, std::exception_ptr error = nullptr);
+  void note_duration(int64_t nanoseconds);
   Batch take_spent();
   bool quick() const;
 
@@ -78,7 +99,8 @@ class Pipeline {
   Lookahead lookahead_;
   OrderedQueue<Outcome> queue_;
   std::atomic<bool> stopping_{false};
-  Maker consumer_;
+  Crew crew_;
+  Maker consumer_{*this};
   TimeTotal busy_;
   std::atomic<int> quick_score_{0};  // Only a hint, so relaxed.
 

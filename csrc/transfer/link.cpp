@@ -1,21 +1,40 @@
 #include "transfer/link.h"
 
 #include <ATen/ops/from_blob.h>
-#include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+
+#include "transfer/forks.h"
 
 namespace pyloader {
 
+void Shipment::add(const at::Tensor& tensor) {
+  leak_in_children(tensor.storage());
+  tensors_.push_back(tensor);
+}
+
 void Shipment::receive() {
-  if (tensors.empty()) return;
-  const c10::Device device = tensors.front().device();
-  c10::DeviceGuard on(device);
+  if (tensors_.empty()) return;
+  const c10::Device device = tensors_.front().device();
+  OnDevice on(device);
   const c10::impl::VirtualGuardImpl backend(device.type());
   const c10::Stream consumer = backend.getStream(device);
-  for (const auto& mark : marks) mark->hold_back(consumer);
-  for (const at::Tensor& tensor : tensors) backend.recordDataPtrOnStream(tensor.storage().data_ptr(), consumer);
-  marks.clear();
-  tensors.clear();
+  for (const auto& mark : marks_) mark->hold_back(consumer);
+  for (const at::Tensor& tensor : tensors_) backend.recordDataPtrOnStream(tensor.storage().data_ptr(), consumer);
+  lead_->hand_over(consumer);
+  *this = {};
+}
+
+Link::Link(c10::Device device, size_t threads, std::shared_ptr<Traffic> traffic)
+    : port_(Port::of(device)),
+      traffic_(std::move(traffic)),
+      pinned_(port_, std::min(threads + 2, traffic_->allowance.depth() + 1), traffic_->allowance),
+      lead_(std::make_shared<Lead>(port_)) {}
+
+void Link::admit(Shipment& shipment) {
+  if (shipment.lead_) return;
+  Timed timed(traffic_->held_back);
+  shipment.held_back_ = lead_->add(traffic_->allowance.alive());
+  shipment.lead_ = lead_;
 }
 
 void Link::start_copy(const uint8_t* pinned, size_t bytes, const at::Tensor& target, size_t offset) {

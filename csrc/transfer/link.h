@@ -4,7 +4,10 @@
 // 2. Memory allocated on the side stream is recorded on the consumer's stream before it can be freed.
 // 3. Pinned memory is refilled only after its copy has finished (PinnedPool).
 // 4. Every thread selects the target device before any other device call. There is one side stream for each device.
-// 5. Pinned memory is bounded, and goes back to torch's pool, after its copies, when the link is destroyed.
+// 5. Pinned memory is bounded, and goes back to torch's pool when the link is destroyed.
+// 6. The host's lead over the consumer's stream is bounded (Lead).
+// 7. Our calls never break a graph capture (RelaxedCapture), and our threads sleep when they wait (Mark).
+// 8. A source outlives its copy (Loans), and a forked child frees nothing on the device (leak_in_children).
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -13,40 +16,66 @@
 #include <vector>
 
 #include "common/clock.h"
+#include "transfer/allowance.h"
+#include "transfer/lead.h"
 #include "transfer/pinned_pool.h"
 
 namespace pyloader {
 
-// Tensors on one device whose contents may still be on their way.
-struct Shipment {
-  std::vector<at::Tensor> tensors;
-  std::vector<std::shared_ptr<const Mark>> marks;
+// One batch's tensors on one device, whose contents may still be on their way.
+class Shipment {
+ public:
+  void add(const at::Tensor& tensor);
+  void arrives_at(std::shared_ptr<const Mark> mark) { marks_.push_back(std::move(mark)); }
 
   // Makes the tensors safe to use, and to drop, on the calling thread's current stream.
   void receive();
+
+  // Whether it had to wait for the consumer's stream.
+  bool held_back() const { return held_back_; }
+
+  size_t bytes = 0;  // For a sender that learns a batch's size tensor by tensor.
+
+ private:
+  friend class Link;
+
+  std::vector<at::Tensor> tensors_;
+  std::vector<std::shared_ptr<const Mark>> marks_;
+  std::shared_ptr<Lead> lead_;
+  bool held_back_ = false;
+};
+
+// What one loop's senders share, for any target.
+struct Traffic {
+  Traffic(size_t depth, size_t ahead_bytes) : allowance(depth, ahead_bytes) {}
+
+  Allowance allowance;
+  TimeTotal copying;    // Starting copies, and waiting for earlier ones.
+  TimeTotal held_back;  // Waiting for the consumer's stream.
 };
 
 // One loop's side stream and pinned memory.
 class Link {
  public:
-  Link(c10::Device device, size_t threads, std::shared_ptr<TimeTotal> copying)
-      : stream_(side_stream(device)), pinned_(stream_, threads + 2), copying_(std::move(copying)) {}
+  Link(c10::Device device, size_t threads, std::shared_ptr<Traffic> traffic);
 
-  c10::Device device() const { return stream_.device(); }
-  c10::Stream stream() const { return stream_; }
+  c10::Device device() const { return stream().device(); }
+  c10::Stream stream() const { return port_.side_stream; }
   PinnedPool& pinned() { return pinned_; }
-  // Time spent starting copies, and waiting for earlier ones to free a slab.
-  TimeTotal& copying() { return *copying_; }
 
-  void enter_thread() const { select_device(device()); }
+  // Comes before a shipment's first allocation on the device, and may sleep. Later calls do nothing.
+  //
+  // It comes after any wait for pinned memory. A full bus holds up the consumer's stream too, and so gets the blame.
+  void admit(Shipment& shipment);
 
   // Starts to copy pinned bytes into a dense device tensor, from `offset` bytes on. The side stream must be current.
   static void start_copy(const uint8_t* pinned, size_t bytes, const at::Tensor& target, size_t offset = 0);
 
  private:
-  c10::Stream stream_;
+  Port& port_;
+  std::shared_ptr<Traffic> traffic_;
   PinnedPool pinned_;
-  std::shared_ptr<TimeTotal> copying_;
+  std::shared_ptr<Lead> lead_;
 };
 
 // Where each tensor starts in a slab.

@@ -2,16 +2,24 @@
 
 #include <ATen/core/CachingHostAllocator.h>
 
-#include <bit>
+#include <vector>
 
 namespace pyloader {
 
 PinnedPool::Lease::Lease(PinnedPool& pool, size_t bytes) : pool_(pool) {
-  Slab slab;
+  const c10::Stream stream = pool.port_.side_stream;
+  OnStream on(stream);
+  Slab slab{{}, 0, pool.earlier_};
+  std::vector<Slab> surplus;
   {
     std::lock_guard lock(pool.mutex_);
-    capacity_ = pool.slab_bytes_ = std::max(pool.slab_bytes_, std::bit_ceil(bytes));
-    if (!pool.idle_.empty() && (pool.slabs_ >= pool.limit_ || pool.idle_.front().copied->reached())) {
+    capacity_ = pool.slab_bytes_ = std::max(pool.slab_bytes_, slab_for(bytes));
+    const size_t limit = std::min(pool.limit_, pool.allowance_.room_for(capacity_));
+    for (; pool.slabs_ > limit && pool.idle_.size() > 1; --pool.slabs_) {
+      surplus.push_back(std::move(pool.idle_.back()));
+      pool.idle_.pop_back();
+    }
+    if (!pool.idle_.empty() && (pool.slabs_ >= limit || pool.idle_.front().copied->reached())) {
       slab = std::move(pool.idle_.front());
       pool.idle_.pop_front();
     } else {
@@ -20,8 +28,10 @@ PinnedPool::Lease::Lease(PinnedPool& pool, size_t bytes) : pool_(pool) {
   }
   if (slab.copied) slab.copied->wait_on_host();  // Pinned memory is refilled only after its copy has finished.
   if (slab.capacity < capacity_) {
+    at::HostAllocator* const allocator = at::getHostAllocator(stream.device_type());
     slab.memory.clear();
-    slab.memory = at::getHostAllocator(pool.stream_.device_type())->allocate(capacity_);
+    slab.memory = allocator->allocate(capacity_);
+    allocator->record_event(slab.memory.get(), slab.memory.get_context(), stream);
   }
   memory_ = std::move(slab.memory);
 }
@@ -35,17 +45,21 @@ PinnedPool::Lease::~Lease() {
 }
 
 std::shared_ptr<const Mark> PinnedPool::Lease::finish() {
-  auto copied = std::make_shared<const Mark>(pool_.stream_);
+  auto copied = std::make_shared<const Mark>(pool_.port_.side_stream);
   std::lock_guard lock(pool_.mutex_);
   pool_.idle_.push_back({std::exchange(memory_, {}), capacity_, copied});  // A moved-from DataPtr keeps its address.
   return copied;
 }
 
 PinnedPool::~PinnedPool() {
+  if (idle_.empty()) return;
   try {
-    for (const Slab& slab : idle_) slab.copied->wait_on_host();
+    OnDevice on(port_.side_stream.device());
+    idle_.back().copied->reached();  // Throws if the device has failed.
+    idle_.clear();
+    port_.slabs_returned.set(std::make_shared<const Mark>(port_.side_stream));
   } catch (const c10::Error&) {
-    // As above.
+    for (Slab& slab : idle_) slab.memory.release_context();  // Freeing one would call the device, and abort.
   }
 }
 

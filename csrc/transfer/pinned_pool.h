@@ -2,10 +2,12 @@
 
 #include <c10/core/Allocator.h>
 
+#include <bit>
 #include <deque>
 #include <memory>
 #include <mutex>
 
+#include "transfer/allowance.h"
 #include "transfer/streams.h"
 
 namespace pyloader {
@@ -16,7 +18,7 @@ namespace pyloader {
 // So torch's cache is left with at most `slabs` blocks of each smaller size, however the requests vary.
 class PinnedPool {
  public:
-  // A slab on loan to one thread, which fills it and starts copies from it on the pool's stream.
+  // A slab on loan to one thread, which fills it and starts copies from it on the side stream.
   class Lease {
    public:
     Lease(PinnedPool& pool, size_t bytes);
@@ -35,9 +37,12 @@ class PinnedPool {
     size_t capacity_ = 0;
   };
 
-  // `slabs` must exceed the number of threads that hold a lease at once.
-  PinnedPool(c10::Stream stream, size_t slabs) : stream_(stream), limit_(slabs) {}
-  // Waits for the copies in flight.
+  static size_t slab_for(size_t bytes) { return std::bit_ceil(std::max<size_t>(bytes, 64 << 10)); }
+
+  // It keeps to `slabs`, and to as many as the allowance has room for, unless more than that are on loan at once.
+  PinnedPool(Port& port, size_t slabs, const Allowance& allowance)
+      : port_(port), earlier_(port.slabs_returned.get()), limit_(slabs), allowance_(allowance) {}
+  // Does not wait: torch hands a slab out again only after its copies.
   ~PinnedPool();
 
  private:
@@ -47,11 +52,13 @@ class PinnedPool {
     std::shared_ptr<const Mark> copied;
   };
 
-  const c10::Stream stream_;
+  Port& port_;
+  const std::shared_ptr<const Mark> earlier_;  // From here on, torch's cache has the last loop's slabs.
   const size_t limit_;
+  const Allowance& allowance_;
   std::mutex mutex_;       // Guards everything below.
   std::deque<Slab> idle_;  // Oldest copy first.
-  size_t slabs_ = 0, slab_bytes_ = 64 << 10;
+  size_t slabs_ = 0, slab_bytes_ = 0;
 };
 
 }  // namespace pyloader

@@ -1,16 +1,12 @@
 #include "transfer/stager.h"
 
 #include <ATen/ops/empty_strided.h>
-#include <ATen/ops/from_blob.h>
-#include <c10/core/StreamGuard.h>
 
 #include <cstring>
-#include <optional>
 
 namespace pyloader {
 namespace {
 
-constexpr size_t kParallelBytes = size_t{2} << 20;
 // Below this, staging a pinned tensor costs less than waiting for a copy straight from it.
 constexpr size_t kWorthWaitingBytes = size_t{256} << 10;
 
@@ -19,15 +15,13 @@ bool is_plain_run(const at::Tensor& tensor) {
   return tensor.is_non_overlapping_and_dense() && !tensor.is_conj() && !tensor.is_neg();
 }
 
-// One core cannot feed the bus, so large pieces go through torch's intra-op threads.
-void fill_slab(uint8_t* target, const uint8_t* source, size_t bytes) {
-  const int64_t words = bytes >= kParallelBytes && reinterpret_cast<uintptr_t>(source) % 8 == 0 ? bytes / 8 : 0;
-  if (words)
-    at::from_blob(target, {words}, at::kLong).copy_(at::from_blob(const_cast<uint8_t*>(source), {words}, at::kLong));
-  std::memcpy(target + 8 * words, source + 8 * words, bytes - 8 * words);
-}
-
 }  // namespace
+
+Stager::Stager(std::shared_ptr<HostPool> host, std::shared_ptr<Link> link, std::shared_ptr<Traffic> traffic,
+               size_t threads, bool copy)
+    : host_(std::move(host)), link_(std::move(link)), traffic_(std::move(traffic)), copy_(copy), copier_(threads) {
+  if (link_) loans_.emplace(link_->stream());
+}
 
 at::Tensor Stager::host_copy(const at::Tensor& source) const {
   at::Tensor copy =
@@ -43,6 +37,8 @@ at::Tensor Stager::host_copy(const at::Tensor& source) const {
 
 std::vector<at::Tensor> Stager::send(const std::vector<at::Tensor>& tensors, const std::vector<bool>& stay,
                                      Shipment& shipment) {
+  for (const at::Tensor& tensor : tensors) shipment.bytes += tensor.nbytes();
+  traffic_->allowance.count(shipment.bytes);
   std::vector<at::Tensor> results = tensors, adopted;
   std::vector<at::Tensor*> crossing;
   size_t host_bytes = 0;
@@ -50,6 +46,8 @@ std::vector<at::Tensor> Stager::send(const std::vector<at::Tensor>& tensors, con
     at::Tensor& tensor = results[i];
     const c10::Device target = stay[i] ? tensor.device() : link_ ? link_->device() : c10::kCPU;
     if (!tensor.is_cpu()) {
+      if (link_ && target == link_->device()) link_->admit(shipment);
+      OnDevice on(tensor.device());
       // On this thread's current stream, which orders it after the work that wrote the source and before any refill.
       tensor = tensor.to(target, tensor.scalar_type(), /*non_blocking=*/!target.is_cpu(), copy_);
       adopted.push_back(tensor);
@@ -61,58 +59,87 @@ std::vector<at::Tensor> Stager::send(const std::vector<at::Tensor>& tensors, con
     }
     if (!target.is_cpu()) crossing.push_back(&tensor);
   }
-  host_->keep_up_to(host_bytes * batches_ * 5 / 4);
+  host_->keep_up_to(host_bytes * traffic_->allowance.alive() * 5 / 4);
   adopt(adopted, shipment);
   if (!crossing.empty()) cross(crossing, shipment);
   return results;
 }
 
-void Stager::cross(std::vector<at::Tensor*>& tensors, Shipment& shipment) {
-  c10::StreamGuard on_side_stream(link_->stream());
-  size_t left = 0, used = 0;
-  for (const at::Tensor* tensor : tensors) left += slab_aligned(tensor->nbytes());
-  std::optional<PinnedPool::Lease> slab;
-  bool reads_source = false;
-
+void Stager::cross(const std::vector<at::Tensor*>& tensors, Shipment& shipment) {
+  OnStream on_side_stream(link_->stream());
+  std::vector<Crossing> direct, staged;
+  size_t staged_bytes = 0;
   for (at::Tensor* tensor : tensors) {
-    const at::Tensor source = std::exchange(*tensor, {});
-    *tensor = at::empty_strided(source.sizes(), source.strides(), source.options().device(link_->device()));
-    shipment.tensors.push_back(*tensor);
-    const size_t bytes = source.nbytes();
-    if ((!copy_ || bytes >= kWorthWaitingBytes) && source.is_pinned()) {
-      Timed timed(link_->copying());
-      tensor->copy_(source, /*non_blocking=*/true);
-      reads_source = true;
-      left -= slab_aligned(bytes);
-      continue;
-    }
-    for (size_t done = 0; done < bytes;) {
-      if (!slab || used == slab->capacity()) {
-        Timed timed(link_->copying());
-        slab.emplace(link_->pinned(), std::min(left, kSlabBytes));
-        used = 0;
+    const bool as_it_is = (!copy_ || tensor->nbytes() >= kWorthWaitingBytes) && tensor->is_pinned();
+    if (!as_it_is) staged_bytes += slab_aligned(tensor->nbytes());
+    (as_it_is ? direct : staged).push_back({*tensor, tensor});
+  }
+  std::optional<PinnedPool::Lease> slab;
+  {
+    Timed timed(traffic_->copying);
+    loans_->wait_until_at_most(traffic_->allowance.ahead());
+    if (staged_bytes) slab.emplace(link_->pinned(), std::min(staged_bytes, kSlabBytes));
+  }
+  link_->admit(shipment);
+
+  for (const Crossing& crossing : direct) {
+    allocate(crossing, shipment);
+    loans_->borrow(crossing.source.storage());
+    Timed timed(traffic_->copying);
+    crossing.result->copy_(crossing.source, /*non_blocking=*/true);
+  }
+  for (const Crossing& crossing : staged) allocate(crossing, shipment);
+  if (slab) send_staged(staged, staged_bytes, slab);
+
+  Timed timed(traffic_->copying);
+  const std::shared_ptr<const Mark> copied = slab ? slab->finish() : std::make_shared<const Mark>(link_->stream());
+  shipment.arrives_at(copied);
+  if (direct.empty()) return;
+  loans_->due_at(copied);
+  if (copy_) copied->wait_on_host();
+}
+
+void Stager::allocate(const Crossing& crossing, Shipment& shipment) const {
+  const at::Tensor& source = crossing.source;
+  *crossing.result = at::empty_strided(source.sizes(), source.strides(), source.options().device(link_->device()));
+  shipment.add(*crossing.result);
+}
+
+// Through `slab`, and through further ones as each fills up. `left` is what the tensors take in slabs.
+void Stager::send_staged(const std::vector<Crossing>& staged, size_t left, std::optional<PinnedPool::Lease>& slab) {
+  struct Piece {
+    const at::Tensor& target;
+    size_t offset, bytes, in_slab;
+  };
+  std::vector<Piece> pieces;
+  size_t used = 0;
+  for (const auto& [source, result] : staged) {
+    for (size_t done = 0; done < source.nbytes();) {
+      const size_t bytes = std::min(source.nbytes() - done, slab->capacity() - used);
+      copier_.add(slab->data() + used, static_cast<const uint8_t*>(source.const_data_ptr()) + done, bytes);
+      pieces.push_back({*result, done, bytes, used});
+      done += bytes, used += slab_aligned(bytes), left -= slab_aligned(bytes);
+      if (left > 0 && used < slab->capacity()) continue;
+
+      copier_.run();
+      Timed timed(traffic_->copying);
+      for (const Piece& piece : pieces) {
+        Link::start_copy(slab->data() + piece.in_slab, piece.bytes, piece.target, piece.offset);
       }
-      const size_t piece = std::min(bytes - done, slab->capacity() - used);
-      fill_slab(slab->data() + used, static_cast<const uint8_t*>(source.const_data_ptr()) + done, piece);
-      Timed timed(link_->copying());
-      Link::start_copy(slab->data() + used, piece, *tensor, done);
-      done += piece, used += slab_aligned(piece), left -= slab_aligned(piece);
+      if (left > 0) slab.emplace(link_->pinned(), std::min(left, kSlabBytes));
+      pieces.clear(), used = 0;
     }
   }
-  Timed timed(link_->copying());
-  shipment.marks.push_back(slab ? slab->finish() : std::make_shared<const Mark>(link_->stream()));
-  if (reads_source && copy_) shipment.marks.back()->wait_on_host();
 }
 
 void Stager::adopt(const std::vector<at::Tensor>& tensors, Shipment& shipment) const {
-  const size_t before = shipment.tensors.size();
+  bool any = false;
   for (const at::Tensor& tensor : tensors) {
-    if (link_ && tensor.device() == link_->device()) shipment.tensors.push_back(tensor);
+    if (link_ && tensor.device() == link_->device()) shipment.add(tensor), any = true;
   }
-  if (shipment.tensors.size() > before) {
-    c10::DeviceGuard on(link_->device());
-    shipment.marks.push_back(std::make_shared<const Mark>(current_stream(link_->device())));
-  }
+  if (!any) return;
+  link_->admit(shipment);
+  shipment.arrives_at(std::make_shared<const Mark>(current_stream(link_->device())));
 }
 
 }  // namespace pyloader

@@ -3,10 +3,13 @@
 #include <ATen/core/Tensor.h>
 
 #include <memory>
+#include <optional>
 #include <vector>
 
+#include "transfer/copier.h"
 #include "transfer/host_pool.h"
 #include "transfer/link.h"
+#include "transfer/loans.h"
 
 namespace pyloader {
 
@@ -19,8 +22,8 @@ class Stager {
   static constexpr size_t kSlabBytes = size_t{8} << 20;
 
   // `link` is null for the host. With `copy`, the caller may overwrite its tensors as soon as send() returns.
-  Stager(std::shared_ptr<HostPool> host, std::shared_ptr<Link> link, size_t batches, bool copy)
-      : host_(std::move(host)), link_(std::move(link)), batches_(batches), copy_(copy) {}
+  Stager(std::shared_ptr<HostPool> host, std::shared_ptr<Link> link, std::shared_ptr<Traffic> traffic, size_t threads,
+         bool copy);
 
   // Takes strided tensors without gradients. Those that `stay` are at most copied where they are.
   std::vector<at::Tensor> send(const std::vector<at::Tensor>& tensors, const std::vector<bool>& stay,
@@ -30,15 +33,26 @@ class Stager {
   void adopt(const std::vector<at::Tensor>& tensors, Shipment& shipment) const;
 
   const std::shared_ptr<Link>& link() const { return link_; }
+  // Absent for the host.
+  std::optional<Loans>& loans() { return loans_; }
 
  private:
+  struct Crossing {
+    at::Tensor source;
+    at::Tensor* result;
+  };
+
   at::Tensor host_copy(const at::Tensor& source) const;
-  void cross(std::vector<at::Tensor*>& tensors, Shipment& shipment);
+  void cross(const std::vector<at::Tensor*>& tensors, Shipment& shipment);
+  void allocate(const Crossing& crossing, Shipment& shipment) const;
+  void send_staged(const std::vector<Crossing>& staged, size_t left, std::optional<PinnedPool::Lease>& slab);
 
   std::shared_ptr<HostPool> host_;
   std::shared_ptr<Link> link_;
-  size_t batches_;
+  std::shared_ptr<Traffic> traffic_;
   bool copy_;
+  Copier copier_;
+  std::optional<Loans> loans_;
 };
 
 }  // namespace pyloader

@@ -1,54 +1,95 @@
 #include "transfer/streams.h"
 
-#include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <dlfcn.h>
 
-#include <mutex>
 #include <unordered_map>
 
 namespace pyloader {
+namespace {
 
-void select_device(c10::Device device) { c10::impl::VirtualGuardImpl(device.type()).setDevice(device); }
+using Backend = c10::impl::VirtualGuardImpl;
 
-c10::Stream side_stream(c10::Device device) {
-  static std::mutex mutex;
-  static auto& streams = *new std::unordered_map<c10::Device, c10::Stream>;
-  std::lock_guard lock(mutex);
-  if (!streams.contains(device)) {
-    c10::DeviceGuard on(device);
-    // torch hands out pooled streams in turn. Few others draw from the high-priority pool, so ours is seldom shared.
-    streams.emplace(device, c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device, true));
-  }
-  return streams.at(device);
+// Two things that torch's interface to devices lacks are found in the CUDA runtime, which torch loads for all to see.
+// So we link to no CUDA library, and need no header of its.
+constexpr int kRelaxedMode = 2;               // cudaStreamCaptureModeRelaxed
+constexpr unsigned kSleepingUntimed = 1 | 2;  // cudaEventBlockingSync | cudaEventDisableTiming
+
+int exchange_capture_mode(c10::DeviceType type, int mode) {
+  static const auto exchange =
+      reinterpret_cast<int (*)(int*)>(dlsym(RTLD_DEFAULT, "cudaThreadExchangeStreamCaptureMode"));
+  if (exchange && type == c10::kCUDA) exchange(&mode);
+  return mode;
 }
 
-c10::Stream current_stream(c10::Device device) { return c10::impl::VirtualGuardImpl(device.type()).getStream(device); }
+// Waiting for torch's own kind of event spins on a core. Where this gives null, torch makes one of those.
+void* sleeping_event(c10::DeviceType type) {
+  static const auto create =
+      reinterpret_cast<int (*)(void**, unsigned)>(dlsym(RTLD_DEFAULT, "cudaEventCreateWithFlags"));
+  void* event = nullptr;
+  return create && type == c10::kCUDA && create(&event, kSleepingUntimed) == 0 ? event : nullptr;
+}
 
-Mark::Mark(c10::Stream stream) : device_(stream.device()), event_(std::make_unique<c10::Event>(stream.device_type())) {
-  c10::DeviceGuard on(device_);
-  event_->record(stream);
+}  // namespace
+
+RelaxedCapture::RelaxedCapture(c10::DeviceType type)
+    : type_(type), before_(exchange_capture_mode(type, kRelaxedMode)) {}
+
+RelaxedCapture::~RelaxedCapture() { exchange_capture_mode(type_, before_); }
+
+void enter_thread(c10::Stream stream) {
+  const Backend backend(stream.device_type());
+  backend.setDevice(stream.device());
+  backend.exchangeStream(stream);
+  exchange_capture_mode(stream.device_type(), kRelaxedMode);
+}
+
+c10::Stream current_stream(c10::Device device) { return Backend(device.type()).getStream(device); }
+
+Port& Port::of(c10::Device device) {
+  static std::mutex mutex;
+  static auto& ports = *new std::unordered_map<c10::Device, Port*>;
+  std::lock_guard lock(mutex);
+  Port*& port = ports[device];
+  if (!port) {
+    OnDevice on(device);
+    // torch hands out pooled streams in turn. Few others draw from the high-priority pool, so ours is seldom shared.
+    port = new Port{Backend(device.type()).getStreamFromGlobalPool(device, true)};
+  }
+  return *port;
+}
+
+Mark::Mark(c10::Stream stream) : device_(stream.device()) {
+  OnDevice on(device_);
+  event_ = sleeping_event(device_.type());
+  Backend(device_.type()).record(&event_, stream, device_.index(), c10::EventFlag::PYTORCH_DEFAULT);
 }
 
 Mark::~Mark() {
-  if (fork_.inherited()) {
-    static_cast<void>(event_.release());  // A forked child cannot use the device.
-    return;
-  }
+  if (fork_.inherited()) return;
   try {
-    c10::DeviceGuard on(device_);
-    event_.reset();
+    OnDevice on(device_);
+    Backend(device_.type()).destroyEvent(event_, device_.index());
   } catch (const c10::Error&) {
     // The device has failed, or its runtime is shutting down. The user's next call reports that.
   }
 }
 
-bool Mark::reached() const { return event_->query(); }
+bool Mark::reached() const {
+  OnDevice on(device_);
+  return Backend(device_.type()).queryEvent(event_);
+}
 
-void Mark::wait_on_host() const { event_->synchronize(); }
+bool Mark::wait_on_host() const {
+  if (reached()) return false;
+  OnDevice on(device_);
+  Backend(device_.type()).synchronizeEvent(event_);
+  return true;
+}
 
 void Mark::hold_back(c10::Stream stream) const {
-  c10::DeviceGuard on(device_);
-  event_->block(stream);
+  OnDevice on(device_);
+  Backend(device_.type()).block(event_, stream);
 }
 
 }  // namespace pyloader

@@ -1,20 +1,49 @@
 #pragma once
 
-#include <c10/core/Event.h>
-#include <c10/core/Stream.h>
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/StreamGuard.h>
 
 #include <memory>
+#include <mutex>
 
 #include "common/fork.h"
 
 namespace pyloader {
 
-// Makes `device` the calling thread's current one, for good.
-void select_device(c10::Device device);
+// While one thread captures a CUDA graph, allocating or waiting on any other breaks that capture, unless the other
+// is in the relaxed mode. This keeps the calling thread so for a scope.
+class RelaxedCapture {
+ public:
+  explicit RelaxedCapture(c10::DeviceType type);
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  ~RelaxedCapture();
 
-// Ours, one for each device and for the life of the process. torch caches device memory by stream, so a new stream for
-// each epoch would strand the last one's memory.
-c10::Stream side_stream(c10::Device device);
+ private:
+  c10::DeviceType type_;
+  int before_;
+};
+
+// The scopes of all our device calls, since some run on the user's threads.
+class OnDevice {
+ public:
+  explicit OnDevice(c10::Device device) : selected_(device), relaxed_(device.type()) {}
+
+ private:
+  c10::DeviceGuard selected_;
+  RelaxedCapture relaxed_;
+};
+
+class OnStream {
+ public:
+  explicit OnStream(c10::Stream stream) : selected_(stream), relaxed_(stream.device_type()) {}
+
+ private:
+  c10::StreamGuard selected_;
+  RelaxedCapture relaxed_;
+};
+
+// For a thread of our own: makes the stream and its device current, and the capture mode relaxed, for good.
+void enter_thread(c10::Stream stream);
 
 c10::Stream current_stream(c10::Device device);
 
@@ -24,16 +53,46 @@ c10::Stream current_stream(c10::Device device);
 class Mark {
  public:
   explicit Mark(c10::Stream stream);
+  Mark(const Mark&) = delete;
   ~Mark();
 
   bool reached() const;
-  void wait_on_host() const;
+  // Sleeps. Returns whether there was anything to wait for.
+  bool wait_on_host() const;
   void hold_back(c10::Stream stream) const;
 
  private:
   const ForkWitness fork_;
   c10::Device device_;
-  std::unique_ptr<c10::Event> event_;
+  void* event_ = nullptr;
+};
+
+class LatestMark {
+ public:
+  // Null at first.
+  std::shared_ptr<const Mark> get() const {
+    std::lock_guard lock(mutex_);
+    return mark_;
+  }
+
+  void set(std::shared_ptr<const Mark> mark) {
+    std::lock_guard lock(mutex_);
+    mark_.swap(mark);
+  }
+
+ private:
+  mutable std::mutex mutex_;
+  std::shared_ptr<const Mark> mark_;
+};
+
+// What all loops on one device share, for the life of the process.
+struct Port {
+  static Port& of(c10::Device device);
+
+  // torch caches device memory by stream, so a new stream for each epoch would strand the last one's memory.
+  const c10::Stream side_stream;
+  // A new loop waits for these before it takes memory. Otherwise many short loops would pile up what one cannot.
+  LatestMark handed_over = {}, slabs_returned = {};
 };
 
 }  // namespace pyloader

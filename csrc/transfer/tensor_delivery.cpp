@@ -3,12 +3,11 @@
 #include <ATen/ops/empty.h>
 #include <ATen/record_function.h>
 #include <c10/core/CPUAllocator.h>
-#include <c10/core/StreamGuard.h>
 
 namespace pyloader {
 
 void TensorDelivery::enter_thread() {
-  if (link_) link_->enter_thread();
+  if (link_) pyloader::enter_thread(link_->stream());
 }
 
 std::unique_ptr<Stage> TensorDelivery::begin_stage(const char* name) {
@@ -23,31 +22,40 @@ std::unique_ptr<Stage> TensorDelivery::begin_stage(const char* name) {
   return stage;
 }
 
+TensorDelivery::Sizes TensorDelivery::sizes_of(std::span<const TensorSpec> tensors) const {
+  Sizes sizes;
+  for (const TensorSpec& spec : tensors) (crosses(spec) ? sizes.pinned : sizes.host) += slab_aligned(spec.bytes);
+  return sizes;
+}
+
+// Each batch that is being made holds a slab, which may be nearly twice its size.
+size_t TensorDelivery::room_for(std::span<const TensorSpec> tensors, size_t other_bytes) {
+  const auto [pinned, host] = sizes_of(tensors);
+  traffic_->allowance.count(std::max(pinned + host + other_bytes, link_ ? PinnedPool::slab_for(pinned) : 0));
+  return traffic_->allowance.ahead();
+}
+
 std::unique_ptr<Parcel> TensorDelivery::open(std::span<const TensorSpec> tensors, std::unique_ptr<Parcel> spent) {
   std::unique_ptr<TensorParcel> parcel(spent ? static_cast<TensorParcel*>(spent.release()) : new TensorParcel);
   parcel->slots_.clear();
   parcel->small_.truncate(0);
-  const auto crosses = [&](const TensorSpec& spec) { return link_ && !spec.on_host; };
-  size_t pinned_bytes = 0, host_bytes = 0;
-  for (const TensorSpec& spec : tensors) (crosses(spec) ? pinned_bytes : host_bytes) += slab_aligned(spec.bytes);
-  host_->keep_up_to(host_bytes * batches_ * 5 / 4);
+  const Sizes sizes = sizes_of(tensors);
+  host_->keep_up_to(sizes.host * traffic_->allowance.alive() * 5 / 4);
 
-  c10::OptionalStreamGuard on_side_stream;
-  if (link_) {
-    on_side_stream.reset_stream(link_->stream());
-    Timed timed(link_->copying());
-    parcel->link_ = link_.get();
-    parcel->lease_.emplace(link_->pinned(), pinned_bytes);
+  parcel->link_ = nullptr;
+  if (std::ranges::any_of(tensors, [&](const TensorSpec& spec) { return crosses(spec); })) {
+    Timed timed(traffic_->copying);
+    parcel->link_ = link_.get(), parcel->copying_ = &traffic_->copying;
+    parcel->lease_.emplace(link_->pinned(), sizes.pinned);
   }
   parcel->slots_.reserve(tensors.size());
   size_t offset = 0;
   for (const TensorSpec& spec : tensors) {
     const at::IntArrayRef shape(spec.shape.data(), spec.shape.size());
     const at::ScalarType dtype = dtypes_.at(spec.dtype.code);
-    TensorParcel::Slot& slot =
-        parcel->slots_.emplace_back(TensorParcel::Slot{nullptr, spec.bytes, dtype, at::DimVector(shape)});
-    if (crosses(spec)) {
-      slot.on_device = at::empty(shape, at::dtype(dtype).device(link_->device()));
+    TensorParcel::Slot& slot = parcel->slots_.emplace_back(
+        TensorParcel::Slot{nullptr, spec.bytes, dtype, at::DimVector(shape), crosses(spec)});
+    if (slot.crosses) {
       slot.data = parcel->lease_->data() + std::exchange(offset, offset + slab_aligned(spec.bytes));
     } else if (spec.bytes < HostPool::kSmallestPooled &&
                parcel->small_.size() + slab_aligned(spec.bytes) <= TensorParcel::kSmallBytes) {
@@ -71,16 +79,19 @@ at::Tensor TensorParcel::take(size_t tensor) {
   return host_tensor(std::move(slot.on_host), slot.bytes, slot.shape, slot.dtype);
 }
 
+// Device memory is taken only now, so a batch is gathered while the device catches up.
 void TensorParcel::send() {
   if (!link_) return;
-  Timed timed(link_->copying());
-  c10::StreamGuard on_side_stream(link_->stream());
-  for (const Slot& slot : slots_) {
-    if (!slot.on_device.defined()) continue;
+  link_->admit(shipment_);
+  Timed timed(*copying_);
+  OnStream on_side_stream(link_->stream());
+  for (Slot& slot : slots_) {
+    if (!slot.crosses) continue;
+    slot.on_device = at::empty(slot.shape, at::dtype(slot.dtype).device(link_->device()));
+    shipment_.add(slot.on_device);
     Link::start_copy(slot.data, slot.bytes, slot.on_device);
-    shipment_.tensors.push_back(slot.on_device);
   }
-  shipment_.marks.push_back(lease_->finish());
+  shipment_.arrives_at(lease_->finish());
 }
 
 }  // namespace pyloader

@@ -16,22 +16,30 @@ namespace pyloader {
 // Gives the engine memory to gather into: the tensors themselves for the host, and pinned memory for a device.
 class TensorDelivery final : public Delivery {
  public:
-  // `link` is null for the host. Up to `batches` batches' worth of dropped host memory is kept for reuse.
+  // `link` is null for the host.
   TensorDelivery(std::vector<at::ScalarType> dtypes, std::shared_ptr<HostPool> host, std::shared_ptr<Link> link,
-                 size_t batches)
-      : dtypes_(std::move(dtypes)), host_(std::move(host)), link_(std::move(link)), batches_(batches) {}
+                 std::shared_ptr<Traffic> traffic)
+      : dtypes_(std::move(dtypes)), host_(std::move(host)), link_(std::move(link)), traffic_(std::move(traffic)) {}
 
   bool to_device() const override { return link_ != nullptr; }
   void enter_thread() override;
+  size_t room_for(std::span<const TensorSpec> tensors, size_t other_bytes) override;
   // The parcel must not outlive this object.
   std::unique_ptr<Parcel> open(std::span<const TensorSpec> tensors, std::unique_ptr<Parcel> spent) override;
   std::unique_ptr<Stage> begin_stage(const char* name) override;
 
  private:
+  struct Sizes {
+    size_t pinned = 0, host = 0;
+  };
+
+  bool crosses(const TensorSpec& spec) const { return link_ && !spec.on_host; }
+  Sizes sizes_of(std::span<const TensorSpec> tensors) const;
+
   std::vector<at::ScalarType> dtypes_;
   std::shared_ptr<HostPool> host_;
   std::shared_ptr<Link> link_;
-  size_t batches_;
+  std::shared_ptr<Traffic> traffic_;
 };
 
 // The thread that will free a host tensor also allocates it, and so never needs the lock of a worker's heap. Large ones
@@ -41,6 +49,7 @@ class TensorParcel final : public Parcel {
   uint8_t* data(size_t tensor) override { return slots_[tensor].data; }
   void send() override;
   void receive() override { shipment_.receive(); }
+  bool held_back() const override { return shipment_.held_back(); }
 
   // Moved out: once Python has seen a tensor, dropping a reference to it takes the GIL.
   at::Tensor take(size_t tensor);
@@ -53,6 +62,7 @@ class TensorParcel final : public Parcel {
     size_t bytes;
     at::ScalarType dtype;
     at::DimVector shape;
+    bool crosses;
     at::Tensor on_device = {};
     c10::DataPtr on_host = {};
   };
@@ -60,8 +70,9 @@ class TensorParcel final : public Parcel {
   static constexpr size_t kSmallBytes = 32 << 10;
 
   std::vector<Slot> slots_;
-  Buffer small_;  // Never grows past kSmallBytes, and so never moves.
-  Link* link_ = nullptr;
+  Buffer small_;          // Never grows past kSmallBytes, and so never moves.
+  Link* link_ = nullptr;  // Null if no tensor crosses.
+  TimeTotal* copying_ = nullptr;
   std::optional<PinnedPool::Lease> lease_;
   Shipment shipment_;
 };

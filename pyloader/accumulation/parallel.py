@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from pyloader._arguments import one_of
+from pyloader.device.target import Target
 from pyloader.errors import UsageError
 from pyloader.order.ranks import has_process_group
 
@@ -39,7 +41,7 @@ class Parallel:
         self._wrappers: list[Any] = _outermost_wrappers(model) if model is not None else []
         replicated = [module for module in self._wrappers if isinstance(module, DistributedDataParallel)]
         self._group = replicated[0].process_group if group is None and replicated else group
-        self._defers = sync == "last"
+        self._model, self._defers = model, sync == "last"
         # Whether every piece takes part in a collective, so that all ranks must run as many.
         self.lockstep = (
             model is None
@@ -55,11 +57,19 @@ class Parallel:
         values: list[float] = [weight, has_data, not has_stand_in, *[0] * ranks]
         values[3 + (dist.get_rank(self._group) if ranks > 1 else 0)] = pieces
         if ranks > 1:
-            device = "cpu" if "gloo" in dist.get_backend(self._group) else torch.accelerator.current_accelerator()
-            summed = torch.tensor(values, dtype=torch.float64, device=device)
+            summed = torch.tensor(values, dtype=torch.float64, device=self._device())
             dist.all_reduce(summed, group=self._group)
             values = summed.tolist()
         return Totals(ranks, values[0], int(max(values[3:])), int(values[1]), int(values[2]))
+
+    def _device(self) -> torch.device:
+        """Where the group can reduce: on the host if it can, which spares a wait for the device; else by the model."""
+        backends = dict(pair.split(":") for pair in dist.get_backend_config(self._group).split(","))
+        if backends.get("cpu") == "gloo":
+            return torch.device("cpu")
+        tensors = itertools.chain(self._model.parameters(), self._model.buffers()) if self._model is not None else ()
+        devices = (tensor.device for tensor in tensors if tensor.device.type in backends)
+        return next(devices, None) or Target(None).resolve()
 
     @contextlib.contextmanager
     def piece(self, is_last: bool) -> Iterator[None]:

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pyloader import _core
+from pyloader import _core, _native
 from pyloader.device import shutdown
 from pyloader.device.mover import Mover
+from pyloader.device.threads import as_this_thread
 
 # How long a loop that is left early waits for a source that is in the middle of an item.
 _PATIENCE_SECONDS = 1.0
@@ -37,6 +38,8 @@ class Feed:
     Args:
         pull: Gives the next item and the source's state after it, or None at the end.
         depth: How many entries may be made ahead. With 0 there is no thread.
+        ahead_bytes: How much their tensors may take.
+        open_mover: Takes the feed's traffic.
         finish: Given for a feed that will not be resumed. Called when it stops, on the thread that pulled the items.
     """
 
@@ -44,23 +47,26 @@ class Feed:
         self,
         pull: Callable[[], tuple[Any, Any] | None],
         depth: int,
+        ahead_bytes: int,
         device: torch.device,
-        open_mover: Callable[[], Mover],
+        open_mover: Callable[[Any], Mover],
         finish: Callable[[], None] | None,
     ) -> None:
-        self._pull, self._device, self._open_mover, self._finish = pull, device, open_mover, finish
+        self._pull, self._device, self._finish = pull, device, finish
+        self._traffic = _native.transfer().Traffic(depth, ahead_bytes)
+        self._open_mover = functools.partial(open_mover, self._traffic)
         self._tickets = _core.Tickets(max(depth, 1))
         self._threaded = depth > 0
         self._entries: deque[Entry] = deque()
-        self._inline_mover = functools.cache(open_mover)
-        self._seconds = {"source": 0.0, "stage": 0.0, "copy": 0.0}
+        self._inline_mover = functools.cache(self._open_mover)
+        self._seconds = {"source": 0.0, "stage": 0.0, "wait": 0.0}
         self._thread: threading.Thread | None = None
         self._lock = threading.RLock()  # Orders the changes to the flags below.
         self._wanted = self._running = self._exhausted = False
 
     def seconds(self) -> dict[str, float]:
-        wait = self._tickets.wait_seconds if self._threaded else sum(self._seconds.values())
-        return {**self._seconds, "wait": wait}
+        seconds = {**self._seconds, "copy": self._traffic.copy_seconds}
+        return seconds if self._threaded else {**seconds, "wait": sum(seconds.values())}
 
     @property
     def inherited(self) -> bool:
@@ -73,8 +79,8 @@ class Feed:
             self._tickets.reopen()
             if self._threaded and not self._running and not self._exhausted:
                 self._running = True
-                stream = None if self._device.type == "cpu" else torch.accelerator.current_stream(self._device)
-                arguments = self._run, torch.is_inference_mode_enabled(), torch.is_grad_enabled(), stream
+                enter = as_this_thread(self._device)
+                arguments = self._run, torch.is_inference_mode_enabled(), torch.is_grad_enabled(), enter
                 self._thread = threading.Thread(
                     target=contextvars.copy_context().run, args=arguments, name="pyloader-prefetch", daemon=True
                 )
@@ -108,25 +114,31 @@ class Feed:
         if not self._threaded:
             self.peek()
         with _Range("pyloader::wait"):
+            self.peek()
             taken = self._tickets.take()
         if not taken:
             raise RuntimeError(_CLOSED)
         return self._entries.popleft()
 
     def peek(self) -> Entry:
-        if not self._threaded and not self._entries and self._tickets.claim():
+        if self._entries:
+            return self._entries[0]
+        if not self._threaded and self._tickets.claim():
             self._make_entry(self._inline_mover)
+        start = time.perf_counter()
         if not self._tickets.wait():
             raise RuntimeError(_CLOSED)
-        return self._entries[0]
+        entry = self._entries[0]
+        if entry.final or not entry.shipment.held_back:  # Else the device still has earlier batches to work on.
+            self._seconds["wait"] += time.perf_counter() - start
+        return entry
 
-    def _run(self, inference: bool, gradients: bool, stream: torch.Stream | None) -> None:
+    def _run(self, inference: bool, gradients: bool, enter: Callable[[], None]) -> None:
         """The source runs under the caller's gradient mode and on the caller's stream, as in a plain loop."""
 
         def open_mover() -> Mover:
-            mover = self._open_mover()
-            mover.stager.enter_thread(stream)
-            return mover
+            enter()
+            return self._open_mover()
 
         with torch.inference_mode(inference), torch.set_grad_enabled(gradients):
             # Opened inside the first entry, so that a failure reaches the consumer.
@@ -160,19 +172,21 @@ class Feed:
             entry = Entry(error=error, final=True)
         self._exhausted = entry.final
         self._entries.append(entry)
+        self._tickets.limit(self._traffic.room)
         self._tickets.put()
 
     def _pull_and_move(self, mover: Mover) -> Entry:
         start = time.perf_counter()
         with _Range("pyloader::source"):
             pair = self._pull()
-        pulled, copying = time.perf_counter(), mover.stager.copy_seconds
+        pulled, on_device = time.perf_counter(), self._device_seconds()
         self._seconds["source"] += pulled - start
         if pair is None:
             return Entry(final=True)
         with _Range("pyloader::stage"):
             batch, shipment = mover.move(pair[0])
-        copying = mover.stager.copy_seconds - copying
-        self._seconds["copy"] += copying
-        self._seconds["stage"] += time.perf_counter() - pulled - copying
+        self._seconds["stage"] += time.perf_counter() - pulled - (self._device_seconds() - on_device)
         return Entry(batch, shipment, pair[1])
+
+    def _device_seconds(self) -> float:
+        return float(self._traffic.copy_seconds + self._traffic.held_seconds)

@@ -12,6 +12,8 @@ from pyloader.device.shutdown import LiveLoops
 from pyloader.device.stats import Stopwatch
 from pyloader.device.target import Target
 
+AHEAD_BYTES = 10**9  # The default, "1GB", for an object that was pickled without one.
+
 # Runs one loop. If it is given a function, it calls that just before it yields its last batch.
 RunLoop = Callable[[Callable[[], None] | None], Iterator[Any]]
 
@@ -31,7 +33,8 @@ class DeviceIterable(abc.ABC):
         """Where the time of all loops so far went.
 
         `wait_seconds` of `elapsed_seconds` were spent waiting for a batch. If that is under 5%, faster input would gain
-        nothing, and `bottleneck` is "consumer". Otherwise it names the stage with the most time, summed over threads:
+        nothing, and `bottleneck` is "consumer". Waiting for the device to finish earlier steps does not count.
+        Otherwise it names the stage with the most time, summed over threads:
 
         - `source_seconds`: inside the iterable (`prefetch`).
         - `stage_seconds`: taking items apart and copying them on the host (`prefetch`).

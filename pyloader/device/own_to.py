@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
+from pyloader import _native
 from pyloader.device.parts import storages_of
 from pyloader.tree import Tree, attributes, with_attributes
 
@@ -55,7 +56,7 @@ class _Redirect(TorchFunctionMode):
             side = torch.accelerator.current_stream(self._device)
             side.wait_stream(source)
             for owner in storages_of(tensor):
-                owner.record_stream(side)
+                _native.transfer().share_with(owner, side)
             self.borrowed = True
 
     def _moves(self, function: Any, args: Any, kwargs: dict[str, Any]) -> bool:

@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 
-from pyloader._arguments import integer, paths
+from pyloader._arguments import byte_count, integer, paths
 from pyloader.device.feed import Feed
 from pyloader.device.loops import DeviceIterable
 from pyloader.device.mover import Mover
 from pyloader.device.puller import Options, Puller, Snapshot
 from pyloader.device.target import DeviceLike, Target
 from pyloader.errors import UsageError
+from pyloader.read.cores import MOST_COPY_THREADS, usable_cores
 from pyloader.tree import attributes
 
 
@@ -29,6 +30,7 @@ def prefetch(
     keep_on_host: Iterable[str | int] = (),
     copy: bool = True,
     track_state: bool = True,
+    ahead_bytes: int | str = "1GB",
 ) -> Prefetcher:
     """Yields what a plain loop over `iterable` would, in order, with every tensor on `device`.
 
@@ -42,13 +44,15 @@ def prefetch(
         keep_on_host: Dotted paths that stay where they are.
         copy: False promises that the source never overwrites what it has yielded, which saves a copy.
         track_state: False hides the source's `state_dict`, which saves a snapshot of it for each item.
+        ahead_bytes: Lowers `depth`, though not below 2, so that the tensors prepared ahead stay within this size.
     """
     if not hasattr(type(iterable), "__iter__") and not hasattr(type(iterable), "__getitem__"):
         raise UsageError(f"prefetch needs something to loop over, not {type(iterable).__name__}")
     if collate_fn is not None and not callable(collate_fn):
         raise UsageError(f"collate_fn must be a function, not {collate_fn!r}")
     batch_size = None if batch_size is None else integer("batch_size", batch_size, 1)
-    options = Options(integer("depth", depth, 0, 1 << 16), batch_size, collate_fn, paths(keep_on_host), bool(copy))
+    depth, ahead_bytes = integer("depth", depth, 0, 1 << 16), byte_count("ahead_bytes", ahead_bytes)
+    options = Options(depth, batch_size, collate_fn, paths(keep_on_host), bool(copy), ahead_bytes)
     stateful = track_state and all(callable(getattr(iterable, name, None)) for name in _STATE_METHODS)
     return _CLASSES[isinstance(iterable, Sized), bool(stateful)](iterable, Target(device), options)
 
@@ -120,7 +124,8 @@ class Prefetcher(DeviceIterable):
         lasts = iterator is source or (not ours and isinstance(iterator, Generator))
         puller = Puller(iterator, self._options, self._state_reader(), closes=ours)
         open_mover = functools.partial(_open_mover, self._target.native(), self.device, self._options)
-        self._feed = Feed(puller.pull, self._options.depth, self.device, open_mover, None if lasts else puller.close)
+        limits = self._options.depth, self._options.ahead_bytes
+        self._feed = Feed(puller.pull, *limits, self.device, open_mover, None if lasts else puller.close)
         self._lasting, self._state = iterator if lasts else None, puller.read_state()
         self._loops.add(self._feed)
         return self._feed
@@ -145,8 +150,9 @@ class Prefetcher(DeviceIterable):
         return type(self), (self.source, self._target, self._options)
 
 
-def _open_mover(target: Any, device: torch.device, options: Options) -> Mover:
-    return Mover(target.open_stager(options.depth, options.copy), device, options.keep_on_host, options.copy)
+def _open_mover(target: Any, device: torch.device, options: Options, traffic: Any) -> Mover:
+    threads = min(usable_cores(), MOST_COPY_THREADS) if options.depth else 1
+    return Mover(target.open_stager(traffic, threads, options.copy), device, options.keep_on_host, options.copy)
 
 
 def _same_members(before: Mapping[str, Any], after: Mapping[str, Any]) -> bool:

@@ -9,7 +9,9 @@ from typing import Any
 
 from torch.utils.data import default_collate
 
+from pyloader.device.loops import AHEAD_BYTES
 from pyloader.device.mover import check_paths, snapshot
+from pyloader.device.threads import on_the_host
 
 Snapshot = tuple[Any] | None  # A state may itself be None.
 
@@ -21,6 +23,7 @@ class Options:
     collate_fn: Callable[[Any], Any] | None
     keep_on_host: tuple[str, ...]
     copy: bool
+    ahead_bytes: int = AHEAD_BYTES
 
 
 class Puller:
@@ -41,8 +44,11 @@ class Puller:
             item = self._group(size) if size else next(self._iterator)
         except StopIteration:
             return None
-        if size or collate:
-            item = (collate or default_collate)(item)
+        if collate:
+            item = collate(item)
+        elif size:
+            with on_the_host():
+                item = default_collate(item)
         if self._unchecked_paths:
             check_paths(item, self._unchecked_paths)
             self._unchecked_paths = ()

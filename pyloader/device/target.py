@@ -35,10 +35,15 @@ class Target:
         if self._resolved not in (None, found):
             raise UsageError(
                 f"the device was {self._resolved} when this loader was first used, and the current one is now {found}. "
-                "Select the device before the first len() or loop, or pass one with its index"
+                "Select the device before the first loop, or pass one with its index"
             )
         self._resolved = found
         return found
+
+    def check(self) -> None:
+        """Raises if it has changed. It starts no device, which would keep a launcher from forking."""
+        if self._resolved:
+            self.resolve()
 
     def _find(self) -> torch.device:
         device = self._asked or torch.accelerator.current_accelerator(check_available=True)

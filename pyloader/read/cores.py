@@ -12,6 +12,8 @@ import torch
 
 from pyloader.order.ranks import variable
 
+MOST_COPY_THREADS = 8  # A few cores saturate the memory system.
+
 
 def local_ranks() -> int:
     """The ranks on this machine, as torchrun, Open MPI, Slurm or Lightning tell them."""
@@ -19,7 +21,7 @@ def local_ranks() -> int:
         return max(1, told)
     if slurm := re.match(r"[1-9]\d*", os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")):  # As in "8(x2)".
         return int(slurm[0])
-    if variable("LOCAL_RANK") is not None and torch.accelerator.is_available():
+    if variable("LOCAL_RANK") is not None:  # Counting the devices starts none.
         return max(1, min(variable("WORLD_SIZE") or 1, torch.accelerator.device_count()))
     return 1
 

@@ -8,8 +8,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch.utils.data import default_collate
 
+from pyloader.device.threads import as_this_thread
 from pyloader.errors import TransformError
 
 
@@ -37,12 +39,14 @@ class RowFunctions:
             ) from error
 
 
-def apply_in_threads(make: Callable[[], Any], count: int, apply: Callable[[Any], Any], threads: int) -> Iterator[Any]:
+def apply_in_threads(
+    make: Callable[[], Any], count: int, apply: Callable[[Any], Any], threads: int, device: torch.device
+) -> Iterator[Any]:
     """Yields `apply(make())`, `count` times and in order. An error from either arrives in its batch's place."""
     if not threads:
         yield from (apply(make()) for _ in range(count))
         return
-    pool = ThreadPoolExecutor(threads, "pyloader-transform")
+    pool = ThreadPoolExecutor(threads, "pyloader-transform", as_this_thread(device))
     pending: deque[Future[Any]] = deque()
     try:
         for _ in range(count):

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from pyloader._arguments import integer, one_of, paths
-from pyloader.device.loops import DeviceIterable
+from pyloader._arguments import byte_count, integer, one_of, paths
+from pyloader.device.loops import AHEAD_BYTES, DeviceIterable
 from pyloader.device.target import DeviceLike, Target
 from pyloader.errors import SchemaError, UsageError
 from pyloader.order.epochs import Epochs, Pass, Subject
@@ -42,6 +42,7 @@ class Loader(DeviceIterable):
         keep_on_host: The fields that stay on the CPU.
         num_threads: By default this rank's share of the cores, up to 8, or 32 with images.
         depth: How many batches are made ahead. With 0, the caller's thread makes each.
+        ahead_bytes: Lowers `depth`, though not below 2, so that those batches stay within this size.
         order: "full" is a uniform shuffle. "windowed" reads `lanes` chunks at a time, and is what "auto" picks for
             URLs and compressed data.
         pad_last: Whether to fill every rank's last batch up to `batch_size` with repeated samples.
@@ -53,6 +54,7 @@ class Loader(DeviceIterable):
     """
 
     batch_sampler = None  # Lightning reads this from any validation loader that has a `sampler`.
+    _ahead_bytes = AHEAD_BYTES
 
     def __init__(
         self,
@@ -80,6 +82,7 @@ class Loader(DeviceIterable):
         num_workers: int = 0,
         collate_fn: Callable[[list[Any]], Any] | None = None,
         check_ranks: bool = True,
+        ahead_bytes: int | str = "1GB",
     ) -> None:
         columns = None if columns is None else paths(columns)
         per_sample = bool(num_workers) or collate_fn is not None
@@ -100,6 +103,7 @@ class Loader(DeviceIterable):
         )
         self._num_threads = None if num_threads is None else integer("num_threads", num_threads, 1, 1024)
         self._depth = None if depth is None else integer("depth", depth, 0, 1 << 16)
+        self._ahead_bytes = byte_count("ahead_bytes", ahead_bytes)
         self.num_workers, self.collate_fn = integer("num_workers", num_workers, 0, 1024), collate_fn
         one_of("on_error", on_error, ("raise", "skip"))
         if on_error == "raise" and max_errors != 100:
@@ -150,7 +154,7 @@ class Loader(DeviceIterable):
 
     def __len__(self) -> int:
         """The steps of a whole epoch."""
-        self._target.resolve()
+        self._target.check()
         return len(self.sampler)
 
     def _loop(self, announce_last: Callable[[], None] | None) -> Iterator[Any]:
@@ -181,7 +185,7 @@ class Loader(DeviceIterable):
         def note(rows: list[tuple[int, str]]) -> None:
             note_skipped(self.skipped, rows, self._request.max_skipped or 0)
 
-        run = Run(current, self.sampler.seed, self._target, self._depth, self._loops, note)
+        run = Run(current, self.sampler.seed, self._target, self._depth, self._ahead_bytes, self._loops, note)
         if self._plan:
             return run.native(self._data, self._plan, self.batch_size, self._num_threads)
         batches = Batches(self._data, self.collate_fn, self._request)

@@ -8,19 +8,19 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from pyloader import _core
+from pyloader import _core, _native
 from pyloader.device.prefetcher import prefetch
 from pyloader.device.shutdown import LiveLoops
 from pyloader.device.target import Target
+from pyloader.device.threads import on_the_host
 from pyloader.order.epochs import Pass
-from pyloader.read.cores import usable_cores
+from pyloader.read.cores import MOST_COPY_THREADS, usable_cores
 from pyloader.read.functions import apply_in_threads
 from pyloader.read.native import NativeDataset
 from pyloader.read.per_sample import Batches
 from pyloader.read.plan import BatchPlan
 
-_MOST_COPY_THREADS = 8  # A few cores saturate the memory system.
-_MOST_DECODE_THREADS = 32  # Each has a batch of its own in memory.
+_MOST_DECODE_THREADS = 32
 _DOWNLOAD_THREADS = 8  # They mostly wait.
 _DRAW_LABEL = 1 << 32
 _SMALL_QUEUE_BYTES = 2 << 20
@@ -38,6 +38,7 @@ class Run:
     seed: int
     target: Target
     depth: int | None
+    ahead_bytes: int
     loops: LiveLoops
     note_skipped: Callable[[list[tuple[int, str]]], None]
 
@@ -46,7 +47,8 @@ class Run:
         self, dataset: NativeDataset, plan: BatchPlan, batch_size: int, threads: int | None
     ) -> Iterator[Running]:
         threads, depth = self._threads_and_depth(plan, threads, int(batch_size * dataset._traits.row_bytes))
-        outlet, copying = (Target("cpu") if plan.functions else self.target).native().open_outlet(threads, depth)
+        traffic = _native.transfer().Traffic(depth, self.ahead_bytes)
+        outlet = (Target("cpu") if plan.functions else self.target).native().open_outlet(traffic, threads)
         key = functools.reduce(_core.derive, (self.current.epoch, _DRAW_LABEL), self.seed)
         schedule = self.current.schedule
         loop = _core.Loop(
@@ -63,21 +65,25 @@ class Run:
             return fields
 
         def seconds() -> dict[str, float]:
-            stages = {"copy": copying.seconds} | ({"load": loop.load_seconds} if dataset._traits.loaded_bytes else {})
-            return {"wait": loop.wait_seconds, "gather": max(0, loop.busy_seconds - sum(stages.values())), **stages}
+            stages = {"copy": traffic.copy_seconds}
+            if dataset._traits.loaded_bytes:
+                stages["load"] = loop.load_seconds
+            gather = loop.busy_seconds - traffic.held_seconds - sum(stages.values())
+            return {"wait": loop.wait_seconds, "gather": max(0, gather), **stages}
 
         with contextlib.closing(loop):
             if not plan.functions:
                 yield (lambda: plan.assemble(take())), seconds
                 return
-            source = _Once(apply_in_threads(take, schedule.steps, plan.apply_functions, threads))
+            device = self.target.resolve()
+            source = _Once(apply_in_threads(take, schedule.steps, plan.apply_functions, min(threads, depth), device))
             with self._prefetched(source, ["stay"], copy=False) as (take_sorted, prefetch_seconds):
                 yield (lambda: plan.assemble_sorted(take_sorted())), prefetch_seconds
 
     def _threads_and_depth(self, plan: BatchPlan, threads: int | None, batch_bytes: int) -> tuple[int, int]:
-        threads = threads or min(usable_cores(), _MOST_DECODE_THREADS if plan.has_images else _MOST_COPY_THREADS)
+        threads = threads or min(usable_cores(), _MOST_DECODE_THREADS if plan.has_images else MOST_COPY_THREADS)
         if self.depth is not None:
-            return min(threads, self.depth), self.depth
+            return threads, self.depth
         # Small batches queue deeper: threads are woken less often, and one that is held up does not stop the others.
         small = 0 if plan.has_images else min(_DEEPEST_DEFAULT, _SMALL_QUEUE_BYTES // max(1, batch_bytes))
         return threads, max(threads + 2, small)
@@ -85,7 +91,7 @@ class Run:
     def _load_threads(self, dataset: NativeDataset) -> int:
         if self.depth == 0:
             return 0
-        return _DOWNLOAD_THREADS if dataset._traits.remote else min(usable_cores(), _MOST_COPY_THREADS)
+        return _DOWNLOAD_THREADS if dataset._traits.remote else min(usable_cores(), MOST_COPY_THREADS)
 
     @contextlib.contextmanager
     def per_sample(self, batches: Batches, rank: int, num_workers: int) -> Iterator[Running]:
@@ -118,7 +124,10 @@ class Run:
     @contextlib.contextmanager
     def _prefetched(self, source: Iterable[Any], keep_on_host: list[str], *, copy: bool) -> Iterator[Running]:
         depth = 2 if self.depth is None else self.depth
-        batches = prefetch(source, self.target.resolve(), depth=depth, keep_on_host=keep_on_host, copy=copy)
+        device = self.target.resolve()
+        batches = prefetch(
+            source, device, depth=depth, keep_on_host=keep_on_host, copy=copy, ahead_bytes=self.ahead_bytes
+        )
         self.loops.add(batches)
         loop = iter(batches)
         assert isinstance(loop, Generator)
@@ -128,8 +137,9 @@ class Run:
             return {name: stats[f"{name}_seconds"] for name in ("wait", "source", "stage", "copy")}
 
         def take() -> Any:
-            for batch in loop:
-                return batch
+            with on_the_host():  # The first call starts the workers, and with depth=0 each call makes the batch.
+                for batch in loop:
+                    return batch
             raise RuntimeError("the dataset or collate_fn raised StopIteration in the middle of an epoch")
 
         with contextlib.closing(loop):

@@ -47,7 +47,7 @@ class Pad:
     def element(self, dtype: DType) -> bytes:
         """The value as one element of this dtype."""
         try:
-            element = torch.tensor([self.value], dtype=dtype.torch)
+            element = torch.tensor([self.value], dtype=dtype.torch, device="cpu")
             fits = dtype.kind not in "biu" or element.item() == self.value
         except (RuntimeError, TypeError, ValueError, OverflowError):
             fits = False

@@ -57,6 +57,7 @@ def test_a_step_with_no_weight_at_all_gives_zeros(reentrant):
     assert_gradient(model, batch)
 
 
+@pytest.mark.slow
 def test_with_a_scaler_and_a_compiled_model():
     model, batch, scaler = make_model(), make_batch([10, 100, 3]), torch.amp.GradScaler("cpu")
     compiled = torch.compile(model, backend="aot_eager")
@@ -84,5 +85,19 @@ def test_bad_options_raise_at_the_call():
         list(accumulate_batches([(torch.zeros(2), torch.zeros(3))], 2))
 
 
+@pytest.mark.slow
 def test_two_real_ranks_under_ddp_and_fsdp2():
     assert torchrun(2, Path(__file__).with_name("two_ranks.py")).count("checked") == 2
+
+
+@pytest.mark.slow
+def test_a_process_group_with_no_backend_named(tmp_path):
+    (script := tmp_path / "job.py").write_text(
+        "import torch, pyloader\n"
+        "torch.distributed.init_process_group()\n"
+        "rows = 1 + 2 * torch.distributed.get_rank()\n"
+        "for model in (None, torch.nn.Linear(1, 1)):\n"
+        "    assert [micro.scale for micro in pyloader.accumulate(torch.ones(rows), 1, model=model)] == [rows / 2]\n"
+        "print('checked')\n"
+    )
+    assert torchrun(2, script).count("checked") == 2

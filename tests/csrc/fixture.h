@@ -14,7 +14,7 @@
 
 namespace pyloader {
 
-class HeapDelivery final : public Delivery {
+class HeapDelivery : public Delivery {
  public:
   struct Tensors final : Parcel {
     uint8_t* data(size_t tensor) override { return bytes[tensor].data(); }

@@ -1,6 +1,6 @@
 #include "pipeline/pipeline.h"
 
-#include "common/error.h"
+#include <barrier>
 
 #include "chunk/chunk_cache.h"
 #include "chunk/mixture.h"
@@ -31,6 +31,7 @@ static Outcome take(Pipeline& pipeline) {
 TEST(the_queue_orders_items_and_bounds_them) {
   constexpr uint64_t kItems = 20'000, kDepth = 5;
   OrderedQueue<std::unique_ptr<uint64_t>> queue(kDepth, kItems);
+  queue.limit(kDepth);
   std::atomic<uint64_t> asked{0};
   std::vector<std::jthread> producers;
   for (int i = 0; i < 8; ++i) {
@@ -43,7 +44,7 @@ TEST(the_queue_orders_items_and_bounds_them) {
   }
   for (uint64_t i = 0; i < kItems; ++i) {
     ++asked;
-    CHECK(queue.wait(60s) && **queue.try_take(i % 2 ? 1 : 3) == i);
+    CHECK(queue.wait(60s) && **queue.try_take(i % 2) == i);
   }
 }
 
@@ -60,6 +61,93 @@ TEST(batches_are_the_same_for_any_threads_and_depth) {
         CHECK(!outcome.error && outcome.batch.indices == hand.indices);
         Fixture::check(outcome.batch);
         if (step % 5) pipeline.recycle(std::move(outcome.batch));
+      }
+    }
+  }
+}
+
+TEST(a_crew_runs_each_part_once_and_throws_the_first_error) {
+  Crew crew;
+  std::vector<std::jthread> helpers;
+  for (int i = 0; i < 3; ++i) {
+    helpers.emplace_back([&](std::stop_token stop) {
+      while (!stop.stop_requested()) crew.help(), std::this_thread::yield();
+    });
+  }
+  for (size_t round = 0; round < 500; ++round) {
+    std::vector<int> runs(40);
+    const size_t first_bad = round % 50;
+    const Crew::Task task = [&](size_t part) {
+      if (part % 7 == round % 7) std::this_thread::yield();
+      if (++runs[part], part >= first_bad) throw DataError(std::to_string(part));
+    };
+    const std::string error = message_of<DataError>([&] { crew.share(runs.size(), task, [] {}); });
+    CHECK(error == (first_bad < runs.size() ? std::to_string(first_bad) : ""));
+    for (size_t part = 0; part < runs.size(); ++part) CHECK(runs[part] == 1 || (runs[part] == 0 && part > first_bad));
+  }
+}
+
+// Its room shrinks with the batch that it is asked about as the `turn`th, as if that one were large.
+class Shrinking final : public HeapDelivery {
+ public:
+  explicit Shrinking(int turn) : turn_(turn) {}
+  size_t room_for(std::span<const TensorSpec>, size_t) override { return asked_++ < turn_ ? 16 : 3; }
+  std::unique_ptr<Parcel> open(std::span<const TensorSpec> tensors, std::unique_ptr<Parcel> spent) override {
+    ++opened;
+    return HeapDelivery::open(tensors, std::move(spent));
+  }
+  bool to_device() const override { return true; }
+
+  std::atomic<uint64_t> opened{0};
+
+ private:
+  const int turn_;
+  std::atomic<int> asked_{0};
+};
+
+TEST(batches_that_lose_their_room_wait_for_it) {
+  const Fixture fixture(2, 200);
+  for (int round = 0; round < 100; ++round) {
+    Job job = job_for(fixture, 4, true);
+    const int turn = round % 20;
+    const auto delivery = std::make_shared<Shrinking>(turn);
+    job.delivery = delivery;
+    Pipeline pipeline(job, 8, 16);
+    for (uint64_t step = 0; step < job.schedule->steps() - round % 3 * 45; ++step) {
+      CHECK(delivery->opened <= step + 3 + (step < turn + 16u ? turn : 0));
+      Fixture::check(take(pipeline).batch);
+    }
+  }
+}
+
+// No row is decoded until all threads are at it.
+class Meeting final : public RowDecoder {
+ public:
+  Meeting(int threads, bool fixed) : arrivals_(threads), fixed_(fixed) {}
+  std::optional<Shape> fixed_shape() const override { return fixed_ ? std::optional(Shape{1, 1, 1}) : std::nullopt; }
+  void decode(std::span<const uint8_t> bytes, uint64_t, const Allocate& allocate) const override {
+    arrivals_.arrive_and_wait();
+    std::this_thread::sleep_for(1ms);  // Or the batches would be too quick to share.
+    *allocate({1, 1, 1}) = bytes.back();
+  }
+
+ private:
+  mutable std::barrier<> arrivals_;
+  bool fixed_;
+};
+
+TEST(all_threads_share_the_one_batch_that_there_is_room_for) {
+  const Fixture fixture(1, 60);
+  for (bool fixed : {true, false}) {
+    fixture.plan->fields = {{"name", Form::kDecoded, fixture.layout.children[2]}};
+    fixture.plan->fields[0].decoder = std::make_shared<Meeting>(6, fixed);
+    Pipeline pipeline(job_for(fixture, 12, false), 6, 1);
+    for (size_t first = 0; first < 60; first += 12) {
+      const Outcome outcome = take(pipeline);
+      for (size_t row = 0; row < 12; ++row) {
+        const char found =
+            fixed ? tensor_of<char>(outcome.batch, 0).at(row) : tensor_of<char>(outcome.batch, row).at(0);
+        CHECK(found == std::to_string(first + row).back());
       }
     }
   }

@@ -321,6 +321,7 @@ SOURCES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SOURCES)
 def test_exit_with_a_live_loop(name):
     script = f"""
@@ -333,6 +334,7 @@ def test_exit_with_a_live_loop(name):
     assert run_python(script).stderr == ""
 
 
+@pytest.mark.slow
 def test_ctrl_c_while_the_source_blocks_for_ever():
     script = """
         import threading, pyloader
@@ -349,6 +351,7 @@ def test_ctrl_c_while_the_source_blocks_for_ever():
         assert child.returncode == -signal.SIGINT
 
 
+@pytest.mark.slow
 def test_forking_dataloaders_beside_running_loops(tmp_path):
     write(tmp_path, (np.full(20_000, i) for i in range(40)))
     script = """

@@ -7,8 +7,8 @@ import pytest
 
 import pyloader
 import pyloader.remote.store
+from scripts import s3_server
 
-import s3_server
 from faulty_proxy import Proxy
 from support import record, unavailable
 

@@ -6,8 +6,8 @@ import pytest
 
 from pyloader import CorruptDataError, Dataset, DatasetNotFoundError, Loader, PyloaderError, StorageError, Writer
 from pyloader.remote.chunks import RemoteChunk
+from scripts import s3_server
 
-import s3_server
 from support import check_records, ids_of, record, run_python
 
 

@@ -9,8 +9,8 @@ import pytest
 import trustme
 
 from pyloader import CorruptDataError, Dataset, DatasetNotFoundError, Loader, StorageError, UsageError, Writer
+from scripts import s3_server
 
-import s3_server
 from faulty_proxy import Proxy, Server
 from support import check_records, python_command, record
 

@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from pyloader import Dataset, Loader, StateError, UsageError, mix, pack
+from scripts import s3_server
 
-import s3_server
 from support import assert_same, check_records, ids_of, record, write
 
 

@@ -113,7 +113,7 @@ class Loop {
     const std::shared_ptr<Run> run = run_;  // Another thread may close the loop while this one waits.
     std::optional<Outcome> outcome;
     if (run && !(outcome = run->pipeline->try_take())) {
-      Timed timed(waiting_);
+      const int64_t start = now_ns();
       const std::unique_ptr<Stage> stage = run->outlet.delivery->begin_stage("pyloader::wait");
       wait_until([&](std::chrono::milliseconds timeout) {
         while (run->pipeline->wait(timeout)) {
@@ -121,6 +121,8 @@ class Loop {
         }
         return false;
       });
+      const Parcel* const parcel = outcome ? outcome->batch.parcel.get() : nullptr;
+      if (!parcel || !parcel->held_back()) waiting_.add(now_ns() - start);
     }
     if (!outcome) throw std::runtime_error("the loader was closed during this loop");
     const std::unique_ptr<Stage> stage = run->outlet.delivery->begin_stage("pyloader::hand_over");
@@ -163,7 +165,7 @@ class Loop {
     std::unique_ptr<Pipeline> pipeline;
 
     ~Run() {
-      WithoutGil released;  // This waits for copies in flight. Python has seen none of the tensors that it drops.
+      WithoutGil released;  // Python has seen none of the tensors that it drops.
       pipeline.reset();
       outlet.delivery.reset();
     }

@@ -1,7 +1,6 @@
 #include <variant>
 
 #include "bindings/core/bind.h"
-#include "common/clock.h"
 #include "common/fork.h"
 #include "pipeline/ordered_queue.h"
 
@@ -27,12 +26,12 @@ class Tickets {
     return ticket ? (ticket_ = *ticket, true) : false;
   }
 
+  void limit(size_t room) { queue().limit(room); }
   void put() { queue().put(ticket_, {}); }
 
   // Waits until the next item is there. False if the queue is closed first.
   bool wait() {
     if (queue().has_next()) return true;
-    Timed timed(waiting_);
     wait_until([&](std::chrono::milliseconds timeout) { return queue_->wait(timeout); });
     return queue_->has_next();
   }
@@ -42,7 +41,6 @@ class Tickets {
   void close() { queue().close(); }
   void reopen() { queue().reopen(); }
   bool inherited() const { return fork_.inherited(); }
-  double wait_seconds() const { return waiting_.seconds(); }
 
  private:
   using Queue = OrderedQueue<std::monostate>;
@@ -55,7 +53,6 @@ class Tickets {
   const ForkWitness fork_;
   std::unique_ptr<Queue> queue_;
   uint64_t ticket_ = 0;
-  TimeTotal waiting_;
 };
 
 }  // namespace
@@ -64,13 +61,13 @@ void bind_tickets(py::module_& module) {
   py::class_<Tickets>(module, "Tickets")
       .def(py::init<size_t>())
       .def("claim", &Tickets::claim)
+      .def("limit", &Tickets::limit)
       .def("put", &Tickets::put)
       .def("wait", &Tickets::wait)
       .def("take", &Tickets::take)
       .def("close", &Tickets::close)
       .def("reopen", &Tickets::reopen)
-      .def_property_readonly("inherited", &Tickets::inherited)
-      .def_property_readonly("wait_seconds", &Tickets::wait_seconds);
+      .def_property_readonly("inherited", &Tickets::inherited);
 }
 
 }  // namespace pyloader

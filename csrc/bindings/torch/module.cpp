@@ -1,6 +1,5 @@
 // The only module that sees torch. It is tied to the torch that it was built against.
 
-#include <c10/core/impl/VirtualGuardImpl.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Device.h>
 #include <torch/csrc/Dtype.h>
@@ -9,6 +8,7 @@
 
 #include "bindings/gil.h"
 #include "bindings/outlet.h"
+#include "transfer/forks.h"
 #include "transfer/stager.h"
 #include "transfer/tensor_delivery.h"
 
@@ -37,60 +37,59 @@ struct Target {
   std::shared_ptr<HostPool> host = HostPool::create();
 };
 
-// Besides the batches in the queue, the user holds the one in use and often the one before it.
-size_t batches_alive(size_t depth) { return depth + 2; }
-
-std::shared_ptr<Link> open_link(const Target& target, size_t threads, std::shared_ptr<TimeTotal> copying) {
-  return target.device.is_cpu() ? nullptr : std::make_shared<Link>(target.device, threads, std::move(copying));
+std::shared_ptr<Link> open_link(const Target& target, size_t threads, std::shared_ptr<Traffic> traffic) {
+  return target.device.is_cpu() ? nullptr : std::make_shared<Link>(target.device, threads, std::move(traffic));
 }
 
 // The capsule is good for one loop, which takes the outlet out of it.
-std::pair<py::capsule, std::shared_ptr<TimeTotal>> open_outlet(const Target& target, size_t threads, size_t depth) {
-  auto copying = std::make_shared<TimeTotal>();
-  auto delivery = std::make_shared<TensorDelivery>(target.dtypes, target.host, open_link(target, threads, copying),
-                                                   batches_alive(depth));
-  return {py::capsule(new Outlet{std::move(delivery), take, translate}, Outlet::kCapsuleName,
-                      [](void* outlet) { delete static_cast<Outlet*>(outlet); }),
-          std::move(copying)};
+py::capsule open_outlet(const Target& target, const std::shared_ptr<Traffic>& traffic, size_t threads) {
+  auto delivery =
+      std::make_shared<TensorDelivery>(target.dtypes, target.host, open_link(target, threads, traffic), traffic);
+  return {new Outlet{std::move(delivery), take, translate}, Outlet::kCapsuleName,
+          [](void* outlet) { delete static_cast<Outlet*>(outlet); }};
 }
 
 class StagerHandle {
  public:
-  StagerHandle(const Target& target, size_t depth, bool copy)
-      : stager_(std::make_unique<Stager>(target.host, open_link(target, 1, copying_), batches_alive(depth), copy)) {}
+  StagerHandle(const Target& target, const std::shared_ptr<Traffic>& traffic, size_t threads, bool copy)
+      : stager_(std::make_unique<Stager>(target.host, open_link(target, 1, traffic), traffic, threads, copy)) {}
 
   ~StagerHandle() {
-    if (fork_.inherited()) static_cast<void>(stager_.release());
-    WithoutGil released;  // This waits for copies in flight.
-    stager_.reset();
-  }
-
-  void enter_thread(std::optional<c10::Stream> stream) const {
-    if (!stream) return;
-    stager_->link()->enter_thread();
-    c10::impl::VirtualGuardImpl(stream->device_type()).exchangeStream(*stream);
+    if (fork_.inherited()) {
+      static_cast<void>(stager_.release());
+    } else if (stager_->loans()) {
+      WithoutGil released;
+      stager_->loans()->wait_for_all();
+    }
   }
 
   // `tensors` is made and dropped under the GIL, so no reference that is dropped without it is the last from C++.
   std::vector<at::Tensor> send(const std::vector<at::Tensor>& tensors, const std::vector<bool>& stay,
                                Shipment& shipment) {
+    if (stager_->loans()) stager_->loans()->repay();
     WithoutGil released;
     return stager_->send(tensors, stay, shipment);
   }
 
-  void adopt(const std::vector<at::Tensor>& tensors, Shipment& shipment) const { stager_->adopt(tensors, shipment); }
+  void adopt(const std::vector<at::Tensor>& tensors, Shipment& shipment) const {
+    WithoutGil released;
+    stager_->adopt(tensors, shipment);
+  }
 
   std::optional<c10::Stream> side_stream() const {
     return stager_->link() ? std::optional(stager_->link()->stream()) : std::nullopt;
   }
 
-  double copy_seconds() const { return copying_->seconds(); }
-
  private:
   const ForkWitness fork_;
-  std::shared_ptr<TimeTotal> copying_ = std::make_shared<TimeTotal>();
   std::unique_ptr<Stager> stager_;
 };
+
+// Lets a stream use a tensor that was made on another.
+void share_with(const at::Tensor& tensor, c10::Stream stream) {
+  tensor.record_stream(stream);
+  leak_in_children(tensor.storage());
+}
 
 }  // namespace
 
@@ -98,22 +97,27 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   py::register_local_exception_translator([](std::exception_ptr error) {
     if (!translate(error)) std::rethrow_exception(error);
   });
+  module.def("enter_thread", &enter_thread);
+  module.def("share_with", &share_with);
   py::class_<Target>(module, "Target", py::module_local())
       .def(py::init<c10::Device, std::vector<at::ScalarType>>())
       .def("open_outlet", &open_outlet)
-      .def("open_stager", [](const Target& target, size_t depth, bool copy) {
-        return std::make_unique<StagerHandle>(target, depth, copy);
+      .def("open_stager", [](const Target& target, const std::shared_ptr<Traffic>& traffic, size_t threads, bool copy) {
+        return std::make_unique<StagerHandle>(target, traffic, threads, copy);
       });
-  py::class_<Shipment>(module, "Shipment", py::module_local()).def("receive", &Shipment::receive);
+  py::class_<Traffic, std::shared_ptr<Traffic>>(module, "Traffic", py::module_local())
+      .def(py::init<size_t, size_t>())
+      .def_property_readonly("room", [](const Traffic& traffic) { return traffic.allowance.ahead(); })
+      .def_property_readonly("copy_seconds", [](const Traffic& traffic) { return traffic.copying.seconds(); })
+      .def_property_readonly("held_seconds", [](const Traffic& traffic) { return traffic.held_back.seconds(); });
+  py::class_<Shipment>(module, "Shipment", py::module_local())
+      .def("receive", &Shipment::receive)
+      .def_property_readonly("held_back", &Shipment::held_back);
   py::class_<StagerHandle>(module, "Stager", py::module_local())
-      .def("enter_thread", &StagerHandle::enter_thread)
       .def_static("new_shipment", [] { return Shipment(); })
       .def("send", &StagerHandle::send)
       .def("adopt", &StagerHandle::adopt)
-      .def_property_readonly("side_stream", &StagerHandle::side_stream)
-      .def_property_readonly("copy_seconds", &StagerHandle::copy_seconds);
-  py::class_<TimeTotal, std::shared_ptr<TimeTotal>>(module, "TimeTotal", py::module_local())
-      .def_property_readonly("seconds", &TimeTotal::seconds);
+      .def_property_readonly("side_stream", &StagerHandle::side_stream);
 }
 
 }  // namespace pyloader

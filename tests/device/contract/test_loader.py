@@ -18,6 +18,7 @@ from cuda_support import (
     reserved_pinned_bytes,
     slow_read,
     unchanged,
+    unchanged_if_simulated,
 )
 from support import assert_same, check_records, chunk_files, write
 
@@ -30,7 +31,7 @@ def images(tmp_path_factory):
 
 def test_every_kind_of_field_arrives(records):
     seen = []
-    with unchanged("pageable_copies", "default_stream_copies"):
+    with unchanged_if_simulated("pageable_copies", "default_stream_copies"):
         for batch in Loader(records, 50, shuffle=True, device=DEVICE, keep_on_host=["meta"], index_key="index"):
             on_device = [batch["id"], batch["x"], batch["index"], batch["ids"].values, batch["ids"].offsets]
             assert {tensor.device for tensor in on_device} == {DEVICE}
@@ -140,7 +141,7 @@ def test_images_and_padding_arrive_as_on_the_host(tmp_path):
         {"transforms": {**transforms, "whole": lambda image: image.width}},
         {"transforms": None, "num_workers": 1},
     ):
-        with unchanged("pageable_copies", "default_stream_copies"):
+        with unchanged_if_simulated("pageable_copies", "default_stream_copies"):
             found, expected = (
                 list(Loader(dataset, 4, device=d, keep_on_host=["more"], **{"transforms": transforms, **options}))
                 for d in (DEVICE, "cpu")

@@ -8,26 +8,28 @@ from pyloader import prefetch
 
 from cuda_support import (
     DEVICE,
+    MIB,
     SIMULATED,
     consumer_stream,
     counter,
     empty_pinned_cache,
     only_real,
     only_simulated,
+    pinned,
     reserved_pinned_bytes,
     slow_read,
     unchanged,
+    unchanged_if_simulated,
 )
 from odd_batches import Boxes, OddBatches
 
 STREAMS = pytest.mark.parametrize("default_stream", [True, False])
-MIB = 2**20
 
 
 class TestOddBatches(OddBatches):
     @pytest.fixture
     def device(self):
-        with unchanged("pageable_copies", "default_stream_copies"), torch.cuda.device(DEVICE):
+        with unchanged_if_simulated("pageable_copies", "default_stream_copies"), torch.cuda.device(DEVICE):
             yield DEVICE
 
 
@@ -36,16 +38,11 @@ def assert_filled(reads):
         assert [tensor.cpu().unique().tolist() for tensor in tensors] == [[i]] * len(tensors)
 
 
-def pinned(size):
-    with torch.cuda.device(DEVICE):
-        return torch.empty(size, dtype=torch.int32, pin_memory=True)
-
-
 @STREAMS
 @pytest.mark.parametrize("depth", [0, 1, 3])
 def test_a_slow_consumer_reads_what_was_sent(default_stream, depth):
     source = ({"image": torch.full((20_000,), i), "label": torch.tensor(i)} for i in range(500))
-    with consumer_stream(default_stream), unchanged("pageable_copies", "default_stream_copies"):
+    with consumer_stream(default_stream), unchanged_if_simulated("pageable_copies", "default_stream_copies"):
         reads = [list(map(slow_read, batch.values())) for batch in prefetch(source, DEVICE, depth=depth)]
     assert len(reads) == 500
     assert_filled(reads)
@@ -72,7 +69,7 @@ def test_tensors_inside_other_things_are_under_the_contract(default_stream):
             values = torch.full((300,), i)
             yield Cloning(values, values), torch.sparse_coo_tensor(torch.arange(300)[None], values)
 
-    with consumer_stream(default_stream), unchanged("pageable_copies", "default_stream_copies"):
+    with consumer_stream(default_stream), unchanged_if_simulated("pageable_copies", "default_stream_copies"):
         loop = prefetch(source(), DEVICE)
         reads = [list(map(slow_read, (boxes.corners, boxes.count, sparse._values()))) for boxes, sparse in loop]
     assert_filled(reads)

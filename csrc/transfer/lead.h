@@ -1,0 +1,38 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <mutex>
+
+#include "transfer/streams.h"
+
+namespace pyloader {
+
+// Bounds how far the host runs ahead of the consumer's stream.
+//
+// A batch that the user has dropped keeps its memory until that stream has done the work queued on it. A loop that
+// never waits for the device would pile up such batches, so the thread that is about to allocate another one waits
+// instead.
+class Lead {
+ public:
+  explicit Lead(Port& port) : port_(port), earlier_(port.handed_over.get()) {}
+
+  // Adds a batch, once no more than `most` are on the device with it. Returns whether it had to wait.
+  // It waits for the device alone, never for the consumer's thread.
+  bool add(size_t most);
+
+  // The consumer takes an added batch. What its stream has queued so far is all its work on the batches before.
+  void hand_over(c10::Stream consumer);
+
+ private:
+  Port& port_;
+
+  std::mutex turn_;  // Held while waiting, so that each batch that the device passes lets one thread go on.
+  std::shared_ptr<const Mark> earlier_;  // The last hand-over before this loop, until its first batch is added.
+
+  std::mutex mutex_;                                // Guards the two below.
+  size_t waiting_ = 0;                              // Batches added and not yet handed over.
+  std::deque<std::shared_ptr<const Mark>> in_use_;  // The hand-overs of those that the stream may still need.
+};
+
+}  // namespace pyloader
