@@ -1,28 +1,99 @@
-"""Transfer speed on a real GPU. The exit status is 1 if a target is missed."""
+"""The speed of the transfer, as parts of ./run gpu-check: python -m benchmarks.gpu PART.
+
+Under simulated CUDA they run small, to prove their own code, and a stall stands in for the model.
+"""
 
 from __future__ import annotations
 
+import importlib.util
+import itertools
 import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
 import pyloader
 from benchmarks.harness import CORES, print_machine, print_table
+from pyloader import _core
+from scripts.gpu_check import Verdict
+from scripts.simulated_cuda import SIMULATED, stall
 
-SAMPLES, BATCH, SHAPE = 16_384, 256, (3, 224, 224)
+BATCH, STEPS, SHAPE = 2 if SIMULATED else 256, 48, (3, 224, 224)
 STEP_SECONDS = 0.02
 WARM_UP_STEPS = 8
 
 
+class Judge:
+    """Keeps the worst verdict."""
+
+    verdict = Verdict.PASSED
+
+    def speed(self, met: bool) -> str:
+        if SIMULATED:
+            return "simulated"
+        self.verdict = max(self.verdict, Verdict.PASSED if met else Verdict.MISSED)
+        return "met" if met else "MISSED"
+
+    def data(self, name: str, right: bool) -> None:
+        if not right:
+            print(f"WRONG: {name} delivered other data than it was given")
+            self.verdict = Verdict.WRONG
+
+
+class Copied:
+    """The usual loop: each batch goes through `.to(non_blocking=True)`."""
+
+    def __init__(self, batches: Iterable[Any]) -> None:
+        self.batches = batches
+
+    def __iter__(self) -> Iterator[Any]:
+        for batch in self.batches:
+            if isinstance(batch, dict):
+                yield {key: tensor.to("cuda", non_blocking=True) for key, tensor in batch.items()}
+            else:
+                yield batch.to("cuda", non_blocking=True)
+
+
+def machine(_folder: str, _judge: Judge) -> None:
+    print_machine("numpy", "pyarrow", "Pillow")
+    print(f"{torch.cuda.get_device_name()}, the last of {torch.cuda.device_count()}; CUDA {torch.version.cuda}")
+    print(f"JPEGs are decoded by {'libjpeg-turbo' if _core.has_jpeg else 'Pillow: the build found no libjpeg headers'}")
+
+
+def stored_rows(folder: str) -> torch.Tensor:
+    """Each row is one of a few random pictures, and starts and ends with its own number."""
+    rows = torch.randint(256, (BATCH, *SHAPE), dtype=torch.uint8).repeat(STEPS, 1, 1, 1)
+    words = rows.flatten(1).view(torch.int64)
+    words[:, 0] = words[:, -1] = torch.arange(len(rows))
+    with pyloader.Writer(folder, durable=False) as writer:
+        for row in rows.numpy():
+            writer.write(row)
+    return rows
+
+
+def holds_each_row_once(batches: Iterable[torch.Tensor], rows: torch.Tensor) -> bool:
+    """The first and last row of each batch are compared whole."""
+    seen: list[int] = []
+    for batch in list(batches):
+        ends = torch.stack([batch[0].cpu(), batch[-1].cpu()])
+        words = batch.flatten(1).view(torch.int64)
+        first, last = (words.cpu()[:, end].tolist() if SIMULATED else words[:, end].tolist() for end in (0, -1))
+        if first != last or not 0 <= min(first) <= max(first) < len(rows):
+            return False
+        if not torch.equal(ends, rows[[first[0], first[-1]]]):
+            return False
+        seen += first
+    return sorted(seen) == list(range(len(rows)))
+
+
 def gigabytes_a_second(batches: Iterable[torch.Tensor]) -> float:
     rates = []
-    for _ in range(4):
+    for _ in range(6):
         torch.cuda.synchronize()
         start = time.perf_counter()
         total = sum(batch.nbytes for batch in batches)
@@ -31,95 +102,99 @@ def gigabytes_a_second(batches: Iterable[torch.Tensor]) -> float:
     return statistics.median(rates[1:])
 
 
-class Copied:
-    """The usual loop: each batch goes through `.to(non_blocking=True)`."""
-
-    def __init__(self, batches: Iterable[torch.Tensor]) -> None:
-        self.batches = batches
-
-    def __iter__(self) -> Iterator[torch.Tensor]:
-        return (batch.to("cuda", non_blocking=True) for batch in self.batches)
-
-
-def calibrated_step() -> Callable[[torch.Tensor], None]:
-    """Keeps the GPU busy for STEP_SECONDS, reads the batch, and waits for the result as logging a loss does."""
-    cycles = 100_000_000
-    for _ in range(2):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        torch.cuda._sleep(cycles)
-        torch.cuda.synchronize()
-        cycles = int(cycles * STEP_SECONDS / (time.perf_counter() - start))
-
-    def step(batch: torch.Tensor) -> None:
-        torch.cuda._sleep(cycles)
-        batch.view(-1)[-1].item()
-
-    return step
-
-
-def step_seconds(batches: Iterable[torch.Tensor], step: Callable[[torch.Tensor], None]) -> float:
-    for _ in batches:  # The first epoch pays for page faults and checksums.
-        pass
-    ends = []
-    for batch in batches:
-        step(batch)
-        ends.append(time.perf_counter())
-    return statistics.mean(np.diff(ends[WARM_UP_STEPS:]))
-
-
-def main(folder: str) -> bool:
-    print_machine()
-    rows = np.random.default_rng(0).integers(0, 256, (SAMPLES, *SHAPE), dtype=np.uint8)
-    with pyloader.Writer(folder, durable=False) as writer:
-        for row in rows:
-            writer.write(row)
-    loader = pyloader.Loader(folder, BATCH, shuffle=True)
-    pageable = list(torch.from_numpy(rows).split(BATCH))
-    pinned = [batch.pin_memory() for batch in pageable[:8]] * (len(pageable) // 8)
-    verdicts = []
-
-    def verdict(met: bool) -> str:
-        verdicts.append(met)
-        return "met" if met else "MISSED"
-
+def bandwidth(folder: str, judge: Judge) -> None:
+    rows = stored_rows(folder)
+    pageable, pinned = rows.split(BATCH), rows.pin_memory().split(BATCH)
     bare = gigabytes_a_second(Copied(pinned))
-    table = [["bare copy from pinned memory", f"{bare:.1f}", "1.00", ""]]
+    table = [["a bare copy from pinned memory", f"{bare:.1f}", "1.00", ""]]
     for name, batches in {
-        "Loader, shuffled": loader,
+        "Loader, shuffled": pyloader.Loader(folder, BATCH, shuffle=True),
         "prefetch, pageable source": pyloader.prefetch(pageable),
         "prefetch, pinned source": pyloader.prefetch(pinned),
         "prefetch, pinned source, copy=False": pyloader.prefetch(pinned, copy=False),
     }.items():
         rate = gigabytes_a_second(batches)
-        table.append([name, f"{rate:.1f}", f"{rate / bare:.2f}", verdict(rate >= 0.9 * bare)])
-    print_table(["host to device", "GB/s", "of the bare copy", "target 0.9"], table)
+        table.append([name, f"{rate:.1f}", f"{rate / bare:.2f}", judge.speed(rate >= 0.9 * bare)])
+        judge.data(name, holds_each_row_once(batches, rows))
+    print_table([f"torch has {torch.get_num_threads()} threads", "GB/s", "of the bare copy", "target 0.9"], table)
 
-    def torch_loader(pin: bool) -> DataLoader:
-        return DataLoader(rows, BATCH, shuffle=True, num_workers=min(CORES, 8), pin_memory=pin, persistent_workers=True)
 
-    step, table = calibrated_step(), []
-    alone = step_seconds([pinned[0].to("cuda")] * len(pinned), step)
-    for name, batches in {
-        "DataLoader(pin_memory=True), .to(non_blocking=True)": Copied(torch_loader(True)),
-        "prefetch(DataLoader)": pyloader.prefetch(torch_loader(False)),
-        "Loader": loader,
-    }.items():
-        seconds = step_seconds(batches, step)
-        waiting = 1 - alone / seconds  # All time beyond the step's own, on the host or on the device.
-        table.append(
-            [
-                name,
-                f"{seconds * 1e3:.2f}",
-                f"{waiting:.1%}",
-                "" if isinstance(batches, Copied) else verdict(waiting < 0.01),
-            ]
-        )
-    print_table([f"step of {alone * 1e3:.2f} ms", "ms a step", "waiting", "target 1%"], table)
-    return all(verdicts)
+def step_seconds(batches: Iterable[Any], step: Callable[[Any], object], warm_up: int, limit: float = 60) -> float:
+    """The mean after the first steps, to the end of the device's work. At the time limit, the mean of all so far."""
+    start = begun = time.perf_counter()
+    counted = 0
+    for number, batch in enumerate(batches, 1):
+        step(batch)
+        counted += 1
+        if number == warm_up:
+            torch.cuda.synchronize()
+            start, counted = time.perf_counter(), 0
+        if time.perf_counter() - begun > limit:
+            start, counted = begun, number
+            break
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / counted
+
+
+def steps(folder: str, judge: Judge) -> None:
+    rows, workers = stored_rows(folder), {"num_workers": min(CORES, 8), "persistent_workers": True}
+    usual = Copied(DataLoader(rows, BATCH, shuffle=True, pin_memory=True, **workers))
+    contenders = {
+        "DataLoader(pin_memory=True)": usual,
+        "prefetch(DataLoader)": pyloader.prefetch(DataLoader(rows, BATCH, shuffle=True, **workers)),
+        "Loader": pyloader.Loader(folder, BATCH, shuffle=True),
+    }
+    for name, batches in contenders.items():  # This epoch also pays for workers, page faults and checksums.
+        judge.data(name, holds_each_row_once(batches, rows))
+
+    def unsynced(batch: torch.Tensor) -> torch.Tensor:
+        stall(STEP_SECONDS, torch.cuda.current_stream())
+        return batch.view(-1)[-1:].clone()
+
+    for title, step in {"with a sync": lambda batch: unsynced(batch).item(), "with no sync": unsynced}.items():
+        alone, table = step_seconds([rows[:BATCH].to("cuda")] * STEPS, step, WARM_UP_STEPS), []
+        for name, batches in contenders.items():
+            seconds = step_seconds(batches, step, WARM_UP_STEPS)
+            waiting = 1 - alone / seconds  # All time beyond the step's own, on the host or on the device.
+            verdict = "" if batches is usual else judge.speed(waiting < 0.01)
+            table.append([name, f"{seconds * 1e3:.2f}", f"{waiting:.1%}", verdict])
+        print_table([f"a step of {alone * 1e3:.2f} ms, {title}", "ms a step", "waiting", "target 1%"], table)
+
+
+def resnet(folder: str, judge: Judge) -> None:
+    if missing := [name for name in ("torchvision", "sklearn") if not importlib.util.find_spec(name)]:
+        print(f"It needs {' and '.join(missing)}.")
+        judge.verdict = Verdict.SKIPPED
+        return
+    from benchmarks import gpu_vision as vision
+
+    # The first steps use up what DataLoader's workers made ahead. The rest are whole rounds of theirs.
+    workers = min(CORES, 16)
+    warm_up, count = 2 * workers, 5 * workers
+    photographs, train = vision.Photographs(folder, count * BATCH), vision.training_step()
+    ready = vision.ready_batch(BATCH)
+    step_seconds([ready] * 5, train, 0)
+    alone = step_seconds([ready] * count, train, warm_up)
+    table = [["a batch that is on the device", "", f"{BATCH / alone:,.0f}", "1.00", ""]]
+    for workload, contender in itertools.product(vision.RECIPES, ("DataLoader(pin_memory=True)", "Loader")):
+        ours, labels = contender == "Loader", list[torch.Tensor]()
+        batches = photographs.ours(workload, BATCH) if ours else Copied(photographs.torchs(workload, BATCH, workers))
+
+        def step(batch: dict[str, torch.Tensor], labels: list[torch.Tensor] = labels) -> None:
+            labels.append(batch["y"].clone())
+            train(batch)
+
+        seconds = step_seconds(batches, step, warm_up, limit=15)
+        seen = [label for part in labels for label in part.tolist()]
+        judge.data(contender, len(set(seen).intersection(range(len(photographs)))) == len(seen))
+        verdict = judge.speed(alone / seconds >= 0.97) if ours else ""
+        note = "" if len(labels) == count else f", stopped after {len(labels)} steps"
+        table.append([contender + note, workload, f"{BATCH / seconds:,.0f}", f"{alone / seconds:.2f}", verdict])
+    print_table(["ResNet-50 in bfloat16", "workload", "images/s", "of the first", "target 0.97"], table)
 
 
 if __name__ == "__main__":
     torch.cuda.set_device(torch.cuda.device_count() - 1)
     with tempfile.TemporaryDirectory() as temporary:
-        sys.exit(0 if main(temporary) else 1)
+        {part.__name__: part for part in (machine, bandwidth, steps, resnet)}[sys.argv[1]](temporary, judged := Judge())
+    sys.exit(int(judged.verdict))
