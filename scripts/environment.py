@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import importlib.metadata
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -16,6 +17,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / "bin" / "python"
+PINS = ROOT / "constraints" / "tested.txt"
 BUILD_NEEDS = ["setuptools>=70.1", "torch>=2.11", "numpy", "pybind11>=2.13", "ninja"]
 
 
@@ -27,6 +29,21 @@ def installed_torch() -> importlib.metadata.Distribution | None:
     return torch if tuple(map(int, torch.version.split(".")[:2])) >= (2, 11) else None
 
 
+def name_of(requirement: str) -> str:
+    return re.sub(r"[-_.]+", "-", re.split(r"[^\w.-]", requirement)[0]).lower()
+
+
+def pins_beside(torch: importlib.metadata.Distribution | None) -> list[str]:
+    """Beside the user's torch, its own stack goes unpinned: what it needs, and what is built for one release of it."""
+    stack, waiting = {"torch", "torchvision", "triton"}, [torch] if torch else []
+    while waiting:
+        needs = {name_of(line) for line in waiting.pop().requires or () if "extra ==" not in line} - stack
+        waiting += (found for name in needs for found in importlib.metadata.distributions(name=name))
+        stack |= needs
+    pins = PINS.read_text().splitlines()
+    return [pin for pin in pins if not torch or not (name_of(pin) in stack or pin.startswith(("nvidia-", "cuda-")))]
+
+
 def create() -> None:
     venv.create(VENV, with_pip=True, symlinks=True, clear=True)
     if torch := installed_torch():
@@ -34,12 +51,15 @@ def create() -> None:
         print(f"Using the installed torch {torch.version}", flush=True)
         packages = next(VENV.glob("lib/python*/site-packages"))
         (packages / "installed-torch.pth").write_text(f"{torch.locate_file('')}\n")
-    install(*BUILD_NEEDS)
 
 
 def install(*arguments: str) -> None:
     path = f"{PYTHON.parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
-    command = [str(PYTHON), "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *arguments]
+    borrowed = [path.read_text().strip() for path in VENV.glob("lib/python*/site-packages/installed-torch.pth")]
+    torch = next(iter(importlib.metadata.distributions(name="torch", path=borrowed)), None)
+    (constraints := VENV / "constraints.txt").write_text("\n".join(pins_beside(torch)))
+    command = [str(PYTHON), "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+    command += ["--constraint", str(constraints), *arguments]
     subprocess.run(command, check=True, cwd=ROOT, env={**os.environ, "PATH": path})
 
 
@@ -54,13 +74,13 @@ def requirements(extras: str) -> list[str]:
     return found
 
 
-def is_new(step: str, *inputs: Path) -> Path | None:
+def is_new(step: str, *inputs: Path, folder: Path = VENV) -> Path | None:
     """The file to create once the step is done, unless it was done for these inputs."""
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in inputs)).hexdigest()[:16]
-    stamp = VENV / f"done-{step}-{digest}"
+    stamp = folder / f"done-{step}-{digest}"
     if stamp.exists():
         return None
-    for old in VENV.glob(f"done-{step}-*"):
+    for old in folder.glob(f"done-{step}-*"):
         old.unlink()
     return stamp
 
@@ -75,14 +95,17 @@ def main(extras: str) -> None:
         print("Creating .venv", flush=True)
         create()
         stamp.touch()
+    if stamp := is_new("tools", PINS):
+        install(*BUILD_NEEDS)
+        stamp.touch()
     project = ROOT / "pyproject.toml"
     if stamp := is_new(
-        "build", project, ROOT / "setup.py", ROOT / "pyloader/_build.py", *sorted(ROOT.glob("csrc/**/*.*"))
+        "build", project, PINS, ROOT / "setup.py", ROOT / "pyloader/_build.py", *sorted(ROOT.glob("csrc/**/*.*"))
     ):
         print("Building pyloader, which takes a few minutes", flush=True)
         install("--no-build-isolation", "--no-deps", "--editable", ".")
         stamp.touch()
-    if stamp := is_new(extras, project):
+    if stamp := is_new(extras, project, PINS):
         install(*requirements(extras))
         stamp.touch()
 

@@ -1,10 +1,14 @@
 import os
+import tempfile
 
 import hypothesis
 import pytest
 
 # No client may look beyond loopback, for credentials or anything else.
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", HF_HUB_OFFLINE="1", LITDATA_DISABLE_VERSION_CHECK="1", no_proxy="*")
+# Nor may any write to the user's caches.
+_caches = tempfile.TemporaryDirectory(prefix="pyloader-tests-")
+os.environ.update(XDG_CACHE_HOME=_caches.name, HF_HOME=f"{_caches.name}/huggingface")
 pytest.register_assert_rewrite("conversion", "support", "cuda_support", "odd_batches")
 
 from support import record, write  # noqa: E402
@@ -13,6 +17,24 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
 )
 hypothesis.settings.load_profile("seeded")
+
+# Most of their tests start servers, jobs or other Pythons.
+_SLOW_THROUGHOUT = ["integrations", "remote", "test_docs.py", "test_examples.py", "test_fuzz.py", "test_simulated.py"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out the slow tests")
+
+
+def pytest_ignore_collect(collection_path, config):
+    return True if config.option.quick and collection_path.name in _SLOW_THROUGHOUT else None
+
+
+def pytest_configure(config):
+    if config.option.quick:
+        config.option.markexpr = " and ".join(
+            filter(None, ["not slow", config.option.markexpr and f"({config.option.markexpr})"])
+        )
 
 
 @pytest.fixture(scope="session")

@@ -28,6 +28,7 @@ def test_options_go_to_prefetch_or_raise(records):
         prepare(Loader(records, 4), depth=3)
 
 
+@pytest.mark.slow
 def test_with_accelerate(tmp_path):
     write(tmp_path, range(7))
     script = """

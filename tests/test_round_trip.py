@@ -4,6 +4,7 @@ import tempfile
 
 import numpy as np
 import pyarrow as pa
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -40,6 +41,7 @@ def check_batch(batch, kind, samples):
         assert_same(batch, as_tensors(samples))
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(datasets(), st.sampled_from([1, 100, 10**6]), st.integers(1, 5), st.sampled_from(["mmap", "pread"]))
 def test_declared_schemas_round_trip(case, chunk_bytes, batch_size, access):
@@ -58,6 +60,7 @@ def test_declared_schemas_round_trip(case, chunk_bytes, batch_size, access):
         assert sum(table.num_rows for table in tables) == len(samples)
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(datasets(), st.sampled_from([1, 100, 10**6]), st.randoms(use_true_random=False))
 def test_inferred_schemas_round_trip_and_ignore_order(case, chunk_bytes, random):

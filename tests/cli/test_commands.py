@@ -52,6 +52,7 @@ def test_inspect_gives_short_and_strict_json(cli, tmp_path, samples):
     assert len(text + cli("inspect", tmp_path)) < 3000
 
 
+@pytest.mark.slow
 def test_inspect_needs_no_codec(tmp_path):
     pyloader.register_codec(Fraction, lambda value: str(value).encode(), lambda data: Fraction(data.decode()))
     write(tmp_path, [Fraction(1, 2)])

@@ -66,6 +66,7 @@ def test_spellings(tmp_path, spelling):
     assert ("skipped 2 empty rows" in notes) == (spelling == "rows of separators")
 
 
+@pytest.mark.slow
 def test_a_column_that_turns_to_text_late(tmp_path):
     values = [f"{i}.50" for i in range(100_000)] + ["NA"]
     path = file(tmp_path, "a.csv", text([["id", "v"], *enumerate(values)]))
@@ -154,6 +155,7 @@ def test_a_folder_of_files(tmp_path):
     assert "only one has the column 'b'" in refusal(tmp_path)
 
 
+@pytest.mark.slow
 @given(
     st.lists(
         st.tuples(st.integers(-(2**63), 2**63 - 1), st.text(st.characters(codec="utf-8", exclude_characters="\0"))),

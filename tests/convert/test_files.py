@@ -141,6 +141,7 @@ def test_no_pickle_is_loaded_unless_the_user_asks(tmp_path):
     assert convert(path, "--allow-pickle")[0][0]["pyd"] is None and (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 def test_usage(tmp_path):
     path = file(tmp_path, "a.data", "a,b\n1,2\n")
     assert "--format" in refusal(path, status=2)
@@ -163,6 +164,7 @@ def test_usage(tmp_path):
     assert again.returncode == 1 and "holds a dataset already" in again.stderr and "Traceback" not in again.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
 def test_memory_does_not_follow_the_size_of_the_source(tmp_path, name):
     line = f'{{"id": 1, "text": "{"x" * 2000}"}}\n' if name == "a.jsonl" else f"1,{'x' * 2000}\n"

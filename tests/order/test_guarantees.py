@@ -29,6 +29,7 @@ def sequence(recipe, size, **options):
     return [schedule.deal(step)[0][0] for step in range(size)]
 
 
+@pytest.mark.slow
 @settings(max_examples=1500)
 @given(chunkings, lane_counts, st.lists(st.tuples(clusters, st.integers(0, 6)), max_size=3), clusters, st.booleans())
 def test_an_epoch_across_restarts(chunks, lanes, stops, last, pad_last):
@@ -61,12 +62,14 @@ def test_a_step_holds_the_same_samples_on_any_world_size(chunks, lanes, global_b
     assert steps(1) == steps(2) == steps(3) == steps(6)
 
 
+@pytest.mark.slow
 @given(chunkings, st.sampled_from([1, 4, 32]), st.integers(0, 99))
 def test_the_windowed_order_matches_its_specification(chunks, lanes, epoch):
     found = sequence(_core.chunks_recipe(chunks, 0), sum(chunks), lanes=lanes, seed=5, epoch=epoch)
     assert found == windowed(chunks, lanes, 5, epoch)
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(chunkings, st.integers(0, 90)), min_size=1, max_size=5), lane_counts, st.integers(0, 9))
 def test_mixes_match_their_specification_and_keep_their_proportions(sources, lanes, epoch):
     chunks, quotas = zip(*sources, strict=True)
@@ -123,6 +126,7 @@ def test_every_arrangement_of_a_tiny_dataset_is_as_likely(size, arrangements, va
     assert_uniform(shuffles(size, VARIED[varied](20_000)), arrangements)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("varied", VARIED)
 @pytest.mark.parametrize("size", [17, 256, 257, 1000])
 def test_positions_and_neighbours_are_uniform(size, varied):

@@ -84,6 +84,7 @@ def test_damage(tmp_path, verify):
         list(Loader(Dataset(tmp_path, verify=verify), 10))
 
 
+@pytest.mark.slow
 def test_exit_while_chunks_are_loading(many_chunks):
     script = """
         import pyloader
@@ -93,6 +94,7 @@ def test_exit_while_chunks_are_loading(many_chunks):
     assert run_python(script, many_chunks).stderr == ""
 
 
+@pytest.mark.slow
 def test_the_garbage_collector_closes_a_forgotten_loop_on_the_loops_own_thread(many_chunks):
     script = """
         import gc, threading, pyloader, pyloader.origins.stored as stored

@@ -29,6 +29,7 @@ def test_pickles_after_use(records):
     assert_same(pickle.loads(pickle.dumps(records))[5], record(5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start_method", ["fork", "spawn"])
 def test_in_a_plain_dataloader(tmp_path, start_method):
     dataset = write(tmp_path, ((np.full(3, i), i) for i in range(50)), chunk_bytes=300)

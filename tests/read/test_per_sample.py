@@ -31,6 +31,7 @@ def test_the_same_batches_as_the_native_path(records, order):
     assert list(Loader(records, 50, collate_fn=lambda samples: [s["id"] for s in samples], **options)) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("native", [False, True])
 def test_one_state_over_three_clusters(records, native):
     seen, state = [], None

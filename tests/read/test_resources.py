@@ -18,6 +18,7 @@ def rows(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_ten_thousand_chunks_with_few_descriptors(tmp_path):
     write(tmp_path, range(20_000), chunk_bytes=16)
     script = """
@@ -31,6 +32,7 @@ def test_ten_thousand_chunks_with_few_descriptors(tmp_path):
     run_python(script, tmp_path)
 
 
+@pytest.mark.slow
 def test_many_loops_leave_nothing_behind(rows):
     script = """
         import pyloader, support
@@ -49,6 +51,7 @@ def test_many_loops_leave_nothing_behind(rows):
     print(run_python(script, rows).stdout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("holder", ["main thread", "daemon thread"])
 def test_exit_with_a_live_loop(rows, holder):
     script = """
@@ -68,9 +71,11 @@ def test_exit_with_a_live_loop(rows, holder):
     assert run_python(script, rows, holder).stderr == ""
 
 
+@pytest.mark.slow
 def test_ctrl_c(rows):
     script = """
-        import pyloader
+        import signal, pyloader
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
         loader = pyloader.Loader(sys.argv[1], 300, shuffle=True, device="cpu")
         list(loader)
         print(flush=True)
@@ -84,6 +89,7 @@ def test_ctrl_c(rows):
         assert child.returncode == -signal.SIGINT
 
 
+@pytest.mark.slow
 def test_a_forked_child_abandons_the_loop_and_can_start_its_own(rows):
     script = """
         import os, pytest, pyloader
@@ -101,6 +107,7 @@ def test_a_forked_child_abandons_the_loop_and_can_start_its_own(rows):
     run_python(script, rows)
 
 
+@pytest.mark.slow
 def test_ten_million_samples_need_only_buffers(tmp_path):
     with Writer(tmp_path, durable=False) as writer:
         writer.write_batch({"id": np.arange(10_000_000)})
@@ -120,6 +127,7 @@ def test_ten_million_samples_need_only_buffers(tmp_path):
     run_python(script, tmp_path)
 
 
+@pytest.mark.slow
 def test_no_thread_starts_at_import_or_construction(rows):
     script = """
         import os, numpy, torch

@@ -93,6 +93,7 @@ def test_common_python_types(tmp_path):
     assert_same(write(tmp_path, [tuple(sample)])[0], tuple(sample))
 
 
+@pytest.mark.slow
 def test_a_users_codec(tmp_path):
     samples = [{"point": None, "path": []}, {"point": Point(1), "path": [Point(2), Point(3)]}]
     dataset = write(tmp_path, samples, chunk_bytes=1)

@@ -57,6 +57,7 @@ def assert_tidy(folder):
     assert sorted(os.listdir(folder)) == sorted([*listed, "manifest.json", "mine.arrow"])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize("fault", [kill, disk_full])
 @pytest.mark.parametrize("mode", ["overwrite", "append"])
@@ -82,6 +83,7 @@ def test_a_fault_at_every_file_operation(tmp_path, action, mode, fault):
     assert outcomes.count(OLD) > 10 and outcomes.count(new) > 3
 
 
+@pytest.mark.slow
 def test_kill_9_at_random_moments_then_resume(tmp_path):
     script = """
         import os, signal, time, pyloader, numpy as np
@@ -108,6 +110,7 @@ def test_kill_9_at_random_moments_then_resume(tmp_path):
     assert kills > 2 and [int(row[-1]) for row in Dataset(tmp_path)] == [i // 3 for i in range(1200)]
 
 
+@pytest.mark.slow
 def test_a_write_that_the_system_cuts_short(tmp_path):
     write(tmp_path, OLD)
     script = """
@@ -124,6 +127,7 @@ def test_a_write_that_the_system_cuts_short(tmp_path):
     assert list(Dataset(tmp_path)) == OLD and len(os.listdir(tmp_path)) == 2
 
 
+@pytest.mark.slow
 def test_a_second_writer_is_refused(tmp_path):
     with Writer(tmp_path, chunk_bytes=1) as writer:
         writer.write(1)

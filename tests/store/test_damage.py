@@ -62,6 +62,7 @@ def test_something_else_in_a_files_place(folder, make):
         expect(folder, path, "not a regular file")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("access", ["mmap", "pread"])
 def test_a_flip_in_any_byte_of_a_chunk(folder, access):
     path = chunk_files(folder)[1]

@@ -108,6 +108,7 @@ def test_exif_orientations(tmp_path, kind):
         assert psnr(found, expected) > 38
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"progressive": True}, {"kind": "PNG"}])
 def test_files_cut_at_every_50th_byte(tmp_path, options):
     data = encoded(SMALL, **options)

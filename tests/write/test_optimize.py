@@ -19,6 +19,7 @@ def optimize(fn, inputs, folder, **options):
     return pyloader.optimize(fn, inputs, folder, **{"num_workers": 2, "progress": False, "durable": False, **options})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_array", [False, True])
 def test_an_ordinary_sample_needs_no_schema(tmp_path, as_array, capfd):
     def make(index):
@@ -43,6 +44,7 @@ def test_an_ordinary_sample_needs_no_schema(tmp_path, as_array, capfd):
     assert np.array_equal(batch["image"][7].permute(1, 2, 0), dataset[7]["image"])
 
 
+@pytest.mark.slow
 def test_the_dataset_does_not_depend_on_the_workers(tmp_path):
     def make(i):
         for k in range(i % 4):
@@ -100,6 +102,7 @@ def test_random_streams_are_distinct_and_follow_the_callers_seeds(tmp_path):
     assert len({number for sample in first for number in sample}) == 200 and run("b", 3) == first
 
 
+@pytest.mark.slow
 def test_memory_is_bounded_for_a_long_generator(tmp_path):
     script = """
         import resource, numpy as np, pyloader
@@ -128,6 +131,7 @@ def test_a_killed_worker_is_an_error(tmp_path):
         optimize(lambda i: os.kill(os.getpid(), signal.SIGKILL) if i == 30 else i, range(100), tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inputs", [1000, 701])
 def test_a_conflict_names_both_samples(tmp_path, inputs):
     def make(i):
@@ -164,6 +168,7 @@ def test_resume_redoes_only_unfinished_inputs(tmp_path):
     assert len(os.listdir(tmp_path)) == 3
 
 
+@pytest.mark.slow
 def test_on_a_dask_cluster(tmp_path):
     script = """
         import pyloader, pytest, numpy as np

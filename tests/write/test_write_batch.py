@@ -56,6 +56,7 @@ def test_arrow_tables(tmp_path):
     assert_same(list(write_batches(tmp_path, batches, chunk_bytes=300)), rows)
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(datasets(), st.integers(1, 5))
 def test_slices_of_any_type_are_copied_whole(case, rows):

@@ -1,0 +1,48 @@
+"""Runs the core tests, and the GPU check under simulated CUDA, on the oldest Python and packages that we allow."""
+
+from __future__ import annotations
+
+import subprocess
+import sys
+from pathlib import Path
+
+from scripts import built_copy, conda_forge
+from scripts.environment import ROOT, is_new
+
+VENV = ROOT / "build" / "minimums"
+MINIMUM_PINS = ROOT / "constraints" / "minimum.txt"
+TEST_NEEDS = ["pytest", "pytest-timeout", "hypothesis", "scikit-learn", "polars", "google-crc32c"]
+TEST_NEEDS += ["torchvision", "nvidia-cuda-crt"]
+# These need other libraries, whose releases do not go back as far, or are run by the GPU check.
+_LEFT_OUT = ["integrations", "remote", "origins/test_hugging_face.py", "convert/test_other_loaders.py"]
+_LEFT_OUT += ["test_docs.py", "test_examples.py", "test_fuzz.py", "device/test_simulated.py"]
+
+
+def prepare() -> Path:
+    python = VENV / "bin" / "python"
+    if stamp := is_new("minimums", MINIMUM_PINS, folder=VENV):
+        oldest = sys.executable if sys.version_info[:2] == (3, 10) else conda_forge.install("python=3.10", "python")
+        if oldest is None:
+            sys.exit("This needs Python 3.10: name it with PYTHON=..., or have micromamba, mamba or conda install it")
+        subprocess.run([oldest, "-m", "venv", "--clear", VENV], check=True)
+        pip = [python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-compile"]
+        subprocess.run([*pip, "--no-deps", "--requirement", MINIMUM_PINS], check=True)
+        stamp.touch()
+    return python
+
+
+def check(*arguments: str) -> int:
+    """Runs in that environment."""
+    from scripts import gpu_check
+
+    status, place = gpu_check.main(["--simulated", "--seconds=1500"]), built_copy.refresh()
+    tests = ["-m", "pytest", "-q", *(f"--ignore=tests/{name}" for name in _LEFT_OUT), *arguments]
+    for command in (built_copy.BUILD, tests):
+        status |= subprocess.run([sys.executable, *command], cwd=place, env=built_copy.environment(place)).returncode
+    return status
+
+
+if __name__ == "__main__":
+    if Path(sys.prefix) == VENV:
+        sys.exit(check(*sys.argv[1:]))
+    sys.exit(subprocess.run([prepare(), "-m", "scripts.minimums", *sys.argv[1:]], cwd=ROOT).returncode)
