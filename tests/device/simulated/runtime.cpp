@@ -37,7 +37,6 @@ extern "C" {
 // Controls.
 
 long simcuda_counter(const char* name) {
-  if (std::strcmp(name, "started") == 0) return owner != 0;
   std::lock_guard lock(state.mutex);
   return state.counters[name];
 }
