@@ -32,12 +32,12 @@ class _Whole(tarfile.TarInfo):
     """tarfile takes a missing or damaged header for the end of the archive."""
 
     @classmethod
-    def frombuf(cls, buf: Any, encoding: str, errors: str) -> Any:
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
         try:
-            return super().frombuf(buf, encoding, errors)
+            return super().fromtarfile(archive)
+        except tarfile.EOFHeaderError:  # type: ignore[attr-defined]
+            raise
         except tarfile.HeaderError as error:
-            if buf == tarfile.NUL * tarfile.BLOCKSIZE:
-                raise
             raise ValueError(f"it is cut short or damaged ({error})") from None
 
 
