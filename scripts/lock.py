@@ -10,6 +10,8 @@ from scripts.environment import BUILD_NEEDS, PINS, ROOT
 from scripts.minimums import MINIMUM_PINS, TEST_NEEDS
 
 TOOLS = ROOT / "build" / "uv"
+# Raised by hand, since the manual's figures are measured on them. Pythons that they have no wheels for get the newest.
+TORCH = [f"{pin}; python_version < '3.15'" for pin in ("torch==2.14.1", "torchvision==0.29.1")]
 
 
 def resolve(needs: list[str], *arguments: object) -> list[str]:
@@ -25,7 +27,7 @@ def main(*arguments: str) -> None:
     # Not in .venv, which cannot be set up while the pins do not fit.
     venv.create(TOOLS, with_pip=True, symlinks=True)
     subprocess.run([TOOLS / "bin" / "pip", "install", "--quiet", "--disable-pip-version-check", "uv"], check=True)
-    resolve(BUILD_NEEDS, "--universal", "--all-extras", "pyproject.toml", "--output-file", PINS, *arguments)
+    resolve([*BUILD_NEEDS, *TORCH], "--universal", "--all-extras", "pyproject.toml", "--output-file", PINS, *arguments)
     lowest = resolve([], "--no-deps", "--resolution=lowest-direct", "pyproject.toml")
     resolve([*lowest, *BUILD_NEEDS, *TEST_NEEDS], "--output-file", MINIMUM_PINS, *arguments)
 

@@ -12,7 +12,7 @@ from scripts.environment import ROOT, is_new
 VENV = ROOT / "build" / "minimums"
 MINIMUM_PINS = ROOT / "constraints" / "minimum.txt"
 TEST_NEEDS = ["pytest", "pytest-timeout", "hypothesis", "scikit-learn", "polars", "google-crc32c"]
-TEST_NEEDS += ["torchvision", "nvidia-cuda-crt"]
+TEST_NEEDS += ["torchvision", "webdataset", "pytest-xdist", "nvidia-cuda-crt"]
 # These need other libraries, whose releases do not go back as far, or are run by the GPU check.
 _LEFT_OUT = ["integrations", "remote", "origins/test_hugging_face.py", "convert/test_other_loaders.py"]
 _LEFT_OUT += ["test_docs.py", "test_examples.py", "test_fuzz.py", "device/test_simulated.py"]
@@ -36,7 +36,8 @@ def check(*arguments: str) -> int:
     from scripts import gpu_check
 
     status, place = gpu_check.main(["--simulated", "--seconds=1500"]), built_copy.refresh()
-    tests = ["-m", "pytest", "-q", *(f"--ignore=tests/{name}" for name in _LEFT_OUT), *arguments]
+    tests = ["-m", "pytest", "-q", *(f"--ignore=tests/{name}" for name in _LEFT_OUT)]
+    tests += ["-k", "not accelerate and not dask", *arguments]
     for command in (built_copy.BUILD, tests):
         status |= subprocess.run([sys.executable, *command], cwd=place, env=built_copy.environment(place)).returncode
     return status

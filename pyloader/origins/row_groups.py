@@ -8,6 +8,7 @@ import functools
 import hashlib
 import io
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -98,6 +99,8 @@ class ParquetFile(PartedFile):
         )
 
     def _nulls(self, part: int, leaf: int) -> int | None:
+        if self._footer.schema.column(leaf).max_repetition_level and _miscounts_lists(self._footer.created_by or ""):
+            return None
         statistics = self._footer.row_group(part).column(leaf).statistics
         return statistics.null_count if statistics is not None and statistics.has_null_count else None
 
@@ -139,6 +142,12 @@ class ParquetFile(PartedFile):
         if column not in self._leaves or self._nulls(part, self._leaves[column][0]) != 0:
             return None
         return int(self._footer.row_group(part).column(self._leaves[column][0]).num_values)
+
+
+@functools.cache
+def _miscounts_lists(writer: str) -> bool:
+    """Before its release 2.2, Polars left null and empty lists out of its counts of nulls."""
+    return writer.startswith("Polars") and tuple(map(int, re.findall(r"\d+", writer)[:2])) < (2, 2)
 
 
 def _leaf_count(kind: pa.DataType) -> int:
@@ -184,7 +193,7 @@ class CompressedArrowFile(PartedFile):
             for part in range(reader.num_record_batches):
                 table = self.read(part, names)
                 self.type = join(self.type, foreign.survey_table(table))
-                self.parts.append((len(table), table.nbytes))
+                self.parts.append((len(table), table.get_total_buffer_size()))
 
     def read(self, part: int, columns: list[str]) -> pa.Table:
         batch = open_arrow_file(self.name)[0].get_batch(part)

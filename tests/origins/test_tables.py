@@ -1,5 +1,6 @@
 import datetime
 import decimal
+import functools
 import pickle
 
 import numpy as np
@@ -12,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pyloader
-from pyloader import CorruptDataError, Dataset, DatasetNotFoundError, Loader, SchemaError, StateError, UsageError
+from pyloader import CorruptDataError, Dataset, DatasetNotFoundError, Loader, SchemaError, StateError, UsageError, pack
 from pyloader.cli import main
 
 from support import chunk_files, ids_of, record, write
@@ -71,7 +72,17 @@ def saved(table, form, folder):
         return table
     path = folder / f"data.{'parquet' if form.startswith('parquet') else 'arrow'}"
     if form.startswith("parquet"):
-        pq.write_table(table, path, row_group_size=30, write_statistics=form == "parquet")
+        save = functools.partial(pq.write_table, where=path, row_group_size=30, write_statistics=form == "parquet")
+        try:
+            save(table)
+        except pa.ArrowNotImplementedError:  # Old releases write no views, and no null for a list of a fixed size.
+            simpler = {"view": pa.string()}
+            if table["vector"].null_count:
+                items = {"vector": pa.float64(), "matrix": pa.list_(pa.int8()), "pair": pa.string()}
+                simpler |= {name: pa.list_(kind) for name, kind in items.items()}
+            for name, kind in simpler.items():
+                table = table.set_column(table.schema.names.index(name), name, pa.array(table[name].to_pylist(), kind))
+            save(table)
     else:
         options = pa.ipc.IpcWriteOptions(compression="lz4" if form == "compressed" else None)
         with (pa.ipc.new_stream if form == "stream" else pa.ipc.new_file)(path, table.schema, options=options) as file:
@@ -116,6 +127,18 @@ def test_a_table_is_read_where_it_lies():
     dataset = Dataset(pa.table({"lists": lists}))
     values[13] = -1
     assert dataset[1]["lists"][3] == -1 and pa.total_allocated_bytes() < before + 10**4
+
+
+def test_polars_lists_that_are_empty_or_null(tmp_path):
+    """The release that the minimums are tested with leaves both out of its statistics."""
+    rows = [
+        {"ids": [1, 2], "deep": {"ids": [1]}},
+        {"ids": [], "deep": {"ids": None}},
+        {"ids": [3, 4], "deep": {"ids": []}},
+    ]
+    polars.DataFrame(rows).write_parquet(tmp_path / "a.parquet")
+    dataset = Dataset(tmp_path / "a.parquet")
+    assert dataset[:] == rows and [row["ids"].tolist() for row in pack(dataset, "ids", 1)] == [[1], [2], [3], [4]]
 
 
 def test_tensors_and_files_of_polars_and_our_own_chunks(tmp_path):
