@@ -19,6 +19,9 @@ class Team {
   // The batch's size is known, and leaves room for this many to be made ahead. Waits until it is among them.
   virtual void wait_for_room(size_t /*batches*/) {}
 
+  // Whether some threads have no batch of their own to make.
+  virtual bool has_spare_hands() const { return false; }
+
   // Runs `task(part, place)` for each part, on any threads. If any fail, `place` and the error are the first one's.
   template <class Task>
   void share(size_t parts, Place& place, Task task) {

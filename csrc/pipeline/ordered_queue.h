@@ -65,6 +65,12 @@ class OrderedQueue {
     return !closed_;
   }
 
+  // Whether so many producers can each have an item of their own.
+  bool keeps_busy(size_t producers) const {
+    std::lock_guard lock(mutex_);
+    return sleepers_ == 0 && std::min<uint64_t>(room_, tickets_ - made_) >= producers;
+  }
+
   // Tells the producers that chores are pending.
   void call_for_help() {
     std::lock_guard lock(mutex_);

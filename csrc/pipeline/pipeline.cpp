@@ -16,13 +16,13 @@ constexpr int kQuickFrom = 4, kTopScore = 8;
 
 Pipeline::Pipeline(Job job, size_t threads, size_t depth)
     : job_(std::move(job)),
+      workers_(depth ? threads : 0),
       lookahead_(job_.source, job_.schedule, job_.load_threads),
       queue_(std::max<size_t>(depth, 1), job_.schedule->steps()) {
-  if (depth == 0) threads = 0;
-  threads_.reserve(threads);
+  threads_.reserve(workers_);
   std::lock_guard lock(mutex_);
   try {
-    for (; running_ < threads; ++running_) threads_.emplace_back(&Pipeline::work, this, running_ == 1);
+    for (; running_ < workers_; ++running_) threads_.emplace_back(&Pipeline::work, this, running_ == 1);
   } catch (const std::system_error&) {
     if (threads_.empty()) throw;  // Fewer threads than asked for make the same batches.
   }
@@ -89,6 +89,8 @@ void Pipeline::Maker::wait_for_room(size_t batches) {
   if (!pipeline_.queue_.wait_for_room(step_, *this)) throw Cancelled();
   start_ += now_ns() - before;
 }
+
+bool Pipeline::Maker::has_spare_hands() const { return !pipeline_.queue_.keeps_busy(pipeline_.workers_); }
 
 void Pipeline::Maker::run(size_t parts, const std::function<void(size_t)>& task) {
   if (parts == 1 || pipeline_.quick()) return Team::run(parts, task);

@@ -80,6 +80,7 @@ class Pipeline {
 
    private:
     void wait_for_room(size_t batches) override;
+    bool has_spare_hands() const override;
     void run(size_t parts, const std::function<void(size_t)>& task) override;
 
     Pipeline& pipeline_;
@@ -96,6 +97,7 @@ class Pipeline {
   bool quick() const;
 
   const Job job_;
+  const size_t workers_;
   Lookahead lookahead_;
   OrderedQueue<Outcome> queue_;
   std::atomic<bool> stopping_{false};

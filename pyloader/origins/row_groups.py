@@ -99,7 +99,7 @@ class ParquetFile(PartedFile):
         )
 
     def _nulls(self, part: int, leaf: int) -> int | None:
-        if self._footer.schema.column(leaf).max_repetition_level and _miscounts_lists(self._footer.created_by or ""):
+        if _may_miscount(self._footer.schema.column(leaf), self._footer.created_by or ""):
             return None
         statistics = self._footer.row_group(part).column(leaf).statistics
         return statistics.null_count if statistics is not None and statistics.has_null_count else None
@@ -144,10 +144,16 @@ class ParquetFile(PartedFile):
         return int(self._footer.row_group(part).column(self._leaves[column][0]).num_values)
 
 
-@functools.cache
-def _miscounts_lists(writer: str) -> bool:
-    """Before its release 2.2, Polars left null and empty lists out of its counts of nulls."""
-    return writer.startswith("Polars") and tuple(map(int, re.findall(r"\d+", writer)[:2])) < (2, 2)
+def _may_miscount(leaf: Any, writer: str) -> bool:
+    """Whether its count of nulls may leave out null and empty lists.
+
+    Polars did so before its release 2.2. pyarrow 18 does for structs in a list, but for their strings.
+    """
+    if not leaf.max_repetition_level:
+        return False
+    if writer.startswith("Polars") and tuple(map(int, re.findall(r"\d+", writer)[:2])) < (2, 2):
+        return True
+    return leaf.physical_type != "BYTE_ARRAY" and not leaf.path.endswith((".list.element", ".list.item"))
 
 
 def _leaf_count(kind: pa.DataType) -> int:
