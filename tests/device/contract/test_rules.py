@@ -330,10 +330,10 @@ def test_a_forked_worker_collects_its_parents_garbage(deliver):
     gc.collect()
     gc.disable()
     try:
-        batches = deliver(range(6))
-        cycle = [batches, list(batches), loop := iter(batches), next(loop)[:1]]
+        finished, running = deliver(range(6)), iter(deliver(range(6)))
+        cycle = [finished, list(finished), running, next(running)[:1]]
         cycle.append(cycle)
-        del batches, loop, cycle
+        del finished, running, cycle
         found = [batch.tolist() for batch in Loader(Collecting(), 2, device=DEVICE, num_workers=2)]
     finally:
         gc.enable()
