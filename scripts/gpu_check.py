@@ -20,7 +20,7 @@ from pathlib import Path
 from scripts import built_copy
 
 NEEDS = ("torch", "numpy", "pyarrow", "PIL", "tqdm", "cloudpickle", "setuptools", "pytest", "hypothesis")
-_SECONDS = 470
+SECONDS = 470
 _SHOWN_LINES = 40
 
 
@@ -50,6 +50,10 @@ def _tests(files: str, *selection: str) -> list[str]:
     return ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *paths, *selection]
 
 
+def _training(about: str, seconds: int, selection: str) -> Part:
+    return Part(about, seconds, _tests("training", "-k", selection), Verdict.WRONG, needs_kernels=True)
+
+
 def _allocator(about: str, setting: str) -> Part:
     tests = _tests("rules training", "-m", "allocator")
     return Part(about, 80, tests, Verdict.WRONG, {"PYTORCH_CUDA_ALLOC_CONF": setting})
@@ -60,13 +64,7 @@ PARTS = {
     "controls": Part("unsafe code must go wrong", 60, _tests("rules", "-m", "control"), Verdict.BLIND),
     "rules": Part("the contract, with streams stalled", 120, _tests("rules", "-m", "not control"), Verdict.WRONG),
     "batches": Part("every kind of batch", 120, _tests("loader prefetch process"), Verdict.WRONG),
-    "training": Part(
-        "no syncs, a CUDA graph, forked workers, Normalize",
-        60,
-        _tests("training", "-k", "not compiled"),
-        Verdict.WRONG,
-        needs_kernels=True,
-    ),
+    "training": _training("no syncs, a CUDA graph, forked workers, Normalize", 60, "not compiled"),
     "bandwidth": Part("GB/s to the device", 60, [*_SPEED, "bandwidth"]),
     "one-thread": Part(
         "the same under torchrun's setting", 60, [*_SPEED, "bandwidth"], variables={"OMP_NUM_THREADS": "1"}
@@ -74,13 +72,7 @@ PARTS = {
     "steps": Part("waiting beside a step of 20 ms", 80, [*_SPEED, "steps"]),
     "malloc-async": _allocator("the cudaMallocAsync backend", "backend:cudaMallocAsync"),
     "expandable": _allocator("expandable segments", "expandable_segments:True"),
-    "compile": Part(
-        'torch.compile(mode="reduce-overhead")',
-        120,
-        _tests("training", "-k", "compiled"),
-        Verdict.WRONG,
-        needs_kernels=True,
-    ),
+    "compile": _training('torch.compile(mode="reduce-overhead")', 120, "compiled"),
     "resnet": Part("ResNet-50 from JPEGs", 150, [*_SPEED, "resnet"]),
 }
 _BUILD = Part("pyloader, for this torch", 300, built_copy.BUILD)
@@ -148,7 +140,7 @@ def check(
         elif start >= deadline:
             verdict, output = Verdict.BROKEN, f"No time was left. Run it alone: ./run gpu-check {name}"
         else:
-            verdict, output = run(part, place, environment, min(part.seconds * seconds / _SECONDS, deadline - start))
+            verdict, output = run(part, place, environment, min(part.seconds * seconds / SECONDS, deadline - start))
         report.add(name, part, verdict, output, time.monotonic() - start)
         if verdict != Verdict.PASSED and part in (_BUILD, _MACHINE):
             report.finish()
@@ -160,7 +152,7 @@ def main(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser("./run gpu-check", description=__doc__, epilog=f"parts: {', '.join(PARTS)}")
     parser.add_argument("parts", nargs="*", help="by default, all")
     parser.add_argument("--output", type=Path, default=built_copy.ROOT / "build" / "gpu-check", help="for the results")
-    parser.add_argument("--seconds", type=float, default=_SECONDS, help="for the whole; each part's limit follows it")
+    parser.add_argument("--seconds", type=float, default=SECONDS, help="for the whole; each part's limit follows it")
     parser.add_argument("--simulated", action="store_true", help="use simulated CUDA, with one device")
     options = parser.parse_args(arguments)
     if unknown := set(options.parts).difference(PARTS):

@@ -30,11 +30,10 @@ def pytest_ignore_collect(collection_path, config):
     return True if config.option.quick and collection_path.name in _SLOW_THROUGHOUT else None
 
 
-def pytest_configure(config):
+def pytest_collection_modifyitems(config, items):
     if config.option.quick:
-        config.option.markexpr = " and ".join(
-            filter(None, ["not slow", config.option.markexpr and f"({config.option.markexpr})"])
-        )
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
 @pytest.fixture(scope="session")

@@ -96,7 +96,7 @@ class Shrinking final : public HeapDelivery {
     ++opened;
     return HeapDelivery::open(tensors, std::move(spent));
   }
-  bool to_device() const override { return true; }
+  bool to_device() const override { return true; }  // So that the consumer makes no batch.
 
   std::atomic<uint64_t> opened{0};
 
@@ -115,7 +115,8 @@ TEST(batches_that_lose_their_room_wait_for_it) {
     Pipeline pipeline(job, 8, 16);
     for (uint64_t step = 0; step < job.schedule->steps() - round % 3 * 45; ++step) {
       CHECK(delivery->opened <= step + 3 + (step < turn + 16u ? turn : 0));
-      Fixture::check(take(pipeline).batch);
+      const Outcome outcome = take(pipeline);
+      CHECK(tensor_of<uint64_t>(outcome.batch, 0) == outcome.batch.indices);
     }
   }
 }

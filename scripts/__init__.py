@@ -1,0 +1,1 @@
+"""What `./run` runs, and what the tests and benchmarks share with it."""

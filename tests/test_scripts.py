@@ -1,0 +1,61 @@
+"""The pins that ./run installs under, and the runner of the GPU check."""
+
+import importlib.metadata
+import json
+import os
+import re
+
+import pytest
+
+from scripts import environment, gpu_check, minimums
+from scripts.gpu_check import Part, Verdict
+
+
+def names(pins):
+    return {environment.name_of(pin) for pin in pins if not pin.startswith("#")}
+
+
+def test_the_pins_name_releases_and_no_index():
+    for path in (environment.PINS, minimums.MINIMUM_PINS):
+        text = path.read_text()
+        assert "://" not in text and all(re.match(r"#|[\w.-]+==[\w.]+( ;|$)", line) for line in text.splitlines())
+
+
+def test_the_minimums_that_are_tested_are_those_declared():
+    declared = re.search(r"^dependencies = \[(.*?)^\]", (environment.ROOT / "pyproject.toml").read_text(), re.S | re.M)
+    pinned = dict(re.findall(r"^(.*)==(.*)", minimums.MINIMUM_PINS.read_text(), re.M))
+    for requirement in re.findall(r'"(.*)"', declared[1]):
+        name, lowest = requirement.split(">=")
+        assert f"{pinned[name.lower()]}.".startswith(f"{lowest}."), requirement
+
+
+def test_a_torch_of_the_users_own_keeps_its_stack_unpinned():
+    everything, beside = map(names, map(environment.pins_beside, (None, importlib.metadata.distribution("torch"))))
+    stack = {"torch", "torchvision", "triton", "sympy", "mpmath", "nvidia-cublas", "cuda-toolkit"}
+    assert stack <= everything and not stack & beside and {"litdata", "pyarrow", "torchmetrics"} <= beside
+
+
+def part(code, failure=Verdict.BROKEN, seconds=60):
+    return Part("a part", seconds, ["-c", code], failure)
+
+
+def checked(parts, folder):
+    status = gpu_check.check(parts, folder, os.environ, gpu_check.Report(folder), gpu_check.SECONDS)
+    return status, {result["part"]: result["verdict"] for result in json.loads((folder / "results.json").read_text())}
+
+
+def test_the_gpu_check_goes_on_and_writes_each_result_as_it_ends(tmp_path):
+    parts = {
+        "wrong": part("exit('its message')", Verdict.WRONG),
+        "crashed": part("import os; os.kill(os.getpid(), 9)", Verdict.WRONG),
+        "hung": part("import time; time.sleep(600)", seconds=0.5),
+        "slow": part(f"exit({Verdict.MISSED.value})"),
+        "last": part("text = open('report.txt').read(); assert 'its message' in text and 'MISSED' in text"),
+    }
+    verdicts = {"wrong": "WRONG", "crashed": "BROKEN", "hung": "BROKEN", "slow": "MISSED", "last": "PASSED"}
+    assert checked(parts, tmp_path) == (1, verdicts)
+
+
+@pytest.mark.parametrize(("verdict", "status"), [(Verdict.SKIPPED, 0), (Verdict.MISSED, 3), (Verdict.WRONG, 1)])
+def test_its_exit_status_tells_a_missed_target_from_a_wrong_result(tmp_path, verdict, status):
+    assert checked({"one": part(f"exit({verdict.value})"), "other": part("")}, tmp_path)[0] == status
