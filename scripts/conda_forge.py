@@ -9,10 +9,11 @@ import subprocess
 from pathlib import Path
 
 BUILD = Path(__file__).resolve().parent.parent / "build"
+# The installers keep their downloads, and a list of environments, under the home folder.
 _ALL_IN_BUILD = {
-    **dict.fromkeys(("MAMBA_ROOT_PREFIX", "XDG_CACHE_HOME"), f"{BUILD}/conda"),
+    **dict.fromkeys(("HOME", "MAMBA_ROOT_PREFIX", "XDG_CACHE_HOME"), f"{BUILD}/conda"),
     "CONDA_PKGS_DIRS": f"{BUILD}/conda/pkgs",
-    **dict.fromkeys(("MAMBA_REGISTER_ENVS", "CONDA_REGISTER_ENVS"), "false"),
+    "CONDARC": os.environ.get("CONDARC") or os.path.expanduser("~/.condarc"),
 }
 
 

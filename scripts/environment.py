@@ -34,14 +34,17 @@ def name_of(requirement: str) -> str:
 
 
 def pins_beside(torch: importlib.metadata.Distribution | None) -> list[str]:
-    """Beside the user's torch, its own stack goes unpinned: what it needs, and what is built for one release of it."""
-    stack, waiting = {"torch", "torchvision", "triton"}, [torch] if torch else []
+    """The user's torch stays. Its stack goes unpinned: what it needs, and what is built for one release of it."""
+    pins = PINS.read_text().splitlines()
+    if torch is None:
+        return pins
+    stack, waiting = {"torch", "torchvision", "triton"}, [torch]
     while waiting:
         needs = {name_of(line) for line in waiting.pop().requires or () if "extra ==" not in line} - stack
         waiting += (found for name in needs for found in importlib.metadata.distributions(name=name))
         stack |= needs
-    pins = PINS.read_text().splitlines()
-    return [pin for pin in pins if not torch or not (name_of(pin) in stack or pin.startswith(("nvidia-", "cuda-")))]
+    others = (pin for pin in pins if name_of(pin) not in stack and not pin.startswith(("nvidia-", "cuda-")))
+    return [f"torch=={torch.version}", *others]
 
 
 def create() -> None:
@@ -53,12 +56,16 @@ def create() -> None:
         (packages / "installed-torch.pth").write_text(f"{torch.locate_file('')}\n")
 
 
+def borrowed(name: str) -> importlib.metadata.Distribution | None:
+    """A package that .venv takes from where the user's torch is."""
+    folders = [path.read_text().strip() for path in VENV.glob("lib/python*/site-packages/installed-torch.pth")]
+    return next(iter(importlib.metadata.distributions(name=name, path=folders)), None)
+
+
 def install(*arguments: str) -> None:
     path = f"{PYTHON.parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
-    borrowed = [path.read_text().strip() for path in VENV.glob("lib/python*/site-packages/installed-torch.pth")]
-    torch = next(iter(importlib.metadata.distributions(name="torch", path=borrowed)), None)
-    (constraints := VENV / "constraints.txt").write_text("\n".join(pins_beside(torch)))
-    command = [str(PYTHON), "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+    (constraints := VENV / "constraints.txt").write_text("\n".join(pins_beside(borrowed("torch"))))
+    command = [str(PYTHON), "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-warn-conflicts"]
     command += ["--constraint", str(constraints), *arguments]
     subprocess.run(command, check=True, cwd=ROOT, env={**os.environ, "PATH": path})
 
@@ -72,6 +79,21 @@ def requirements(extras: str) -> list[str]:
         if not marker or any(f'extra == "{extra}"' in marker for extra in extras.split(",")):
             found.append(requirement)
     return found
+
+
+def install_requirements(extras: str) -> None:
+    needs = requirements(extras)
+    if "litdata" in needs and borrowed("torch"):
+        # It asks for torchvision, which we do not use it with. One that was built for another torch fails on import.
+        install("--no-deps", "litdata")
+        folders = [*map(str, VENV.glob("lib/python*/site-packages"))]
+        litdata = next(iter(importlib.metadata.distributions(name="litdata", path=folders)), None) or borrowed(
+            "litdata"
+        )
+        assert litdata
+        needs.remove("litdata")
+        needs += (line for line in litdata.requires or () if "extra ==" not in line and name_of(line) != "torchvision")
+    install(*needs)
 
 
 def is_new(step: str, *inputs: Path, folder: Path = VENV) -> Path | None:
@@ -106,7 +128,7 @@ def main(extras: str) -> None:
         install("--no-build-isolation", "--no-deps", "--editable", ".")
         stamp.touch()
     if stamp := is_new(extras, project, PINS):
-        install(*requirements(extras))
+        install_requirements(extras)
         stamp.touch()
 
 

@@ -29,10 +29,12 @@ def test_the_minimums_that_are_tested_are_those_declared():
         assert f"{pinned[name.lower()]}.".startswith(f"{lowest}."), requirement
 
 
-def test_a_torch_of_the_users_own_keeps_its_stack_unpinned():
-    everything, beside = map(names, map(environment.pins_beside, (None, importlib.metadata.distribution("torch"))))
-    stack = {"torch", "torchvision", "triton", "sympy", "mpmath", "nvidia-cublas", "cuda-toolkit"}
-    assert stack <= everything and not stack & beside and {"litdata", "pyarrow", "torchmetrics"} <= beside
+def test_a_torch_of_the_users_own_stays_and_its_stack_is_unpinned():
+    torch = importlib.metadata.distribution("torch")
+    everything, beside = map(environment.pins_beside, (None, torch))
+    stack = {"torchvision", "triton", "sympy", "mpmath", "nvidia-cublas", "cuda-toolkit"}
+    assert stack <= names(everything) and not stack & names(beside) and {"litdata", "torchmetrics"} <= names(beside)
+    assert [pin for pin in beside if environment.name_of(pin) == "torch"] == [f"torch=={torch.version}"]
 
 
 def part(code, failure=Verdict.BROKEN, seconds=60):
