@@ -16,9 +16,10 @@ def as_this_thread(device: torch.device) -> Callable[[], None]:
 
     For the CPU, that is the caller's current device, if it has started one.
     """
+    accelerator = torch.accelerator.current_accelerator()
     if device.type != "cpu":
         stream = torch.accelerator.current_stream(device)
-    elif getattr(torch.get_device_module(torch.accelerator.current_accelerator() or "cpu"), "is_initialized", bool)():
+    elif accelerator and torch.get_device_module(accelerator).is_initialized():
         stream = torch.accelerator.current_stream()
     else:
         return lambda: None

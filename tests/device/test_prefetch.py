@@ -292,6 +292,11 @@ def test_the_source_sees_the_callers_gradient_mode_and_context():
         assert list(prefetch(source())) == [(False, True, "set")]
 
 
+def test_a_torch_that_was_built_for_no_accelerator(monkeypatch):
+    monkeypatch.setattr("torch.accelerator.current_accelerator", lambda check_available=False: None)
+    assert list(prefetch(range(3))) == [0, 1, 2]
+
+
 def test_stats_name_the_bottleneck():
     batches = prefetch(time.sleep(0.02) for _ in range(5))
     list(batches)
