@@ -28,7 +28,7 @@ endfunction()
 find_package(Threads REQUIRED)
 
 # It has neither Python's nor torch's headers on its path, which keeps both out of it.
-sources_in(engine_sources "order|chunk|image|pipeline")
+sources_in(engine_sources "order|chunk|source|gather|image|pipeline")
 add_library(engine STATIC ${engine_sources})
 target_include_directories(engine PUBLIC csrc)
 target_link_libraries(engine PUBLIC Threads::Threads)
@@ -55,7 +55,7 @@ if(PYLOADER_PYTHON)
   endfunction()
   ask_python(pybind11_include "import pybind11; print(pybind11.get_include())")
   ask_python(torch_root "import torch; print(torch.__path__[0])")
-  ask_python(transfer "import runpy; print(runpy.run_path('pyloader/_build.py')['transfer_module_name']())")
+  ask_python(transfer "import runpy; print(runpy.run_path('pyloader/base/build.py')['transfer_module_name']())")
 
   sources_in(core_sources "bindings/core")
   Python_add_library(_core MODULE WITH_SOABI ${core_sources})

@@ -12,7 +12,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_py import build_py
 from torch.utils.cpp_extension import BuildExtension, CppExtension, include_paths
 
-build = runpy.run_path("pyloader/_build.py")
+build = runpy.run_path("pyloader/base/build.py")
 csrc = Path("csrc")
 common = {"depends": [str(path) for path in csrc.rglob("*.*")], "extra_link_args": ["-pthread"]}
 

@@ -1,12 +1,15 @@
 """A fast data loader for PyTorch that resumes exactly, on any number of ranks."""
 
-from pyloader import (
-    _check,  # noqa: F401  (First, so that a missing engine is explained.)
-    transforms,
-)
+from pyloader.base import check as _check  # noqa: F401  (First, so that a missing engine is explained.)
+
+# isort: split
+from pyloader import _moved, transforms  # noqa: F401
 from pyloader.accumulation.split import split_batch
 from pyloader.accumulation.steps import Micro, accumulate, accumulate_batches
-from pyloader.device.prefetcher import Prefetcher, prefetch
+from pyloader.base.ragged import Ragged
+from pyloader.datasets.dataset import Dataset
+from pyloader.datasets.mixing import mix
+from pyloader.datasets.packing import cu_seqlens, pack
 from pyloader.errors import (
     BuildError,
     CorruptDataError,
@@ -23,11 +26,8 @@ from pyloader.errors import (
 )
 from pyloader.order.samplers import ElasticDistributedSampler, ElasticSampler
 from pyloader.preparation import prepare
-from pyloader.read.dataset import Dataset
-from pyloader.read.loader import Loader
-from pyloader.read.mixing import mix
-from pyloader.read.packing import cu_seqlens, pack
-from pyloader.read.ragged import Ragged
+from pyloader.run.loader import Loader
+from pyloader.run.prefetcher import Prefetcher, prefetch
 from pyloader.schema.codecs import register_codec
 from pyloader.schema.types import Array, Dict, Image, List, Nothing, Optional, Schema
 from pyloader.write.optimize import optimize

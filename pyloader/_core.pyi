@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pyloader.read.fields import Field
+from pyloader.schema.fields import Field
 from pyloader.schema.layout import Node
 
 def derive(key: int, label: int, /) -> int: ...

@@ -1,4 +1,4 @@
-# The torch-facing module. Its real name ends in torch's version, so `_native.transfer()` imports it.
+# The torch-facing module. Its real name ends in torch's version, so `native.transfer()` imports it.
 
 from collections.abc import Sequence
 

@@ -8,12 +8,12 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from pyloader.device.loops import DeviceIterable
-from pyloader.device.prefetcher import prefetch
 from pyloader.device.target import DeviceLike, Target
 from pyloader.errors import UsageError
 from pyloader.integrations.accelerate import announcing
 from pyloader.order.samplers import ElasticDistributedSampler, ElasticSampler
+from pyloader.run.loops import DeviceIterable
+from pyloader.run.prefetcher import prefetch
 
 
 def prepare(

@@ -6,7 +6,7 @@ import ctypes
 import pytest
 import torch
 
-from pyloader import _native
+from pyloader.base import native as _native
 from pyloader.device.target import Target
 from scripts.simulated_cuda import RUNTIME, SIMULATED, stall
 

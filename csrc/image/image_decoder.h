@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "chunk/row_decoder.h"
+#include "gather/row_decoder.h"
 #include "image/codecs.h"
 #include "image/steps.h"
 

@@ -10,8 +10,8 @@
 #include <thread>
 #include <vector>
 
-#include "chunk/chunk_cache.h"
 #include "order/schedule.h"
+#include "source/chunk_cache.h"
 
 namespace pyloader {
 

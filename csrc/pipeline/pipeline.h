@@ -10,9 +10,9 @@
 #include <thread>
 #include <vector>
 
-#include "chunk/gather.h"
 #include "common/clock.h"
 #include "common/crew.h"
+#include "gather/gather.h"
 #include "pipeline/lookahead.h"
 #include "pipeline/ordered_queue.h"
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from pyloader._arguments import one_of
+from pyloader.base.arguments import one_of
 from pyloader.device.target import Target
 from pyloader.errors import UsageError
 from pyloader.order.ranks import has_process_group

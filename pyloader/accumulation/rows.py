@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from pyloader._arguments import integer, join_path, paths
+from pyloader.base.arguments import integer, join_path, paths
+from pyloader.base.ragged import Ragged
+from pyloader.base.tree import Tree, is_container, lies_in
 from pyloader.device.own_to import has_own_to
 from pyloader.errors import UsageError
-from pyloader.read.ragged import Ragged
-from pyloader.tree import Tree, is_container, lies_in
 
 Cut = Callable[[int, int], Any]
 Sizes = set[int] | None  # The numbers of rows that a value could have. None if it fits any.

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from pyloader._arguments import integer
 from pyloader.accumulation.parallel import Parallel, Totals
 from pyloader.accumulation.rows import Rows
 from pyloader.accumulation.split import Weight, spans, weigh
+from pyloader.base.arguments import integer
 from pyloader.errors import UsageError
 
 

@@ -21,9 +21,9 @@ from pyloader.cli.common import (
     say,
     size_in_words,
 )
+from pyloader.datasets.dataset import Dataset
 from pyloader.errors import UsageError
-from pyloader.read.dataset import Dataset
-from pyloader.read.loader import Loader
+from pyloader.run.loader import Loader
 from pyloader.write.writer import Writer
 
 _ADVICE = {

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from pyloader import transforms
-from pyloader._arguments import join_path
+from pyloader.base.arguments import join_path
+from pyloader.datasets.dataset import Dataset
 from pyloader.errors import UsageError
-from pyloader.read.dataset import Dataset
 from pyloader.schema.arrow import BARE_COLUMN
 from pyloader.schema.types import Image, Type, members
 

@@ -6,12 +6,12 @@ import argparse
 import dataclasses
 import sys
 
-from pyloader._arguments import byte_count, integer
+from pyloader.base.arguments import byte_count, integer
 from pyloader.cli.common import add_storage_options, say
 from pyloader.convert.formats import FORMATS, open_source
 from pyloader.convert.source import Options, Report
+from pyloader.datasets.dataset import Dataset
 from pyloader.errors import UsageError
-from pyloader.read.dataset import Dataset
 from pyloader.write.writer import Writer
 
 

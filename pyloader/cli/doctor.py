@@ -10,12 +10,13 @@ import platform
 import PIL.features
 import torch
 
-from pyloader import _core, _native
-from pyloader._arrow import pa
+from pyloader import _core
+from pyloader.base import native
+from pyloader.base.arrow import pa
+from pyloader.base.cores import usable_cores
+from pyloader.batch.image_fields import FAST_PATH_ADVICE
 from pyloader.cli.common import say
 from pyloader.errors import BuildError
-from pyloader.read.cores import usable_cores
-from pyloader.read.image_fields import FAST_PATH_ADVICE
 
 _FULL_ARROW = "this pyarrow lacks it. Run: pip install --force-reinstall pyarrow"
 
@@ -28,7 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
     """The exit status is 1 only if loading cannot work at all."""
     status, build = 0, "built for this torch"
     try:
-        _native.transfer()
+        native.transfer()
     except BuildError as error:
         status, build = 1, str(error)
     slow = f"through Pillow, which is slower. {FAST_PATH_ADVICE}"
@@ -36,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
         "pyloader": f"{_version()}, on Python {platform.python_version()}, with pyarrow {pa.__version__}",
         "torch": torch.__version__,
         "build": build,
-        "compiler": _native.compiler() or "none, which an upgrade of torch will need. Run: apt install g++",
+        "compiler": native.compiler() or "none, which an upgrade of torch will need. Run: apt install g++",
         "CUDA": _cuda(),
         "cores": usable_cores(),
         "JPEG": "native, through libjpeg-turbo" if _core.has_jpeg else slow,
@@ -61,7 +62,7 @@ def _has(module: str) -> bool:
 
 def _version() -> str:
     try:
-        return importlib.metadata.version(_native.DISTRIBUTION)
+        return importlib.metadata.version(native.DISTRIBUTION)
     except importlib.metadata.PackageNotFoundError:
         return "a checkout"
 

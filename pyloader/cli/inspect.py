@@ -12,14 +12,14 @@ import numpy as np
 import PIL.Image
 import torch
 
-from pyloader._arguments import integer
+from pyloader.base.arguments import integer
 from pyloader.cli.common import add_dataset, add_transforms, open_dataset, say, size_in_words
 from pyloader.cli.sheet import save_sheet
+from pyloader.datasets.dataset import Dataset
 from pyloader.errors import SchemaError, UsageError
 from pyloader.origins.stored import Stored
-from pyloader.read.dataset import Dataset
-from pyloader.read.reader import SampleReader
 from pyloader.schema.layout import lay_out
+from pyloader.schema.reader import SampleReader
 from pyloader.schema.serial import to_json
 from pyloader.schema.types import members
 

@@ -8,13 +8,13 @@ from typing import Any
 import PIL.Image
 import PIL.ImageDraw
 
+from pyloader.base.tree import lies_in
 from pyloader.cli.common import escaped, image_field, parse_transforms
+from pyloader.datasets.dataset import Dataset
 from pyloader.errors import UsageError
-from pyloader.read.dataset import Dataset
-from pyloader.read.loader import Loader
+from pyloader.run.loader import Loader
 from pyloader.schema.types import Number, Struct
 from pyloader.transforms import Decode
-from pyloader.tree import lies_in
 
 _COUNT, _COLUMNS, _SIDE, _CAPTION, _GAP = 32, 8, 160, 14, 4
 

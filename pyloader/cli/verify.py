@@ -7,12 +7,12 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from pyloader._progress import progress_bar
+from pyloader.base.cores import usable_cores
+from pyloader.base.progress import progress_bar
 from pyloader.cli.common import add_dataset, open_dataset, say
+from pyloader.datasets.dataset import Dataset
 from pyloader.errors import PyloaderError
-from pyloader.read.cores import usable_cores
-from pyloader.read.dataset import Dataset
-from pyloader.read.loader import Loader
+from pyloader.run.loader import Loader
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

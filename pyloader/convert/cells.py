@@ -6,7 +6,7 @@ import builtins
 import collections
 from collections.abc import Sequence
 
-from pyloader._arrow import pa, pc
+from pyloader.base.arrow import pa, pc
 from pyloader.convert.dialect import Row
 from pyloader.convert.source import Options
 from pyloader.schema.infer import EXACT_IN_FLOAT

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from pyloader._arrow import pa
+from pyloader.base.arrow import pa
 from pyloader.convert.cells import Column
 from pyloader.convert.dialect import Row, SplitError, Table
 from pyloader.convert.source import Advance, Options, Report, Source

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import PIL.Image
 
-from pyloader._arrow import pa
+from pyloader.base.arrow import pa
 from pyloader.convert.json_lines import parse_json
 from pyloader.convert.source import Advance, Options, Report, Sample, SampleSource, decoding
 from pyloader.errors import SchemaError

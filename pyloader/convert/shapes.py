@@ -6,7 +6,7 @@ import json
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from pyloader._arguments import join_path
+from pyloader.base.arguments import join_path
 from pyloader.errors import SchemaError, UsageError
 from pyloader.schema.infer import EXACT_IN_FLOAT
 from pyloader.schema.types import MAX_NESTING, Dict, FreeDict, List, Nothing, Optional, Struct, Type, as_type

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
-from pyloader._progress import progress_bar
+from pyloader.base.progress import progress_bar
 from pyloader.convert.shapes import Shapes
 from pyloader.errors import CorruptDataError, PyloaderError, SchemaError
 from pyloader.write.writer import Writer

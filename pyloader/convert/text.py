@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from pyloader._arrow import pa
+from pyloader.base.arrow import pa
 from pyloader.convert.source import Advance, Report, decoding
 from pyloader.errors import CorruptDataError, UsageError
 

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+from pyloader.base.ragged import Ragged
+from pyloader.base.tree import Tree, lies_in
 from pyloader.device.own_to import has_own_to, move_with_own_to
 from pyloader.device.parts import Parts, is_plain, storages_of, take_apart
 from pyloader.errors import UsageError
-from pyloader.read.ragged import Ragged
-from pyloader.tree import Tree, lies_in
 
 _ATOMS = frozenset({str, int, float, bool, bytes, type(None)})
 

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from pyloader import _native
+from pyloader.base import native
+from pyloader.base.tree import Tree, attributes, with_attributes
 from pyloader.device.parts import storages_of
-from pyloader.tree import Tree, attributes, with_attributes
 
 Send = Callable[[torch.Tensor], torch.Tensor]
 
@@ -56,7 +56,7 @@ class _Redirect(TorchFunctionMode):
             side = torch.accelerator.current_stream(self._device)
             side.wait_stream(source)
             for owner in storages_of(tensor):
-                _native.transfer().share_with(owner, side)
+                native.transfer().share_with(owner, side)
             self.borrowed = True
 
     def _moves(self, function: Any, args: Any, kwargs: dict[str, Any]) -> bool:

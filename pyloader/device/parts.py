@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from pyloader.read.ragged import Ragged
+from pyloader.base.ragged import Ragged
 from pyloader.schema.dtypes import find_dtype
 
 

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from pyloader import _native
+from pyloader.base import native
+from pyloader.base.arguments import variable
 from pyloader.errors import UsageError
-from pyloader.order.ranks import variable
 from pyloader.schema.dtypes import TORCH_DTYPES
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ class Target:
         if device.type != "cpu":
             torch.get_device_module(device).init()  # Also refuses a forked child of a process that used the device.
         if self._native is None:
-            self._native = _native.transfer().Target(device, TORCH_DTYPES)
+            self._native = native.transfer().Target(device, TORCH_DTYPES)
         return self._native
 
     def release(self) -> None:

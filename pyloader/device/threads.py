@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import torch
 
-from pyloader import _native
+from pyloader.base import native
 
 
 def as_this_thread(device: torch.device) -> Callable[[], None]:
@@ -23,7 +23,7 @@ def as_this_thread(device: torch.device) -> Callable[[], None]:
         stream = torch.accelerator.current_stream()
     else:
         return lambda: None
-    return functools.partial(_native.transfer().enter_thread, stream)
+    return functools.partial(native.transfer().enter_thread, stream)
 
 
 def on_the_host() -> contextlib.AbstractContextManager[object]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from pyloader.device.loops import RunLoop
 from pyloader.errors import UsageError
+from pyloader.run.loops import RunLoop
 
 
 class _Progress:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from pyloader.errors import StateError
-from pyloader.read.loader import Loader
+from pyloader.run.loader import Loader
 
 try:
     from lightning.pytorch import Callback

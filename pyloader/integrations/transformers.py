@@ -10,7 +10,7 @@ import transformers
 
 from pyloader.device.target import Target
 from pyloader.errors import StateError, UsageError
-from pyloader.read.loader import Loader
+from pyloader.run.loader import Loader
 
 _KEY = "pyloader"  # Among the callbacks' states, so that it is saved in one file with the step count.
 

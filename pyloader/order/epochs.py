@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pyloader import _core
-from pyloader._arguments import integer, one_of
+from pyloader.base.arguments import integer, one_of
 from pyloader.errors import FormatVersionError, StateError, UsageError
 from pyloader.order.agreement import call_site, check_agreement
 from pyloader.order.ranks import Ranks, has_process_group

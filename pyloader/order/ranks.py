@@ -2,21 +2,10 @@
 
 from __future__ import annotations
 
-import os
-
 import torch.distributed
 
-from pyloader._arguments import integer
+from pyloader.base.arguments import integer, variable
 from pyloader.errors import UsageError
-
-
-def variable(name: str) -> int | None:
-    """One of torchrun's environment variables."""
-    text = os.environ.get(name, "").strip()
-    try:
-        return int(text) if text else None
-    except ValueError:
-        raise UsageError(f"the environment variable {name} must be an integer, not {text!r}") from None
 
 
 def has_process_group() -> bool:

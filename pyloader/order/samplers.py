@@ -8,7 +8,7 @@ from typing import Any
 from torch.distributed.elastic.utils.data import elastic_distributed_sampler as torch_elastic
 from torch.utils.data import Sampler
 
-from pyloader._arguments import integer
+from pyloader.base.arguments import integer
 from pyloader.errors import UsageError
 from pyloader.order.epochs import Epochs, Subject
 

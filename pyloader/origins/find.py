@@ -15,7 +15,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from pyloader._arrow import pa
+from pyloader.base.arrow import pa
 from pyloader.errors import DatasetNotFoundError, StorageError, UsageError
 from pyloader.origins import foreign, hugging_face
 from pyloader.origins.origin import Origin

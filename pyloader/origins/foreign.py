@@ -9,14 +9,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from pyloader import _core
-from pyloader._arrow import pa
+from pyloader.base.arrow import pa
 from pyloader.errors import CorruptDataError, PyloaderError, SchemaError, StorageError, UsageError
-from pyloader.read.reader import SampleReader
 from pyloader.schema.arrow import arrow_type
 from pyloader.schema.conform import LinkedImage, conform, is_readable
 from pyloader.schema.infer import join, settle
 from pyloader.schema.layout import lay_out
 from pyloader.schema.misfit import Misfit
+from pyloader.schema.reader import SampleReader
 from pyloader.schema.serial import to_json
 from pyloader.schema.survey import Feature, feature_name, features_of, survey_field
 from pyloader.schema.types import Nothing, Schema, Struct, Type, required

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pyloader import _core
-from pyloader._arrow import pa
+from pyloader.base.arrow import pa
 from pyloader.schema.layout import lay_out
 from pyloader.schema.types import Schema
 

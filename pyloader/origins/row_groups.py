@@ -14,8 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from pyloader import _core
-from pyloader._arrow import pa, pq
-from pyloader._forks import without_forks
+from pyloader.base.arrow import pa, pq
+from pyloader.base.forks import without_forks
 from pyloader.errors import StorageError
 from pyloader.origins import foreign
 from pyloader.origins.origin import Loaded, LoadedOrigin

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from pyloader import _core
-from pyloader._arrow import pa
-from pyloader._native import cache_root
+from pyloader.base.arrow import pa
+from pyloader.base.cores import local_ranks
+from pyloader.base.native import cache_root
 from pyloader.errors import CorruptDataError, UsageError
 from pyloader.origins.origin import Loaded, LoadedOrigin, Origin, Traits
-from pyloader.read.cores import local_ranks
 from pyloader.remote.cache import DiskCache, room_for
 from pyloader.remote.chunks import RemoteChunk, fetch_chunk
 from pyloader.remote.store import Store

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyloader import _core
-from pyloader._arrow import pa
+from pyloader.base.arrow import pa
 from pyloader.errors import CorruptDataError, UsageError
 from pyloader.origins import foreign
 from pyloader.origins.origin import Origin, Traits

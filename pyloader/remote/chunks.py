@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from pyloader._arrow import pa
+from pyloader.base.arrow import pa
 from pyloader.errors import CorruptDataError, DatasetNotFoundError
 from pyloader.remote.cache import MemoryFile
 from pyloader.remote.store import IsCancelled, LocalFailure, Store, never

@@ -12,9 +12,9 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from pyloader._arguments import integer
-from pyloader._arrow import pa
-from pyloader._forks import without_forks
+from pyloader.base.arguments import integer
+from pyloader.base.arrow import pa
+from pyloader.base.forks import without_forks
 from pyloader.errors import CorruptDataError, DatasetNotFoundError, PyloaderError, StorageError, UsageError
 from pyloader.remote.address import Address
 from pyloader.remote.backend import Backend, Readable, status_of

@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from pyloader._arrow import pa
+from pyloader.base.arrow import pa
 from pyloader.errors import DatasetNotFoundError, StorageError
 from pyloader.remote.cache import MemoryFile
 from pyloader.remote.chunks import fetch_chunk, fetch_manifest

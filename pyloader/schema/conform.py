@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from pyloader import _core
-from pyloader._arrow import pa, pc
+from pyloader.base.arrow import pa, pc
 from pyloader.schema.arrow import arrow_type, element_type
 from pyloader.schema.dtypes import DTYPES
 from pyloader.schema.layout import lay_out

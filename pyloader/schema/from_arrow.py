@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from pyloader._arrow import pa
+from pyloader.base.arrow import pa
 from pyloader.schema.arrow import TYPE_TAG, arrow_type, element_type
 from pyloader.schema.dtypes import DTYPES
 from pyloader.schema.infer import EXACT_IN_FLOAT

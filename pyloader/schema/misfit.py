@@ -7,7 +7,7 @@ import reprlib
 import numpy as np
 import torch
 
-from pyloader._arguments import join_path
+from pyloader.base.arguments import join_path
 from pyloader.errors import SchemaError
 
 ANY_ITEM = "*"

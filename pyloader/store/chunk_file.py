@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pyloader import _core
-from pyloader._arrow import pa
-from pyloader._forks import without_forks
+from pyloader.base.arrow import pa
+from pyloader.base.forks import without_forks
 from pyloader.errors import CorruptDataError
 from pyloader.schema.arrow import describe, element_counts, from_batch, to_batch
 from pyloader.schema.layout import lay_out

@@ -8,7 +8,7 @@ import secrets
 from collections.abc import Callable
 from pathlib import Path
 
-from pyloader._arrow import pa
+from pyloader.base.arrow import pa
 from pyloader.errors import PyloaderError
 from pyloader.store.chunk_file import ChunkFile
 from pyloader.store.manifest import ChunkEntry

@@ -10,7 +10,7 @@ import PIL.ImageMode
 import torch
 
 from pyloader import _core
-from pyloader._arguments import integer, one_of
+from pyloader.base.arguments import integer, one_of
 from pyloader.errors import UsageError
 
 MAX_PIXELS = 89_478_485  # Where Pillow starts to warn.

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pyloader._arguments import integer, one_of
+from pyloader.base.arguments import integer, one_of
 from pyloader.errors import UsageError
 from pyloader.schema.dtypes import DType, find_dtype
 

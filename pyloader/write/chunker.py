@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
-from pyloader._arrow import pa
+from pyloader.base.arrow import pa
 from pyloader.schema.infer import settle
 from pyloader.schema.serial import to_json
 from pyloader.schema.types import Type

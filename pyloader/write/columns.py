@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from pyloader._arguments import join_path
-from pyloader._arrow import pa
+from pyloader.base.arguments import join_path
+from pyloader.base.arrow import pa
+from pyloader.base.ragged import Ragged
 from pyloader.errors import UsageError
-from pyloader.read.ragged import Ragged
 from pyloader.schema.arrow import arrow_type, from_elements
 from pyloader.schema.coerce import coerce
 from pyloader.schema.dtypes import find_dtype

@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from pyloader._arguments import byte_count, one_of
+from pyloader.base.arguments import byte_count, one_of
 from pyloader.errors import SchemaError, UsageError
 from pyloader.remote.address import is_url, local_path
 from pyloader.remote.store import Store

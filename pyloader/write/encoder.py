@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pyloader import _core
-from pyloader._arrow import pa
+from pyloader.base.arrow import pa
 from pyloader.errors import SchemaError
 from pyloader.schema.arrow import from_buffers
 from pyloader.schema.infer import join, sentence, type_of

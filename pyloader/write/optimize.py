@@ -11,11 +11,12 @@ from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any
 
-from pyloader._arguments import integer, one_of
-from pyloader._progress import progress_bar
+from pyloader.base.arguments import integer, one_of
+from pyloader.base.cores import usable_cores
+from pyloader.base.progress import progress_bar
+from pyloader.base.randomness import Streams
+from pyloader.datasets.dataset import Dataset
 from pyloader.errors import SchemaError, UsageError
-from pyloader.read.cores import usable_cores
-from pyloader.read.dataset import Dataset
 from pyloader.schema.codecs import user_codecs
 from pyloader.schema.infer import join, settle
 from pyloader.schema.misfit import Misfit
@@ -26,7 +27,6 @@ from pyloader.store.staging import Staging
 from pyloader.store.transaction import Transaction, storage_errors
 from pyloader.write.chunker import Shelf, Staged
 from pyloader.write.destination import Destination
-from pyloader.write.randomness import Streams
 from pyloader.write.task import History, Job, Refusal, conflict
 from pyloader.write.workers import Workers, split_inputs
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from pyloader.base.randomness import Streams
 from pyloader.errors import PyloaderError, SchemaError, WorkerError
 from pyloader.schema import codecs
 from pyloader.schema.infer import join, type_of
@@ -22,7 +23,6 @@ from pyloader.store.staging import Staging
 from pyloader.store.transaction import storage_errors
 from pyloader.write.chunker import Chunker, Shelf, Staged
 from pyloader.write.encoder import Encoder
-from pyloader.write.randomness import Streams
 
 # Each sample that widened the inferred type, and the type after it.
 History = list[tuple[str, Type]]

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from pyloader import _core
-from pyloader._arrow import pa
-from pyloader.read.reader import SampleReader
+from pyloader.base.arrow import pa
 from pyloader.schema.arrow import arrow_type, describe, from_buffers
 from pyloader.schema.layout import Node, lay_out
 from pyloader.schema.misfit import Misfit
+from pyloader.schema.reader import SampleReader
 from pyloader.schema.types import Type, members
 
 _ROWS_AT_ONCE = 256

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import cloudpickle
 import torch
 
-from pyloader._arrow import pa
+from pyloader.base.arrow import pa
 from pyloader.errors import PyloaderError, UsageError, WorkerError
 from pyloader.write.task import Done, Job, Refusal, run_task
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from types import TracebackType
 from typing import Any
 
-from pyloader._arguments import one_of
+from pyloader.base.arguments import one_of
 from pyloader.errors import UsageError
 from pyloader.schema.infer import settle
 from pyloader.schema.misfit import Misfit

@@ -11,7 +11,8 @@ import pytest
 import torch
 
 import pyloader
-from pyloader import Image, _core, _native
+from pyloader import Image, _core
+from pyloader.base import native as _native
 from pyloader.cli import main
 
 from support import TESTS, chunk_files, record, run_python, write

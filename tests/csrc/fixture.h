@@ -9,8 +9,8 @@
 #include "check.h"
 #include "chunk/column_builder.h"
 #include "chunk/crc32c.h"
-#include "chunk/gather.h"
-#include "chunk/table.h"
+#include "gather/gather.h"
+#include "source/table.h"
 
 namespace pyloader {
 

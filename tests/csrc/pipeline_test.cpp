@@ -2,12 +2,12 @@
 
 #include <barrier>
 
-#include "chunk/chunk_cache.h"
-#include "chunk/mixture.h"
-#include "chunk/packer.h"
 #include "common/error.h"
 #include "fixture.h"
 #include "order/mix.h"
+#include "source/chunk_cache.h"
+#include "source/mixture.h"
+#include "source/packer.h"
 
 namespace pyloader {
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pyloader import Loader, UsageError
-from pyloader.read.cores import cgroup_quota, usable_cores
+from pyloader.base.cores import cgroup_quota, usable_cores
 
 from support import check_records, ids_of, write
 
@@ -190,7 +190,7 @@ def test_the_cores_of_a_rank(monkeypatch, variables, allowed, quota, expected):
     monkeypatch.setattr("os.environ", variables)
     monkeypatch.setattr("os.cpu_count", lambda: 64)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(allowed))
-    monkeypatch.setattr("pyloader.read.cores.cgroup_quota", lambda: quota)
+    monkeypatch.setattr("pyloader.base.cores.cgroup_quota", lambda: quota)
     monkeypatch.setattr("torch.accelerator.is_available", lambda: True)
     monkeypatch.setattr("torch.accelerator.device_count", lambda: 2)
     assert usable_cores() == expected

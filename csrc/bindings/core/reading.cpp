@@ -16,7 +16,7 @@ struct Reading {
   std::shared_ptr<const Plan> plan;
 };
 
-// From a `Field` of pyloader/read/fields.py.
+// From a `Field` of pyloader/schema/fields.py.
 Field to_field(const CompiledSchema& schema, py::handle field) {
   const auto path = field.attr("path").cast<std::optional<std::vector<size_t>>>();
   Field result{field.attr("name").cast<std::string>(), field.attr("form").cast<Form>(),

@@ -5,13 +5,13 @@
 
 #include "bindings/core/bind.h"
 #include "bindings/core/unpack.h"
-#include "chunk/chunk_cache.h"
 #include "chunk/crc32c.h"
-#include "chunk/mixture.h"
-#include "chunk/packer.h"
-#include "chunk/selection.h"
-#include "chunk/table.h"
 #include "common/error.h"
+#include "source/chunk_cache.h"
+#include "source/mixture.h"
+#include "source/packer.h"
+#include "source/selection.h"
+#include "source/table.h"
 
 namespace pyloader {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "bindings/core/schema.h"
 #include "bindings/outlet.h"
-#include "chunk/gather.h"
+#include "gather/gather.h"
 
 namespace pyloader {
 

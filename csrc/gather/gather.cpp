@@ -1,0 +1,354 @@
+#include "gather/gather.h"
+
+#include <algorithm>
+
+#include "common/clock.h"
+#include "common/error.h"
+#include "order/hash.h"
+
+namespace pyloader {
+namespace {
+
+constexpr uint64_t kMostDimensions = 64;
+
+bool leaps(uint64_t index, uint64_t next) { return next != index + 1; }
+
+size_t bytes_of(const RowDecoder::Shape& shape) { return shape[0] * shape[1] * shape[2]; }
+
+void record_number(const Chunk& chunk, const Layout& node, uint64_t row, Buffer& tape) {
+  const Column& column = chunk.column(node);
+  if (node.packed()) {
+    const uint64_t bit = column.value_shift + row;
+    tape.push<uint8_t>(chunk.bytes().load<uint8_t>(column.values.offset + bit / 8) >> (bit % 8) & 1);
+  } else {
+    chunk.bytes().copy(column.values.offset + row * node.dtype.size, node.dtype.size, tape.extend(node.dtype.size));
+  }
+}
+
+void record_string(const Chunk& chunk, const Layout& node, Range range, Buffer& tape) {
+  tape.push(range.count);
+  const size_t start = tape.size();
+  chunk.read_value(node, range, tape);
+  const uint64_t size = tape.size() - start;  // A link's file has another.
+  std::memcpy(tape.data() + start - sizeof size, &size, sizeof size);
+}
+
+}  // namespace
+
+Batch Gatherer::gather(const Hand& hand, uint64_t key, Batch batch) {
+  mask_.assign(hand.real, 1);
+  mask_.resize(hand.indices.size(), 0);
+  std::optional<Hand> mended;
+  std::vector<std::pair<uint64_t, std::string>> skipped;
+  std::vector<uint64_t> bad;
+  for (;;) {
+    try {
+      attempt(mended ? *mended : hand, key, batch);
+      batch.skipped = std::move(skipped);
+      return batch;
+    } catch (const BadRow& error) {
+      if (!plan_.max_skipped) throw DataError(error.message);
+      if (!mended) mended = hand;
+      const uint64_t index = bad.emplace_back(mended->indices[error.row]);
+      if (bad.size() > *plan_.max_skipped || bad.size() == source_.size()) {
+        throw DataError("more samples are bad than max_errors allows, or all are. The last is " + error.message);
+      }
+      if (replace(*mended, error.row, bad)) skipped.emplace_back(index, error.message);
+    }
+  }
+}
+
+// The filler is the batch's next row that is not known to be bad, or else the dataset's. Returns whether the bad
+// sample was one of this batch's own, and not just a filler.
+bool Gatherer::replace(Hand& hand, size_t row, const std::vector<uint64_t>& bad) {
+  const auto is_bad = [&](uint64_t index) { return std::ranges::find(bad, index) != bad.end(); };
+  const size_t count = hand.indices.size();
+  size_t donor = (row + 1) % count;
+  while (donor != row && is_bad(hand.indices[donor])) donor = (donor + 1) % count;
+  const uint64_t replaced = hand.indices[row], variant = hand.variants[donor];
+  uint64_t filler = hand.indices[donor];
+  while (is_bad(filler)) filler = (filler + 1) % source_.size();
+  bool was_real = false;
+  for (size_t i = 0; i < count; ++i) {
+    if (hand.indices[i] != replaced) continue;
+    hand.indices[i] = filler, hand.variants[i] = variant;
+    was_real |= std::exchange(mask_[i], 0);
+  }
+  return was_real;
+}
+
+void Gatherer::locate(const Hand& hand, Holds& holds) {
+  const std::unique_ptr<Stage> stage = delivery_.begin_stage("pyloader::locate");
+  rows_.resize(hand.indices.size());
+  try {
+    source_.locate(hand.indices, hand.variants, rows_.data(), holds);
+  } catch (const DataError&) {
+    for (size_t row = 0; plan_.max_skipped && row < rows_.size(); ++row) {
+      try {
+        source_.locate({&hand.indices[row], 1}, {&hand.variants[row], 1}, &rows_[row], holds);
+      } catch (const DataError& error) {
+        throw BadRow{row, "sample " + std::to_string(hand.indices[row]) + ": " + error.what()};
+      }
+    }
+    throw;
+  }
+}
+
+void Gatherer::attempt(const Hand& hand, uint64_t key, Batch& batch) {
+  const int64_t start = now_ns();
+  // Rows in their stored order are better left to the kernel, which reads on past the batch.
+  announcing_ = storage_.busy() && std::ranges::adjacent_find(hand.indices, leaps) != hand.indices.end();
+  batch.indices = hand.indices;
+  batch.tape.truncate(0);
+  batch.tape.reserve(last_tape_size_ + last_tape_size_ / 8);
+  Holds holds{{}, cancelled_};
+  locate(hand, holds);
+  copies_.clear();
+  undecoded_.clear();
+  decoded_rows_ = 0;
+  try {
+    for (place_.field = 0; place_.field < plan_.fields.size(); ++place_.field) {
+      list_field(plan_.fields[place_.field], hand, key, holds, batch);
+    }
+    if (announcing_) copies_.announce();
+    const std::span<const TensorSpec> tensors = copies_.finish();
+    team_.wait_for_room(delivery_.room_for(tensors, batch.tape.size()));
+    batch.parcel = delivery_.open(tensors, std::move(batch.parcel));
+    copies_.run(*batch.parcel, team_, place_);
+    for (const auto& [field, tensor] : undecoded_) {
+      decode_into(plan_.fields[place_.field = field], hand, key, holds, batch.parcel->data(tensor));
+    }
+  } catch (const DataError& error) {
+    const std::string& name = plan_.fields[place_.field].name;
+    throw BadRow{place_.row, "sample " + std::to_string(hand.indices[place_.row]) +
+                                 (name.empty() ? "" : ", field " + name) + ": " + error.what()};
+  }
+  last_tape_size_ = batch.tape.size();
+  storage_.after_batch(now_ns() - start);
+}
+
+void Gatherer::list_field(const Field& field, const Hand& hand, uint64_t key, const Holds& holds, Batch& batch) {
+  const int64_t count = std::ssize(rows_);
+  switch (field.form) {
+    case Form::kDense:
+      return list_dense(field);
+    case Form::kRagged:
+      return list_ragged(field);
+    case Form::kPadded:
+      return list_padded(field);
+    case Form::kDecoded:
+      if (const auto shape = field.decoder->fixed_shape()) {
+        undecoded_.emplace_back(place_.field, copies_.tensors());
+        return copies_.end_tensor(plan_.byte_dtype, {&count, 1}, *shape, field.on_host, place_.field);
+      }
+      return list_decoded(field, hand, key, holds, batch);
+    case Form::kObjects:
+      return list_objects(field, batch.tape);
+    case Form::kIndex:
+      return copies_.add_tensor(plan_.offset_dtype, hand.indices.data(), {count}, field.on_host);
+    case Form::kMask:
+      return copies_.add_tensor(plan_.mask_dtype, mask_.data(), {count}, field.on_host);
+  }
+}
+
+// Each row goes where `allocate(row, shape)` says. Any thread may call that.
+template <class Allocate>
+void Gatherer::decode_rows(const Field& field, const Hand& hand, uint64_t key, const Holds& holds, Allocate allocate) {
+  const std::unique_ptr<Stage> stage = delivery_.begin_stage("pyloader::decode");
+  find_values(field.layout);
+  team_.share(rows_.size(), place_, [&](size_t row, Place& place) {
+    place.row = row;
+    holds.check();
+    const Chunk& chunk = *rows_[row].chunk;
+    const Column& column = chunk.column(field.layout);
+    const Range range = ranges_[row];
+    const uint8_t* bytes = column.links ? nullptr : chunk.bytes().view(column.values.offset + range.begin, range.count);
+    size_t size = range.count;
+    Buffer encoded;
+    if (!bytes) {
+      chunk.read_value(field.layout, range, encoded);
+      bytes = encoded.data(), size = encoded.size();
+    }
+    try {
+      field.decoder->decode({bytes, size}, derive(key, hand.indices[row]),
+                            [&](const RowDecoder::Shape& shape) { return allocate(row, shape); });
+    } catch (const DataError& error) {
+      throw DataError(std::string(error.what()) + " (in " + chunk.bytes().name() + ")");
+    }
+  });
+}
+
+void Gatherer::decode_into(const Field& field, const Hand& hand, uint64_t key, const Holds& holds, uint8_t* target) {
+  const RowDecoder::Shape fixed = *field.decoder->fixed_shape();
+  decode_rows(field, hand, key, holds, [&](size_t row, const RowDecoder::Shape& shape) {
+    if (shape != fixed) throw DataError("its size is not the one that the schema and the transforms give");
+    return target + row * bytes_of(shape);
+  });
+}
+
+// Each row becomes a tensor of its own.
+void Gatherer::list_decoded(const Field& field, const Hand& hand, uint64_t key, const Holds& holds, Batch& batch) {
+  decoded_rows_ += rows_.size();
+  batch.decoded.resize(std::max(batch.decoded.size(), decoded_rows_));
+  Buffer* const pixels = batch.decoded.data() + decoded_rows_ - rows_.size();
+  std::vector<RowDecoder::Shape> shapes(rows_.size());
+  decode_rows(field, hand, key, holds, [&](size_t row, const RowDecoder::Shape& shape) {
+    const size_t bytes = bytes_of(shapes[row] = shape);
+    if (pixels[row].capacity() > 4 * bytes) pixels[row] = {};  // Or each would end up as large as the largest row.
+    pixels[row].reserve(bytes);
+    pixels[row].truncate(bytes);
+    return pixels[row].data();
+  });
+  for (size_t row = 0; row < rows_.size(); ++row) {
+    copies_.add_lasting_tensor(plan_.byte_dtype, pixels[row], shapes[row], field.on_host);
+  }
+}
+
+void Gatherer::end_tensor(const Layout& elements, std::span<const int64_t> outer) {
+  const Field& field = plan_.fields[place_.field];
+  copies_.end_tensor(elements.dtype, outer, elements.shape, field.on_host, place_.field, &field.conversion);
+}
+
+void Gatherer::list_dense(const Field& field) {
+  const auto count = static_cast<int64_t>(rows_.size());
+  for (int64_t i = 0; i < count; ++i) copies_.add(*rows_[i].chunk, field.layout, {rows_[i].number, 1}, i);
+  end_tensor(field.layout, {&count, 1});
+}
+
+// In passes over the batch, so that the cache misses of different rows overlap.
+void Gatherer::find_ranges(const Layout& node) {
+  for (const Row& row : rows_) {
+    announcing_ ? row.chunk->announce_range(node, row.number) : row.chunk->prefetch_range(node, row.number);
+  }
+  ranges_.resize(rows_.size());
+  for (size_t i = 0; i < rows_.size(); ++i) {
+    place_.row = i;
+    ranges_[i] = rows_[i].chunk->range(node, rows_[i].number);
+  }
+}
+
+// The same for text or bytes, whose content is then on its way too.
+void Gatherer::find_values(const Layout& node) {
+  find_ranges(node);
+  for (size_t i = 0; i < rows_.size(); ++i) {
+    const Bytes& bytes = rows_[i].chunk->bytes();
+    const uint64_t offset = rows_[i].chunk->column(node).values.offset + ranges_[i].begin;
+    announcing_ ? bytes.announce(offset, ranges_[i].count) : bytes.prefetch(offset, ranges_[i].count);
+  }
+}
+
+void Gatherer::list_ragged(const Field& field) {
+  const Layout& items = field.layout.children[0];
+  find_ranges(field.layout);
+  numbers_.assign(1, 0);
+  for (size_t i = 0; i < rows_.size(); ++i) {
+    copies_.add(*rows_[i].chunk, items, ranges_[i], i);
+    numbers_.push_back(numbers_.back() + ranges_[i].count);
+  }
+  end_tensor(items, {&numbers_.back(), 1});
+  copies_.add_tensor(plan_.offset_dtype, numbers_.data(), {std::ssize(numbers_)}, field.on_host);
+  if (delivery_.to_device()) copies_.add_tensor(plan_.offset_dtype, numbers_.data(), {std::ssize(numbers_)}, true);
+}
+
+void Gatherer::list_padded(const Field& field) {
+  const Field::Padding& padding = field.padding;
+  Layout items = field.layout.has_offsets() ? field.layout.children[0] : field.layout;
+  if (field.layout.has_offsets()) {
+    find_ranges(field.layout);
+  } else {  // Read an array of fixed shape as rows that all have the length of its first dimension.
+    const auto length = static_cast<uint64_t>(items.shape[0]);
+    items.shape.erase(items.shape.begin());
+    items.number(items.column);
+    ranges_.clear();
+    for (const Row& row : rows_) ranges_.push_back({row.number * length, length});
+  }
+  const uint64_t longest = std::ranges::max(ranges_, {}, &Range::count).count;
+  const uint64_t width = (longest + padding.multiple_of - 1) / padding.multiple_of * padding.multiple_of;
+  std::vector<uint8_t> mask(padding.mask_on_host ? rows_.size() * width : 0);
+  for (size_t i = 0; i < rows_.size(); ++i) {
+    const uint64_t gap = width - ranges_[i].count;
+    if (padding.left) copies_.add_padding(gap * items.row_elements);
+    copies_.add(*rows_[i].chunk, items, ranges_[i], i);
+    if (!padding.left) copies_.add_padding(gap * items.row_elements);
+    if (!mask.empty()) std::fill_n(mask.data() + i * width + (padding.left ? gap : 0), ranges_[i].count, 1);
+  }
+  const int64_t shape[] = {std::ssize(rows_), static_cast<int64_t>(width)};
+  end_tensor(items, shape);
+  if (padding.mask_on_host)
+    copies_.add_tensor(plan_.mask_dtype, mask.data(), {shape[0], shape[1]}, *padding.mask_on_host);
+}
+
+void Gatherer::list_strings(const Layout& node, Buffer& tape) {
+  find_values(node);
+  for (size_t i = 0; i < rows_.size(); ++i) {
+    place_.row = i;
+    record_string(*rows_[i].chunk, node, ranges_[i], tape);
+  }
+}
+
+void Gatherer::list_objects(const Field& field, Buffer& tape) {
+  const Layout& node = field.layout;
+  if (!node.optional && (node.kind == Kind::kText || node.kind == Kind::kBytes)) return list_strings(node, tape);
+  for (size_t i = 0; i < rows_.size(); ++i) {
+    place_.row = i;
+    record(*rows_[i].chunk, node, rows_[i].number, tape);
+  }
+}
+
+void Gatherer::record(const Chunk& chunk, const Layout& node, uint64_t row, Buffer& tape) {
+  if (node.optional) {
+    const bool valid = chunk.is_valid(node, row);
+    tape.push<uint8_t>(valid);
+    if (!valid) return;
+  }
+  switch (node.kind) {
+    case Kind::kNull:
+      return;
+    case Kind::kNumber:
+      return record_number(chunk, node, row, tape);
+    case Kind::kText:
+    case Kind::kBytes:
+      return record_string(chunk, node, chunk.range(node, row), tape);
+    case Kind::kList:
+    case Kind::kMap: {
+      const Range range = chunk.range(node, row);
+      tape.push(range.count);
+      for (uint64_t i = 0; i < range.count; ++i) record(chunk, node.children[0], range.begin + i, tape);
+      return;
+    }
+    case Kind::kStruct:
+    case Kind::kTuple:
+      for (const Layout& child : node.children) record(chunk, child, row, tape);
+      return;
+    case Kind::kArray:
+      copies_.add(chunk, node, {row, 1}, place_.row);
+      return end_tensor(node, {});
+    case Kind::kRows: {
+      const Range range = chunk.range(node, row);
+      const auto count = static_cast<int64_t>(range.count);
+      copies_.add(chunk, node.children[0], range, place_.row);
+      return end_tensor(node.children[0], {&count, 1});
+    }
+    case Kind::kShaped:
+      return record_shaped(chunk, node, row);
+  }
+}
+
+void Gatherer::record_shaped(const Chunk& chunk, const Layout& node, uint64_t row) {
+  const Layout &shapes = node.children[0], &flat = node.children[1];
+  const Range dimensions = chunk.range(shapes, row), elements = chunk.range(flat, row);
+  if (dimensions.count > kMostDimensions) chunk.damaged("an array has too many dimensions");
+  numbers_.resize(dimensions.count);
+  chunk.bytes().copy(chunk.column(shapes.children[0]).values.offset + dimensions.begin * 8, dimensions.count * 8,
+                     numbers_.data());
+  int64_t product = 1;
+  for (int64_t extent : numbers_) {
+    if (extent < 0 || __builtin_mul_overflow(product, extent, &product))
+      chunk.damaged("an array's shape is impossible");
+  }
+  if (static_cast<uint64_t>(product) != elements.count) chunk.damaged("an array's shape does not match its elements");
+  copies_.add(chunk, flat.children[0], elements, place_.row);
+  end_tensor(flat.children[0], numbers_);
+}
+
+}  // namespace pyloader

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <condition_variable>
+#include <exception>
+#include <functional>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "common/clock.h"
+#include "common/fork.h"
+#include "source/source.h"
+
+namespace pyloader {
+
+// Chunks that must be downloaded or decoded to be read, of which the most recently used are kept. Each is loaded by the
+// first thread that needs it. A forked child must make a cache of its own.
+class ChunkCache final : public ChunkSource {
+ public:
+  struct Size {
+    uint64_t rows, bytes;
+  };
+  struct Limits {
+    uint64_t bytes = 0;
+    size_t fewest = 1;  // This many are kept even if they are past the limit in bytes.
+    size_t ahead = 0;   // How many more a Lookahead may hold.
+  };
+  // Called with no lock held, as is a chunk's deleter.
+  using Load = std::function<std::shared_ptr<const Chunk>(size_t number, const Holds& holds)>;
+
+  static std::shared_ptr<ChunkCache> create(const std::vector<Size>& chunks, Limits limits, Load load);
+
+  Limits limits() const;
+  // Also forgets which chunks failed to load.
+  void set_limits(Limits limits);
+  // About how many chunks the limits keep.
+  size_t capacity() const;
+  bool holds_all() const;
+  // The time that readers have waited for loads, summed over threads.
+  double wait_seconds() const { return waiting_.seconds(); }
+
+  // Loads a chunk before it is needed, and evicts nothing for it. Readers find it for as long as the caller keeps it.
+  // Null if it cannot be loaded: a reader then gets the error.
+  std::shared_ptr<const Chunk> fetch(size_t number, const Holds& holds) const;
+
+  void locate(std::span<const uint64_t> indices, std::span<const uint64_t> variants, Row* rows,
+              Holds& holds) const override;
+  const Chunk& chunk(size_t number, Holds& holds) const override;
+  void list_caches(std::vector<const ChunkCache*>& caches) const override { caches.push_back(this); }
+  void list_need(size_t number, std::vector<Need>& needs) const override;
+
+ private:
+  using Chunks = std::vector<std::shared_ptr<const Chunk>>;
+
+  struct Slot {
+    uint64_t bytes = 0;
+    std::weak_ptr<const Chunk> alive;
+    std::shared_ptr<const Chunk> kept;
+    std::list<size_t>::iterator use;
+    bool loading = false, wanted = false;
+    // Spares the other threads of a loop from going through the same retries.
+    std::exception_ptr failure;
+  };
+
+  ChunkCache(Limits limits, Load load) : load_(std::move(load)), limits_(limits) {}
+  // Appends these chunks to `holds`, in order.
+  void hold(std::span<const size_t> numbers, Holds& holds) const;
+  std::shared_ptr<const Chunk> load(size_t number, const Holds& holds, std::unique_lock<std::mutex>& lock) const;
+  void note_use(size_t number, const std::shared_ptr<const Chunk>& chunk) const;
+  void evict(Chunks& evicted) const;
+
+  const ForkWitness fork_;
+  const Load load_;
+  uint64_t total_bytes_ = 0;
+  mutable TimeTotal waiting_;
+  mutable std::mutex mutex_;  // Guards everything below.
+  mutable std::condition_variable loaded_;
+  mutable std::vector<Slot> slots_;
+  mutable std::list<size_t> uses_;  // The chunks that are kept, least recently used first.
+  mutable uint64_t bytes_ = 0;
+  Limits limits_;
+};
+
+}  // namespace pyloader

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "source/source.h"
+
+namespace pyloader {
+
+// Several sources as one, with indices that count through them in turn.
+class Mixture final : public Source {
+ public:
+  struct Part {
+    std::shared_ptr<const Source> source;
+    // For each column of the mixture's layout, this source's number for it. Empty if they are the same.
+    std::vector<size_t> columns;
+  };
+
+  Mixture(std::vector<Part> parts, Layout layout);
+
+  uint64_t size() const override { return indices_.total(); }
+  void locate(std::span<const uint64_t> indices, std::span<const uint64_t> variants, Row* rows,
+              Holds& holds) const override;
+  void list_caches(std::vector<const ChunkCache*>& caches) const override;
+  void list_needs(std::span<const uint64_t> indices, std::span<const uint64_t> variants,
+                  std::vector<Need>& needs) const override;
+
+ private:
+  std::vector<Part> parts_;
+  Layout layout_;
+  Boundaries indices_;
+};
+
+}  // namespace pyloader

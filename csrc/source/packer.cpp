@@ -1,0 +1,106 @@
+#include "source/packer.h"
+
+#include <numeric>
+#include <ranges>
+
+namespace pyloader {
+namespace {
+
+Extent extent_of(const Buffer& buffer) { return {reinterpret_cast<uintptr_t>(buffer.data()), buffer.size()}; }
+
+}  // namespace
+
+Packer::Packer(std::shared_ptr<const ChunkSource> source, Options options)
+    : source_(std::move(source)),
+      options_(std::move(options)),
+      tokens_(options_.tokens),
+      stored_(tokens_, 0),
+      positions_(std::min(length(), tokens_.total())) {
+  std::iota(positions_.begin(), positions_.end(), 0);
+}
+
+Range Packer::document(const Chunk& chunk, uint64_t row) const {
+  const Layout& node = options_.documents;
+  return node.has_offsets() ? chunk.range(node, row) : Range{row * node.row_elements, node.row_elements};
+}
+
+// Adds tokens of one chunk, from `offset` on, to the row being built.
+void Packer::take_from(size_t number, uint64_t offset, uint64_t count, ColumnBuilder& builder, Holds& holds) const {
+  const Chunk& chunk = source_->chunk(number, holds);
+  const Layout& items = options_.documents.has_offsets() ? options_.documents.children[0] : options_.documents;
+  const Layout &tokens = options_.row.children[0], &positions = options_.row.children[1];
+  const uint64_t first = document(chunk, 0).begin, gap = options_.separator.has_value(), size = items.dtype.size;
+  const auto end_of = [&](uint64_t row) {
+    const Range range = document(chunk, row);
+    return range.begin + range.count - first + (row + 1) * gap;
+  };
+  if (end_of(chunk.rows() - 1) != tokens_.count(number))
+    chunk.damaged("its tokens are not as many as the manifest says");
+
+  uint64_t row = *std::ranges::partition_point(std::views::iota(uint64_t{0}, chunk.rows() - 1),
+                                               [&](uint64_t candidate) { return end_of(candidate) <= offset; });
+  for (const uint64_t end = offset + count; offset < end; ++row) {
+    const Range range = document(chunk, std::min(row, chunk.rows() - 1));
+    const uint64_t skip = offset - (range.begin - first + row * gap);
+    if (row >= chunk.rows() || skip > range.count) chunk.damaged("its offsets are out of order");
+    const uint64_t piece = std::min(range.count + gap - skip, end - offset), own = std::min(piece, range.count - skip);
+    if (piece == 0) continue;
+    chunk.bytes().copy(chunk.column(items).values.offset + (range.begin + skip) * size, own * size,
+                       builder.extend(tokens, own * size));
+    if (own < piece) builder.add_content(tokens, &*options_.separator, size);
+    builder.add_content(positions, positions_.data(), piece * sizeof(int64_t));
+    builder.add_rows(options_.row.children[2].children[0], &piece, 1);
+    offset += piece;
+  }
+}
+
+template <class Visit>
+void Packer::for_each_run(std::span<const uint64_t> indices, std::span<const uint64_t> variants, Visit visit) const {
+  std::shared_ptr<const Tape> shuffled;
+  for (size_t i = 0; i < indices.size(); ++i) {
+    if (indices[i] >= size()) throw std::out_of_range("sample index out of range");
+    if (variants[i] && (i == 0 || variants[i] != variants[i - 1])) {
+      shuffled = tapes_.get(variants[i], [&] { return std::make_shared<Tape>(tokens_, variants[i]); });
+    }
+    const Tape& tape = variants[i] ? *shuffled : stored_;
+    uint64_t next = indices[i] * length();
+    const uint64_t end = next + length();
+    for (size_t place = tape.items.find(next); next < end; ++place) {
+      const uint64_t count = std::min(end, tape.items.start(place + 1)) - next;
+      if (count) visit(tape.chunks[place], next - tape.items.start(place), count, next + count == end);
+      next += count;
+    }
+  }
+}
+
+void Packer::list_needs(std::span<const uint64_t> indices, std::span<const uint64_t> variants,
+                        std::vector<Need>& needs) const {
+  for_each_run(indices, variants, [&](size_t number, uint64_t, uint64_t, bool) { source_->list_need(number, needs); });
+}
+
+void Packer::locate(std::span<const uint64_t> indices, std::span<const uint64_t> variants, Row* rows,
+                    Holds& holds) const {
+  ColumnBuilder builder(options_.row);
+  for (size_t field : {0, 1}) builder.reserve(options_.row.children[field], indices.size());
+  for_each_run(indices, variants, [&](size_t number, uint64_t offset, uint64_t count, bool ends_row) {
+    take_from(number, offset, count, builder, holds);
+    if (!ends_row) return;
+    for (const Layout& field : options_.row.children) builder.end_row(field);
+    builder.end_row(options_.row);
+  });
+
+  struct Built {
+    std::vector<ColumnBuilder::Buffers> buffers;
+    std::optional<Chunk> chunk;
+  };
+  const auto built = std::make_shared<Built>();
+  built->buffers = std::move(builder).take();
+  std::vector<Column> columns;
+  for (const auto& column : built->buffers)
+    columns.push_back({column.rows, {}, extent_of(column.offsets), extent_of(column.values)});
+  const Chunk* chunk = &built->chunk.emplace(memory_, std::move(columns), options_.row);
+  holds.chunks.emplace_back(built, chunk);
+  for (size_t i = 0; i < indices.size(); ++i) rows[i] = {chunk, i};
+}
+
+}  // namespace pyloader

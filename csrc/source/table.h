@@ -1,0 +1,36 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <vector>
+
+#include "chunk/index.h"
+#include "source/source.h"
+
+namespace pyloader {
+
+// Chunks that stay open for as long as the table lives. It takes no lock, so a forked child can go on using it.
+class Table final : public ChunkSource {
+ public:
+  // Files, each opened by the first thread that needs it.
+  Table(std::vector<ChunkEntry> entries, Layout layout, ReadOptions options);
+  explicit Table(std::vector<std::unique_ptr<Chunk>> chunks);
+  ~Table() override;
+
+  void locate(std::span<const uint64_t> indices, std::span<const uint64_t> variants, Row* rows,
+              Holds& holds) const override;
+  const Chunk& chunk(size_t number, Holds&) const override {
+    const Chunk* found = chunks_[number].load(std::memory_order_acquire);
+    return found ? *found : *open(number);
+  }
+
+ private:
+  const Chunk* open(size_t number) const;
+
+  std::vector<ChunkEntry> entries_;
+  Layout layout_;
+  ReadOptions options_;
+  mutable std::vector<std::atomic<const Chunk*>> chunks_;
+};
+
+}  // namespace pyloader

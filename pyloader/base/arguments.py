@@ -1,0 +1,52 @@
+"""Checks of users' arguments and environment variables."""
+
+from __future__ import annotations
+
+import operator
+import os
+import re
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from pyloader.errors import UsageError
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+def integer(name: str, value: Any, lowest: int = 0, highest: int = 2**63 - 1) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or not lowest <= operator.index(value) <= highest:
+        raise UsageError(f"{name} must be an integer from {lowest} to {highest}, not {value!r}")
+    return operator.index(value)
+
+
+def variable(name: str) -> int | None:
+    """One of torchrun's environment variables."""
+    text = os.environ.get(name, "").strip()
+    try:
+        return int(text) if text else None
+    except ValueError:
+        raise UsageError(f"the environment variable {name} must be an integer, not {text!r}") from None
+
+
+def one_of(name: str, value: Any, choices: Collection[Any]) -> None:
+    if value not in tuple(choices):
+        raise UsageError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def byte_count(name: str, value: int | float | str) -> int:
+    """Reads 64_000_000, 64e6, "64MB" or "61 MiB"."""
+    if isinstance(value, str):
+        match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([kmgt]i?|)b?\s*", value.lower())
+        if not match:
+            raise UsageError(f'{name} must be a number of bytes or a size such as "64MB" or "1GiB", not {value!r}')
+        value = int(float(match[1]) * _UNITS[match[2]])
+    return integer(name, int(value) if isinstance(value, float) and value.is_integer() else value, 1)
+
+
+def paths(value: str | int | Iterable[str | int]) -> tuple[str, ...]:
+    """Dotted paths to fields. One path may stand alone."""
+    return (str(value),) if isinstance(value, str | int) else tuple(map(str, value))
+
+
+def join_path(parent: str, key: object) -> str:
+    return f"{parent}.{key}" if parent else str(key)

@@ -1,0 +1,1 @@
+"""What each field becomes in a batch."""

@@ -1,0 +1,108 @@
+"""Fits a field's transforms to its type: native steps, then the user's functions, then a Normalize."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from pyloader._core import Form
+from pyloader.batch.image_fields import ImageField, pixels_of
+from pyloader.errors import SchemaError, UsageError
+from pyloader.schema.dtypes import DTYPES
+from pyloader.schema.fields import Field
+from pyloader.schema.layout import Node
+from pyloader.schema.types import Array, Image, Type
+from pyloader.transforms.images import Decode, Geometric, Normalize
+from pyloader.transforms.tensors import Cast, Pad, can_cast
+
+
+@dataclass
+class Remaining:
+    """What the engine leaves to Python."""
+
+    of_rows: list[Callable[[Any], Any]] = field(default_factory=list)  # Before the transfer.
+    collate: bool = True
+    of_tensors: list[Callable[[torch.Tensor], torch.Tensor]] = field(default_factory=list)  # After it.
+    mask_key: str | None = None
+
+
+def form_of(node: Node) -> Form:
+    elements = node.elements
+    if node.optional or elements.optional or elements.dtype is None or (node.kind, elements.kind) == ("list", "array"):
+        return Form.objects
+    if elements.dtype.torch is None:
+        raise SchemaError(f"this data holds {elements.dtype.name}, which this release of torch lacks. Upgrade torch")
+    return Form.dense if elements is node else Form.ragged
+
+
+def fit_steps(target: Field, kind: Type, node: Node, steps: Sequence[Any]) -> Remaining:
+    """Sets in `target` what the engine does."""
+    name, normalize = target.name, steps[-1] if steps and isinstance(steps[-1], Normalize) else None
+    native = list(itertools.takewhile(lambda step: isinstance(step, Cast | Pad | Decode | Geometric), steps))
+    functions = list(steps[len(native) : -1 if normalize else None])
+    if strays := [step for step in functions if not callable(step) or isinstance(step, Normalize)]:
+        raise UsageError(
+            f"{strays[0]!r} cannot stand there: {name!r} takes our steps, then your functions, then a Normalize"
+        )
+    if isinstance(kind, Image):
+        remaining = _image(target, kind, native, functions, normalize)
+    elif not functions:
+        remaining = Remaining(mask_key=_numbers(target, node, native))
+        if normalize and (target.form != Form.dense or (target.cast or node.dtype) is not DTYPES["uint8"]):
+            raise UsageError(f"Normalize needs an image or an array of uint8, which {name!r} is not")
+    elif native:
+        raise UsageError(f"{native[0]} works on a whole batch, so no function of a row of {name!r} can follow it")
+    else:
+        target.form = Form.objects
+        remaining = Remaining(
+            [torch.Tensor.numpy, *functions] if isinstance(kind, Array) and not kind.tensor else functions
+        )
+    if normalize:
+        remaining.of_tensors.append(normalize)
+    return remaining
+
+
+def _image(
+    target: Field, kind: Image, native: list[Any], functions: list[Any], normalize: Normalize | None
+) -> Remaining:
+    image = ImageField(target.name, kind, native)
+    if image.is_deep:
+        return Remaining(functions or [pixels_of], collate=bool(kind.size or functions))
+    target.form, target.decoder = Form.decoded, image.decoder()
+    reorder: list[Any] = [_channels_first] if image.decode.channels_last else []
+    if functions:
+        untouched = not native or isinstance(native[-1], Decode)
+        return Remaining([*reorder, image.to_pillow, *functions] if untouched else [*reorder, *functions])
+    if normalize:
+        normalize.check_channels(image.channels)
+    return Remaining(of_tensors=reorder)
+
+
+def _channels_first(pixels: torch.Tensor) -> torch.Tensor:
+    return pixels.movedim(-1, -3)
+
+
+def _numbers(target: Field, node: Node, steps: Sequence[Any]) -> str | None:
+    """Returns the mask's key. The cast is done first, so that the padding need not fit the stored dtype."""
+    casts = [step for step in steps if isinstance(step, Cast)]
+    pads = [step for step in steps if isinstance(step, Pad)]
+    if len(casts[:1]) + len(pads[:1]) < len(steps):
+        raise UsageError(f"{target.name!r} is not an image, and takes one Cast and one Pad at most, not {list(steps)}")
+    if not steps:
+        return None
+    dtype = node.elements.dtype
+    if target.form == Form.objects or dtype is None or (casts and not can_cast(dtype)):
+        raise UsageError(f"{steps[0]} needs real numbers, or arrays or lists of them, which {target.name!r} is not")
+    if casts and casts[0].dtype != dtype.name:
+        dtype = target.cast = DTYPES[casts[0].dtype]
+    if not pads:
+        return None
+    if target.form == Form.dense and not node.shape:
+        raise UsageError(f"Pad needs lists or arrays, and {target.name!r} is one number a row")
+    target.form, target.padding = Form.padded, pads[0].element(dtype)
+    target.multiple_of, target.pad_left = pads[0].multiple_of, pads[0].side == "left"
+    return pads[0].mask_key

@@ -1,0 +1,175 @@
+"""Decides, from the schema and the transforms alone, what each field becomes in a batch."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from pyloader import _core
+from pyloader._core import Form
+from pyloader.base.arguments import join_path
+from pyloader.base.ragged import Ragged
+from pyloader.base.tree import lies_in
+from pyloader.batch.field_steps import fit_steps, form_of
+from pyloader.batch.functions import RowFunctions
+from pyloader.errors import UsageError
+from pyloader.schema.arrow import BARE_COLUMN
+from pyloader.schema.fields import Field
+from pyloader.schema.layout import Node, lay_out
+from pyloader.schema.types import Type
+
+Assemble = Callable[[list[Any]], Any]  # From the engine's flat list of fields to a part of the batch.
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user wants in a batch."""
+
+    columns: Sequence[str] | None
+    keep_on_host: Sequence[str]
+    index_key: str | None
+    mask_key: str | None
+    transforms: Mapping[str, Sequence[Any]]
+    max_skipped: int | None  # None if a bad row is an error.
+
+
+class BatchPlan:
+    def __init__(self, kind: Type, request: Request) -> None:
+        self._kind, self._request = kind, request
+        self._root = lay_out(kind, "batches")
+        self._fields: list[Field] = []
+        self._stored: list[str] = []
+        self._delivered: list[str] = []
+        self.functions: list[RowFunctions] = []
+        self._transformable: list[str] = []
+        if (request.index_key, request.mask_key) != (None, None) and (
+            self._root.kind != "struct" or self._root.optional
+        ):
+            raise UsageError(f"index_key and mask_key add a key to a dict, and these samples are {kind}")
+        assemble = self._visit(kind, self._root, "", [], request.columns is None, None)
+        _check_known("columns", request.columns or (), self._stored)
+        _check_known("keep_on_host", request.keep_on_host, self._delivered)
+        _check_known("transforms", request.transforms, self._transformable)
+        if assemble is None:
+            raise UsageError("columns selects no field")
+        self.assemble = assemble
+        self.has_images = any(field.decoder for field in self._fields)
+        if self.functions:  # The engine then delivers to the host, and errors need the rows' indices.
+            self._fields.append(Field("", Form.indices, None, True))
+
+    def reading(self, source: _core.Source) -> _core.Reading:
+        return _core.Reading(source, _core.CompiledSchema(self._root), self._fields, self._request.max_skipped)
+
+    def apply_functions(self, fields: list[Any]) -> dict[str, list[Any]]:
+        """The engine's fields, after the users' functions, sorted into those that stay on the host and the others."""
+        indices = fields.pop().tolist()
+        for functions in self.functions:
+            fields[functions.field] = functions.apply(fields[functions.field], indices)
+        sorted_fields: dict[str, list[Any]] = {"stay": [], "go": []}
+        for field, value in zip(self._fields, fields, strict=False):
+            for stays, part in _parts(field, value):
+                sorted_fields["stay" if stays else "go"].append(part)
+        return sorted_fields
+
+    def assemble_sorted(self, sorted_fields: dict[str, list[Any]]) -> Any:
+        stay, go = iter(sorted_fields["stay"]), iter(sorted_fields["go"])
+        fields = []
+        for field in self._fields[:-1]:
+            parts = [next(stay if stays else go) for stays, _ in _parts(field, (None, None))]
+            fields.append(parts[0] if len(parts) == 1 else parts)
+        return self.assemble(fields)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BatchPlan, (self._kind, self._request)
+
+    def _visit(
+        self, kind: Type, node: Node, name: str, path: list[int], selected: bool, beside: _Group | None
+    ) -> Assemble | None:
+        if path:
+            self._stored.append(name)
+            selected |= name in (self._request.columns or ())
+        if node.kind not in ("struct", "tuple") or node.optional:
+            return self._leaf(kind, node, name, path, beside) if selected else None
+
+        group = _Group(name, is_dict=node.kind == "struct")
+        for number, (key, member, child) in enumerate(zip(node.keys, kind.children(), node.children, strict=True)):
+            if part := self._visit(member, child, join_path(name, key), [*path, number], selected, group):
+                group.add(key, part)
+        for added, form in ((self._request.index_key, Form.indices), (self._request.mask_key, Form.mask)):
+            if added is not None and not path:
+                group.add(added, operator.itemgetter(self._add(Field(added, form, None, self._on_host(added)))))
+        if not group.parts and not selected:
+            return None
+        self._delivered.append(name)
+        return group.assembler()
+
+    def _on_host(self, name: str) -> bool:
+        return lies_in(name, self._request.keep_on_host)
+
+    def _add(self, field: Field) -> int:
+        self._fields.append(field)
+        self._delivered.append(field.name)
+        return len(self._fields) - 1
+
+    def _leaf(self, kind: Type, node: Node, name: str, path: list[int], beside: _Group | None) -> Assemble:
+        field = Field(name, form_of(node), path, self._on_host(name))
+        number, label = self._add(field), name if path else BARE_COLUMN
+        self._transformable.append(label)
+        remaining = fit_steps(field, kind, node, self._request.transforms.get(label, ()))
+        if remaining.of_rows:
+            self.functions.append(RowFunctions(label, number, remaining.of_rows, remaining.collate))
+        if field.form == Form.ragged:
+            return lambda fields: Ragged(*fields[number])
+        if remaining.of_tensors:
+            return lambda fields: functools.reduce(_each, remaining.of_tensors, fields[number])
+        if remaining.mask_key is None:
+            return operator.itemgetter(number)
+        if beside is None or not beside.is_dict:
+            raise UsageError(f"Pad's mask_key adds a key beside {label!r}, which is not in a dict")
+        self._delivered.append(mask := join_path(beside.name, remaining.mask_key))
+        field.mask_on_host = self._on_host(mask)
+        beside.add(remaining.mask_key, lambda fields: fields[number][1])
+        return lambda fields: fields[number][0]
+
+
+class _Group:
+    """A dict or tuple of the batch."""
+
+    def __init__(self, name: str, *, is_dict: bool) -> None:
+        self.name, self.is_dict = name, is_dict
+        self.parts: dict[str, Assemble] = {}
+
+    def add(self, key: str, part: Assemble) -> None:
+        if key in self.parts:
+            raise UsageError(f"an index_key or mask_key is {key!r}, which the batch has already. Choose another name")
+        self.parts[key] = part
+
+    def assembler(self) -> Assemble:
+        items = tuple(self.parts.items())
+        if self.is_dict:
+            return lambda fields: {key: part(fields) for key, part in items}
+        return lambda fields: tuple([part(fields) for _, part in items])
+
+
+def _parts(field: Field, value: Any) -> list[tuple[bool, Any]]:
+    """The tensors that the engine gives for a field, each with whether it stays on the host."""
+    if field.form == Form.ragged:
+        return [(field.on_host, value[0]), (field.on_host, value[1]), (True, value[1])]
+    if field.mask_on_host is not None:
+        return [(field.on_host, value[0]), (field.mask_on_host, value[1])]
+    return [(field.on_host, value)]
+
+
+def _each(images: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    return list(map(function, images)) if isinstance(images, list) else function(images)
+
+
+def _check_known(option: str, names: Iterable[str], known: list[str]) -> None:
+    if unknown := set(names).difference(known):
+        choices = ", ".join(name for name in known[:50] if name) or "none"
+        raise UsageError(f"{option} names {min(unknown)!r}, which is not a field. The fields are: {choices}")

@@ -1,0 +1,110 @@
+"""A stored dataset."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from pyloader import _core
+from pyloader.base.arguments import byte_count, one_of, paths
+from pyloader.datasets.native import NativeDataset
+from pyloader.origins.find import Options, find_origin
+from pyloader.origins.origin import Traits
+from pyloader.remote.address import local_path
+from pyloader.schema.types import Schema
+
+
+class Dataset(NativeDataset):
+    """Rows that the engine reads natively. `dataset[i]` equals what was written, in the same types.
+
+    Args:
+        source: The folder or URL of a dataset; Arrow or Parquet files, as a path, a folder, a pattern or a list; an
+            Arrow table; or a Hugging Face dataset.
+        cache_dir: For a URL: where chunks are kept. The processes of a machine can share it.
+        cache_bytes: For a URL: the most that this folder holds. By default half the room on its disk, up to 100 GB.
+        storage_options: For a URL: credentials, endpoint, timeout and attempts.
+        verify: Whether to check each block of a chunk against its checksum when it is first read.
+        access: "mmap" maps the chunks and "pread" reads them by system calls. "auto" maps, except on network mounts.
+            If another program cuts a mapped file short, the reader dies of SIGBUS; with "pread" that is an error.
+        memory_bytes: The most memory that decompressed chunks keep, unless a windowed shuffle needs more.
+        columns: For another program's data: the only columns to open.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        *,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_bytes: int | str | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        verify: bool = True,
+        access: str = "auto",
+        memory_bytes: int | str = "512MB",
+        columns: Iterable[str] | None = None,
+    ) -> None:
+        one_of("access", access, _core.Access.__members__)
+        options = Options(
+            cache_dir=None if cache_dir is None else local_path(cache_dir),
+            cache_bytes=None if cache_bytes is None else byte_count("cache_bytes", cache_bytes),
+            storage_options=storage_options,
+            columns=None if columns is None else paths(columns),
+            access=access,
+            verify=bool(verify),
+            memory_bytes=byte_count("memory_bytes", memory_bytes),
+        )
+        self._origin = find_origin(source, options)
+
+    @classmethod
+    def _for_columns(cls, source: Any, columns: Sequence[str] | None) -> Dataset:
+        """It has these columns, and others too unless those would cost time."""
+        dataset = cls.__new__(cls)
+        dataset._origin = find_origin(source, Options(columns=columns, columns_are_a_hint=True))
+        return dataset
+
+    @property
+    def schema(self) -> Schema:
+        return self._origin.schema
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """What the writer was given."""
+        return copy.deepcopy(self._origin.metadata)
+
+    @property
+    def classes(self) -> list[str]:
+        """The name of each value of `label`, or of the only field that has names. `metadata["classes"]` has all."""
+        named = self._origin.metadata.get("classes")
+        if not isinstance(named, dict) or not (len(named) == 1 or "label" in named):
+            raise AttributeError("this dataset does not have class names for a field `label`, or for just one field")
+        return list(named.get("label", next(iter(named.values()))))
+
+    @property
+    def identity(self) -> str:
+        return self._origin.identity
+
+    @property
+    def _traits(self) -> Traits:
+        return self._origin.traits
+
+    @functools.cached_property
+    def _rows(self) -> int:
+        return sum(self._origin.chunk_rows)
+
+    def __len__(self) -> int:
+        return self._rows
+
+    def _recipe(self) -> _core.Recipe:
+        return _core.chunks_recipe(self._origin.chunk_rows, 0)
+
+    def _open(self) -> _core.Source:
+        return self._origin.open()
+
+    def _window(self, chunks: int) -> contextlib.AbstractContextManager[object]:
+        return self._origin.window(chunks)
+
+    def __repr__(self) -> str:
+        return f"Dataset({self._origin.name!r}, {len(self)} samples, {self.schema})"

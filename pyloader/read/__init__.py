@@ -1,1 +1,0 @@
-"""From chunks to samples and batches."""

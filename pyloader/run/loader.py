@@ -1,0 +1,236 @@
+"""Shuffled, sharded, resumable batches on the device."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from pyloader.base.arguments import byte_count, integer, one_of, paths
+from pyloader.batch.per_sample import Batches
+from pyloader.batch.plan import BatchPlan, Request
+from pyloader.batch.skipping import Skipped, note_skipped
+from pyloader.datasets.dataset import Dataset
+from pyloader.datasets.native import NativeDataset
+from pyloader.device.target import DeviceLike, Target
+from pyloader.errors import SchemaError, UsageError
+from pyloader.order.epochs import Epochs, Pass, Subject
+from pyloader.origins import hugging_face
+from pyloader.origins.find import is_file_list, is_table
+from pyloader.run.loops import AHEAD_BYTES, DeviceIterable
+from pyloader.run.running import Run, Running
+
+
+class Loader(DeviceIterable):
+    """Batches of a dataset. They are the same for any number of threads or workers.
+
+    Our datasets are gathered by native threads. Any other map-style dataset, a `collate_fn` or `num_workers` selects
+    the per-sample path, which has the same order, state and transfer.
+
+    Args:
+        source: A `Dataset` or what it opens, a `mix`, a `pack`, or any object with `__len__` and `__getitem__`.
+        batch_size: For each rank.
+        shuffle: Whether each epoch has an order of its own, which depends on `seed` and the epoch alone.
+        device: By default the current accelerator, else the CPU.
+        drop_last: Whether to drop the last step if it has fewer samples than `batch_size` on all ranks.
+        rank, world_size: By default from torch.distributed, else from torchrun's variables.
+        columns: The fields to read, as dotted paths.
+        transforms: For each field's path, a list of steps from `pyloader.transforms`, or functions of one row.
+        keep_on_host: The fields that stay on the CPU.
+        num_threads: By default this rank's share of the cores, up to 8, or 32 with images.
+        depth: How many batches are made ahead. With 0, the caller's thread makes each.
+        ahead_bytes: Lowers `depth`, though not below 2, so that those batches stay within this size.
+        order: "full" is a uniform shuffle. "windowed" reads `lanes` chunks at a time, and is what "auto" picks for
+            URLs and compressed data.
+        pad_last: Whether to fill every rank's last batch up to `batch_size` with repeated samples.
+        mask_key: Adds a bool field of this name that is false for such fillers.
+        index_key: Adds a field of this name with the rows' indices in the dataset.
+        on_error: "skip" puts a filler in a bad row's place, and lists the row in `skipped`, up to `max_errors` rows.
+        num_workers, collate_fn: As for torch's `DataLoader`.
+        check_ranks: Whether to compare data, seed and batch size with the other ranks, if there is a process group.
+    """
+
+    batch_sampler = None  # Lightning reads this from any validation loader that has a `sampler`.
+    _ahead_bytes = AHEAD_BYTES
+
+    def __init__(
+        self,
+        source: Any,
+        batch_size: int,
+        *,
+        shuffle: bool = False,
+        seed: int = 0,
+        device: DeviceLike = None,
+        drop_last: bool = False,
+        rank: int | None = None,
+        world_size: int | None = None,
+        columns: Iterable[str | int] | None = None,
+        transforms: Mapping[Any, Any] | None = None,
+        keep_on_host: Iterable[str | int] = (),
+        num_threads: int | None = None,
+        depth: int | None = None,
+        order: str = "auto",
+        lanes: int | None = None,
+        pad_last: bool = False,
+        mask_key: str | None = None,
+        index_key: str | None = None,
+        on_error: str = "raise",
+        max_errors: int = 100,
+        num_workers: int = 0,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        check_ranks: bool = True,
+        ahead_bytes: int | str = "1GB",
+    ) -> None:
+        columns = None if columns is None else paths(columns)
+        per_sample = bool(num_workers) or collate_fn is not None
+        self._data = _opened(source, columns, per_sample=per_sample, native_options=bool(transforms or num_threads))
+        self.dataset = source if hugging_face.is_dataset(source) else self._data
+        self.sampler = Epochs(
+            _subject(self._data),
+            batch_size,
+            shuffle=shuffle,
+            order=order,
+            lanes=lanes,
+            seed=seed,
+            rank=rank,
+            world_size=world_size,
+            drop_last=drop_last,
+            pad_last=pad_last,
+            check_ranks=check_ranks,
+        )
+        self._num_threads = None if num_threads is None else integer("num_threads", num_threads, 1, 1024)
+        self._depth = None if depth is None else integer("depth", depth, 0, 1 << 16)
+        self._ahead_bytes = byte_count("ahead_bytes", ahead_bytes)
+        self.num_workers, self.collate_fn = integer("num_workers", num_workers, 0, 1024), collate_fn
+        one_of("on_error", on_error, ("raise", "skip"))
+        if on_error == "raise" and max_errors != 100:
+            raise UsageError('max_errors only applies with on_error="skip"')
+        self.skipped: list[Skipped] = []
+        self._request = Request(
+            columns,
+            paths(keep_on_host),
+            index_key,
+            mask_key,
+            _steps(transforms),
+            integer("max_errors", max_errors) if on_error == "skip" else None,
+        )
+        native = isinstance(self._data, NativeDataset) and not per_sample
+        if not native and (transforms or num_threads):
+            raise UsageError(
+                "transforms and num_threads belong to the native path. Another library's dataset, num_workers or "
+                "collate_fn selects the per-sample path, where they cannot apply"
+            )
+        if depth == 0 and num_threads:
+            raise UsageError("with depth=0 the caller's thread makes the batches, so num_threads cannot apply")
+        self._plan = BatchPlan(self._data.schema.root, self._request) if native else None
+        stages = ["source", "stage", "copy"]
+        if self._plan and not self._plan.functions:
+            stages = [*["load"] * bool(self._data._traits.loaded_bytes), "gather", "copy"]
+        super().__init__(Target(device), *stages)
+
+    @property
+    def batch_size(self) -> int:
+        return self.sampler.batch_size
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the next batch."""
+        return self.sampler.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Picks the next loop's epoch. Without it, a loop that reaches its end is followed by the next epoch."""
+        self.sampler.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch handed over. Small, JSON-safe, and equal on all ranks."""
+        return self.sampler.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Makes the next loop go on from a state saved at any world size, batch size or place of the same data."""
+        self.sampler.load_state_dict(state)
+
+    def __len__(self) -> int:
+        """The steps of a whole epoch."""
+        self._target.check()
+        return len(self.sampler)
+
+    def _loop(self, announce_last: Callable[[], None] | None) -> Iterator[Any]:
+        self._target.resolve()
+        current = self.sampler.begin()
+        with contextlib.ExitStack() as timing, contextlib.ExitStack() as running:
+            if isinstance(self._data, NativeDataset):
+                running.enter_context(self._data._window(self.sampler.chunks_at_a_time()))
+            take, seconds = running.enter_context(self._run(current))
+
+            def times() -> dict[str, float]:
+                return {"batches": current.done, **seconds()}
+
+            self._stopwatch.start(times)
+            timing.callback(self._stopwatch.stop, times)
+            steps = current.schedule.steps
+            for step in range(1, steps + 1):
+                batch = take()
+                if step == steps:  # Trainers stop at len(), and never ask for more.
+                    running.close()
+                    if announce_last:
+                        announce_last()
+                current.done = step
+                yield batch
+                del batch  # If the user has dropped it too, its memory can hold the next one.
+
+    def _run(self, current: Pass) -> contextlib.AbstractContextManager[Running]:
+        def note(rows: list[tuple[int, str]]) -> None:
+            note_skipped(self.skipped, rows, self._request.max_skipped or 0)
+
+        run = Run(current, self.sampler.seed, self._target, self._depth, self._ahead_bytes, self._loops, note)
+        if self._plan:
+            return run.native(self._data, self._plan, self.batch_size, self._num_threads)
+        batches = Batches(self._data, self.collate_fn, self._request)
+        return run.per_sample(batches, self.sampler.ranks.resolve()[0], self.num_workers)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_around_loop": None}
+
+
+def _opened(source: Any, columns: Sequence[str] | None, *, per_sample: bool, native_options: bool) -> Any:
+    """A `Dataset`, if that is how this source is best read. Else the source."""
+    if isinstance(source, str | os.PathLike) or is_table(source) or (is_file_list(source) and not per_sample):
+        return Dataset._for_columns(source, columns)
+    if not hugging_face.is_dataset(source) or per_sample:
+        return source
+    if native_options:
+        return Dataset._for_columns(source, columns)
+    # A format such as "torch" has its own dtypes and shapes, which its user expects.
+    if source.format["type"] is None and not hugging_face.needs_python(source):
+        with contextlib.suppress(SchemaError):
+            return Dataset._for_columns(source, columns)
+    return source
+
+
+def _subject(dataset: Any) -> Subject:
+    if isinstance(dataset, NativeDataset):
+        return dataset._subject()
+    by_column = type(dataset).__module__.startswith("pyarrow") or hasattr(type(dataset), "iloc")
+    if (
+        by_column
+        or isinstance(dataset, IterableDataset)
+        or not isinstance(dataset, Sized)
+        or not hasattr(dataset, "__getitem__")
+    ):
+        raise UsageError(
+            f"Loader needs a dataset whose __len__ and __getitem__ go by sample, not {type(dataset).__name__}. "
+            "For a plain iterable, use pyloader.prefetch; pass a data frame as an Arrow table"
+        )
+    return Subject(len(dataset))
+
+
+def _steps(transforms: Mapping[Any, Any] | None) -> dict[str, tuple[Any, ...]]:
+    if transforms is not None and not isinstance(transforms, Mapping):
+        raise UsageError('transforms maps a field to its steps, as in {"tokens": [Cast(torch.int64)]}')
+    return {
+        str(name): tuple(steps) if isinstance(steps, list | tuple) else (steps,)
+        for name, steps in (transforms or {}).items()
+    }

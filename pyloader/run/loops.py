@@ -1,0 +1,56 @@
+"""What `Loader` and `prefetch` share: a device, running loops, and their statistics."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from pyloader.device.target import Target
+from pyloader.run.shutdown import LiveLoops
+from pyloader.run.stats import Stopwatch
+
+AHEAD_BYTES = 10**9  # The default, "1GB", for an object that was pickled without one.
+
+# Runs one loop. If it is given a function, it calls that just before it yields its last batch.
+RunLoop = Callable[[Callable[[], None] | None], Iterator[Any]]
+
+
+class DeviceIterable(abc.ABC):
+    # Set by `prepare`, for a framework that must hear when a loop starts and ends.
+    _around_loop: Callable[[RunLoop], Iterator[Any]] | None = None
+
+    def __init__(self, target: Target, *stages: str) -> None:
+        self._target, self._loops, self._stopwatch = target, LiveLoops(), Stopwatch(*stages)
+
+    @property
+    def device(self) -> torch.device:
+        return self._target.resolve()
+
+    def stats(self) -> dict[str, Any]:
+        """Where the time of all loops so far went.
+
+        `wait_seconds` of `elapsed_seconds` were spent waiting for a batch. If that is under 5%, faster input would gain
+        nothing, and `bottleneck` is "consumer". Waiting for the device to finish earlier steps does not count.
+        Otherwise it names the stage with the most time, summed over threads:
+
+        - `source_seconds`: inside the iterable (`prefetch`).
+        - `stage_seconds`: taking items apart and copying them on the host (`prefetch`).
+        - `load_seconds`: held up by chunks that are being downloaded or decompressed (`Loader`).
+        - `gather_seconds`: reading, checking and copying rows (`Loader`).
+        - `copy_seconds`: held up by copies to the device.
+        """
+        return self._stopwatch.report()
+
+    def close(self) -> None:
+        """Stops any loop in progress and frees the memory kept for reuse. It can be used again."""
+        self._loops.close()
+        self._target.release()
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._around_loop(self._loop) if self._around_loop else self._loop(None)
+
+    @abc.abstractmethod
+    def _loop(self, announce_last: Callable[[], None] | None) -> Iterator[Any]: ...
