@@ -13,8 +13,8 @@ BUILD = Path(__file__).resolve().parent.parent / "build"
 _ALL_IN_BUILD = {
     **dict.fromkeys(("HOME", "MAMBA_ROOT_PREFIX", "XDG_CACHE_HOME"), f"{BUILD}/conda"),
     "CONDA_PKGS_DIRS": f"{BUILD}/conda/pkgs",
-    "CONDARC": os.environ.get("CONDARC") or os.path.expanduser("~/.condarc"),
 }
+_SETTINGS = Path.home() / ".condarc"  # It may name a mirror. micromamba refuses a CONDARC that is not there.
 
 
 def install(package: str, program: str) -> str | None:
@@ -26,6 +26,7 @@ def install(package: str, program: str) -> str | None:
         installer = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
         if installer and not (home / "bin" / program).exists():
             channel = ["--override-channels", "--channel", "conda-forge"]
-            command = [installer, "create", "--yes", "--quiet", "--prefix", home, *channel, package]
-            subprocess.run(command, env={**os.environ, **_ALL_IN_BUILD}, check=True)
+            command = [installer, "create", "--yes", "--prefix", home, *channel, package]
+            settings = {"CONDARC": str(_SETTINGS)} if _SETTINGS.exists() else {}
+            subprocess.run(command, env={**settings, **os.environ, **_ALL_IN_BUILD}, check=True)
     return shutil.which(str(home / "bin" / program))
