@@ -7,10 +7,9 @@ import sys
 import types
 
 _HOMES = {
-    "device.loops": "run.loops",
     "device.prefetcher": "run.prefetcher",
     "device.puller": "run.puller",
-    "device.shutdown": "run.shutdown",
+    "device.shutdown": "run.producer",
     "device.stats": "run.stats",
     "read.dataset": "datasets.dataset",
     "read.loader": "run.loader",

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import types
 import warnings
+import weakref
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -155,6 +156,14 @@ class OddBatches:
         arrived(found.store["edges"], edges, device)
         arrived(found.store["boxes"].corners, corners, device)
         arrived(found.store["boxes"].count, torch.tensor(2), torch.device("cpu"))
+
+    @pytest.mark.parametrize("refer", [weakref.ref, weakref.proxy, lambda owner: owner])
+    def test_a_reference_back_to_the_object_leads_to_its_copy(self, device, refer):
+        original = Graph(torch.arange(6), Boxes(torch.rand(2, 4), torch.tensor(2)))
+        original.owner = refer(original)
+        found = one(original, device)
+        owner = found.owner() if refer is weakref.ref else found.owner
+        assert owner.store is found.store is not original.store
 
     def test_an_error_inside_a_users_to_is_not_swallowed(self, device):
         class Faulty:

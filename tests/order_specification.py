@@ -51,6 +51,20 @@ def windowed(chunks, *arguments):
 
 
 def mixed(sources, quotas, lanes, seed, epoch):
+    return [index for index, _ in mixed_with_passes(sources, quotas, lanes, seed, epoch)]
+
+
+def draw_keys(rows, seed, epoch):
+    """For an epoch's indices, each with its pass."""
+    earliest = {index: min(number for other, number in rows if other == index) for index, _ in rows}
+    keys = [derive(derive(derive(seed, epoch), 2**32), index) for index, _ in rows]
+    return [
+        key if number == earliest[index] else derive(derive(key, 2**32), number)
+        for key, (index, number) in zip(keys, rows, strict=True)
+    ]
+
+
+def mixed_with_passes(sources, quotas, lanes, seed, epoch):
     def draws(low, high, lane, count):
         if high - low == 1:
             start = sum(quotas[:low])
@@ -70,7 +84,7 @@ def mixed(sources, quotas, lanes, seed, epoch):
             if lanes
             else permute(sum(chunks), derive(key, number), position)
         )
-        return sum(map(sum, sources[:source])) + index
+        return sum(map(sum, sources[:source])) + index, number
 
     order, count = [None] * sum(quotas), lanes or 1
     for lane in range(count):

@@ -2,10 +2,11 @@
 
 #include "bindings/core/builder.cpp"
 #include "bindings/core/images.cpp"
+#include "bindings/core/iterables.cpp"
 #include "bindings/core/module.cpp"
 #include "bindings/core/order.cpp"
+#include "bindings/core/queue.cpp"
 #include "bindings/core/reading.cpp"
 #include "bindings/core/schema.cpp"
 #include "bindings/core/sources.cpp"
-#include "bindings/core/tickets.cpp"
 #include "bindings/core/unpack.cpp"

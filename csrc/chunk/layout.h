@@ -47,6 +47,13 @@ struct Layout {
     return first;
   }
 
+  // The node that a path of child numbers leads to.
+  const Layout& at(const std::vector<size_t>& path) const {
+    const Layout* node = this;
+    for (size_t child : path) node = &node->children.at(child);
+    return *node;
+  }
+
   size_t end_column() const { return children.empty() ? column + 1 : children.back().end_column(); }
 };
 

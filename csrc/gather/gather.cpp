@@ -4,7 +4,7 @@
 
 #include "common/clock.h"
 #include "common/error.h"
-#include "order/hash.h"
+#include "gather/fillers.h"
 
 namespace pyloader {
 namespace {
@@ -12,8 +12,6 @@ namespace {
 constexpr uint64_t kMostDimensions = 64;
 
 bool leaps(uint64_t index, uint64_t next) { return next != index + 1; }
-
-size_t bytes_of(const RowDecoder::Shape& shape) { return shape[0] * shape[1] * shape[2]; }
 
 void record_number(const Chunk& chunk, const Layout& node, uint64_t row, Buffer& tape) {
   const Column& column = chunk.column(node);
@@ -35,46 +33,22 @@ void record_string(const Chunk& chunk, const Layout& node, Range range, Buffer& 
 
 }  // namespace
 
-Batch Gatherer::gather(const Hand& hand, uint64_t key, Batch batch) {
+Batch Gatherer::gather(const Hand& hand, Batch batch) {
   mask_.assign(hand.real, 1);
   mask_.resize(hand.indices.size(), 0);
-  std::optional<Hand> mended;
-  std::vector<std::pair<uint64_t, std::string>> skipped;
-  std::vector<uint64_t> bad;
-  for (;;) {
+  batch.skipped.clear();
+  for (std::optional<Fillers> fillers;;) {
     try {
-      attempt(mended ? *mended : hand, key, batch);
-      batch.skipped = std::move(skipped);
+      attempt(fillers ? fillers->hand : hand, batch);
+      if (fillers) batch.skipped = std::move(fillers->skipped);
       return batch;
     } catch (const BadRow& error) {
       if (!plan_.max_skipped) throw DataError(error.message);
-      if (!mended) mended = hand;
-      const uint64_t index = bad.emplace_back(mended->indices[error.row]);
-      if (bad.size() > *plan_.max_skipped || bad.size() == source_.size()) {
-        throw DataError("more samples are bad than max_errors allows, or all are. The last is " + error.message);
-      }
-      if (replace(*mended, error.row, bad)) skipped.emplace_back(index, error.message);
+      if (!fillers) fillers.emplace(hand, source_.size(), *plan_.max_skipped);
+      fillers->replace(error.row, error.message);
+      mask_ = fillers->mask;
     }
   }
-}
-
-// The filler is the batch's next row that is not known to be bad, or else the dataset's. Returns whether the bad
-// sample was one of this batch's own, and not just a filler.
-bool Gatherer::replace(Hand& hand, size_t row, const std::vector<uint64_t>& bad) {
-  const auto is_bad = [&](uint64_t index) { return std::ranges::find(bad, index) != bad.end(); };
-  const size_t count = hand.indices.size();
-  size_t donor = (row + 1) % count;
-  while (donor != row && is_bad(hand.indices[donor])) donor = (donor + 1) % count;
-  const uint64_t replaced = hand.indices[row], variant = hand.variants[donor];
-  uint64_t filler = hand.indices[donor];
-  while (is_bad(filler)) filler = (filler + 1) % source_.size();
-  bool was_real = false;
-  for (size_t i = 0; i < count; ++i) {
-    if (hand.indices[i] != replaced) continue;
-    hand.indices[i] = filler, hand.variants[i] = variant;
-    was_real |= std::exchange(mask_[i], 0);
-  }
-  return was_real;
 }
 
 void Gatherer::locate(const Hand& hand, Holds& holds) {
@@ -94,7 +68,7 @@ void Gatherer::locate(const Hand& hand, Holds& holds) {
   }
 }
 
-void Gatherer::attempt(const Hand& hand, uint64_t key, Batch& batch) {
+void Gatherer::attempt(const Hand& hand, Batch& batch) {
   const int64_t start = now_ns();
   // Rows in their stored order are better left to the kernel, which reads on past the batch.
   announcing_ = storage_.busy() && std::ranges::adjacent_find(hand.indices, leaps) != hand.indices.end();
@@ -105,10 +79,10 @@ void Gatherer::attempt(const Hand& hand, uint64_t key, Batch& batch) {
   locate(hand, holds);
   copies_.clear();
   undecoded_.clear();
-  decoded_rows_ = 0;
+  decoded_buffers_ = 0;
   try {
     for (place_.field = 0; place_.field < plan_.fields.size(); ++place_.field) {
-      list_field(plan_.fields[place_.field], hand, key, holds, batch);
+      list_field(plan_.fields[place_.field], hand, holds, batch);
     }
     if (announcing_) copies_.announce();
     const std::span<const TensorSpec> tensors = copies_.finish();
@@ -116,7 +90,7 @@ void Gatherer::attempt(const Hand& hand, uint64_t key, Batch& batch) {
     batch.parcel = delivery_.open(tensors, std::move(batch.parcel));
     copies_.run(*batch.parcel, team_, place_);
     for (const auto& [field, tensor] : undecoded_) {
-      decode_into(plan_.fields[place_.field = field], hand, key, holds, batch.parcel->data(tensor));
+      decode_into(plan_.fields[place_.field = field], hand, holds, *batch.parcel, tensor);
     }
   } catch (const DataError& error) {
     const std::string& name = plan_.fields[place_.field].name;
@@ -127,7 +101,7 @@ void Gatherer::attempt(const Hand& hand, uint64_t key, Batch& batch) {
   storage_.after_batch(now_ns() - start);
 }
 
-void Gatherer::list_field(const Field& field, const Hand& hand, uint64_t key, const Holds& holds, Batch& batch) {
+void Gatherer::list_field(const Field& field, const Hand& hand, const Holds& holds, Batch& batch) {
   const int64_t count = std::ssize(rows_);
   switch (field.form) {
     case Form::kDense:
@@ -137,70 +111,13 @@ void Gatherer::list_field(const Field& field, const Hand& hand, uint64_t key, co
     case Form::kPadded:
       return list_padded(field);
     case Form::kDecoded:
-      if (const auto shape = field.decoder->fixed_shape()) {
-        undecoded_.emplace_back(place_.field, copies_.tensors());
-        return copies_.end_tensor(plan_.byte_dtype, {&count, 1}, *shape, field.on_host, place_.field);
-      }
-      return list_decoded(field, hand, key, holds, batch);
+      return list_decoded(field, hand, holds, batch);
     case Form::kObjects:
       return list_objects(field, batch.tape);
     case Form::kIndex:
       return copies_.add_tensor(plan_.offset_dtype, hand.indices.data(), {count}, field.on_host);
     case Form::kMask:
       return copies_.add_tensor(plan_.mask_dtype, mask_.data(), {count}, field.on_host);
-  }
-}
-
-// Each row goes where `allocate(row, shape)` says. Any thread may call that.
-template <class Allocate>
-void Gatherer::decode_rows(const Field& field, const Hand& hand, uint64_t key, const Holds& holds, Allocate allocate) {
-  const std::unique_ptr<Stage> stage = delivery_.begin_stage("pyloader::decode");
-  find_values(field.layout);
-  team_.share(rows_.size(), place_, [&](size_t row, Place& place) {
-    place.row = row;
-    holds.check();
-    const Chunk& chunk = *rows_[row].chunk;
-    const Column& column = chunk.column(field.layout);
-    const Range range = ranges_[row];
-    const uint8_t* bytes = column.links ? nullptr : chunk.bytes().view(column.values.offset + range.begin, range.count);
-    size_t size = range.count;
-    Buffer encoded;
-    if (!bytes) {
-      chunk.read_value(field.layout, range, encoded);
-      bytes = encoded.data(), size = encoded.size();
-    }
-    try {
-      field.decoder->decode({bytes, size}, derive(key, hand.indices[row]),
-                            [&](const RowDecoder::Shape& shape) { return allocate(row, shape); });
-    } catch (const DataError& error) {
-      throw DataError(std::string(error.what()) + " (in " + chunk.bytes().name() + ")");
-    }
-  });
-}
-
-void Gatherer::decode_into(const Field& field, const Hand& hand, uint64_t key, const Holds& holds, uint8_t* target) {
-  const RowDecoder::Shape fixed = *field.decoder->fixed_shape();
-  decode_rows(field, hand, key, holds, [&](size_t row, const RowDecoder::Shape& shape) {
-    if (shape != fixed) throw DataError("its size is not the one that the schema and the transforms give");
-    return target + row * bytes_of(shape);
-  });
-}
-
-// Each row becomes a tensor of its own.
-void Gatherer::list_decoded(const Field& field, const Hand& hand, uint64_t key, const Holds& holds, Batch& batch) {
-  decoded_rows_ += rows_.size();
-  batch.decoded.resize(std::max(batch.decoded.size(), decoded_rows_));
-  Buffer* const pixels = batch.decoded.data() + decoded_rows_ - rows_.size();
-  std::vector<RowDecoder::Shape> shapes(rows_.size());
-  decode_rows(field, hand, key, holds, [&](size_t row, const RowDecoder::Shape& shape) {
-    const size_t bytes = bytes_of(shapes[row] = shape);
-    if (pixels[row].capacity() > 4 * bytes) pixels[row] = {};  // Or each would end up as large as the largest row.
-    pixels[row].reserve(bytes);
-    pixels[row].truncate(bytes);
-    return pixels[row].data();
-  });
-  for (size_t row = 0; row < rows_.size(); ++row) {
-    copies_.add_lasting_tensor(plan_.byte_dtype, pixels[row], shapes[row], field.on_host);
   }
 }
 

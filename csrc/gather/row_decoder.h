@@ -1,24 +1,38 @@
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <functional>
 #include <optional>
 #include <span>
+#include <vector>
+
+#include "common/delivery.h"
 
 namespace pyloader {
 
-// Turns a row's stored bytes into a tensor of bytes with three dimensions. Any number of threads may call it at once.
+// Turns some columns of a row into tensors. Any number of threads may call it at once.
 class RowDecoder {
  public:
-  using Shape = std::array<int64_t, 3>;
-  using Allocate = std::function<uint8_t*(const Shape&)>;
+  using Path = std::vector<size_t>;  // Child numbers, from the decoder's field down to a column.
+  using Shape = std::vector<int64_t>;
+  using Value = std::span<const uint8_t>;  // Text or bytes; or the elements of a number, an array or a list of them.
+  using Allocate = std::function<uint8_t*(size_t output, const Shape&)>;
 
+  struct Output {
+    DType dtype;
+    std::optional<Shape> shape;  // Set if it is the same for every row.
+  };
+
+  RowDecoder(std::vector<Path> inputs, std::vector<Output> outputs)
+      : inputs(std::move(inputs)), outputs(std::move(outputs)) {}
   virtual ~RowDecoder() = default;
-  // Set if every row gives the same shape.
-  virtual std::optional<Shape> fixed_shape() const = 0;
-  // All that is random follows from `key`. Throws DataError for bytes that it cannot decode.
-  virtual void decode(std::span<const uint8_t> bytes, uint64_t key, const Allocate& allocate) const = 0;
+
+  // Gets a value for each input, and allocates and fills each output. All that is random follows from `key`. Throws
+  // DataError for values that it cannot decode.
+  virtual void decode(std::span<const Value> values, uint64_t key, const Allocate& allocate) const = 0;
+
+  const std::vector<Path> inputs;  // None is optional, or holds booleans.
+  const std::vector<Output> outputs;
 };
 
 }  // namespace pyloader

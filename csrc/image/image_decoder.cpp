@@ -33,17 +33,20 @@ void unturn(Window& window, int orientation, int stored_width, int stored_height
   if (orientation == 3 || orientation == 4 || orientation == 6 || orientation == 7) window.y.mirror(stored_height);
 }
 
+RowDecoder::Shape shape_of(const ImageDecoder::Options& options, Size size) {
+  if (options.channels_last) return {size.second, size.first, options.channels};
+  return {options.channels, size.second, size.first};
+}
+
+std::optional<RowDecoder::Shape> fixed_shape(const ImageDecoder::Options& options) {
+  const std::optional<Size> size = size_after(options.steps, options.stored_size);
+  return size ? std::optional(shape_of(options, *size)) : std::nullopt;
+}
+
 }  // namespace
 
-RowDecoder::Shape ImageDecoder::shape_of(Size size) const {
-  return options_.channels_last ? Shape{size.second, size.first, options_.channels}
-                                : Shape{options_.channels, size.second, size.first};
-}
-
-std::optional<RowDecoder::Shape> ImageDecoder::fixed_shape() const {
-  const std::optional<Size> size = size_after(options_.steps, options_.stored_size);
-  return size ? std::optional(shape_of(*size)) : std::nullopt;
-}
+ImageDecoder::ImageDecoder(Options options, DType byte)
+    : RowDecoder({Path{}}, {Output{byte, fixed_shape(options)}}), options_(std::move(options)) {}
 
 // Of the DCT scales, only halving has vector code in libjpeg-turbo; those in between are slower than the full size.
 Region ImageDecoder::choose_region(Window& window) const {
@@ -57,7 +60,8 @@ Region ImageDecoder::choose_region(Window& window) const {
   return {shrink, left, right, top, bottom};
 }
 
-void ImageDecoder::decode(std::span<const uint8_t> file, uint64_t key, const Allocate& allocate) const {
+void ImageDecoder::decode(std::span<const Value> values, uint64_t key, const Allocate& allocate) const {
+  const Value file = values[0];
   Scratch scratch;
   Picture &picture = scratch.current, &next = scratch.next;
   std::vector<ImageStage> stages;
@@ -90,7 +94,7 @@ void ImageDecoder::decode(std::span<const uint8_t> file, uint64_t key, const All
     if (&stage != &stages.back()) {
       next.resize(size.first, size.second, bytes);
       canvas = {next.row(0), static_cast<int>(bytes), bytes, width * bytes, 1};
-    } else if (uint8_t* target = allocate(shape_of(size)); options_.channels_last) {
+    } else if (uint8_t* target = allocate(0, shape_of(options_, size)); options_.channels_last) {
       canvas = {target, options_.channels, channels, width * channels, 1};
     } else {
       canvas = {target, options_.channels, 1, width, width * size.second};

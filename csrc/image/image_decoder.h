@@ -23,13 +23,12 @@ class ImageDecoder final : public RowDecoder {
     std::function<void(std::span<const uint8_t> file, Picture& picture)> other_formats = {};
   };
 
-  explicit ImageDecoder(Options options) : options_(std::move(options)) {}
+  // Its input is the field itself, and its output is of the dtype `byte`.
+  explicit ImageDecoder(Options options, DType byte = {});
 
-  std::optional<Shape> fixed_shape() const override;
-  void decode(std::span<const uint8_t> file, uint64_t key, const Allocate& allocate) const override;
+  void decode(std::span<const Value> values, uint64_t key, const Allocate& allocate) const override;
 
  private:
-  Shape shape_of(Size size) const;
   Region choose_region(Window& window) const;
 
   Options options_;

@@ -27,16 +27,16 @@ class MixRecipe::Mixed final : public Order {
     std::vector<Draw> draws;
     draws.reserve(positions.size());
     for (size_t slot = 0; slot < positions.size(); ++slot) draws.push_back(draw(positions[slot], slot));
-    std::ranges::sort(draws, {}, [](const Draw& draw) { return std::tie(draw.source, draw.pass, draw.slot); });
+    std::ranges::sort(draws, {}, [](const Draw& draw) { return std::tie(draw.source, draw.item.pass, draw.slot); });
 
     std::vector<uint64_t> inner, inner_variants;
     for (auto first = draws.begin(), last = first; first != draws.end(); first = last) {
       inner.clear();
-      for (; last != draws.end() && last->source == first->source && last->pass == first->pass; ++last) {
-        inner.push_back(last->position);
+      for (; last != draws.end() && last->source == first->source && last->item.pass == first->item.pass; ++last) {
+        inner.push_back(last->item.position);
       }
       inner_variants.assign(inner.size(), 0);
-      pass(first->source, first->pass)->resolve(inner, inner_variants);
+      pass(first->source, first->item.pass)->resolve(inner, inner_variants);
       for (size_t i = 0; i < inner.size(); ++i) {
         positions[first[i].slot] = recipe_->indices_.start(first->source) + inner[i];
         variants[first[i].slot] = inner_variants[i];
@@ -44,35 +44,91 @@ class MixRecipe::Mixed final : public Order {
     }
   }
 
+  std::optional<uint64_t> repeat(uint64_t position) const override { return repeat_since(position, {epoch_, 0}); }
+
  private:
+  // A place in a source's passes, which are its epochs.
+  struct Item {
+    uint64_t pass, position;
+    auto operator<=>(const Item&) const = default;
+  };
+
   struct Draw {
     size_t source, slot;
-    uint64_t pass, position;
+    Item item;
   };
 
   // Each lane runs the tree by itself, so that it reads one lane of each source. The full order is one lane.
-  Draw draw(uint64_t position, size_t slot) const {
-    const uint64_t count = std::max<uint64_t>(lanes(), 1), lane = position % count;
-    const Boundaries& quotas = recipe_->quotas_;
-    // Lay the quotas end to end and deal them round the lanes: this lane's draws from the sources before one.
-    const auto before = [&](size_t source) { return (quotas.start(source) + count - 1 - lane) / count; };
+  uint64_t lane_count() const { return std::max<uint64_t>(lanes(), 1); }
 
-    uint64_t turn = position / count;
-    size_t low = 0, high = quotas.runs();
+  // Lay the quotas end to end and deal them round the lanes: a lane's draws from the sources before one.
+  uint64_t before(size_t source, uint64_t lane) const {
+    return (recipe_->quotas_.start(source) + lane_count() - 1 - lane) / lane_count();
+  }
+
+  // At the fork between the sources below `middle` and the others: how many of a lane's earlier turns went left, and
+  // whether this one does.
+  std::pair<uint64_t, bool> fork(uint64_t lane, uint64_t turn, size_t low, size_t middle, size_t high) const {
+    const uint64_t total = before(high, lane) - before(low, lane), left = before(middle, lane) - before(low, lane);
+    const Wide share = Wide{turn} * left + Wide{total} * (2 * lane + 1) / (2 * lane_count());
+    const auto went_left = static_cast<uint64_t>(share / total);
+    return {went_left, share - Wide{went_left} * total + left >= total};
+  }
+
+  Item item_of(size_t source, uint64_t epoch, uint64_t drawn) const {
+    const Wide item = Wide{epoch} * recipe_->quotas_.count(source) + drawn;
+    const uint64_t size = recipe_->sources_[source]->size();
+    return {static_cast<uint64_t>(item / size), static_cast<uint64_t>(item % size)};
+  }
+
+  Draw draw(uint64_t position, size_t slot) const {
+    const uint64_t lane = position % lane_count();
+    uint64_t turn = position / lane_count();
+    size_t low = 0, high = recipe_->quotas_.runs();
     while (high - low > 1) {
       const size_t middle = low + (high - low) / 2;
-      const uint64_t total = before(high) - before(low), left = before(middle) - before(low);
-      const Wide share = Wide{turn} * left + Wide{total} * (2 * lane + 1) / (2 * count);
-      const auto went_left = static_cast<uint64_t>(share / total);
-      if (share - Wide{went_left} * total + left >= total) {
+      if (const auto [went_left, goes_left] = fork(lane, turn, low, middle, high); goes_left) {
         high = middle, turn = went_left;
       } else {
         low = middle, turn -= went_left;
       }
     }
-    const Wide item = Wide{epoch_} * quotas.count(low) + ((before(low) + turn) * count + lane - quotas.start(low));
-    const uint64_t size = recipe_->sources_[low]->size();
-    return {low, slot, static_cast<uint64_t>(item / size), static_cast<uint64_t>(item % size)};
+    const uint64_t drawn = (before(low, lane) + turn) * lane_count() + lane - recipe_->quotas_.start(low);
+    return {low, slot, item_of(low, epoch_, drawn)};
+  }
+
+  // How many of the positions below `end` draw from a source.
+  uint64_t drawn_from(size_t source, uint64_t end) const {
+    uint64_t drawn = 0;
+    for (uint64_t lane = 0; lane < std::min(lane_count(), end); ++lane) {
+      uint64_t turns = (end + lane_count() - 1 - lane) / lane_count();
+      for (size_t low = 0, high = recipe_->quotas_.runs(); high - low > 1 && turns > 0;) {
+        const size_t middle = low + (high - low) / 2;
+        const uint64_t went_left = fork(lane, turns, low, middle, high).first;
+        if (source < middle) {
+          high = middle, turns = went_left;
+        } else {
+          low = middle, turns -= went_left;
+        }
+      }
+      drawn += turns;
+    }
+    return drawn;
+  }
+
+  // The epoch of the outermost mix began at `start` of this one's. A repeat's number is its pass.
+  std::optional<uint64_t> repeat_since(uint64_t position, Item start) const {
+    const auto [source, slot, item] = draw(position, 0);
+    const Item first = item_of(source, start.pass, drawn_from(source, start.position));
+    const std::shared_ptr<const Order> order = pass(source, item.pass);
+    if (const auto* inner = dynamic_cast<const Mixed*>(order.get())) return inner->repeat_since(item.position, first);
+    if (item.pass == first.pass && item >= first) return std::nullopt;
+    if (item.pass != first.pass + 1 || first.position == 0) return item.pass;
+    // The epoch began within the pass before this one, and so may have missed the sample there.
+    uint64_t index = item.position, variant = 0;
+    order->resolve({&index, 1}, {&variant, 1});
+    const bool missed = dynamic_cast<const Arrangement&>(*pass(source, first.pass)).position_of(index) < first.position;
+    return missed ? std::nullopt : std::optional(item.pass);
   }
 
   std::shared_ptr<const Order> pass(size_t source, uint64_t number) const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 
 #include "order/permutation.h"
@@ -22,20 +23,32 @@ class Order {
   // rows, it also sets that sample's entry in `variants`, which the caller has zeroed.
   virtual void resolve(std::span<uint64_t> positions, std::span<uint64_t> variants) const = 0;
 
+  // Nothing if this is its sample's first occurrence in the epoch. Else a number that its other repeats do not have.
+  virtual std::optional<uint64_t> repeat(uint64_t /*position*/) const { return std::nullopt; }
+
  private:
   uint64_t size_, lanes_;
 };
 
-class StoredOrder final : public Order {
+// An order that holds each sample once.
+class Arrangement : public Order {
  public:
   using Order::Order;
-  void resolve(std::span<uint64_t>, std::span<uint64_t>) const override {}
+  virtual uint64_t position_of(uint64_t index) const = 0;
 };
 
-class FullShuffle final : public Order {
+class StoredOrder final : public Arrangement {
  public:
-  FullShuffle(uint64_t size, uint64_t key) : Order(size), permutation_(size, key) {}
+  using Arrangement::Arrangement;
+  void resolve(std::span<uint64_t>, std::span<uint64_t>) const override {}
+  uint64_t position_of(uint64_t index) const override { return index; }
+};
+
+class FullShuffle final : public Arrangement {
+ public:
+  FullShuffle(uint64_t size, uint64_t key) : Arrangement(size), permutation_(size, key) {}
   void resolve(std::span<uint64_t> positions, std::span<uint64_t>) const override { permutation_.apply(positions); }
+  uint64_t position_of(uint64_t index) const override { return permutation_.invert(index); }
 
  private:
   Permutation permutation_;

@@ -86,6 +86,23 @@ uint64_t Permutation::operator()(uint64_t value) const {
   return value;
 }
 
+uint64_t Permutation::invert(uint64_t value) const {
+  const auto shift_back = [](uint64_t& shifted, uint64_t other, uint64_t key, uint64_t modulus) {
+    uint64_t by = 0;
+    shift(by, other, key, modulus);
+    shifted = (shifted + modulus - by) % modulus;
+  };
+  uint64_t row = value / width_, column = value % width_;
+  do {
+    for (int round = kRounds - 2; round >= 0; round -= 2) {
+      shift_back(column, row, keys_[round + 1], width_);
+      shift_back(row, column, keys_[round], height_);
+    }
+    value = row * width_ + column;
+  } while (value >= size_);
+  return value;
+}
+
 void Permutation::apply(std::span<uint64_t> values) const {
   const uint64_t width = width_;
   for (; values.size() >= kGroup; values = values.subspan(kGroup)) {

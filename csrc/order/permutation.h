@@ -17,7 +17,9 @@ class Permutation {
 
   uint64_t operator()(uint64_t value) const;
 
-  // The same for many values, in place, and several times faster.
+  uint64_t invert(uint64_t value) const;
+
+  // operator() for many values, in place, and several times faster.
   void apply(std::span<uint64_t> values) const;
 
  private:

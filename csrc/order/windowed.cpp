@@ -21,12 +21,15 @@ Tape::Tape(const Boundaries& stored, uint64_t key) {
 }
 
 WindowedShuffle::WindowedShuffle(const Boundaries& items, uint64_t pack_length, uint64_t lanes, uint64_t key)
-    : Order(items.total() / std::max<uint64_t>(pack_length, 1), lanes),
+    : Arrangement(items.total() / std::max<uint64_t>(pack_length, 1), lanes),
       key_(key),
       tape_key_(derive(key, kTapeLabel) | 1),
-      packed_(pack_length != 0) {
+      packed_(pack_length != 0),
+      places_(items.runs()),
+      stored_(items) {
   Tape tape(items, tape_key_);
   for (size_t place = 0; place < tape.chunks.size(); ++place) {
+    places_[tape.chunks[place]] = place;
     first_index_.push_back(packed_ ? rows_.total() : items.start(tape.chunks[place]));
     // A packed row belongs to the chunk that it starts in.
     const uint64_t end = tape.items.start(place + 1);
@@ -37,6 +40,11 @@ WindowedShuffle::WindowedShuffle(const Boundaries& items, uint64_t pack_length, 
     lane_rows_.add(size() / lanes + (reverse_bits(lane, lanes) < size() % lanes));
 }
 
+// A chunk's last packed row may reach into the next chunk, so it stays where that one is in memory too.
+Permutation WindowedShuffle::shuffle_within(size_t place) const {
+  return {rows_.count(place) - packed_, derive(key_, kFirstChunkLabel + chunks_[place])};
+}
+
 void WindowedShuffle::resolve(std::span<uint64_t> positions, std::span<uint64_t> variants) const {
   std::optional<Permutation> shuffle;
   size_t shuffled_place = SIZE_MAX;
@@ -44,13 +52,20 @@ void WindowedShuffle::resolve(std::span<uint64_t> positions, std::span<uint64_t>
     const uint64_t lane = reverse_bits(position % lanes(), lanes()), turn = position / lanes();
     const uint64_t row = lane % 2 ? lane_rows_.start(lane + 1) - 1 - turn : lane_rows_.start(lane) + turn;
     const size_t place = rows_.find(row);
-    // A chunk's last packed row may reach into the next chunk, so it stays where that one is in memory too.
     const uint64_t offset = row - rows_.start(place), movable = rows_.count(place) - packed_;
-    if (place != shuffled_place)
-      shuffle.emplace(movable, derive(key_, kFirstChunkLabel + chunks_[shuffled_place = place]));
+    if (place != shuffled_place) shuffle = shuffle_within(shuffled_place = place);
     position = first_index_[place] + (offset < movable ? (*shuffle)(offset) : offset);
   }
   if (packed_) std::ranges::fill(variants, tape_key_);
+}
+
+uint64_t WindowedShuffle::position_of(uint64_t index) const {
+  const size_t place = packed_ ? rows_.find(index) : places_[stored_.find(index)];
+  const uint64_t offset = index - first_index_[place], movable = rows_.count(place) - packed_;
+  const uint64_t row = rows_.start(place) + (offset < movable ? shuffle_within(place).invert(offset) : offset);
+  const uint64_t lane = lane_rows_.find(row);
+  const uint64_t turn = lane % 2 ? lane_rows_.start(lane + 1) - 1 - row : row - lane_rows_.start(lane);
+  return turn * lanes() + reverse_bits(lane, lanes());
 }
 
 }  // namespace pyloader

@@ -19,19 +19,22 @@ struct Tape {
 // Reads a few chunks at a time. Their rows lie on a tape, shuffled within each chunk. The tape is cut into lanes, and
 // consecutive positions take turns among them. Odd lanes run backwards, so that two lanes that share a chunk need it
 // at the same time.
-class WindowedShuffle final : public Order {
+class WindowedShuffle final : public Arrangement {
  public:
   // The chunks hold `items` each. With a `pack_length`, those are tokens, and a row is that many of them on the tape.
   WindowedShuffle(const Boundaries& items, uint64_t pack_length, uint64_t lanes, uint64_t key);
 
   void resolve(std::span<uint64_t> positions, std::span<uint64_t> variants) const override;
+  uint64_t position_of(uint64_t index) const override;
 
  private:
+  Permutation shuffle_within(size_t place) const;
+
   uint64_t key_, tape_key_;
   bool packed_;
-  std::vector<size_t> chunks_;
-  std::vector<uint64_t> first_index_;  // Of each chunk on the tape.
-  Boundaries rows_, lane_rows_;
+  std::vector<size_t> chunks_, places_;  // The chunk at each place on the tape, and the other way round.
+  std::vector<uint64_t> first_index_;    // Of each chunk on the tape.
+  Boundaries stored_, rows_, lane_rows_;
 };
 
 }  // namespace pyloader

@@ -120,9 +120,18 @@ class OrderedQueue {
     closed_ = false;
   }
 
-  bool has_next() {
+  // The next item, if it is there. It stays until the consumer takes it.
+  const Item* peek() {
     std::lock_guard lock(mutex_);
-    return head().has_value();
+    return head() ? &*head() : nullptr;
+  }
+
+  template <class Visit>
+  void for_each(Visit visit) const {
+    std::lock_guard lock(mutex_);
+    for (uint64_t ticket = taken_, left = made_ - taken_; left > 0; ++ticket) {
+      if (const std::optional<Item>& slot = slots_[ticket % depth()]) --left, visit(*slot);
+    }
   }
 
   bool closed() const {

@@ -64,8 +64,8 @@ void Pipeline::Maker::make(uint64_t step, std::exception_ptr error) {
   if (!error) {
     try {
       std::unique_ptr<Stage> stage = job.delivery->begin_stage("pyloader::gather");
-      job.schedule->deal(step, hand_);
-      outcome.batch = gatherer_.gather(hand_, job.draw_key, pipeline_.take_spent());
+      job.schedule->deal(step, hand_, job.plan->draws);
+      outcome.batch = gatherer_.gather(hand_, pipeline_.take_spent());
       stage.reset();
       if (job.delivery->to_device()) stage = job.delivery->begin_stage("pyloader::copy");
       outcome.batch.parcel->send();

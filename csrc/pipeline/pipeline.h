@@ -23,7 +23,6 @@ struct Job {
   std::shared_ptr<const Plan> plan;
   std::shared_ptr<const Schedule> schedule;
   std::shared_ptr<Delivery> delivery;
-  uint64_t draw_key = 0;    // For random transforms.
   size_t load_threads = 0;  // For chunks that are downloaded or decoded ahead of the batches.
 };
 

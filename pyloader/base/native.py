@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import functools
 import hashlib
 import importlib
@@ -23,6 +22,7 @@ from types import ModuleType
 import torch
 
 from pyloader.base import build
+from pyloader.base.locks import LockFile
 from pyloader.errors import BuildError
 
 DISTRIBUTION = "pyloader-torch"
@@ -64,8 +64,7 @@ def _cached_build(name: str) -> Path:
         return library
     try:
         library.parent.mkdir(parents=True, exist_ok=True)
-        with open(library.with_suffix(".lock"), "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # The ranks of a job all get here at once. The lock dies with its holder.
+        with LockFile(library.with_suffix(".lock")).ledger():  # The ranks of a job all get here at once.
             if not library.exists():
                 _compile(name, csrc, library)
     except OSError as error:

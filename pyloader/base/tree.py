@@ -89,7 +89,10 @@ def attributes(value: Any) -> dict[str, Any]:
 
 def with_attributes(value: Any, members: Mapping[str, Any]) -> Any:
     """A shallow copy with these attributes set, even if it is frozen. No `__init__` or `__post_init__` runs again."""
-    twin = copy.copy(value)
+    return set_attributes(copy.copy(value), members)
+
+
+def set_attributes(twin: Any, members: Mapping[str, Any]) -> Any:
     for name, member in members.items():
         if name in _own_dict(twin):
             vars(twin)[name] = member

@@ -1,24 +1,20 @@
-"""Applies users' own functions to the rows of batches that the engine made, on a pool of threads."""
+"""Applies users' own functions to the rows of batches that the engine made."""
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch.utils.data import default_collate
 
-from pyloader.device.threads import as_this_thread
 from pyloader.errors import TransformError
 
 
 @dataclass(frozen=True)
 class RowFunctions:
     name: str
-    field: int  # Its place in the engine's list.
+    output: int  # Its place among the engine's.
     steps: Sequence[Callable[[Any], Any]]
     collate: bool = True
 
@@ -37,27 +33,3 @@ class RowFunctions:
             raise TransformError(
                 f"samples {indices}, field {self.name}: the function's results cannot be stacked: {error}"
             ) from error
-
-
-def apply_in_threads(
-    make: Callable[[], Any], count: int, apply: Callable[[Any], Any], threads: int, device: torch.device
-) -> Iterator[Any]:
-    """Yields `apply(make())`, `count` times and in order. An error from either arrives in its batch's place."""
-    if not threads:
-        yield from (apply(make()) for _ in range(count))
-        return
-    pool = ThreadPoolExecutor(threads, "pyloader-transform", as_this_thread(device))
-    pending: deque[Future[Any]] = deque()
-    try:
-        for _ in range(count):
-            try:
-                pending.append(pool.submit(apply, make()))
-            except Exception:
-                yield from (future.result() for future in pending)
-                raise
-            if len(pending) >= threads:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)

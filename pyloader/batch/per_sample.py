@@ -1,55 +1,41 @@
-"""Batches of any map-style dataset, made by Python: in torch's worker processes, or on the prefetcher's thread."""
+"""Batches that Python collates: of another library's dataset, or by a `collate_fn`."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import default_collate
 
 from pyloader import _core
-from pyloader._core import Form
 from pyloader.base.arguments import join_path
-from pyloader.base.ragged import Ragged
 from pyloader.base.tree import lies_in
-from pyloader.batch.field_steps import form_of
-from pyloader.batch.image_fields import pixels_of
 from pyloader.batch.plan import Request
+from pyloader.batch.skipping import SkippedRows
 from pyloader.datasets.native import NativeDataset
-from pyloader.errors import CorruptDataError, UsageError
-from pyloader.schema.layout import lay_out
-from pyloader.schema.types import Image, Struct, Tuple, Type
+from pyloader.errors import UsageError
 
 Hand = tuple[list[int], list[int], int]  # Indices, their variants, and how many are not fillers.
 
 
-class Batches(torch.utils.data.Dataset[Any]):
+class CollatedBatches(torch.utils.data.Dataset[Any]):
     """A dataset of whole batches, indexed by hand."""
 
     def __init__(self, dataset: Any, collate_fn: Callable[[list[Any]], Any] | None, request: Request) -> None:
-        self.dataset, self.collate_fn, self.request = dataset, collate_fn, request
+        self._dataset, self._collate, self._request = dataset, collate_fn or default_collate, request
 
-    def loader(self, schedule: _core.Schedule, num_workers: int, seed: int) -> DataLoader[Any]:
-        # A generator of its own keeps the global one untouched, and gives each rank's workers their own seeds.
-        generator = torch.Generator().manual_seed(seed)
-        return DataLoader(
-            self, None, sampler=_hands(schedule), num_workers=num_workers, collate_fn=_as_it_is, generator=generator
-        )
-
-    def __getitem__(self, hand: Hand) -> Any:
-        """The batch, and the index of each row that gave way to a filler, with the reason."""
+    def __getitem__(self, hand: Hand) -> tuple[Any, SkippedRows]:
         indices, variants, real = hand
-        request, mask = self.request, torch.arange(len(indices)) < real
-        skipped: list[tuple[int, str]] = []
+        request, mask = self._request, torch.arange(len(indices)) < real
+        skipped: SkippedRows = []
         if request.max_skipped is None:
             samples = self._fetch(indices, variants)
         else:
-            samples = self._fetch_skipping(indices, variants, mask, skipped, request.max_skipped)
-        batch = self._collate(samples)
+            fillers = _core.Fillers(*hand, len(self._dataset), request.max_skipped)
+            indices, samples = self._fetch_skipping(fillers, len(indices))
+            mask, skipped = torch.tensor(fillers.mask, dtype=torch.bool), fillers.skipped
+        batch = self._collate([_select(sample, request.columns) for sample in samples])
         added = {request.index_key: torch.tensor(indices), request.mask_key: mask}
         for key, value in added.items():
             if key is not None:
@@ -61,49 +47,24 @@ class Batches(torch.utils.data.Dataset[Any]):
         return batch, skipped
 
     def _fetch(self, indices: list[int], variants: list[int]) -> list[Any]:
-        dataset = self.dataset
+        dataset = self._dataset
         if isinstance(dataset, NativeDataset):
             return dataset._read(indices, variants)
         if callable(getattr(dataset, "__getitems__", None)):
             return list(dataset.__getitems__(indices))
         return [dataset[index] for index in indices]
 
-    def _fetch_skipping(
-        self, indices: list[int], variants: list[int], mask: torch.Tensor, skipped: list[tuple[int, str]], limit: int
-    ) -> list[Any]:
-        """Changes the indices and the mask where it puts a filler: the batch's first good row, else a later one."""
-        good: dict[int, Any] = {}
-        for row, index in enumerate(indices):
+    def _fetch_skipping(self, fillers: _core.Fillers, count: int) -> tuple[list[int], list[Any]]:
+        indices: list[int] = []
+        samples: list[Any] = []
+        while (row := len(samples)) < count:
+            index, variant = fillers.row(row)
             try:
-                good[index] = self._fetch([index], [variants[row]])[0]
+                samples.append(self._fetch([index], [variant])[0])
+                indices.append(index)
             except Exception as error:
-                skipped += [(index, f"sample {index}: {error!r}")] * bool(mask[row])
-                mask[row] = False
-        for index in range(indices[0] + 1, indices[0] + 1 + limit):
-            if good:
-                break
-            with contextlib.suppress(Exception):
-                good[index % len(self.dataset)] = self._fetch([index % len(self.dataset)], variants[:1])[0]
-        if not good:
-            raise CorruptDataError(
-                f"no good sample is left to fill a batch with, near sample {indices[0]}: {skipped[:1]}"
-            )
-        indices[:] = [index if index in good else next(iter(good)) for index in indices]
-        return [good[index] for index in indices]
-
-    def _collate(self, samples: list[Any]) -> Any:
-        columns = self.request.columns
-        if self.collate_fn is None and isinstance(self.dataset, NativeDataset):
-            return _select(_collate_by_schema(self.dataset.schema.root, samples), columns)
-        return (self.collate_fn or default_collate)([_select(sample, columns) for sample in samples])
-
-
-def _hands(schedule: _core.Schedule) -> Iterator[Hand]:
-    return map(schedule.deal, range(schedule.steps))
-
-
-def _as_it_is(batch: Any) -> Any:
-    return batch
+                fillers.replace(row, f"sample {index}: {error!r}".encode(errors="backslashreplace"))
+        return indices, samples
 
 
 def _select(sample: Any, columns: Sequence[str] | None) -> Any:
@@ -126,25 +87,3 @@ def _select(sample: Any, columns: Sequence[str] | None) -> Any:
     if missing := set(columns) - found:
         raise UsageError(f"columns names {min(missing)!r}, which a sample lacks")
     return selected
-
-
-def _collate_by_schema(kind: Type, values: list[Any]) -> Any:
-    """The same batch as the native path makes."""
-    if isinstance(kind, Struct):
-        return {key: _collate_by_schema(kind.fields[key], [value[key] for value in values]) for key in values[0]}
-    if isinstance(kind, Tuple):
-        return tuple(map(_collate_by_schema, kind.items, map(list, zip(*values, strict=True))))
-    if isinstance(kind, Image):
-        images = [pixels_of(image, kind.mode or "RGB") for image in values]
-        return torch.stack(images) if kind.size else images
-    node = lay_out(kind)
-    form = form_of(node)
-    if form == Form.objects:
-        return values
-    dtype = node.elements.dtype
-    assert dtype
-    convert = functools.partial(np.asarray, dtype=dtype.carrier)
-    rows = [value if isinstance(value, torch.Tensor) else torch.from_numpy(convert(value)) for value in values]
-    if form == Form.dense:
-        return torch.stack(rows)
-    return Ragged(torch.cat(rows), torch.tensor([0, *map(len, rows)]).cumsum(0))

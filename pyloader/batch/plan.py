@@ -23,7 +23,7 @@ from pyloader.schema.fields import Field
 from pyloader.schema.layout import Node, lay_out
 from pyloader.schema.types import Type
 
-Assemble = Callable[[list[Any]], Any]  # From the engine's flat list of fields to a part of the batch.
+Assemble = Callable[[list[Any]], Any]  # From the engine's outputs to a part of the batch.
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,8 @@ class BatchPlan:
     def __init__(self, kind: Type, request: Request) -> None:
         self._kind, self._request = kind, request
         self._root = lay_out(kind, "batches")
-        self._fields: list[Field] = []
+        self.compiled = _core.Plan(self._root, request.max_skipped)
+        self.has_images = False
         self._stored: list[str] = []
         self._delivered: list[str] = []
         self.functions: list[RowFunctions] = []
@@ -58,31 +59,15 @@ class BatchPlan:
         if assemble is None:
             raise UsageError("columns selects no field")
         self.assemble = assemble
-        self.has_images = any(field.decoder for field in self._fields)
-        if self.functions:  # The engine then delivers to the host, and errors need the rows' indices.
-            self._fields.append(Field("", Form.indices, None, True))
+        if self.functions:  # Their errors name the rows' indices.
+            self.compiled.add(Field("", Form.indices, None, False))
 
-    def reading(self, source: _core.Source) -> _core.Reading:
-        return _core.Reading(source, _core.CompiledSchema(self._root), self._fields, self._request.max_skipped)
-
-    def apply_functions(self, fields: list[Any]) -> dict[str, list[Any]]:
-        """The engine's fields, after the users' functions, sorted into those that stay on the host and the others."""
-        indices = fields.pop().tolist()
+    def apply_functions(self, outputs: list[Any]) -> list[Any]:
+        """For outputs that the engine delivered to the host."""
+        indices = outputs.pop().tolist() if self.functions else []
         for functions in self.functions:
-            fields[functions.field] = functions.apply(fields[functions.field], indices)
-        sorted_fields: dict[str, list[Any]] = {"stay": [], "go": []}
-        for field, value in zip(self._fields, fields, strict=False):
-            for stays, part in _parts(field, value):
-                sorted_fields["stay" if stays else "go"].append(part)
-        return sorted_fields
-
-    def assemble_sorted(self, sorted_fields: dict[str, list[Any]]) -> Any:
-        stay, go = iter(sorted_fields["stay"]), iter(sorted_fields["go"])
-        fields = []
-        for field in self._fields[:-1]:
-            parts = [next(stay if stays else go) for stays, _ in _parts(field, (None, None))]
-            fields.append(parts[0] if len(parts) == 1 else parts)
-        return self.assemble(fields)
+            outputs[functions.output] = functions.apply(outputs[functions.output], indices)
+        return outputs
 
     def __reduce__(self) -> tuple[Any, ...]:
         return BatchPlan, (self._kind, self._request)
@@ -112,29 +97,30 @@ class BatchPlan:
         return lies_in(name, self._request.keep_on_host)
 
     def _add(self, field: Field) -> int:
-        self._fields.append(field)
+        """Returns the number of its first output."""
         self._delivered.append(field.name)
-        return len(self._fields) - 1
+        self.has_images |= field.decoder is not None
+        return self.compiled.add(field)
 
     def _leaf(self, kind: Type, node: Node, name: str, path: list[int], beside: _Group | None) -> Assemble:
         field = Field(name, form_of(node), path, self._on_host(name))
-        number, label = self._add(field), name if path else BARE_COLUMN
-        self._transformable.append(label)
+        self._transformable.append(label := name if path else BARE_COLUMN)
         remaining = fit_steps(field, kind, node, self._request.transforms.get(label, ()))
+        if remaining.mask_key is not None:
+            if beside is None or not beside.is_dict:
+                raise UsageError(f"Pad's mask_key adds a key beside {label!r}, which is not in a dict")
+            self._delivered.append(mask := join_path(beside.name, remaining.mask_key))
+            field.mask_on_host = self._on_host(mask)
+        first = self._add(field)
+        if beside and remaining.mask_key is not None:
+            beside.add(remaining.mask_key, operator.itemgetter(first + 1))
         if remaining.of_rows:
-            self.functions.append(RowFunctions(label, number, remaining.of_rows, remaining.collate))
+            self.functions.append(RowFunctions(label, first, remaining.of_rows, remaining.collate))
         if field.form == Form.ragged:
-            return lambda fields: Ragged(*fields[number])
+            return lambda outputs: Ragged(outputs[first], outputs[first + 1], outputs[first + 2])
         if remaining.of_tensors:
-            return lambda fields: functools.reduce(_each, remaining.of_tensors, fields[number])
-        if remaining.mask_key is None:
-            return operator.itemgetter(number)
-        if beside is None or not beside.is_dict:
-            raise UsageError(f"Pad's mask_key adds a key beside {label!r}, which is not in a dict")
-        self._delivered.append(mask := join_path(beside.name, remaining.mask_key))
-        field.mask_on_host = self._on_host(mask)
-        beside.add(remaining.mask_key, lambda fields: fields[number][1])
-        return lambda fields: fields[number][0]
+            return lambda outputs: functools.reduce(_each, remaining.of_tensors, outputs[first])
+        return operator.itemgetter(first)
 
 
 class _Group:
@@ -152,17 +138,8 @@ class _Group:
     def assembler(self) -> Assemble:
         items = tuple(self.parts.items())
         if self.is_dict:
-            return lambda fields: {key: part(fields) for key, part in items}
-        return lambda fields: tuple([part(fields) for _, part in items])
-
-
-def _parts(field: Field, value: Any) -> list[tuple[bool, Any]]:
-    """The tensors that the engine gives for a field, each with whether it stays on the host."""
-    if field.form == Form.ragged:
-        return [(field.on_host, value[0]), (field.on_host, value[1]), (True, value[1])]
-    if field.mask_on_host is not None:
-        return [(field.on_host, value[0]), (field.mask_on_host, value[1])]
-    return [(field.on_host, value)]
+            return lambda outputs: {key: part(outputs) for key, part in items}
+        return lambda outputs: tuple([part(outputs) for _, part in items])
 
 
 def _each(images: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> Any:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
-
 from pyloader.errors import CorruptDataError
+
+SkippedRows = list[tuple[int, str]]  # One batch's: each index, and why.
 
 
 class Skipped(int):
@@ -21,9 +20,9 @@ class Skipped(int):
         return f"Skipped({self.reason!r})"
 
 
-def note_skipped(skipped: list[Skipped], rows: Sequence[tuple[int, Any]], max_errors: int) -> None:
+def note_skipped(skipped: list[Skipped], rows: SkippedRows, max_errors: int) -> None:
     """A sample counts once, in however many epochs it comes."""
-    known = set(skipped) if rows else set()
+    known = set(skipped)
     for index, reason in rows:
         if index not in known:
             known.add(Skipped(index))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,7 +13,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from pyloader.base import native
-from pyloader.base.tree import Tree, attributes, with_attributes
+from pyloader.base.tree import Tree, attributes, set_attributes
 from pyloader.device.parts import storages_of
 
 Send = Callable[[torch.Tensor], torch.Tensor]
@@ -69,7 +71,7 @@ class _Redirect(TorchFunctionMode):
 def move_with_own_to(value: Any, device: torch.device, send: Send, stager: Any, shipment: Any, *, detach: bool) -> Any:
     """With `detach`, the result shares no tensor or array with `value`."""
     originals: dict[int, Any] = {}
-    twin = _copied(value, lambda leaf: originals.setdefault(id(leaf), leaf))  # `to` may work in place.
+    twin = _copied(value, lambda leaf: originals.setdefault(id(leaf), leaf), {})  # `to` may work in place.
     source = None if device.type == "cpu" else torch.accelerator.current_stream(device)
     redirect = _Redirect(device, send, source)
     with stager.side_stream or contextlib.nullcontext():
@@ -91,17 +93,24 @@ def move_with_own_to(value: Any, device: torch.device, send: Send, stager: Any, 
             return send(leaf)
         return leaf.clone() if detach and leaf.is_cpu else leaf
 
-    return _copied(moved, keep)
+    return _copied(moved, keep, {})
 
 
-def _copied(value: Any, change: Callable[[Any], Any], within: tuple[int, ...] = ()) -> Any:
-    """Copies containers, and objects that have a `to`, at any depth. `change` maps the tensors and arrays in them."""
+def _copied(value: Any, change: Callable[[Any], Any], enclosing: Mapping[int, Any]) -> Any:
+    """Copies containers, and objects that have a `to`, at any depth. `change` maps the tensors and arrays in them.
+
+    A part may refer back to its owner, strongly or weakly. `enclosing` has, by id, what such a reference becomes.
+    """
+    if id(value) in enclosing:
+        return enclosing[id(value)]
     if isinstance(value, torch.Tensor | np.ndarray):
         return change(value)
-    if id(value) in within:
-        return value
     opaque = has_own_to(value) and not isinstance(value, tuple | dict | list)
-    content = attributes(value) if opaque else value
-    tree = Tree(content, lambda _, member: member is not content and has_own_to(member))
-    content = tree.rebuild(_copied(leaf, change, (*within, id(value))) for leaf in tree.leaves)
-    return with_attributes(value, content) if opaque else content
+    twin, content = (copy.copy(value), attributes(value)) if opaque else (value, value)
+    enclosing = {**enclosing, id(value): twin}
+    for reference in weakref.getweakrefs(value) if opaque else ():
+        if type(reference) in (weakref.ref, *weakref.ProxyTypes):
+            enclosing[id(reference)] = weakref.ref(twin) if type(reference) is weakref.ref else weakref.proxy(twin)
+    tree = Tree(content, lambda _, member: member is not content and (id(member) in enclosing or has_own_to(member)))
+    content = tree.rebuild(_copied(leaf, change, enclosing) for leaf in tree.leaves)
+    return set_attributes(twin, content) if opaque else content

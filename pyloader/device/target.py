@@ -12,7 +12,7 @@ from pyloader.errors import UsageError
 from pyloader.schema.dtypes import TORCH_DTYPES
 
 if TYPE_CHECKING:
-    from pyloader import _transfer
+    from pyloader._transfer import Target as NativeTarget
 
 DeviceLike = torch.device | str | int | None
 
@@ -28,7 +28,7 @@ class Target:
         if self._asked:
             _check_present(self._asked)
         self._resolved: torch.device | None = None
-        self._native: _transfer.Target | None = None
+        self._native: NativeTarget | None = None
 
     def resolve(self) -> torch.device:
         found = self._find()
@@ -58,7 +58,7 @@ class Target:
             index = local_rank
         return torch.device(device.type, index)
 
-    def native(self) -> _transfer.Target:
+    def native(self) -> NativeTarget:
         device = self.resolve()
         if device.type != "cpu":
             torch.get_device_module(device).init()  # Also refuses a forked child of a process that used the device.

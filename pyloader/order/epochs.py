@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -29,7 +30,7 @@ class Subject:
     redraws: bool = False  # Whether each epoch holds other samples.
 
 
-@dataclass
+@dataclass(eq=False)
 class Pass:
     """One loop's steps. The loop counts the batches that it hands over in `done`."""
 
@@ -37,10 +38,21 @@ class Pass:
     epoch: int
     start: int
     done: int = 0
+    running: bool = False  # The loop sets it inside a `try`, and clears it with no call that an interrupt could end.
+    moves: int = 0  # How often the user had set the position when it began.
+    outer: Pass | None = None  # The loop that was running then.
+
+    @property
+    def position(self) -> int:
+        return self.schedule.position_after(self.done)
 
 
 class Epochs:
     """The sample at each position depends on the seed and the epoch alone, so the whole state is a few integers."""
+
+    # These also serve an object that was pickled without them.
+    _continues = _epoch_was_set = _warned = False
+    _moves = 0
 
     def __init__(
         self,
@@ -56,7 +68,10 @@ class Epochs:
         drop_last: bool,
         pad_last: bool = False,
         check_ranks: bool = True,
+        after_break: str = "restart",
     ) -> None:
+        one_of("after_break", after_break, ("restart", "continue"))
+        self._continues = after_break == "continue"
         if drop_last and pad_last:
             raise UsageError("pad_last fills the short last batch that drop_last drops: pass only one of them")
         self.batch_size = integer("batch_size", batch_size, 1, 2**31)
@@ -72,11 +87,12 @@ class Epochs:
     def _move_to(self, epoch: int, position: int) -> None:
         self._epoch, self._start = epoch, position  # Where the next loop starts, if none has begun since.
         self._stay = False  # Whether the user asked for this epoch by name, even if nothing is left of it.
-        self._pass: Pass | None = None
+        self._pass: Pass | None = None  # The loop that the state follows.
+        self._moves += 1
 
     @property
     def _position(self) -> int:
-        return self._pass.schedule.position_after(self._pass.done) if self._pass else self._start
+        return self._pass.position if self._pass else self._start
 
     @property
     def _ended(self) -> bool:
@@ -92,7 +108,7 @@ class Epochs:
         epoch = integer("epoch", epoch)
         if epoch != self._epoch or (self._pass and self._ended):
             self._move_to(epoch, 0)
-        self._stay = self._pass is None
+        self._stay, self._epoch_was_set = self._pass is None, True
 
     def seek(self, epoch: int, steps: int) -> None:
         """Makes the next loop go on after this many steps of an epoch."""
@@ -113,9 +129,18 @@ class Epochs:
         whole, rest = divmod(self._subject.size, self.global_batch)
         return whole + (rest > 0 and not self.drop_last)
 
+    @property
+    def _next_start(self) -> int:
+        """Where the next loop starts, if it is of this epoch. A look at one batch does not cost a loaded position."""
+        if self._pass is None:
+            return self._start
+        if self._continues or self._ended:
+            return self._position
+        return self._pass.start if self._pass.done <= 1 else 0
+
     def _next_pass(self) -> Pass:
         epoch, subject = self.epoch, self._subject
-        start = self._start if epoch == self._epoch and self._pass is None else 0
+        start = self._next_start if epoch == self._epoch else 0
         rank, world_size = self.ranks.resolve()
         schedule = _core.Schedule(
             subject.recipe() if subject.recipe else _core.chunks_recipe([subject.size], 0),
@@ -130,19 +155,48 @@ class Epochs:
             drop_last=self.drop_last,
             pad_last=self.pad_last,
         )
-        return Pass(schedule, epoch, start)
+        return Pass(schedule, epoch, start, moves=self._moves)
 
     def begin(self) -> Pass:
-        """Starts a loop. From here on the state follows it, and no earlier one."""
+        """Starts a loop, which the state then follows."""
         current, world_size = self._next_pass(), self.ranks.resolve()[1]
         if self._site is not None and not self._agreed and world_size > 1 and has_process_group():
             facts = {**Epochs.state_dict(self), "epoch": current.epoch, "position": current.start}
             facts |= {name: getattr(self, name) for name in ("batch_size", "drop_last", "pad_last")}
             check_agreement(self._site, {**facts, "world_size": world_size}, world_size)
         self._agreed = True
-        self._move_to(current.epoch, current.start)
-        self._pass = current
+        if self._pass and self._pass.running:
+            current.outer = self._pass
+        elif self._pass and current.epoch == self._epoch and not self._continues:
+            self._warn_of_repeats(self._pass, current)
+        self._epoch_was_set = False
+        self.follow(current)
         return current
+
+    def follow(self, loop: Pass) -> None:
+        """A loop calls this before each batch. One that began before the user last set the position is ignored."""
+        if loop is not self._pass and loop.moves == self._moves:
+            self._pass, self._epoch, self._start, self._stay = loop, loop.epoch, loop.start, False
+
+    def end(self, loop: Pass) -> None:
+        """After a short look from inside another loop, the state is that one's again."""
+        outer, loop.outer = loop.outer, None
+        if outer and outer.running and loop is self._pass and loop.epoch == outer.epoch:
+            finished = loop.done == loop.schedule.steps
+            if loop.done <= 1 or (not finished and loop.position <= outer.position):
+                self.follow(outer)
+
+    def _warn_of_repeats(self, left: Pass, current: Pass) -> None:
+        repeats = self.order != "stored" and left.done > 1 and not self._epoch_was_set
+        if (repeats or current.start < left.start) and not self._warned:
+            self._warned = True
+            loaded = f", not from the loaded position {left.start}" if current.start < left.start else ""
+            warnings.warn(
+                f"the last loop was left after {left.done} batches, and this one starts epoch {current.epoch} anew"
+                f"{loaded}, so the same samples repeat. Call set_epoch before each loop, or give the Loader "
+                'after_break="continue"',
+                stacklevel=4,
+            )
 
     def chunks_at_a_time(self) -> int:
         """How many chunks of one source this rank reads side by side, with room for those that take their place."""
@@ -186,7 +240,7 @@ class Epochs:
         """A copy's next loop is the one that the original would run next."""
         if self._pass is None:
             return vars(self)
-        return {**vars(self), "_pass": None, "_start": self._subject.size if self._ended else 0}
+        return {**vars(self), "_pass": None, "_start": self._next_start}
 
 
 def _choose_order(subject: Subject, shuffle: bool, order: str, lanes: int | None) -> tuple[str, int]:

@@ -45,10 +45,17 @@ class ElasticSampler(Epochs, Sampler[list[int]]):
     def _batches(self) -> Iterator[list[int]]:
         current, self._unbound = self.begin(), False
         at_once = max(1, 256 // self.batch_size)  # A call costs as much as a dozen indices.
-        for first in range(0, current.schedule.steps, at_once):
-            for indices in current.schedule.indices(first, at_once):
-                current.done += 1
-                yield indices
+        try:
+            current.running = True
+            for first in range(0, current.schedule.steps, at_once):
+                for indices in current.schedule.indices(first, at_once):
+                    if current is not self._pass:
+                        self.follow(current)
+                    current.done += 1
+                    yield indices
+        finally:
+            current.running = False
+            self.end(current)
 
     def state_dict(self, steps_done: int | None = None) -> dict[str, Any]:
         """A `DataLoader` with workers draws batches ahead, so tell it how many steps of this loop you really took."""

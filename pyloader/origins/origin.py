@@ -88,8 +88,8 @@ class LoadedOrigin(Origin):
 
     @contextlib.contextmanager
     def window(self, chunks: int) -> Iterator[None]:
-        self._windows.append(chunks)
         try:
+            self._windows.append(chunks)
             self.apply_limits()
             yield
         finally:

@@ -20,6 +20,12 @@ class Backend(abc.ABC):
     def open(self, name: str) -> tuple[Readable, int | None]:
         """The object, and its size if the store tells it."""
 
+    def open_range(self, name: str, start: int, count: int) -> Readable:
+        """The object from `start` on. No more than `count` bytes will be read."""
+        file, _ = self.open(name)
+        file.seek(start)
+        return file
+
     @abc.abstractmethod
     def names(self) -> list[str]:
         """The objects directly under the URL, if the store can list them."""

@@ -19,8 +19,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
+from pyloader.base.locks import Lock, LockFile
 from pyloader.errors import CorruptDataError, StorageError
-from pyloader.remote.locks import Lock, LockFile
 from pyloader.remote.store import IsCancelled, pause
 
 T = TypeVar("T")

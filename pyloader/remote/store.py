@@ -6,7 +6,6 @@ import contextlib
 import itertools
 import os
 import random
-import ssl
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -112,8 +111,7 @@ class Store:
             return StorageError(
                 f"{what}: access is denied ({status}). Check the credentials and their rights. {reason}"
             )
-        refused = status is not None and status < 500 and status not in _WORTH_RETRYING
-        if refused or isinstance(getattr(error, "reason", None), ssl.SSLCertVerificationError):
+        if status is not None and status < 500 and status not in _WORTH_RETRYING:
             return StorageError(f"{what}: {reason}")
         return StorageError(f"{what}, after {attempts} attempts: {reason}") if spent else None
 
@@ -151,8 +149,9 @@ class Store:
 
     def read_range(self, name: str, start: int, count: int) -> memoryview:
         def attempt() -> memoryview:
-            with self._opened(name) as (file, _):
-                file.seek(start)
+            with self._backend() as backend:
+                file = backend.open_range(name, start, count)
+            with contextlib.closing(file):
                 return _fill(file, _scratch(count))
 
         return self.retrying("read", name, attempt)

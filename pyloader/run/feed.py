@@ -1,193 +1,229 @@
-"""Pulls from an iterator and moves its items, ahead of the consumer."""
+"""The producer whose items Python makes, on threads of its own or on the consumer's."""
 
 from __future__ import annotations
 
+import abc
 import contextvars
 import ctypes
 import functools
 import threading
 import time
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
 from pyloader import _core
 from pyloader.base import native
+from pyloader.base.cores import MOST_COPY_THREADS, usable_cores
 from pyloader.device.mover import Mover
+from pyloader.device.target import Target
 from pyloader.device.threads import as_this_thread
-from pyloader.run import shutdown
+from pyloader.run import producer
 
-# How long a loop that is left early waits for a source that is in the middle of an item.
+# How long a loop that is left early waits for threads that are in the middle of an item.
 _PATIENCE_SECONDS = 1.0
-_CLOSED = "the prefetcher was closed during this loop"
 _Range = torch._C._profiler._RecordFunctionFast  # record_function costs microseconds even with no profiler.
 
 
+class Work(abc.ABC):
+    """What a feed's threads do."""
+
+    keep_on_host: Sequence[str] = ()
+    copy = False  # Whether an item's memory may be refilled once the next is asked for.
+
+    @abc.abstractmethod
+    def make(self, number: int) -> tuple[Any, Any] | None:
+        """An item and a note on it, or None at the end. After an interrupt, the same number is asked for again."""
+
+    def queued(self) -> None:  # noqa: B027
+        """What `make` last gave or raised is safe in the queue."""
+
+    def rest(self) -> None:  # noqa: B027
+        """The feed has paused or ended. Called on each thread that made items."""
+
+
 class Entry(NamedTuple):
-    batch: Any = None
+    item: Any = None
     shipment: Any = None
-    state: Any = None
+    note: Any = None
     error: BaseException | None = None
-    final: bool = False  # The source ended or failed, and there is no batch.
+    final: bool = False  # The work ended or failed, and there is no item.
 
 
-class Feed:
-    """Entries stay queued while it is paused, and it can go on from there.
+@dataclass
+class _Seconds:
+    source: float = 0.0
+    stage: float = 0.0
+    wait: float = 0.0
 
-    Args:
-        pull: Gives the next item and the source's state after it, or None at the end.
-        depth: How many entries may be made ahead. With 0 there is no thread.
-        ahead_bytes: How much their tensors may take.
-        open_mover: Takes the feed's traffic.
-        finish: Given for a feed that will not be resumed. Called when it stops, on the thread that pulled the items.
+
+class Feed(producer.Producer):
+    """It is paused or running. `peek` sets a paused feed running, and entries stay queued until they are taken.
+
+    The consumer may be interrupted between any two calls. So each change that it makes can be repeated, and the worst
+    that an interrupt leaves is a spare thread, which waits for its seat and then finds the queue closed.
     """
 
-    def __init__(
-        self,
-        pull: Callable[[], tuple[Any, Any] | None],
-        depth: int,
-        ahead_bytes: int,
-        device: torch.device,
-        open_mover: Callable[[Any], Mover],
-        finish: Callable[[], None] | None,
-    ) -> None:
-        self._pull, self._device, self._finish = pull, device, finish
+    def __init__(self, work: Work, target: Target, *, threads: int, depth: int, ahead_bytes: int) -> None:
+        """With a `depth` of 0 there are no threads."""
+        self._work, self._device, self._target = work, target.resolve(), target.native()
         self._traffic = native.transfer().Traffic(depth, ahead_bytes)
-        self._open_mover = functools.partial(open_mover, self._traffic)
-        self._tickets = _core.Tickets(max(depth, 1))
-        self._threaded = depth > 0
-        self._entries: deque[Entry] = deque()
-        self._inline_mover = functools.cache(self._open_mover)
-        self._seconds = {"source": 0.0, "stage": 0.0, "wait": 0.0}
-        self._thread: threading.Thread | None = None
-        self._lock = threading.RLock()  # Orders the changes to the flags below.
-        self._wanted = self._running = self._exhausted = False
+        self.queue = _core.Queue(max(depth, 1))
+        self.closings = 0  # A loop fails if this has changed since it began.
+        self._seats = [threading.Lock() for _ in range(min(threads, depth))]  # Each is held by the thread at work.
+        self._threads: list[threading.Thread] = []
+        self._moving = threading.Lock()
+        self._mover: Callable[[], Mover] | None = None  # Set while running.
+        self._final = -1  # The ticket of the latest final entry. Nothing is made past it until it is taken.
+        self._seconds = _Seconds()
+
+    def take(self) -> tuple[Any, Any]:
+        entry = self.peek(0)
+        if entry.final:
+            raise entry.error or RuntimeError(
+                "the dataset or collate_fn raised StopIteration in the middle of an epoch"
+            )
+        entry.shipment.receive()
+        self.queue.take(entry, None)
+        return entry.item, entry.note
+
+    def peek(self, closings: int) -> Entry:
+        """Waits for the next entry, and leaves it in the queue. `closings` is as it was when the loop began."""
+        with _Range("pyloader::wait"):
+            return (self._mover and self.queue.peek()) or self._wait(closings)
+
+    def _wait(self, closings: int) -> Entry:
+        start = time.perf_counter()
+        while self.closings == closings:
+            mover = self._mover or self._run()
+            entry: Entry | None = self.queue.peek()
+            if entry:
+                if entry.final or not entry.shipment.held_back:  # Else the device has earlier batches to work on.
+                    self._seconds.wait += time.perf_counter() - start
+                return entry
+            if self._seats:
+                self.queue.wait()
+            else:
+                self._fill(self.queue.taken, mover, Exception)
+        raise RuntimeError("the loader was closed during this loop")
 
     def seconds(self) -> dict[str, float]:
-        seconds = {**self._seconds, "copy": self._traffic.copy_seconds}
-        return seconds if self._threaded else {**seconds, "wait": sum(seconds.values())}
+        return {**vars(self._seconds), "copy": self._traffic.copy_seconds}
 
-    @property
-    def inherited(self) -> bool:
-        """Whether this is a forked child's copy, whose thread is gone."""
-        return self._tickets.inherited
-
-    def resume(self) -> None:
-        with self._lock:
-            self._wanted = True
-            self._tickets.reopen()
-            if self._threaded and not self._running and not self._exhausted:
-                self._running = True
-                enter = as_this_thread(self._device)
-                arguments = self._run, torch.is_inference_mode_enabled(), torch.is_grad_enabled(), enter
-                self._thread = threading.Thread(
-                    target=contextvars.copy_context().run, args=arguments, name="pyloader-prefetch", daemon=True
+    def pause(self) -> None:
+        """A thread that is held up in an item leaves as soon as that is done."""
+        if self.queue.inherited:
+            return
+        self._mover = None
+        self.queue.close()
+        if not self._seats:
+            self._work.rest()
+        if not self._threads:
+            return
+        if (stuck := self._join(_PATIENCE_SECONDS)) and producer.exiting:
+            # One that came back from a torch operation while Python is being torn down would abort the process.
+            for thread in stuck:
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                    ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit)
                 )
-                self._thread.start()
+            self._join(_PATIENCE_SECONDS)
+        _core.call_whole(self._forget_ended_threads)  # Python runs as a `Thread` dies, and would swallow an interrupt.
+
+    def _forget_ended_threads(self) -> None:
+        self._threads = [thread for thread in self._threads if thread.is_alive()]
+
+    def quiet(self) -> None:
+        """Pauses, and waits for as long as a thread is inside the work."""
+        self.pause()
+        for seat in () if self.queue.inherited else self._seats:
+            with seat:
+                pass
 
     def close(self) -> None:
-        """Pauses. A thread that is held up in the source leaves as soon as the source returns."""
-        if self.inherited:
-            return
-        with self._lock:
-            self._wanted = False
-            self._tickets.close()
-        if not self._threaded:
-            self._inline_mover.cache_clear()
-            self._stopped()
-        elif not self.join(_PATIENCE_SECONDS) and shutdown.exiting and self._thread:
-            # If it came back from a torch operation while Python is being torn down, the process would abort.
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                ctypes.c_ulong(self._thread.ident or 0), ctypes.py_object(SystemExit)
+        self.closings += 1
+        self.pause()
+
+    def drop(self) -> bool:
+        """Frees what a paused feed made ahead. Returns whether that held any items."""
+        items = False
+        while not self.queue.inherited and (entry := self.queue.peek()):
+            items |= not entry.final
+            self.queue.take(entry, self.queue.note)
+        return items
+
+    def _run(self) -> Callable[[], Mover]:
+        """The work runs under the caller's gradient mode and on the caller's stream, as in a plain loop."""
+        mover = functools.cache(self._open_mover)  # Opened inside an entry, so that a failure reaches the consumer.
+        self.queue.reopen()
+        for seat in self._seats:
+            modes = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+            arguments = self._serve, seat, mover, as_this_thread(self._device), *modes
+            thread = threading.Thread(
+                target=contextvars.copy_context().run, args=arguments, name="pyloader-prefetch", daemon=True
             )
-            self.join(_PATIENCE_SECONDS)
+            self._threads.append(thread)
+            _core.call_whole(thread.start)
+        self._mover = mover
+        return mover
 
-    def join(self, timeout: float | None = None) -> bool:
-        # The garbage collector may close a forgotten loop on the feed's own thread.
-        if self._thread is None or self._thread is threading.current_thread() or self.inherited:
-            return True
-        self._thread.join(timeout)
-        return not self._thread.is_alive()
+    def _join(self, seconds: float) -> list[threading.Thread]:
+        """Returns those that are still running."""
+        # The garbage collector may close a forgotten loop on one of the feed's own threads.
+        others = [thread for thread in self._threads if thread.ident != threading.get_ident() and thread.is_alive()]
+        end = time.monotonic() + seconds
+        for thread in others:
+            thread.join(max(0, end - time.monotonic()))
+        return [thread for thread in others if thread.is_alive()]
 
-    def take(self) -> Entry:
-        if not self._threaded:
-            self.peek()
-        with _Range("pyloader::wait"):
-            self.peek()
-            taken = self._tickets.take()
-        if not taken:
-            raise RuntimeError(_CLOSED)
-        return self._entries.popleft()
+    def _open_mover(self) -> Mover:
+        threads, work = min(usable_cores(), MOST_COPY_THREADS) if self._seats else 1, self._work
+        stager = self._target.open_stager(self._traffic, threads, work.copy)
+        return Mover(stager, self._device, work.keep_on_host, work.copy)
 
-    def peek(self) -> Entry:
-        if self._entries:
-            return self._entries[0]
-        if not self._threaded and self._tickets.claim():
-            self._make_entry(self._inline_mover)
-        start = time.perf_counter()
-        if not self._tickets.wait():
-            raise RuntimeError(_CLOSED)
-        entry = self._entries[0]
-        if entry.final or not entry.shipment.held_back:  # Else the device still has earlier batches to work on.
-            self._seconds["wait"] += time.perf_counter() - start
-        return entry
-
-    def _run(self, inference: bool, gradients: bool, enter: Callable[[], None]) -> None:
-        """The source runs under the caller's gradient mode and on the caller's stream, as in a plain loop."""
-
-        def open_mover() -> Mover:
+    def _serve(
+        self,
+        seat: threading.Lock,
+        mover: Callable[[], Mover],
+        enter: Callable[[], None],
+        inference: bool,
+        gradients: bool,
+    ) -> None:
+        @functools.cache
+        def entered() -> Mover:
             enter()
-            return self._open_mover()
+            with self._moving:
+                return mover()
 
-        with torch.inference_mode(inference), torch.set_grad_enabled(gradients):
-            # Opened inside the first entry, so that a failure reaches the consumer.
-            mover = functools.cache(open_mover)
-            while self._claim():
-                self._make_entry(mover)
-            mover.cache_clear()
-            self._stopped()
+        with seat, torch.inference_mode(inference), torch.set_grad_enabled(gradients):
+            while self._final < self.queue.taken and (ticket := self.queue.claim()) is not None:
+                self._fill(ticket, entered, BaseException)
+            self._work.rest()
 
-    def _stopped(self) -> None:
-        if self._finish:
-            self._finish()
-
-    def drop_entries(self) -> None:
-        """Frees what a closed feed had made ahead."""
-        while not self.inherited and self._entries and self._tickets.take():
-            self._entries.popleft()
-
-    def _claim(self) -> bool:
-        while self._exhausted or not self._tickets.claim():
-            with self._lock:
-                if self._exhausted or not self._wanted:
-                    self._running = False
-                    return False
-        return True
-
-    def _make_entry(self, mover: Callable[[], Mover]) -> None:
+    def _fill(self, ticket: int, mover: Callable[[], Mover], caught: type[BaseException]) -> None:
         try:
-            entry = self._pull_and_move(mover())
-        except BaseException as error:
+            entry = self._make(ticket, mover())
+        except caught as error:
             entry = Entry(error=error, final=True)
-        self._exhausted = entry.final
-        self._entries.append(entry)
-        self._tickets.limit(self._traffic.room)
-        self._tickets.put()
+        if entry.final:
+            self._final = ticket
+        self.queue.put(ticket, entry, self._traffic.room)
+        self._work.queued()
 
-    def _pull_and_move(self, mover: Mover) -> Entry:
+    def _make(self, ticket: int, mover: Mover) -> Entry:
         start = time.perf_counter()
         with _Range("pyloader::source"):
-            pair = self._pull()
-        pulled, on_device = time.perf_counter(), self._device_seconds()
-        self._seconds["source"] += pulled - start
-        if pair is None:
+            made = self._work.make(ticket)
+        elapsed = time.perf_counter() - start
+        self._seconds.source += elapsed
+        if made is None:
             return Entry(final=True)
-        with _Range("pyloader::stage"):
-            batch, shipment = mover.move(pair[0])
-        self._seconds["stage"] += time.perf_counter() - pulled - (self._device_seconds() - on_device)
-        return Entry(batch, shipment, pair[1])
+        with self._moving, _Range("pyloader::stage"):
+            start = time.perf_counter() - self._device_seconds()
+            item, shipment = mover.move(made[0])
+            self._seconds.stage += time.perf_counter() - self._device_seconds() - start
+        return Entry(item, shipment, made[1])
 
     def _device_seconds(self) -> float:
         return float(self._traffic.copy_seconds + self._traffic.held_seconds)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from pyloader import _core
 from pyloader.base.arguments import byte_count, integer, one_of, paths
-from pyloader.batch.per_sample import Batches
 from pyloader.batch.plan import BatchPlan, Request
 from pyloader.batch.skipping import Skipped, note_skipped
 from pyloader.datasets.dataset import Dataset
@@ -20,8 +21,9 @@ from pyloader.errors import SchemaError, UsageError
 from pyloader.order.epochs import Epochs, Pass, Subject
 from pyloader.origins import hugging_face
 from pyloader.origins.find import is_file_list, is_table
-from pyloader.run.loops import AHEAD_BYTES, DeviceIterable
-from pyloader.run.running import Run, Running
+from pyloader.run.loops import AHEAD_BYTES, DeviceIterable, Offers
+from pyloader.run.producer import Producer
+from pyloader.run.running import Run
 
 
 class Loader(DeviceIterable):
@@ -51,6 +53,7 @@ class Loader(DeviceIterable):
         on_error: "skip" puts a filler in a bad row's place, and lists the row in `skipped`, up to `max_errors` rows.
         num_workers, collate_fn: As for torch's `DataLoader`.
         check_ranks: Whether to compare data, seed and batch size with the other ranks, if there is a process group.
+        after_break: Whether the loop after one that was left early "restart"s its epoch, or "continue"s it.
     """
 
     batch_sampler = None  # Lightning reads this from any validation loader that has a `sampler`.
@@ -83,6 +86,7 @@ class Loader(DeviceIterable):
         collate_fn: Callable[[list[Any]], Any] | None = None,
         check_ranks: bool = True,
         ahead_bytes: int | str = "1GB",
+        after_break: str = "restart",
     ) -> None:
         columns = None if columns is None else paths(columns)
         per_sample = bool(num_workers) or collate_fn is not None
@@ -100,6 +104,7 @@ class Loader(DeviceIterable):
             drop_last=drop_last,
             pad_last=pad_last,
             check_ranks=check_ranks,
+            after_break=after_break,
         )
         self._num_threads = None if num_threads is None else integer("num_threads", num_threads, 1, 1024)
         self._depth = None if depth is None else integer("depth", depth, 0, 1 << 16)
@@ -125,11 +130,16 @@ class Loader(DeviceIterable):
             )
         if depth == 0 and num_threads:
             raise UsageError("with depth=0 the caller's thread makes the batches, so num_threads cannot apply")
-        self._plan = BatchPlan(self._data.schema.root, self._request) if native else None
+        self._plan = self._new_plan()
         stages = ["source", "stage", "copy"]
-        if self._plan and not self._plan.functions:
+        if native and self._plan and not self._plan.functions:
             stages = [*["load"] * bool(self._data._traits.loaded_bytes), "gather", "copy"]
         super().__init__(Target(device), *stages)
+
+    def _new_plan(self) -> BatchPlan | None:
+        """None if Python collates."""
+        gathered = isinstance(self._data, NativeDataset) and self.collate_fn is None
+        return BatchPlan(self._data.schema.root, self._request) if gathered else None
 
     @property
     def batch_size(self) -> int:
@@ -157,39 +167,50 @@ class Loader(DeviceIterable):
         self._target.check()
         return len(self.sampler)
 
-    def _loop(self, announce_last: Callable[[], None] | None) -> Iterator[Any]:
+    def _offers(self, announce_last: Callable[[], None] | None) -> Offers:
         self._target.resolve()
-        current = self.sampler.begin()
-        with contextlib.ExitStack() as timing, contextlib.ExitStack() as running:
-            if isinstance(self._data, NativeDataset):
-                running.enter_context(self._data._window(self.sampler.chunks_at_a_time()))
-            take, seconds = running.enter_context(self._run(current))
+        plan, sampler = self._plan or self._new_plan(), self.sampler  # An older pickle may have no plan.
+        current = sampler.begin()
+        producer: Producer | None = None
 
-            def times() -> dict[str, float]:
-                return {"batches": current.done, **seconds()}
+        def times() -> dict[str, float]:
+            return {"batches": current.done, **(producer.seconds() if producer else {})}
 
-            self._stopwatch.start(times)
-            timing.callback(self._stopwatch.stop, times)
-            steps = current.schedule.steps
-            for step in range(1, steps + 1):
-                batch = take()
-                if step == steps:  # Trainers stop at len(), and never ask for more.
-                    running.close()
-                    if announce_last:
-                        announce_last()
-                current.done = step
-                yield batch
-                del batch  # If the user has dropped it too, its memory can hold the next one.
+        try:
+            current.running = True
+            with contextlib.ExitStack() as running:
+                if isinstance(self._data, NativeDataset):
+                    running.enter_context(self._data._window(sampler.chunks_at_a_time()))
+                producer = self._producer(plan, current)
+                running.callback(producer.close)
+                self._loops.add(producer)
+                self._stopwatch.start(times)
+                steps = current.schedule.steps
+                for step in range(1, steps + 1):
+                    batch, skipped = producer.take()
+                    if skipped:
+                        note_skipped(self.skipped, skipped, self._request.max_skipped or 0)
+                    if plan:
+                        batch = plan.assemble(batch)
+                    if step == steps:  # Trainers stop at len(), and never ask for more.
+                        running.close()
+                        if announce_last:
+                            announce_last()
+                    sampler.follow(current)
+                    yield batch, functools.partial(setattr, current, "done", step)
+                    del batch  # If the user has dropped it too, its memory can hold the next one.
+        finally:
+            current.running = False
+            sampler.end(current)
+            self._stopwatch.stop(times)
 
-    def _run(self, current: Pass) -> contextlib.AbstractContextManager[Running]:
-        def note(rows: list[tuple[int, str]]) -> None:
-            note_skipped(self.skipped, rows, self._request.max_skipped or 0)
-
-        run = Run(current, self.sampler.seed, self._target, self._depth, self._ahead_bytes, self._loops, note)
-        if self._plan:
-            return run.native(self._data, self._plan, self.batch_size, self._num_threads)
-        batches = Batches(self._data, self.collate_fn, self._request)
-        return run.per_sample(batches, self.sampler.ranks.resolve()[0], self.num_workers)
+    def _producer(self, plan: BatchPlan | None, current: Pass) -> Producer:
+        run = Run(self._data, current, self._target, self._depth, self._ahead_bytes)
+        if plan and not self.num_workers:
+            return run.on_threads(plan, self.batch_size, self._num_threads)
+        labels = current.epoch, current.start, self.sampler.ranks.resolve()[0]
+        seed = functools.reduce(_core.derive, labels, self.sampler.seed)
+        return run.per_sample(plan, self._request, self.collate_fn, self.num_workers, seed)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_around_loop": None}

@@ -3,19 +3,38 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import torch
 
+from pyloader import _core
 from pyloader.device.target import Target
-from pyloader.run.shutdown import LiveLoops
+from pyloader.run.producer import LiveLoops
 from pyloader.run.stats import Stopwatch
 
 AHEAD_BYTES = 10**9  # The default, "1GB", for an object that was pickled without one.
 
 # Runs one loop. If it is given a function, it calls that just before it yields its last batch.
 RunLoop = Callable[[Callable[[], None] | None], Iterator[Any]]
+
+# Each is a batch, and a function written in C that records its hand-over. If that gives False, another loop was first.
+Offers = Generator[tuple[Any, Callable[[], object]], None, None]
+
+
+class Loop(map):  # type: ignore[type-arg]
+    """What `iter` gives. No bytecode runs between the record of a batch and its arrival, so no interrupt parts them."""
+
+    _offers: Offers
+
+    def __new__(cls, offers: Offers) -> Loop:
+        loop = super().__new__(cls, _core.hand_over, itertools.repeat(offers))
+        loop._offers = offers
+        return loop
+
+    def close(self) -> None:
+        self._offers.close()
 
 
 class DeviceIterable(abc.ABC):
@@ -52,5 +71,8 @@ class DeviceIterable(abc.ABC):
     def __iter__(self) -> Iterator[Any]:
         return self._around_loop(self._loop) if self._around_loop else self._loop(None)
 
+    def _loop(self, announce_last: Callable[[], None] | None) -> Iterator[Any]:
+        return Loop(self._offers(announce_last))
+
     @abc.abstractmethod
-    def _loop(self, announce_last: Callable[[], None] | None) -> Iterator[Any]: ...
+    def _offers(self, announce_last: Callable[[], None] | None) -> Offers: ...

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import copy as copying
 import functools
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
+import warnings
+from collections.abc import Callable, Iterable, Sized
+from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
+from pyloader import _core
 from pyloader.base.arguments import byte_count, integer, paths
-from pyloader.base.cores import MOST_COPY_THREADS, usable_cores
-from pyloader.base.tree import attributes
-from pyloader.device.mover import Mover
 from pyloader.device.target import DeviceLike, Target
 from pyloader.errors import UsageError
 from pyloader.run.feed import Feed
-from pyloader.run.loops import DeviceIterable
-from pyloader.run.puller import Options, Puller, Snapshot
+from pyloader.run.loops import DeviceIterable, Offers
+from pyloader.run.puller import Options, Puller
+from pyloader.run.reuse import Reuse, check_rewinds, never_rewinds, reuse_of
 
 
 def prefetch(
@@ -31,6 +30,7 @@ def prefetch(
     copy: bool = True,
     track_state: bool = True,
     ahead_bytes: int | str = "1GB",
+    rewinds: bool | None = None,
 ) -> Prefetcher:
     """Yields what a plain loop over `iterable` would, in order, with every tensor on `device`.
 
@@ -45,16 +45,34 @@ def prefetch(
         copy: False promises that the source never overwrites what it has yielded, which saves a copy.
         track_state: False hides the source's `state_dict`, which saves a snapshot of it for each item.
         ahead_bytes: Lowers `depth`, though not below 2, so that the tensors prepared ahead stay within this size.
+        rewinds: For a source whose `__iter__` returns itself: whether that starts it over. True drops the items read
+            ahead at a new loop, and False keeps them. Without it, only generators, built-in iterators and the iterators
+            of torch's loaders are read ahead.
     """
     if not hasattr(type(iterable), "__iter__") and not hasattr(type(iterable), "__getitem__"):
         raise UsageError(f"prefetch needs something to loop over, not {type(iterable).__name__}")
     if collate_fn is not None and not callable(collate_fn):
         raise UsageError(f"collate_fn must be a function, not {collate_fn!r}")
+    check_rewinds(iterable, rewinds)
     batch_size = None if batch_size is None else integer("batch_size", batch_size, 1)
     depth, ahead_bytes = integer("depth", depth, 0, 1 << 16), byte_count("ahead_bytes", ahead_bytes)
-    options = Options(depth, batch_size, collate_fn, paths(keep_on_host), bool(copy), ahead_bytes)
+    options = Options(depth, batch_size, collate_fn, paths(keep_on_host), bool(copy), ahead_bytes, rewinds)
     stateful = track_state and all(callable(getattr(iterable, name, None)) for name in _STATE_METHODS)
     return _CLASSES[isinstance(iterable, Sized), bool(stateful)](iterable, Target(device), options)
+
+
+@dataclass
+class _Stream:
+    """One iterator, and the loops that take from it. The note on its queue, if any, is the state to report."""
+
+    puller: Puller
+    feed: Feed
+    reuse: Reuse
+    loops: set[object] = field(default_factory=set)
+    dropped: bool = False  # Whether items were pulled and not handed over.
+
+    def drop(self) -> None:
+        self.dropped |= self.feed.drop()
 
 
 class Prefetcher(DeviceIterable):
@@ -63,78 +81,84 @@ class Prefetcher(DeviceIterable):
     def __init__(self, source: Any, target: Target, options: Options) -> None:
         super().__init__(target, "source", "stage", "copy")
         self.source, self._options = source, options
-        self._feed: Feed | None = None  # The latest.
-        self._lasting: Iterator[Any] | None = None  # Its iterator, if the next loop may go on with that.
-        self._users: dict[Feed, int] = {}
-        self._state: Snapshot = None  # None while the source's own state is the one to report.
+        self._stream: _Stream | None = None  # The latest.
+        self._warned: set[str] = set()
 
-    def _loop(self, announce_last: Callable[[], None] | None) -> Iterator[Any]:
-        feed = self._next_feed()
-        before, batches = feed.seconds(), 0
+    def _offers(self, announce_last: Callable[[], None] | None) -> Offers:
+        stream = self._next_stream()
+        feed, take = stream.feed, stream.feed.queue.take
+        closings, before, batches = feed.closings, feed.seconds(), 0
 
         def times() -> dict[str, float]:
             return {"batches": batches} | {name: total - before[name] for name, total in feed.seconds().items()}
 
-        self._stopwatch.start(times)
-        self._users[feed] = self._users.get(feed, 0) + 1
         try:
-            feed.resume()
-            while True:
-                batch, shipment, state, error, final = feed.take()
-                if final:
-                    break
-                shipment.receive()
-                if feed is self._feed:
-                    self._state = state
-                if announce_last and feed.peek().final and not feed.peek().error:
-                    announce_last()
+            stream.loops.add(times)
+            self._stopwatch.start(times)
+            while not (entry := feed.peek(closings)).final:
+                entry.shipment.receive()
+                commit: Callable[[], object] = functools.partial(take, entry, entry.note)
+                if announce_last:  # The entry behind this one tells, and needs its room.
+                    commit, _ = object, commit()
+                    if feed.peek(closings).final and not feed.peek(closings).error:
+                        announce_last()
                 batches += 1
-                yield batch
-                del batch  # If the user has dropped it too, its memory can hold the next one.
-            if feed is self._feed:
-                self._lasting, self._state = None, self._state if error else None
-            if error:
-                raise error
+                yield entry.item, commit
+                del entry, commit  # If the user has dropped the item too, its memory can hold the next one.
+            feed.pause()
+            take(entry, feed.queue.note if entry.error else None)
+            if entry.error:
+                raise entry.error
         finally:
-            error = None
+            stream.loops.discard(times)
+            entry = None  # type: ignore[assignment]  # Its error's traceback holds this frame.
+            if not stream.loops:
+                feed.pause()
+                if stream.reuse is not Reuse.GOES_ON or stream is not self._stream:
+                    stream.drop()
             self._stopwatch.stop(times)
-            self._users[feed] -= 1
-            if not self._users[feed]:
-                del self._users[feed]
-                feed.close()
-                if self._lasting is None or feed is not self._feed:
-                    feed.drop_entries()
 
-    def _next_feed(self) -> Feed:
-        source, earlier = self.source, self._feed
-        kept = earlier if earlier and self._lasting is not None and not earlier.inherited else None
-        if kept and self._lasting is source and not attributes(source):  # A generator, say: iter() does nothing to it.
-            return kept
-        if kept or earlier not in self._users:
-            self._quiet_source()
-        before = attributes(source) if kept else {}
-        iterator = iter(source)  # Here, since it may fork.
-        members = attributes(source)
-        # An `__iter__` that returns the same iterator may have rewound it, which shows in the source's attributes.
-        if kept and iterator is self._lasting and _same_members(before, members):
-            return kept
+    def _next_stream(self) -> _Stream:
+        stream = self._stream if self._stream and not self._stream.feed.queue.inherited else None
+        if not (stream and never_rewinds(self.source)):
+            if stream and not (stream.reuse is Reuse.NONE and stream.loops):
+                stream.feed.quiet()
+            iterator, alone = _core.open_iterator(self.source)  # On this thread, since it may fork.
+            if stream is None or iterator is not stream.puller.iterator:
+                stream = self._open(iterator, reuse_of(self.source, iterator, self._options.rewinds, alone=alone))
+            elif stream.reuse is not Reuse.GOES_ON:
+                self._start_over(stream)
+        if stream.feed.queue.note is None:
+            stream.feed.queue.note = stream.puller.read_state()
+        self._stream = stream
+        return stream
 
-        # An iterator that the source keeps, such as its open file, is not ours to close.
-        ours = iterator is not source and not any(iterator is member for member in members.values())
-        lasts = iterator is source or (not ours and isinstance(iterator, Generator))
-        puller = Puller(iterator, self._options, self._state_reader(), closes=ours)
-        open_mover = functools.partial(_open_mover, self._target.native(), self.device, self._options)
-        limits = self._options.depth, self._options.ahead_bytes
-        self._feed = Feed(puller.pull, *limits, self.device, open_mover, None if lasts else puller.close)
-        self._lasting, self._state = iterator if lasts else None, puller.read_state()
-        self._loops.add(self._feed)
-        return self._feed
+    def _open(self, iterator: Any, reuse: Reuse) -> _Stream:
+        depth = self._options.depth
+        if depth and reuse is Reuse.UNKNOWN and iterator is self.source:
+            depth = 0
+            self._warn(
+                "is not read ahead, since its __iter__ returns itself and may or may not start it over. "
+                "Pass rewinds=True if it does, and rewinds=False if it goes on where it was"
+            )
+        puller = Puller(iterator, self._options, self._state_reader(), closes=reuse is Reuse.NONE)
+        feed = Feed(puller, self._target, threads=1, depth=depth, ahead_bytes=self._options.ahead_bytes)
+        self._loops.add(feed)
+        return _Stream(puller, feed, reuse)
 
-    def _quiet_source(self) -> None:
-        """Waits until no thread of ours is inside the source."""
-        if self._feed:
-            self._feed.close()
-            self._feed.join()
+    def _start_over(self, stream: _Stream) -> None:
+        stream.drop()
+        if (stream.puller.forget(stream.feed.queue.taken) or stream.dropped) and stream.reuse is Reuse.UNKNOWN:
+            self._warn(
+                "gave the same iterator again, and items that were taken from it and not handed over are dropped. "
+                "Unless it started over, they are lost: give prefetch the iterator itself, with rewinds=False"
+            )
+        stream.feed.queue.note, stream.dropped = None, False
+
+    def _warn(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            warnings.warn(f"this {type(self.source).__name__} {text}", stacklevel=5)
 
     def _state_reader(self) -> Callable[[], Any] | None:
         return None
@@ -150,15 +174,6 @@ class Prefetcher(DeviceIterable):
         return type(self), (self.source, self._target, self._options)
 
 
-def _open_mover(target: Any, device: torch.device, options: Options, traffic: Any) -> Mover:
-    threads = min(usable_cores(), MOST_COPY_THREADS) if options.depth else 1
-    return Mover(target.open_stager(traffic, threads, options.copy), device, options.keep_on_host, options.copy)
-
-
-def _same_members(before: Mapping[str, Any], after: Mapping[str, Any]) -> bool:
-    return before.keys() == after.keys() and all(after[name] is member for name, member in before.items())
-
-
 class SizedPrefetcher(Prefetcher):
     def __len__(self) -> int:
         return -(-len(self.source) // (self._options.batch_size or 1))
@@ -167,13 +182,16 @@ class SizedPrefetcher(Prefetcher):
 class StatefulPrefetcher(Prefetcher):
     def state_dict(self) -> Any:
         """The source's state as of the last item handed over."""
-        return self.source.state_dict() if self._state is None else copying.deepcopy(self._state[0])
+        state = self._stream.feed.queue.note if self._stream else None
+        return self.source.state_dict() if state is None else copying.deepcopy(state[0])
 
     def load_state_dict(self, state: Any) -> None:
         """Drops the items read ahead, and gives the state to the source."""
-        self._quiet_source()
+        if self._stream:
+            self._stream.feed.close()
+            self._stream.feed.quiet()
         self.source.load_state_dict(state)
-        self._feed, self._state = None, None
+        self._stream = None
 
     def _state_reader(self) -> Callable[[], Any] | None:
         return self.source.state_dict  # type: ignore[no-any-return]

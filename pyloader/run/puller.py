@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from torch.utils.data import default_collate
 
 from pyloader.device.mover import check_paths, snapshot
 from pyloader.device.threads import on_the_host
+from pyloader.run.feed import Work
 from pyloader.run.loops import AHEAD_BYTES
 
 Snapshot = tuple[Any] | None  # A state may itself be None.
@@ -24,49 +26,78 @@ class Options:
     keep_on_host: tuple[str, ...]
     copy: bool
     ahead_bytes: int = AHEAD_BYTES
+    rewinds: bool | None = None
 
 
-class Puller:
-    """It only ever calls `next` on the iterator: some take a second `iter` as a request to start over."""
+class Puller(Work):
+    """It only ever calls `next` on the iterator: some take a second `iter` as a request to start over.
+
+    What it has pulled stays here until it is in the queue, so an interrupt on the way loses nothing.
+    """
 
     def __init__(self, iterator: Iterator[Any], options: Options, state: Callable[[], Any] | None, *, closes: bool):
-        self._iterator, self._options, self._state, self._closes = iterator, options, state, closes
-        self._unchecked_paths = options.keep_on_host
+        self.iterator, self._options, self._state, self._closes = iterator, options, state, closes
+        self.keep_on_host = self._unchecked_paths = options.keep_on_host
+        # A group is made of copies already, but a collate_fn may return a buffer that it refills.
+        self.copy = options.copy and not (options.batch_size and options.collate_fn is None)
+        self._items = map(next, itertools.repeat(iterator))
+        self._number = -1
+        self._pulled: list[Any] = []  # For that number.
         self._ending: Exception | None = None  # What cut the last group short. It is raised after that group.
 
     def read_state(self) -> Snapshot:
         return (copy.deepcopy(self._state()),) if self._state else None
 
-    def pull(self) -> tuple[Any, Snapshot] | None:
-        """None once the source has ended."""
+    def make(self, number: int) -> tuple[Any, Snapshot] | None:
         size, collate = self._options.batch_size, self._options.collate_fn
-        try:
-            item = self._group(size) if size else next(self._iterator)
-        except StopIteration:
-            return None
+        if number != self._number:
+            self._number, self._pulled = number, []
+        pulled = self._pull(size or 1, copies=bool(size and self._options.copy))
+        if not pulled:
+            if isinstance(self._ending, StopIteration | None):
+                return None
+            raise self._ending
         if collate:
-            item = collate(item)
+            item = collate(pulled.copy() if size else pulled[0])
         elif size:
             with on_the_host():
-                item = default_collate(item)
+                item = default_collate(pulled)
+        else:
+            item = pulled[0]
         if self._unchecked_paths:
             check_paths(item, self._unchecked_paths)
             self._unchecked_paths = ()
         return item, self.read_state()
 
-    def _group(self, size: int) -> list[Any]:
-        group: list[Any] = []
+    def _pull(self, size: int, *, copies: bool) -> list[Any]:
+        pulled = self._pulled
         try:
-            while len(group) < size and self._ending is None:
-                item = next(self._iterator)
-                group.append(snapshot(item) if self._options.copy else item)
+            while self._ending is None:
+                if copies and pulled:
+                    pulled[-1] = snapshot(pulled[-1])
+                if (count := len(pulled)) == size:
+                    break
+                pulled += itertools.islice(self._items, 1)  # One step, unlike append(next()).
+                if len(pulled) == count:
+                    self._ending = StopIteration()
         except Exception as ending:
             self._ending = ending
-        if self._ending is not None and not group:
-            raise self._ending
-        return group
+        return pulled
 
-    def close(self) -> None:
-        iterator, self._iterator, self._ending = self._iterator, iter(()), None
-        if self._closes and hasattr(iterator, "close"):
-            iterator.close()
+    def queued(self) -> None:
+        if not self._pulled:
+            self._ending = None
+        self._pulled = []
+
+    def forget(self, number: int) -> bool:
+        """For an iterator that starts over. Returns whether items were pulled for this number."""
+        held = number == self._number and bool(self._pulled)
+        self._pulled, self._ending = [], None
+        return held
+
+    def rest(self) -> None:
+        if self._closes:
+            iterator, self.iterator = self.iterator, iter(())
+            self._items, self._pulled, self._ending = map(next, ()), [], None
+            if hasattr(iterator, "close"):
+                iterator.close()

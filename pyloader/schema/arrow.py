@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 
 from pyloader.base.arguments import join_path
 from pyloader.base.arrow import pa
-from pyloader.schema.dtypes import DType
+from pyloader.schema.dtypes import DTYPES, DType
 from pyloader.schema.layout import Node, lay_out
 from pyloader.schema.serial import to_json
-from pyloader.schema.types import Type, members
+from pyloader.schema.types import Bytes, Number, Text, Type, members
 
 BARE_COLUMN = "value"
 TYPE_TAG = b"pyloader:type"
@@ -27,6 +27,18 @@ Buffers = tuple[int, NDArray[np.uint8], NDArray[np.uint8], NDArray[np.uint8]]
 @functools.cache
 def element_type(dtype: DType) -> pa.DataType:
     return pa.binary(dtype.size) if dtype.kind in "cx" else pa.from_numpy_dtype(dtype.carrier)
+
+
+def scalar_type(kind: pa.DataType) -> Number | Text | Bytes | None:
+    """Our type for another program's numbers, text or bytes. None for anything else."""
+    if pa.types.is_boolean(kind) or pa.types.is_integer(kind) or pa.types.is_floating(kind):
+        name = next(dtype.name for dtype in DTYPES.values() if element_type(dtype) == kind)
+        return Number(name, python=name in ("bool", "int64", "float64"))
+    if kind in (pa.string(), pa.large_string(), pa.string_view()):
+        return Text()
+    if kind in (pa.binary(), pa.large_binary(), pa.binary_view()) or pa.types.is_fixed_size_binary(kind):
+        return Bytes()
+    return None
 
 
 def arrow_type(node: Node) -> pa.DataType:

@@ -1,4 +1,4 @@
-"""What the engine is told about each field of a batch. csrc/gather/gather.h describes the forms."""
+"""What the engine is told about each field of a batch. csrc/gather/plan.h describes the forms."""
 
 from __future__ import annotations
 

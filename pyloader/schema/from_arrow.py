@@ -6,12 +6,11 @@ import json
 from typing import Any
 
 from pyloader.base.arrow import pa
-from pyloader.schema.arrow import TYPE_TAG, arrow_type, element_type
-from pyloader.schema.dtypes import DTYPES
+from pyloader.schema.arrow import TYPE_TAG, arrow_type, scalar_type
 from pyloader.schema.infer import EXACT_IN_FLOAT
 from pyloader.schema.layout import lay_out
 from pyloader.schema.serial import from_json
-from pyloader.schema.types import MAX_NESTING, Array, Bytes, List, Nothing, Number, Optional, Struct, Text, Type
+from pyloader.schema.types import MAX_NESTING, Array, List, Nothing, Number, Optional, Struct, Type
 
 
 class _Unsupported(Exception):
@@ -37,10 +36,6 @@ def _assume_wide(data: dict[str, Any]) -> dict[str, Any]:
     return {**data, "wide": True} if data.get("type") == "int" or data.get("dtype") in ("int64", "uint64") else data
 
 
-def _ends(numbers: Any) -> tuple[int, int]:
-    return int(numbers.min()), int(numbers.max())
-
-
 def _type_of(array: pa.Array, depth: int = 0) -> Type:
     kind = array.type
     if depth > MAX_NESTING:
@@ -49,16 +44,11 @@ def _type_of(array: pa.Array, depth: int = 0) -> Type:
         return Optional(Nothing()) if len(array) else Nothing()
     if array.null_count:
         return Optional(_type_of(array.drop_null(), depth))
-    if pa.types.is_boolean(kind) or pa.types.is_integer(kind) or pa.types.is_floating(kind):
-        name = next(dtype.name for dtype in DTYPES.values() if element_type(dtype) == kind)
-        ends = _ends(array.to_numpy()) if name in ("int64", "uint64") and len(array) else ()
-        return Number(
-            name, python=name in ("bool", "int64", "float64"), wide=any(abs(end) > EXACT_IN_FLOAT for end in ends)
-        )
-    if kind in (pa.string(), pa.large_string(), pa.string_view()):
-        return Text()
-    if kind in (pa.binary(), pa.large_binary(), pa.binary_view()) or pa.types.is_fixed_size_binary(kind):
-        return Bytes()
+    if scalar := scalar_type(kind):
+        if isinstance(scalar, Number) and scalar.dtype in ("int64", "uint64") and len(array):
+            numbers = array.to_numpy()
+            scalar.wide = max(int(numbers.max()), -int(numbers.min())) > EXACT_IN_FLOAT
+        return scalar
     if pa.types.is_struct(kind) and len({field.name for field in kind}) == kind.num_fields:
         return Struct({field.name: _type_of(array.field(n), depth + 1) for n, field in enumerate(kind)})
     if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):

@@ -16,11 +16,13 @@ class SampleReader:
         self._node = node
         self._split = node.kind in ("struct", "tuple") and not node.optional and bool(node.children)
         paths = [(key, [number]) for number, key in enumerate(node.keys)] if self._split else [("", [])]
-        fields = [Field(name, _core.Form.objects, path, True) for name, path in paths]
-        self._reader = _core.Reader(_core.Reading(source, _core.CompiledSchema(node), fields, None))
+        plan = _core.Plan(node, None)
+        for name, path in paths:
+            plan.add(Field(name, _core.Form.objects, path, True))
+        self._reader = _core.Reader(source, plan, None)
 
     def read(self, indices: Sequence[int], variants: Sequence[int] = ()) -> list[Any]:
-        columns = self._reader.read(indices, variants)
+        columns, _ = self._reader.read(indices, variants, len(indices))
         if not self._split:
             return list(columns[0])
         rows = zip(*columns, strict=True)

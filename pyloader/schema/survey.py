@@ -14,16 +14,14 @@ from typing import Any
 from pyloader.base.arguments import join_path
 from pyloader.base.arrow import pa, pc
 from pyloader.errors import SchemaError
-from pyloader.schema.arrow import TYPE_TAG, arrow_type, element_type
+from pyloader.schema.arrow import TYPE_TAG, arrow_type, scalar_type
 from pyloader.schema.codecs import numpy_codec
-from pyloader.schema.dtypes import DTYPES
 from pyloader.schema.infer import join
 from pyloader.schema.layout import lay_out
 from pyloader.schema.serial import from_json
 from pyloader.schema.types import (
     MAX_NESTING,
     Array,
-    Bytes,
     Dict,
     Encoded,
     Image,
@@ -32,7 +30,6 @@ from pyloader.schema.types import (
     Number,
     Optional,
     Struct,
-    Text,
     Type,
 )
 
@@ -168,19 +165,13 @@ def _as_array(column: pa.ChunkedArray, lists: Type, shape: Any) -> Type:
 
 
 def _leaf(kind: pa.DataType, path: str) -> Type:
-    types = pa.types
-    if types.is_boolean(kind) or types.is_integer(kind) or types.is_floating(kind):
-        name = next(dtype.name for dtype in DTYPES.values() if element_type(dtype) == kind)
-        return Number(name, python=name in ("bool", "int64", "float64"))
-    if kind in (pa.string(), pa.large_string(), pa.string_view()):
-        return Text()
-    if kind in (pa.binary(), pa.large_binary(), pa.binary_view()) or types.is_fixed_size_binary(kind):
-        return Bytes()
+    if scalar := scalar_type(kind):
+        return scalar
     if getattr(kind, "unit", None) == "ns":  # Finer than Python's own types.
         return Encoded(numpy_codec(array=False).name)
     codecs = {"timestamp": "datetime", "date": "date", "time": "time", "duration": "timedelta", "decimal": "Decimal"}
     for check, codec in codecs.items():
-        if getattr(types, f"is_{check}")(kind):
+        if getattr(pa.types, f"is_{check}")(kind):
             return Encoded(f"pyloader.{codec}")
     raise _unsupported(path, kind)
 

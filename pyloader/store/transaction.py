@@ -17,12 +17,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from pyloader.base.locks import try_to_own
 from pyloader.errors import DatasetExistsError, DatasetNotFoundError, PyloaderError, StorageError
-from pyloader.store.lock import FolderLock
 from pyloader.store.manifest import CHUNK_NAME, MANIFEST_NAME, ChunkEntry, Manifest, read_manifest
 from pyloader.store.staging import Staging, StagingFolder, flush
 
 STAGING_NAME = ".pyloader-staging"
+_LOCK_NAME = ".pyloader-lock"
 _INTENT_NAME = "intent.json"
 
 
@@ -68,13 +69,15 @@ class FolderTransaction(Transaction):
         self._durable, self._owner = durable, os.getpid()
         with storage_errors(folder):
             folder.mkdir(parents=True, exist_ok=True)
-            self._lock: FolderLock | None = FolderLock(folder)
+            self._unlock = try_to_own(folder.resolve() / _LOCK_NAME)
+            if self._unlock is None:
+                raise StorageError(f"another writer is at work in {folder}. Wait for it, or write to another folder")
             try:
                 self._begin(mode, self._current())
                 self._clean_up(keep_staging=mode == "resume")
                 self._staging.mkdir(exist_ok=True)
             except BaseException:
-                self._lock.release()
+                self._unlock()
                 raise
 
     def _current(self) -> Manifest | None:
@@ -126,11 +129,11 @@ class FolderTransaction(Transaction):
             shutil.rmtree(self._staging, ignore_errors=True)  # A straggler on another machine may still add to it.
 
     def close(self, *, keep_staging: bool = False) -> None:
-        if self._lock is None or os.getpid() != self._owner:
+        if self._unlock is None or os.getpid() != self._owner:
             return
-        lock, self._lock = self._lock, None
+        unlock, self._unlock = self._unlock, None
         with storage_errors(self.folder):
             try:
                 self._clean_up(keep_staging=keep_staging)
             finally:
-                lock.release()
+                unlock()

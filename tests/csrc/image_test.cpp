@@ -103,10 +103,11 @@ TEST(cut_and_mutated_images_decode_or_fail_cleanly) {
                                   {},
                                   lists[random() % 4]});
       File pixels;
-      const auto allocate = [&](const RowDecoder::Shape& shape) {
+      const auto allocate = [&](size_t, const RowDecoder::Shape& shape) {
         return (pixels = File(shape[0] * shape[1] * shape[2])).data();
       };
-      return !message_of<DataError>([&] { decoder.decode(file, random(), allocate); }).empty();
+      const RowDecoder::Value value = file;
+      return !message_of<DataError>([&] { decoder.decode({&value, 1}, random(), allocate); }).empty();
     };
     for (int round = 0; round < 50; ++round) CHECK(!fails(sound));
     for (size_t size = 0; size + 20 < sound.size(); size += 7) CHECK(fails(File(sound.begin(), sound.begin() + size)));

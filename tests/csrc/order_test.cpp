@@ -1,8 +1,12 @@
 #include <algorithm>
 #include <numeric>
+#include <random>
+#include <set>
 
 #include "check.h"
-#include "order/schedule.h"
+#include "order/fixed_batches.h"
+#include "order/hash.h"
+#include "order/mix.h"
 
 namespace pyloader {
 
@@ -18,6 +22,52 @@ TEST(permutations_are_bijections_and_batched_equals_single) {
   }
 }
 
+TEST(an_arrangement_finds_each_samples_position) {
+  for (uint64_t pack_length : {0, 7}) {
+    const ChunksRecipe recipe({90, 0, 3, 411, 1, 200}, pack_length);
+    for (const Shuffle shuffle : {Shuffle{}, Shuffle{true, 0, 5}, Shuffle{true, 1, 5}, Shuffle{true, 8, 5}}) {
+      const auto order = std::dynamic_pointer_cast<const Arrangement>(recipe.order(shuffle, 2));
+      for (uint64_t position = 0; position < order->size(); ++position) {
+        uint64_t index = position, variant = 0;
+        order->resolve({&index, 1}, {&variant, 1});
+        CHECK(order->position_of(index) == position);
+      }
+    }
+  }
+}
+
+static std::shared_ptr<const Recipe> random_mix(std::mt19937& random, int levels) {
+  if (levels == 0) return std::make_shared<ChunksRecipe>(std::vector<uint64_t>{1 + random() % 9, random() % 30}, 0);
+  std::vector<std::shared_ptr<const Recipe>> sources;
+  std::vector<uint64_t> quotas;
+  for (size_t left = 1 + random() % 3; left > 0; --left) {
+    sources.push_back(random_mix(random, random() % levels));
+    quotas.push_back(random() % 70 + quotas.empty());
+  }
+  return std::make_shared<MixRecipe>(sources, quotas);
+}
+
+TEST(only_repeats_within_an_epoch_get_keys_of_their_own) {
+  std::mt19937 random(1);
+  Hand hand;
+  for (int round = 0; round < 600; ++round) {
+    const int levels = 1 + round % 3;
+    const Shuffle shuffle{round % 5 != 0, round % 5 > 2 ? 4u : 0u, random()};
+    const auto order = random_mix(random, levels)->order(shuffle, random() % 6);
+    FixedBatches(order, {order->size()}, 0, 9).deal(0, hand, true);
+    CHECK(std::set(hand.keys.begin(), hand.keys.end()).size() == hand.keys.size());
+    std::set<uint64_t> seen, plain;
+    for (size_t row = 0; row < hand.indices.size(); ++row) {
+      const uint64_t index = hand.indices[row];
+      const bool first = seen.insert(index).second;
+      const bool is_plain = hand.keys[row] == derive(derive(9, uint64_t{1} << 32), index);
+      if (is_plain) plain.insert(index);
+      CHECK(shuffle.lanes || first == is_plain);  // Lanes take their items slightly out of order.
+    }
+    CHECK((shuffle.lanes && levels > 1) || plain == seen);
+  }
+}
+
 TEST(steps_cover_what_is_left_with_the_fewest_fillers) {
   constexpr uint64_t kStart = 3;
   Hand hand;
@@ -25,13 +75,13 @@ TEST(steps_cover_what_is_left_with_the_fewest_fillers) {
     const auto order = std::make_shared<StoredOrder>(kStart + left);
     for (uint64_t world = 1; world <= 9; ++world) {
       for (uint64_t batch = 1; batch <= 5; ++batch) {
-        const Schedule first(order, {batch, 0, world}, kStart);
+        const FixedBatches first(order, {batch, 0, world}, kStart);
         CHECK(first.steps() == (left + batch * world - 1) / (batch * world));
         uint64_t next = kStart, fillers = 0;
         for (uint64_t step = 0; step < first.steps(); ++step) {
           CHECK(first.position_after(step) == next);
           for (uint64_t rank = 0; rank < world; ++rank) {
-            Schedule(order, {batch, rank, world}, kStart).deal(step, hand);
+            FixedBatches(order, {batch, rank, world}, kStart).deal(step, hand);
             CHECK(!hand.indices.empty() && hand.indices.size() <= batch);
             for (size_t i = 0; i < hand.real; ++i) CHECK(hand.indices[i] == next++);
             fillers += hand.indices.size() - hand.real;

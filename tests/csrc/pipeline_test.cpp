@@ -4,6 +4,7 @@
 
 #include "common/error.h"
 #include "fixture.h"
+#include "order/fixed_batches.h"
 #include "order/mix.h"
 #include "source/chunk_cache.h"
 #include "source/mixture.h"
@@ -17,7 +18,7 @@ static Job job_for(const Fixture& fixture, uint64_t batch_size, bool shuffle) {
   const std::shared_ptr<Table> table = fixture.open();
   std::shared_ptr<const Order> order = std::make_shared<StoredOrder>(table->size());
   if (shuffle) order = std::make_shared<FullShuffle>(table->size(), 1);
-  return {table, fixture.plan, std::make_shared<Schedule>(order, Dealing{batch_size}, 0),
+  return {table, fixture.plan, std::make_shared<FixedBatches>(order, Dealing{batch_size}, 0),
           std::make_shared<HeapDelivery>()};
 }
 
@@ -121,27 +122,67 @@ TEST(batches_that_lose_their_room_wait_for_it) {
   }
 }
 
+static void decode_with(Plan& plan, const Layout& layout, std::shared_ptr<const RowDecoder> decoder) {
+  plan = {};
+  plan.add({"decoded", Form::kDecoded, layout, false, {}, {}, std::move(decoder)});
+}
+
+// From a number, a list and a text: the list, or its length if `fixed`; then the number and the text's length.
+class Summary final : public RowDecoder {
+ public:
+  explicit Summary(bool fixed)
+      : RowDecoder({{0}, {1}, {2}}, {{{'u', 4}, fixed ? std::optional(Shape{}) : std::nullopt}, {{'u', 8}, Shape{2}}}) {
+  }
+  void decode(std::span<const Value> values, uint64_t, const Allocate& allocate) const override {
+    const uint32_t length = values[1].size() / 4;
+    if (outputs[0].shape) {
+      std::memcpy(allocate(0, {}), &length, 4);
+    } else {
+      std::ranges::copy(values[1], allocate(0, {length}));
+    }
+    const uint64_t pair[] = {load_unaligned<uint64_t>(values[0].data()), values[2].size()};
+    std::memcpy(allocate(1, {2}), pair, sizeof pair);
+  }
+};
+
+TEST(a_decoder_reads_several_columns_and_gives_several_outputs) {
+  const Fixture fixture(2, 12);
+  for (bool fixed : {true, false}) {
+    decode_with(*fixture.plan, fixture.layout, std::make_shared<Summary>(fixed));
+    CHECK(fixture.plan->outputs.size() == 2);
+    CHECK(fixture.plan->outputs[0].kind == (fixed ? Output::kTensor : Output::kTensorPerRow));
+    Pipeline pipeline(job_for(fixture, 8, false), 2, 2);
+    for (uint32_t first = 0; first < 24; first += 8) {
+      const Outcome outcome = take(pipeline);
+      const auto pairs = tensor_of<uint64_t>(outcome.batch, fixed ? 1 : 8);
+      for (uint32_t row = 0, id = first; row < 8; ++row, ++id) {
+        CHECK(pairs.at(2 * row) == id && pairs.at(2 * row + 1) == std::to_string(id).size());
+        CHECK(fixed ? tensor_of<uint32_t>(outcome.batch, 0).at(row) == id % 5
+                    : tensor_of<uint32_t>(outcome.batch, row) == std::vector<uint32_t>(id % 5, id));
+      }
+    }
+  }
+}
+
 // No row is decoded until all threads are at it.
 class Meeting final : public RowDecoder {
  public:
-  Meeting(int threads, bool fixed) : arrivals_(threads), fixed_(fixed) {}
-  std::optional<Shape> fixed_shape() const override { return fixed_ ? std::optional(Shape{1, 1, 1}) : std::nullopt; }
-  void decode(std::span<const uint8_t> bytes, uint64_t, const Allocate& allocate) const override {
+  Meeting(int threads, bool fixed)
+      : RowDecoder({Path{}}, {Output{{}, fixed ? std::optional(Shape{1}) : std::nullopt}}), arrivals_(threads) {}
+  void decode(std::span<const Value> values, uint64_t, const Allocate& allocate) const override {
     arrivals_.arrive_and_wait();
     std::this_thread::sleep_for(1ms);  // Or the batches would be too quick to share.
-    *allocate({1, 1, 1}) = bytes.back();
+    *allocate(0, {1}) = values[0].back();
   }
 
  private:
   mutable std::barrier<> arrivals_;
-  bool fixed_;
 };
 
 TEST(all_threads_share_the_one_batch_that_there_is_room_for) {
   const Fixture fixture(1, 60);
   for (bool fixed : {true, false}) {
-    fixture.plan->fields = {{"name", Form::kDecoded, fixture.layout.children[2]}};
-    fixture.plan->fields[0].decoder = std::make_shared<Meeting>(6, fixed);
+    decode_with(*fixture.plan, fixture.layout.children[2], std::make_shared<Meeting>(6, fixed));
     Pipeline pipeline(job_for(fixture, 12, false), 6, 1);
     for (size_t first = 0; first < 60; first += 12) {
       const Outcome outcome = take(pipeline);
@@ -165,7 +206,7 @@ TEST(a_small_cache_serves_a_windowed_mix_to_many_threads) {
                                                std::vector<uint64_t>{960, 480});
   const auto source =
       std::make_shared<Mixture>(std::vector<Mixture::Part>{{cache, {}}, {fixture.open(), {}}}, fixture.layout);
-  const auto schedule = std::make_shared<Schedule>(mix->order({true, 4, 1}, 0), Dealing{7}, 0);
+  const auto schedule = std::make_shared<FixedBatches>(mix->order({true, 4, 1}, 0), Dealing{7}, 0);
   Pipeline pipeline({source, fixture.plan, schedule, std::make_shared<HeapDelivery>()}, 6, 12);
   std::vector<int> counts(480);
   for (uint64_t step = 0; step < schedule->steps(); ++step) {
@@ -190,7 +231,7 @@ TEST(loading_ahead_takes_each_chunk_once_and_holds_few) {
   const ChunksRecipe recipe(std::vector<uint64_t>(48, 20), 0);
   // A whole epoch; then others that end at an error, or are dropped on the way.
   for (uint64_t epoch = 0; epoch < 30; ++epoch) {
-    const auto schedule = std::make_shared<Schedule>(recipe.order({true, 4, 1}, epoch), Dealing{8}, 0);
+    const auto schedule = std::make_shared<FixedBatches>(recipe.order({true, 4, 1}, epoch), Dealing{8}, 0);
     Pipeline pipeline({cache, fixture.plan, schedule, std::make_shared<HeapDelivery>(), 0, 3}, 3, 3);
     for (uint64_t step = 0; step < schedule->steps() - epoch * 4; ++step) {
       const Outcome outcome = take(pipeline);

@@ -1,5 +1,6 @@
 import contextvars
 import gc
+import io
 import itertools
 import pickle
 import signal
@@ -8,6 +9,7 @@ import subprocess
 import threading
 import time
 import traceback
+import warnings
 import weakref
 
 import numpy as np
@@ -169,8 +171,8 @@ def test_items_read_ahead_from_an_iterator_wait_for_the_next_loop(depth, batch_s
                 raise StopIteration
             return self.position - 1
 
-    for source in ((i for i in range(50)), iter(range(50)), Plain()):
-        batches, seen = prefetch(source, depth=depth, batch_size=batch_size), []
+    for source, rewinds in (((i for i in range(50)), None), (iter(range(50)), None), (Plain(), False)):
+        batches, seen = prefetch(source, depth=depth, batch_size=batch_size, rewinds=rewinds), []
         for count in (1, 2, 1, 3, 1):
             seen += itertools.islice(batches, count)
             assert not our_threads()
@@ -207,9 +209,47 @@ def test_an_iterator_that_restarts_in_iter(depth):
         def __next__(self):
             return next(self.numbers)
 
-    batches = prefetch(Restarting(), depth=depth)
+    batches = prefetch(Restarting(), depth=depth, rewinds=True)
     assert next(iter(batches)) == 0
     assert list(batches) == list(batches) == list(range(9))
+
+
+class Lines:
+    """Its `__iter__` changes none of its attributes."""
+
+    def __init__(self, rewinds):
+        self.file, self.rewinds, self.threads = io.StringIO("0\n1\n2\n3\n4\n"), rewinds, set()
+
+    def __iter__(self):
+        if self.rewinds:
+            self.file.seek(0)
+        return self
+
+    def __next__(self):
+        self.threads.add(threading.current_thread())
+        return int(next(self.file))
+
+
+@DEPTHS
+@pytest.mark.parametrize("declared", [False, True])
+@pytest.mark.parametrize("rewinds", [False, True])
+@pytest.mark.parametrize("counts", [(5, 5, 5, 5), (1, 3, 9, 2), (4, 1, 1, 9)])
+def test_a_source_that_is_its_own_iterator_gives_what_the_plain_loop_does(depth, declared, rewinds, counts):
+    source, plain = Lines(rewinds), Lines(rewinds)
+    batches = prefetch(source, depth=depth, rewinds=rewinds if declared else None)
+    with warnings.catch_warnings(record=True) as heard:
+        warnings.simplefilter("always")
+        for count in counts:
+            assert list(itertools.islice(batches, count)) == list(itertools.islice(plain, count))
+    assert (threading.current_thread() not in source.threads) == bool(depth and declared)
+    expected = [(__file__, True)] * bool(depth and not declared)
+    assert [(one.filename, "rewinds=True" in str(one.message)) for one in heard] == expected
+
+
+@pytest.mark.parametrize("source, rewinds", [([1], True), (OnlyIter(), False), (iter([1]), True), (Lines(True), "yes")])
+def test_rewinds_is_refused_where_it_cannot_apply(source, rewinds):
+    with pytest.raises(UsageError, match="rewinds"):
+        prefetch(source, rewinds=rewinds)
 
 
 def test_an_iterator_that_the_source_keeps_is_not_closed():

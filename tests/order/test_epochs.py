@@ -1,11 +1,14 @@
 import itertools
 import json
+import pickle
 
 import pytest
 
 from pyloader import FormatVersionError, Loader, StateError, UsageError
 
 from support import ids_of, write
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +46,54 @@ def test_after_a_break_the_state_stays_and_a_new_loop_restarts(small):
     for _ in itertools.islice(loader, 2):
         pass
     assert (loader.epoch, loader.state_dict()["position"]) == (0, 10)
-    assert ids_of(loader) == epoch_ids(small, 0)
+    with pytest.warns(UserWarning, match="the same samples repeat") as heard:
+        for _ in range(3):
+            assert ids_of(itertools.islice(loader, 2)) == epoch_ids(small, 0)[:10]
+    assert len(heard) == 1 and heard[0].filename.endswith("support.py")
+
+
+def test_a_restart_that_was_asked_for_or_repeats_little_is_not_warned_of(small):
+    shuffled, stored = make(small), make(small, shuffle=False)
+    for _ in range(2):
+        shuffled.set_epoch(0)
+        assert len([*itertools.islice(shuffled, 2), *itertools.islice(stored, 2)]) == 4
+    next(iter(peeked := make(small)))
+    assert ids_of(peeked) == epoch_ids(small, 0)
+
+
+@pytest.mark.parametrize("path", [{}, {"depth": 0}, {"num_workers": 1}])
+def test_after_a_break_the_next_loop_can_continue(small, path):
+    loader = make(small, after_break="continue", **path)
+    seen = [i for steps in (2, 1, 9, 3, 2) for i in ids_of(itertools.islice(loader, steps))]
+    assert seen == epoch_ids(small, 0) + epoch_ids(small, 1)
+    next(iter(loader))
+    loader.set_epoch(2)
+    assert ids_of(pickle.loads(pickle.dumps(loader))) == ids_of(loader) == epoch_ids(small, 2)[5:]
+    with pytest.raises(UsageError, match="after_break"):
+        make(small, after_break="resume")
+
+
+@pytest.mark.parametrize("held", [False, True])
+def test_a_look_from_inside_a_loop_leaves_the_state_at_that_loop(small, held):
+    loader, seen, looks = make(small), [], []
+    for batch in loader:
+        seen += ids_of([batch])
+        assert loader.state_dict()["position"] == len(seen)
+        if len(seen) == 15:
+            looks.append(iter(loader))
+            assert ids_of([next(looks[0])]) == seen[:5]
+            if not held:
+                looks.clear()
+                assert loader.state_dict()["position"] == 15
+    assert seen == epoch_ids(small, 0) and loader.epoch == 1
+
+
+def test_a_look_at_one_batch_keeps_a_loaded_position(small):
+    next(iter(saved := make(small)))
+    loader = resumed(small, saved)
+    assert ids_of([next(iter(loader))]) == epoch_ids(small, 0)[5:10]
+    loader.set_epoch(0)
+    assert ids_of(loader) == epoch_ids(small, 0)[5:]
 
 
 def test_a_loop_binds_at_its_first_batch(small):
@@ -76,8 +126,9 @@ def test_a_loaded_position_serves_one_loop_of_its_own_epoch(small):
     next(iter(saved := make(small)))
     loader = resumed(small, saved)
     assert loader.state_dict() == saved.state_dict()
-    assert ids_of([next(iter(loader))]) == epoch_ids(small, 0)[5:10]
-    assert ids_of(loader) == epoch_ids(small, 0)
+    assert ids_of(itertools.islice(loader, 2)) == epoch_ids(small, 0)[5:15]
+    with pytest.warns(UserWarning, match="not from the loaded position 5"):
+        assert ids_of(loader) == epoch_ids(small, 0)
     loader = resumed(small, saved)
     loader.set_epoch(1)
     assert ids_of(loader) == epoch_ids(small, 1)

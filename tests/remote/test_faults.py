@@ -138,3 +138,26 @@ def test_workers_that_are_forked_during_a_download_can_download(s3, small):
         print(*torch.utils.data.DataLoader(other, 200, num_workers=1, collate_fn=len, timeout=20))
     """
     assert run_python(script, url, json.dumps(s3.options), s3.cache).stdout == "200\n"
+
+
+@pytest.mark.parametrize("depth", [0, 2])
+def test_interrupts_during_downloads_lose_nothing_and_leave_no_lock(s3, forty_chunks, depth):
+    script = """
+        import json, pyloader
+        from interrupts import take_under_fire
+        from support import ids_of
+        url, options, cache, depth = json.loads(sys.argv[1])
+
+        def make(folder):
+            dataset = pyloader.Dataset(url, storage_options=options, cache_dir=f"{cache}/{folder}")
+            return pyloader.Loader(dataset, 20, shuffle=True, device="cpu", depth=depth, after_break="continue")
+
+        expected, interrupts, seed = ids_of(make("plain")), 0, 0
+        while interrupts < 300:
+            loader = make(seed := seed + 1)
+            seen, count = take_under_fire(loader, lambda _: loader.epoch, 0.002, seed)
+            assert ids_of(seen) == expected
+            interrupts += count
+    """
+    arguments = json.dumps([forty_chunks, s3.options, str(s3.cache), depth])
+    assert not run_python(script, arguments, timeout=100).stderr  # A leaked lock is waited for longer than that.

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import pyloader.batch.image_fields
-from pyloader import CorruptDataError, Loader, _core
+from pyloader import CorruptDataError, Loader, _core, mix
 from pyloader.cli import main
 from pyloader.transforms import Decode, RandomResizedCrop, Resize
 
@@ -179,6 +179,18 @@ def test_skipping_keeps_ranks_in_step_and_resume_exact(two_bad, batch_size, path
     assert skipped == [3, 17] and skipped[1].reason.startswith("sample 17")
     (resumed := make(1)).load_state_dict(ranks[1][1][1])
     assert_same(list(resumed), [batch for batch, _ in ranks[1][2:]])
+
+
+@pytest.mark.parametrize("pad_last", [False, True])
+@pytest.mark.parametrize("batch_size", [1, 2, 9])
+def test_every_path_picks_the_same_fillers(two_bad, batch_size, pad_last):
+    def rows(**path):
+        options = {"on_error": "skip", "mask_key": "real", "index_key": "index", "pad_last": pad_last, **path}
+        loader = Loader(mix([two_bad, two_bad], length=160), batch_size, shuffle=True, device="cpu", **options)
+        return [(batch["index"].tolist(), batch["real"].tolist()) for batch in loader], loader.skipped
+
+    functions = {"transforms": {"image": [Resize(8), torch.clone]}}
+    assert rows() == rows(num_workers=1) == rows(**functions) == rows(collate_fn=lambda samples: {})
 
 
 def test_max_errors(two_bad):

@@ -10,9 +10,10 @@ import pytest
 import torch
 from scipy import stats
 
-from pyloader import Loader, TransformError, UsageError
+from pyloader import Loader, TransformError, UsageError, mix
 from pyloader import transforms as ours
 
+from order_specification import derive, draw_keys, mixed_with_passes
 from pictures import PHOTOS, encoded, load, opened, pixels, psnr, store
 from support import assert_same, unavailable, write
 
@@ -123,6 +124,24 @@ def test_draws_depend_on_seed_epoch_and_sample_alone(rulers):
     first = corners(0)
     assert corners(0, 7, shuffle=True, rank=1, world_size=3, num_threads=3).items() < first.items()
     assert corners(1) != first != corners(0, seed=1) != corners(1)
+
+
+@pytest.mark.parametrize("functions", [[], [torch.clone]])
+@pytest.mark.parametrize("sizes, quotas", [((1, 1), (25, 25)), ((7, 3, 40), (10, 16, 9))])
+def test_repeats_within_an_epoch_get_draws_of_their_own(rulers, tmp_path, sizes, quotas, functions):
+    def corner(key):
+        top, left = ((derive(derive(key, 0), draw) >> 11) / 2**53 for draw in range(2))
+        return [int(left * 87), int(top * 57)]
+
+    file = encoded(rulers[0]["image"], "PNG")
+    sources = [store(tmp_path / str(number), [file] * size) for number, size in enumerate(sizes)]
+    steps = {"image": [ours.RandomCrop(4), *functions]}
+    loader = Loader(mix(sources, quotas, length=sum(quotas)), 8, shuffle=True, seed=5, transforms=steps)
+    for epoch in range(3):
+        corners = [pair for batch in loader for pair in batch["image"][:, :2, 0, 0].tolist()]
+        rows = mixed_with_passes([[size] for size in sizes], quotas, 0, 5, epoch)
+        assert corners == list(map(corner, draw_keys(rows, 5, epoch)))
+        assert len(set(map(tuple, corners))) >= len(corners) - 1
 
 
 @pytest.mark.parametrize("channels_last", [False, True])

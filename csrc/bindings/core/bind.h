@@ -8,7 +8,8 @@ void bind_order(py::module_& module);
 void bind_sources(py::module_& module);
 void bind_reading(py::module_& module);
 void bind_images(py::module_& module);
-void bind_tickets(py::module_& module);
+void bind_queue(py::module_& module);
+void bind_iterables(py::module_& module);
 void bind_builder(py::module_& module);
 
 }  // namespace pyloader

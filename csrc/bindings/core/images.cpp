@@ -3,6 +3,7 @@
 #include <string_view>
 
 #include "bindings/core/bind.h"
+#include "bindings/core/schema.h"
 #include "image/image_decoder.h"
 
 namespace pyloader {
@@ -64,7 +65,8 @@ void bind_images(py::module_& module) {
                                                                     channels_last,
                                                                     stored_size,
                                                                     std::move(steps),
-                                                                    std::move(fallback)});
+                                                                    std::move(fallback)},
+                                              named_dtype("uint8"));
       },
       "mode"_a, "channels"_a, "exif"_a, "max_pixels"_a, "dct_scaling"_a, "channels_last"_a, "stored_size"_a, "steps"_a,
       "other_formats"_a);

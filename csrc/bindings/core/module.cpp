@@ -28,7 +28,8 @@ PYBIND11_MODULE(_core, module) {
   bind_sources(module);
   bind_reading(module);
   bind_images(module);
-  bind_tickets(module);
+  bind_queue(module);
+  bind_iterables(module);
   bind_builder(module);
 }
 

@@ -1,9 +1,9 @@
 #include <pybind11/stl.h>
 
 #include "bindings/core/bind.h"
+#include "order/fixed_batches.h"
 #include "order/hash.h"
 #include "order/mix.h"
-#include "order/schedule.h"
 
 namespace pyloader {
 
@@ -25,8 +25,9 @@ void bind_order(py::module_& module) {
       .def(
           py::init([](const Recipe& recipe, bool shuffle, uint64_t lanes, uint64_t seed, uint64_t epoch, uint64_t start,
                       uint64_t batch_size, uint64_t rank, uint64_t world_size, bool drop_last, bool pad_last) {
-            return Schedule(recipe.order({shuffle, lanes, seed}, epoch),
-                            {batch_size, rank, world_size, drop_last, pad_last}, start);
+            return std::shared_ptr<Schedule>(new FixedBatches(recipe.order({shuffle, lanes, seed}, epoch),
+                                                              {batch_size, rank, world_size, drop_last, pad_last},
+                                                              start, derive(seed, epoch)));
           }),
           "recipe"_a, py::kw_only(), "shuffle"_a = false, "lanes"_a = 0, "seed"_a = 0, "epoch"_a = 0, "start"_a = 0,
           "batch_size"_a = 1, "rank"_a = 0, "world_size"_a = 1, "drop_last"_a = false, "pad_last"_a = false)

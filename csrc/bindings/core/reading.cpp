@@ -3,24 +3,34 @@
 #include "bindings/core/bind.h"
 #include "bindings/core/unpack.h"
 #include "common/fork.h"
+#include "gather/fillers.h"
 #include "pipeline/pipeline.h"
 
 namespace pyloader {
 namespace {
 
+constexpr const char* kClosedLoop = "the loader was closed during this loop";
+
+// A plan, and the schema that its fields are of.
+struct CompiledPlan {
+  std::shared_ptr<const CompiledSchema> schema;
+  std::shared_ptr<Plan> plan;
+};
+
 // A source, and what to make of its rows.
-struct Reading {
+struct Reading : CompiledPlan {
+  Reading(const py::object& owner, const CompiledPlan& compiled)
+      : CompiledPlan(compiled), source_owner(owner), source(owner.cast<std::shared_ptr<Source>>()) {}
+
   py::object source_owner;  // Keeps alive the Python memory that the source may point into.
   std::shared_ptr<const Source> source;
-  std::shared_ptr<const CompiledSchema> schema;
-  std::shared_ptr<const Plan> plan;
 };
 
 // From a `Field` of pyloader/schema/fields.py.
 Field to_field(const CompiledSchema& schema, py::handle field) {
   const auto path = field.attr("path").cast<std::optional<std::vector<size_t>>>();
   Field result{field.attr("name").cast<std::string>(), field.attr("form").cast<Form>(),
-               path ? schema.at(*path) : Layout{}, field.attr("on_host").cast<bool>()};
+               path ? schema.layout.at(*path) : Layout{}, field.attr("on_host").cast<bool>()};
   if (const py::object cast = field.attr("cast"); !cast.is_none()) {
     const Layout& elements = result.layout.has_elements() ? result.layout : result.layout.children.at(0);
     result.conversion.dtype = to_dtype(cast);
@@ -36,35 +46,95 @@ Field to_field(const CompiledSchema& schema, py::handle field) {
   return result;
 }
 
-Reading plan_reading(const py::object& source, std::shared_ptr<CompiledSchema> schema, const py::list& fields,
-                     std::optional<uint64_t> max_skipped) {
-  const py::object dtypes = py::module_::import("pyloader.schema.dtypes").attr("DTYPES");
-  auto plan = std::make_shared<Plan>(
-      Plan{{}, to_dtype(dtypes["int64"]), to_dtype(dtypes["bool"]), to_dtype(dtypes["uint8"]), max_skipped});
-  for (py::handle field : fields) plan->fields.push_back(to_field(*schema, field));
-  return {source, source.cast<std::shared_ptr<Source>>(), std::move(schema), std::move(plan)};
+CompiledPlan new_plan(py::handle root, std::optional<uint64_t> max_skipped) {
+  return {std::make_shared<CompiledSchema>(root),
+          std::make_shared<Plan>(Plan{named_dtype("int64"), named_dtype("bool"), max_skipped})};
 }
 
-// Reads in the caller's thread.
+// Returns the number of the field's first output.
+size_t add_field(CompiledPlan& compiled, py::handle field) {
+  const size_t first = compiled.plan->outputs.size();
+  compiled.plan->add(to_field(*compiled.schema, field));
+  return first;
+}
+
+std::vector<size_t> outputs_on_host(const CompiledPlan& compiled) {
+  std::vector<size_t> numbers;
+  for (size_t i = 0; i < compiled.plan->outputs.size(); ++i) {
+    if (compiled.plan->outputs[i].on_host) numbers.push_back(i);
+  }
+  return numbers;
+}
+
+Outlet take_outlet(const py::capsule& capsule) {
+  auto* outlet = static_cast<Outlet*>(PyCapsule_GetPointer(capsule.ptr(), Outlet::kCapsuleName));
+  if (!outlet) throw py::error_already_set();
+  return std::move(*outlet);
+}
+
+// Only from inside a handler.
+[[noreturn]] void rethrow_through(const Outlet& outlet) {
+  if (outlet.translate(std::current_exception())) throw py::error_already_set();
+  throw;
+}
+
+// The index of each row that gave way to a filler, and why.
+py::list list_skipped(const std::vector<std::pair<uint64_t, std::string>>& skipped) {
+  py::list rows;
+  for (const auto& [index, reason] : skipped) {
+    rows.append(py::make_tuple(index, checked(PyUnicode_DecodeFSDefault(reason.c_str()))));
+  }
+  return rows;
+}
+
+// The plan's outputs, and the skipped rows.
+py::tuple to_python(Batch& batch, const Reading& reading, const Outlet& outlet) {
+  return py::make_tuple(unpack(batch, *reading.plan, *reading.schema, outlet), list_skipped(batch.skipped));
+}
+
+// Makes batches for the host, on the thread that asks. Any number may ask at once. With no outlet, arrays are numpy's.
 class Reader {
  public:
-  explicit Reader(Reading reading) : reading_(std::move(reading)), outlet_(*reading_.schema) {}
+  Reader(const py::object& source, const CompiledPlan& plan, const std::optional<py::capsule>& outlet)
+      : reading_(source, plan), outlet_(outlet ? take_outlet(*outlet) : NumpyOutlet(*reading_.schema)) {}
 
-  py::list read(std::vector<uint64_t> indices, std::vector<uint64_t> variants) const {
-    const size_t count = indices.size();
-    variants.resize(count);
-    Batch batch;
-    {
-      WithoutGil released;
-      batch = Gatherer(*reading_.source, *reading_.plan, *outlet_.delivery)
-                  .gather({std::move(indices), std::move(variants), count});
-    }
-    return unpack(batch, *reading_.plan, *reading_.schema, outlet_);
+  // For a plan with no random step: the rows have no keys of their own.
+  py::tuple read(std::vector<uint64_t> indices, std::vector<uint64_t> variants, size_t real) const {
+    variants.resize(indices.size());
+    Hand hand{std::move(indices), std::move(variants), real};
+    if (reading_.plan->draws) hand.keys.resize(hand.indices.size());
+    return make(hand, nullptr);
   }
 
+  py::tuple read_step(const Schedule& schedule, uint64_t step) const {
+    Hand hand;
+    schedule.deal(step, hand, reading_.plan->draws);
+    return make(hand, &cancelled_);
+  }
+
+  // Steps that are being read end early, with an error.
+  void cancel() { cancelled_ = true; }
+
  private:
+  py::tuple make(const Hand& hand, const std::atomic<bool>* cancelled) const {
+    Batch batch;
+    try {
+      WithoutGil released;
+      Team alone;
+      batch = Gatherer(*reading_.source, *reading_.plan, *outlet_.delivery, alone, cancelled).gather(hand);
+      batch.parcel->send();
+      batch.parcel->receive();
+    } catch (const Cancelled&) {
+      throw std::runtime_error(kClosedLoop);
+    } catch (...) {
+      rethrow_through(outlet_);
+    }
+    return to_python(batch, reading_, outlet_);
+  }
+
   Reading reading_;
-  NumpyOutlet outlet_;
+  Outlet outlet_;
+  std::atomic<bool> cancelled_{false};
 };
 
 template <class Closable>
@@ -98,17 +168,17 @@ void stop_and_then(Threads& threads, Ended ended) {
 // One pass of the pipeline over a schedule.
 class Loop {
  public:
-  Loop(const Reading& reading, std::shared_ptr<Schedule> schedule, const py::capsule& capsule, size_t threads,
-       size_t depth, uint64_t draw_key, size_t load_threads) {
-    auto* outlet = static_cast<Outlet*>(PyCapsule_GetPointer(capsule.ptr(), Outlet::kCapsuleName));
-    if (!outlet) throw py::error_already_set();
-    Job job{reading.source, reading.plan, std::move(schedule), outlet->delivery, draw_key, load_threads};
-    run_.reset(new Run{reading, std::move(*outlet), std::make_unique<Pipeline>(std::move(job), threads, depth)});
+  Loop(const py::object& source, const CompiledPlan& plan, std::shared_ptr<Schedule> schedule,
+       const py::capsule& capsule, size_t threads, size_t depth, size_t load_threads) {
+    Reading reading(source, plan);
+    Outlet outlet = take_outlet(capsule);
+    Job job{reading.source, reading.plan, std::move(schedule), outlet.delivery, load_threads};
+    run_.reset(new Run{reading, std::move(outlet), std::make_unique<Pipeline>(std::move(job), threads, depth)});
   }
 
   ~Loop() { close_quietly(*this); }
 
-  py::list next() {
+  py::tuple take() {
     if (fork_.inherited()) throw std::runtime_error(kForkedLoop);
     const std::shared_ptr<Run> run = run_;  // Another thread may close the loop while this one waits.
     std::optional<Outcome> outcome;
@@ -124,21 +194,17 @@ class Loop {
       const Parcel* const parcel = outcome ? outcome->batch.parcel.get() : nullptr;
       if (!parcel || !parcel->held_back()) waiting_.add(now_ns() - start);
     }
-    if (!outcome) throw std::runtime_error("the loader was closed during this loop");
+    if (!outcome) throw std::runtime_error(kClosedLoop);
     const std::unique_ptr<Stage> stage = run->outlet.delivery->begin_stage("pyloader::hand_over");
     try {
       if (outcome->error) std::rethrow_exception(outcome->error);
       outcome->batch.parcel->receive();
     } catch (...) {
-      if (run->outlet.translate(std::current_exception())) throw py::error_already_set();
-      throw;
+      rethrow_through(run->outlet);
     }
-    for (const auto& [index, reason] : outcome->batch.skipped) {
-      skipped.append(py::make_tuple(index, checked(PyUnicode_DecodeFSDefault(reason.c_str()))));
-    }
-    py::list fields = unpack(outcome->batch, *run->reading.plan, *run->reading.schema, run->outlet);
+    py::tuple made = to_python(outcome->batch, run->reading, run->outlet);
     run->pipeline->recycle(std::move(outcome->batch));
-    return fields;
+    return made;
   }
 
   void close() {
@@ -151,8 +217,6 @@ class Loop {
     load_seconds_ = pipeline.load_seconds();
     stop_and_then(pipeline, [run] { delete run; });
   }
-
-  py::list skipped;  // The index of each row that gave way to a filler, and why. The caller empties it.
 
   double wait_seconds() const { return waiting_.seconds(); }
   double busy_seconds() const { return run_ ? run_->pipeline->busy_seconds() : busy_seconds_; }
@@ -210,13 +274,31 @@ void bind_reading(py::module_& module) {
       .value("objects", Form::kObjects)
       .value("indices", Form::kIndex)
       .value("mask", Form::kMask);
-  py::class_<Reading>(module, "Reading").def(py::init(&plan_reading));
-  py::class_<Reader>(module, "Reader").def(py::init<Reading>()).def("read", &Reader::read);
+  py::class_<CompiledPlan>(module, "Plan")
+      .def(py::init(&new_plan))
+      .def("add", &add_field)
+      .def_property_readonly("on_host", &outputs_on_host);
+  py::class_<Reader>(module, "Reader")
+      .def(py::init<const py::object&, const CompiledPlan&, const std::optional<py::capsule>&>())
+      .def("read", &Reader::read)
+      .def("read_step", &Reader::read_step)
+      .def("cancel", &Reader::cancel);
+  py::class_<Fillers>(module, "Fillers")
+      .def(py::init(
+          [](std::vector<uint64_t> indices, std::vector<uint64_t> variants, size_t real, uint64_t size, uint64_t most) {
+            variants.resize(indices.size());
+            return Fillers({std::move(indices), std::move(variants), real}, size, most);
+          }))
+      .def("replace", &Fillers::replace)
+      .def("row", [](const Fillers& self,
+                     size_t row) { return std::pair(self.hand.indices.at(row), self.hand.variants.at(row)); })
+      .def_readonly("mask", &Fillers::mask)
+      .def_property_readonly("skipped", [](const Fillers& self) { return list_skipped(self.skipped); });
   py::class_<Loop>(module, "Loop")
-      .def(py::init<const Reading&, std::shared_ptr<Schedule>, const py::capsule&, size_t, size_t, uint64_t, size_t>())
-      .def("next", &Loop::next)
+      .def(py::init<const py::object&, const CompiledPlan&, std::shared_ptr<Schedule>, const py::capsule&, size_t,
+                    size_t, size_t>())
+      .def("take", &Loop::take)
       .def("close", &Loop::close)
-      .def_readonly("skipped", &Loop::skipped)
       .def_property_readonly("wait_seconds", &Loop::wait_seconds)
       .def_property_readonly("busy_seconds", &Loop::busy_seconds)
       .def_property_readonly("load_seconds", &Loop::load_seconds);

@@ -41,10 +41,8 @@ DType to_dtype(py::handle dtype) {
 
 CompiledSchema::CompiledSchema(py::handle root) : layout(read_node(root, hooks)) { layout.number(); }
 
-const Layout& CompiledSchema::at(const std::vector<size_t>& path) const {
-  const Layout* node = &layout;
-  for (size_t child : path) node = &node->children.at(child);
-  return *node;
+DType named_dtype(const char* name) {
+  return to_dtype(py::object(py::module_::import("pyloader.schema.dtypes").attr("DTYPES")[name]));
 }
 
 }  // namespace pyloader

@@ -20,13 +20,11 @@ struct CompiledSchema {
 
   const Hooks& operator[](const Layout& node) const { return hooks[node.column]; }
 
-  // The node that a path of child numbers leads to.
-  const Layout& at(const std::vector<size_t>& path) const;
-
   std::vector<Hooks> hooks;
   Layout layout;
 };
 
 DType to_dtype(py::handle dtype);
+DType named_dtype(const char* name);
 
 }  // namespace pyloader

@@ -3,6 +3,7 @@
 
 #include <array>
 
+#include "bindings/core/aside.h"
 #include "bindings/core/bind.h"
 #include "bindings/core/unpack.h"
 #include "chunk/crc32c.h"
@@ -54,24 +55,60 @@ std::shared_ptr<Source> file_table(const CompiledSchema& schema, const std::vect
   throw error;
 }
 
+// How long the main thread waits for work that it has set aside, and can do without.
+constexpr std::chrono::seconds kPatience(1);
+
+// Its finalizer may give up a lock, and would swallow an interrupt.
+std::shared_ptr<PyObject> share_owner(py::object owner) {
+  return {nullptr, [owner = share(std::move(owner))](PyObject*) mutable {
+            if (!hears_signals()) return owner.reset();
+            WithGil held;
+            WithoutGil released;
+            aside([last = std::move(owner)]() mutable { last.reset(); }).wait_for(kPatience);
+          }};
+}
+
 // `load(number, is_cancelled)` gives a Chunk, and the object that owns its memory or its file.
+std::shared_ptr<const Chunk> load_in_python(PyObject* load, size_t number, const Holds& holds) {
+  WithGil held;
+  try {
+    const py::cpp_function is_cancelled([&holds] { return holds.is_cancelled(); });
+    auto [chunk, owner] =
+        call_back(load, py::make_tuple(number, is_cancelled)).cast<std::pair<std::shared_ptr<Chunk>, py::object>>();
+    // Members go in reverse: the chunk is unmapped before its owner lets the file be evicted.
+    const auto both = std::make_shared<std::pair<std::shared_ptr<PyObject>, std::shared_ptr<Chunk>>>(
+        share_owner(std::move(owner)), std::move(chunk));
+    return {both, both->second.get()};
+  } catch (const py::error_already_set& error) {
+    holds.check();
+    rethrow_natively(error);
+  }
+}
+
+// Ctrl-C ends the wait and cancels the load, which then gives up its locks as after any failure.
+std::shared_ptr<const Chunk> load_aside(const std::shared_ptr<PyObject>& load, size_t number, const Holds& holds) {
+  const auto cancelled = std::make_shared<std::atomic<bool>>(false);
+  WithGil held;
+  auto loaded = aside([=] { return load_in_python(load.get(), number, {{}, cancelled.get()}); });
+  try {
+    wait_until([&](std::chrono::milliseconds timeout) {
+      *cancelled = holds.is_cancelled();
+      return loaded.wait_for(timeout) == std::future_status::ready;
+    });
+  } catch (const py::error_already_set&) {
+    *cancelled = true;
+    WithoutGil released;
+    loaded.wait_for(kPatience);
+    throw;
+  }
+  return loaded.get();
+}
+
 std::shared_ptr<ChunkCache> chunk_cache(const std::vector<std::pair<uint64_t, uint64_t>>& chunks, py::object load) {
   std::vector<ChunkCache::Size> sizes;
   for (const auto& [rows, bytes] : chunks) sizes.push_back({rows, bytes});
   return ChunkCache::create(sizes, {}, [load = share(std::move(load))](size_t number, const Holds& holds) {
-    WithGil held;
-    try {
-      const py::cpp_function is_cancelled([&holds] { return holds.is_cancelled(); });
-      auto [chunk, owner] = call_back(load.get(), py::make_tuple(number, is_cancelled))
-                                .cast<std::pair<std::shared_ptr<Chunk>, py::object>>();
-      // Members go in reverse: the chunk is unmapped before its owner lets the file be evicted.
-      const auto both = std::make_shared<std::pair<std::shared_ptr<PyObject>, std::shared_ptr<Chunk>>>(
-          share(std::move(owner)), std::move(chunk));
-      return std::shared_ptr<const Chunk>(both, both->second.get());
-    } catch (const py::error_already_set& error) {
-      holds.check();
-      rethrow_natively(error);
-    }
+    return hears_signals() ? load_aside(load, number, holds) : load_in_python(load.get(), number, holds);
   });
 }
 
@@ -93,7 +130,7 @@ std::shared_ptr<Source> packer(const std::shared_ptr<Source>& source, const Comp
   auto chunks = std::dynamic_pointer_cast<const ChunkSource>(source);
   if (!chunks || chunks->rows().runs() != tokens.size()) throw std::invalid_argument("only chunks can be packed");
   return std::make_shared<Packer>(std::move(chunks),
-                                  Packer::Options{stored.at(path), row.layout, std::move(tokens), separator});
+                                  Packer::Options{stored.layout.at(path), row.layout, std::move(tokens), separator});
 }
 
 std::shared_ptr<Source> memory_table(const CompiledSchema& schema,

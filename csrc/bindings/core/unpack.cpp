@@ -29,17 +29,15 @@ class Unpacker {
   Unpacker(Batch& batch, const CompiledSchema& schema, const Outlet& outlet)
       : batch_(batch), schema_(schema), outlet_(outlet), next_(batch.tape.data()) {}
 
-  py::object field(const Field& field) {
-    if (field.form == Form::kObjects) return objects(field);
-    if (field.form == Form::kDecoded && !field.decoder->fixed_shape()) {
-      py::list rows;
-      for (size_t row = 0; row < batch_.indices.size(); ++row) rows.append(tensor());
-      return rows;
+  py::object output(const Output& output, const Field& field, py::handle previous) {
+    if (output.kind == Output::kObjects) return objects(field);
+    if (output.kind == Output::kHostTwin && !outlet_.delivery->to_device()) {
+      return py::reinterpret_borrow<py::object>(previous);
     }
-    if (field.form != Form::kRagged && !field.padding.mask_on_host) return tensor();
-    py::tuple parts(field.form == Form::kRagged && outlet_.delivery->to_device() ? 3 : 2);
-    for (size_t i = 0; i < parts.size(); ++i) PyTuple_SET_ITEM(parts.ptr(), i, tensor().release().ptr());
-    return parts;
+    if (output.kind != Output::kTensorPerRow) return tensor();
+    py::list rows;
+    for (size_t row = 0; row < batch_.indices.size(); ++row) rows.append(tensor());
+    return rows;
   }
 
  private:
@@ -208,11 +206,13 @@ py::array to_numpy(Buffer buffer) {
 
 py::list unpack(Batch& batch, const Plan& plan, const CompiledSchema& schema, const Outlet& outlet) {
   Unpacker unpacker(batch, schema, outlet);
-  py::list fields(plan.fields.size());
-  for (size_t i = 0; i < plan.fields.size(); ++i) {
-    PyList_SET_ITEM(fields.ptr(), i, unpacker.field(plan.fields[i]).release().ptr());
+  py::list values(plan.outputs.size());
+  py::handle value;
+  for (size_t i = 0; i < plan.outputs.size(); ++i) {
+    value = unpacker.output(plan.outputs[i], plan.fields[plan.outputs[i].field], value).release();
+    PyList_SET_ITEM(values.ptr(), i, value.ptr());
   }
-  return fields;
+  return values;
 }
 
 NumpyOutlet::NumpyOutlet(const CompiledSchema& schema)

@@ -8,8 +8,7 @@
 
 namespace pyloader {
 
-// Turns a received batch into a list with one entry for each field of the plan: a tensor, a tuple of tensors for a
-// ragged field or one with a mask, or a list of the rows' values.
+// Turns a received batch into the plan's outputs: each a tensor, or a list with a value for each row.
 py::list unpack(Batch& batch, const Plan& plan, const CompiledSchema& schema, const Outlet& outlet);
 
 // An array of bytes that owns the buffer.

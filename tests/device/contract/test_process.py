@@ -91,7 +91,7 @@ def test_accumulate_reduces_on_the_models_device_or_else_the_ranks(local_rank, m
 
 
 def test_staging_has_its_share_of_the_cores_whatever_torch_has(monkeypatch):
-    monkeypatch.setattr("pyloader.run.prefetcher.usable_cores", lambda: 3)
+    monkeypatch.setattr("pyloader.run.feed.usable_cores", lambda: 3)
     rows = list(np.random.default_rng(0).integers(0, 256, (24, MIB // 2 + 1), np.uint8))
 
     def helpers():

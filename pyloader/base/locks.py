@@ -1,8 +1,8 @@
-"""Locks on a cache's files, between threads and processes. They die with their process.
+"""Locks between threads and processes. They die with their process.
 
-All are POSIX locks on bytes of one file, so they need one descriptor, and a forked child inherits none. Such locks
-belong to the whole process, so a table here tells its threads apart; and closing any descriptor of the file would drop
-them all, so ours is never closed.
+All are POSIX locks on bytes of a file, so many need one descriptor, and a forked child inherits none. Such locks belong
+to the whole process, so a table here tells its threads apart; and closing any descriptor of the file would drop them
+all, so each file has one, which stays open.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import errno
 import fcntl
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 _EXCLUSIVE = -1
@@ -26,23 +26,37 @@ class _Process:
 
 
 _process = _Process()
-_descriptors: dict[tuple[int, int], int] = {}
+_descriptors: dict[tuple[int, ...], int] = {}
 os.register_at_fork(after_in_child=lambda: _Process.__init__(_process))
+
+
+def _identity(file: Path | int) -> tuple[int, ...]:
+    try:
+        status = os.stat(file)
+    except FileNotFoundError:
+        return ()
+    return status.st_dev, status.st_ino
 
 
 class LockFile:
     def __init__(self, path: Path) -> None:
         with _process.table_guard:
-            status = path.stat() if path.exists() else None
-            if status is None or (status.st_dev, status.st_ino) not in _descriptors:
+            if (identity := _identity(path)) not in _descriptors:
                 descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-                status = os.fstat(descriptor)
-                _descriptors.setdefault((status.st_dev, status.st_ino), descriptor)
-            self.descriptor = _descriptors[status.st_dev, status.st_ino]
+                identity = _identity(descriptor)
+                _descriptors.setdefault(identity, descriptor)
+            self.identity = identity
+            self.descriptor = _descriptors[self.identity]
+
+    def close(self) -> None:
+        """Unless this process holds one of its locks."""
+        with _process.table_guard:
+            if all(descriptor != self.descriptor for descriptor, _ in list(_process.holders)):
+                os.close(_descriptors.pop(self.identity))
 
     @contextlib.contextmanager
     def ledger(self) -> Iterator[None]:
-        """The one lock that is waited for. It is held briefly."""
+        """The one lock that is waited for."""
         with _process.ledger_guard:
             fcntl.lockf(self.descriptor, fcntl.LOCK_EX, 1, 0)
             try:
@@ -95,3 +109,26 @@ class Lock:
     def __del__(self) -> None:
         with contextlib.suppress(AttributeError, TypeError):  # At exit, modules may be gone; so are the locks, soon.
             self.release()
+
+
+def try_to_own(path: Path) -> Callable[[], None] | None:
+    """Locks a file that exists only while it is held. Returns what releases it, or None if it is busy."""
+    with _process.table_guard:
+        while True:
+            file = LockFile(path)
+            if (lock := file.try_lock("0", exclusive=True)) is None:
+                file.close()
+                return None
+            if _identity(path) == file.identity:  # The last holder may have removed it between our open and our lock.
+                break
+            lock.release()
+            file.close()
+
+    def release() -> None:
+        with _process.table_guard, contextlib.closing(file):
+            try:
+                path.unlink(missing_ok=True)
+            finally:
+                lock.release()
+
+    return release

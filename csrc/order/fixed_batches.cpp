@@ -1,13 +1,15 @@
-#include "order/schedule.h"
+#include "order/fixed_batches.h"
 
 #include <algorithm>
 #include <numeric>
 #include <stdexcept>
 
+#include "order/hash.h"
+
 namespace pyloader {
 
-Schedule::Schedule(std::shared_ptr<const Order> order, Dealing dealing, uint64_t start)
-    : order_(std::move(order)), dealing_(dealing), start_(start) {
+FixedBatches::FixedBatches(std::shared_ptr<const Order> order, Dealing dealing, uint64_t start, uint64_t key)
+    : order_(std::move(order)), dealing_(dealing), start_(start), key_(key) {
   if (dealing.batch_size == 0 || dealing.rank >= dealing.world_size || start > order_->size() ||
       __builtin_mul_overflow(dealing.batch_size, dealing.world_size, &global_)) {
     throw std::invalid_argument("batch size, rank, world size or starting position is out of range");
@@ -23,14 +25,16 @@ Schedule::Schedule(std::shared_ptr<const Order> order, Dealing dealing, uint64_t
   }
 }
 
-uint64_t Schedule::begin_of(uint64_t step) const {
+uint64_t FixedBatches::begin_of(uint64_t step) const {
   if (step >= steps_) return end_;
   return step + 1 == steps_ ? last_begin_ : start_ + step * global_;
 }
 
-uint64_t Schedule::position_after(uint64_t steps) const { return steps >= steps_ ? order_->size() : begin_of(steps); }
+uint64_t FixedBatches::position_after(uint64_t steps) const {
+  return steps >= steps_ ? order_->size() : begin_of(steps);
+}
 
-void Schedule::deal_in_runs(uint64_t begin, uint64_t count, Hand& hand) const {
+void FixedBatches::deal_in_runs(uint64_t begin, uint64_t count, Hand& hand) const {
   const uint64_t rank = dealing_.rank, each = count / dealing_.world_size, extra = count % dealing_.world_size;
   hand.real = each + (rank < extra);
   hand.indices.resize(hand.real);
@@ -39,7 +43,7 @@ void Schedule::deal_in_runs(uint64_t begin, uint64_t count, Hand& hand) const {
 }
 
 // This rank's slice, `each` long, of the next `each` positions for every rank, once they are sorted by lane.
-void Schedule::add_slice(uint64_t begin, uint64_t each, std::vector<uint64_t>& positions) const {
+void FixedBatches::add_slice(uint64_t begin, uint64_t each, std::vector<uint64_t>& positions) const {
   const uint64_t lanes = order_->lanes(), count = each * dealing_.world_size;
   uint64_t skip = each * dealing_.rank;
   for (uint64_t lane = 0; each > 0; ++lane) {
@@ -51,7 +55,7 @@ void Schedule::add_slice(uint64_t begin, uint64_t each, std::vector<uint64_t>& p
 }
 
 // A rank keeps to the same few lanes from step to step, and so to the same few chunks.
-void Schedule::deal_by_lane(uint64_t begin, uint64_t count, Hand& hand) const {
+void FixedBatches::deal_by_lane(uint64_t begin, uint64_t count, Hand& hand) const {
   const uint64_t extra = count % dealing_.world_size, end = begin + count, lanes = order_->lanes();
   hand.indices.clear();
   add_slice(begin, count / dealing_.world_size, hand.indices);
@@ -66,7 +70,7 @@ void Schedule::deal_by_lane(uint64_t begin, uint64_t count, Hand& hand) const {
   }
 }
 
-void Schedule::deal(uint64_t step, Hand& hand) const {
+void FixedBatches::deal(uint64_t step, Hand& hand, bool keyed) const {
   if (step >= steps_) throw std::out_of_range("the epoch has no such step");
   const uint64_t begin = begin_of(step), count = begin_of(step + 1) - begin;
   order_->lanes() ? deal_by_lane(begin, count, hand) : deal_in_runs(begin, count, hand);
@@ -74,7 +78,11 @@ void Schedule::deal(uint64_t step, Hand& hand) const {
     for (size_t i = 0; hand.indices.size() < dealing_.batch_size; ++i) hand.indices.push_back(hand.indices[i]);
   }
   hand.variants.assign(hand.indices.size(), 0);
+  keyed ? void(hand.keys = hand.indices) : hand.keys.clear();  // Each key takes the place of its position.
   order_->resolve(hand.indices, hand.variants);
+  for (size_t row = 0; row < hand.keys.size(); ++row) {
+    hand.keys[row] = draw_key(key_, hand.indices[row], order_->repeat(hand.keys[row]));
+  }
 }
 
 }  // namespace pyloader

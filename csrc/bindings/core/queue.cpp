@@ -1,0 +1,135 @@
+// What producers in Python need in order to survive Ctrl-C: steps that run no bytecode, and so cannot be split.
+
+#include <pybind11/stl.h>
+
+#include "bindings/core/aside.h"
+#include "bindings/core/bind.h"
+#include "common/fork.h"
+#include "pipeline/ordered_queue.h"
+
+namespace pyloader {
+namespace {
+
+// The engine's queue, for Python's objects. They are put and taken only under the GIL.
+class Queue {
+ public:
+  explicit Queue(size_t depth) : queue_(std::make_unique<Objects>(depth, Objects::kEndless)) {}
+  ~Queue() {
+    if (fork_.inherited()) static_cast<void>(queue_.release());
+  }
+
+  // Waits for room. Nothing if the queue is closed.
+  std::optional<uint64_t> claim() {
+    if (const std::optional<uint64_t> ticket = queue().try_claim()) return ticket;
+    WithoutGil released;
+    return queue_->claim();
+  }
+
+  void put(uint64_t ticket, py::object entry, size_t room) {
+    queue().limit(room);
+    queue_->put(ticket, std::move(entry));
+  }
+
+  py::object peek() {
+    const py::object* entry = queue().peek();
+    return entry ? *entry : py::none();
+  }
+
+  // Until the next entry is there or the queue is closed.
+  void wait() {
+    Objects& objects = queue();
+    wait_until([&](std::chrono::milliseconds timeout) { return objects.wait(timeout); });
+  }
+
+  // Removes `entry` and sets `note`. False if it is no longer the next.
+  bool take(py::handle entry, py::object new_note) {
+    if (!peek().is(entry)) return false;
+    queue_->try_take();
+    ++taken;
+    std::swap(note, new_note);
+    return true;
+  }
+
+  void close() { queue().close(); }
+  void reopen() { queue().reopen(); }
+  bool inherited() const { return fork_.inherited(); }
+
+  // For the garbage collector: an error's traceback, for one, leads back to the queue's owner.
+  static int traverse(PyObject* self, visitproc visit, void* arg) {
+    Py_VISIT(Py_TYPE(self));
+    const auto holder = reinterpret_cast<py::detail::instance*>(self)->get_value_and_holder();
+    const Queue* queue = holder.holder_constructed() ? holder.value_ptr<Queue>() : nullptr;
+    if (!queue || queue->inherited()) return 0;
+    int stop = visit(queue->note.ptr(), arg);
+    queue->queue_->for_each([&](const py::object& entry) { stop = stop ? stop : visit(entry.ptr(), arg); });
+    return stop;
+  }
+
+  uint64_t taken = 0;
+  py::object note = py::none();
+
+ private:
+  using Objects = OrderedQueue<py::object>;
+
+  Objects& queue() {
+    if (fork_.inherited()) throw std::runtime_error(kForkedLoop);
+    return *queue_;
+  }
+
+  const ForkWitness fork_;
+  std::unique_ptr<Objects> queue_;
+};
+
+// Gets a batch and a function from `offers`, calls that, and returns the batch; or goes on if the call gave False.
+// It has no destructors, since Python may unwind a background thread through it at exit.
+PyObject* hand_over(PyObject*, PyObject* offers) {
+  if (!PyIter_Check(offers)) return PyErr_Format(PyExc_TypeError, "offers must be an iterator");
+  while (PyObject* offer = PyIter_Next(offers)) {
+    PyObject *batch = nullptr, *commit = nullptr;
+    PyObject* result = PyArg_UnpackTuple(offer, "offer", 2, 2, &batch, &commit) ? PyObject_CallNoArgs(commit) : nullptr;
+    const bool again = result == Py_False;
+    batch = result && !again ? Py_NewRef(batch) : nullptr;
+    Py_XDECREF(result);
+    Py_DECREF(offer);
+    if (!again) return batch;
+  }
+  if (!PyErr_Occurred()) PyErr_SetNone(PyExc_StopIteration);
+  return nullptr;
+}
+
+// For short work that does not wait for the caller. A signal is handled once it is done.
+void call_whole(py::handle function) {
+  const auto call = [function] {
+    WithGil held;
+    call_back(function.ptr(), py::tuple());
+  };
+  if (!hears_signals()) return call();
+  WithoutGil released;
+  aside(call).get();
+}
+
+}  // namespace
+
+void bind_queue(py::module_& module) {
+  const py::custom_type_setup collected([](PyHeapTypeObject* heap) {
+    heap->ht_type.tp_flags |= Py_TPFLAGS_HAVE_GC;
+    heap->ht_type.tp_traverse = Queue::traverse;
+  });
+  py::class_<Queue>(module, "Queue", collected)
+      .def(py::init<size_t>())
+      .def("claim", &Queue::claim)
+      .def("put", &Queue::put)
+      .def("peek", &Queue::peek)
+      .def("wait", &Queue::wait)
+      .def("take", &Queue::take)
+      .def("close", &Queue::close)
+      .def("reopen", &Queue::reopen)
+      .def_readonly("taken", &Queue::taken)
+      .def_readwrite("note", &Queue::note)
+      .def_property_readonly("inherited", &Queue::inherited);
+  static PyMethodDef plain[] = {{"hand_over", hand_over, METH_O, nullptr}, {}};
+  if (PyModule_AddFunctions(module.ptr(), plain) != 0) throw py::error_already_set();
+  module.def("call_whole", &call_whole);
+}
+
+}  // namespace pyloader

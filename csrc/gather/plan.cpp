@@ -1,0 +1,23 @@
+#include "gather/plan.h"
+
+namespace pyloader {
+
+void Plan::add(Field field) {
+  const auto output = [&](Output::Kind kind, bool on_host) { outputs.push_back({kind, on_host, fields.size()}); };
+  if (field.form == Form::kDecoded) {
+    draws = true;
+    for (const RowDecoder::Output& made : field.decoder->outputs) {
+      output(made.shape ? Output::kTensor : Output::kTensorPerRow, field.on_host);
+    }
+  } else {
+    output(field.form == Form::kObjects ? Output::kObjects : Output::kTensor, field.on_host);
+  }
+  if (field.form == Form::kRagged) {  // Its offsets.
+    output(Output::kTensor, field.on_host);
+    output(Output::kHostTwin, true);
+  }
+  if (field.padding.mask_on_host) output(Output::kTensor, *field.padding.mask_on_host);
+  fields.push_back(std::move(field));
+}
+
+}  // namespace pyloader

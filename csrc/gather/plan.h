@@ -1,0 +1,62 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "gather/copy_list.h"
+#include "gather/row_decoder.h"
+
+namespace pyloader {
+
+// What a field becomes in a batch.
+enum class Form {
+  kDense,    // Rows first.
+  kRagged,   // Rows end to end.
+  kPadded,   // A ragged field as one tensor, rows first.
+  kDecoded,  // What a RowDecoder makes of it.
+  kObjects,  // Python's values.
+  kIndex,    // The rows' indices in the dataset.
+  kMask,     // False for fillers.
+};
+
+struct Field {
+  std::string name;
+  Form form = Form::kObjects;
+  Layout layout;  // Numbered as part of the whole schema. kIndex and kMask have none.
+  bool on_host = false;
+  CopyList::Conversion conversion = {};
+  struct Padding {
+    uint64_t multiple_of = 1;
+    bool left = false;
+    std::optional<bool> mask_on_host = {};  // Absent for no mask.
+  } padding = {};
+  std::shared_ptr<const RowDecoder> decoder = {};
+};
+
+// One of the values that a batch is made of.
+struct Output {
+  enum Kind {
+    kTensor,
+    kTensorPerRow,
+    kHostTwin,  // The output before it, on the host. It is a tensor of its own only in a batch for a device.
+    kObjects,   // One value a row, on the tape.
+  } kind;
+  bool on_host;
+  size_t field;
+};
+
+struct Plan {
+  // Adds the field's outputs too.
+  void add(Field field);
+
+  DType offset_dtype, mask_dtype;
+  // If set, a row that cannot be read gives way to a filler, up to this many in a batch.
+  std::optional<uint64_t> max_skipped = {};
+  std::vector<Field> fields = {};
+  std::vector<Output> outputs = {};
+  bool draws = false;  // Whether its hands need keys.
+};
+
+}  // namespace pyloader

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <memory>
+
+#include "order/order.h"
+#include "order/schedule.h"
+
+namespace pyloader {
+
+struct Dealing {
+  uint64_t batch_size = 1, rank = 0, world_size = 1;
+  bool drop_last = false, pad_last = false;
+};
+
+// Cuts an order, from a starting position on, into steps, and deals each step to the ranks. Any step costs the same.
+class FixedBatches final : public Schedule {
+ public:
+  // `key` is the epoch's.
+  FixedBatches(std::shared_ptr<const Order> order, Dealing dealing, uint64_t start, uint64_t key = 0);
+
+  uint64_t steps() const override { return steps_; }
+  uint64_t position_after(uint64_t steps) const override;
+  void deal(uint64_t step, Hand& hand, bool keyed = false) const override;
+
+ private:
+  uint64_t begin_of(uint64_t step) const;
+  void deal_in_runs(uint64_t begin, uint64_t count, Hand& hand) const;
+  void deal_by_lane(uint64_t begin, uint64_t count, Hand& hand) const;
+  void add_slice(uint64_t begin, uint64_t each, std::vector<uint64_t>& positions) const;
+
+  std::shared_ptr<const Order> order_;
+  Dealing dealing_;
+  uint64_t start_, key_, global_, steps_, last_begin_, end_;
+};
+
+}  // namespace pyloader

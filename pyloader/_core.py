@@ -1,0 +1,3 @@
+"""Stands in for the engine, which Python prefers to it once that is built."""
+
+raise ImportError("it has not been built")
