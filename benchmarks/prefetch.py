@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+import collections
 import statistics
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
+from torch.utils.data import DataLoader, IterableDataset
 
 import pyloader
 from benchmarks.harness import print_machine, print_table
 
 BATCH = {f"field{number}": torch.zeros(64, 128) for number in range(8)}
+SMALL_ITEMS: dict[str, Callable[[int], Any]] = {
+    "an int": int,
+    "a tensor of 16": lambda _: torch.zeros(16),
+    "a dict of both": lambda i: {"x": torch.zeros(16), "y": i},
+    "a numpy array and an int": lambda i: (np.zeros(16, np.float32), i),
+}
 
 
 def source(count: int, seconds: float) -> Iterator[Any]:
@@ -41,6 +50,25 @@ def microseconds_for_a_ready_batch() -> list[float]:
     return times
 
 
+class Stream(IterableDataset[Any]):
+    def __init__(self, make: Callable[[int], Any]) -> None:
+        self._make = make
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._make, range(40_000))
+
+
+def speed_beside_dataloader(stream: Stream) -> float:
+    def seconds(batches: Iterable[Any]) -> float:
+        start = time.perf_counter()
+        collections.deque(batches, maxlen=1)
+        return time.perf_counter() - start
+
+    return statistics.median(
+        seconds(DataLoader(stream, 8)) / seconds(pyloader.prefetch(stream, "cpu", batch_size=8)) for _ in range(9)
+    )
+
+
 def main() -> None:
     print_machine()
     ready = microseconds_for_a_ready_batch()
@@ -53,7 +81,9 @@ def main() -> None:
         ["Taking a ready batch of 8 tensors, median", f"{statistics.median(ready):.1f} µs"],
         ["The same, 90th percentile", f"{statistics.quantiles(ready, n=10)[-1]:.1f} µs"],
     ]
-    print_table(["case", "time"], rows)
+    for name, make in SMALL_ITEMS.items():
+        rows.append([f"Groups of 8 of {name}", f"{speed_beside_dataloader(Stream(make)):.2f}x DataLoader's speed"])
+    print_table(["case", "result"], rows)
 
 
 if __name__ == "__main__":

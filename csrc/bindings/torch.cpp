@@ -1,6 +1,7 @@
 // The torch-facing module, as one unit: each file alone would spend most of its time on the same headers of torch.
 
 #include "bindings/torch/module.cpp"
+#include "bindings/torch/plain_items.cpp"
 #include "transfer/copier.cpp"
 #include "transfer/forks.cpp"
 #include "transfer/host_pool.cpp"

@@ -55,6 +55,8 @@ class Mover:
 
     def move(self, item: Any) -> tuple[Any, Any]:
         """The item on the device, and its shipment, which must be received before the item is used."""
+        if not self._keep_on_host and (moved := self.stager.send_plain(item)):
+            return moved  # type: ignore[no-any-return]
         tree, shipment = Tree(item, _is_leaf), self.stager.new_shipment()
         stay = [lies_in(path, self._keep_on_host) for path in tree.paths] if self._keep_on_host else None
         return tree.rebuild(self._move_leaves(tree.leaves, stay or [False] * len(tree.leaves), shipment)), shipment

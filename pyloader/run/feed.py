@@ -129,6 +129,7 @@ class Feed(producer.Producer):
                     ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit)
                 )
             self._join(_PATIENCE_SECONDS)
+            self._threads = []
         _core.call_whole(self._forget_ended_threads)  # Python runs as a `Thread` dies, and would swallow an interrupt.
 
     def _forget_ended_threads(self) -> None:

@@ -8,10 +8,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import default_collate
-
+from pyloader.base import native
 from pyloader.device.mover import check_paths, snapshot
-from pyloader.device.threads import on_the_host
+from pyloader.run import grouping
 from pyloader.run.feed import Work
 from pyloader.run.loops import AHEAD_BYTES
 
@@ -60,8 +59,7 @@ class Puller(Work):
         if collate:
             item = collate(pulled.copy() if size else pulled[0])
         elif size:
-            with on_the_host():
-                item = default_collate(pulled)
+            item = grouping.collate(pulled)
         else:
             item = pulled[0]
         if self._unchecked_paths:
@@ -70,16 +68,16 @@ class Puller(Work):
         return item, self.read_state()
 
     def _pull(self, size: int, *, copies: bool) -> list[Any]:
-        pulled = self._pulled
+        pulled, items, own_last = self._pulled, self._items, native.transfer().own_last
         try:
-            while self._ending is None:
-                if copies and pulled:
-                    pulled[-1] = snapshot(pulled[-1])
-                if (count := len(pulled)) == size:
-                    break
-                pulled += itertools.islice(self._items, 1)  # One step, unlike append(next()).
+            if copies and not own_last(pulled):  # An interrupt may have come first.
+                pulled[-1] = snapshot(pulled[-1])
+            for count in range(len(pulled), size if self._ending is None else 0):
+                pulled += itertools.islice(items, 1)  # One step, unlike append(next()).
                 if len(pulled) == count:
-                    self._ending = StopIteration()
+                    raise StopIteration
+                if copies and not own_last(pulled):
+                    pulled[-1] = snapshot(pulled[-1])
         except Exception as ending:
             self._ending = ending
         return pulled

@@ -10,6 +10,23 @@
 namespace pyloader {
 namespace {
 
+// One wait of a side that has dropped the GIL.
+//
+// With tiny items, the two sides take turns every few microseconds, and to sleep and be woken would cost more than the
+// work. So a side whose last wait was short stays awake a little, until the other has to wait in its turn.
+class Turn {
+ public:
+  Turn(std::atomic<uint64_t>& turns, std::atomic<bool>& brisk) : brisk_(brisk) {
+    for (const uint64_t mine = ++turns; brisk && turns == mine && Clock::now() < end_;) std::this_thread::yield();
+  }
+  ~Turn() { brisk_ = Clock::now() < end_; }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  const Clock::time_point end_ = Clock::now() + std::chrono::microseconds(300);
+  std::atomic<bool>& brisk_;
+};
+
 // The engine's queue, for Python's objects. They are put and taken only under the GIL.
 class Queue {
  public:
@@ -22,6 +39,7 @@ class Queue {
   std::optional<uint64_t> claim() {
     if (const std::optional<uint64_t> ticket = queue().try_claim()) return ticket;
     WithoutGil released;
+    const Turn turn(turns_, producer_is_brisk_);
     return queue_->claim();
   }
 
@@ -38,7 +56,10 @@ class Queue {
   // Until the next entry is there or the queue is closed.
   void wait() {
     Objects& objects = queue();
-    wait_until([&](std::chrono::milliseconds timeout) { return objects.wait(timeout); });
+    wait_until([&](std::chrono::milliseconds timeout) {
+      const Turn turn(turns_, consumer_is_brisk_);
+      return objects.wait(timeout);
+    });
   }
 
   // Removes `entry` and sets `note`. False if it is no longer the next.
@@ -78,6 +99,8 @@ class Queue {
 
   const ForkWitness fork_;
   std::unique_ptr<Objects> queue_;
+  std::atomic<uint64_t> turns_{0};
+  std::atomic<bool> producer_is_brisk_{false}, consumer_is_brisk_{false};
 };
 
 // Gets a batch and a function from `offers`, calls that, and returns the batch; or goes on if the call gave False.

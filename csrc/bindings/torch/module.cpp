@@ -8,6 +8,7 @@
 
 #include "bindings/gil.h"
 #include "bindings/outlet.h"
+#include "bindings/torch/plain_items.h"
 #include "transfer/forks.h"
 #include "transfer/stager.h"
 #include "transfer/tensor_delivery.h"
@@ -67,8 +68,27 @@ class StagerHandle {
   std::vector<at::Tensor> send(const std::vector<at::Tensor>& tensors, const std::vector<bool>& stay,
                                Shipment& shipment) {
     if (stager_->loans()) stager_->loans()->repay();
-    WithoutGil released;
+    size_t bytes = 0;
+    for (const at::Tensor& tensor : tensors) bytes += tensor.is_cpu() ? tensor.nbytes() : kSmallBytes + 1;
+    std::optional<WithoutGil> released;
+    if (stager_->link() || bytes > kSmallBytes) released.emplace();
     return stager_->send(tensors, stay, shipment);
+  }
+
+  // A plain item with all its tensors sent, and the shipment. None for any other item.
+  py::object send_plain(py::handle item) {
+    std::vector<at::Tensor> tensors;
+    const py::object held = rebuilt(item, [&](py::handle value) -> py::object {
+      const at::Tensor* tensor = plain_tensor(value);
+      if (!tensor) return {};
+      tensors.push_back(*tensor);
+      return py::reinterpret_borrow<py::object>(value);
+    });
+    if (!held) return py::none();
+    Shipment shipment;
+    const std::vector<at::Tensor> sent = send(tensors, std::vector<bool>(tensors.size()), shipment);
+    const py::object moved = rebuilt(held, [next = sent.begin()](py::handle) mutable { return py::cast(*next++); });
+    return py::make_tuple(moved, std::move(shipment));
   }
 
   void adopt(const std::vector<at::Tensor>& tensors, Shipment& shipment) const {
@@ -99,6 +119,11 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   });
   module.def("enter_thread", &enter_thread);
   module.def("share_with", &share_with);
+  module.def("own_last", &own_last);
+  module.def("collate", [](const py::list& items) {
+    const py::object batch = collate(items);
+    return batch ? batch : py::none();
+  });
   py::class_<Target>(module, "Target", py::module_local())
       .def(py::init<c10::Device, std::vector<at::ScalarType>>())
       .def("open_outlet", &open_outlet)
@@ -116,6 +141,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   py::class_<StagerHandle>(module, "Stager", py::module_local())
       .def_static("new_shipment", [] { return Shipment(); })
       .def("send", &StagerHandle::send)
+      .def("send_plain", &StagerHandle::send_plain)
       .def("adopt", &StagerHandle::adopt)
       .def_property_readonly("side_stream", &StagerHandle::side_stream);
 }
