@@ -1,6 +1,7 @@
 """Ctrl-C at chosen points, and at random moments."""
 
 import contextlib
+import gc
 import inspect
 import itertools
 import random
@@ -51,6 +52,7 @@ def take_under_fire(batches, finished, seconds, seed):
         sent.append(None)
         raise KeyboardInterrupt
 
+    gc.collect()  # The finalizers of other libraries swallow interrupts too.
     signal.signal(signal.SIGALRM, interrupt)
     while not finished(seen):
         try:

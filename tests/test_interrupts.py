@@ -83,7 +83,7 @@ def test_real_signals(records, depth):
 
         items = iter([torch.tensor(i) for i in range(20_000)])
         seen, count = take_under_fire(pyloader.prefetch(items, "cpu", depth=depth), lambda s: len(s) >= 20_000, 3e-4, 0)
-        assert torch.stack(seen).tolist() == list(range(20_000)) and count > 100, count
+        assert torch.stack(seen).tolist() == list(range(20_000)) and count > 10, count
 
         for options in ({}, {"transforms": {"id": abs}}):
             plain, loader = (

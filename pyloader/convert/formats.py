@@ -10,16 +10,16 @@ from pathlib import Path
 
 from pyloader.convert.arrays import Arrays
 from pyloader.convert.delimited import Delimited
-from pyloader.convert.image_folder import IMAGE_SUFFIXES, ImageFolder
+from pyloader.convert.image_folder import ImageFolder
 from pyloader.convert.json_lines import JsonLines
 from pyloader.convert.litdata_folder import Litdata
 from pyloader.convert.mds import INDEX_NAME, Mds
 from pyloader.convert.source import Options, Report, Source, decoding, is_stray
 from pyloader.convert.tables import ArrowTables
 from pyloader.convert.tars import Tars
-from pyloader.convert.text import COMPRESSED_SUFFIXES
 from pyloader.errors import DatasetNotFoundError, UsageError
-from pyloader.origins.find import TABLE_SUFFIXES, in_natural_order, table_files_at
+from pyloader.origins.find import in_natural_order, table_files_at
+from pyloader.origins.formats import IMAGE_SUFFIXES, LESSER_SUFFIXES, format_of
 from pyloader.remote.address import is_url, local_path
 
 FORMATS: dict[str, type[Source]] = {
@@ -32,23 +32,7 @@ FORMATS: dict[str, type[Source]] = {
     "litdata": Litdata,
     "mds": Mds,
 }
-_SUFFIXES = {
-    "csv": (".csv", ".tsv", ".tab"),
-    "jsonl": (".jsonl", ".ndjson"),
-    "parquet": TABLE_SUFFIXES,
-    "npy": (".npy",),
-    "webdataset": (".tar", ".tgz"),
-    "images": IMAGE_SUFFIXES,
-}
-# In a folder, these are mostly notes on the data.
-_ALSO: dict[str, tuple[str, ...]] = {"jsonl": (".json",), "csv": (".txt",)}
 _FOLDERS = ("images", "litdata", "mds")
-
-
-def _format_of(name: str, suffixes: dict[str, tuple[str, ...]]) -> str | None:
-    stem, last = os.path.splitext(name.lower())
-    name = stem if last in COMPRESSED_SUFFIXES else stem + last
-    return next((form for form, ends in suffixes.items() if name.endswith(ends)), None)
 
 
 def open_source(place: str, form: str | None, options: Options, report: Report) -> Source:
@@ -72,7 +56,7 @@ def _find(path: Path, form: str | None, report: Report) -> tuple[str, list[Path]
         raise DatasetNotFoundError(f"{path} does not exist")
     if not os.path.isfile(names[0]):
         raise UsageError(f"{path} is not a regular file. A source is read twice, so it cannot be a pipe")
-    forms = {form or _format_of(name, _SUFFIXES) or _format_of(name, _ALSO) for name in names}
+    forms = {form or format_of(name) or format_of(name, LESSER_SUFFIXES) for name in names}
     if forms & set(_FOLDERS):
         raise UsageError("images, litdata and mds are converted from their folder")
     if len(forms) > 1 or (form := forms.pop()) is None:
@@ -90,9 +74,9 @@ def _in_folder(folder: Path, form: str | None, report: Report) -> tuple[str, lis
     entries = in_natural_order(os.listdir(folder))
     names = [name for name in entries if not is_stray(name) and not name.startswith("_")]
     if form is None:
-        forms = {_format_of(name, _SUFFIXES) for name in names if (folder / name).is_file()} - {None}
+        forms = {format_of(name) for name in names if (folder / name).is_file()} - {None}
         forms |= {"images"} if _has_class_folders(folder, names) else set()
-        forms = forms or {_format_of(name, _ALSO) for name in names} - {None} or {"images"}
+        forms = forms or {format_of(name, LESSER_SUFFIXES) for name in names} - {None} or {"images"}
         if len(forms) > 1:
             raise UsageError(
                 f"{folder} holds several formats: {', '.join(sorted(map(str, forms)))}. Pick one with --format"
@@ -101,8 +85,8 @@ def _in_folder(folder: Path, form: str | None, report: Report) -> tuple[str, lis
     if form in _FOLDERS:
         return form, [folder]
     files = [name for name in names if (folder / name).is_file()]
-    chosen = [name for name in files if _format_of(name, _SUFFIXES) == form] or [
-        n for n in files if _format_of(n, _ALSO) == form
+    chosen = [name for name in files if format_of(name) == form] or [
+        n for n in files if format_of(n, LESSER_SUFFIXES) == form
     ]
     for name in sorted(set(entries).difference(chosen)):
         report.skip("subfolder" if (folder / name).is_dir() else "stray file", folder / name)

@@ -9,12 +9,9 @@ from pathlib import Path
 
 from pyloader.convert.source import Advance, Options, Report, Sample, SampleSource, decoding, is_stray
 from pyloader.errors import DatasetNotFoundError, UsageError
+from pyloader.origins.formats import IMAGE_SUFFIXES
 from pyloader.schema.images import open_image
 
-IMAGE_SUFFIXES = tuple(
-    f".{name}"
-    for name in "jpg jpeg jpe jfif png bmp gif tif tiff webp avif jp2 ppm pgm pbm pnm qoi ico pcx tga".split()  # noqa: SIM905
-)
 _SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation", "dev"}
 
 

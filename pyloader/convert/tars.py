@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from pyloader.convert.image_folder import IMAGE_SUFFIXES
 from pyloader.convert.json_lines import parse_json
 from pyloader.convert.source import Advance, Options, Report, Sample, SampleSource, decoding, is_stray
 from pyloader.convert.text import decompressed
 from pyloader.errors import CorruptDataError
+from pyloader.origins.formats import IMAGE_SUFFIXES
 from pyloader.schema.images import open_image
 
 KEY = "__key__"

@@ -18,7 +18,6 @@ from pyloader.base.arrow import pa
 from pyloader.convert.source import Advance, Report, decoding
 from pyloader.errors import CorruptDataError, UsageError
 
-COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst")
 MAX_LINE = 1 << 28  # Characters.
 _PIECE = 1 << 20
 _MARKS = {

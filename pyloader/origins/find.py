@@ -18,6 +18,7 @@ from typing import Any
 from pyloader.base.arrow import pa
 from pyloader.errors import DatasetNotFoundError, StorageError, UsageError
 from pyloader.origins import foreign, hugging_face
+from pyloader.origins.formats import PARQUET_SUFFIXES, TABLE_SUFFIXES
 from pyloader.origins.origin import Origin
 from pyloader.origins.row_groups import CompressedArrowFile, ParquetFile, RowGroups
 from pyloader.origins.stored import CompressedFolder, MappedFolder, Remote
@@ -27,8 +28,6 @@ from pyloader.remote.chunks import fetch_manifest
 from pyloader.remote.store import Store
 from pyloader.store.manifest import read_manifest
 
-PARQUET_SUFFIXES = (".parquet", ".pq")
-TABLE_SUFFIXES = (*PARQUET_SUFFIXES, ".arrow", ".arrows", ".feather", ".ipc")
 # Without their manifest, these are part of a dataset, or of one that was never published.
 _OUR_CHUNK = re.compile(r"chunk-[0-9a-f]{6,}-[0-9a-f]{12,}\.arrow")
 

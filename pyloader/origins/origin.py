@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import abc
 import contextlib
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from pyloader import _core
 from pyloader.base.arrow import pa
+from pyloader.base.living import Living
 from pyloader.schema.layout import lay_out
 from pyloader.schema.types import Schema
 
@@ -70,7 +70,7 @@ class LoadedOrigin(Origin):
         """`chunk_rows` must be set."""
         self._sizes, self._memory_bytes = sizes, memory_bytes
         self._windows: list[int] = []
-        self._caches: weakref.WeakSet[_core.ChunkCache] = weakref.WeakSet()  # They hold this.
+        self._caches: Living[_core.ChunkCache] = Living()  # They hold this.
         total = sum(sizes)
         self.traits = Traits(
             len(sizes), total / max(1, sum(self.chunk_rows)), max(1, total // max(1, len(sizes))), remote
@@ -99,7 +99,7 @@ class LoadedOrigin(Origin):
     def apply_limits(self) -> None:
         window = max(1, sum(self._windows))
         byte_limit, ahead = self.limits(window)
-        for cache in list(self._caches):
+        for cache in self._caches:
             cache.set_limits(byte_limit, window, ahead)
 
     def limits(self, window: int) -> tuple[int, int]:
@@ -114,8 +114,5 @@ class LoadedOrigin(Origin):
         """Lanes may all reach the end of their chunks together, so a window's worth hides everything."""
         return max(2, window // 4, min(spare, max(window, 16)))
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_caches": None}
-
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _caches=weakref.WeakSet())
+        vars(self).update(state, _caches=Living(), _windows=[])

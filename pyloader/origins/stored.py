@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import os
-import weakref
 from collections.abc import Callable
 from pathlib import Path
 
 from pyloader import _core
 from pyloader.base.arrow import pa
 from pyloader.base.cores import local_ranks
+from pyloader.base.living import Living
 from pyloader.base.native import cache_root
 from pyloader.errors import CorruptDataError, UsageError
 from pyloader.origins.origin import Loaded, LoadedOrigin, Origin, Traits
@@ -121,7 +121,7 @@ class Remote(Stored, LoadedOrigin):
 
     def _make_room(self) -> None:
         """Datasets that each fit in the cache do not fit together."""
-        for origin in list(_keeping_all):
+        for origin in _keeping_all:
             if origin._keeps_all and origin._disk.folder == self._disk.folder:
                 origin._keeps_all = False
                 origin.apply_limits()
@@ -130,4 +130,4 @@ class Remote(Stored, LoadedOrigin):
         return fetch_chunk(self._store, entry)
 
 
-_keeping_all: weakref.WeakSet[Remote] = weakref.WeakSet()
+_keeping_all: Living[Remote] = Living()

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import os
 import random
+import ssl
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -111,7 +112,8 @@ class Store:
             return StorageError(
                 f"{what}: access is denied ({status}). Check the credentials and their rights. {reason}"
             )
-        if status is not None and status < 500 and status not in _WORTH_RETRYING:
+        refused = status is not None and status < 500 and status not in _WORTH_RETRYING
+        if refused or isinstance(error, ssl.SSLCertVerificationError):
             return StorageError(f"{what}: {reason}")
         return StorageError(f"{what}, after {attempts} attempts: {reason}") if spent else None
 

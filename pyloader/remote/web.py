@@ -14,7 +14,7 @@ from typing import Any
 
 import urllib3
 
-from pyloader.errors import StorageError, UsageError
+from pyloader.errors import UsageError
 from pyloader.remote.address import Address
 from pyloader.remote.backend import Backend, Readable
 
@@ -69,9 +69,7 @@ class WebBackend(Backend):
             pool = _connections(os.getpid(), _proxy_for(url))
             return pool.request("GET", url, headers=headers, timeout=self._timeout, **options)
         except urllib3.exceptions.SSLError as error:
-            if isinstance(error.args[0], ssl.SSLCertVerificationError):  # Not worth another attempt.
-                raise StorageError(f"cannot read {self._address}: {error}") from None
-            raise
+            raise error.args[0] if isinstance(error.args[0], ssl.SSLError) else error from None
 
     def open(self, name: str) -> tuple[Readable, int | None]:
         body = self._get(name, {})

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import abc
 import atexit
-import weakref
 from typing import Any
 
-_everything: set[weakref.ref[Producer]] = set()
+from pyloader.base.living import Living
+
+_everything: Living[Producer] = Living()
 exiting = False
 
 
@@ -27,26 +28,13 @@ class Producer(abc.ABC):
         """Stops its threads. A loop that still uses it then fails."""
 
 
-class LiveLoops:
-    """It holds plain weak references: a `WeakSet` runs Python as they die, which would swallow an interrupt."""
-
-    def __init__(self) -> None:
-        self._producers: set[weakref.ref[Producer]] = set()
-
-    def add(self, producer: Producer) -> None:
-        for live in (self._producers, _everything):
-            live.add(weakref.ref(producer, live.discard))
+class LiveLoops(Living[Producer]):
+    def add(self, member: Producer) -> None:
+        super().add(member)
+        _everything.add(member)
 
     def close(self) -> None:
-        _close_all(self._producers)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return LiveLoops, ()
-
-
-def _close_all(live: set[weakref.ref[Producer]]) -> None:
-    for reference in live.copy():
-        if producer := reference():
+        for producer in self:
             producer.close()
 
 
@@ -55,4 +43,5 @@ def _at_exit() -> None:
     """Our threads must be gone before Python and the device's runtime are."""
     global exiting
     exiting = True
-    _close_all(_everything)
+    for producer in _everything:
+        producer.close()

@@ -5,6 +5,8 @@ import secrets
 import ssl
 import subprocess
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import trustme
 
@@ -12,7 +14,7 @@ from pyloader import CorruptDataError, Dataset, DatasetNotFoundError, Loader, St
 from scripts import s3_server
 
 from faulty_proxy import Proxy, Server
-from support import check_records, python_command, record
+from support import check_records, ids_of, python_command, record
 
 
 @pytest.fixture(autouse=True)
@@ -65,6 +67,68 @@ def test_faults_of_a_web_server(records):
         assert epoch(dataset) == list(range(1003)) and server.seen == {("", "Bearer abcd")}
         with pytest.raises(DatasetNotFoundError, match=r"absent/manifest\.json"):
             Dataset(f"{url}/absent")
+
+
+class Ranges(http.server.BaseHTTPRequestHandler):
+    """Serves `server.content` under any name, and acts as a proxy for any host by doing so."""
+
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_GET(self):
+        self.server.seen.append((self.client_address, self.path, self.headers))
+        content, status, headers = self.server.content, 200, {}
+        if self.path.startswith("/moved"):
+            content, status, headers = b"", 302, {"Location": self.server.location}
+        elif asked := self.headers["Range"]:
+            first, last = map(int, asked.removeprefix("bytes=").split("-"))
+            content, status = content[first : last + 1], 206
+        self.send_response_only(status)
+        for header in {**headers, "Content-Length": len(content)}.items():
+            self.send_header(*header)
+        self.end_headers()
+        self.wfile.write(content)
+
+
+@pytest.fixture
+def parquet_server():
+    sink = pa.BufferOutputStream()
+    pq.write_table(pa.table({"id": range(5000)}), sink, row_group_size=100)
+    with Server(Ranges).running() as server:
+        server.content, server.seen = sink.getvalue().to_pybytes(), []
+        yield server
+
+
+def ids_at(url, **options):
+    return ids_of(Loader(Dataset(url, storage_options=options), 500, device="cpu", depth=0))
+
+
+def test_connections_are_kept(parquet_server):
+    assert ids_at(f"http://127.0.0.1:{parquet_server.port}/a.parquet") == list(range(5000))
+    assert len(parquet_server.seen) > 50 and len({client for client, _, _ in parquet_server.seen}) <= 3
+
+
+def test_credentials_do_not_follow_a_redirect(parquet_server):
+    parquet_server.location = "/a.parquet"
+    url = f"http://127.0.0.1:{parquet_server.port}/moved.parquet"
+    assert ids_at(url, headers={"X-Token": "abcd"}) == list(range(5000))
+    tokens = {(path, headers["X-Token"]) for _, path, headers in parquet_server.seen}
+    assert tokens == {("/moved.parquet", "abcd"), ("/a.parquet", None)}
+    parquet_server.location = "/moved.parquet"
+    with pytest.raises(StorageError, match="302"):
+        ids_at(url)
+
+
+@pytest.mark.parametrize("scheme", ["http://", ""])
+def test_the_environments_proxy(parquet_server, monkeypatch, scheme):
+    url = f"http://127.0.0.1:{s3_server.free_ports(1)[0]}/a.parquet"  # Nothing listens there.
+    monkeypatch.setenv("http_proxy", f"{scheme}me:p%40ss@127.0.0.1:{parquet_server.port}")
+    with pytest.raises(StorageError, match="refused"):
+        ids_at(url, attempts=1)
+    monkeypatch.setenv("no_proxy", "localhost")
+    assert ids_at(url) == list(range(5000))
+    login = f"Basic {base64.b64encode(b'me:p@ss').decode()}"
+    assert {(path, headers["Proxy-Authorization"]) for _, path, headers in parquet_server.seen} == {(url, login)}
 
 
 def round_trip(url, options):
