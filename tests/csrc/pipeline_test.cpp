@@ -232,7 +232,7 @@ TEST(loading_ahead_takes_each_chunk_once_and_holds_few) {
   // A whole epoch; then others that end at an error, or are dropped on the way.
   for (uint64_t epoch = 0; epoch < 30; ++epoch) {
     const auto schedule = std::make_shared<FixedBatches>(recipe.order({true, 4, 1}, epoch), Dealing{8}, 0);
-    Pipeline pipeline({cache, fixture.plan, schedule, std::make_shared<HeapDelivery>(), 0, 3}, 3, 3);
+    Pipeline pipeline({cache, fixture.plan, schedule, std::make_shared<HeapDelivery>(), 3}, 3, 3);
     for (uint64_t step = 0; step < schedule->steps() - epoch * 4; ++step) {
       const Outcome outcome = take(pipeline);
       CHECK(epoch > 0 || !outcome.error);
