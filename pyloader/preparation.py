@@ -10,8 +10,9 @@ from torch.utils.data import DataLoader
 
 from pyloader.device.target import DeviceLike, Target
 from pyloader.errors import UsageError
-from pyloader.integrations.accelerate import announcing
+from pyloader.integrations.accelerate import announcing, check_sharding
 from pyloader.order.samplers import ElasticDistributedSampler, ElasticSampler
+from pyloader.run.loader import Loader
 from pyloader.run.loops import DeviceIterable
 from pyloader.run.prefetcher import prefetch
 
@@ -58,6 +59,8 @@ def prepare(
         if device is not None:
             value._target = Target(device)
         if accelerator is not None:
+            if isinstance(value, Loader):
+                check_sharding(value, accelerator)
             value._around_loop = functools.partial(announcing, accelerator.gradient_state)
     if accelerator is not None and others:
         prepared = accelerator.prepare(*(results[number] for number in others))

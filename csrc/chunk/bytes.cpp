@@ -1,5 +1,7 @@
 #include "chunk/bytes.h"
 
+#include <bit>
+
 #include "chunk/crc32c.h"
 #include "common/error.h"
 
@@ -49,6 +51,11 @@ void Bytes::announce(uint64_t offset, uint64_t size) const {
     if (!is_checked(last)) end = std::min((last + 1) << block_bits_, covered_);
   }
   file_->announce(offset, end - offset);
+}
+
+void Bytes::notice_changes() const {
+  if (!file_ || !file_->was_touched()) return;
+  for (auto& flags : checked_) unchecked_ += std::popcount(flags.exchange(0));
 }
 
 void Bytes::check_block(uint64_t block) const {

@@ -68,7 +68,10 @@ class Bytes {
   // Has storage start on what reading this range will touch.
   void announce(uint64_t offset, uint64_t size) const;
 
-  // The flags say only that immutable bytes were found sound, and publish nothing, so every access is relaxed.
+  // Forgets which blocks were checked, if the file may have changed.
+  void notice_changes() const;
+
+  // The flags say only that bytes were found sound, and publish nothing, so every access is relaxed.
   // Two threads may check one block at the same time; that costs less than making one wait.
   void check(uint64_t offset, size_t size) const {
     if (unchecked_.load(std::memory_order_relaxed) == 0 || size == 0) return;

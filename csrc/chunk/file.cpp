@@ -95,11 +95,15 @@ void read_fully(int descriptor, const std::string& path, uint64_t offset, size_t
   }
 }
 
-uint64_t regular_size(int descriptor, const std::string& path) {
+int64_t time_of_change(const struct stat& status) {
+  return status.st_ctim.tv_sec * 1'000'000'000 + status.st_ctim.tv_nsec;
+}
+
+struct stat regular_status(int descriptor, const std::string& path) {
   struct stat status{};
   if (fstat(descriptor, &status) != 0) fail(path, errno);
   if (!S_ISREG(status.st_mode)) throw DataError(path + " is not a regular file");
-  return static_cast<uint64_t>(status.st_size);
+  return status;
 }
 
 }  // namespace
@@ -112,14 +116,16 @@ uint64_t storage_reads() {
 
 void read_whole_file(const std::string& path, Buffer& target) {
   const Descriptor file(path);
-  const uint64_t size = regular_size(file.get(), path);
+  const uint64_t size = regular_status(file.get(), path).st_size;
   read_fully(file.get(), path, 0, size, target.extend(size));
 }
 
 File::File(std::string path, uint64_t size, Access access, std::string shown)
     : path_(std::move(path)), name_(std::move(shown)), size_(size) {
   Descriptor file(path_);
-  if (const uint64_t found = regular_size(file.get(), name()); found != size) {
+  const struct stat status = regular_status(file.get(), name());
+  inode_ = status.st_ino, touched_ = time_of_change(status);
+  if (const uint64_t found = status.st_size; found != size) {
     throw DataError(name() + (found < size ? " is cut short" : " is too long") + ": it has " + std::to_string(found) +
                     " bytes, and the manifest says " + std::to_string(size));
   }
@@ -143,6 +149,15 @@ File::~File() {
     ::close(descriptor_);
     descriptors.give_back();
   }
+}
+
+bool File::was_touched() const {
+  struct stat status{};
+  if (::stat(path_.c_str(), &status) != 0) return false;  // Nobody can write to it any more.
+  if (status.st_ino == inode_ && static_cast<uint64_t>(status.st_size) < size_) {
+    throw DataError(name() + " was cut short after it was opened");
+  }
+  return touched_.exchange(time_of_change(status)) != time_of_change(status);
 }
 
 void File::announce(uint64_t offset, size_t size) const {

@@ -1,6 +1,7 @@
 // Every system call that reading makes. Nothing here takes a lock, so a forked child can go on using it.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <string>
 
@@ -33,9 +34,13 @@ class File {
   // Starts reading a range from storage, and does not wait for it.
   void announce(uint64_t offset, size_t size) const;
 
+  // Whether it was written to, or its path leads elsewhere, since the last call. Throws if it has lost bytes.
+  bool was_touched() const;
+
  private:
   std::string path_, name_;
-  uint64_t size_;
+  uint64_t size_, inode_;
+  mutable std::atomic<int64_t> touched_;
   const uint8_t* map_ = nullptr;
   int descriptor_ = -1;
 };

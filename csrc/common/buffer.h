@@ -9,6 +9,8 @@
 #include <new>
 #include <utility>
 
+#include "common/error.h"
+
 namespace pyloader {
 
 inline constexpr size_t kHugePageBytes = size_t{2} << 20;
@@ -41,7 +43,7 @@ class Buffer {
   void reserve(size_t capacity) {
     if (capacity <= capacity_) return;
     void* grown = std::realloc(data_, capacity);
-    if (!grown) throw std::bad_alloc();
+    if (!grown) throw OutOfMemory(capacity);
     data_ = static_cast<uint8_t*>(grown);
     capacity_ = capacity;
     prefer_huge_pages(data_, capacity_);

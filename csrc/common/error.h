@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstdio>
+#include <new>
 #include <stdexcept>
 
 namespace pyloader {
@@ -12,6 +14,20 @@ struct DataError : std::runtime_error {
 // The system refused to read data that may well be sound. Python sees StorageError.
 struct StorageError : std::runtime_error {
   using std::runtime_error::runtime_error;
+};
+
+class OutOfMemory : public std::bad_alloc {
+ public:
+  explicit OutOfMemory(size_t bytes) {
+    std::snprintf(message_, sizeof message_,
+                  "the host is out of memory: it has no room for %zu bytes more. When loading, lower batch_size, depth "
+                  "or ahead_bytes",
+                  bytes);
+  }
+  const char* what() const noexcept override { return message_; }
+
+ private:
+  char message_[160];
 };
 
 }  // namespace pyloader

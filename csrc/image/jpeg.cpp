@@ -2,6 +2,7 @@
 
 #ifdef PYLOADER_JPEG
 
+#include <algorithm>
 #include <csetjmp>
 #include <cstdio>
 #include <string_view>
@@ -36,6 +37,16 @@ int read_orientation(std::string_view tiff) {
   return 0;
 }
 
+// False for a lossless or hierarchical process, or for samples of other than 8 bits.
+bool is_ordinary(std::span<const uint8_t> file) {
+  for (size_t at = 2; at + 4 < file.size() && file[at] == 0xff;) {
+    const uint8_t marker = file[at + 1];
+    if (marker >> 4 == 0xc && (marker & 3 || marker == 0xc0)) return (marker & 7) < 3 && file[at + 4] == 8;
+    at += marker == 0xff ? 1 : 2 + (file[at + 2] << 8 | file[at + 3]);
+  }
+  return true;  // libjpeg finds its way, or says what is wrong.
+}
+
 class Jpeg {
  public:
   Jpeg() {
@@ -45,8 +56,8 @@ class Jpeg {
     errors_.emit_message = [](j_common_ptr common, int level) {
       // libjpeg would go on and make up the rest of the image. Stray bytes between segments are harmless.
       const int code = common->err->msg_code;
-      if (level < 0 &&
-          (code == JWRN_JPEG_EOF || code == JWRN_HIT_MARKER || code == JWRN_HUFF_BAD_CODE || code == JWRN_MUST_RESYNC))
+      const bool ends = code == JWRN_JPEG_EOF && !static_cast<Jpeg*>(common->client_data)->lacks_end_marker;
+      if (level < 0 && (ends || code == JWRN_HIT_MARKER || code == JWRN_HUFF_BAD_CODE || code == JWRN_MUST_RESYNC))
         fail(common);
     };
     progress_.progress_monitor = [](j_common_ptr common) {
@@ -79,6 +90,7 @@ class Jpeg {
   }
 
   jpeg_decompress_struct info{};
+  bool lacks_end_marker = false;
 
  private:
   [[noreturn]] static void fail(j_common_ptr common) {
@@ -92,6 +104,28 @@ class Jpeg {
   std::jmp_buf escape_;
   char message_[JMSG_LENGTH_MAX] = {};
 };
+
+// For a file with no end marker. Zeros are valid data, so all but two are taken off: they may stand for a lost rest.
+bool has_all_pixels(std::span<const uint8_t> file) {
+  const size_t size = as_text(file.data(), file.size()).find_last_not_of('\0') + 1;
+  if (size == file.size()) return false;
+  Jpeg jpeg;
+  jpeg.lacks_end_marker = true;
+  jpeg_decompress_struct& info = jpeg.info;
+  try {
+    jpeg.guarded([&] {
+      jpeg_mem_src(&info, file.data(), std::min(size + 2, file.size()));
+      jpeg_read_header(&info, TRUE);
+      jpeg_read_coefficients(&info);
+    });
+  } catch (const DataError&) {
+    return false;
+  }
+  if (info.arith_code) return false;  // It runs out of data without a word.
+  if (!info.progressive_mode) return !jpeg_has_multiple_scans(&info);
+  return std::all_of(*info.coef_bits, *info.coef_bits + info.num_components * DCTSIZE2,
+                     [](int lacking) { return lacking == 0; });
+}
 
 // JPEG files hold CMYK inverted. The arithmetic is Pillow's.
 void cmyk_to_rgb(Picture& picture) {
@@ -111,6 +145,7 @@ const bool kHasJpeg = true;
 bool decode_jpeg(std::span<const uint8_t> file, const DecodeOptions& options, const ChooseRegion& choose,
                  Picture& picture, int& left) {
   if (options.mode > Mode::kRgba || !as_text(file.data(), file.size()).starts_with("\xff\xd8\xff")) return false;
+  if (!is_ordinary(file)) return false;
   Jpeg jpeg;
   jpeg_decompress_struct& info = jpeg.info;
   jpeg.guarded([&] {
@@ -121,7 +156,8 @@ bool decode_jpeg(std::span<const uint8_t> file, const DecodeOptions& options, co
   check_pixels(info.image_width, info.image_height, options.max_pixels);
   // Decoding stops below the region, and must not depend on that to miss a cut.
   const std::string_view scans = as_text(info.src->next_input_byte, info.src->bytes_in_buffer);
-  if (scans.rfind("\xff\xd9") == scans.npos) throw DataError("the JPEG is cut short");
+  jpeg.lacks_end_marker = scans.rfind("\xff\xd9") == scans.npos;
+  if (jpeg.lacks_end_marker && !has_all_pixels(file)) throw DataError("the JPEG is cut short");
   const int orientation = jpeg.orientation();
   if (orientation == 0) return false;
 

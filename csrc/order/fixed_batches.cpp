@@ -34,8 +34,14 @@ uint64_t FixedBatches::position_after(uint64_t steps) const {
   return steps >= steps_ ? order_->size() : begin_of(steps);
 }
 
+uint64_t FixedBatches::rotation(uint64_t begin, uint64_t modulus) const {
+  return order_->is_periodic() ? derive(derive(key_, uint64_t{1} << 33), begin) % modulus : 0;
+}
+
 void FixedBatches::deal_in_runs(uint64_t begin, uint64_t count, Hand& hand) const {
-  const uint64_t rank = dealing_.rank, each = count / dealing_.world_size, extra = count % dealing_.world_size;
+  const uint64_t rank =
+      (dealing_.rank + (count == global_ ? rotation(begin, dealing_.world_size) : 0)) % dealing_.world_size;
+  const uint64_t each = count / dealing_.world_size, extra = count % dealing_.world_size;
   hand.real = each + (rank < extra);
   hand.indices.resize(hand.real);
   std::iota(hand.indices.begin(), hand.indices.end(), begin + rank * each + std::min(rank, extra));
@@ -43,13 +49,15 @@ void FixedBatches::deal_in_runs(uint64_t begin, uint64_t count, Hand& hand) cons
 }
 
 // This rank's slice, `each` long, of the next `each` positions for every rank, once they are sorted by lane.
-void FixedBatches::add_slice(uint64_t begin, uint64_t each, std::vector<uint64_t>& positions) const {
+void FixedBatches::add_slice(uint64_t begin, uint64_t each, bool whole_step, std::vector<uint64_t>& positions) const {
   const uint64_t lanes = order_->lanes(), count = each * dealing_.world_size;
   uint64_t skip = each * dealing_.rank;
   for (uint64_t lane = 0; each > 0; ++lane) {
     const uint64_t first = (reverse_bits(lane, lanes) - begin) % lanes, held = (count + lanes - 1 - first) / lanes;
+    const bool shared = skip < held && (skip > 0 || each < held);
+    const uint64_t shift = shared && whole_step ? rotation(begin, held) : 0;
     for (uint64_t turn = skip; turn < held && each > 0; ++turn, --each)
-      positions.push_back(begin + first + turn * lanes);
+      positions.push_back(begin + first + (turn + shift - (turn + shift < held ? 0 : held)) * lanes);
     skip -= std::min(skip, held);
   }
 }
@@ -58,8 +66,8 @@ void FixedBatches::add_slice(uint64_t begin, uint64_t each, std::vector<uint64_t
 void FixedBatches::deal_by_lane(uint64_t begin, uint64_t count, Hand& hand) const {
   const uint64_t extra = count % dealing_.world_size, end = begin + count, lanes = order_->lanes();
   hand.indices.clear();
-  add_slice(begin, count / dealing_.world_size, hand.indices);
-  if (extra) add_slice(end - extra, 1, hand.indices);
+  add_slice(begin, count / dealing_.world_size, count == global_, hand.indices);
+  if (extra) add_slice(end - extra, 1, false, hand.indices);
   hand.real = hand.indices.size() - (extra && hand.indices.back() >= end);
   if (hand.real == 0) {
     uint64_t& filler = hand.indices.back();

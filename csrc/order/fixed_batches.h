@@ -26,7 +26,9 @@ class FixedBatches final : public Schedule {
   uint64_t begin_of(uint64_t step) const;
   void deal_in_runs(uint64_t begin, uint64_t count, Hand& hand) const;
   void deal_by_lane(uint64_t begin, uint64_t count, Hand& hand) const;
-  void add_slice(uint64_t begin, uint64_t each, std::vector<uint64_t>& positions) const;
+  // How far a whole step's shares are passed on among the ranks, so that each sees all the sources of a mix.
+  uint64_t rotation(uint64_t begin, uint64_t modulus) const;
+  void add_slice(uint64_t begin, uint64_t each, bool whole_step, std::vector<uint64_t>& positions) const;
 
   std::shared_ptr<const Order> order_;
   Dealing dealing_;

@@ -45,6 +45,7 @@ class MixRecipe::Mixed final : public Order {
   }
 
   std::optional<uint64_t> repeat(uint64_t position) const override { return repeat_since(position, {epoch_, 0}); }
+  bool is_periodic() const override { return true; }
 
  private:
   // A place in a source's passes, which are its epochs.

@@ -26,6 +26,9 @@ class Order {
   // Nothing if this is its sample's first occurrence in the epoch. Else a number that its other repeats do not have.
   virtual std::optional<uint64_t> repeat(uint64_t /*position*/) const { return std::nullopt; }
 
+  // Whether its sources take turns in a pattern, which ranks that take turns too could fall into step with.
+  virtual bool is_periodic() const { return false; }
+
  private:
   uint64_t size_, lanes_;
 };

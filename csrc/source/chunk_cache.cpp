@@ -1,7 +1,9 @@
 #include "source/chunk_cache.h"
 
 #include <algorithm>
+#include <numeric>
 
+#include "chunk/excerpt.h"
 #include "common/error.h"
 
 namespace pyloader {
@@ -11,10 +13,12 @@ constexpr std::chrono::milliseconds kCancelCheck(50);
 
 }  // namespace
 
-std::shared_ptr<ChunkCache> ChunkCache::create(const std::vector<Size>& chunks, Limits limits, Load load) {
-  std::shared_ptr<ChunkCache> cache(new ChunkCache(limits, std::move(load)), [](ChunkCache* dropped) {
-    if (!dropped->fork_.inherited()) delete dropped;
-  });
+std::shared_ptr<ChunkCache> ChunkCache::create(const std::vector<Size>& chunks, Layout layout, Limits limits,
+                                               Load load) {
+  std::shared_ptr<ChunkCache> cache(new ChunkCache(std::move(layout), limits, std::move(load)),
+                                    [](ChunkCache* dropped) {
+                                      if (!dropped->fork_.inherited()) delete dropped;
+                                    });
   for (const Size& size : chunks) {
     cache->rows_.add(size.rows);
     cache->total_bytes_ += cache->slots_.emplace_back().bytes = size.bytes;
@@ -144,6 +148,36 @@ const Chunk& ChunkCache::chunk(size_t number, Holds& holds) const {
   return *holds.chunks.back();
 }
 
+bool ChunkCache::are_scattered(std::span<const size_t> numbers, size_t rows) const {
+  const Limits now = limits();
+  if (now.bytes >= total_bytes_ || numbers.size() <= now.fewest) return false;
+  uint64_t stored = 0;
+  for (const size_t number : numbers) stored += rows_.count(number);
+  return stored > 2 * rows;
+}
+
+void ChunkCache::locate_copies(std::span<const size_t> numbers, std::span<const uint64_t> indices, Row* rows,
+                               Holds& holds) const {
+  std::vector<std::vector<size_t>> slots(numbers.size());
+  for (size_t slot = 0; slot < indices.size(); ++slot) {
+    slots[std::ranges::lower_bound(numbers, chunk_of(indices[slot])) - numbers.begin()].push_back(slot);
+  }
+  // Those that are here come first, or the others would push them out.
+  std::vector<size_t> places(numbers.size());
+  std::iota(places.begin(), places.end(), 0);
+  {
+    std::lock_guard lock(mutex_);
+    std::ranges::stable_partition(places, [&](size_t place) { return !slots_[numbers[place]].alive.expired(); });
+  }
+  for (const size_t place : places) {
+    std::vector<uint64_t> wanted;
+    for (const size_t slot : slots[place]) wanted.push_back(indices[slot] - rows_.start(numbers[place]));
+    Holds briefly{{}, holds.cancelled};
+    const Chunk* copy = holds.chunks.emplace_back(excerpt(chunk(numbers[place], briefly), layout_, wanted)).get();
+    for (size_t i = 0; i < wanted.size(); ++i) rows[slots[place][i]] = {copy, i};
+  }
+}
+
 void ChunkCache::locate(std::span<const uint64_t> indices, std::span<const uint64_t>, Row* rows, Holds& holds) const {
   std::vector<size_t> numbers;
   for (uint64_t index : indices) {
@@ -151,6 +185,7 @@ void ChunkCache::locate(std::span<const uint64_t> indices, std::span<const uint6
   }
   std::ranges::sort(numbers);
   numbers.erase(std::unique(numbers.begin(), numbers.end()), numbers.end());
+  if (are_scattered(numbers, indices.size())) return locate_copies(numbers, indices, rows, holds);
   const size_t first = holds.chunks.size();
   hold(numbers, holds);
   for (uint64_t index : indices) {

@@ -29,7 +29,7 @@ class ChunkCache final : public ChunkSource {
   // Called with no lock held, as is a chunk's deleter.
   using Load = std::function<std::shared_ptr<const Chunk>(size_t number, const Holds& holds)>;
 
-  static std::shared_ptr<ChunkCache> create(const std::vector<Size>& chunks, Limits limits, Load load);
+  static std::shared_ptr<ChunkCache> create(const std::vector<Size>& chunks, Layout layout, Limits limits, Load load);
 
   Limits limits() const;
   // Also forgets which chunks failed to load.
@@ -63,7 +63,12 @@ class ChunkCache final : public ChunkSource {
     std::exception_ptr failure;
   };
 
-  ChunkCache(Limits limits, Load load) : load_(std::move(load)), limits_(limits) {}
+  ChunkCache(Layout layout, Limits limits, Load load)
+      : layout_(std::move(layout)), load_(std::move(load)), limits_(limits) {}
+  // Whether to hold all these chunks for so few rows would pass the limits.
+  bool are_scattered(std::span<const size_t> numbers, size_t rows) const;
+  // Copies the rows out, from one chunk at a time.
+  void locate_copies(std::span<const size_t> numbers, std::span<const uint64_t> indices, Row* rows, Holds& holds) const;
   // Appends these chunks to `holds`, in order.
   void hold(std::span<const size_t> numbers, Holds& holds) const;
   std::shared_ptr<const Chunk> load(size_t number, const Holds& holds, std::unique_lock<std::mutex>& lock) const;
@@ -71,6 +76,7 @@ class ChunkCache final : public ChunkSource {
   void evict(Chunks& evicted) const;
 
   const ForkWitness fork_;
+  const Layout layout_;
   const Load load_;
   uint64_t total_bytes_ = 0;
   mutable TimeTotal waiting_;

@@ -3,12 +3,9 @@
 #include <numeric>
 #include <ranges>
 
+#include "chunk/excerpt.h"
+
 namespace pyloader {
-namespace {
-
-Extent extent_of(const Buffer& buffer) { return {reinterpret_cast<uintptr_t>(buffer.data()), buffer.size()}; }
-
-}  // namespace
 
 Packer::Packer(std::shared_ptr<const ChunkSource> source, Options options)
     : source_(std::move(source)),
@@ -83,23 +80,14 @@ void Packer::locate(std::span<const uint64_t> indices, std::span<const uint64_t>
   ColumnBuilder builder(options_.row);
   for (size_t field : {0, 1}) builder.reserve(options_.row.children[field], indices.size());
   for_each_run(indices, variants, [&](size_t number, uint64_t offset, uint64_t count, bool ends_row) {
-    take_from(number, offset, count, builder, holds);
+    Holds briefly{{}, holds.cancelled};
+    take_from(number, offset, count, builder, briefly);
     if (!ends_row) return;
     for (const Layout& field : options_.row.children) builder.end_row(field);
     builder.end_row(options_.row);
   });
 
-  struct Built {
-    std::vector<ColumnBuilder::Buffers> buffers;
-    std::optional<Chunk> chunk;
-  };
-  const auto built = std::make_shared<Built>();
-  built->buffers = std::move(builder).take();
-  std::vector<Column> columns;
-  for (const auto& column : built->buffers)
-    columns.push_back({column.rows, {}, extent_of(column.offsets), extent_of(column.values)});
-  const Chunk* chunk = &built->chunk.emplace(memory_, std::move(columns), options_.row);
-  holds.chunks.emplace_back(built, chunk);
+  const Chunk* chunk = holds.chunks.emplace_back(to_chunk(std::move(builder), options_.row, memory_)).get();
   for (size_t i = 0; i < indices.size(); ++i) rows[i] = {chunk, i};
 }
 

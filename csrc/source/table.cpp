@@ -23,6 +23,12 @@ const Chunk* Table::open(size_t number) const {
   return chunks_[number].compare_exchange_strong(theirs, mine.get()) ? mine.release() : theirs;
 }
 
+void Table::notice_changes() const {
+  for (const auto& slot : chunks_) {
+    if (const Chunk* chunk = slot.load(std::memory_order_acquire)) chunk->bytes().notice_changes();
+  }
+}
+
 void Table::locate(std::span<const uint64_t> indices, std::span<const uint64_t>, Row* rows, Holds& holds) const {
   for (uint64_t index : indices) {
     const size_t number = chunk_of(index);

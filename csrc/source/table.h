@@ -24,6 +24,9 @@ class Table final : public ChunkSource {
     return found ? *found : *open(number);
   }
 
+  // Has the open files that were written to since the last call checked again as they are read.
+  void notice_changes() const;
+
  private:
   const Chunk* open(size_t number) const;
 

@@ -63,7 +63,7 @@ HostPool::Block HostPool::take(size_t capacity) {
     }
   }
   void* memory = std::aligned_alloc(kAlignment, sizeof(Header) + capacity);
-  if (!memory) throw std::bad_alloc();
+  if (!memory) throw OutOfMemory(capacity);
   prefer_huge_pages(memory, capacity);
   return Block(new (memory) Header{weak_from_this(), capacity});
 }

@@ -50,3 +50,14 @@ def paths(value: str | int | Iterable[str | int]) -> tuple[str, ...]:
 
 def join_path(parent: str, key: object) -> str:
     return f"{parent}.{key}" if parent else str(key)
+
+
+def overridden(value: object, package: str, methods: tuple[str, ...]) -> str:
+    """The first of these methods that an object gets from outside this package, if there is one."""
+    for name in methods:
+        for base in type(value).__mro__:
+            if name in vars(base):
+                if base.__module__.partition(".")[0] != package:
+                    return name
+                break
+    return ""

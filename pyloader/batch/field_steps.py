@@ -26,6 +26,7 @@ class Remaining:
 
     of_rows: list[Callable[[Any], Any]] = field(default_factory=list)  # Before the transfer.
     collate: bool = True
+    channels_last: bool = False
     of_tensors: list[Callable[[torch.Tensor], torch.Tensor]] = field(default_factory=list)  # After it.
     mask_key: str | None = None
 
@@ -42,7 +43,7 @@ def form_of(node: Node) -> Form:
 def fit_steps(target: Field, kind: Type, node: Node, steps: Sequence[Any]) -> Remaining:
     """Sets in `target` what the engine does."""
     name, normalize = target.name, steps[-1] if steps and isinstance(steps[-1], Normalize) else None
-    native = list(itertools.takewhile(lambda step: isinstance(step, Cast | Pad | Decode | Geometric), steps))
+    native = list(itertools.takewhile(_is_native, steps))
     functions = list(steps[len(native) : -1 if normalize else None])
     if strays := [step for step in functions if not callable(step) or isinstance(step, Normalize)]:
         raise UsageError(
@@ -66,6 +67,11 @@ def fit_steps(target: Field, kind: Type, node: Node, steps: Sequence[Any]) -> Re
     return remaining
 
 
+def _is_native(step: Any) -> bool:
+    """A subclass that can be called is the user's function."""
+    return isinstance(step, Cast | Pad | Decode | Geometric) and not callable(step)
+
+
 def _image(
     target: Field, kind: Image, native: list[Any], functions: list[Any], normalize: Normalize | None
 ) -> Remaining:
@@ -76,7 +82,8 @@ def _image(
     reorder: list[Any] = [_channels_first] if image.decode.channels_last else []
     if functions:
         untouched = not native or isinstance(native[-1], Decode)
-        return Remaining([*reorder, image.to_pillow, *functions] if untouched else [*reorder, *functions])
+        of_rows = [*reorder, image.to_pillow, *functions] if untouched else [*reorder, *functions]
+        return Remaining(of_rows, channels_last=image.decode.channels_last)
     if normalize:
         normalize.check_channels(image.channels)
     return Remaining(of_tensors=reorder)
@@ -95,6 +102,16 @@ def _numbers(target: Field, node: Node, steps: Sequence[Any]) -> str | None:
     if not steps:
         return None
     dtype = node.elements.dtype
+    if node.optional or node.elements.optional:
+        raise UsageError(
+            f"{steps[0]} needs a number in every place, and {target.name!r} has nulls. Fill them in a function"
+        )
+    if node.kind == "shaped":
+        shape = tuple(None if size < 0 else size for size in node.shape) or None
+        raise UsageError(
+            f"{steps[0]} takes arrays that vary in their first dimension alone, and {target.name!r} has the shape "
+            f"{shape}. Store them with the varying dimension first"
+        )
     if target.form == Form.objects or dtype is None or (casts and not can_cast(dtype)):
         raise UsageError(f"{steps[0]} needs real numbers, or arrays or lists of them, which {target.name!r} is not")
     if casts and casts[0].dtype != dtype.name:

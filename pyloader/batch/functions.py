@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch.utils.data import default_collate
 
+from pyloader.base.tree import Tree
 from pyloader.errors import TransformError
 
 
@@ -16,7 +18,8 @@ class RowFunctions:
     name: str
     output: int  # Its place among the engine's.
     steps: Sequence[Callable[[Any], Any]]
-    collate: bool = True
+    collate: bool
+    channels_last: bool
 
     def apply(self, rows: Iterable[Any], indices: list[int]) -> Any:
         results = []
@@ -28,8 +31,17 @@ class RowFunctions:
                 raise TransformError(f"sample {index}, field {self.name}: a transform raised {error!r}") from error
             results.append(value)
         try:
-            return default_collate(results) if self.collate else results
+            batch = default_collate(results) if self.collate else results
         except (RuntimeError, TypeError) as error:
             raise TransformError(
                 f"samples {indices}, field {self.name}: the function's results cannot be stacked: {error}"
             ) from error
+        if not self.channels_last:
+            return batch
+        tree = Tree(batch, lambda *_: False)
+        return tree.rebuild(map(_channels_last, tree.leaves))
+
+
+def _channels_last(leaf: Any) -> Any:
+    is_images = isinstance(leaf, torch.Tensor) and leaf.ndim == 4
+    return leaf.contiguous(memory_format=torch.channels_last) if is_images else leaf

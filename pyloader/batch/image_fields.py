@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import warnings
 from collections.abc import Sequence
@@ -29,22 +30,25 @@ _OTHER_MODE = 4
 
 class ImageField:
     def __init__(self, name: str, kind: Image, steps: Sequence[Any]) -> None:
-        self.decode = steps[0] if steps and isinstance(steps[0], Decode) else Decode()
+        given = steps[0] if steps and isinstance(steps[0], Decode) else Decode()
+        self.decode = copy.copy(given)  # With what it leaves to the schema filled in.
+        self.decode.mode, self.decode.exif = given.mode or kind.mode, kind.upright if given.exif is None else given.exif
         self._name, self._kind = name, kind
-        self._geometry = [step for step in steps if step is not self.decode]
+        self._geometry = [step for step in steps if step is not given]
         if strays := [step for step in self._geometry if not isinstance(step, Geometric)]:
             raise UsageError(
                 f"{strays[0]} cannot stand there: the image {name!r} takes a Decode first, "
                 "then crops, resizes and flips"
             )
-        self.mode = self.decode.mode or kind.mode or "RGB"
+        self.mode = self.decode.mode or "RGB"
         self.channels = len(PIL.ImageMode.getmode(self.mode).bands)
         # Bytes would clip such pixels, as of a depth map.
         self.is_deep = not fits_in_bytes(self.mode)
         if self.is_deep and steps:
             raise UsageError(
                 f"the image {name!r} has the mode {self.mode!r}. "
-                "Start with Decode(mode='L') to clip it to bytes, or use a function"
+                "Start with Decode(mode='L', scale=True) to scale it to bytes, or Decode(mode='L') to clip it; "
+                "or use a function"
             )
 
     def decoder(self) -> _core.RowDecoder:
@@ -57,7 +61,7 @@ class ImageField:
         return _core.image_decoder(
             mode=_NATIVE_MODES.get(self.mode, _OTHER_MODE),
             channels=self.channels,
-            exif=decode.exif,
+            exif=bool(decode.exif),
             max_pixels=decode.max_pixels,
             dct_scaling=decode.dct_scaling,
             channels_last=decode.channels_last,
@@ -79,6 +83,17 @@ def pixels_of(image: PIL.Image.Image, mode: str | None = None) -> torch.Tensor:
     return torch.from_numpy(np.array(pixels.transpose(2, 0, 1), pixels.dtype.newbyteorder("="), order="C"))
 
 
+def _as_bytes(image: PIL.Image.Image, scale: bool) -> PIL.Image.Image:
+    values = np.asarray(image)
+    if not np.array_equal(values, np.clip(values, 0, 65535 if scale else 255).round()):
+        raise ValueError(
+            f"its pixels have the mode {image.mode!r}, and go from {values.min()} to {values.max()}, which bytes "
+            f"cannot hold. Declare Image(mode={image.mode!r}) to keep them; or start with Decode(mode='L', scale=True) "
+            "to scale 16 bits, or with Decode(mode='L') to clip"
+        )
+    return PIL.Image.fromarray(((values.astype(np.uint32) + 128) // 257 if scale else values).astype(np.uint8))
+
+
 @functools.cache
 def _warn_once(name: str) -> None:
     warnings.warn(
@@ -95,6 +110,8 @@ def _decode_with_pillow(mode: str, decode: Decode, data: bytes) -> tuple[int, in
         if image.width * image.height > decode.max_pixels:
             return f"an image of size {image.size} is past the limit of {decode.max_pixels} (Decode's max_pixels)"
         image = PIL.ImageOps.exif_transpose(image) if decode.exif else image
+        if not fits_in_bytes(image.mode) and (decode.scale or not decode.mode):
+            image = _as_bytes(image, decode.scale)
         if image.mode == "P" and mode in ("RGB", "L"):
             image.info.pop("transparency", None)  # It is dropped in any case, and Pillow would warn.
         pixels = np.asarray(image.convert(mode))

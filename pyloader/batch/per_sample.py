@@ -13,7 +13,7 @@ from pyloader.base.arguments import join_path
 from pyloader.base.tree import lies_in
 from pyloader.batch.plan import Request
 from pyloader.batch.skipping import SkippedRows
-from pyloader.datasets.native import NativeDataset
+from pyloader.datasets.native import is_native
 from pyloader.errors import UsageError
 
 Hand = tuple[list[int], list[int], int]  # Indices, their variants, and how many are not fillers.
@@ -48,7 +48,7 @@ class CollatedBatches(torch.utils.data.Dataset[Any]):
 
     def _fetch(self, indices: list[int], variants: list[int]) -> list[Any]:
         dataset = self._dataset
-        if isinstance(dataset, NativeDataset):
+        if is_native(dataset):
             return dataset._read(indices, variants)
         if callable(getattr(dataset, "__getitems__", None)):
             return list(dataset.__getitems__(indices))
@@ -65,6 +65,15 @@ class CollatedBatches(torch.utils.data.Dataset[Any]):
             except Exception as error:
                 fillers.replace(row, f"sample {index}: {error!r}".encode(errors="backslashreplace"))
         return indices, samples
+
+
+def numbers_and_lists(samples: list[Any]) -> dict[str, Any]:
+    """Collates dicts that hold another library's objects: a field of numbers as a tensor, and any other as a list."""
+    columns = {key: [sample[key] for sample in samples] for key in samples[0]}
+    return {
+        key: default_collate(values) if all(isinstance(value, int | float) for value in values) else values
+        for key, values in columns.items()
+    }
 
 
 def _select(sample: Any, columns: Sequence[str] | None) -> Any:

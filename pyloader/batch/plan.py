@@ -115,7 +115,9 @@ class BatchPlan:
         if beside and remaining.mask_key is not None:
             beside.add(remaining.mask_key, operator.itemgetter(first + 1))
         if remaining.of_rows:
-            self.functions.append(RowFunctions(label, first, remaining.of_rows, remaining.collate))
+            self.functions.append(
+                RowFunctions(label, first, remaining.of_rows, remaining.collate, remaining.channels_last)
+            )
         if field.form == Form.ragged:
             return lambda outputs: Ragged(outputs[first], outputs[first + 1], outputs[first + 2])
         if remaining.of_tensors:

@@ -45,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--text", action="append", default=[], metavar="FIELD", help="store this field as text")
     add("--columns", nargs="+", default=[], metavar="NAME", help="the only columns to take from Parquet or Arrow files")
+    add("--records", metavar="KEY", help="the key of a JSON object that holds the list of samples, as in data.rows")
     add("--allow-pickle", action="store_true", help="read pickled fields, which runs code from the source")
     add("--shuffle", action="store_true", help="store an image folder in a shuffled order, as suits remote data")
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from pyloader.base.arrow import pa
 from pyloader.convert.cells import Column
 from pyloader.convert.dialect import Row, SplitError, Table
+from pyloader.convert.partitions import Partitions
 from pyloader.convert.source import Advance, Options, Report, Source
 from pyloader.convert.text import MAX_LINE, TextFile
 from pyloader.errors import SchemaError, UsageError
@@ -50,7 +51,9 @@ class Delimited(Source):
         for name, column in self._columns.items():
             if note := column.settle(semicolons=separators == {";"}, has_commas=has_commas):
                 report.notes.append(f"the column {name!r} {note}")
-        self.schema = Struct({name: column.type for name, column in self._columns.items()})
+        own = Struct({name: column.type for name, column in self._columns.items()})
+        self._partitions = Partitions(paths, own, report.notes)
+        self.schema = self._partitions.type
 
     def _check_names(self) -> None:
         first = self._tables[0]
@@ -111,4 +114,5 @@ class Delimited(Source):
             for table in self._tables:
                 for _, cells in self._batches(table, advance, noting=True):
                     columns = [column.convert(cells[name]) for name, column in self._columns.items()]
-                    writer.write_batch(to_batch(pa.StructArray.from_arrays(columns, list(self._columns)), self.schema))
+                    samples = pa.StructArray.from_arrays(columns, list(self._columns))
+                    writer.write_batch(to_batch(self._partitions.extend(samples, table.path), self.schema))

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import csv
 import itertools
+import math
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -82,6 +83,7 @@ class Table:
             self.dialect = Dialect(separator, not options.no_quotes, spaced=True)
             line, cells = self._sample(self.dialect, lines, line - 1)[0]
         self._skip, self._has_header = line - 1, options.header_line != 0
+        self._header_was_given = options.header_line is not None
         self._header = [cell.strip() for cell in cells] if self._has_header else [""] * len(cells)
         self.names = [name or f"column_{number}" for number, name in enumerate(self._header, 1)]
         self.unnamed = {name for name, given in zip(self.names, self._header, strict=True) if not given}
@@ -143,7 +145,16 @@ class Table:
         width = len(self.names)
         needed = max((number for number, name in enumerate(self._header, 1) if name), default=width)
         rows = self.dialect.rows(self._file.lines(advance), self.path, self._skip)
-        for line, cells in itertools.islice(rows, self._has_header, None):
+        guessed = None if self._header_was_given else self._header[0]
+        for line, cells in itertools.islice(
+            self._noting_joined_lines(rows) if noting else rows, self._has_header, None
+        ):
+            if cells and cells[0].strip() == guessed and [cell.strip() for cell in cells] == self._header:
+                raise CorruptDataError(
+                    f"{self.path}, line {line} repeats line {self._skip + 1}, which was taken as the header. Pass "
+                    f"--header-line 0 if there is no header, or --header-line {self._skip + 1} to store this line as a "
+                    "sample"
+                )
             if not (cells and cells[0].strip()) and not _filled(cells):
                 if noting and (len(cells) == width or width == 1):  # It may have been meant as a sample.
                     self._report.skip("empty row", f"{self.path}, line {line}")
@@ -159,6 +170,24 @@ class Table:
                     )
                 cells = [*cells, *[""] * width][:width]
             yield line, cells
+
+    def _noting_joined_lines(self, rows: Iterator[Row]) -> Iterator[Row]:
+        """Two stray quotes make one cell of all that lies between them."""
+        separator, joined = self.dialect.separator, 0
+        for row, following in itertools.pairwise(itertools.chain(rows, [(math.inf, [])])):
+            line, cells = row
+            if following[0] > line + 1 and len(lines := re.split(r"\r\n|[\r\n]", separator.join(cells))) > 1:
+                like_rows = sum(text.count(separator) == len(self.names) - 1 for text in lines)
+                if (
+                    2 * like_rows > len(lines)
+                    and (len(self.names) > 1 or separator == "\t")
+                    and (joined := joined + 1) <= 10
+                ):
+                    self._report.notes.append(
+                        f"{self.path}, line {line}: a quote makes one row of {len(lines)} lines that each look like a "
+                        "row. If quotes are plain text in this file, pass --no-quotes"
+                    )
+            yield int(line), cells
 
 
 def _is_indexed(cells: list[str], used: int) -> bool:

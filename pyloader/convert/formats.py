@@ -14,12 +14,13 @@ from pyloader.convert.image_folder import ImageFolder
 from pyloader.convert.json_lines import JsonLines
 from pyloader.convert.litdata_folder import Litdata
 from pyloader.convert.mds import INDEX_NAME, Mds
+from pyloader.convert.partitions import PARTITION
 from pyloader.convert.source import Options, Report, Source, decoding, is_stray
 from pyloader.convert.tables import ArrowTables
 from pyloader.convert.tars import Tars
-from pyloader.errors import DatasetNotFoundError, UsageError
+from pyloader.errors import CorruptDataError, DatasetNotFoundError, UsageError
 from pyloader.origins.find import in_natural_order, table_files_at
-from pyloader.origins.formats import IMAGE_SUFFIXES, LESSER_SUFFIXES, format_of
+from pyloader.origins.formats import IMAGE_SUFFIXES, LESSER_SUFFIXES, format_of, warn_of_splits
 from pyloader.remote.address import is_url, local_path
 
 FORMATS: dict[str, type[Source]] = {
@@ -43,6 +44,8 @@ def open_source(place: str, form: str | None, options: Options, report: Report) 
         value = getattr(options, option.name)
         if option.name not in FORMATS[form].takes and (value or type(value) is int):
             raise UsageError(f"--{option.name.replace('_', '-')} cannot apply to the format {form}")
+    if form != "parquet":  # Opening those warns.
+        warn_of_splits(list(map(str, paths)))
     return FORMATS[form](paths, options, report)
 
 
@@ -64,15 +67,48 @@ def _find(path: Path, form: str | None, report: Report) -> tuple[str, list[Path]
     return form, list(map(Path, names))
 
 
+def _indexed_parts(folder: Path) -> list[Path]:
+    """The folder, if it has an index. Else those below it that have, as writers in parallel leave them."""
+    if (folder / INDEX_NAME).is_file():
+        return [folder]
+    inner = [folder / name for name in in_natural_order(os.listdir(folder)) if not is_stray(name)]
+    inner = [part for part in inner if part.is_dir()]
+    parts = [part for part in inner if (part / INDEX_NAME).is_file()]
+    if parts and _writer_of(parts[0]) and (unfinished := [part for part in inner if part not in parts]):
+        raise CorruptDataError(
+            f"{unfinished[0]} has no {INDEX_NAME}, as the folders beside it do. It may be unfinished"
+        )
+    return parts
+
+
+def _writer_of(folder: Path) -> str | None:
+    with decoding(folder / INDEX_NAME):
+        index = json.loads((folder / INDEX_NAME).read_bytes())
+        return "mds" if "shards" in index else "litdata" if "chunks" in index and "config" in index else None
+
+
+def _partitions_in(folder: Path) -> list[str]:
+    return [name for name in os.listdir(folder) if PARTITION.fullmatch(name) and (folder / name).is_dir()]
+
+
+def _entries(folder: Path, *, partitioned: bool) -> list[str]:
+    """Its names, with the paths inside a folder such as day=1 in place of that."""
+    inner = _partitions_in(folder) if partitioned else []
+    below = [f"{name}/{entry}" for name in inner for entry in _entries(folder / name, partitioned=True)]
+    return in_natural_order([*set(os.listdir(folder)).difference(inner), *below])
+
+
 def _in_folder(folder: Path, form: str | None, report: Report) -> tuple[str, list[Path]]:
-    if form is None and (folder / INDEX_NAME).is_file():
-        with decoding(folder / INDEX_NAME):
-            index = json.loads((folder / INDEX_NAME).read_bytes())
-            form = "mds" if "shards" in index else "litdata" if "chunks" in index and "config" in index else None
+    if (
+        form in (None, "litdata", "mds")
+        and (parts := _indexed_parts(folder))
+        and (found := form or _writer_of(parts[0]))
+    ):
+        return found, parts
     if form is None and (folder / "state.json").is_file() and (listed := table_files_at(folder)):
         return "parquet", list(map(Path, listed))
-    entries = in_natural_order(os.listdir(folder))
-    names = [name for name in entries if not is_stray(name) and not name.startswith("_")]
+    entries = _entries(folder, partitioned=form != "images" and not _has_class_folders(folder, _partitions_in(folder)))
+    names = [name for name in entries if not is_stray(base := os.path.basename(name)) and not base.startswith("_")]
     if form is None:
         forms = {format_of(name) for name in names if (folder / name).is_file()} - {None}
         forms |= {"images"} if _has_class_folders(folder, names) else set()

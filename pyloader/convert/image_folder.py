@@ -9,10 +9,8 @@ from pathlib import Path
 
 from pyloader.convert.source import Advance, Options, Report, Sample, SampleSource, decoding, is_stray
 from pyloader.errors import DatasetNotFoundError, UsageError
-from pyloader.origins.formats import IMAGE_SUFFIXES
+from pyloader.origins.formats import IMAGE_SUFFIXES, SPLIT
 from pyloader.schema.images import open_image
-
-_SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation", "dev"}
 
 
 class ImageFolder(SampleSource):
@@ -24,7 +22,7 @@ class ImageFolder(SampleSource):
         (root,) = paths
         loose, classes = self._list(root)
         self._images: list[tuple[str, int | None]] = []
-        if classes and {folder.name.lower() for folder in classes} <= _SPLITS:
+        if classes and all(SPLIT.fullmatch(folder.name.lower()) for folder in classes):
             raise UsageError(f"{root} holds splits, and not classes. Convert each, as in {classes[0]}")
         for label, folder in enumerate(classes):
             found = self._walk(folder, {os.path.realpath(root)})

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from pyloader.convert.partitions import Partitions
 from pyloader.convert.source import Advance, Options, Report, Sample, SampleSource
 from pyloader.convert.text import MAX_LINE, TextFile
-from pyloader.errors import CorruptDataError
+from pyloader.errors import CorruptDataError, UsageError
 
 _REMARKS = ("//", "#", "```")
 _SPACE = re.compile(r"\s*")
@@ -51,25 +52,51 @@ def _invalid(error: Exception, place: str) -> CorruptDataError:
 
 
 class JsonLines(SampleSource):
-    takes = ("encoding", "text")
+    takes = ("encoding", "text", "records")
 
     def __init__(self, paths: list[Path], options: Options, report: Report) -> None:
         super().__init__(paths, options, report)
         self._files = [TextFile(path, options.encoding, report) for path in paths]
-        self.schema = self.survey().type()
+        self._path = paths[0]  # Of the latest sample.
+        self._partitions = Partitions(paths, self.survey().type(), report.notes)
+        self.schema = self._partitions.type
+
+    def finished(self, sample: Any) -> Any:
+        return self._partitions.extend_sample(super().finished(sample), self._path)
 
     def samples(self, advance: Advance, *, surveying: bool) -> Iterator[Sample]:
         for file in self._files:
-            if _is_one_array(file):
+            self._path = file.path
+            if self.options.records or _is_one_array(file):
                 with file.opened(advance) as text:
-                    yield from _Array(text, file.path).items()
-                continue
-            for number, line in enumerate(file.lines(advance), 1):
-                place, line = f"{file.path}, line {number}", line.strip("\ufeff\x1a\x1e \t\r\n")
-                if line.startswith(_REMARKS):
-                    None if surveying else self.report.skip("comment", place)
-                elif line:
-                    yield place, parse_json(line.removesuffix(","), place)
+                    document = _Document(text, file.path)
+                    yield from document.records(self.options.records) if self.options.records else document.array()
+            else:
+                yield from self._lines(file, advance, surveying)
+
+    def _lines(self, file: TextFile, advance: Advance, surveying: bool) -> Iterator[Sample]:
+        count, value = 0, None
+        for number, line in enumerate(file.lines(advance), 1):
+            place, line = f"{file.path}, line {number}", line.strip("\ufeff\x1a\x1e \t\r\n")
+            if line.startswith(_REMARKS):
+                None if surveying else self.report.skip("comment", place)
+            elif line == "{":
+                raise CorruptDataError(
+                    f"{place}: this is not one whole JSON value. If a key of this object holds the samples, pass "
+                    "--records KEY"
+                )
+            elif line:
+                count, value = count + 1, parse_json(line.removesuffix(","), place)
+                yield place, value
+        if count == 1 and isinstance(value, dict):
+            for key in [key for key, member in value.items() if _are_records(member)][:1]:
+                self.report.notes.append(
+                    f"{file.path} is one sample. If its {key!r} holds the samples, pass --records {key}"
+                )
+
+
+def _are_records(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 
 def _is_one_array(file: TextFile) -> bool:
@@ -80,8 +107,8 @@ def _is_one_array(file: TextFile) -> bool:
     return bool(re.match(r"\s*\[\s*[{\]]", start)) and not (rest and first.rstrip().endswith("]"))
 
 
-class _Array:
-    """Reads the items without holding them all."""
+class _Document:
+    """Reads the items of an array without holding them all."""
 
     def __init__(self, file: IO[str], path: Path) -> None:
         self._file, self._path = file, path
@@ -115,6 +142,7 @@ class _Array:
         return mark
 
     def _value(self) -> Any:
+        self._peek()
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._text, self._at)
@@ -122,16 +150,42 @@ class _Array:
                 if isinstance(error, json.JSONDecodeError) and self._more():
                     continue
                 raise _invalid(error, self._place) from None
-            if isinstance(value, dict) or not self._more():  # A number may go on in the next piece.
+            if end + 4 < len(self._text) or not self._more():  # A number may go on in the next piece.
                 self._move(end)
                 return value
 
-    def items(self) -> Iterator[Sample]:
-        self._take("[")
-        while self._peek() != "]":
-            yield self._place, self._value()
-            if self._peek() != "]":
+    def _members(self, opening: str, closing: str) -> Iterator[None]:
+        """The caller reads each."""
+        self._take(opening)
+        while self._peek() != closing:
+            yield
+            if self._peek() != closing:
                 self._take(",")
-        self._take("]")
+        self._take(closing)
+
+    def _items(self) -> Iterator[Sample]:
+        for _ in self._members("[", "]"):
+            yield self._place, self._value()
+
+    def array(self) -> Iterator[Sample]:
+        yield from self._items()
         if self._peek():
             raise CorruptDataError(f"{self._place}: more follows the array")
+
+    def records(self, path: str) -> Iterator[Sample]:
+        """The items at this dotted path, in each of the file's objects."""
+        while self._peek():
+            yield from self._under(path)
+
+    def _under(self, path: str) -> Iterator[Sample]:
+        keys, found = [], False
+        for _ in self._members("{", "}"):
+            keys.append(key := self._value())
+            self._take(":")
+            if key == path or path.startswith(f"{key}."):
+                found = True
+                yield from self._items() if key == path else self._under(path.removeprefix(f"{key}."))
+            else:
+                self._value()
+        if not found:
+            raise UsageError(f"{self._place}: --records names {path!r}, and this object has the keys {keys[:20]}")

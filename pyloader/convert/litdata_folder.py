@@ -39,15 +39,20 @@ class Litdata(SampleSource):
 
     def __init__(self, paths: list[Path], options: Options, report: Report) -> None:
         super().__init__(paths, options, report)
-        path = paths[0] / INDEX_NAME
+        self._total, self._has_json = 0, False
+        self._indexes = [(folder, self._checked_index(folder / INDEX_NAME)) for folder in paths]
+        if options.text or self._has_json:
+            self.survey()
+
+    def _checked_index(self, path: Path) -> Any:
         with decoding(path):
-            self._index = json.loads(path.read_bytes())
-            config = self._index["config"]
-            self._total = sum(int(chunk["chunk_size"]) for chunk in self._index["chunks"])
-            self._loader, formats = config.get("item_loader") or "PyTreeLoader", config["data_format"] or []
-            if config.get("encryption") or self._loader not in ("PyTreeLoader", "TokensLoader"):
+            index = json.loads(path.read_bytes())
+            config = index["config"]
+            self._total += sum(int(chunk["chunk_size"]) for chunk in index["chunks"])
+            loader, formats = config.get("item_loader") or "PyTreeLoader", config["data_format"] or []
+            if config.get("encryption") or loader not in ("PyTreeLoader", "TokensLoader"):
                 raise SchemaError(
-                    f"{path} is encrypted, or needs the item loader {self._loader}. Read it with litdata, into a Writer"
+                    f"{path} is encrypted, or needs the item loader {loader}. Read it with litdata, into a Writer"
                 )
             for form in formats:
                 name, _, subtype = form.partition(":")  # litdata prefers a serializer that the subtype names.
@@ -55,8 +60,8 @@ class Litdata(SampleSource):
                     self.require_pickle(f"a field of {path} ({form})")
             if config.get("data_spec"):
                 self._check_containers(json.loads(config["data_spec"])[1], path)
-        if options.text or "json" in formats:
-            self.survey()
+        self._has_json |= "json" in formats
+        return index
 
     def _check_containers(self, spec: dict[str, Any], path: Path) -> None:
         """To rebuild others, litdata imports modules that the data names."""
@@ -82,20 +87,20 @@ class Litdata(SampleSource):
         options: dict[str, Any] = {"serializers": {name: serializer(decode) for name, decode in _AS_FILES.items()}}
         if "allow_pickle" in inspect.signature(Cache).parameters:  # Before it had this, it always allowed them.
             options["allow_pickle"] = self.options.allow_pickle
-        for chunk in self._index["chunks"]:
+        for folder, index, chunk in ((*part, chunk) for part in self._indexes for chunk in part[1]["chunks"]):
             # litdata decompresses beside its chunks, so it gets a scratch folder, with one chunk at a time.
             with tempfile.TemporaryDirectory() as scratch:
-                with decoding(self.paths[0] / INDEX_NAME):
-                    path = inside(self.paths[0], chunk["filename"])
+                with decoding(folder / INDEX_NAME):
+                    path = inside(folder, chunk["filename"])
                 with decoding(path):
                     if not path.is_file():
                         raise ValueError("it is missing")
                     shutil.copyfile(path, Path(scratch, path.name))  # It refuses a link out of its folder.
-                    alone = {**self._index, "chunks": [{**chunk, "filename": path.name}]}
+                    alone = {**index, "chunks": [{**chunk, "filename": path.name}]}
                     Path(scratch, INDEX_NAME).write_text(json.dumps(alone))
                     read = (
-                        self._documents(path)
-                        if self._loader == "TokensLoader"
+                        self._documents(path, index["config"]["data_format"][0])
+                        if index["config"].get("item_loader") == "TokensLoader"
                         else Cache(scratch, chunk_bytes=1, **options).__getitem__
                     )
                 for number in range(chunk["chunk_size"]):
@@ -104,11 +109,11 @@ class Litdata(SampleSource):
                     yield place, sample
                     advance(1)
 
-    def _documents(self, path: Path) -> Callable[[int], Any]:
+    def _documents(self, path: Path, form: str) -> Callable[[int], Any]:
         """litdata reads tokens only in blocks. The chunk still has the offsets of the documents."""
         from litdata.streaming import serializers
 
-        form, data = self._index["config"]["data_format"][0], path.read_bytes()
+        data = path.read_bytes()
         if data.startswith(b"\x28\xb5\x2f\xfd"):
             with decompressed(path) as file:
                 data = file.read()

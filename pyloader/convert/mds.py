@@ -90,27 +90,33 @@ class Mds(SampleSource):
 
     def __init__(self, paths: list[Path], options: Options, report: Report) -> None:
         super().__init__(paths, options, report)
-        self._index = paths[0] / INDEX_NAME
-        with decoding(self._index):
-            self._shards = json.loads(self._index.read_bytes())["shards"]
-            if other := {shard["format"] for shard in self._shards} - {"mds"}:
-                raise SchemaError(
-                    f"{self._index} lists shards of the format {min(other)!r}. Convert those files themselves"
-                )
-            self._decoders = [list(map(self._decoder, s["column_names"], s["column_encodings"])) for s in self._shards]
-            self._total = sum(int(shard["samples"]) for shard in self._shards)
-            uneven = len({tuple(shard["column_names"]) for shard in self._shards}) > 1
-        if uneven or options.text or any("json" in shard["column_encodings"] for shard in self._shards):
+        self._shards: list[tuple[Path, dict[str, Any], list[Decode]]] = []  # Each with its index.
+        self._total, names, has_json = 0, set(), False
+        for index in (folder / INDEX_NAME for folder in paths):
+            with decoding(index):
+                for shard in json.loads(index.read_bytes())["shards"]:
+                    if shard["format"] != "mds":
+                        raise SchemaError(
+                            f"{index} lists shards of the format {shard['format']!r}. Convert those files themselves"
+                        )
+                    decoder = functools.partial(self._decoder, index)
+                    self._shards.append(
+                        (index, shard, list(map(decoder, shard["column_names"], shard["column_encodings"])))
+                    )
+                    self._total += int(shard["samples"])
+                    names.add(tuple(shard["column_names"]))
+                    has_json |= "json" in shard["column_encodings"]
+        if len(names) > 1 or options.text or has_json:
             self.survey()
 
     @property
     def total(self) -> int:
         return self._total
 
-    def _decoder(self, column: str, encoding: str) -> Decode:
+    def _decoder(self, index: Path, column: str, encoding: str) -> Decode:
         name, dtype, shape = [*encoding.split(":"), "", ""][:3]
         if encoding == "pkl":
-            self.require_pickle(what := f"the column {column!r} of {self._index}")
+            self.require_pickle(what := f"the column {column!r} of {index}")
             return functools.partial(self.unpickle, what=what)
         if name == "ndarray" and dtype in ("", *_DTYPES.values()):
             return functools.partial(_array, dtype, shape)
@@ -119,15 +125,15 @@ class Mds(SampleSource):
         if encoding in ("list[pil]", "list[jpeg]", "list[png]"):
             return lambda data: list(map(_PLAIN[encoding[5:-1]], counted_parts(data[4:])))
         if encoding not in _PLAIN:
-            raise SchemaError(f"the column {column!r} of {self._index} has the unknown encoding {encoding!r}")
+            raise SchemaError(f"the column {column!r} of {index} has the unknown encoding {encoding!r}")
         return _PLAIN[encoding]
 
-    def _content(self, shard: dict[str, Any]) -> tuple[Path, bytes]:
-        with decoding(self._index):
+    def _content(self, index: Path, shard: dict[str, Any]) -> tuple[Path, bytes]:
+        with decoding(index):
             raw = shard["raw_data"]
-            path = inside(self.paths[0], raw["basename"])
+            path = inside(index.parent, raw["basename"])
             packed = shard.get("zip_data") and not path.exists()
-            path = inside(self.paths[0], shard["zip_data"]["basename"]) if packed else path
+            path = inside(index.parent, shard["zip_data"]["basename"]) if packed else path
         with decoding(path):
             if not path.is_file() or raw["bytes"] >= 2**32:
                 raise ValueError("it is missing, or larger than the format allows")
@@ -144,8 +150,8 @@ class Mds(SampleSource):
         return path, data
 
     def samples(self, advance: Advance, *, surveying: bool) -> Iterator[Sample]:
-        for shard, decoders in zip(self._shards, self._decoders, strict=True):
-            path, data = self._content(shard)
+        for index, shard, decoders in self._shards:
+            path, data = self._content(index, shard)
             with decoding(path):
                 ends, fixed = np.frombuffer(data, "<u4", shard["samples"] + 1, 4).tolist(), list(shard["column_sizes"])
                 columns = list(zip(shard["column_names"], shard["column_encodings"], decoders, fixed, strict=True))

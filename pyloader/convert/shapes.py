@@ -8,8 +8,9 @@ from typing import Any
 
 from pyloader.base.arguments import join_path
 from pyloader.errors import SchemaError, UsageError
+from pyloader.schema.codecs import JSON_CODEC, Json
 from pyloader.schema.infer import EXACT_IN_FLOAT
-from pyloader.schema.types import MAX_NESTING, Dict, FreeDict, List, Nothing, Optional, Struct, Type, as_type
+from pyloader.schema.types import MAX_NESTING, Dict, Encoded, FreeDict, List, Nothing, Optional, Struct, Type, as_type
 
 MOST_KEYS = 1000  # Past this, an object's keys are data, and not the names of fields.
 _NAMES = {dict: "an object", list: "a list", str: "text", bool: "true or false", int: "a number", float: "a number"}
@@ -26,7 +27,7 @@ class _Shape:
         self._owner, self._path, self._depth = owner, path, depth
         self._as_text, self._is_free = path in owner.text, path in owner.free
         self._kinds: dict[type, str] = {}  # With the place where each was first seen.
-        self._wide = ""
+        self._wide, self._as_json = "", False
         self._values = self._objects = 0
         self._fields: dict[str, _Shape] = {}
         self._items: _Shape | None = None
@@ -37,22 +38,28 @@ class _Shape:
             raise SchemaError(f"{place}: a value is nested more than {MAX_NESTING} levels deep")
         return _Shape(self._owner, path, self._depth + 1)
 
-    def _refusal(self, place: str, reason: str) -> SchemaError:
+    def _keep_as_json(self, place: str, reason: str) -> None:
+        """No one type holds all its values."""
         if not self._path:
-            return SchemaError(f"{place}: the sample {reason}")
-        return SchemaError(f"{place}: the field {self._path!r} {reason}. To store it as text, pass --text {self._path}")
+            raise SchemaError(f"{place}: the sample {reason}")
+        self._as_json, self._fields, self._items = True, {}, None
+        self._owner.notes.append(
+            f"{place}: the field {self._path!r} {reason}. It is stored as JSON, and reads back as it was"
+        )
 
     def add(self, value: Any, place: str) -> None:
         self._values += 1
         kind = str if self._as_text and value is not None else type(value)
         if kind not in self._kinds:
             self._add_kind(kind, place)
+        if self._as_json:
+            return
         if kind is int and not -EXACT_IN_FLOAT <= value <= EXACT_IN_FLOAT:
             self._wide = self._wide or place
             if not -(2**63) <= value < 2**63:
-                raise self._refusal(place, "is an integer beyond 64 bits")
+                return self._keep_as_json(place, "is an integer beyond 64 bits")
         if self._wide and float in self._kinds:
-            raise self._refusal(self._wide, f"is too large for a float, and {self._kinds[float]} has a fraction")
+            return self._keep_as_json(self._wide, f"is too large for a float, and {self._kinds[float]} has a fraction")
         if kind is list or (kind is dict and self._is_free):
             items = self._items = self._items or self._child(self._path + "[]", place)
             if kind is dict or not items._knows(value):
@@ -76,25 +83,33 @@ class _Shape:
 
     def _add_kind(self, kind: type, place: str) -> None:
         for other, first in self._kinds.items():
-            if kind in _NAMES and other in _NAMES and _NAMES[other] != _NAMES[kind]:
-                raise self._refusal(place, f"is {_NAMES[kind]}, and in {first} it is {_NAMES[other]}")
+            if not self._as_json and kind in _NAMES and other in _NAMES and _NAMES[other] != _NAMES[kind]:
+                self._keep_as_json(place, f"is {_NAMES[kind]}, and in {first} it is {_NAMES[other]}")
         self._kinds[kind] = place
 
     def fill(self, value: Any) -> Any:
         if self._as_text and value is not None and not isinstance(value, str):
             return json.dumps(value, ensure_ascii=False)
-        if type(value) is dict:
+        if self._as_json and value is not None:
+            return Json(value)
+        if type(value) is dict and dict in self._kinds:  # Else it is of a kind that the survey does not decode.
             if self._items:
                 return FreeDict((key, self._items.fill(member)) for key, member in value.items())
             return {key: shape.fill(value.get(key)) for key, shape in self._fields.items()}
-        if type(value) is list and self._items and (self._items._as_text or {dict, list} & self._items._kinds.keys()):
+        if (
+            type(value) is list
+            and self._items
+            and (self._items._as_text or self._items._as_json or {dict, list} & self._items._kinds.keys())
+        ):
             return list(map(self._items.fill, value))
         return value
 
     def type(self) -> Type:
         """For values that are all JSON."""
         kind: Type = Nothing()
-        if self._items:
+        if self._as_json:
+            kind = Encoded(JSON_CODEC)
+        elif self._items:
             kind = Dict(str, self._items.type()) if dict in self._kinds else List(self._items.type())
         elif dict in self._kinds:
             kind = Struct(
@@ -109,11 +124,12 @@ class Shapes:
     def __init__(self, text: Collection[str]) -> None:
         self.text, self.text_found = set(text), set[str]()
         self.free: set[str] = set()
+        self.notes: list[str] = []
         self._root = _Shape(self, "", 0)
 
     def survey(self, samples: Iterable[tuple[str, Any]]) -> bool:
         """False if it must see the samples again."""
-        self._root = _Shape(self, "", 0)
+        self._root, self.notes = _Shape(self, "", 0), []
         try:
             for place, sample in samples:
                 self._root.add(sample, place)

@@ -32,6 +32,7 @@ class Options:
     missing: Collection[str] = ()
     text: Collection[str] = ()
     columns: Collection[str] = ()
+    records: str | None = None
     allow_pickle: bool = False
     shuffle: bool = False
 
@@ -110,13 +111,18 @@ class SampleSource(Source):
         while True:
             with self.report.bar("scanning", self.total, self.unit) as advance:
                 if self.shapes.survey(self.samples(advance, surveying=True)):
+                    self.report.notes += self.shapes.notes
                     return self.shapes
+
+    def finished(self, sample: Any) -> Any:
+        """For the sample that `samples` has just given."""
+        return self.shapes.fill(sample) if self.shapes else sample
 
     def write(self, writer: Writer) -> None:
         with self.report.bar("writing", self.total, self.unit) as advance:
             for place, sample in self.samples(advance, surveying=False):
                 try:
-                    writer.write(self.shapes.fill(sample) if self.shapes else sample)
+                    writer.write(self.finished(sample))
                 except SchemaError as error:
                     raise SchemaError(f"{place}: {error}") from None
 

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import collections
+import gzip
 import io
+import itertools
 import posixpath
+import re
 import tarfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,19 +30,43 @@ _INTEGERS, _TEXT, _JSON = (
     ("json", "jsn"),
 )
 _PICKLED, _TORCH = ("pkl", "pickle", "pyd"), ("pth", "pt")
+_LEFT_AS_BYTES = ("ten", "tb", "mp", "msg", "cbor")  # WebDataset decodes these with code that we do not have.
+_LARGEST_MEMBER = 1 << 30
+_METADATA = re.compile(r"__[^/]*__($|/)")
+
+
+class _Archive(tarfile.TarFile):
+    """It reads on past an end marker, as after `cat`."""
+
+    ends = 0  # The blocks of zeros so far.
+    after_end = has_rest = False
 
 
 class _Whole(tarfile.TarInfo):
-    """tarfile takes a missing or damaged header for the end of the archive."""
+    """tarfile takes a missing or damaged header for the end of the archive, or skips it."""
 
     @classmethod
-    def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
+    def fromtarfile(cls, archive: Any) -> Any:
         try:
-            return super().fromtarfile(archive)
+            member = super().fromtarfile(archive)
         except tarfile.EOFHeaderError:  # type: ignore[attr-defined]
+            archive.ends, archive.after_end = archive.ends + 1, True
             raise
         except tarfile.HeaderError as error:
-            raise ValueError(f"it is cut short or damaged ({error})") from None
+            if not archive.after_end:
+                raise ValueError(f"it is cut short or damaged ({error})") from None
+            archive.has_rest |= not isinstance(error, tarfile.EmptyHeaderError)  # type: ignore[attr-defined]
+            raise
+        archive.after_end = False
+        return member
+
+
+class _Member(NamedTuple):
+    name: str
+    key: str
+    field: str
+    content: bytes
+    archive: int  # It differs between the archives of one file.
 
 
 class Tars(SampleSource):
@@ -46,33 +74,44 @@ class Tars(SampleSource):
 
     def __init__(self, paths: list[Path], options: Options, report: Report) -> None:
         super().__init__(paths, options, report)
+        self._spellings: dict[str, set[str]] = collections.defaultdict(set)  # By the field's name in lower case.
+        self._told_apart: set[str] = set()  # One sample has two spellings of these.
+        self._folded: set[str] = set()
         self.survey()
+        self._folded = {name for name, found in self._spellings.items() if len(found) > 1} - self._told_apart
+        if self._folded:
+            self.survey()
 
     def samples(self, advance: Advance, *, surveying: bool) -> Iterator[Sample]:
         for path in self.paths:
-            sample: dict[str, Any] = {}
-            ended = set()
-            for name, key, field, content in self._members(path, advance, surveying):
-                if sample and key != sample[KEY]:
-                    ended.add(sample[KEY])
-                    yield f"{path}, sample {sample[KEY]!r}", sample
-                    sample = {}
-                if key in ended:
+            earlier: dict[str, frozenset[str]] = {}  # The fields of each key's latest sample.
+            kinds: dict[frozenset[str], frozenset[str]] = {}
+            members = self._members(path, advance, surveying)
+            for (_, key), group in itertools.groupby(members, lambda member: (member.archive, member.key)):
+                sample: dict[str, Any] = {KEY: key}
+                for name, _, field, content, _ in group:
+                    self._spellings[field.lower()].add(field)
+                    field = field.lower() if field.lower() in self._folded else field
+                    if field in sample:
+                        raise CorruptDataError(f"{path}: the member {name!r} comes twice")
+                    sample[field] = self._decode(field, content, f"{path}, member {name!r}", surveying)
+                lower = [field.lower() for field in sample if field != KEY]
+                fields = kinds.setdefault(frozenset(lower), frozenset(lower))
+                if len(fields) < len(lower):
+                    self._told_apart.update(field for field in fields if lower.count(field) > 1)
+                if key in earlier and fields.isdisjoint(earlier[key]):  # Else it is another sample of that name.
                     raise CorruptDataError(
                         f"{path}: the sample {key!r} is split: its member {name!r} is not next to the others. Pack the "
                         "archive in order, as tar --sort=name does"
                     )
-                if field in sample:
-                    raise CorruptDataError(f"{path}: the member {name!r} comes twice")
-                sample |= {KEY: key, field: self._decode(field, content, f"{path}, member {name!r}", surveying)}
-            if sample:
-                yield f"{path}, sample {sample[KEY]!r}", sample
+                earlier[key] = fields
+                yield f"{path}, sample {key!r}", sample
 
-    def _members(self, path: Path, advance: Advance, surveying: bool) -> Iterator[tuple[str, str, str, bytes]]:
+    def _members(self, path: Path, advance: Advance, surveying: bool) -> Iterator[_Member]:
         with (
             decoding(path),
             decompressed(path, advance) as file,
-            tarfile.open(fileobj=file, mode="r|", tarinfo=_Whole) as tar,
+            _Archive.open(fileobj=file, mode="r|", tarinfo=_Whole, ignore_zeros=True) as tar,
         ):
             while member := tar.next():
                 tar.members.clear()  # type: ignore[attr-defined]
@@ -81,7 +120,7 @@ class Tars(SampleSource):
                 stem, _, field = base.partition(".")
                 if member.isdir():
                     continue
-                if not field or is_stray(base) or "__MACOSX" in folder:
+                if not field or is_stray(base) or "__MACOSX" in folder or _METADATA.match(name):
                     None if surveying else self.report.skip("stray file", f"{name} in {path}")
                 elif not member.isfile():
                     raise CorruptDataError(
@@ -90,11 +129,21 @@ class Tars(SampleSource):
                 else:
                     content = tar.extractfile(member)
                     assert content
-                    yield name, posixpath.join(folder, stem), field, content.read()
+                    yield _Member(name, posixpath.join(folder, stem), field, content.read(), tar.ends)
+            if tar.has_rest:
+                self.report.notes.append(f"{path} has bytes after an end marker that are no archive. They are skipped")
 
     def _decode(self, field: str, content: bytes, place: str, surveying: bool) -> Any:
-        suffix = field.rpartition(".")[2].lower()
+        suffix = field.lower().removesuffix(".gz").rpartition(".")[2]
         with decoding(place):
+            if field.lower() == "gz" or field.lower().endswith(".gz"):
+                content = _unzipped(content)
+            if (
+                suffix in _LEFT_AS_BYTES
+                and surveying
+                and (note := f"the field {field!r} is stored as bytes") not in self.report.notes
+            ):
+                self.report.notes.append(note)
             if suffix in _TEXT or field in self.options.text:
                 return content.decode("utf-8-sig")
             if suffix in _JSON:
@@ -111,6 +160,17 @@ class Tars(SampleSource):
                 return open_image(content)
             if suffix == "npy":
                 return np.load(io.BytesIO(content), allow_pickle=self.options.allow_pickle)
+            if suffix == "npz":
+                return dict(np.load(io.BytesIO(content), allow_pickle=self.options.allow_pickle))
             if suffix in _TORCH:
                 return torch.load(io.BytesIO(content), "cpu", weights_only=False)
             return self.unpickle(content, place) if suffix in _PICKLED else content
+
+
+def _unzipped(content: bytes) -> bytes:
+    whole = io.BytesIO()
+    with gzip.GzipFile(fileobj=io.BytesIO(content)) as file:
+        while whole.write(file.read(1 << 20)):
+            if whole.tell() > _LARGEST_MEMBER:
+                raise ValueError(f"it decompresses to more than {_LARGEST_MEMBER} bytes")
+    return whole.getvalue()

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from pyloader import _core
 from pyloader.base.arguments import byte_count, one_of, paths
+from pyloader.base.tree import lies_in
 from pyloader.datasets.native import NativeDataset
+from pyloader.origins.features import ClassNames, in_metadata
 from pyloader.origins.find import Options, find_origin
 from pyloader.origins.origin import Traits
 from pyloader.remote.address import local_path
@@ -30,7 +31,8 @@ class Dataset(NativeDataset):
         verify: Whether to check each block of a chunk against its checksum when it is first read.
         access: "mmap" maps the chunks and "pread" reads them by system calls. "auto" maps, except on network mounts.
             If another program cuts a mapped file short, the reader dies of SIGBUS; with "pread" that is an error.
-        memory_bytes: The most memory that decompressed chunks keep, unless a windowed shuffle needs more.
+        memory_bytes: The most memory that decompressed chunks keep, unless a windowed shuffle needs more. The sources
+            of a mix share the largest of theirs.
         columns: For another program's data: the only columns to open.
     """
 
@@ -103,8 +105,12 @@ class Dataset(NativeDataset):
     def _open(self) -> _core.Source:
         return self._origin.open()
 
-    def _window(self, chunks: int) -> contextlib.AbstractContextManager[object]:
-        return self._origin.window(chunks)
+    def _stored(self) -> Iterator[tuple[Dataset, int]]:
+        yield self, 0
+
+    def _class_names(self, columns: Sequence[str] | None) -> ClassNames:
+        named = in_metadata(self._origin.metadata).items()
+        return {path: names for path, names in named if columns is None or lies_in(path, columns)}
 
     def __repr__(self) -> str:
         return f"Dataset({self._origin.name!r}, {len(self)} samples, {self.schema})"

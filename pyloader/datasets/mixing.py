@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
+import json
 import math
 import numbers
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from typing import Any, SupportsIndex
@@ -15,16 +15,18 @@ from typing import Any, SupportsIndex
 from pyloader import _core
 from pyloader.base.arguments import integer
 from pyloader.datasets.dataset import Dataset
-from pyloader.datasets.native import NativeDataset
+from pyloader.datasets.native import NativeDataset, check_native
 from pyloader.errors import SchemaError, UsageError
 from pyloader.order.epochs import Subject
+from pyloader.origins.features import ClassNames, common_names
 from pyloader.origins.find import is_table
 from pyloader.origins.hugging_face import is_dataset
 from pyloader.origins.origin import Traits
 from pyloader.schema.infer import join, settle
 from pyloader.schema.layout import Node, lay_out
 from pyloader.schema.misfit import Misfit
-from pyloader.schema.types import Schema
+from pyloader.schema.serial import UPRIGHT, from_json, to_json
+from pyloader.schema.types import Schema, Type
 from pyloader.store.manifest import digest
 
 
@@ -41,6 +43,8 @@ def mix(
     if isinstance(datasets, NativeDataset | str | os.PathLike) or is_table(datasets) or is_dataset(datasets):
         raise UsageError("mix takes a list of datasets")
     sources = [source if isinstance(source, NativeDataset) else Dataset(source) for source in datasets]
+    for source in sources:
+        check_native(source, "mix")
     sizes = [len(source) for source in sources]
     shares = list(sizes if weights is None else weights)
     if (
@@ -75,6 +79,8 @@ class Mix(NativeDataset):
         quotas: The rows that each source gives to an epoch.
     """
 
+    _labels_agree = False
+
     def __init__(self, sources: list[NativeDataset], quotas: list[int]) -> None:
         self.sources, self.quotas = sources, quotas
         kind = sources[0].schema.root
@@ -83,7 +89,7 @@ class Mix(NativeDataset):
                 kind = settle(join(kind, source.schema.root))
             except Misfit as misfit:
                 raise SchemaError(f"{misfit.at(f'dataset {number} of this mix')}") from None
-        self._schema = Schema(kind)
+        self._schema = Schema(kind := _turned_alike(kind, [source.schema.root for source in sources]))
         self._columns = []
         for number, source in enumerate(sources):
             try:
@@ -128,19 +134,31 @@ class Mix(NativeDataset):
         ]
         return _core.mixture(_core.CompiledSchema(lay_out(self._schema.root)), parts)
 
-    @contextlib.contextmanager
-    def _window(self, chunks: int) -> Iterator[None]:
-        with contextlib.ExitStack() as windows:
-            for source in self.sources:
-                windows.enter_context(source._window(chunks))
-            yield
+    def _stored(self) -> Iterator[tuple[Dataset, int]]:
+        for source in self.sources:
+            yield from source._stored()
 
-    def __getitems__(self, indices: Iterable[SupportsIndex]) -> list[Any]:
+    def _class_names(self, columns: Sequence[str] | None) -> ClassNames:
+        return common_names(
+            (f"dataset {n} of this mix", one._class_names(columns)) for n, one in enumerate(self.sources)
+        )
+
+    def _samples(self, indices: Iterable[SupportsIndex]) -> list[Any]:
+        if not self._labels_agree:
+            self._class_names(None)
+            self._labels_agree = True
         schedule = _core.Schedule(self._recipe())
         return self._read([schedule.deal(self._position(index))[0][0] for index in indices])
 
     def __repr__(self) -> str:
         return f"mix({self.sources}, quotas={self.quotas})"
+
+
+def _turned_alike(kind: Type, sources: list[Type]) -> Type:
+    """One decoder serves all sources, so images are turned by their EXIF only if those of each are."""
+    if len({json.dumps(to_json(source)).count(UPRIGHT) for source in sources}) == 1:
+        return kind
+    return from_json(json.loads(json.dumps(to_json(kind)).replace(UPRIGHT, "")))
 
 
 def _count(node: Node) -> int:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import abc
-import contextlib
 import operator
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, SupportsIndex
+from typing import Any, SupportsIndex, TypeGuard
 
 import torch.utils.data
 
 from pyloader import _core
+from pyloader.base.arguments import overridden
+from pyloader.errors import UsageError
 from pyloader.order.epochs import Subject
+from pyloader.origins.features import ClassNames
 from pyloader.origins.origin import Traits
 from pyloader.schema.layout import lay_out
 from pyloader.schema.reader import SampleReader
@@ -45,8 +47,12 @@ class NativeDataset(torch.utils.data.Dataset[Any], abc.ABC):
     def _open(self) -> _core.Source: ...
 
     @abc.abstractmethod
-    def _window(self, chunks: int) -> contextlib.AbstractContextManager[object]:
-        """Lasts while a loop reads this many chunks of each source side by side."""
+    def _stored(self) -> Iterator[tuple[Any, int]]:
+        """Each `Dataset` behind it, and how many more of its chunks a row may reach into."""
+
+    def _class_names(self, columns: Sequence[str] | None) -> ClassNames:
+        """Raises if the labels of these columns do not mean the same in all its parts."""
+        return {}
 
     def _subject(self) -> Subject:
         return Subject(len(self), self.identity, self._recipe, self._traits.chunks, self._traits.loaded_bytes > 0)
@@ -67,9 +73,16 @@ class NativeDataset(torch.utils.data.Dataset[Any], abc.ABC):
 
     def __getitem__(self, index: SupportsIndex | slice) -> Any:
         """One sample, or a list of them for a slice."""
-        return self.__getitems__(range(len(self))[index]) if isinstance(index, slice) else self.__getitems__([index])[0]
+        read = self.__getitems__ if _own(self, "__getitems__") else self._samples
+        return read(range(len(self))[index]) if isinstance(index, slice) else read([index])[0]
 
     def __getitems__(self, indices: Iterable[SupportsIndex]) -> list[Any]:
+        """torch calls this in place of `__getitem__`, which a subclass may have changed."""
+        if _own(self, "__getitem__") and not _own(self, "__getitems__"):
+            return [self[index] for index in indices]
+        return self._samples(indices)
+
+    def _samples(self, indices: Iterable[SupportsIndex]) -> list[Any]:
         return self._read([self._position(index) for index in indices])
 
     def __iter__(self) -> Iterator[Any]:
@@ -83,3 +96,21 @@ class NativeDataset(torch.utils.data.Dataset[Any], abc.ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_opened": None}
+
+
+def _own(dataset: NativeDataset, *methods: str) -> str:
+    return overridden(dataset, "pyloader", methods)
+
+
+def changes_samples(dataset: NativeDataset) -> str:
+    """The method by which a user's subclass does so, if it does. The engine would read past it."""
+    return _own(dataset, "__len__", "__getitem__", "__getitems__")
+
+
+def is_native(dataset: object) -> TypeGuard[NativeDataset]:
+    return isinstance(dataset, NativeDataset) and not changes_samples(dataset)
+
+
+def check_native(dataset: NativeDataset, user: str) -> None:
+    if method := changes_samples(dataset):
+        raise UsageError(f"{user} reads the stored rows, and would ignore the {method} of {type(dataset).__name__}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -15,7 +14,7 @@ from pyloader import _core
 from pyloader.base.arguments import integer, join_path
 from pyloader.base.ragged import Ragged
 from pyloader.datasets.dataset import Dataset
-from pyloader.datasets.native import NativeDataset
+from pyloader.datasets.native import NativeDataset, check_native
 from pyloader.errors import UsageError
 from pyloader.origins.origin import Traits
 from pyloader.schema.arrow import BARE_COLUMN
@@ -35,6 +34,7 @@ def pack(dataset: Any, column: str, length: int, *, separator: int | None = None
     if isinstance(dataset, NativeDataset) and not isinstance(dataset, Dataset):
         raise UsageError("pack takes a stored dataset. Pack each one first, and mix the results")
     stored = dataset if isinstance(dataset, Dataset) else Dataset._for_columns(dataset, [str(column)])
+    check_native(stored, "pack")
     return Pack(stored, str(column), length, separator)
 
 
@@ -103,8 +103,8 @@ class Pack(NativeDataset):
         separator = None if self.separator is None else self.separator % 2**64
         return _core.packer(self.dataset._source, stored, self._path, row, self._tokens, separator)
 
-    def _window(self, chunks: int) -> contextlib.AbstractContextManager[object]:
-        return self.dataset._window(chunks + 2)  # Rows reach into the next chunk.
+    def _stored(self) -> Iterator[tuple[Dataset, int]]:
+        yield self.dataset, 2
 
     def __repr__(self) -> str:
         return f"pack({self.dataset}, {self.column!r}, {self.length}, separator={self.separator})"

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pyloader.errors import UsageError
+from pyloader.run.loader import Loader
 from pyloader.run.loops import RunLoop
 
 
@@ -24,6 +25,16 @@ def announcing(gradient_state: Any, loop: RunLoop) -> Iterator[Any]:
         yield from loop(lambda: setattr(progress, "end_of_dataloader", True))
     finally:
         gradient_state._remove_dataloader(progress)
+
+
+def check_sharding(loader: Loader, accelerator: Any, tensor_parallel: int = 1) -> None:
+    """Under tensor and context parallelism, neighbouring ranks are partners."""
+    config = getattr(accelerator, "parallelism_config", None)
+    partners = max(tensor_parallel, getattr(config, "tp_size", 1)) * getattr(config, "cp_size", 1)
+    if partners > 1:
+        size = accelerator.num_processes // partners
+        if loader.sampler.ranks.resolve()[1] != size:  # With the right size, its mesh may be another.
+            loader.sampler.ranks.require_data_parallel(accelerator.process_index // partners, size)
 
 
 def once_per_step(scheduler: Any) -> Any:

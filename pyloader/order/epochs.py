@@ -53,6 +53,7 @@ class Epochs:
     # These also serve an object that was pickled without them.
     _continues = _epoch_was_set = _warned = False
     _moves = 0
+    _promised: tuple[int, int, int] | None = None
 
     def __init__(
         self,
@@ -105,15 +106,21 @@ class Epochs:
 
     def set_epoch(self, epoch: int) -> None:
         """Picks the epoch of the next loop. A loaded position survives if it lies in that epoch."""
-        epoch = integer("epoch", epoch)
-        if epoch != self._epoch or (self._pass and self._ended):
+        epoch, promised, self._promised = integer("epoch", epoch), self._promised, None
+        if promised and promised[0] == epoch:
+            self._move_to(*promised[1:])
+        elif epoch != self._epoch or (self._pass and self._ended):
             self._move_to(epoch, 0)
         self._stay, self._epoch_was_set = self._pass is None, True
 
-    def seek(self, epoch: int, steps: int) -> None:
-        """Makes the next loop go on after this many steps of an epoch."""
+    def seek(self, epoch: int, steps: int, *, alias: int | None = None) -> None:
+        """Makes the next loop go on after this many steps of an epoch.
+
+        If the next call of `set_epoch` names `alias`, it leads to this place too.
+        """
         self._move_to(integer("epoch", epoch), 0)
         self._move_to(epoch, self._next_pass().schedule.position_after(integer("steps", steps)))
+        self._promised = None if alias is None else (alias, self._epoch, self._start)
 
     @property
     def steps_left(self) -> int:

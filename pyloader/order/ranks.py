@@ -49,3 +49,12 @@ class Ranks:
         if not 0 <= (rank or 0) < world_size:
             raise UsageError(f"rank {rank} does not exist in a world of size {world_size}. Pass world_size too")
         return rank or 0, world_size
+
+    def require_data_parallel(self, rank: int, size: int) -> None:
+        """For a job in which several ranks share one copy of the model, and so need the same batch."""
+        if (found := self.resolve()) != (rank, size):
+            raise UsageError(
+                f"ranks that share a model, as under tensor or context parallelism, need the same batches. This Loader "
+                f"is rank {found[0]} of {found[1]}: pass it the data-parallel ones, which here are rank={rank}, "
+                f"world_size={size}"
+            )

@@ -18,7 +18,7 @@ from typing import Any
 from pyloader.base.arrow import pa
 from pyloader.errors import DatasetNotFoundError, StorageError, UsageError
 from pyloader.origins import foreign, hugging_face
-from pyloader.origins.formats import PARQUET_SUFFIXES, TABLE_SUFFIXES
+from pyloader.origins.formats import PARQUET_SUFFIXES, TABLE_SUFFIXES, warn_of_splits
 from pyloader.origins.origin import Origin
 from pyloader.origins.row_groups import CompressedArrowFile, ParquetFile, RowGroups
 from pyloader.origins.stored import CompressedFolder, MappedFolder, Remote
@@ -74,11 +74,13 @@ def find_origin(source: Any, options: Options) -> Origin:
         return Tables("a table", functools.partial(of_table, source), options.columns)
     if hugging_face.is_dataset(source):
         options.allow("a Hugging Face dataset", "columns")
-        if reason := hugging_face.needs_python(source):
+        if reason := hugging_face.needs_python(source, options.columns):
             raise UsageError(f"this Hugging Face dataset cannot be read natively: {reason}. Give it to Loader as it is")
         return Tables("a Hugging Face dataset", functools.partial(hugging_face.of_dataset, source), options.columns)
     if isinstance(source, list | tuple) and source:
         name = f"{len(source)} files"
+        if odd := [one for one in source if not isinstance(one, str | os.PathLike)]:
+            raise UsageError(f"a list holds files, not a {type(odd[0]).__name__}. To join datasets, use mix")
         if all(map(is_url, source)):
             return _remote_parquet(name, [(Store(url, options.storage_options), "") for url in source], options)
         if any(map(is_url, source)):
@@ -125,6 +127,7 @@ def _table_names(names: Iterable[str], suffixes: tuple[str, ...]) -> list[str]:
 def _local_files(name: str, paths: list[str], options: Options) -> Origin:
     options.allow("local Arrow or Parquet files", "columns")
     forms = list(map(_form_of, paths))
+    warn_of_splits(paths)
     if set(forms) <= {"mapped", "stream"}:
         return Tables(name, functools.partial(of_files, paths), options.columns)
     if "stream" in forms:
@@ -141,6 +144,8 @@ def _local_files(name: str, paths: list[str], options: Options) -> Origin:
 
 
 def _form_of(path: str) -> str:
+    if os.path.isdir(path):
+        raise UsageError(f"{path} is a folder, and a list holds Arrow or Parquet files. To join datasets, use mix")
     if not os.path.isfile(path):
         raise DatasetNotFoundError(f"{path} does not exist, or is not a regular file")
     try:
@@ -189,5 +194,6 @@ def _remote_parquet(name: str, places: list[tuple[Store, str]], options: Options
     if not places:
         raise DatasetNotFoundError(f"there is no Parquet file at {name}")
     options.allow("Parquet files at a URL, which are read in ranges and not cached", "columns", "storage_options")
+    warn_of_splits([store.where(name) for store, name in places])
     openers = [functools.partial(ParquetFile, place, options.columns, options.verify) for place in places]
     return RowGroups(name, openers, options.memory_bytes, remote=True)

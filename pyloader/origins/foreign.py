@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import hashlib
 import json
+import os
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from pyloader import _core
 from pyloader.base.arrow import pa
 from pyloader.errors import CorruptDataError, PyloaderError, SchemaError, StorageError, UsageError
+from pyloader.origins.features import as_metadata, class_names, common_names, undecodable
 from pyloader.schema.arrow import arrow_type
+from pyloader.schema.codecs import JSON_CODEC
 from pyloader.schema.conform import LinkedImage, conform, is_readable
+from pyloader.schema.dtypes import DTYPES
 from pyloader.schema.infer import join, settle
 from pyloader.schema.layout import lay_out
 from pyloader.schema.misfit import Misfit
 from pyloader.schema.reader import SampleReader
-from pyloader.schema.serial import to_json
-from pyloader.schema.survey import Feature, feature_name, features_of, survey_field
-from pyloader.schema.types import Nothing, Schema, Struct, Type, required
+from pyloader.schema.serial import UPRIGHT, to_json
+from pyloader.schema.survey import Feature, features_of, survey_field
+from pyloader.schema.types import Encoded, Nothing, Number, Schema, Struct, Text, Type, required
 
 _SAMPLED_ROWS, _SAMPLED_BYTES = 256, 4 << 20
 
@@ -63,12 +69,12 @@ def survey_table(table: pa.Table, features: Mapping[str, Feature] | None = None)
 
 
 def common_schema(parts: Sequence[tuple[str, Type]]) -> Schema:
-    """Parts may differ in which values are null, and in nothing else."""
+    """Parts may differ in which values are null, and in the width of integers or of floats."""
     kind: Type = Nothing()
     for name, part in parts:
         try:
             joined = settle(join(kind, part))
-            if not _differs_by_nulls(part, joined) or not _differs_by_nulls(kind, joined):
+            if not _widens(part, joined) or not _widens(kind, joined):
                 raise Misfit(kind, part)
         except Misfit as misfit:
             expected, found, _ = misfit.args
@@ -81,12 +87,14 @@ def common_schema(parts: Sequence[tuple[str, Type]]) -> Schema:
     return Schema(kind)
 
 
-def _differs_by_nulls(own: Type, wide: Type) -> bool:
+def _widens(own: Type, wide: Type) -> bool:
     own, wide = required(own), required(wide)
     if isinstance(own, Struct) and isinstance(wide, Struct):
-        return all(_differs_by_nulls(member, wide.fields[key]) for key, member in own.fields.items())
+        return all(_widens(member, wide.fields[key]) for key, member in own.fields.items())
     if type(own) is type(wide) and own.children():
-        return all(map(_differs_by_nulls, own.children(), wide.children()))
+        return all(map(_widens, own.children(), wide.children()))
+    if isinstance(own, Number) and isinstance(wide, Number) and own.dtype != "uint64":
+        return (DTYPES[own.dtype].kind == "f") == (DTYPES[wide.dtype].kind == "f")
     return isinstance(own, Nothing) or own == wide
 
 
@@ -104,19 +112,29 @@ def batches_of(table: pa.Table, kind: Type, *, links: bool = False) -> list[pa.A
     return batches
 
 
-def class_names(features: Mapping[str, Feature], schema: Schema) -> dict[str, Any]:
-    """A dataset's metadata."""
-    names = {
-        key: list(feature["names"])
-        for key, feature in features.items()
-        if key in schema.keys() and feature_name(feature) == "ClassLabel" and isinstance(feature.get("names"), list)  # noqa: SIM118
-    }
-    return {"classes": names} if names else {}
+def common_metadata(parts: Sequence[tuple[str, Mapping[str, Feature]]], schema: Schema) -> dict[str, Any]:
+    """From each part's name and features."""
+    if reason := undecodable(parts[0][1], schema):
+        warnings.warn(f"{parts[0][0]}: {reason}, so they are given as they are stored", stacklevel=1)
+    names = common_names((name, class_names(features, schema)) for name, features in parts)
+    return as_metadata(names, collections.ChainMap(*(dict(features) for _, features in parts)))
+
+
+def stamp_of(status: os.stat_result) -> tuple[int, int]:
+    """What writing to a file changes. Not its inode, which some mounts do not keep."""
+    return status.st_size, status.st_mtime_ns
+
+
+def changed(name: str) -> CorruptDataError:
+    return CorruptDataError(f"{name} was changed or replaced after the dataset was opened. Open it again")
 
 
 def sampled_identity(source: _core.Source, kind: Type, rows: int) -> str:
     """A digest of evenly spread rows. It does not depend on how they are stored."""
-    node, digest = lay_out(kind), hashlib.sha256(json.dumps([to_json(kind), rows]).encode())
+    # Nor on how they are decoded, which stored resume states do not cover.
+    described = json.dumps([to_json(kind), rows]).replace(UPRIGHT, "")
+    described = described.replace(json.dumps(to_json(Encoded(JSON_CODEC))), json.dumps(to_json(Text())))
+    node, digest = lay_out(kind), hashlib.sha256(described.encode())
     reader, builder = SampleReader(source, node), _core.Builder(_core.CompiledSchema(node))
     count = min(rows, _SAMPLED_ROWS)
     # In bit-reversed order, so that the first few are spread too.

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
+import warnings
+from collections.abc import Sequence
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
 TABLE_SUFFIXES = (*PARQUET_SUFFIXES, ".arrow", ".arrows", ".feather", ".ipc")
@@ -11,6 +14,7 @@ IMAGE_SUFFIXES = tuple(
     for name in "jpg jpeg jpe jfif png bmp gif tif tiff webp avif jp2 ppm pgm pbm pnm qoi ico pcx tga".split()  # noqa: SIM905
 )
 _COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst")
+SPLIT = re.compile(r"(?<![a-z])(?:train|training|test|testing|val|valid|validation|dev)(?![a-z])")
 
 SUFFIXES = {
     "csv": (".csv", ".tsv", ".tab"),
@@ -28,3 +32,14 @@ def format_of(name: str, suffixes: dict[str, tuple[str, ...]] = SUFFIXES) -> str
     stem, last = os.path.splitext(name.lower())
     name = stem if last in _COMPRESSED_SUFFIXES else stem + last
     return next((form for form, ends in suffixes.items() if name.endswith(ends)), None)
+
+
+def warn_of_splits(paths: Sequence[str]) -> None:
+    """For files that are about to be joined."""
+    start = os.path.commonprefix(list(paths)).rfind("/") + 1
+    words = [set(SPLIT.findall(path[start:].lower())) for path in paths]
+    shared = set.intersection(*words)
+    examples = {word: path for found, path in zip(words[::-1], paths[::-1], strict=True) for word in found - shared}
+    if len(set(examples.values())) > 1:
+        named = ", ".join(f"{word} ({examples[word]})" for word in sorted(examples))
+        warnings.warn(f"these files are joined, and seem to be of different splits: {named}", stacklevel=1)

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from pyloader.base.arguments import overridden
+from pyloader.base.tree import lies_in
 from pyloader.errors import UsageError
+from pyloader.origins.features import undecodable
 from pyloader.origins.tables import Content
-from pyloader.schema.survey import Feature, feature_name
 
 
 def is_dataset(source: object) -> bool:
@@ -20,12 +22,18 @@ def is_dataset(source: object) -> bool:
     return isinstance(source, getattr(library, "Dataset", ()))
 
 
-def needs_python(dataset: Any) -> str:
-    """Why only the library itself can give this dataset's samples, if that is so."""
+def needs_python(dataset: Any, columns: Sequence[str] | None = None) -> str:
+    """Why only the library itself can give these columns of this dataset, if that is so."""
     if dataset.format["type"] == "custom":
         return "it has a transform"
-    decoded = {name for key in _columns(dataset) for name in _decoded(dataset.features.to_dict()[key])} - {"Image"}
-    return f"it decodes {min(decoded)} values" if decoded else ""
+    if name := overridden(dataset, "datasets", ("__getitem__", "__getitems__", "_getitem", "__len__")):
+        return f"its class has a {name} of its own"
+    return library_decodes(dataset, columns)
+
+
+def library_decodes(dataset: Any, columns: Sequence[str] | None) -> str:
+    wanted = [name for name in _columns(dataset) if columns is None or any(lies_in(c, [name]) for c in columns)]
+    return undecodable(dataset.features.to_dict(), wanted)
 
 
 def _columns(dataset: Any) -> list[str]:
@@ -33,15 +41,9 @@ def _columns(dataset: Any) -> list[str]:
     return list(dataset.column_names if form["output_all_columns"] or form["columns"] is None else form["columns"])
 
 
-def _decoded(feature: Feature) -> Iterator[str]:
-    if feature_name(feature) and feature.get("decode"):
-        yield feature_name(feature)
-    for member in feature.values() if isinstance(feature, Mapping) else feature if isinstance(feature, list) else ():
-        yield from _decoded(member)
-
-
 def of_dataset(dataset: Any) -> Content:
     indices = dataset._indices  # Where select, filter and shuffle keep their result. Nothing public gives it.
     chosen = None if indices is None else np.ascontiguousarray(indices.column(0).to_numpy(), np.uint64)
-    shown = [name for name in dataset.column_names if name in _columns(dataset)]
+    formatted = set(_columns(dataset))
+    shown = [name for name in dataset.column_names if name in formatted]
     return Content([("the Hugging Face dataset", dataset.data.table.select(shown))], dataset.features.to_dict(), chosen)

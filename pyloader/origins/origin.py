@@ -27,6 +27,14 @@ class Traits:
     remote: bool = False
 
 
+@dataclass(frozen=True)
+class Window:
+    """What one loop asks of an origin."""
+
+    chunks: int  # How many it reads side by side. With 0, none need stay open.
+    memory_bytes: int
+
+
 class Origin(abc.ABC):
     """It pickles."""
 
@@ -55,9 +63,8 @@ class Origin(abc.ABC):
         """Whether the identity covers where the source's chunks end."""
         return True
 
-    def window(self, chunks: int) -> contextlib.AbstractContextManager[None]:
-        """Lasts while a loop reads this many chunks side by side."""
-        return contextlib.nullcontext()
+    def notice_changes(self, source: _core.Source) -> None:  # noqa: B027
+        """Before each loop over what `open` gave. After it, a file that was written to is not read unchecked."""
 
     def compiled(self) -> _core.CompiledSchema:
         return _core.CompiledSchema(lay_out(self.schema.root))
@@ -69,12 +76,30 @@ class LoadedOrigin(Origin):
     def __init__(self, sizes: Sequence[int], memory_bytes: int, *, remote: bool = False) -> None:
         """`chunk_rows` must be set."""
         self._sizes, self._memory_bytes = sizes, memory_bytes
-        self._windows: list[int] = []
+        self._windows: list[Window] = []
         self._caches: Living[_core.ChunkCache] = Living()  # They hold this.
         total = sum(sizes)
         self.traits = Traits(
             len(sizes), total / max(1, sum(self.chunk_rows)), max(1, total // max(1, len(sizes))), remote
         )
+
+    @property
+    def memory_bytes(self) -> int:
+        return self._memory_bytes
+
+    @property
+    def decoded_bytes(self) -> int:
+        """The memory that all its chunks would take."""
+        return sum(self._sizes)
+
+    @property
+    def largest_bytes(self) -> int:
+        return max(self._sizes)
+
+    @property
+    def keeps_all_files(self) -> bool:
+        """Whether nothing is downloaded twice for want of room on the disk."""
+        return True
 
     @abc.abstractmethod
     def load(self, number: int, is_cancelled: Callable[[], bool]) -> Loaded:
@@ -82,32 +107,33 @@ class LoadedOrigin(Origin):
 
     def open(self) -> _core.Source:
         pa.load()
-        self._caches.add(cache := _core.ChunkCache(list(zip(self.chunk_rows, self._sizes, strict=True)), self.load))
+        sizes = list(zip(self.chunk_rows, self._sizes, strict=True))
+        self._caches.add(cache := _core.ChunkCache(self.compiled(), sizes, self.load))
         self.apply_limits()
         return cache
 
     @contextlib.contextmanager
-    def window(self, chunks: int) -> Iterator[None]:
+    def window(self, window: Window) -> Iterator[None]:
         try:
-            self._windows.append(chunks)
+            self._windows.append(window)
             self.apply_limits()
             yield
         finally:
-            self._windows.remove(chunks)
+            self._windows.remove(window)
             self.apply_limits()
 
     def apply_limits(self) -> None:
-        window = max(1, sum(self._windows))
-        byte_limit, ahead = self.limits(window)
+        windows = self._windows.copy() or [Window(1, self._memory_bytes)]
+        chunks = sum(window.chunks for window in windows)
+        byte_limit, ahead = self.limits(chunks, max(window.memory_bytes for window in windows))
         for cache in self._caches:
-            cache.set_limits(byte_limit, window, ahead)
+            cache.set_limits(byte_limit, chunks, ahead)
 
-    def limits(self, window: int) -> tuple[int, int]:
+    def limits(self, window: int, memory_bytes: int) -> tuple[int, int]:
         """The bytes of chunks to keep beyond the window, and how many chunks to load ahead."""
-        each = self.traits.loaded_bytes
-        ahead = self.chunks_ahead(self._memory_bytes // each - window, window)
-        fits = sum(self._sizes) <= self._memory_bytes
-        return self._memory_bytes if fits else max(0, self._memory_bytes - ahead * each * bool(self._windows)), ahead
+        each, fits = self.traits.loaded_bytes, sum(self._sizes) <= memory_bytes
+        ahead = window and self.chunks_ahead((self._memory_bytes if fits else memory_bytes) // each - window, window)
+        return memory_bytes if fits else max(0, memory_bytes - ahead * each * bool(self._windows)), ahead
 
     @staticmethod
     def chunks_ahead(spare: int, window: int) -> int:

@@ -9,14 +9,15 @@ import hashlib
 import io
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from pyloader import _core
 from pyloader.base.arrow import pa, pq
 from pyloader.base.forks import without_forks
-from pyloader.errors import StorageError
+from pyloader.errors import PyloaderError, StorageError
 from pyloader.origins import foreign
 from pyloader.origins.origin import Loaded, LoadedOrigin
 from pyloader.origins.tables import open_arrow_file
@@ -25,11 +26,12 @@ from pyloader.schema.arrow import describe, element_counts
 from pyloader.schema.infer import join, settle
 from pyloader.schema.layout import lay_out
 from pyloader.schema.misfit import Misfit
-from pyloader.schema.survey import features_of, is_image, is_list
+from pyloader.schema.survey import Feature, features_of, is_image, is_list
 from pyloader.schema.types import Optional, Struct, Type
 from pyloader.store.manifest import digest
 
 _PIECE_BYTES = 16 << 20
+_PROBE_BYTES = 32 << 10
 
 
 class PartedFile(abc.ABC):
@@ -38,6 +40,10 @@ class PartedFile(abc.ABC):
     type: Type
     parts: list[tuple[int, int]]  # The rows of each, and about its bytes in memory.
     fingerprint: str
+    _stamp: object = None  # What shows a change more cheaply. It is not pickled, since a copy of the file has another.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_stamp": None}
 
     @abc.abstractmethod
     def read(self, part: int, columns: list[str]) -> pa.Table: ...
@@ -58,11 +64,10 @@ class ParquetFile(PartedFile):
         self.name = place if isinstance(place, str) else place[0].where(place[1])
         self._footer: Any = None
         with foreign.reading(self.name):
-            with self._opened() as file:
+            with self._source() as source:
+                file = self._reader(source)
                 self._footer, self.schema = file.metadata, file.schema_arrow
-            with self._source() as source:  # The footer as it is stored, which no release of pyarrow changes.
-                source.seek(-self._footer.serialized_size - 8, os.SEEK_END)
-                self.fingerprint = hashlib.sha256(source.read(self._footer.serialized_size)).hexdigest()
+                self.fingerprint, self._stamp = self._fingerprint(source), self._stamp_of(source)
             names = foreign.chosen_columns(self.schema, columns, self.name)
             self._leaves: dict[str, list[int]] = {}
             numbers = iter(range(self._footer.num_columns))
@@ -70,7 +75,8 @@ class ParquetFile(PartedFile):
                 self._leaves[field.name] = [next(numbers) for _ in range(_leaf_count(field.type))]
             groups = [self._footer.row_group(number) for number in range(self._footer.num_row_groups)]
             self.parts = [(group.num_rows, sum(self._bytes(group, name) for name in names)) for group in groups]
-            self.type = Struct({name: self._survey(name) for name in names})
+            features = features_of(self.schema)
+            self.type = Struct({name: self._survey(name, features) for name in names})
 
     def _source(self) -> Any:
         if isinstance(self._place, str):
@@ -78,17 +84,42 @@ class ParquetFile(PartedFile):
         self._size = self._size or self._place[0].size(self._place[1])
         return pa.PythonFile(_Ranges(*self._place, self._size), "r")
 
+    def _reader(self, source: Any) -> Any:
+        return pq.ParquetFile(
+            source,
+            metadata=self._footer,
+            page_checksum_verification=self._verify,
+            pre_buffer=False,
+            buffer_size=1 << 20 if isinstance(self._place, str) else 0,
+        )
+
+    def _fingerprint(self, source: Any, most: int = sys.maxsize) -> str:
+        """Of the footer as it is stored, which no release of pyarrow changes; or of its middle."""
+        size = self._footer.serialized_size
+        source.seek(max(0, source.size() - 8 - size + max(0, size - most) // 2))
+        return hashlib.sha256(source.read(min(size, most))).hexdigest()
+
+    def _stamp_of(self, source: Any) -> object:
+        local = isinstance(self._place, str) and foreign.stamp_of(os.fstat(source.fileno()))
+        return local, self._fingerprint(source, _PROBE_BYTES)
+
+    def _check_unchanged(self, source: Any) -> None:
+        if self._stamp is None and self._fingerprint(source) == self.fingerprint:
+            self._stamp = self._stamp_of(source)
+        elif self._stamp != self._stamp_of(source):
+            raise foreign.changed(self.name)
+
     @contextlib.contextmanager
     def _opened(self) -> Iterator[Any]:
-        remote = not isinstance(self._place, str)
+        """What was read counts only once this has ended, since it was found by the footer that the file first had."""
         with self._source() as source:
-            yield pq.ParquetFile(
-                source,
-                metadata=self._footer,
-                page_checksum_verification=self._verify,
-                pre_buffer=False,
-                buffer_size=0 if remote else 1 << 20,
-            )
+            try:
+                yield self._reader(source)
+            except (pa.ArrowException, OSError) as error:
+                if not isinstance(error, PyloaderError):
+                    self._check_unchanged(source)
+                raise
+            self._check_unchanged(source)
 
     def _bytes(self, group: Any, name: str) -> int:
         """Dictionary encoding hides the size of numbers, and counts of values do not."""
@@ -104,9 +135,9 @@ class ParquetFile(PartedFile):
         statistics = self._footer.row_group(part).column(leaf).statistics
         return statistics.null_count if statistics is not None and statistics.has_null_count else None
 
-    def _survey(self, name: str) -> Type:
+    def _survey(self, name: str, features: Mapping[str, Feature]) -> Type:
         """Statistics count empty lists as nulls, so a nested column that has either must be read."""
-        field, features = self.schema.field(name), features_of(self.schema)
+        field = self.schema.field(name)
         kind = foreign.survey_table(pa.Table.from_batches([], pa.schema([field])), features).fields[name]
         leaves, flat = (
             self._leaves[name],
@@ -192,6 +223,7 @@ class CompressedArrowFile(PartedFile):
     def __init__(self, path: str, columns: Sequence[str] | None) -> None:
         self.name, self.parts = path, []
         with foreign.reading(path):
+            self._stamp = foreign.stamp_of(os.stat(path))
             reader, whole = open_arrow_file(path)
             self.schema, self.fingerprint = reader.schema, str(_core.crc32c(whole))
             names = foreign.chosen_columns(self.schema, columns, path)
@@ -202,7 +234,12 @@ class CompressedArrowFile(PartedFile):
                 self.parts.append((len(table), table.get_total_buffer_size()))
 
     def read(self, part: int, columns: list[str]) -> pa.Table:
-        batch = open_arrow_file(self.name)[0].get_batch(part)
+        reader, whole = open_arrow_file(self.name)
+        if self._stamp != (stamp := foreign.stamp_of(os.stat(self.name))):
+            if str(_core.crc32c(whole)) != self.fingerprint:
+                raise foreign.changed(self.name)
+            self._stamp = stamp
+        batch = reader.get_batch(part)
         batch.validate()
         return pa.Table.from_batches([batch]).select(columns)
 
@@ -213,7 +250,7 @@ class RowGroups(LoadedOrigin):
         with ThreadPoolExecutor(16 if remote else 1) as threads:
             self._files = list(threads.map(lambda opener: opener(), openers))
         self.name, self.schema = name, foreign.common_schema([(file.name, file.type) for file in self._files])
-        self.metadata = foreign.class_names(features_of(self._files[0].schema), self.schema)
+        self.metadata = foreign.common_metadata([(f.name, features_of(f.schema)) for f in self._files], self.schema)
         self._parts = [(file, part) for file in self._files for part, (rows, _) in enumerate(file.parts) if rows > 0]
         self.chunk_rows = [file.parts[part][0] for file, part in self._parts]
         super().__init__([file.parts[part][1] for file, part in self._parts], memory_bytes, remote=remote)

@@ -65,6 +65,10 @@ class MappedFolder(Stored):
         files = [ChunkFile.in_folder(self.name, chunk).native for chunk in self.manifest.chunks]
         return _core.file_table(self.compiled(), files, _core.Access.__members__[self._access], self._verify)
 
+    def notice_changes(self, source: _core.Source) -> None:
+        assert isinstance(source, _core.Table)
+        source.notice_changes()
+
 
 class CompressedFolder(Stored, LoadedOrigin):
     def __init__(self, folder: Path, manifest: Manifest, verify: bool, access: str, memory_bytes: int) -> None:
@@ -101,9 +105,17 @@ class Remote(Stored, LoadedOrigin):
         self._maps = not manifest.compressed
         self._keeps_all = room_for(sizes) <= self._disk.bound
 
-    def limits(self, window: int) -> tuple[int, int]:
+    @property
+    def decoded_bytes(self) -> int:
+        return 0 if self._maps else super().decoded_bytes
+
+    @property
+    def keeps_all_files(self) -> bool:
+        return self._keeps_all or not self._maps
+
+    def limits(self, window: int, memory_bytes: int) -> tuple[int, int]:
         if not self._maps:
-            return super().limits(window)
+            return super().limits(window, memory_bytes)
         share = self._disk.bound // local_ranks()
         return self._keeps_all * sum(self._sizes), self.chunks_ahead(share // self.traits.loaded_bytes - window, window)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -29,6 +30,7 @@ class Content:
     tables: Sequence[tuple[str, pa.Table]]  # With their names.
     features: Mapping[str, Feature] | None = None  # Given for a Hugging Face dataset, whose images may be paths.
     chosen: NDArray[np.uint64] | None = None
+    files: Sequence[tuple[str, os.stat_result]] = ()  # Those that are mapped.
 
 
 class Tables(Origin):
@@ -45,7 +47,8 @@ class Tables(Origin):
                 table.validate()
                 surveyed.append((name, foreign.survey_table(table, content.features)))
         self.schema, self._links = foreign.common_schema(surveyed), content.features is not None
-        self.metadata = foreign.class_names(content.features or features_of(content.tables[0][1].schema), self.schema)
+        features = [(name, content.features or features_of(table.schema)) for name, table in content.tables]
+        self.metadata, self._files = foreign.common_metadata(features, self.schema), content.files
         self._batches: list[tuple[str, pa.Array]] = []
         for name, table in content.tables:
             with foreign.reading(name):
@@ -86,12 +89,23 @@ class Tables(Origin):
     def counts_are_content(self) -> bool:
         return False
 
+    def notice_changes(self, source: _core.Source) -> None:
+        """A file that was replaced or deleted stays mapped as it was."""
+        for path, opened in self._files:
+            with contextlib.suppress(FileNotFoundError):
+                now = os.stat(path)
+                if os.path.samestat(now, opened) and foreign.stamp_of(now) != foreign.stamp_of(opened):
+                    raise foreign.changed(path)
+
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_batches": None, "_chosen": None}
+        identity = {"identity": self.identity} if self._files else {}
+        return {**vars(self), **identity, "_batches": None, "_chosen": None, "_files": ()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._load()
+        if self._files and (pickled := vars(self).pop("identity", None)) and pickled != self.identity:
+            raise foreign.changed(self.name)
 
 
 def of_table(table: pa.Table | pa.RecordBatch) -> Content:
@@ -99,11 +113,12 @@ def of_table(table: pa.Table | pa.RecordBatch) -> Content:
 
 
 def of_files(paths: Sequence[str]) -> Content:
-    tables = []
+    tables, files = [], []
     for path in paths:
         with foreign.reading(path):
+            files.append((path, os.stat(path)))
             tables.append((path, open_arrow_file(path)[0].read_all()))
-    return Content(tables)
+    return Content(tables, files=files)
 
 
 def open_arrow_file(path: str) -> tuple[Any, pa.Buffer]:

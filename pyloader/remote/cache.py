@@ -92,7 +92,7 @@ class DiskCache:
     def _locks(self) -> LockFile:
         if self._lock_file is None:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
-            self._lock_file = LockFile(self.folder / "ledger")
+            self._lock_file = LockFile(self.folder / ".pyloader-ledger")
         return self._lock_file
 
     def obtain(self, item: Item[T], is_cancelled: IsCancelled, make_room: Callable[[], None]) -> tuple[T, object]:

@@ -6,16 +6,18 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
-from typing import Any
+from typing import Any, NoReturn
 
 from torch.utils.data import IterableDataset
 
 from pyloader import _core
 from pyloader.base.arguments import byte_count, integer, one_of, paths
+from pyloader.batch.per_sample import numbers_and_lists
 from pyloader.batch.plan import BatchPlan, Request
 from pyloader.batch.skipping import Skipped, note_skipped
 from pyloader.datasets.dataset import Dataset
-from pyloader.datasets.native import NativeDataset
+from pyloader.datasets.loop_setup import Allowed, reading
+from pyloader.datasets.native import NativeDataset, changes_samples, is_native
 from pyloader.device.target import DeviceLike, Target
 from pyloader.errors import SchemaError, UsageError
 from pyloader.order.epochs import Epochs, Pass, Subject
@@ -24,6 +26,21 @@ from pyloader.origins.find import is_file_list, is_table
 from pyloader.run.loops import AHEAD_BYTES, DeviceIterable, Offers
 from pyloader.run.producer import Producer
 from pyloader.run.running import Run
+
+
+class _NoBatchSampler:
+    """Stops a tool that rebuilds a `DataLoader` from a loader's parts, as `skip_first_batches` does."""
+
+    def __bool__(self) -> bool:
+        return False
+
+    def __iter__(self) -> NoReturn:
+        raise UsageError(
+            "a Loader cannot be rebuilt as a DataLoader, as skip_first_batches would. To go on from a checkpoint, save "
+            "loader.state_dict() and call loader.load_state_dict: that reads none of the batches before it"
+        )
+
+    __len__ = __iter__
 
 
 class Loader(DeviceIterable):
@@ -56,7 +73,8 @@ class Loader(DeviceIterable):
         after_break: Whether the loop after one that was left early "restart"s its epoch, or "continue"s it.
     """
 
-    batch_sampler = None  # Lightning reads this from any validation loader that has a `sampler`.
+    # Lightning and Accelerate read these from whatever they take for a DataLoader.
+    batch_sampler, prefetch_factor = _NoBatchSampler(), None
     _ahead_bytes = AHEAD_BYTES
 
     def __init__(
@@ -122,15 +140,17 @@ class Loader(DeviceIterable):
             _steps(transforms),
             integer("max_errors", max_errors) if on_error == "skip" else None,
         )
-        native = isinstance(self._data, NativeDataset) and not per_sample
+        native = is_native(self._data) and not per_sample
         if not native and (transforms or num_threads):
             raise UsageError(
-                "transforms and num_threads belong to the native path. Another library's dataset, num_workers or "
-                "collate_fn selects the per-sample path, where they cannot apply"
+                "transforms and num_threads belong to the native path. Another library's dataset, a subclass with a "
+                "__getitem__ of its own, num_workers or collate_fn selects the per-sample path, where they cannot apply"
             )
         if depth == 0 and num_threads:
             raise UsageError("with depth=0 the caller's thread makes the batches, so num_threads cannot apply")
         self._plan = self._new_plan()
+        if isinstance(self._data, NativeDataset):
+            self._data._class_names(columns)
         stages = ["source", "stage", "copy"]
         if native and self._plan and not self._plan.functions:
             stages = [*["load"] * bool(self._data._traits.loaded_bytes), "gather", "copy"]
@@ -138,7 +158,7 @@ class Loader(DeviceIterable):
 
     def _new_plan(self) -> BatchPlan | None:
         """None if Python collates."""
-        gathered = isinstance(self._data, NativeDataset) and self.collate_fn is None
+        gathered = is_native(self._data) and self.collate_fn is None
         return BatchPlan(self._data.schema.root, self._request) if gathered else None
 
     @property
@@ -179,9 +199,11 @@ class Loader(DeviceIterable):
         try:
             current.running = True
             with contextlib.ExitStack() as running:
+                allowed = Allowed()
                 if isinstance(self._data, NativeDataset):
-                    running.enter_context(self._data._window(sampler.chunks_at_a_time()))
-                producer = self._producer(plan, current)
+                    setup = reading(self._data, sampler.chunks_at_a_time(), scattered=sampler.order == "full")
+                    allowed = running.enter_context(setup)
+                producer = self._producer(plan, current, allowed)
                 running.callback(producer.close)
                 self._loops.add(producer)
                 self._stopwatch.start(times)
@@ -204,13 +226,16 @@ class Loader(DeviceIterable):
             sampler.end(current)
             self._stopwatch.stop(times)
 
-    def _producer(self, plan: BatchPlan | None, current: Pass) -> Producer:
-        run = Run(self._data, current, self._target, self._depth, self._ahead_bytes)
+    def _producer(self, plan: BatchPlan | None, current: Pass, allowed: Allowed) -> Producer:
+        run = Run(self._data, current, self._target, self._depth, self._ahead_bytes, allowed)
         if plan and not self.num_workers:
             return run.on_threads(plan, self.batch_size, self._num_threads)
         labels = current.epoch, current.start, self.sampler.ranks.resolve()[0]
         seed = functools.reduce(_core.derive, labels, self.sampler.seed)
-        return run.per_sample(plan, self._request, self.collate_fn, self.num_workers, seed)
+        data, collate = self._data, self.collate_fn
+        if collate is None and hugging_face.is_dataset(data) and data.format["type"] is None:
+            collate = numbers_and_lists if hugging_face.library_decodes(data, self._request.columns) else None
+        return run.per_sample(plan, self._request, collate, self.num_workers, seed)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_around_loop": None}
@@ -225,14 +250,14 @@ def _opened(source: Any, columns: Sequence[str] | None, *, per_sample: bool, nat
     if native_options:
         return Dataset._for_columns(source, columns)
     # A format such as "torch" has its own dtypes and shapes, which its user expects.
-    if source.format["type"] is None and not hugging_face.needs_python(source):
+    if source.format["type"] is None and not hugging_face.needs_python(source, columns):
         with contextlib.suppress(SchemaError):
             return Dataset._for_columns(source, columns)
     return source
 
 
 def _subject(dataset: Any) -> Subject:
-    if isinstance(dataset, NativeDataset):
+    if isinstance(dataset, NativeDataset) and changes_samples(dataset) != "__len__":
         return dataset._subject()
     by_column = type(dataset).__module__.startswith("pyarrow") or hasattr(type(dataset), "iloc")
     if (

@@ -14,6 +14,7 @@ from pyloader.base.cores import MOST_COPY_THREADS, usable_cores
 from pyloader.batch.host_batches import HostBatches
 from pyloader.batch.per_sample import CollatedBatches
 from pyloader.batch.plan import BatchPlan, Request
+from pyloader.datasets.loop_setup import Allowed
 from pyloader.datasets.native import NativeDataset
 from pyloader.device.mover import check_paths
 from pyloader.device.target import Target
@@ -38,10 +39,13 @@ class Run:
     target: Target
     depth: int | None
     ahead_bytes: int
+    allowed: Allowed
 
     def on_threads(self, plan: BatchPlan, batch_size: int, threads: int | None) -> Producer:
         """The engine's threads; or, for a plan with the user's functions, Python's, which each gather too."""
-        threads = threads or min(usable_cores(), _MOST_DECODE_THREADS if plan.has_images else MOST_COPY_THREADS)
+        most = _MOST_DECODE_THREADS if plan.has_images else MOST_COPY_THREADS
+        threads = threads or min(usable_cores(), most)
+        threads = min(threads, self.allowed.most_threads or threads)
         # Small batches queue deeper: threads are woken less often, and one that is held up does not stop the others.
         batch_bytes = max(1, int(batch_size * self.dataset._traits.row_bytes))
         small = 0 if plan.has_images or plan.functions else min(_DEEPEST_DEFAULT, _SMALL_QUEUE_BYTES // batch_bytes)
@@ -49,7 +53,7 @@ class Run:
         limits = {"threads": threads, "depth": depth, "ahead_bytes": self.ahead_bytes}
         schedule = self.current.schedule
         if not plan.functions:
-            return Engine(self.dataset, plan, schedule, self.target, **limits, load_threads=self._load_threads())
+            return Engine(self.dataset, plan, schedule, self.target, **limits, load_threads=self.load_threads())
         work = _Steps(HostBatches(self.dataset, plan, depth, self.ahead_bytes), schedule, _on_host(plan))
         return _LoadingAhead(Feed(work, self.target, **limits), self, work.reader)
 
@@ -80,8 +84,8 @@ class Run:
         looks_ahead = isinstance(self.dataset, NativeDataset) and (self.dataset._traits.remote or not num_workers)
         return _LoadingAhead(feed, self, None) if looks_ahead else feed
 
-    def _load_threads(self) -> int:
-        if self.depth == 0:
+    def load_threads(self) -> int:
+        if self.depth == 0 or not self.allowed.loads_ahead:
             return 0
         return _DOWNLOAD_THREADS if self.dataset._traits.remote else min(usable_cores(), MOST_COPY_THREADS)
 
@@ -124,7 +128,7 @@ class _LoadingAhead(Producer):
 
     def __init__(self, feed: Feed, run: Run, reader: _core.Reader | None) -> None:
         self._feed, self._reader = feed, reader
-        self._lookahead = _core.Lookahead(run.dataset._source, run.current.schedule, run._load_threads())
+        self._lookahead = _core.Lookahead(run.dataset._source, run.current.schedule, run.load_threads())
 
     def take(self) -> tuple[Any, Any]:
         taken = self._feed.take()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import datetime
 import decimal
 import io
+import json
 import os
 import pathlib
 import uuid
@@ -19,6 +20,13 @@ from pyloader.errors import SchemaError, UsageError
 
 class Stored(bytes):
     """A value that is encoded already."""
+
+
+@dataclass(frozen=True)
+class Json:
+    """Around a value of a field whose values have several of JSON's types. It reads back bare."""
+
+    value: Any
 
 
 @dataclass(frozen=True)
@@ -83,6 +91,13 @@ def _load(data: bytes) -> Any:
     return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
 
 
+def _to_json(value: Any) -> bytes:
+    text = json.dumps(value.value if isinstance(value, Json) else value)
+    if not isinstance(value, Json) and json.loads(text) != value:
+        raise ValueError("it would not read back from JSON as it is")
+    return text.encode()
+
+
 def _register_built_ins() -> None:
     def text(kind: type, write: Callable[[Any], str], read: Callable[[str], Any]) -> None:
         install(
@@ -103,9 +118,11 @@ def _register_built_ins() -> None:
     text(decimal.Decimal, str, decimal.Decimal)
     text(uuid.UUID, str, uuid.UUID)
     install(Codec(_BUILT_IN + "Path", pathlib.Path, os.fsencode, lambda data: pathlib.Path(os.fsdecode(data))))
+    _BY_NAME[JSON_CODEC] = _BY_TYPE[Json] = Codec(JSON_CODEC, object, _to_json, json.loads)
     _BY_NAME[_BUILT_IN + "ndarray"] = Codec(_BUILT_IN + "ndarray", np.ndarray, _save, _load)
     _BY_NAME[_BUILT_IN + "generic"] = Codec(_BUILT_IN + "generic", np.generic, _save, lambda data: _load(data)[()])
 
 
 _BUILT_IN = "pyloader."
+JSON_CODEC = _BUILT_IN + "json"
 _register_built_ins()

@@ -9,8 +9,10 @@ import os
 from pathlib import Path
 from typing import Any
 
+import PIL.ExifTags
 import PIL.Image
 import PIL.ImageFile
+import PIL.ImageOps
 import PIL.PngImagePlugin
 
 from pyloader.schema.misfit import Misfit, sketch
@@ -38,7 +40,15 @@ def open_image(data: bytes) -> PIL.ImageFile.ImageFile:
         raise ValueError(f"it is not an image in a format that we read: it starts with {data[:12]!r}") from None
 
 
-def decode(data: bytes) -> PIL.Image.Image:
+def decode(kind: Any, data: bytes) -> PIL.Image.Image:
+    """`kind` is the field's `Image` type. Another program's image may be stored in another mode than that."""
+    image = _as_stored(data)
+    if kind.upright and image.getexif().get(PIL.ExifTags.Base.Orientation) is not None:
+        image = PIL.ImageOps.exif_transpose(image)
+    return image if kind.mode in (None, image.mode) else image.convert(kind.mode)
+
+
+def _as_stored(data: bytes) -> PIL.Image.Image:
     image = open_image(data)
     from_memory = data[37:41] == _OUR_CHUNK or getattr(image, "tag_v2", {}).get(_SOFTWARE_TAG) == _OUR_SOFTWARE
     image.load()

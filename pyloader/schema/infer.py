@@ -6,7 +6,9 @@ commutative and associative, so the result depends neither on the order of the s
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -34,21 +36,20 @@ from pyloader.schema.types import (
     Text,
     Tuple,
     Type,
+    check_count,
     required,
 )
 
 EXACT_IN_FLOAT = 2**53
+MAX_VALUES = 2**31 - 1
 
 _EMPTY_LIST = List(Nothing())
+_ATOMS = {int, float, bool, str, bytes, type(None)}
+_FEW_VALUES, _WORTH_REMEMBERING = 16, 4096
 
 
-def type_of(value: Any, depth: int = 0) -> Type:
-    if depth > MAX_NESTING:
-        raise Misfit(f"at most {MAX_NESTING} levels of nesting", "more", "Flatten the value; it may contain itself")
-    try:
-        return _leaf_type(value) or _container_type(value, depth + 1)
-    except SchemaError as error:
-        raise Misfit("a value that can be stored", sketch(value), sentence(error)) from None
+def type_of(value: Any) -> Type:
+    return _Walk().type_of(value, 0)
 
 
 def sentence(error: Exception) -> str:
@@ -98,28 +99,61 @@ def _array(dtype: str, shape: Any, tensor: bool, *, blank: bool) -> Array:
     return array
 
 
-def _container_type(value: Any, depth: int) -> Type:
-    def member(key: object, item: Any) -> Type:
-        return _inside(key, type_of, item, depth)
+class _Walk:
+    """Over one sample. A container that it holds many times is visited once, and its values count each time."""
 
-    def common(items: Iterable[tuple[object, Any]]) -> Type:
-        kind: Type = Nothing()
-        for key, item in items:
-            kind = _inside(key, join, kind, member(key, item))
+    def __init__(self) -> None:
+        self._seen: dict[tuple[int, int], tuple[Type, int, Any]] = {}  # By id and depth.
+        self._values = 0
+
+    def type_of(self, value: Any, depth: int) -> Type:
+        if depth > MAX_NESTING:
+            raise Misfit(f"at most {MAX_NESTING} levels of nesting", "more", "Flatten the value; it may contain itself")
+        try:
+            return _leaf_type(value) or self._remembered(value, depth + 1)
+        except SchemaError as error:
+            raise Misfit("a value that can be stored", sketch(value), sentence(error)) from None
+
+    def _remembered(self, value: Any, depth: int) -> Type:
+        before = self._values
+        if seen := self._seen.get((id(value), depth)):
+            kind, self._values = seen[0], before + seen[1]
+        else:
+            kind = self._container_type(value, depth)
+            self._values += len(value)
+            if self._values - before > _WORTH_REMEMBERING:
+                self._seen[id(value), depth] = kind, self._values - before, value
+        if self._values > MAX_VALUES:
+            raise SchemaError(f"a sample's lists, tuples and dicts may hold {MAX_VALUES} values at most")
         return kind
 
-    if isinstance(value, list):
-        return List(common(enumerate(value)))
-    if isinstance(value, tuple):
-        return Tuple(member(number, item) for number, item in enumerate(value))
-    if not isinstance(value, Mapping):
-        advice = (
-            "Convert it to numbers, str, bytes, dense arrays, lists, tuples or dicts, or call register_codec for it"
-        )
-        raise Misfit("a value that can be stored", sketch(value), advice)
-    if isinstance(value, FreeDict) or not all(isinstance(key, str) for key in value):
-        return Dict(common((key, key) for key in value), common(value.items()))
-    return Struct({key: member(key, item) for key, item in value.items()})
+    def _container_type(self, value: Any, depth: int) -> Type:
+        if isinstance(value, list):
+            return List(self._common(range(len(value)), value, depth))
+        if not isinstance(value, tuple | Mapping):
+            advice = (
+                "Convert it to numbers, str, bytes, dense arrays, lists, tuples or dicts, or call register_codec for it"
+            )
+            raise Misfit("a value that can be stored", sketch(value), advice)
+        if isinstance(value, Mapping) and (isinstance(value, FreeDict) or not all(isinstance(k, str) for k in value)):
+            return Dict(self._common(value, value.keys(), depth), self._common(value, value.values(), depth))
+        check_count(len(value))
+        if isinstance(value, tuple):
+            return Tuple(_inside(number, self.type_of, item, depth) for number, item in enumerate(value))
+        return Struct({key: _inside(key, self.type_of, item, depth) for key, item in value.items()})
+
+    def _common(self, keys: Iterable[object], items: Collection[Any], depth: int) -> Type:
+        kind: Type = Nothing()
+        if len(items) > _FEW_VALUES and (classes := set(map(type, items))) <= _ATOMS:
+            telling = [one() for one in classes - {int}]
+            if int in classes:
+                integers = items if len(classes) == 1 else [item for item in items if type(item) is int]
+                telling += min(integers), max(integers)
+            with contextlib.suppress(Misfit):  # It is found again below, with its place.
+                return functools.reduce(join, (self.type_of(item, depth) for item in telling))
+        for key, item in zip(keys, items, strict=True):
+            kind = _inside(key, join, kind, _inside(key, self.type_of, item, depth))
+        return kind
 
 
 def _inside(key: object, function: Callable[..., Type], *arguments: Any) -> Type:

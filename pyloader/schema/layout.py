@@ -95,7 +95,7 @@ def _plain_node(kind: Type, purpose: Purpose) -> Node:
         case Image() | Encoded() if purpose in ("stored", "inferring"):
             return Node("bytes", finish=Stored, image=isinstance(kind, Image))
         case Image():
-            return Node("bytes", finish=images.decode, image=True)
+            return Node("bytes", finish=functools.partial(images.decode, kind), image=True)
         case Encoded(codec=name):
             return Node("bytes", finish=lambda data: codec_named(name).decode(data))
         case List():

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import reprlib
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -38,6 +41,22 @@ class Misfit(Exception):
         return SchemaError(f"{place}: expected {expected}, found {found}. {advice}.")
 
 
+class _Glance(reprlib.Repr):
+    """Unlike its base, it takes no longer over long bytes, a large dict, or a subclass of a container."""
+
+    def repr1(self, x: Any, level: int) -> str:
+        if isinstance(x, bytes | bytearray):
+            x = x[: 2 * self.maxother]
+        elif isinstance(x, str):
+            x = str.__str__(x[: 2 * self.maxstring])
+        elif isinstance(x, Mapping):
+            x = dict(itertools.islice(x.items(), self.maxdict + 1))
+        elif isinstance(x, list | tuple | set | frozenset):
+            plain = next(kind for kind in (list, tuple, set, frozenset) if isinstance(x, kind))
+            x = plain(itertools.islice(x, self.maxlist + 1))
+        return super().repr1(x, min(level, 3))
+
+
 def sketch(value: object) -> str:
     """A value's type, and a short look at it."""
     if value is None:
@@ -50,7 +69,7 @@ def sketch(value: object) -> str:
         return f"a tensor of {str(value.dtype).removeprefix('torch.')} with shape {tuple(value.shape)}"
     if isinstance(value, int) and value.bit_length() > 256:
         return f"an int of {value.bit_length()} bits"
-    return f"{type(value).__name__} {reprlib.repr(value)}"
+    return f"{type(value).__name__} {_Glance().repr(value)}"
 
 
 def key_misfit(expected: list[str], found: list[object]) -> Misfit:

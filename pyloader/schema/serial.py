@@ -26,13 +26,14 @@ from pyloader.schema.types import (
     as_type,
 )
 
-_FLAGS = ("wide", "blank")
+UPRIGHT = ', "upright": true'  # That flag, as json.dumps writes it.
+_FLAGS = ("wide", "blank", "upright")
 _PLAIN: dict[str, Type] = {"str": Text(), "bytes": Bytes(), "nothing": Nothing()}
 _PLAIN |= {kind.__name__: as_type(kind) for kind in PYTHON_NUMBERS}
 
 
 def to_json(kind: Type) -> dict[str, Any]:
-    """What only inference needs is there only while it is set, so a manifest never has it."""
+    """A flag is there only while it is set, so a manifest never has those that only inference needs."""
     data = _to_json(kind) | {flag: True for flag in _FLAGS if getattr(kind, flag, False)}
     return data | {"arrays": to_json(kind.arrays)} if isinstance(kind, List) and kind.arrays else data
 

@@ -15,7 +15,7 @@ from pyloader.base.arguments import join_path
 from pyloader.base.arrow import pa, pc
 from pyloader.errors import SchemaError
 from pyloader.schema.arrow import TYPE_TAG, arrow_type, scalar_type
-from pyloader.schema.codecs import numpy_codec
+from pyloader.schema.codecs import JSON_CODEC, numpy_codec
 from pyloader.schema.infer import join
 from pyloader.schema.layout import lay_out
 from pyloader.schema.serial import from_json
@@ -30,15 +30,21 @@ from pyloader.schema.types import (
     Number,
     Optional,
     Struct,
+    Text,
     Type,
 )
 
 Feature = Any  # How Hugging Face describes a column, as JSON; or None.
 
 
-def features_of(schema: pa.Schema) -> dict[str, Feature]:
+def features_of(schema: pa.Schema) -> Mapping[str, Feature]:
+    return _parsed((schema.metadata or {}).get(b"huggingface", b""))
+
+
+@functools.lru_cache(maxsize=8)
+def _parsed(metadata: bytes) -> Mapping[str, Feature]:
     with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
-        return dict(json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"])
+        return dict(json.loads(metadata)["info"]["features"])
     return {}
 
 
@@ -50,6 +56,12 @@ def feature_name(feature: Feature) -> str:
 def is_image(kind: pa.DataType, feature: Feature) -> bool:
     decoded = feature_name(feature) == "Image" and feature.get("decode", True)
     return bool(decoded and pa.types.is_struct(kind) and {field.name for field in kind} == {"bytes", "path"})
+
+
+def _image(feature: Feature) -> Image:
+    image = Image(mode=feature.get("mode"))
+    image.upright = True
+    return image
 
 
 def is_list(kind: pa.DataType) -> bool:
@@ -100,7 +112,7 @@ def _survey(column: pa.ChunkedArray, feature: Feature, path: str, depth: int) ->
     if isinstance(kind, pa.FixedShapeTensorType) and kind.permutation not in (None, sorted(kind.permutation or ())):
         raise _unsupported(path, kind)
     if column.null_count and is_image(kind, feature):
-        return Optional(Image(mode=feature.get("mode")))
+        return Optional(_image(feature))
     wrapped = isinstance(kind, pa.BaseExtensionType | pa.DictionaryType | pa.RunEndEncodedType)
     if not wrapped and not column.null_count:
         return _without_nulls(column, feature, path, depth)
@@ -122,14 +134,18 @@ def _survey(column: pa.ChunkedArray, feature: Feature, path: str, depth: int) ->
 def _without_nulls(column: pa.ChunkedArray, feature: Feature, path: str, depth: int) -> Type:
     kind, types = column.type, pa.types
     if is_image(kind, feature):
-        return Image(mode=feature.get("mode"))
+        return _image(feature)
     if types.is_struct(kind) and len({field.name for field in kind}) == kind.num_fields:
         hints = feature if isinstance(feature, Mapping) and not feature_name(feature) else {}
+        if feature_name(feature) == "Sequence" and isinstance(feature.get("feature"), Mapping):  # A dict of lists.
+            hints = {key: [member] for key, member in feature["feature"].items()}
         members = zip(kind, column.flatten(), strict=True)
         return Struct({f.name: _survey(c, hints.get(f.name), join_path(path, f.name), depth + 1) for f, c in members})
     if types.is_map(kind):
         entries = pa.chunked_array(list(map(map_entries, column.chunks)), pa.struct([kind.key_field, kind.item_field]))
         return Dict(*(_survey(part, None, path, depth + 1) for part in entries.flatten()))
+    if feature_name(feature) == "Json" and feature.get("decode", True) and scalar_type(kind) == Text():
+        return Encoded(JSON_CODEC)
     if not is_list(kind):
         return _leaf(kind, path)
     inner = (
@@ -139,12 +155,17 @@ def _without_nulls(column: pa.ChunkedArray, feature: Feature, path: str, depth: 
         if feature_name(feature)
         else None
     )
-    items = _survey(pc.list_flatten(column), inner, path, depth + 1)
+    items = _survey(_items_of(column), inner, path, depth + 1)
     if types.is_fixed_size_list(kind) and isinstance(items, Number | Array):
         return Array(items.dtype, (kind.list_size, *(items.shape or () if isinstance(items, Array) else ())))
     if feature_name(feature).startswith("Array") and isinstance(feature.get("shape"), list | tuple):
         return _as_array(column, List(items), feature["shape"])
     return List(items)
+
+
+def _items_of(lists: pa.ChunkedArray) -> pa.ChunkedArray:
+    """pyarrow aborts the process if it is to flatten no rows of an extension type."""
+    return pc.list_flatten(lists) if len(lists) else pa.chunked_array([], lists.type.value_type)
 
 
 def map_entries(array: pa.Array) -> pa.Array:
@@ -160,7 +181,7 @@ def _as_array(column: pa.ChunkedArray, lists: Type, shape: Any) -> Type:
             return lists
         if len(column) and {end.as_py() for end in pc.min_max(pc.list_value_length(column)).values()} != {size}:
             return lists
-        items, column = items.item, pc.list_flatten(column)
+        items, column = items.item, _items_of(column)
     return Array(items.dtype, shape) if isinstance(items, Number) else lists
 
 

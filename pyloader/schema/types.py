@@ -19,6 +19,7 @@ from pyloader.schema.dtypes import DTYPES, find_dtype
 MAX_NESTING = 32
 MAX_FIELDS = 20_000
 MAX_DIMENSIONS = 32
+_MOST_ARROW_LEVELS = 64
 MAX_FIXED_ELEMENTS = 2**31 - 1  # Arrow's limit on a list of fixed size.
 
 PYTHON_NUMBERS: dict[type, str] = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
@@ -129,6 +130,9 @@ def _checked_shape(shape: tuple[Any, ...]) -> tuple[int | None, ...]:
 class Image(Type):
     """Takes a PIL image, a path or encoded bytes, and reads back as a PIL image. `size` is PIL's (width, height)."""
 
+    # Whether it is turned as its EXIF says, as Hugging Face does. That is no part of its equality.
+    upright = False
+
     def __init__(self, size: Iterable[int] | int | None = None, mode: str | None = None) -> None:
         sides = None if size is None else tuple(size) if isinstance(size, Iterable) else (size, size)
         if sides is not None and (
@@ -140,6 +144,13 @@ class Image(Type):
         except (KeyError, TypeError):
             raise SchemaError(f"an Image's mode is one of PIL's, such as 'RGB' or 'L', not {mode!r}") from None
         self.size = sides and (int(sides[0]), int(sides[1]))
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Image):
+            return (self.size, self.mode) == (other.size, other.mode)
+        return super().__eq__(other)
+
+    __hash__ = Type.__hash__
 
     def __repr__(self) -> str:
         return f"Image(size={self.size}, mode={self.mode!r})"
@@ -210,10 +221,15 @@ class Struct(Type):
     """A dict with the same keys in every sample. Written as a plain dict of types."""
 
     def __init__(self, fields: Mapping[str, Any]) -> None:
+        check_count(len(fields))
         for name in fields:
             if not isinstance(name, str) or not is_utf8(name):
                 raise SchemaError(f"a field's name must be text, not {name!r}. For other keys, use Dict(key, value)")
         self.fields = {str.__str__(name): as_type(spec) for name, spec in fields.items()}
+        check_count(count_fields(self))
+
+    def replacing(self, fields: Mapping[str, Type]) -> Type:
+        return _restore(Struct, {"fields": {**self.fields, **fields}})
 
     def children(self) -> Iterable[Type]:
         return self.fields.values()
@@ -227,6 +243,7 @@ class Tuple(Type):
 
     def __init__(self, items: Iterable[Any]) -> None:
         self.items = tuple(map(as_type, items))
+        check_count(count_fields(self))
 
     def children(self) -> Iterable[Type]:
         return self.items
@@ -321,14 +338,38 @@ def _not_a_type(spec: object) -> SchemaError:
     )
 
 
-def check_limits(root: Type) -> None:
+def count_fields(kind: Type) -> int:
+    children = list(required(kind).children())
+    below = sum(count_fields(child) for child in children if list(child.children()))
+    return len(children) + below
+
+
+def check_count(fields: int) -> None:
+    """Each dict and tuple is checked as it is made, since a few levels that share their children are vast."""
+    if fields > MAX_FIELDS:
+        raise SchemaError(f"a schema may have {MAX_FIELDS} fields at most. Use Dict(...) or an array for the rest")
+
+
+def check_limits(root: Type, *, stored: bool = False) -> None:
+    """What is to be `stored` must also keep to Arrow's limit on nesting."""
     level, fields = [root], 0
     for _ in range(MAX_NESTING + 1):
         level = [child for kind in level for child in required(kind).children()]
-        if (fields := fields + len(level)) > MAX_FIELDS:
-            raise SchemaError(f"a schema may have {MAX_FIELDS} fields at most. Use Dict(...) or an array for the rest")
+        check_count(fields := fields + len(level))
     if level:
         raise SchemaError(f"a schema may be nested {MAX_NESTING} levels deep at most")
+    if stored and _arrow_levels(root) - (members(root) is not None) > _MOST_ARROW_LEVELS:
+        raise SchemaError(
+            f"a field may be nested {_MOST_ARROW_LEVELS} of Arrow's levels deep at most, and each Dict takes two"
+        )
+
+
+def _arrow_levels(kind: Type) -> int:
+    kind = required(kind)
+    if isinstance(kind, Array):
+        lists = int(kind.ragged)
+        return 1 + lists + bool((kind.shape or ())[lists:]) if kind.fixed or kind.ragged else 3
+    return (2 if isinstance(kind, Dict) else 1) + max(map(_arrow_levels, kind.children()), default=0)
 
 
 class Schema:

@@ -28,31 +28,31 @@ class Decode:
 
     Args:
         mode: One of Pillow's, with 8 bits a channel. By default the schema's, else "RGB".
-        exif: Whether to turn the image as its EXIF orientation says.
+        exif: Whether to turn the image as its EXIF orientation says. By default only Hugging Face's images are.
         dct_scaling: Whether a JPEG that is about to shrink by half or more may be decoded at a smaller scale.
         channels_last: Whether the batch has that memory format. Its shape is N x C x H x W all the same.
         max_pixels: A larger image is refused before anything is allocated for it.
+        scale: Whether 16-bit pixels are scaled to bytes. Otherwise a `mode` clips them.
     """
+
+    scale = False
 
     def __init__(
         self,
         mode: str | None = None,
-        exif: bool = False,
+        exif: bool | None = None,
         dct_scaling: bool = True,
         channels_last: bool = False,
         *,
         max_pixels: int = MAX_PIXELS,
+        scale: bool = False,
     ) -> None:
         if mode is not None and not fits_in_bytes(mode):
             raise UsageError(
                 f"Decode's mode must be one of Pillow's with 8 bits a channel, such as 'RGB' or 'L', not {mode!r}"
             )
-        self.mode, self.exif, self.dct_scaling, self.channels_last = (
-            mode,
-            bool(exif),
-            bool(dct_scaling),
-            bool(channels_last),
-        )
+        self.mode, self.exif = mode, None if exif is None else bool(exif)
+        self.dct_scaling, self.channels_last, self.scale = bool(dct_scaling), bool(channels_last), bool(scale)
         self.max_pixels = integer("max_pixels", max_pixels, 1, 2**31 - 1)
 
     def __repr__(self) -> str:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+import functools
+import threading
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
+from pyloader import _core
 from pyloader.base.arrow import pa
 from pyloader.schema.infer import settle
 from pyloader.schema.serial import to_json
@@ -52,6 +54,36 @@ class Shelf:
             return chunker.finish()
 
 
+class _Writing:
+    """One chunk, on a thread of its own. Unlike a wait for a `Future`, one for this may be interrupted at any point."""
+
+    def __init__(self, write: Callable[[], Staged]) -> None:
+        self._busy = threading.Lock()
+        self._busy.acquire()
+        self._outcome: Staged | BaseException
+        _core.call_whole(functools.partial(self._start, write))
+
+    def _start(self, write: Callable[[], Staged]) -> None:
+        threading.Thread(target=self._run, args=(write,), name="pyloader-write", daemon=False).start()
+
+    def _run(self, write: Callable[[], Staged]) -> None:
+        try:
+            self._outcome = write()
+        except BaseException as error:
+            self._outcome = error
+        self._busy.release()
+
+    def wait(self) -> None:
+        with self._busy:
+            pass
+
+    def result(self) -> Staged:
+        self.wait()
+        if isinstance(self._outcome, BaseException):
+            raise self._outcome
+        return self._outcome
+
+
 class Chunker:
     """A chunk ends with the sample that brings it to `chunk_bytes`. One that large by itself gets a chunk of its own.
 
@@ -62,8 +94,7 @@ class Chunker:
         self.encoder, self.chunk_bytes = encoder, shelf.chunk_bytes
         self._shelf = shelf
         self._chunks: list[Staged] = []
-        self._thread = ThreadPoolExecutor(1, "pyloader-write")
-        self._writing: Future[Staged] | None = None
+        self._writing: _Writing | None = None
 
     def extend(self, samples: pa.Array, *, borrowed: bool) -> None:
         """Adds samples of the encoder's type. If their memory is `borrowed`, it is free again when this returns."""
@@ -77,7 +108,7 @@ class Chunker:
         if len(samples):
             self.encoder.extend(pa.concat_arrays([samples]) if borrowed else samples)
         if lent:
-            self._wait()
+            self._collect()
 
     def cut(self) -> None:
         """Ends the chunk that is filling."""
@@ -90,24 +121,26 @@ class Chunker:
         self._write(samples, kind)
 
     def _write(self, samples: pa.Array, kind: Type) -> None:
-        self._wait()
-        self._writing = self._thread.submit(self._shelf.stage, samples, kind)
+        self._collect()
+        self._writing = _Writing(functools.partial(self._shelf.stage, samples, kind))
 
-    def _wait(self) -> None:
+    def _collect(self) -> None:
         if self._writing:
             self._chunks.append(self._writing.result())
             self._writing = None
 
     def finish(self) -> list[Staged]:
         self.cut()
-        self._wait()
+        self._collect()
         return self._chunks
 
-    def close(self) -> None:
-        self._thread.shutdown()
+    def wait(self) -> None:
+        """Until no chunk is being written. It changes nothing."""
+        if self._writing:
+            self._writing.wait()
 
     def __enter__(self) -> Chunker:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
+        self.wait()

@@ -8,11 +8,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from pyloader.base.arguments import byte_count, one_of
+from pyloader.base.arrow import pa
 from pyloader.errors import SchemaError, UsageError
+from pyloader.origins.features import ClassNames, class_names, common_names, in_metadata
 from pyloader.remote.address import is_url, local_path
 from pyloader.remote.store import Store
 from pyloader.remote.transaction import RemoteTransaction
-from pyloader.schema.types import Nothing, Schema, Type
+from pyloader.schema.survey import features_of
+from pyloader.schema.types import Nothing, Schema, Type, check_limits
 from pyloader.store.manifest import COMPRESSIONS
 from pyloader.store.transaction import FolderTransaction, Transaction
 
@@ -31,8 +34,11 @@ class Destination:
         one_of("compression", compression, COMPRESSIONS)
         self.chunk_bytes, self.compression = byte_count("chunk_bytes", chunk_bytes), compression
         self.schema, self.metadata = None if schema is None else Schema(schema), _as_json(metadata or {})
+        if self.schema:
+            check_limits(self.schema.root, stored=True)
         self._target = Store(str(place), storage_options) if is_url(place) else local_path(place)
         self._durable = durable
+        self._classes: ClassNames = {}
         if storage_options is not None and not is_url(place):
             raise UsageError("storage_options belong to a URL, and this is a local folder")
         if not durable and is_url(place):
@@ -49,11 +55,19 @@ class Destination:
         classes = transaction.base.metadata.get("classes") if transaction.base else None
         if classes and self.metadata.get("classes", classes) != classes:
             raise SchemaError(f"cannot append: {transaction.place} has other classes, so its labels mean other things")
+        parts = [(transaction.place, transaction.base.metadata)] if transaction.base else []
+        parts.append(("the metadata", self.metadata))
+        self._classes = common_names((name, in_metadata(metadata)) for name, metadata in parts)
         if stored is None or isinstance(stored.root, Nothing):
             return self.schema.root if self.schema else None
         if self.schema and self.schema != stored:
             raise SchemaError(f"cannot append with {self.schema}: {transaction.place} has {stored}")
         return stored.root
+
+    def check_classes(self, table: pa.Schema) -> None:
+        """For a table that is about to be added."""
+        if names := class_names(features_of(table), table.names):
+            self._classes = common_names([("the dataset so far", self._classes), ("this table", names)])
 
 
 def _as_json(metadata: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import os
+import threading
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from types import TracebackType
 from typing import Any
 
 from pyloader.base.arguments import one_of
 from pyloader.errors import UsageError
+from pyloader.origins.find import is_table
 from pyloader.schema.infer import settle
 from pyloader.schema.misfit import Misfit
 from pyloader.schema.types import Nothing, Schema, Type
@@ -63,66 +65,77 @@ class Writer:
             self._transaction.close()
             raise
         self._offered = 0
-        self._ended = ""  # Why no more can be written.
+        self._ended = ""  # Why no more can be written. It is set during each step that must not be left half done.
+        self._aborted = False
+        self._turn = threading.RLock()
         self._forgotten = weakref.finalize(self, _discard_unclosed, self._chunker, self._transaction, os.getpid())
 
     def write(self, sample: object) -> None:
         """Adds one sample. One that does not fit raises `SchemaError` and is not stored; the writer stays usable."""
-        if self._ended:
-            raise UsageError(self._ended)
-        self._offered += 1
-        try:
-            held = self._chunker.encoder.append(sample)
-        except Misfit as misfit:
-            raise misfit.at(f"sample {self._offered - 1}") from None
-        if held >= self._chunker.chunk_bytes:
-            with self._storing():
-                self._chunker.cut()
+        with self._turn:
+            if self._ended:
+                raise UsageError(self._ended)
+            self._offered += 1
+            try:
+                held = self._chunker.encoder.append(sample)
+            except Misfit as misfit:
+                raise misfit.at(f"sample {self._offered - 1}") from None
+            if held >= self._chunker.chunk_bytes:
+                self._chunker.wait()  # Out here, an interrupt costs nothing.
+                self._store(self._chunker.cut)
 
     def write_batch(self, columns: Any) -> None:
         """Adds the rows of a dict of columns, or of an Arrow table. If one does not fit, none is stored."""
-        if self._ended:
-            raise UsageError(self._ended)
-        (columns, rows), encoder, first = as_columns(columns), self._chunker.encoder, self._offered
-        if not rows:
-            return
-        self._offered += rows
-        try:
-            samples, kind = encode_columns(columns, rows, encoder.type, inferring=encoder.inferring)
-            if kind != encoder.type:
-                encoder.widen_to(kind)
-        except RowMisfit as error:
-            raise error.misfit.at(f"sample {first + error.row}") from None
-        except Misfit as misfit:
-            raise misfit.at(f"sample {first}") from None
-        with self._storing():
-            self._chunker.extend(samples, borrowed=True)
+        with self._turn:
+            if self._ended:
+                raise UsageError(self._ended)
+            if is_table(columns):
+                self._to.check_classes(columns.schema)
+            (columns, rows), encoder, first = as_columns(columns), self._chunker.encoder, self._offered
+            if not rows:
+                return
+            self._offered += rows
+            try:
+                samples, kind = encode_columns(columns, rows, encoder.type, inferring=encoder.inferring)
+                if kind != encoder.type:
+                    encoder.widen_to(kind)
+            except RowMisfit as error:
+                raise error.misfit.at(f"sample {first + error.row}") from None
+            except Misfit as misfit:
+                raise misfit.at(f"sample {first}") from None
+            self._store(functools.partial(self._chunker.extend, samples, borrowed=True))
 
-    @contextlib.contextmanager
-    def _storing(self) -> Iterator[None]:
+    def _store(self, step: Callable[[], None]) -> None:
         try:
+            self._ended = "this writer failed to store a chunk, or was interrupted at it, and has published nothing"
             with storage_errors(self._transaction.place):
-                yield
-        except BaseException:
-            self._end("this writer failed to store a chunk, and has published nothing")
-            raise
+                step()
+            self._ended = ""
+        finally:
+            if self._ended:
+                self._let_go()
 
     def close(self) -> None:
-        """Publishes the dataset."""
-        if self._ended == _CLOSED:
-            return
-        if self._ended:
-            raise UsageError(self._ended)
-        try:
-            with storage_errors(self._transaction.place):
-                staged = self._chunker.finish()
-                kind = settle(self._chunker.encoder.type)
-                chunks = [chunk if chunk.has_type(kind) else self._rewrite(chunk, kind) for chunk in staged]
-            self._transaction.commit(
-                Manifest(Schema(kind), (), self._to.metadata), [chunk.entry for chunk in chunks], self._shelf.staging
-            )
-        finally:
-            self.abort()
+        """Publishes the dataset. If it returns, every sample that was accepted is in that."""
+        with self._turn:
+            try:
+                if not self._ended:
+                    self._ended = "this writer failed or was interrupted as it closed, and may have published nothing"
+                    self._publish()
+                    self._ended = _CLOSED
+            finally:
+                self._let_go()
+            if self._ended != _CLOSED:
+                raise UsageError(self._ended)
+
+    def _publish(self) -> None:
+        with storage_errors(self._transaction.place):
+            staged = self._chunker.finish()
+            kind = settle(self._chunker.encoder.type)
+            chunks = [chunk if chunk.has_type(kind) else self._rewrite(chunk, kind) for chunk in staged]
+        self._transaction.commit(
+            Manifest(Schema(kind), (), self._to.metadata), [chunk.entry for chunk in chunks], self._shelf.staging
+        )
 
     def _rewrite(self, chunk: Staged, kind: Type) -> Staged:
         rewritten = self._shelf.stage(self._shelf.read(chunk, kind), kind)
@@ -131,12 +144,13 @@ class Writer:
 
     def abort(self) -> None:
         """Drops all that was written, unless it is published already."""
-        self._end(_CLOSED)
+        with self._turn:
+            self._ended, self._aborted = self._ended or _CLOSED, True
+            self._let_go()
 
-    def _end(self, reason: str) -> None:
-        self._ended = reason
+    def _let_go(self) -> None:
         self._forgotten.detach()
-        self._chunker.close()
+        self._chunker.wait()
         self._transaction.close()
 
     def __enter__(self) -> Writer:
@@ -145,7 +159,7 @@ class Writer:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if kind is None:
+        if kind is None and not self._aborted:
             self.close()
         else:
             self.abort()
@@ -156,6 +170,6 @@ _CLOSED = "this writer is closed"
 
 def _discard_unclosed(chunker: Chunker, transaction: Transaction, owner: int) -> None:
     if os.getpid() == owner:
-        chunker.close()
+        chunker.wait()
         transaction.close()
         warnings.warn(f"the Writer for {transaction.place} was never closed, so it published nothing", stacklevel=1)

@@ -6,7 +6,7 @@ from torch.utils.checkpoint import checkpoint
 
 from pyloader import Loader, UsageError, accumulate, accumulate_batches
 
-from support import torchrun
+from support import torchrun, write
 from toy_model import assert_gradient, loss_of, make_batch, make_model, tokens
 
 
@@ -101,3 +101,12 @@ def test_a_process_group_with_no_backend_named(tmp_path):
         "print('checked')\n"
     )
     assert torchrun(2, script).count("checked") == 2
+
+
+def test_the_manuals_recipe_gives_fillers_no_weight(tmp_path):
+    x = torch.arange(7.0)
+    loader = Loader(write(tmp_path, ({"x": row} for row in x)), 3, pad_last=True, mask_key="real", device="cpu")
+    weight = torch.ones((), requires_grad=True)
+    for micro in accumulate_batches(loader, 3, weight=lambda batch: batch["real"].sum()):
+        micro.backward((weight * micro.batch["x"])[micro.batch["real"]].mean())
+    assert weight.grad == pytest.approx(x.mean())

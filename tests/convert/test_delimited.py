@@ -170,3 +170,25 @@ def test_what_pythons_writer_writes_comes_back(tmp_path_factory, rows, separator
         tmp_path_factory.mktemp("csv"), "a.csv", text([("n", "s"), *rows], delimiter=separator, lineterminator="\r\n")
     )
     assert convert(path)[0][:] == [{"n": number, "s": words} for number, words in rows]
+
+
+@pytest.mark.parametrize("name, separator", [("a.tsv", "\t"), ("a.csv", ",")])
+@pytest.mark.parametrize("last", [101, 700, 1001])
+def test_stray_quotes_that_join_lines_are_noted(tmp_path, name, separator, last):
+    texts = {100: '"he said', last: 'six inches"'}
+    rows = [f"id{separator}text", *(f"{line}{separator}{texts.get(line, 'plain')}" for line in range(2, 1002))]
+    path = file(tmp_path, name, "\n".join(rows))
+    assert f"line 100: a quote makes one row of {last - 99} lines" in convert(path)[1]
+    dataset, notes = convert(path, "--no-quotes")
+    assert len(dataset) == 1000 and not notes
+
+
+def test_text_of_several_lines_is_not_noted(tmp_path):
+    dataset, notes = convert(file(tmp_path, "a.csv", 'id,text\n1,"Dear all,\nit is late.\nYours"\n2,b\n'))
+    assert len(dataset) == 2 and not notes
+
+
+def test_a_first_row_that_recurs_is_a_question(tmp_path):
+    path = file(tmp_path, "a.csv", "spam,win now\nham,see you\nspam,win now\n")
+    assert "line 3 repeats line 1" in refusal(path)
+    assert [len(convert(path, "--header-line", line)[0]) for line in "01"] == [3, 2]

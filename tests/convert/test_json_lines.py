@@ -4,10 +4,10 @@ import json
 import pytest
 
 import pyloader.convert.json_lines
-from pyloader import Dict, List, Optional
+from pyloader import Dict, List, Loader, Optional
 
 from conversion import convert, file, refusal
-from support import assert_same
+from support import assert_same, write
 
 SAMPLES = [
     {"id": 1, "name": "Zoë\u2028", "tags": [1, 2], "meta": {"p": 0.5}},
@@ -63,9 +63,9 @@ def test_bare_values(tmp_path):
 
 def test_a_field_of_two_types(tmp_path):
     path = lines(tmp_path, [{"m": {"v": 1}}, {"m": {"v": "one"}}, {"m": {"v": [1]}}, {"m": {}}])
-    assert all(
-        part in refusal(path) for part in ("line 2: the field 'm.v' is text", "line 1 it is a number", "--text m.v")
-    )
+    dataset, notes = convert(path)
+    assert [sample["m"]["v"] for sample in dataset] == [1, "one", [1], None]
+    assert "line 2: the field 'm.v' is text" in notes and "line 1 it is a number" in notes
     assert [sample["m"]["v"] for sample in convert(path, "--text", "m.v")[0]] == ["1", "one", "[1]", None]
     assert "no sample has" in refusal(path, "--text", "m.v", "--text", "w", status=2)
 
@@ -76,9 +76,7 @@ def test_a_field_of_two_types(tmp_path):
         ('{"a": 1', "not one whole JSON value"),
         ("{'a': 1}", "not one whole JSON value"),
         ('{"a": 1, "a": 2}', "'a' comes twice"),
-        ('{"a": 18446744073709551616}', "beyond 64 bits"),
-        ('{"a": 9007199254740993}', "too large for a float"),
-        ('{"a": true}', "true or false"),
+        ("[0.5]", "the sample is a list"),
         ('{"s": "\\ud800"}', "field 's'"),
         ('{"b": ' + "[" * 50 + "]" * 50 + "}", "nested"),
         ("[" * 10**5, "nested"),
@@ -88,3 +86,33 @@ def test_a_field_of_two_types(tmp_path):
 def test_refusals(tmp_path, second, message):
     said = refusal(file(tmp_path, "a.jsonl", f'{{"a": 0.5}}\n\n{second}\n'))
     assert message in said and "a.jsonl, line 3" in said
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [[[0, 2, "PLACE"], [5, 9, "NAME"]], []],
+        ["one", ["two", {"type": "text", "parts": [1, None]}], None, {"k": 1.5}],
+        [0.5, True, 1],
+        [0.5, 2**53 + 1],
+        [1, 2**64],
+    ],
+)
+def test_values_that_no_one_type_holds_come_back_the_same(tmp_path, values):
+    samples = [{"id": number, "v": value} for number, value in enumerate(values)]
+    dataset = convert(lines(tmp_path, samples))[0]
+    assert_same(dataset[:], samples)
+    assert next(iter(Loader(dataset, 9, device="cpu")))["v"] == values
+    assert_same(write(tmp_path / "copy", dataset, schema=dataset.schema)[:], samples)
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_records_under_a_key(tmp_path, indent):
+    rows = [{"id": number, "text": "é" * 500} for number in range(3000)]
+    page = json.dumps({"total": 1e22, "skip": [{"rows": 0}], "data": {"rows": rows, "next": None}}, indent=indent)
+    path = file(tmp_path, "a.json", f"{page}\n{page}")
+    assert convert(path, "--records", "data.rows")[0][:] == rows * 2
+    assert "keys ['total', 'skip', 'data']" in refusal(path, "--records", "rows", status=2)
+    assert "expected one of '['" in refusal(path, "--records", "total")
+    path = file(tmp_path, "b.json", json.dumps({"rows": rows[:2]}, indent=indent))
+    assert "--records" in (refusal(path) if indent else convert(path)[1])

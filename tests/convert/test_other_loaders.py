@@ -6,7 +6,9 @@ import numpy as np
 import PIL.Image
 import pytest
 import torch
-from litdata.streaming import Cache, TokensLoader
+from litdata.streaming import Cache, TokensLoader, serializers
+
+from pyloader.convert import litdata_folder
 
 from conversion import convert, refusal
 from support import TESTS, assert_same
@@ -100,3 +102,19 @@ def test_bad_litdata(tmp_path):
         chunk = min(litdata(tmp_path / f"cut{kept}", [np.arange(9)] * 6).glob("*.bin"))
         chunk.write_bytes(chunk.read_bytes()[:kept])
         assert chunk.name in refusal(chunk.parent)
+
+
+def test_parts_with_no_merged_index(tmp_path):
+    whole = convert(mds("zstd", tmp_path))[0][:]
+    for part in (10, 2):
+        shutil.copytree(tmp_path / "zstd", tmp_path / "mds" / str(part))
+        litdata(tmp_path / "lit" / str(part), [{"id": part}, {"id": -part}])
+    assert_same(convert(tmp_path / "mds")[0][:], whole * 2)
+    assert [sample["id"] for sample in convert(tmp_path / "lit")[0]] == [2, -2, 10, -10]
+    (tmp_path / "mds/10/index.json").unlink()
+    assert "10 has no index.json" in refusal(tmp_path / "mds")
+
+
+def test_every_serializer_of_litdata_is_known():
+    """A new one is refused as if it were a pickle, until it has been looked at."""
+    assert set(serializers._SERIALIZERS) - litdata_folder._WITHOUT_CODE <= {"pickle", "graph"}

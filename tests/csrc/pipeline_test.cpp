@@ -200,7 +200,7 @@ TEST(a_small_cache_serves_a_windowed_mix_to_many_threads) {
   const auto load = [&](size_t number, const Holds&) {
     return open_chunk(fixture.entries[number], fixture.layout, {});
   };
-  const auto cache = ChunkCache::create(std::vector<ChunkCache::Size>(12, {40, 1}), {3}, load);
+  const auto cache = ChunkCache::create(std::vector<ChunkCache::Size>(12, {40, 1}), fixture.layout, {3}, load);
   const auto chunks = std::make_shared<ChunksRecipe>(std::vector<uint64_t>(12, 40), 0);
   const auto mix = std::make_shared<MixRecipe>(std::vector<std::shared_ptr<const Recipe>>{chunks, chunks},
                                                std::vector<uint64_t>{960, 480});
@@ -227,7 +227,7 @@ TEST(loading_ahead_takes_each_chunk_once_and_holds_few) {
     return std::shared_ptr<const Chunk>(open_chunk(fixture.entries[number], fixture.layout, {}).release(),
                                         [&](const Chunk* chunk) { --open, delete chunk; });
   };
-  const auto cache = ChunkCache::create(std::vector<ChunkCache::Size>(48, {20, 1}), {0, 8, 3}, load);
+  const auto cache = ChunkCache::create(std::vector<ChunkCache::Size>(48, {20, 1}), fixture.layout, {0, 8, 3}, load);
   const ChunksRecipe recipe(std::vector<uint64_t>(48, 20), 0);
   // A whole epoch; then others that end at an error, or are dropped on the way.
   for (uint64_t epoch = 0; epoch < 30; ++epoch) {

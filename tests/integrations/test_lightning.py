@@ -2,8 +2,9 @@ import lightning
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.utilities import CombinedLoader
 
-from pyloader import Loader, StateError
+from pyloader import Loader, StateError, UsageError
 from pyloader.integrations.lightning import ExactResume
 
 from support import write
@@ -92,3 +93,85 @@ def test_another_global_batch(data, tmp_path, batch_size):
     fit(data, callback=ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1))
     for path in (tmp_path / "epoch=0.ckpt", tmp_path / "steps" / f"step={len(unbroken) // 3}.ckpt"):
         assert [i for batch in fit(data, batch_size, path) for i in batch] == [i for batch in unbroken for i in batch]
+
+
+class Real(Recorder):
+    """It makes the calls that real modules make."""
+
+    def __init__(self, make, calls):
+        super().__init__()
+        self.make, self.calls = make, calls
+
+    def train_dataloader(self):
+        return self.make()
+
+    def training_step(self, batch):
+        self.seen.append([part if part is None else part.tolist() for part in batch])
+        return self.weight * 0
+
+    def configure_optimizers(self):
+        if "estimate" in self.calls:
+            assert self.trainer.estimated_stepping_batches > 0
+        return super().configure_optimizers()
+
+    def look(self):
+        for loader in self.trainer.train_dataloader if "look" in self.calls else ():
+            next(iter(loader))
+
+    on_train_start = on_train_epoch_start = look
+
+
+def fit_real(datasets, mode, calls, callbacks=(), resume=None, **options):
+    def make():
+        return CombinedLoader([Loader(one, 4, shuffle=True, seed=3, device="cpu") for one in datasets], mode)
+
+    quiet = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary"), False)
+    options = {"accelerator": "cpu", "max_epochs": 3, "enable_checkpointing": bool(callbacks), **quiet, **options}
+    lightning.Trainer(callbacks=[ExactResume(), *callbacks], **options).fit(
+        model := Real(make, calls), ckpt_path=resume
+    )
+    return model.seen
+
+
+@pytest.fixture(scope="module")
+def long_and_short(tmp_path_factory):
+    return [write(tmp_path_factory.mktemp("data"), range(size)) for size in (24, 8, 14)]
+
+
+@pytest.mark.parametrize(
+    "count, mode, calls, options",
+    [
+        (1, "max_size_cycle", "estimate", {}),
+        (1, "max_size_cycle", "estimate look", {"limit_train_batches": 4}),
+        (2, "max_size_cycle", "", {}),
+        (3, "max_size_cycle", "estimate look", {}),
+        (3, "max_size_cycle", "estimate", {"reload_dataloaders_every_n_epochs": 1}),
+        (3, "max_size_cycle", "", {"limit_train_batches": 5, "accumulate_grad_batches": 2}),
+        (3, "max_size", "estimate", {}),
+        (3, "min_size", "look", {}),
+    ],
+    ids=str,
+)
+def test_real_modules_resume_at_every_step(long_and_short, tmp_path, count, mode, calls, options):
+    run = long_and_short[:count], mode, calls
+    unbroken = fit_real(*run, [ModelCheckpoint(tmp_path, save_top_k=-1, every_n_train_steps=1)], **options)
+    paths = sorted(tmp_path.iterdir())
+    assert len(paths) >= 6
+    for path in paths:
+        assert fit_real(*run, resume=path, **options) == unbroken, path.name
+
+
+@pytest.mark.parametrize("saving", [{"every_n_train_steps": 1}, {}], ids=["steps", "epochs"])
+def test_a_run_that_max_steps_ended_goes_on(long_and_short, tmp_path, saving):
+    run = long_and_short[:2], "max_size_cycle", "estimate"
+    unbroken = fit_real(*run)
+    for steps in range(1, 13):
+        fit_real(*run, [saver := ModelCheckpoint(tmp_path / str(steps), **saving)], max_steps=steps)
+        assert fit_real(*run, resume=saver.best_model_path) == unbroken, steps
+
+
+def test_ranks_that_share_a_model_must_share_their_batches(data, monkeypatch):
+    monkeypatch.setattr(lightning.Trainer, "distributed_sampler_kwargs", {"num_replicas": 2, "rank": 1})
+    monkeypatch.setattr(lightning.Trainer, "world_size", 4)
+    with pytest.raises(UsageError, match="rank=1, world_size=2"):
+        fit(data)

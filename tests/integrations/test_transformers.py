@@ -1,3 +1,4 @@
+import accelerate
 import pytest
 import torch
 import transformers
@@ -96,3 +97,40 @@ def test_importing_pyloader_imports_no_framework():
     """
     heavy = {"accelerate", "lightning", "pytorch_lightning", "transformers", "datasets", "fsspec", "litdata", "pyarrow"}
     assert not heavy & set(run_python(script).stdout.split())
+
+
+def test_two_gpus_in_one_process_get_advice_that_works(data, tmp_path):
+    (arguments := settings(tmp_path))._n_gpu = 2
+    with pytest.raises(UsageError, match=r"2 GPUs.*batches of 8.*torchrun.*that batch size"):
+        Trainer(Recorder(), arguments, train_dataset=Loader(data, 4))
+    assert Trainer(Recorder(), arguments, train_dataset=Loader(data, 8)).get_train_dataloader().loader.batch_size == 8
+
+
+def test_tensor_parallel_partners_must_share_their_batches(data, tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.Trainer, "get_tp_size", lambda _: 2)
+    monkeypatch.setattr("accelerate.Accelerator.num_processes", 4)
+    monkeypatch.setattr("accelerate.Accelerator.process_index", 3)
+    with pytest.raises(UsageError, match="rank=1, world_size=2"):
+        Trainer(Recorder(), settings(tmp_path), train_dataset=Loader(data, 4, rank=3, world_size=4))
+    Trainer(Recorder(), settings(tmp_path), train_dataset=Loader(data, 4, rank=1, world_size=2))
+
+
+def test_callbacks_that_look_at_a_batch_do_not_move_a_resume(data, tmp_path):
+    class Look(transformers.TrainerCallback):
+        def on_train_begin(self, args, state, control, train_dataloader, **_):
+            next(iter(train_dataloader))
+
+        on_epoch_begin = on_train_begin
+
+    unbroken = train(data, tmp_path / "run")
+    for step, done in enumerate([8, 16, 19, 27, 35], 1):
+        trainer = Trainer(Recorder(), settings(tmp_path), train_dataset=Loader(data, 4, shuffle=True))
+        trainer.add_callback(Look)
+        trainer.train(str(tmp_path / f"run/checkpoint-{step}"))
+        assert trainer.model.seen == unbroken[done:]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_skipping_batches_names_what_to_do(data, workers):
+    with pytest.raises(UsageError, match="load_state_dict"):
+        list(accelerate.skip_first_batches(Loader(data, 4, num_workers=workers), 2))

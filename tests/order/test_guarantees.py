@@ -145,3 +145,22 @@ def test_epochs_and_seeds_are_unrelated():
         for second in range(first + 1, 6):
             table = np.histogram2d(orders[first], orders[second], 30)[0]
             assert stats.chi2_contingency(table).pvalue > 1e-4 and np.sum(orders[first] == orders[second]) < 10
+
+
+@pytest.mark.parametrize("lanes", [0, 1, 2, 4])
+@pytest.mark.parametrize(
+    "quotas, batch_size, world_size", [((1, 1), 1, 2), ((1, 1), 1, 8), ((1, 7), 2, 4), ((1, 2), 2, 6)]
+)
+def test_every_rank_gets_its_share_of_each_source_of_a_mix(lanes, quotas, batch_size, world_size):
+    def steps(rank, world_size, batch_size, start=0):
+        options = {"rank": rank, "world_size": world_size, "batch_size": batch_size, "start": start}
+        schedule = _core.Schedule(recipe, shuffle=True, lanes=lanes, seed=1, **options)
+        return schedule.indices(0, schedule.steps)
+
+    recipe = _core.mix_recipe([_core.chunks_recipe([50_000], 0)] * 2, [2400 * quota for quota in quotas])
+    ranks = [steps(rank, world_size, batch_size) for rank in range(world_size)]
+    for batches in ranks:
+        assert np.mean(np.array(batches) < 50_000) == pytest.approx(quotas[0] / sum(quotas), rel=0.25)
+    alone = steps(0, 1, batch_size * world_size)
+    assert [sorted(np.ravel(step)) for step in zip(*ranks, strict=True)] == list(map(sorted, alone))
+    assert steps(1, world_size, batch_size, start=3 * batch_size * world_size) == ranks[1][3:]

@@ -173,7 +173,7 @@ def test_several_files(tmp_path):
     for source in (tmp_path, tmp_path / "part-*", [str(tmp_path / f"part-{n}.parquet") for n in range(12)]):
         assert ids_of(Loader(source, 5, device="cpu")) == list(range(12))
     assert Dataset(tmp_path).schema == {"id": int, "note": pyloader.Optional(str)}
-    for odd in ({"id": [0.5], "note": ["x"]}, {"id": pa.array([1], "int32"), "note": ["x"]}, {"note": ["x"]}):
+    for odd in ({"id": [0.5], "note": ["x"]}, {"id": pa.array([1], "uint64"), "note": ["x"]}, {"note": ["x"]}):
         pq.write_table(pa.table(odd), tmp_path / "part-12.parquet")
         with pytest.raises(SchemaError, match=r"part-12.parquet.*'id'"):
             Dataset(tmp_path)

@@ -1,8 +1,12 @@
+import numpy as np
 import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from pyloader import Ragged, UsageError
+from pyloader import Loader, Ragged, UsageError
+from pyloader.transforms import Cast, Pad
+
+from support import write
 
 ROWS = [[1, 2, 3], [], [4], [5, 6]]
 
@@ -35,3 +39,16 @@ def test_to_padded_keeps_inner_dimensions():
 def test_to_padded_never_cuts():
     with pytest.raises(UsageError, match="a row has 3 items"):
         ragged().to_padded(length=2)
+
+
+@pytest.mark.parametrize(
+    "values, step, cause",
+    [
+        ([np.zeros((80, 3)), np.zeros((80, 5))], Pad(0), r"first dimension alone.*\(80, None\)"),
+        ([1, None], Cast(torch.float32), "has nulls"),
+        ([[1, None]], Pad(0), "has nulls"),
+    ],
+)
+def test_a_step_that_cannot_apply_names_the_cause(tmp_path, values, step, cause):
+    with pytest.raises(UsageError, match=cause):
+        Loader(write(tmp_path, values), 2, transforms={"value": step})

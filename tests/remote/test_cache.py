@@ -119,7 +119,9 @@ def test_a_damaged_cache_mends_itself(s3, forty_chunks, damage):
     if damage == "delete":
         path.unlink()
     else:
-        (s3.cache / "ledger" if damage == "ledger" else path).write_bytes(content if damage == "flip" else content[:99])
+        (s3.cache / ".pyloader-ledger" if damage == "ledger" else path).write_bytes(
+            content if damage == "flip" else content[:99]
+        )
     assert [i for batch in Loader(s3.open(forty_chunks), 100, device="cpu") for i in check_records(batch)] == list(
         range(4000)
     )
@@ -161,3 +163,11 @@ def test_a_cache_that_cannot_be_made(s3, forty_chunks, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(StorageError, match="another cache_dir"):
         s3.open(forty_chunks, cache_dir=tmp_path / "file" / "cache")
+
+
+def test_other_files_in_its_folder_are_untouched(s3, forty_chunks):
+    s3.cache.mkdir()
+    for name in (names := ("ledger", "notes.chunk", "lock")):
+        (s3.cache / name).write_text("my own notes")
+    assert len(list(Loader(s3.open(forty_chunks, cache_bytes=100_000), 100, device="cpu"))) == 40
+    assert [(s3.cache / name).read_text() for name in names] == ["my own notes"] * 3

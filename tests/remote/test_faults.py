@@ -19,7 +19,7 @@ def small(s3):
 
 
 def cached(s3):
-    return sorted(path.stat().st_size for path in s3.cache.iterdir() if path.name != "ledger")
+    return sorted(path.stat().st_size for path in s3.cache.iterdir() if path.name != ".pyloader-ledger")
 
 
 def tries(s3, chunk, method="GET"):

@@ -108,6 +108,14 @@ def test_connections_are_kept(parquet_server):
     assert len(parquet_server.seen) > 50 and len({client for client, _, _ in parquet_server.seen}) <= 3
 
 
+def test_a_parquet_file_that_is_replaced_at_its_url(parquet_server):
+    dataset, sink = Dataset(f"http://127.0.0.1:{parquet_server.port}/a.parquet"), pa.BufferOutputStream()
+    pq.write_table(pa.table({"id": range(1, 5101)}), sink, row_group_size=100)
+    parquet_server.content = sink.getvalue().to_pybytes()
+    with pytest.raises(CorruptDataError, match="changed or replaced"):
+        dataset[0]
+
+
 def test_credentials_do_not_follow_a_redirect(parquet_server):
     parquet_server.location = "/a.parquet"
     url = f"http://127.0.0.1:{parquet_server.port}/moved.parquet"

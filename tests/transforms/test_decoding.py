@@ -53,10 +53,71 @@ OTHERS = [
 @pytest.mark.filterwarnings("ignore:Palette images")
 @pytest.mark.parametrize("mode", [None, "L", "RGBA", "LA", "CMYK"])
 def test_plain_decoding_equals_pillows(tmp_path, mode):
-    files = NATIVE + OTHERS
+    files = NATIVE + OTHERS[mode is None :]
     assert_same(
         load(store(tmp_path, files), Decode(mode)), [pixels(opened(data).convert(mode or "RGB")) for data in files]
     )
+
+
+@pytest.mark.parametrize("form", ["PNG", "TIFF", "PPM"])
+def test_deep_pixels_are_never_clipped_unasked(tmp_path, form):
+    def values(dataset, *steps):
+        return load(dataset, *steps)[0][0, 0].tolist()
+
+    deep = PIL.Image.fromarray(np.array([[0, 300, 60000, 65535]], np.uint16))
+    dataset = store(tmp_path / "deep", [encoded(deep, form)])
+    for steps in ([], [Decode()], [Resize(1)], [np.array]):
+        with pytest.raises(CorruptDataError, match=r"sample 0, field image.*0 to 65535.*scale=True"):
+            load(dataset, *steps)
+    assert values(dataset, Decode("L")) == [0, 255, 255, 255]
+    for scaled in (dataset, write(tmp_path / "declared", [{"image": deep}])):
+        assert values(scaled, Decode("RGB", scale=True)) == [0, 1, 233, 255]
+    labels = PIL.Image.fromarray(np.array([[0, 7, 255]], np.uint16))
+    assert values(store(tmp_path / "labels", [encoded(labels, form)])) == [0, 7, 255]
+
+
+@pytest.mark.parametrize("value", [np.float32(0.5), np.int32(-1)])
+def test_nor_are_fractions_or_negative_pixels(tmp_path, value):
+    dataset = store(tmp_path, [encoded(PIL.Image.fromarray(np.full((1, 1), value)), "TIFF")])
+    for scale in (False, True):
+        with pytest.raises(CorruptDataError, match="bytes cannot hold"):
+            load(dataset, Decode(scale=scale))
+
+
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_blocks": 3}])
+def test_zeros_in_place_of_a_jpegs_end(tmp_path, options):
+    whole = encoded(SMALL, **options)
+    files = [whole[:-2] + bytes(count) for count in (2, 500)]
+    assert_same(load(store(tmp_path / "whole", files)), [pixels(opened(whole))] * 2)
+    if _core.has_jpeg:
+        cuts = {*range(700, len(whole) - 20, 97), whole.rindex(b"\xff\xda")}
+        cut = store(tmp_path / "cut", [whole, *(whole[:size].ljust(len(whole), b"\0") for size in cuts)])
+        list(loader := Loader(cut, 99, on_error="skip"))
+        assert len(loader.skipped) == len(cuts)
+
+
+def test_a_lossless_jpeg(tmp_path):
+    def segment(marker, content):
+        return struct.pack(">BBH", 0xFF, marker, len(content) + 2) + bytes(content)
+
+    # Four grey pixels in a row. The codes 00 and 01 are a difference of no bits, and of one.
+    frame, table = [8, 0, 1, 0, 4, 1, 1, 0x11, 0], [0, 0, 2, *[0] * 14, 0, 1]
+    header = segment(0xC3, frame) + segment(0xC4, table) + segment(0xDA, [1, 1, 0, 1, 0, 0])
+    file = b"\xff\xd8" + header + bytes([0b00011011, 0b01011111]) + b"\xff\xd9"
+    assert load(store(tmp_path, [file]), Decode("L"))[0].tolist() == [[[128, 129, 130, 129]]]
+
+
+@pytest.mark.parametrize("geometry", [[], [Resize(20)]])
+def test_channels_last_survives_a_function(tmp_path, geometry):
+    def double(image):
+        return 2 * (image if isinstance(image, torch.Tensor) else pixels(image)).float()
+
+    def batch(channels_last):
+        steps = [Decode(channels_last=channels_last), *geometry, double]
+        return next(iter(Loader(dataset, 2, transforms={"image": steps}, device="cpu")))["image"]
+
+    dataset = store(tmp_path, NATIVE[:2])
+    assert batch(True).is_contiguous(memory_format=torch.channels_last) and batch(True).equal(batch(False))
 
 
 def test_jpeg_and_png_run_no_python(tmp_path, monkeypatch):

@@ -4,6 +4,7 @@
 // returns it in a form that is handled here or says why it does not fit.
 
 #include <pybind11/numpy.h>
+#include <pybind11/stl.h>
 
 #include "bindings/core/bind.h"
 #include "bindings/core/unpack.h"
@@ -12,24 +13,41 @@
 namespace pyloader {
 namespace {
 
-class Builder {
+// An error on its way out of a sample collects the keys and indices that lead to the value.
+template <class Key>
+void enclose(const py::error_already_set& error, Key key) {
+  if (py::hasattr(error.value(), "enclose")) error.value().attr("enclose")(key);
+}
+
+class Appender {
+ public:
+  virtual ~Appender() = default;
+  // Adds a whole row or nothing. Returns the bytes held.
+  virtual uint64_t append(py::handle sample) = 0;
+  // Takes back the row that was just added.
+  virtual void undo() = 0;
+  virtual uint64_t rows() const = 0;
+  virtual uint64_t bytes() const = 0;
+};
+
+class Builder final : public Appender {
  public:
   explicit Builder(std::shared_ptr<CompiledSchema> schema) : schema_(std::move(schema)), columns_(schema_->layout) {}
 
-  // Adds a whole row or nothing. Returns the bytes held.
-  uint64_t append(py::handle sample) {
-    const uint64_t rows = columns_.rows(), bytes = columns_.bytes();
+  uint64_t append(py::handle sample) override {
+    rows_before_ = columns_.rows(), bytes_before_ = columns_.bytes();
     try {
       add(schema_->layout, sample.ptr());
     } catch (...) {
-      columns_.roll_back(rows, bytes);
+      undo();
       throw;
     }
     return columns_.bytes();
   }
 
-  uint64_t rows() const { return columns_.rows(); }
-  uint64_t bytes() const { return columns_.bytes(); }
+  void undo() override { columns_.roll_back(rows_before_, bytes_before_); }
+  uint64_t rows() const override { return columns_.rows(); }
+  uint64_t bytes() const override { return columns_.bytes(); }
 
   // For each column: its rows, then its validity, offsets and values as arrays of bytes.
   py::list finish() {
@@ -54,14 +72,13 @@ class Builder {
     columns_.end_row(node);
   }
 
-  // An error on its way out collects the keys and indices that lead to the value.
   template <class Key>
   void add_member(const Layout& node, PyObject* value, Key key) {
     const auto held = py::reinterpret_borrow<py::object>(value);  // A hook may change the container.
     try {
       add(node, value);
     } catch (py::error_already_set& error) {
-      if (py::hasattr(error.value(), "enclose")) error.value().attr("enclose")(key);
+      enclose(error, key);
       throw;
     }
   }
@@ -72,6 +89,15 @@ class Builder {
       const int64_t number = PyLong_AsLongLongAndOverflow(value, &overflow);
       if (overflow || number < hooks.lowest || number > hooks.highest) return false;
       columns_.add_content(node, &number, node.dtype.size);
+      return true;
+    }
+    if (PyLong_CheckExact(value) && hooks.exact.ptr() == reinterpret_cast<PyObject*>(&PyFloat_Type)) {
+      constexpr int64_t kExactInFloat = int64_t{1} << 53;
+      int overflow = 0;
+      const int64_t whole = PyLong_AsLongLongAndOverflow(value, &overflow);
+      if (overflow || whole < -kExactInFloat || whole > kExactInFloat) return false;
+      const auto number = static_cast<double>(whole);
+      columns_.add_content(node, &number, sizeof number);
       return true;
     }
     if (!expected) return false;
@@ -199,17 +225,99 @@ class Builder {
 
   std::shared_ptr<const CompiledSchema> schema_;
   ColumnBuilder columns_;
+  uint64_t rows_before_ = 0, bytes_before_ = 0;
+};
+
+// Dicts, with a builder for each field. Another can take over all of them but those whose type has widened.
+class FieldBuilders final : public Appender {
+ public:
+  FieldBuilders(py::tuple keys, std::vector<std::shared_ptr<Appender>> fields, py::object coerce, uint64_t rows)
+      : keys_(std::move(keys)), fields_(std::move(fields)), coerce_(std::move(coerce)), rows_(rows) {}
+
+  uint64_t append(py::handle sample) override {
+    const std::vector<py::object> values = values_of(sample);
+    uint64_t held = 0;
+    for (size_t i = 0; i < fields_.size(); ++i) {
+      try {
+        try {
+          held += fields_[i]->append(values[i]);
+        } catch (const py::error_already_set& error) {
+          enclose(error, keys_[i]);
+          throw;
+        }
+      } catch (...) {
+        while (i > 0) fields_[--i]->undo();
+        throw;
+      }
+    }
+    ++rows_;
+    return held;
+  }
+
+  void undo() override {
+    for (const auto& field : fields_) field->undo();
+    --rows_;
+  }
+
+  // The keys of the fields that refuse their values.
+  py::list misfits(py::handle sample) {
+    const std::vector<py::object> values = values_of(sample);
+    py::list keys;
+    for (size_t i = 0; i < fields_.size(); ++i) {
+      try {
+        fields_[i]->append(values[i]);
+        fields_[i]->undo();
+      } catch (const py::error_already_set& error) {
+        if (!py::hasattr(error.value(), "enclose")) throw;
+        keys.append(keys_[i]);
+      }
+    }
+    return keys;
+  }
+
+  uint64_t rows() const override { return rows_; }
+  uint64_t bytes() const override {
+    uint64_t held = 0;
+    for (const auto& field : fields_) held += field->bytes();
+    return held;
+  }
+
+ private:
+  std::vector<py::object> values_of(py::handle sample) const {
+    const bool plain = PyDict_CheckExact(sample.ptr()) && py::len(sample) == fields_.size();
+    const py::object dict = plain ? py::reinterpret_borrow<py::object>(sample) : coerce_(sample);
+    std::vector<py::object> values;
+    values.reserve(fields_.size());
+    for (const py::handle key : keys_) {
+      PyObject* const value = PyDict_GetItemWithError(dict.ptr(), key.ptr());
+      if (!value) {
+        if (!PyErr_Occurred()) coerce_(dict);  // Raises, naming the keys.
+        throw py::error_already_set();
+      }
+      values.push_back(py::reinterpret_borrow<py::object>(value));
+    }
+    return values;
+  }
+
+  py::tuple keys_;
+  std::vector<std::shared_ptr<Appender>> fields_;
+  py::object coerce_;
+  uint64_t rows_;
 };
 
 }  // namespace
 
 void bind_builder(py::module_& module) {
-  py::class_<Builder>(module, "Builder")
+  py::class_<Appender, std::shared_ptr<Appender>>(module, "Appender")
+      .def("append", &Appender::append)
+      .def_property_readonly("rows", &Appender::rows)
+      .def_property_readonly("bytes", &Appender::bytes);
+  py::class_<Builder, Appender, std::shared_ptr<Builder>>(module, "Builder")
       .def(py::init<std::shared_ptr<CompiledSchema>>())
-      .def("append", &Builder::append)
-      .def("finish", &Builder::finish)
-      .def_property_readonly("rows", &Builder::rows)
-      .def_property_readonly("bytes", &Builder::bytes);
+      .def("finish", &Builder::finish);
+  py::class_<FieldBuilders, Appender, std::shared_ptr<FieldBuilders>>(module, "FieldBuilders")
+      .def(py::init<py::tuple, std::vector<std::shared_ptr<Appender>>, py::object, uint64_t>())
+      .def("misfits", &FieldBuilders::misfits);
 }
 
 }  // namespace pyloader

@@ -37,8 +37,8 @@ ChunkEntry to_entry(const EntryRecord& record) {
   return {path, rows, bytes, index, checksum, name};
 }
 
-std::shared_ptr<Source> file_table(const CompiledSchema& schema, const std::vector<EntryRecord>& records, Access access,
-                                   bool verify) {
+std::shared_ptr<Table> file_table(const CompiledSchema& schema, const std::vector<EntryRecord>& records, Access access,
+                                  bool verify) {
   std::vector<ChunkEntry> entries;
   for (const EntryRecord& record : records) entries.push_back(to_entry(record));
   return std::make_shared<Table>(std::move(entries), schema.layout, ReadOptions{access, verify});
@@ -104,12 +104,14 @@ std::shared_ptr<const Chunk> load_aside(const std::shared_ptr<PyObject>& load, s
   return loaded.get();
 }
 
-std::shared_ptr<ChunkCache> chunk_cache(const std::vector<std::pair<uint64_t, uint64_t>>& chunks, py::object load) {
+std::shared_ptr<ChunkCache> chunk_cache(const CompiledSchema& schema,
+                                        const std::vector<std::pair<uint64_t, uint64_t>>& chunks, py::object load) {
   std::vector<ChunkCache::Size> sizes;
   for (const auto& [rows, bytes] : chunks) sizes.push_back({rows, bytes});
-  return ChunkCache::create(sizes, {}, [load = share(std::move(load))](size_t number, const Holds& holds) {
-    return hears_signals() ? load_aside(load, number, holds) : load_in_python(load.get(), number, holds);
-  });
+  return ChunkCache::create(
+      sizes, schema.layout, {}, [load = share(std::move(load))](size_t number, const Holds& holds) {
+        return hears_signals() ? load_aside(load, number, holds) : load_in_python(load.get(), number, holds);
+      });
 }
 
 std::shared_ptr<Source> selection(std::shared_ptr<Source> source,
@@ -153,6 +155,10 @@ void bind_sources(py::module_& module) {
       .value("mmap", Access::kMap)
       .value("pread", Access::kPread);
   py::class_<Source, std::shared_ptr<Source>>(module, "Source");
+  py::class_<Table, Source, std::shared_ptr<Table>>(module, "Table").def("notice_changes", [](const Table& table) {
+    WithoutGil released;
+    table.notice_changes();
+  });
   py::class_<ChunkCache, Source, std::shared_ptr<ChunkCache>>(module, "ChunkCache")
       .def(py::init(&chunk_cache))
       .def("set_limits", [](ChunkCache& cache, uint64_t bytes, size_t fewest, size_t ahead) {

@@ -1,0 +1,68 @@
+"""Readies the stored datasets behind a loop: it looks for changed files, and shares one bound on memory among them."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from pyloader.datasets.native import NativeDataset
+from pyloader.origins.origin import LoadedOrigin, Window
+
+_WORTH_A_WARNING = 8  # Times the bound. The default lanes of default chunks stay below it.
+
+
+@dataclass(frozen=True)
+class Allowed:
+    most_threads: int | None = None
+    loads_ahead: bool = True
+
+
+@contextlib.contextmanager
+def reading(dataset: NativeDataset, chunks: int, *, scattered: bool) -> Iterator[Allowed]:
+    """Lasts while a loop reads this many chunks of each source side by side; or, if `scattered`, rows from all over."""
+    windows: dict[LoadedOrigin, int] = {}
+    for stored, more in dataset._stored():
+        stored._origin.notice_changes(stored._source)
+        if isinstance(stored._origin, LoadedOrigin):
+            windows[stored._origin] = windows.get(stored._origin, 0) + chunks + more
+    decoded = [origin for origin in windows if origin.decoded_bytes]
+    bound = max((origin.memory_bytes for origin in decoded), default=0)
+    fits = sum(origin.decoded_bytes for origin in decoded) <= bound
+    allowed = Allowed()
+    if scattered and not (fits and all(origin.keeps_all_files for origin in windows)):
+        warnings.warn(
+            'under order="full", a batch loads a whole chunk for each of its rows, and these chunks do not all fit in '
+            f'{"cache_bytes" if fits else "memory_bytes"}. That is very slow: raise it, or use order="windowed"',
+            stacklevel=1,
+        )
+        windows = dict.fromkeys(windows, 0)
+        bound //= 1 if fits else 2  # The other half is for the threads: each has one chunk, and its file or the last.
+        allowed = Allowed(
+            None if fits else max(1, bound // 2 // max(origin.largest_bytes for origin in decoded)), False
+        )
+    elif (needed := sum(_window_bytes(origin, windows[origin]) for origin in decoded)) > _WORTH_A_WARNING * bound:
+        warnings.warn(
+            f"this loop keeps about {needed} bytes of chunks open side by side, and memory_bytes is {bound}. "
+            "Lower lanes, write smaller chunks, or raise memory_bytes",
+            stacklevel=1,
+        )
+    shares = _shares(decoded, bound)
+    with contextlib.ExitStack() as stack:
+        for origin, count in windows.items():
+            stack.enter_context(origin.window(Window(count, shares.get(origin, 0))))
+        yield allowed
+
+
+def _window_bytes(origin: LoadedOrigin, chunks: int) -> int:
+    return min(origin.decoded_bytes, chunks * origin.traits.loaded_bytes)
+
+
+def _shares(origins: Sequence[LoadedOrigin], bound: int) -> dict[LoadedOrigin, int]:
+    """Equal ones, but that a small source leaves what it does not need to the others."""
+    shares = {}
+    for number, origin in enumerate(sorted(origins, key=lambda origin: origin.decoded_bytes)):
+        shares[origin] = min(origin.decoded_bytes, bound // (len(origins) - number))
+        bound -= shares[origin]
+    return shares

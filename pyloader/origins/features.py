@@ -1,0 +1,82 @@
+"""What Hugging Face's description of columns says beyond their types: the names of classes, and who can decode them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from pyloader.base.arguments import join_path
+from pyloader.errors import SchemaError
+from pyloader.schema.survey import Feature, feature_name
+
+ClassNames = Mapping[str, list[Any]]  # By the field's path.
+
+_LISTS = {"List", "LargeList", "Sequence"}
+# Any other is the library's to decode, unless it says decode=False.
+UNDERSTOOD = {
+    *_LISTS,
+    *("Value", "ClassLabel", "Translation", "TranslationVariableLanguages", "Image", "Json"),
+    *(f"Array{rank}D" for rank in range(2, 6)),
+}
+
+
+def _leaves(feature: Feature, path: str) -> Iterator[tuple[str, Feature]]:
+    if feature_name(feature) in _LISTS or (isinstance(feature, list) and feature):
+        yield from _leaves(feature[0] if isinstance(feature, list) else feature.get("feature"), path)
+    elif feature_name(feature):
+        yield path, feature
+    elif isinstance(feature, Mapping):
+        for key, member in feature.items():
+            yield from _leaves(member, join_path(path, key))
+
+
+def _of_columns(features: Mapping[str, Feature], columns: Iterable[str]) -> Iterator[tuple[str, Feature]]:
+    for column in columns:
+        yield from _leaves(features.get(column), column)
+
+
+def undecodable(features: Mapping[str, Feature], columns: Iterable[str]) -> str:
+    """Names the first field that only the library can decode, if there is one."""
+    for path, feature in _of_columns(features, columns):
+        if feature_name(feature) not in UNDERSTOOD and feature.get("decode", True):
+            return f"only Hugging Face's library decodes the {feature_name(feature)} values of {path!r}"
+    return ""
+
+
+def class_names(features: Mapping[str, Feature], columns: Iterable[str]) -> ClassNames:
+    return {
+        path: list(feature["names"])
+        for path, feature in _of_columns(features, columns)
+        if feature_name(feature) == "ClassLabel" and isinstance(feature.get("names"), list)
+    }
+
+
+def as_metadata(names: ClassNames, features: Mapping[str, Feature]) -> dict[str, Any]:
+    """`classes` has the columns that are one label each, and `inner_classes` the labels in lists and dicts."""
+    metadata: dict[str, Any] = {}
+    for path, listed in names.items():
+        key = "classes" if feature_name(features.get(path)) == "ClassLabel" else "inner_classes"
+        metadata.setdefault(key, {})[path] = listed
+    return metadata
+
+
+def in_metadata(metadata: Mapping[str, Any]) -> ClassNames:
+    groups = [group for key in ("classes", "inner_classes") if isinstance(group := metadata.get(key), dict)]
+    return {path: listed for group in groups for path, listed in group.items() if isinstance(listed, list)}
+
+
+def common_names(parts: Iterable[tuple[str, ClassNames]]) -> ClassNames:
+    """For parts that are joined, each with its name. One may know more classes than another, at the list's end."""
+    longest: dict[str, tuple[str, list[Any]]] = {}
+    for part, names in parts:
+        for path, listed in names.items():
+            other, known = longest.setdefault(path, (part, listed))
+            for number, (ours, theirs) in enumerate(zip(listed, known, strict=False)):
+                if ours != theirs:
+                    raise SchemaError(
+                        f"{part}, field {path!r}: the class {number} is {ours!r}, and in {other} it is {theirs!r}. "
+                        "Number the classes alike, or leave the field out with columns"
+                    )
+            if len(listed) > len(known):
+                longest[path] = part, listed
+    return {path: listed for path, (_, listed) in longest.items()}
