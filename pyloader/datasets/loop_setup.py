@@ -39,9 +39,8 @@ def reading(dataset: NativeDataset, chunks: int, *, scattered: bool) -> Iterator
         )
         windows = dict.fromkeys(windows, 0)
         bound //= 1 if fits else 2  # The other half is for the threads: each has one chunk, and its file or the last.
-        allowed = Allowed(
-            None if fits else max(1, bound // 2 // max(origin.largest_bytes for origin in decoded)), False
-        )
+        largest = max((origin.largest_bytes for origin in decoded), default=1)
+        allowed = Allowed(None if fits else max(1, bound // 2 // largest), loads_ahead=False)
     elif (needed := sum(_window_bytes(origin, windows[origin]) for origin in decoded)) > _WORTH_A_WARNING * bound:
         warnings.warn(
             f"this loop keeps about {needed} bytes of chunks open side by side, and memory_bytes is {bound}. "

@@ -36,8 +36,9 @@ def format_of(name: str, suffixes: dict[str, tuple[str, ...]] = SUFFIXES) -> str
 
 def warn_of_splits(paths: Sequence[str]) -> None:
     """For files that are about to be joined."""
-    start = os.path.commonprefix(list(paths)).rfind("/") + 1
-    words = [set(SPLIT.findall(path[start:].lower())) for path in paths]
+    rooted = [f"/{path}" for path in paths]
+    above = os.path.commonpath(rooted)
+    words = [set(SPLIT.findall(os.path.relpath(path, above).lower())) for path in rooted]
     shared = set.intersection(*words)
     examples = {word: path for found, path in zip(words[::-1], paths[::-1], strict=True) for word in found - shared}
     if len(set(examples.values())) > 1:
