@@ -71,12 +71,19 @@ def _indexed_parts(folder: Path) -> list[Path]:
     """The folder, if it has an index. Else those below it that have, as writers in parallel leave them."""
     if (folder / INDEX_NAME).is_file():
         return [folder]
-    inner = [folder / name for name in in_natural_order(os.listdir(folder)) if not is_stray(name)]
-    inner = [part for part in inner if part.is_dir()]
+    entries = [folder / name for name in in_natural_order(os.listdir(folder)) if not is_stray(name)]
+    inner = [entry for entry in entries if entry.is_dir()]
     parts = [part for part in inner if (part / INDEX_NAME).is_file()]
-    if parts and _writer_of(parts[0]) and (unfinished := [part for part in inner if part not in parts]):
+    if not parts or any(format_of(entry.name) for entry in entries):
+        return []
+    try:
+        if not _writer_of(parts[0]):
+            return []
+    except CorruptDataError:  # Another program's file of that name.
+        return []
+    if unfinished := [part for part in inner if not (part / INDEX_NAME).is_file()]:
         raise CorruptDataError(
-            f"{unfinished[0]} has no {INDEX_NAME}, as the folders beside it do. It may be unfinished"
+            f"{unfinished[0]} has no {INDEX_NAME}, unlike the folders beside it. It may be unfinished"
         )
     return parts
 

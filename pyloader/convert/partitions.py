@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import urllib.parse
 from collections.abc import Collection, Sequence
@@ -19,8 +20,10 @@ _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
 def _named(path: Path) -> dict[str, str | None]:
-    found = filter(None, map(PARTITION.fullmatch, path.parent.parts))
-    return {match[1]: None if match[2] == _NULL else urllib.parse.unquote(match[2]) for match in found}
+    """By the folders straight above the file, up to the working one."""
+    folder = path.parent.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path.parent
+    found = [*filter(None, itertools.takewhile(bool, map(PARTITION.fullmatch, folder.parts[::-1])))]
+    return {match[1]: None if match[2] == _NULL else urllib.parse.unquote(match[2]) for match in found[::-1]}
 
 
 def partition_keys(paths: Sequence[Path]) -> list[str]:

@@ -70,7 +70,7 @@ class ExactResume(Callback):  # type: ignore[misc]
         # A short loader may have cycled into this epoch already, and would keep a place in it.
         if self._has_trained:
             for loader in _loaders(trainer):
-                loader.sampler.seek(trainer.current_epoch, 0)
+                loader.sampler.seek(loader.epoch, 0)
 
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
         self._has_trained = True

@@ -116,7 +116,7 @@ class Writer:
                 self._let_go()
 
     def close(self) -> None:
-        """Publishes the dataset. If it returns, every sample that was accepted is in that."""
+        """Publishes every sample that was accepted, or raises. After an abort it does nothing."""
         with self._turn:
             try:
                 if not self._ended:

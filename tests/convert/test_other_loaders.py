@@ -113,6 +113,8 @@ def test_parts_with_no_merged_index(tmp_path):
     assert [sample["id"] for sample in convert(tmp_path / "lit")[0]] == [2, -2, 10, -10]
     (tmp_path / "mds/10/index.json").unlink()
     assert "10 has no index.json" in refusal(tmp_path / "mds")
+    (tmp_path / "mds/a.csv").write_text("id\n1")
+    assert convert(tmp_path / "mds")[0][:] == [{"id": 1}]
 
 
 def test_every_serializer_of_litdata_is_known():

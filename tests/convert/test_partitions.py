@@ -33,3 +33,10 @@ def test_json_lines(tmp_path):
     for code in ("007", "8"):
         file(tmp_path, f"data/code={code}/a.jsonl", json.dumps({"id": int(code)}))
     assert convert(tmp_path / "data")[0][:] == [{"id": 7, "code": "007"}, {"id": 8, "code": "8"}]
+
+
+def test_other_folders_of_such_names_give_none(tmp_path, monkeypatch):
+    assert convert(file(tmp_path, "lr=0.1/logs/a.csv", "id\n1"))[0][:] == [{"id": 1}]
+    path = file(tmp_path, "lr=0.1/day=2/a.csv", "id\n1")
+    monkeypatch.chdir(tmp_path / "lr=0.1")
+    assert convert(path)[0][:] == [{"id": 1, "day": 2}]
