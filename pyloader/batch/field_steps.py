@@ -95,6 +95,10 @@ def _channels_first(pixels: torch.Tensor) -> torch.Tensor:
 
 def _numbers(target: Field, node: Node, steps: Sequence[Any]) -> str | None:
     """Returns the mask's key. The cast is done first, so that the padding need not fit the stored dtype."""
+    if steps and node.elements.image:
+        raise UsageError(
+            f"{steps[0]} needs one image in every row, and {target.name!r} has nulls or lists. Use a function"
+        )
     casts = [step for step in steps if isinstance(step, Cast)]
     pads = [step for step in steps if isinstance(step, Pad)]
     if len(casts[:1]) + len(pads[:1]) < len(steps):
@@ -102,7 +106,7 @@ def _numbers(target: Field, node: Node, steps: Sequence[Any]) -> str | None:
     if not steps:
         return None
     dtype = node.elements.dtype
-    if node.optional or node.elements.optional:
+    if dtype and (node.optional or node.elements.optional):
         raise UsageError(
             f"{steps[0]} needs a number in every place, and {target.name!r} has nulls. Fill them in a function"
         )
