@@ -8,6 +8,8 @@ import random
 import signal
 import sys
 
+MOST_INTERRUPTS = 300  # On a busy machine, a loop may hardly start between two.
+
 
 @contextlib.contextmanager
 def at_point(number):
@@ -56,7 +58,8 @@ def take_under_fire(batches, finished, seconds, seed):
     signal.signal(signal.SIGALRM, interrupt)
     while not finished(seen):
         try:
-            signal.setitimer(signal.ITIMER_REAL, seconds * 30 ** generator.uniform(-1, 1))
+            if caught < MOST_INTERRUPTS:
+                signal.setitimer(signal.ITIMER_REAL, seconds * 30 ** generator.uniform(-1, 1))
             seen.extend(batches)
             signal.setitimer(signal.ITIMER_REAL, 0)
         except KeyboardInterrupt:

@@ -100,7 +100,7 @@ class ParquetFile(PartedFile):
         return hashlib.sha256(source.read(min(size, most))).hexdigest()
 
     def _stamp_of(self, source: Any) -> object:
-        local = isinstance(self._place, str) and foreign.stamp_of(os.fstat(source.fileno()))
+        local = isinstance(self._place, str) and foreign.stamp_of(os.stat(self._place))
         return local, self._fingerprint(source, _PROBE_BYTES)
 
     def _check_unchanged(self, source: Any) -> None:

@@ -87,9 +87,11 @@ def test_damage(tmp_path, verify):
 @pytest.mark.slow
 def test_exit_while_chunks_are_loading(many_chunks):
     script = """
-        import pyloader
+        import warnings, pyloader
+        warnings.simplefilter("ignore")  # That this order is slow.
         dataset = pyloader.Dataset(sys.argv[1], memory_bytes=1)
         next(loop := iter(pyloader.Loader(dataset, 300, shuffle=True, order="full")))
+        next(other := iter(pyloader.Loader(dataset, 300, shuffle=True)))
     """
     assert run_python(script, many_chunks).stderr == ""
 

@@ -65,7 +65,7 @@ def test_deep_pixels_are_never_clipped_unasked(tmp_path, form):
         return load(dataset, *steps)[0][0, 0].tolist()
 
     deep = PIL.Image.fromarray(np.array([[0, 300, 60000, 65535]], np.uint16))
-    dataset = store(tmp_path / "deep", [encoded(deep, form)])
+    dataset = store(tmp_path / "deep", [encoded(deep.convert("I") if form == "PPM" else deep, form)])
     for steps in ([], [Decode()], [Resize(1)], [np.array]):
         with pytest.raises(CorruptDataError, match=r"sample 0, field image.*0 to 65535.*scale=True"):
             load(dataset, *steps)

@@ -13,18 +13,23 @@ namespace {
 // One wait of a side that has dropped the GIL.
 //
 // With tiny items, the two sides take turns every few microseconds, and to sleep and be woken would cost more than the
-// work. So a side whose last wait was short stays awake a little, until the other has to wait in its turn.
+// work. So a side whose latest waits were all short spins a little, until the other has to wait in its turn. It does
+// not yield its core: on a busy machine it would not get that back for milliseconds.
 class Turn {
  public:
-  Turn(std::atomic<uint64_t>& turns, std::atomic<bool>& brisk) : brisk_(brisk) {
-    for (const uint64_t mine = ++turns; brisk && turns == mine && Clock::now() < end_;) std::this_thread::yield();
+  static constexpr int kShortWaitsFirst = 16;
+
+  Turn(std::atomic<uint64_t>& turns, std::atomic<int>& short_waits) : short_waits_(short_waits) {
+    const uint64_t mine = ++turns;
+    while (short_waits >= kShortWaitsFirst && turns == mine && Clock::now() < end_) {
+    }
   }
-  ~Turn() { brisk_ = Clock::now() < end_; }
+  ~Turn() { short_waits_ = Clock::now() < end_ ? std::min(short_waits_ + 1, kShortWaitsFirst) : 0; }
 
  private:
   using Clock = std::chrono::steady_clock;
   const Clock::time_point end_ = Clock::now() + std::chrono::microseconds(300);
-  std::atomic<bool>& brisk_;
+  std::atomic<int>& short_waits_;
 };
 
 // The engine's queue, for Python's objects. They are put and taken only under the GIL.
@@ -39,7 +44,7 @@ class Queue {
   std::optional<uint64_t> claim() {
     if (const std::optional<uint64_t> ticket = queue().try_claim()) return ticket;
     WithoutGil released;
-    const Turn turn(turns_, producer_is_brisk_);
+    const Turn turn(turns_, producers_short_waits_);
     return queue_->claim();
   }
 
@@ -57,7 +62,7 @@ class Queue {
   void wait() {
     Objects& objects = queue();
     wait_until([&](std::chrono::milliseconds timeout) {
-      const Turn turn(turns_, consumer_is_brisk_);
+      const Turn turn(turns_, consumers_short_waits_);
       return objects.wait(timeout);
     });
   }
@@ -100,7 +105,7 @@ class Queue {
   const ForkWitness fork_;
   std::unique_ptr<Objects> queue_;
   std::atomic<uint64_t> turns_{0};
-  std::atomic<bool> producer_is_brisk_{false}, consumer_is_brisk_{false};
+  std::atomic<int> producers_short_waits_{0}, consumers_short_waits_{0};
 };
 
 // Gets a batch and a function from `offers`, calls that, and returns the batch; or goes on if the call gave False.
