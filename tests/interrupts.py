@@ -12,6 +12,16 @@ MOST_INTERRUPTS = 300  # On a busy machine, a loop may hardly start between two.
 
 
 @contextlib.contextmanager
+def no_collections():
+    """Python swallows an interrupt in any finalizer, and the collector runs those of earlier garbage at any point."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+@contextlib.contextmanager
 def at_point(number):
     """Interrupts where Python would look for a signal: on entering a function, or after a call of one written in C.
 
@@ -26,11 +36,12 @@ def at_point(number):
             fired.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
             raise KeyboardInterrupt
 
-    sys.setprofile(hook)
-    try:
-        yield fired
-    finally:
-        sys.setprofile(None)
+    with no_collections():
+        sys.setprofile(hook)
+        try:
+            yield fired
+        finally:
+            sys.setprofile(None)
 
 
 def take_all(batches, seen, number):
@@ -46,6 +57,7 @@ def take_all(batches, seen, number):
     return fired[0] if fired else None
 
 
+@no_collections()
 def take_under_fire(batches, finished, seconds, seed):
     """Loops until `finished(seen)`, each time for about `seconds`. Returns the items, and the number of interrupts."""
     seen, generator, sent, caught = [], random.Random(seed), [], 0
@@ -54,7 +66,6 @@ def take_under_fire(batches, finished, seconds, seed):
         sent.append(None)
         raise KeyboardInterrupt
 
-    gc.collect()  # The finalizers of other libraries swallow interrupts too.
     signal.signal(signal.SIGALRM, interrupt)
     while not finished(seen):
         try:
