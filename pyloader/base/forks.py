@@ -7,46 +7,44 @@ holds one for the whole of each request, and takes it to make the child's own cl
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import threading
+import time
 from collections.abc import Iterator
 
 _PATIENCE_SECONDS = 60  # Most children never touch pyarrow, so a stalled call must not keep them from starting.
+_POLL_SECONDS = 0.001  # Ctrl-C can leave a `Condition` locked for good, so both sides poll.
+
+_inside: set[int] = set()
+_forks: list[None] = []  # An entry for each that is under way.
 
 
-class _Gate:
-    def __init__(self) -> None:
-        self._changed = threading.Condition()
-        self._inside: set[int] = set()
-        self._forks = 0
-
-    @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
-        thread = threading.get_ident()
-        if thread in self._inside:
-            yield
-            return
-        try:
-            with self._changed:
-                self._changed.wait_for(lambda: not self._forks)
-                self._inside.add(thread)
-            yield
-        finally:
-            with self._changed:
-                self._inside.discard(thread)
-                self._changed.notify_all()
-
-    def before(self) -> None:
-        with self._changed:
-            self._forks += 1
-            self._changed.wait_for(lambda: self._inside <= {threading.get_ident()}, _PATIENCE_SECONDS)
-
-    def after(self) -> None:
-        with self._changed:
-            self._forks -= 1
-            self._changed.notify_all()
+@contextlib.contextmanager
+def without_forks() -> Iterator[None]:
+    thread = threading.get_ident()
+    if thread in _inside:
+        yield
+        return
+    try:
+        _inside.add(thread)
+        while _forks:
+            _inside.discard(thread)
+            time.sleep(_POLL_SECONDS)
+            _inside.add(thread)
+        yield
+    finally:
+        _inside.discard(thread)
 
 
-_gate = _Gate()
-os.register_at_fork(before=_gate.before, after_in_parent=_gate.after, after_in_child=lambda: _Gate.__init__(_gate))
-without_forks = _gate.held
+def _wait_for_others() -> None:
+    end = time.monotonic() + _PATIENCE_SECONDS
+    while _inside - {threading.get_ident()} and time.monotonic() < end:
+        time.sleep(_POLL_SECONDS)
+
+
+os.register_at_fork(before=_wait_for_others, after_in_child=_inside.clear)
+# The hooks that are registered last run first. These are written in C, so no interrupt comes between them.
+os.register_at_fork(
+    before=functools.partial(_forks.append, None), after_in_parent=_forks.pop, after_in_child=_forks.clear
+)

@@ -73,6 +73,7 @@ def test_deep_pixels_are_never_clipped_unasked(tmp_path, form):
     for scaled in (dataset, write(tmp_path / "declared", [{"image": deep}])):
         assert values(scaled, Decode("RGB", scale=True)) == [0, 1, 233, 255]
     labels = PIL.Image.fromarray(np.array([[0, 7, 255]], np.uint16))
+    labels = labels.convert("I") if form == "PPM" else labels
     assert values(store(tmp_path / "labels", [encoded(labels, form)])) == [0, 7, 255]
 
 
