@@ -28,7 +28,7 @@ endfunction()
 find_package(Threads REQUIRED)
 
 # It has neither Python's nor torch's headers on its path, which keeps both out of it.
-sources_in(engine_sources "order|chunk|source|gather|image|pipeline")
+sources_in(engine_sources "order|chunk|source|gather|image|pipeline|workers")
 add_library(engine STATIC ${engine_sources})
 target_include_directories(engine PUBLIC csrc)
 target_link_libraries(engine PUBLIC Threads::Threads)

@@ -7,6 +7,7 @@ from pyloader import _moved, transforms  # noqa: F401
 from pyloader.accumulation.split import split_batch
 from pyloader.accumulation.steps import Micro, accumulate, accumulate_batches
 from pyloader.base.ragged import Ragged
+from pyloader.base.randomness import rng
 from pyloader.datasets.dataset import Dataset
 from pyloader.datasets.mixing import mix
 from pyloader.datasets.packing import cu_seqlens, pack
@@ -26,6 +27,7 @@ from pyloader.errors import (
 )
 from pyloader.order.samplers import ElasticDistributedSampler, ElasticSampler
 from pyloader.preparation import prepare
+from pyloader.run.data_loader import DataLoader
 from pyloader.run.loader import Loader
 from pyloader.run.prefetcher import Prefetcher, prefetch
 from pyloader.schema.codecs import register_codec
@@ -37,6 +39,7 @@ __all__ = [
     "Array",
     "BuildError",
     "CorruptDataError",
+    "DataLoader",
     "Dataset",
     "DatasetExistsError",
     "DatasetNotFoundError",
@@ -70,6 +73,7 @@ __all__ = [
     "prefetch",
     "prepare",
     "register_codec",
+    "rng",
     "split_batch",
     "transforms",
 ]

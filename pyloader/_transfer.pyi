@@ -19,6 +19,9 @@ class Traffic:
     @property
     def held_seconds(self) -> float: ...
 
+class Pinned:
+    def __init__(self, device: torch.device, buffer: object, /) -> None: ...
+
 class Shipment:
     def receive(self) -> None: ...
     @property

@@ -48,8 +48,8 @@ class DatasetExistsError(StorageError, FileExistsError):
     """There is a dataset at this place already."""
 
 
-class WorkerError(PyloaderError):
-    """The function given to `optimize` raised an exception, or its worker died."""
+class WorkerError(PyloaderError, RuntimeError):
+    """A worker process died or hung, or the function given to `optimize` raised an exception."""
 
 
 class TransformError(PyloaderError):

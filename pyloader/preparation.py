@@ -10,8 +10,9 @@ from torch.utils.data import DataLoader
 
 from pyloader.device.target import DeviceLike, Target
 from pyloader.errors import UsageError
-from pyloader.integrations.accelerate import announcing, check_sharding
+from pyloader.integrations.accelerate import announcing, check_sharding, sharded
 from pyloader.order.samplers import ElasticDistributedSampler, ElasticSampler
+from pyloader.run.data_loader import DataLoader as OurDataLoader
 from pyloader.run.loader import Loader
 from pyloader.run.loops import DeviceIterable
 from pyloader.run.prefetcher import prefetch
@@ -31,6 +32,7 @@ def prepare(
 
     With an `accelerator`, the rest and plain `DataLoader`s go to it in one call, and its device is the default.
     Our loaders, `DataLoader`s with our samplers and `custom_classes` are sharded already, and never go to it.
+    A `pyloader.DataLoader` is sharded as Accelerate shards torch's, unless its sampler does that.
     """
     classes = (custom_classes,) if isinstance(custom_classes, type) else tuple(custom_classes)
     if not all(isinstance(kind, type) for kind in classes):
@@ -39,7 +41,7 @@ def prepare(
         device = accelerator.device
 
     def is_wrapped(value: Any) -> bool:
-        if isinstance(value, DeviceIterable):
+        if isinstance(value, DeviceIterable | OurDataLoader):
             return False
         if not isinstance(value, DataLoader) or isinstance(value, classes):
             return isinstance(value, classes)
@@ -53,6 +55,11 @@ def prepare(
     results = [prefetch(value, device, **prefetch_options) if is_wrapped(value) else value for value in objects]
     others = []
     for number, value in enumerate(results):
+        if isinstance(value, OurDataLoader):
+            results[number] = loader = value if accelerator is None else sharded(value, accelerator)
+            if device is not None or loader._target is None:
+                loader.device, loader._target = device, Target(device)
+            continue
         if not isinstance(value, DeviceIterable):
             others.append(number)
             continue

@@ -10,3 +10,4 @@
 #include "bindings/core/schema.cpp"
 #include "bindings/core/sources.cpp"
 #include "bindings/core/unpack.cpp"
+#include "bindings/core/workers.cpp"

@@ -9,6 +9,7 @@
 #include "transfer/link.cpp"
 #include "transfer/loans.cpp"
 #include "transfer/pinned_pool.cpp"
+#include "transfer/registration.cpp"
 #include "transfer/stager.cpp"
 #include "transfer/streams.cpp"
 #include "transfer/tensor_delivery.cpp"

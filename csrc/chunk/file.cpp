@@ -15,6 +15,7 @@
 #include <system_error>
 #include <utility>
 
+#include "common/descriptor.h"
 #include "common/error.h"
 
 namespace pyloader {
@@ -54,24 +55,13 @@ int64_t descriptor_limit() {
   throw StorageError("cannot read " + path + ": " + std::generic_category().message(code));
 }
 
-class Descriptor {
- public:
-  // O_NONBLOCK keeps a named pipe in a chunk's place from blocking the open. Regular files ignore it.
-  explicit Descriptor(const std::string& path) {
-    do number_ = ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    while (number_ < 0 && errno == EINTR);
-    if (number_ < 0) fail(path, errno);
+// O_NONBLOCK keeps a named pipe in a chunk's place from blocking the open. Regular files ignore it.
+Descriptor open_to_read(const std::string& path) {
+  for (;;) {
+    if (Descriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)); file) return file;
+    if (errno != EINTR) fail(path, errno);
   }
-  Descriptor(const Descriptor&) = delete;
-  ~Descriptor() {
-    if (number_ >= 0) ::close(number_);
-  }
-  int get() const { return number_; }
-  int release() { return std::exchange(number_, -1); }
-
- private:
-  int number_;
-};
+}
 
 // On these, a lost connection turns a mapped read into SIGBUS, where pread returns an error.
 bool on_network_mount(int descriptor) {
@@ -115,14 +105,14 @@ uint64_t storage_reads() {
 }
 
 void read_whole_file(const std::string& path, Buffer& target) {
-  const Descriptor file(path);
+  const Descriptor file = open_to_read(path);
   const uint64_t size = regular_status(file.get(), path).st_size;
   read_fully(file.get(), path, 0, size, target.extend(size));
 }
 
 File::File(std::string path, uint64_t size, Access access, std::string shown)
     : path_(std::move(path)), name_(std::move(shown)), size_(size) {
-  Descriptor file(path_);
+  Descriptor file = open_to_read(path_);
   const struct stat status = regular_status(file.get(), name());
   inode_ = status.st_ino, touched_ = time_of_change(status);
   if (const uint64_t found = status.st_size; found != size) {
@@ -176,7 +166,7 @@ void File::read(uint64_t offset, size_t size, uint8_t* target) const {
   } else if (descriptor_ >= 0) {
     read_fully(descriptor_, name(), offset, size, target);
   } else {
-    read_fully(Descriptor(path_).get(), name(), offset, size, target);
+    read_fully(open_to_read(path_).get(), name(), offset, size, target);
   }
 }
 

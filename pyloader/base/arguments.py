@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
 import os
 import re
@@ -61,3 +62,12 @@ def overridden(value: object, package: str, methods: tuple[str, ...]) -> str:
                     return name
                 break
     return ""
+
+
+def has_state(value: Any) -> bool:
+    """Not if its `state_dict` wants to be told how far a loop has come, as those of some libraries do."""
+    try:
+        inspect.signature(value.state_dict).bind()
+    except (AttributeError, TypeError, ValueError):
+        return False
+    return callable(getattr(value, "load_state_dict", None))

@@ -1,77 +1,87 @@
-"""Gives each task of `optimize` random streams of its own. A forked or unpickled copy would repeat its original's."""
+"""Gives each sample, and each task of `optimize`, random streams of its own."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import inspect
-import random
-from collections.abc import Callable, Iterator
+import threading
+import zlib
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from pyloader import _core
-from pyloader.base.tree import attributes
+from pyloader.base import generators
 
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+_LABEL = 1 << 40  # Clear of the labels of native steps' draws.
+
+
+class _Current(threading.local):
+    key: int | None = None
+    generator: np.random.Generator | None = None
+
+
+_current = _Current()
+
+
+def rng() -> np.random.Generator:
+    """The generator of the sample that is being made. It depends on the seed, the epoch and the sample alone.
+
+    In a `collate_fn`, `__getitems__` or batch transform, it is the batch's. Outside a loader, and in a `DataLoader`
+    without `keyed=True`, it is a new one, seeded from numpy's global generator.
+    """
+    if _current.key is None:
+        return np.random.default_rng(np.random.randint(2**63))
+    if _current.generator is None:
+        _current.generator = np.random.default_rng(_core.derive(_current.key, _LABEL))
+    return _current.generator
+
+
+def key_rng(key: int | None) -> None:
+    """For this thread."""
+    _current.key, _current.generator = key, None
+
+
+def batch_key(keys: Sequence[int]) -> int:
+    return _core.derive(_core.derive(keys[0], keys[-1]), _LABEL + len(keys))
+
+
+def keying_all(roots: Mapping[str, Any]) -> Callable[[int], None]:
+    """A function that keys `rng`, the global generators, and those that `roots` hold. For a process of our own."""
+    found = generators.GLOBAL | generators.held_by(roots)
+    seeders = [
+        (generators.seeder(generator), 2 * _LABEL + zlib.crc32(path.encode(errors="replace")))
+        for path, generator in found.items()
+    ]
+    derive = _core.derive
+
+    def key_all(key: int) -> None:
+        _current.key, _current.generator = key, None
+        for seed, label in seeders:
+            seed(derive(key, label))
+
+    return key_all
 
 
 class Streams:
     """Draws a seed from each global generator, and from each that `function` holds, so that seeding those counts.
 
-    It must be pickled together with the function.
+    A forked or unpickled copy would repeat its original's draws. It must be pickled together with the function.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._held = list({id(value): value for value in _held_by(function) if _can_seed(value)}.values())
+        self._held = list(generators.held_by({"function": function}).values())
         self._seeds = [_draw(generator) for generator in self._generators()]
 
     def _generators(self) -> list[Any]:
-        return [random, np.random, torch.default_generator, *self._held]
+        return [*generators.GLOBAL.values(), *self._held]
 
     def start(self, task: int) -> None:
         for generator, seed in zip(self._generators(), self._seeds, strict=True):
-            _seed(generator, _core.derive(seed, task))
-
-
-def _held_by(function: Any) -> Iterator[Any]:
-    if isinstance(function, functools.partial):
-        yield from (*function.args, *function.keywords.values(), *_held_by(function.func))
-    elif inspect.ismethod(function):
-        yield from (*attributes(function.__self__).values(), *_held_by(function.__func__))
-    elif inspect.isfunction(function):
-        yield from (*(function.__defaults__ or ()), *function.__globals__.values())
-        for cell in function.__closure__ or ():
-            with contextlib.suppress(ValueError):  # It is empty.
-                yield cell.cell_contents
-    else:
-        yield from attributes(function).values()
-
-
-def _can_seed(value: Any) -> bool:
-    # Not isinstance, which would wake lazy proxies among a module's globals.
-    kind = type(value)
-    return (
-        issubclass(kind, _GENERATORS)
-        and kind is not random.SystemRandom
-        and (kind is not torch.Generator or value.device.type == "cpu")
-    )
+            generators.seed(generator, _core.derive(seed, task))
 
 
 def _draw(generator: Any) -> int:
     if isinstance(generator, torch.Generator):
         return int(torch.randint(2**62, (), generator=generator, device="cpu"))
     return int(generator.random() * 2**53)
-
-
-def _seed(generator: Any, seed: int) -> None:
-    if isinstance(generator, torch.Generator):
-        generator.manual_seed(seed)
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = type(generator.bit_generator)(seed).state
-    elif generator is random or isinstance(generator, random.Random):
-        generator.seed(seed)
-    else:
-        generator.seed(divmod(seed, 2**32))

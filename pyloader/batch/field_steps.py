@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from pyloader._core import Form
+from pyloader.batch.functions import RowFunctions
 from pyloader.batch.image_fields import ImageField, pixels_of
 from pyloader.errors import SchemaError, UsageError
 from pyloader.schema.dtypes import DTYPES
@@ -24,9 +25,7 @@ from pyloader.transforms.tensors import Cast, Pad, can_cast
 class Remaining:
     """What the engine leaves to Python."""
 
-    of_rows: list[Callable[[Any], Any]] = field(default_factory=list)  # Before the transfer.
-    collate: bool = True
-    channels_last: bool = False
+    of_rows: RowFunctions | None = None  # Before the transfer.
     of_tensors: list[Callable[[torch.Tensor], torch.Tensor]] = field(default_factory=list)  # After it.
     mask_key: str | None = None
 
@@ -40,17 +39,12 @@ def form_of(node: Node) -> Form:
     return Form.dense if elements is node else Form.ragged
 
 
-def fit_steps(target: Field, kind: Type, node: Node, steps: Sequence[Any]) -> Remaining:
+def fit_steps(target: Field, label: str, kind: Type, node: Node, steps: Sequence[Any]) -> Remaining:
     """Sets in `target` what the engine does."""
-    name, normalize = target.name, steps[-1] if steps and isinstance(steps[-1], Normalize) else None
-    native = list(itertools.takewhile(_is_native, steps))
-    functions = list(steps[len(native) : -1 if normalize else None])
-    if strays := [step for step in functions if not callable(step) or isinstance(step, Normalize)]:
-        raise UsageError(
-            f"{strays[0]!r} cannot stand there: {name!r} takes our steps, then your functions, then a Normalize"
-        )
+    name, native = target.name, list(itertools.takewhile(_is_native, steps))
+    functions, normalize = python_steps(label, steps[len(native) :])
     if isinstance(kind, Image):
-        remaining = _image(target, kind, native, functions, normalize)
+        remaining = _image(target, label, kind, native, functions, normalize)
     elif not functions:
         remaining = Remaining(mask_key=_numbers(target, node, native))
         if normalize and (target.form != Form.dense or (target.cast or node.dtype) is not DTYPES["uint8"]):
@@ -59,12 +53,19 @@ def fit_steps(target: Field, kind: Type, node: Node, steps: Sequence[Any]) -> Re
         raise UsageError(f"{native[0]} works on a whole batch, so no function of a row of {name!r} can follow it")
     else:
         target.form = Form.objects
-        remaining = Remaining(
-            [torch.Tensor.numpy, *functions] if isinstance(kind, Array) and not kind.tensor else functions
-        )
+        as_stored = [torch.Tensor.numpy] if isinstance(kind, Array) and not kind.tensor else []
+        remaining = Remaining(replace(functions, steps=[*as_stored, *functions.steps]))
     if normalize:
         remaining.of_tensors.append(normalize)
     return remaining
+
+
+def python_steps(name: str, steps: Sequence[Any]) -> tuple[RowFunctions | None, Normalize | None]:
+    normalize = steps[-1] if steps and isinstance(steps[-1], Normalize) else None
+    steps = steps[: -1 if normalize else None]
+    if early := [step for step in steps if isinstance(step, Normalize)]:
+        raise UsageError(f"{early[0]!r} cannot stand there: it comes last among the steps of {name!r}")
+    return RowFunctions.parse(name, steps) if steps else None, normalize
 
 
 def _is_native(step: Any) -> bool:
@@ -73,17 +74,23 @@ def _is_native(step: Any) -> bool:
 
 
 def _image(
-    target: Field, kind: Image, native: list[Any], functions: list[Any], normalize: Normalize | None
+    target: Field,
+    label: str,
+    kind: Image,
+    native: list[Any],
+    functions: RowFunctions | None,
+    normalize: Normalize | None,
 ) -> Remaining:
     image = ImageField(target.name, kind, native)
     if image.is_deep:
-        return Remaining(functions or [pixels_of], collate=bool(kind.size or functions))
+        functions = functions or RowFunctions(label, (), as_list=not kind.size)
+        return Remaining(replace(functions, steps=functions.steps or [pixels_of]))
     target.form, target.decoder = Form.decoded, image.decoder()
     reorder: list[Any] = [_channels_first] if image.decode.channels_last else []
     if functions:
-        untouched = not native or isinstance(native[-1], Decode)
-        of_rows = [*reorder, image.to_pillow, *functions] if untouched else [*reorder, *functions]
-        return Remaining(of_rows, channels_last=image.decode.channels_last)
+        untouched = functions.steps and (not native or isinstance(native[-1], Decode))
+        steps = [*reorder, image.to_pillow, *functions.steps] if untouched else [*reorder, *functions.steps]
+        return Remaining(replace(functions, steps=steps, channels_last=image.decode.channels_last))
     if normalize:
         normalize.check_channels(image.channels)
     return Remaining(of_tensors=reorder)

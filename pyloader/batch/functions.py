@@ -1,45 +1,113 @@
-"""Applies users' own functions to the rows of batches that the engine made."""
+"""Applies users' own functions to the rows of a field, and joins their results."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
-from torch.utils.data import default_collate
 
 from pyloader.base.tree import Tree
-from pyloader.errors import TransformError
+from pyloader.batch.jobs import Desk
+from pyloader.errors import TransformError, UsageError
+from pyloader.schema.dtypes import DTYPES, find_dtype
+from pyloader.transforms.tensors import AsList, Cast, Pad
 
 
 @dataclass(frozen=True)
 class RowFunctions:
     name: str
-    output: int  # Its place among the engine's.
     steps: Sequence[Callable[[Any], Any]]
-    collate: bool
-    channels_last: bool
+    as_list: bool = False
+    cast: Cast | None = None
+    pad: Pad | None = None
+    channels_last: bool = False
 
-    def apply(self, rows: Iterable[Any], indices: list[int]) -> Any:
-        results = []
-        for value, index in zip(rows, indices, strict=True):
-            try:
-                for step in self.steps:
-                    value = step(value)
-            except Exception as error:
-                raise TransformError(f"sample {index}, field {self.name}: a transform raised {error!r}") from error
-            results.append(value)
+    @classmethod
+    def parse(cls, name: str, steps: Sequence[Any]) -> RowFunctions:
+        """From functions, and then what joins their results."""
+        count = next((n for n, step in enumerate(steps) if type(step) in (AsList, Cast, Pad)), len(steps))
+        joins = {type(step): step for step in steps[count:] if type(step) in (AsList, Cast, Pad)}
+        strays = [step for step in steps[:count] if not callable(step)]
+        strays += [step for step in steps[count:] if joins.get(type(step)) is not step]
+        if strays or (AsList in joins and len(joins) > 1):
+            raise UsageError(
+                f"{(strays or [joins[AsList]])[0]!r} cannot stand there: {name!r} takes our steps, then your "
+                "functions, then a Cast and a Pad or else AsList, then a Normalize"
+            )
+        return cls(name, steps[:count], AsList in joins, joins.get(Cast), joins.get(Pad))
+
+    @property
+    def mask_key(self) -> str | None:
+        return self.pad.mask_key if self.pad else None
+
+    def of_row(self, value: Any, index: Any) -> Any:
         try:
-            batch = default_collate(results) if self.collate else results
-        except (RuntimeError, TypeError) as error:
+            for step in self.steps:
+                value = step(value)
+        except Exception as error:
+            raise TransformError(f"sample {index}, field {self.name}: a transform raised {error!r}") from error
+        return value
+
+    def join(self, rows: list[Any], indices: Sequence[Any], desk: Desk) -> Any:
+        """With a `mask_key`, it gives a pair of the batch and the mask."""
+        if self.as_list:
+            return rows
+        if self.pad or self.cast:
+            tensors = [self._numbers(row, index) for row, index in zip(rows, indices, strict=True)]
+            if self.pad:
+                return self._padded(tensors, indices, self.pad)
+            rows = list(tensors)
+        try:
+            batch = desk.collate(rows)
+        except (RuntimeError, TypeError, KeyError) as error:
             raise TransformError(
-                f"samples {indices}, field {self.name}: the function's results cannot be stacked: {error}"
+                f"samples {list(indices)}, field {self.name}: the function's results cannot be stacked: {error}. "
+                "End the steps with Pad or AsList if they differ in size"
             ) from error
         if not self.channels_last:
             return batch
         tree = Tree(batch, lambda *_: False)
         return tree.rebuild(map(_channels_last, tree.leaves))
+
+    def _numbers(self, row: Any, index: Any) -> torch.Tensor:
+        try:
+            tensor = row if isinstance(row, torch.Tensor) else torch.from_numpy(np.array(row, order="C"))
+        except (TypeError, ValueError):
+            raise TransformError(
+                f"sample {index}, field {self.name}: {self.pad or self.cast} needs numbers, in an array or in lists of "
+                f"one length, and got the {type(row).__name__} {repr(row)[:100]}"
+            ) from None
+        if self.cast:
+            return tensor.to(DTYPES[self.cast.dtype].torch)
+        # An empty list has no type, and must not turn the other rows' integers into floats.
+        return tensor.bool() if isinstance(row, list | tuple) and not row else tensor
+
+    def _padded(self, rows: list[torch.Tensor], indices: Sequence[Any], pad: Pad) -> Any:
+        filled = [row for row in rows if row.shape != (0,)]
+        typed = [row for row in rows if row.shape != (0,) or row.dtype != torch.bool or self.cast]
+        dtype = (typed[0] if typed else torch.from_numpy(np.array(pad.value))).dtype
+        shape = (filled or rows)[0].shape[1:]
+        for row, index in zip(rows, indices, strict=True):
+            if row.ndim == 0 or (row.shape[1:] != shape and row.shape != (0,)):
+                raise TransformError(
+                    f"sample {index}, field {self.name}: Pad takes rows that vary in their first dimension alone, and "
+                    f"this one has the shape {tuple(row.shape)}, beside {tuple((filled or rows)[0].shape)}"
+                )
+        for row in typed:
+            dtype = dtype if row.dtype == dtype else torch.promote_types(dtype, row.dtype)
+        if known := find_dtype(dtype):
+            pad.element(known)
+        width = -(-max(map(len, rows)) // pad.multiple_of) * pad.multiple_of
+        batch = torch.full((len(rows), width, *shape), pad.value, dtype=dtype)
+        mask = torch.zeros(len(rows), width, dtype=torch.bool)
+        for number, row in enumerate(rows):
+            if size := len(row):
+                span = slice(width - size, width) if pad.side == "left" else slice(size)
+                batch[number, span], mask[number, span] = row, True
+        return batch if pad.mask_key is None else (batch, mask)
 
 
 def _channels_last(leaf: Any) -> Any:

@@ -3,36 +3,50 @@
 from __future__ import annotations
 
 import functools
+import time
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from pyloader import _core
 from pyloader.base import native
-from pyloader.batch.per_sample import Hand
+from pyloader.batch.jobs import Desk, Hand, Job
 from pyloader.batch.plan import BatchPlan
 from pyloader.batch.skipping import SkippedRows
 from pyloader.datasets.native import NativeDataset
 from pyloader.schema.dtypes import TORCH_DTYPES
 
 
-class HostBatches(torch.utils.data.Dataset[Any]):
+class HostBatches(Job):
     """Gives the plan's outputs after the user's functions, on the host. Each batch is made by the thread that asks."""
 
     def __init__(self, dataset: NativeDataset, plan: BatchPlan, at_once: int, ahead_bytes: int) -> None:
-        self._dataset, self._plan, self._limits = dataset, plan, (at_once, ahead_bytes)
+        self.dataset, self._plan, self._limits = dataset, plan, (at_once, ahead_bytes)
 
     @functools.cached_property
     def reader(self) -> _core.Reader:
         """Opened at first use, and so in the worker process if there is one."""
         transfer = native.transfer()
         outlet = transfer.Target(torch.device("cpu"), TORCH_DTYPES).open_outlet(transfer.Traffic(*self._limits), 1)
-        return _core.Reader(self._dataset._source, self._plan.compiled, outlet)
+        return _core.Reader(self.dataset._source, self._plan.compiled, outlet)
 
-    def __getitem__(self, hand: Hand) -> tuple[list[Any], SkippedRows]:
-        outputs, skipped = self.reader.read(*hand)
-        return self._plan.apply_functions(outputs), skipped
+    def code(self) -> dict[str, Any]:
+        return {"transforms": self._plan.transforms}
 
-    def of_step(self, schedule: _core.Schedule, step: int) -> tuple[list[Any], SkippedRows]:
-        outputs, skipped = self.reader.read_step(schedule, step)
-        return self._plan.apply_functions(outputs), skipped
+    def make(self, hand: Hand, desk: Desk, made: Mapping[int, Any]) -> tuple[list[Any], SkippedRows]:
+        start = time.perf_counter()
+        outputs, skipped = self.reader.read(hand.indices, hand.variants, hand.real, hand.keys)
+        desk.gather_seconds += time.perf_counter() - start
+        if not (functions := self._plan.functions):
+            return outputs, skipped
+
+        def of_row(values: tuple[Any, ...], index: int) -> list[Any]:
+            return [field.of_row(value, index) for field, value in zip(functions.values(), values, strict=True)]
+
+        indices = outputs.pop().tolist()
+        rows = enumerate(zip(indices, zip(*(outputs[number] for number in functions), strict=True), strict=True))
+        results = [desk.run(row, index, hand.keys[row], of_row, values, index) for row, (index, values) in rows]
+        for (number, field), column in zip(functions.items(), zip(*results, strict=True), strict=True):
+            outputs[number] = field.join(list(column), indices, desk)
+        return outputs, skipped

@@ -43,10 +43,11 @@ class BatchPlan:
         self._kind, self._request = kind, request
         self._root = lay_out(kind, "batches")
         self.compiled = _core.Plan(self._root, request.max_skipped)
-        self.has_images = False
+        self.has_images, self.transforms = False, request.transforms
         self._stored: list[str] = []
         self._delivered: list[str] = []
-        self.functions: list[RowFunctions] = []
+        self.functions: dict[int, RowFunctions] = {}  # By the number of the output that each takes and replaces.
+        self._paired: dict[int, list[str]] = {}  # For an output that becomes a batch and its mask: which stay.
         self._transformable: list[str] = []
         if (request.index_key, request.mask_key) != (None, None) and (
             self._root.kind != "struct" or self._root.optional
@@ -62,12 +63,11 @@ class BatchPlan:
         if self.functions:  # Their errors name the rows' indices.
             self.compiled.add(Field("", Form.indices, None, False))
 
-    def apply_functions(self, outputs: list[Any]) -> list[Any]:
-        """For outputs that the engine delivered to the host."""
-        indices = outputs.pop().tolist() if self.functions else []
-        for functions in self.functions:
-            outputs[functions.output] = functions.apply(outputs[functions.output], indices)
-        return outputs
+    @property
+    def on_host(self) -> list[str]:
+        """The paths that stay there, among the outputs that the user's functions have been applied to."""
+        whole = [str(number) for number in self.compiled.on_host if number not in self._paired]
+        return whole + [path for paths in self._paired.values() for path in paths]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return BatchPlan, (self._kind, self._request)
@@ -105,24 +105,30 @@ class BatchPlan:
     def _leaf(self, kind: Type, node: Node, name: str, path: list[int], beside: _Group | None) -> Assemble:
         field = Field(name, form_of(node), path, self._on_host(name))
         self._transformable.append(label := name if path else BARE_COLUMN)
-        remaining = fit_steps(field, kind, node, self._request.transforms.get(label, ()))
-        if remaining.mask_key is not None:
+        remaining = fit_steps(field, label, kind, node, self._request.transforms.get(label, ()))
+        functions = remaining.of_rows
+        mask_key, mask_stays = functions.mask_key if functions else remaining.mask_key, False
+        if mask_key is not None:
             if beside is None or not beside.is_dict:
                 raise UsageError(f"Pad's mask_key adds a key beside {label!r}, which is not in a dict")
-            self._delivered.append(mask := join_path(beside.name, remaining.mask_key))
-            field.mask_on_host = self._on_host(mask)
+            self._delivered.append(mask := join_path(beside.name, mask_key))
+            mask_stays = self._on_host(mask)
+            field.mask_on_host = None if functions else mask_stays
         first = self._add(field)
-        if beside and remaining.mask_key is not None:
-            beside.add(remaining.mask_key, operator.itemgetter(first + 1))
-        if remaining.of_rows:
-            self.functions.append(
-                RowFunctions(label, first, remaining.of_rows, remaining.collate, remaining.channels_last)
-            )
+        output: Assemble = operator.itemgetter(first)
+        if functions:
+            self.functions[first] = functions
+        if beside and mask_key is not None and functions:
+            self._paired[first] = [f"{first}.{n}" for n, stays in enumerate((field.on_host, mask_stays)) if stays]
+            output = functools.partial(_of_pair, first, 0)
+            beside.add(mask_key, functools.partial(_of_pair, first, 1))
+        elif beside and mask_key is not None:
+            beside.add(mask_key, operator.itemgetter(first + 1))
         if field.form == Form.ragged:
             return lambda outputs: Ragged(outputs[first], outputs[first + 1], outputs[first + 2])
         if remaining.of_tensors:
-            return lambda outputs: functools.reduce(_each, remaining.of_tensors, outputs[first])
-        return operator.itemgetter(first)
+            return lambda outputs: functools.reduce(to_each, remaining.of_tensors, output(outputs))
+        return output
 
 
 class _Group:
@@ -144,7 +150,11 @@ class _Group:
         return lambda outputs: tuple([part(outputs) for _, part in items])
 
 
-def _each(images: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+def _of_pair(number: int, member: int, outputs: list[Any]) -> Any:
+    return outputs[number][member]
+
+
+def to_each(images: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     return list(map(function, images)) if isinstance(images, list) else function(images)
 
 

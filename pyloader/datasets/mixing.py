@@ -15,6 +15,7 @@ from typing import Any, SupportsIndex
 from pyloader import _core
 from pyloader.base.arguments import integer
 from pyloader.datasets.dataset import Dataset
+from pyloader.datasets.mapping import Mapped, check_unmapped
 from pyloader.datasets.native import NativeDataset, check_native
 from pyloader.errors import SchemaError, UsageError
 from pyloader.order.epochs import Subject
@@ -42,6 +43,9 @@ def mix(
     """
     if isinstance(datasets, NativeDataset | str | os.PathLike) or is_table(datasets) or is_dataset(datasets):
         raise UsageError("mix takes a list of datasets")
+    datasets = list(datasets) if not isinstance(datasets, Mapped) else [datasets]
+    for source in datasets:
+        check_unmapped(source, "mix")
     sources = [source if isinstance(source, NativeDataset) else Dataset(source) for source in datasets]
     for source in sources:
         check_native(source, "mix")

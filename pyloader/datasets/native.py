@@ -5,13 +5,14 @@ from __future__ import annotations
 import abc
 import operator
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, SupportsIndex, TypeGuard
 
 import torch.utils.data
 
 from pyloader import _core
 from pyloader.base.arguments import overridden
+from pyloader.datasets.mapping import Mapped
 from pyloader.errors import UsageError
 from pyloader.order.epochs import Subject
 from pyloader.origins.features import ClassNames
@@ -88,6 +89,10 @@ class NativeDataset(torch.utils.data.Dataset[Any], abc.ABC):
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))
 
+    def map(self, fn: Callable[[Any], Any]) -> Mapped:
+        """A dataset whose samples are `fn` of these. It is called as each is read, and nothing is stored."""
+        return Mapped(self, (fn,))
+
     def _position(self, index: SupportsIndex) -> int:
         position, size = operator.index(index), len(self)
         if not -size <= position < size:
@@ -114,3 +119,15 @@ def is_native(dataset: object) -> TypeGuard[NativeDataset]:
 def check_native(dataset: NativeDataset, user: str) -> None:
     if method := changes_samples(dataset):
         raise UsageError(f"{user} reads the stored rows, and would ignore the {method} of {type(dataset).__name__}")
+
+
+def reads_batches(dataset: object) -> bool:
+    """Whether its `__getitems__` does more than call `__getitem__` for each index."""
+    if type(dataset) is torch.utils.data.Subset:
+        return reads_batches(dataset.dataset)
+    if type(dataset) is torch.utils.data.StackDataset:
+        parts = dataset.datasets
+        return any(map(reads_batches, parts.values() if isinstance(parts, dict) else parts))
+    if isinstance(dataset, NativeDataset) and _own(dataset, "__getitem__"):
+        return bool(_own(dataset, "__getitems__"))
+    return callable(getattr(dataset, "__getitems__", None))

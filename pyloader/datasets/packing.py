@@ -14,6 +14,7 @@ from pyloader import _core
 from pyloader.base.arguments import integer, join_path
 from pyloader.base.ragged import Ragged
 from pyloader.datasets.dataset import Dataset
+from pyloader.datasets.mapping import check_unmapped
 from pyloader.datasets.native import NativeDataset, check_native
 from pyloader.errors import UsageError
 from pyloader.origins.origin import Traits
@@ -31,6 +32,7 @@ def pack(dataset: Any, column: str, length: int, *, separator: int | None = None
     A row is `{column: [length], "position_ids": [length], "seq_lens": List}`. A document that is cut goes on in the
     next row as a sequence of its own, from position 0. Only the last partial row is dropped.
     """
+    check_unmapped(dataset, "pack")
     if isinstance(dataset, NativeDataset) and not isinstance(dataset, Dataset):
         raise UsageError("pack takes a stored dataset. Pack each one first, and mix the results")
     stored = dataset if isinstance(dataset, Dataset) else Dataset._for_columns(dataset, [str(column)])

@@ -1,8 +1,7 @@
-"""What torch keeps for each thread: the current device and stream, and where new tensors go."""
+"""What torch keeps for each thread: the current device and stream."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable
 
@@ -24,10 +23,3 @@ def as_this_thread(device: torch.device) -> Callable[[], None]:
     else:
         return lambda: None
     return functools.partial(native.transfer().enter_thread, stream)
-
-
-def on_the_host() -> contextlib.AbstractContextManager[object]:
-    """Undoes `torch.set_default_device`. It is entered only if it must be, since it slows every call of torch."""
-    if torch._C._is_torch_function_mode_enabled() and torch.get_default_device().type != "cpu":
-        return torch.device("cpu")
-    return contextlib.nullcontext()

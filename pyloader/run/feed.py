@@ -32,6 +32,7 @@ class Work(abc.ABC):
 
     keep_on_host: Sequence[str] = ()
     copy = False  # Whether an item's memory may be refilled once the next is asked for.
+    moves = True  # Else its items are handed over just as they are.
 
     @abc.abstractmethod
     def make(self, number: int) -> tuple[Any, Any] | None:
@@ -82,9 +83,7 @@ class Feed(producer.Producer):
     def take(self) -> tuple[Any, Any]:
         entry = self.peek(0)
         if entry.final:
-            raise entry.error or RuntimeError(
-                "the dataset or collate_fn raised StopIteration in the middle of an epoch"
-            )
+            raise entry.error or StopIteration
         entry.shipment.receive()
         self.queue.take(entry, None)
         return entry.item, entry.note
@@ -220,6 +219,8 @@ class Feed(producer.Producer):
         self._seconds.source += elapsed
         if made is None:
             return Entry(final=True)
+        if not self._work.moves:
+            return Entry(made[0], mover.stager.new_shipment(), made[1])
         with self._moving, _Range("pyloader::stage"):
             start = time.perf_counter() - self._device_seconds()
             item, shipment = mover.move(made[0])

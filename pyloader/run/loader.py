@@ -11,12 +11,17 @@ from typing import Any, NoReturn
 from torch.utils.data import IterableDataset
 
 from pyloader import _core
+from pyloader.base import randomness
 from pyloader.base.arguments import byte_count, integer, one_of, paths
-from pyloader.batch.per_sample import numbers_and_lists
+from pyloader.batch.host_batches import HostBatches
+from pyloader.batch.jobs import Job, Slowest
+from pyloader.batch.per_sample import RequestedBatches, numbers_and_lists
 from pyloader.batch.plan import BatchPlan, Request
+from pyloader.batch.sample_steps import SampleSteps
 from pyloader.batch.skipping import Skipped, note_skipped
 from pyloader.datasets.dataset import Dataset
 from pyloader.datasets.loop_setup import Allowed, reading
+from pyloader.datasets.mapping import Mapped
 from pyloader.datasets.native import NativeDataset, changes_samples, is_native
 from pyloader.device.target import DeviceLike, Target
 from pyloader.errors import SchemaError, UsageError
@@ -25,7 +30,7 @@ from pyloader.origins import hugging_face
 from pyloader.origins.find import is_file_list, is_table
 from pyloader.run.loops import AHEAD_BYTES, DeviceIterable, Offers
 from pyloader.run.producer import Producer
-from pyloader.run.running import Run
+from pyloader.run.running import Run, Workers
 
 
 class _NoBatchSampler:
@@ -43,11 +48,38 @@ class _NoBatchSampler:
     __len__ = __iter__
 
 
+_INSTEAD = {
+    "sampler": "it shards and shuffles by itself: pass shuffle=True, and no DistributedSampler. For weights, use mix",
+    "batch_sampler": "it makes batches by itself: pass batch_size and shuffle",
+    "pin_memory": "it always copies through pinned memory: pass device, and keep_on_host for fields that stay",
+    "pin_memory_device": "pass device",
+    "prefetch_factor": "pass depth, or ahead_bytes",
+    "generator": "pass seed",
+    "in_order": "it always keeps the order, and its workers share a batch that is slow",
+    "multiprocessing_context": "call torch.multiprocessing.set_start_method",
+    "timeout": "it waits for as long as a sample takes",
+    "keyed": "its draws are always keyed",
+}
+
+
+class _NoSuchArgument(UsageError, TypeError):
+    pass
+
+
+def _refuse(names: Iterable[str]) -> None:
+    for name in names:
+        raise _NoSuchArgument(
+            f"Loader has no {name}: {_INSTEAD[name]}. Or use pyloader.DataLoader, which takes all of torch's arguments"
+            if name in _INSTEAD
+            else f"Loader got an unexpected keyword argument {name!r}"
+        )
+
+
 class Loader(DeviceIterable):
     """Batches of a dataset. They are the same for any number of threads or workers.
 
-    Our datasets are gathered by native threads. Any other map-style dataset, a `collate_fn` or `num_workers` selects
-    the per-sample path, which has the same order, state and transfer.
+    Our datasets are gathered natively. Any other map-style dataset, `map` or a `collate_fn` selects the per-sample
+    path, which has the same order, state and transfer.
 
     Args:
         source: A `Dataset` or what it opens, a `mix`, a `pack`, or any object with `__len__` and `__getitem__`.
@@ -68,14 +100,19 @@ class Loader(DeviceIterable):
         mask_key: Adds a bool field of this name that is false for such fillers.
         index_key: Adds a field of this name with the rows' indices in the dataset.
         on_error: "skip" puts a filler in a bad row's place, and lists the row in `skipped`, up to `max_errors` rows.
-        num_workers, collate_fn: As for torch's `DataLoader`.
+        num_workers: Runs your dataset and functions in this many processes, with random draws keyed to each sample.
+        collate_fn, persistent_workers, worker_init_fn: As for torch's `DataLoader`.
+        batch_transforms: Functions of a whole batch. They run after the transfer, on your thread and stream.
         check_ranks: Whether to compare data, seed and batch size with the other ranks, if there is a process group.
         after_break: Whether the loop after one that was left early "restart"s its epoch, or "continue"s it.
     """
 
     # Lightning and Accelerate read these from whatever they take for a DataLoader.
     batch_sampler, prefetch_factor = _NoBatchSampler(), None
+    # These also serve an object that was pickled without them.
     _ahead_bytes = AHEAD_BYTES
+    _batch_transforms: tuple[Callable[[Any], Any], ...] = ()
+    _workers = Workers(0)
 
     def __init__(
         self,
@@ -105,10 +142,16 @@ class Loader(DeviceIterable):
         check_ranks: bool = True,
         ahead_bytes: int | str = "1GB",
         after_break: str = "restart",
+        persistent_workers: bool = False,
+        worker_init_fn: Callable[[int], object] | None = None,
+        batch_transforms: Iterable[Callable[[Any], Any]] | Callable[[Any], Any] = (),
+        **refused: NoReturn,
     ) -> None:
+        _refuse(refused)
         columns = None if columns is None else paths(columns)
-        per_sample = bool(num_workers) or collate_fn is not None
-        self._data = _opened(source, columns, per_sample=per_sample, native_options=bool(transforms or num_threads))
+        native_options = bool(transforms or num_threads)
+        per_sample = collate_fn is not None or (bool(num_workers) and not native_options)
+        self._data = _opened(source, columns, per_sample=per_sample, native_options=native_options)
         self.dataset = source if hugging_face.is_dataset(source) else self._data
         self.sampler = Epochs(
             _subject(self._data),
@@ -128,6 +171,16 @@ class Loader(DeviceIterable):
         self._depth = None if depth is None else integer("depth", depth, 0, 1 << 16)
         self._ahead_bytes = byte_count("ahead_bytes", ahead_bytes)
         self.num_workers, self.collate_fn = integer("num_workers", num_workers, 0, 1024), collate_fn
+        if not num_workers and (persistent_workers or worker_init_fn is not None):
+            raise UsageError("persistent_workers and worker_init_fn cannot apply without num_workers")
+        self._workers = Workers(self.num_workers, worker_init_fn, persistent=bool(persistent_workers))
+        self._batch_transforms = (batch_transforms,) if callable(batch_transforms) else tuple(batch_transforms)
+        for name, functions in (
+            ("batch_transforms", self._batch_transforms),
+            ("worker_init_fn", [worker_init_fn or id]),
+        ):
+            if strays := [function for function in functions if not callable(function)]:
+                raise UsageError(f"{name} takes functions, not {strays[0]!r}")
         one_of("on_error", on_error, ("raise", "skip"))
         if on_error == "raise" and max_errors != 100:
             raise UsageError('max_errors only applies with on_error="skip"')
@@ -140,26 +193,50 @@ class Loader(DeviceIterable):
             _steps(transforms),
             integer("max_errors", max_errors) if on_error == "skip" else None,
         )
-        native = is_native(self._data) and not per_sample
-        if not native and (transforms or num_threads):
+        self._plan = self._new_plan()
+        if num_threads and (num_workers or not self._plan):
             raise UsageError(
-                "transforms and num_threads belong to the native path. Another library's dataset, a subclass with a "
-                "__getitem__ of its own, num_workers or collate_fn selects the per-sample path, where they cannot apply"
+                "num_threads belongs to the native path. With another library's dataset, map, a subclass with a "
+                "__getitem__ of its own, num_workers or a collate_fn, it cannot apply"
             )
         if depth == 0 and num_threads:
             raise UsageError("with depth=0 the caller's thread makes the batches, so num_threads cannot apply")
-        self._plan = self._new_plan()
-        if isinstance(self._data, NativeDataset):
-            self._data._class_names(columns)
-        stages = ["source", "stage", "copy"]
-        if native and self._plan and not self._plan.functions:
+        if not self._plan:
+            self._sample_steps()
+        if self._stored is not None:
+            self._stored._class_names(None if isinstance(self._data, Mapped) else columns)
+        runs_python = not self._plan or bool(self._plan.functions)
+        if num_workers:
+            stages = [*["gather"] * is_native(self._data), "source", "transport", "stage", "copy"]
+        elif runs_python:
+            stages = ["source", "stage", "copy"]
+        else:
             stages = [*["load"] * bool(self._data._traits.loaded_bytes), "gather", "copy"]
         super().__init__(Target(device), *stages)
+        self._stopwatch.slowest = Slowest() if runs_python else None
 
     def _new_plan(self) -> BatchPlan | None:
         """None if Python collates."""
         gathered = is_native(self._data) and self.collate_fn is None
         return BatchPlan(self._data.schema.root, self._request) if gathered else None
+
+    def _sample_steps(self) -> SampleSteps:
+        request, mapped = self._request, isinstance(self._data, Mapped)
+        return SampleSteps(request.columns, request.transforms, mapped=mapped, collates=self.collate_fn is None)
+
+    @property
+    def _stored(self) -> NativeDataset | None:
+        data = self._data.source if isinstance(self._data, Mapped) else self._data
+        return data if isinstance(data, NativeDataset) else None
+
+    @property
+    def persistent_workers(self) -> bool:
+        return self._workers.persistent
+
+    def close(self) -> None:
+        """Stops any loop in progress and any workers, and frees the memory kept for reuse. It can be used again."""
+        super().close()
+        self._workers.close()
 
     @property
     def batch_size(self) -> int:
@@ -200,20 +277,21 @@ class Loader(DeviceIterable):
             current.running = True
             with contextlib.ExitStack() as running:
                 allowed = Allowed()
-                if isinstance(self._data, NativeDataset):
-                    setup = reading(self._data, sampler.chunks_at_a_time(), scattered=sampler.order == "full")
+                if self._stored is not None:
+                    setup = reading(self._stored, sampler.chunks_at_a_time(), scattered=sampler.order == "full")
                     allowed = running.enter_context(setup)
                 producer = self._producer(plan, current, allowed)
                 running.callback(producer.close)
                 self._loops.add(producer)
                 self._stopwatch.start(times)
-                steps = current.schedule.steps
+                steps, finish = current.schedule.steps, plan.assemble if plan else self._sample_steps().after_transfer
                 for step in range(1, steps + 1):
                     batch, skipped = producer.take()
                     if skipped:
                         note_skipped(self.skipped, skipped, self._request.max_skipped or 0)
-                    if plan:
-                        batch = plan.assemble(batch)
+                    batch = finish(batch)
+                    if self._batch_transforms:
+                        batch = self._transformed(batch, current, step)
                     if step == steps:  # Trainers stop at len(), and never ask for more.
                         running.close()
                         if announce_last:
@@ -226,16 +304,37 @@ class Loader(DeviceIterable):
             sampler.end(current)
             self._stopwatch.stop(times)
 
+    def _transformed(self, batch: Any, current: Pass, step: int) -> Any:
+        try:
+            randomness.key_rng(self._key_at(current.epoch, current.schedule.position_after(step)))
+            for function in self._batch_transforms:
+                batch = function(batch)
+            return batch
+        finally:
+            randomness.key_rng(None)
+
+    def _key_at(self, epoch: int, position: int) -> int:
+        return functools.reduce(_core.derive, (epoch, position, self.sampler.ranks.resolve()[0]), self.sampler.seed)
+
     def _producer(self, plan: BatchPlan | None, current: Pass, allowed: Allowed) -> Producer:
-        run = Run(self._data, current, self._target, self._depth, self._ahead_bytes, allowed)
+        slowest = self._stopwatch.slowest or Slowest()
+        run = Run(self._stored, current.schedule, self._target, self._depth, self._ahead_bytes, allowed, slowest)
+        data, collate, request = self._data, self.collate_fn, self._request
+        job: Job
         if plan and not self.num_workers:
             return run.on_threads(plan, self.batch_size, self._num_threads)
-        labels = current.epoch, current.start, self.sampler.ranks.resolve()[0]
-        seed = functools.reduce(_core.derive, labels, self.sampler.seed)
-        data, collate = self._data, self.collate_fn
-        if collate is None and hugging_face.is_dataset(data) and data.format["type"] is None:
-            collate = numbers_and_lists if hugging_face.library_decodes(data, self._request.columns) else None
-        return run.per_sample(plan, self._request, collate, self.num_workers, seed)
+        if plan:
+            job, route = HostBatches(data, plan, 1, self._ahead_bytes), run.route(plan.on_host, checked=True)
+        else:
+            if collate is None and hugging_face.is_dataset(data) and data.format["type"] is None:
+                collate = numbers_and_lists if hugging_face.library_decodes(data, request.columns) else None
+            job = RequestedBatches(data, collate, request, self._sample_steps())
+            route = run.route(request.keep_on_host, checked=False)
+        if not self.num_workers:  # A collate_fn can return a buffer that it refills.
+            return run.on_one_thread(job, route, copy=collate is not None)
+        if self._workers.count != self.num_workers:
+            self._workers = Workers(self.num_workers, self._workers.init, persistent=self._workers.persistent)
+        return run.in_workers(job, route, self._workers, self._key_at(current.epoch, current.start) >> 2)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_around_loop": None}
@@ -257,6 +356,8 @@ def _opened(source: Any, columns: Sequence[str] | None, *, per_sample: bool, nat
 
 
 def _subject(dataset: Any) -> Subject:
+    if isinstance(dataset, Mapped):
+        return _subject(dataset.source)
     if isinstance(dataset, NativeDataset) and changes_samples(dataset) != "__len__":
         return dataset._subject()
     by_column = type(dataset).__module__.startswith("pyarrow") or hasattr(type(dataset), "iloc")
@@ -268,7 +369,8 @@ def _subject(dataset: Any) -> Subject:
     ):
         raise UsageError(
             f"Loader needs a dataset whose __len__ and __getitem__ go by sample, not {type(dataset).__name__}. "
-            "For a plain iterable, use pyloader.prefetch; pass a data frame as an Arrow table"
+            "For an IterableDataset, use pyloader.DataLoader, and for a plain iterable, use pyloader.prefetch; "
+            "pass a data frame as an Arrow table"
         )
     return Subject(len(dataset))
 

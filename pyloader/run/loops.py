@@ -55,11 +55,14 @@ class DeviceIterable(abc.ABC):
         nothing, and `bottleneck` is "consumer". Waiting for the device to finish earlier steps does not count.
         Otherwise it names the stage with the most time, summed over threads:
 
-        - `source_seconds`: inside the iterable (`prefetch`).
-        - `stage_seconds`: taking items apart and copying them on the host (`prefetch`).
-        - `load_seconds`: held up by chunks that are being downloaded or decompressed (`Loader`).
-        - `gather_seconds`: reading, checking and copying rows (`Loader`).
+        - `source_seconds`: inside your own code: the iterable, dataset, functions or `collate_fn`.
+        - `transport_seconds`: stacking samples, and bringing batches from worker processes.
+        - `stage_seconds`: taking items apart and copying them on the host.
+        - `load_seconds`: held up by chunks that are being downloaded or decompressed.
+        - `gather_seconds`: reading, checking and copying stored rows.
         - `copy_seconds`: held up by copies to the device.
+
+        Where your code runs for each sample, `slowest` has the index and seconds of the ten that took longest.
         """
         return self._stopwatch.report()
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from pyloader.base import native
+from pyloader.batch import collation
 from pyloader.device.mover import check_paths, snapshot
-from pyloader.run import grouping
 from pyloader.run.feed import Work
 from pyloader.run.loops import AHEAD_BYTES
 
@@ -59,7 +59,7 @@ class Puller(Work):
         if collate:
             item = collate(pulled.copy() if size else pulled[0])
         elif size:
-            item = grouping.collate(pulled)
+            item = collation.collate(pulled)
         else:
             item = pulled[0]
         if self._unchecked_paths:

@@ -45,6 +45,8 @@ def reuse_of(source: Any, iterator: Any, rewinds: bool | None, *, alone: bool) -
         return Reuse.REWINDS if rewinds else Reuse.GOES_ON
     if alone:
         return Reuse.NONE
+    if isinstance(source, DataLoader) and iterator is getattr(source, "_iterator", None):  # Its workers persist.
+        return Reuse.REWINDS
     # A source that keeps a file, or an iterator of torch's, can rewind it.
     if never_rewinds(source) or _core.has_builtin_iter(iterator):
         return Reuse.GOES_ON

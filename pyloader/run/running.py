@@ -2,133 +2,161 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
-
-import torch
-from torch.utils.data import DataLoader
 
 from pyloader import _core
 from pyloader.base.cores import MOST_COPY_THREADS, usable_cores
+from pyloader.base.host import on_the_host
 from pyloader.batch.host_batches import HostBatches
-from pyloader.batch.per_sample import CollatedBatches
-from pyloader.batch.plan import BatchPlan, Request
+from pyloader.batch.jobs import Desk, Hand, Job, Slowest
+from pyloader.batch.plan import BatchPlan
 from pyloader.datasets.loop_setup import Allowed
 from pyloader.datasets.native import NativeDataset
-from pyloader.device.mover import check_paths
 from pyloader.device.target import Target
-from pyloader.device.threads import on_the_host
-from pyloader.order.epochs import Pass
 from pyloader.run.engine import Engine
-from pyloader.run.feed import Feed, Work
+from pyloader.run.feed import Feed
+from pyloader.run.pooled import PoolFeed, Route, RoutedWork
 from pyloader.run.producer import Producer
+from pyloader.workers.pool import Pool
+from pyloader.workers.worker import Brief
 
 _MOST_DECODE_THREADS = 32
 _DOWNLOAD_THREADS = 8  # They mostly wait.
 _SMALL_QUEUE_BYTES = 2 << 20
 _DEEPEST_DEFAULT = 64
+_WIDEST_WINDOW = 256
+
+
+class Workers:
+    """A loader's worker processes. It pickles without them."""
+
+    def __init__(self, count: int, init: Callable[[int], object] | None = None, *, persistent: bool = False) -> None:
+        self.count, self.init, self.persistent = count, init, persistent
+        self._pool: Pool | None = None
+        self._user: Callable[[], Feed | None] = lambda: None
+
+    def feed(self, start: Callable[[], Pool], use: Callable[[Pool, bool], PoolFeed]) -> PoolFeed:
+        """A loop inside another gets workers of its own."""
+        user = self._user()
+        if not self.persistent or (user and not user.closings and self._pool and self._pool.is_open):
+            return use(start(), False)
+        if not (self._pool and self._pool.is_open):
+            self._pool = start()
+        self._user = weakref.ref(feed := use(self._pool, True))
+        return feed
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"count": self.count, "init": self.init, "persistent": self.persistent}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Workers.__init__(self, **state)
 
 
 @dataclass(frozen=True)
 class Run:
     """One loop."""
 
-    dataset: Any
-    current: Pass
+    stored: NativeDataset | None  # What the samples come from, if that is ours.
+    schedule: _core.Schedule
     target: Target
     depth: int | None
     ahead_bytes: int
     allowed: Allowed
+    slowest: Slowest
 
     def on_threads(self, plan: BatchPlan, batch_size: int, threads: int | None) -> Producer:
         """The engine's threads; or, for a plan with the user's functions, Python's, which each gather too."""
+        assert self.stored is not None
         most = _MOST_DECODE_THREADS if plan.has_images else MOST_COPY_THREADS
         threads = threads or min(usable_cores(), most)
         threads = min(threads, self.allowed.most_threads or threads)
         # Small batches queue deeper: threads are woken less often, and one that is held up does not stop the others.
-        batch_bytes = max(1, int(batch_size * self.dataset._traits.row_bytes))
+        batch_bytes = max(1, int(batch_size * self.stored._traits.row_bytes))
         small = 0 if plan.has_images or plan.functions else min(_DEEPEST_DEFAULT, _SMALL_QUEUE_BYTES // batch_bytes)
         depth = max(threads + 2, small) if self.depth is None else self.depth
         limits = {"threads": threads, "depth": depth, "ahead_bytes": self.ahead_bytes}
-        schedule = self.current.schedule
         if not plan.functions:
-            return Engine(self.dataset, plan, schedule, self.target, **limits, load_threads=self.load_threads())
-        work = _Steps(HostBatches(self.dataset, plan, depth, self.ahead_bytes), schedule, _on_host(plan))
-        return _LoadingAhead(Feed(work, self.target, **limits), self, work.reader)
+            return Engine(self.stored, plan, self.schedule, self.target, **limits, load_threads=self.load_threads())
+        job = HostBatches(self.stored, plan, depth, self.ahead_bytes)
+        feed = Feed(_Steps(job, self, self.route(plan.on_host, checked=True)), self.target, **limits)
+        return _LoadingAhead(feed, self, job.reader)
 
-    def per_sample(
-        self, plan: BatchPlan | None, request: Request, collate_fn: Any, num_workers: int, seed: int
-    ) -> Producer:
-        """One thread, which takes the batches from torch's worker processes if there are any."""
-        batches: HostBatches | CollatedBatches
-        if plan:
-            batches, keep_on_host = HostBatches(self.dataset, plan, 1, self.ahead_bytes), _on_host(plan)
-        else:
-            batches, keep_on_host = CollatedBatches(self.dataset, collate_fn, request), list(request.keep_on_host)
-        schedule = self.current.schedule
-        # A generator of its own keeps the global one untouched, and gives each rank's workers their own seeds.
-        generator = torch.Generator().manual_seed(seed)
-        hands = map(schedule.deal, range(schedule.steps))
-        with on_the_host():
-            made = iter(
-                DataLoader(
-                    batches, None, sampler=hands, num_workers=num_workers, collate_fn=_as_it_is, generator=generator
-                )
-            )
-        # Only a user's collate_fn, in this process, can return a buffer that it refills.
-        work = _Collated(made, keep_on_host, checked=bool(plan), copy=collate_fn is not None and not num_workers)
-        depth = 2 if self.depth is None else self.depth
-        feed = Feed(work, self.target, threads=1, depth=depth, ahead_bytes=self.ahead_bytes)
+    def on_one_thread(self, job: Job, route: Route, *, copy: bool) -> Producer:
+        work = _Steps(job, self, route)
+        work.copy = copy
+        feed = Feed(work, self.target, threads=1, depth=route.depth, ahead_bytes=self.ahead_bytes)
+        return feed if self.stored is None else _LoadingAhead(feed, self, None)
+
+    def in_workers(self, job: Job, route: Route, workers: Workers, seed: int) -> Producer:
+        def start() -> Pool:
+            brief = Brief(job, workers.count, seed, workers.init, keyed=True)
+            window = max(2 * workers.count, min(route.depth, _WIDEST_WINDOW))
+            return Pool(brief, None, window=window, ahead_bytes=self.ahead_bytes)
+
+        def use(pool: Pool, lasting: bool) -> PoolFeed:
+            return _Scheduled(pool, replace(route, depth=min(route.depth, _WIDEST_WINDOW)), self, lasting)
+
+        feed = workers.feed(start, use)
         # Workers share what this process downloads, and not what it decodes.
-        looks_ahead = isinstance(self.dataset, NativeDataset) and (self.dataset._traits.remote or not num_workers)
-        return _LoadingAhead(feed, self, None) if looks_ahead else feed
+        return _LoadingAhead(feed, self, None) if self.stored is not None and self.stored._traits.remote else feed
+
+    def route(self, keep_on_host: Any, *, checked: bool) -> Route:
+        return Route(self.target, 2 if self.depth is None else self.depth, self.ahead_bytes, keep_on_host, not checked)
 
     def load_threads(self) -> int:
-        if self.depth == 0 or not self.allowed.loads_ahead:
+        if self.depth == 0 or not self.allowed.loads_ahead or self.stored is None:
             return 0
-        return _DOWNLOAD_THREADS if self.dataset._traits.remote else min(usable_cores(), MOST_COPY_THREADS)
+        return _DOWNLOAD_THREADS if self.stored._traits.remote else min(usable_cores(), MOST_COPY_THREADS)
 
 
-def _on_host(plan: BatchPlan) -> list[str]:
-    return list(map(str, plan.compiled.on_host))
-
-
-def _as_it_is(batch: Any) -> Any:
-    return batch
-
-
-class _Steps(Work):
-    def __init__(self, batches: HostBatches, schedule: _core.Schedule, keep_on_host: Sequence[str]) -> None:
-        self._batches, self._schedule, self.keep_on_host = batches, schedule, keep_on_host
-        self.reader = batches.reader
+class _Steps(RoutedWork):
+    def __init__(self, job: Job, run: Run, route: Route) -> None:
+        super().__init__(route)
+        self._job, self._schedule, self._desk = job, run.schedule, Desk(run.slowest)
 
     def make(self, number: int) -> tuple[Any, Any] | None:
+        if number >= self._schedule.steps:
+            return None
         with on_the_host():
-            return self._batches.of_step(self._schedule, number) if number < self._schedule.steps else None
+            batch, skipped = self._job.make_here(Hand(*self._schedule.deal_keyed(number)), self._desk)
+        return self.routed(batch), skipped
 
 
-class _Collated(Work):
-    def __init__(self, made: Iterator[Any], keep_on_host: Sequence[str], *, checked: bool, copy: bool) -> None:
-        self._made, self.keep_on_host, self._checked, self.copy = made, keep_on_host, checked, copy
+class _Scheduled(PoolFeed):
+    def __init__(self, pool: Pool, route: Route, run: Run, lasting: bool) -> None:
+        super().__init__(pool, route, run.slowest, lasting=lasting)
+        self._schedule, self._posted, self._rows = run.schedule, 0, 1
 
-    def make(self, number: int) -> tuple[Any, Any] | None:
-        with on_the_host():
-            made = next(self._made, None)
-        if made and number == 0 and not self._checked:
-            check_paths(made[0], self.keep_on_host)
-        return made
+    def take(self) -> tuple[Any, Any]:
+        self._deal()
+        batch, report = super().take()
+        if report.error:
+            raise report.error()
+        self._deal()
+        return batch, report.note
 
-    def rest(self) -> None:
-        self._made = iter(())  # The workers end with it.
+    def _deal(self) -> None:
+        while not self.closings and self._posted < min(
+            self._schedule.steps, self.queue.taken + self.pool.room(self._rows)
+        ):
+            self.post(self._posted, hand := Hand(*self._schedule.deal_keyed(self._posted)))
+            self._posted, self._rows = self._posted + 1, max(self._rows, self.rows_of(hand))
 
 
 class _LoadingAhead(Producer):
     """A feed, with chunks loaded ahead of it as the engine's own threads have them."""
 
     def __init__(self, feed: Feed, run: Run, reader: _core.Reader | None) -> None:
+        assert run.stored is not None
         self._feed, self._reader = feed, reader
-        self._lookahead = _core.Lookahead(run.dataset._source, run.current.schedule, run.load_threads())
+        self._lookahead = _core.Lookahead(run.stored._source, run.schedule, run.load_threads())
 
     def take(self) -> tuple[Any, Any]:
         taken = self._feed.take()

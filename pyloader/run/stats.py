@@ -6,12 +6,16 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from pyloader.batch.jobs import Slowest
+
 # A loop that waits for less than this share of its time is limited by its own body.
 _NEGLIGIBLE_WAIT = 0.05
 
 
 class Stopwatch:
     """Totals over all loops so far. A running loop is read through a function, so it pays nothing for each batch."""
+
+    slowest: Slowest | None = None  # Where the user's code runs for each sample.
 
     def __init__(self, *stages: str) -> None:
         self._stages = stages
@@ -33,7 +37,8 @@ class Stopwatch:
         starved = totals["wait"] > _NEGLIGIBLE_WAIT * totals["elapsed"]
         bottleneck = max(self._stages, key=totals.__getitem__) if starved else "consumer"
         seconds = {f"{name}_seconds": float(total) for name, total in totals.items()}
-        return {"batches": batches, **seconds, "bottleneck": bottleneck if batches else None}
+        slowest = {"slowest": list(self.slowest.samples)} if self.slowest else {}
+        return {"batches": batches, **seconds, "bottleneck": bottleneck if batches else None, **slowest}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_running": {}}
@@ -41,4 +46,4 @@ class Stopwatch:
 
 def _add(totals: dict[str, float], loop: Mapping[str, float], started: float) -> None:
     for name, value in {**loop, "elapsed": time.perf_counter() - started}.items():
-        totals[name] += value
+        totals[name] = totals.get(name, 0) + value

@@ -9,9 +9,10 @@ from pyloader.transforms.images import (
     RandomResizedCrop,
     Resize,
 )
-from pyloader.transforms.tensors import Cast, Pad
+from pyloader.transforms.tensors import AsList, Cast, Pad
 
 __all__ = [
+    "AsList",
     "Cast",
     "CenterCrop",
     "Decode",

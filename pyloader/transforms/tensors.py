@@ -57,3 +57,10 @@ class Pad:
 
     def __repr__(self) -> str:
         return f"Pad({self.value!r}, multiple_of={self.multiple_of}, side={self.side!r}, mask_key={self.mask_key!r})"
+
+
+class AsList:
+    """Gives a list with one entry a row, in place of stacking them. For a function whose results differ in size."""
+
+    def __repr__(self) -> str:
+        return "AsList()"

@@ -10,6 +10,7 @@ void bind_reading(py::module_& module);
 void bind_images(py::module_& module);
 void bind_queue(py::module_& module);
 void bind_iterables(py::module_& module);
+void bind_workers(py::module_& module);
 void bind_builder(py::module_& module);
 
 }  // namespace pyloader

@@ -30,6 +30,7 @@ PYBIND11_MODULE(_core, module) {
   bind_images(module);
   bind_queue(module);
   bind_iterables(module);
+  bind_workers(module);
   bind_builder(module);
 }
 

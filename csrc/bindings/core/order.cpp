@@ -39,6 +39,12 @@ void bind_order(py::module_& module) {
              schedule.deal(step, hand);
              return std::tuple(std::move(hand.indices), std::move(hand.variants), hand.real);
            })
+      .def("deal_keyed",
+           [](const Schedule& schedule, uint64_t step) {
+             Hand hand;
+             schedule.deal(step, hand, true);
+             return std::tuple(std::move(hand.indices), std::move(hand.variants), hand.real, std::move(hand.keys));
+           })
       .def("indices", [](const Schedule& schedule, uint64_t first_step, uint64_t steps) {
         Hand hand;
         py::list batches;

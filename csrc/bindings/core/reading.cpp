@@ -98,30 +98,17 @@ class Reader {
   Reader(const py::object& source, const CompiledPlan& plan, const std::optional<py::capsule>& outlet)
       : reading_(source, plan), outlet_(outlet ? take_outlet(*outlet) : NumpyOutlet(*reading_.schema)) {}
 
-  // For a plan with no random step: the rows have no keys of their own.
-  py::tuple read(std::vector<uint64_t> indices, std::vector<uint64_t> variants, size_t real) const {
+  // The keys may be empty if the plan has no random step.
+  py::tuple read(std::vector<uint64_t> indices, std::vector<uint64_t> variants, size_t real,
+                 std::vector<uint64_t> keys) const {
     variants.resize(indices.size());
-    Hand hand{std::move(indices), std::move(variants), real};
-    if (reading_.plan->draws) hand.keys.resize(hand.indices.size());
-    return make(hand, nullptr);
-  }
-
-  py::tuple read_step(const Schedule& schedule, uint64_t step) const {
-    Hand hand;
-    schedule.deal(step, hand, reading_.plan->draws);
-    return make(hand, &cancelled_);
-  }
-
-  // Steps that are being read end early, with an error.
-  void cancel() { cancelled_ = true; }
-
- private:
-  py::tuple make(const Hand& hand, const std::atomic<bool>* cancelled) const {
+    keys.resize(reading_.plan->draws ? indices.size() : 0);
+    const Hand hand{std::move(indices), std::move(variants), real, std::move(keys)};
     Batch batch;
     try {
       WithoutGil released;
       Team alone;
-      batch = Gatherer(*reading_.source, *reading_.plan, *outlet_.delivery, alone, cancelled).gather(hand);
+      batch = Gatherer(*reading_.source, *reading_.plan, *outlet_.delivery, alone, &cancelled_).gather(hand);
       batch.parcel->send();
       batch.parcel->receive();
     } catch (const Cancelled&) {
@@ -132,6 +119,10 @@ class Reader {
     return to_python(batch, reading_, outlet_);
   }
 
+  // Batches that are being read end early, with an error.
+  void cancel() { cancelled_ = true; }
+
+ private:
   Reading reading_;
   Outlet outlet_;
   std::atomic<bool> cancelled_{false};
@@ -281,7 +272,6 @@ void bind_reading(py::module_& module) {
   py::class_<Reader>(module, "Reader")
       .def(py::init<const py::object&, const CompiledPlan&, const std::optional<py::capsule>&>())
       .def("read", &Reader::read)
-      .def("read_step", &Reader::read_step)
       .def("cancel", &Reader::cancel);
   py::class_<Fillers>(module, "Fillers")
       .def(py::init(

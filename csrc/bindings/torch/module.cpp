@@ -10,6 +10,7 @@
 #include "bindings/outlet.h"
 #include "bindings/torch/plain_items.h"
 #include "transfer/forks.h"
+#include "transfer/registration.h"
 #include "transfer/stager.h"
 #include "transfer/tensor_delivery.h"
 
@@ -105,6 +106,17 @@ class StagerHandle {
   std::unique_ptr<Stager> stager_;
 };
 
+// Keeps a buffer of bytes pinned.
+struct Pinned {
+  Pinned(c10::Device device, const py::buffer& bytes) : view(bytes.request()) {
+    WithoutGil released;
+    registration.emplace(device, view.ptr, static_cast<size_t>(view.size));
+  }
+
+  py::buffer_info view;
+  std::optional<Registration> registration;
+};
+
 // Lets a stream use a tensor that was made on another.
 void share_with(const at::Tensor& tensor, c10::Stream stream) {
   tensor.record_stream(stream);
@@ -135,6 +147,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
       .def_property_readonly("room", [](const Traffic& traffic) { return traffic.allowance.ahead(); })
       .def_property_readonly("copy_seconds", [](const Traffic& traffic) { return traffic.copying.seconds(); })
       .def_property_readonly("held_seconds", [](const Traffic& traffic) { return traffic.held_back.seconds(); });
+  py::class_<Pinned>(module, "Pinned", py::module_local()).def(py::init<c10::Device, const py::buffer&>());
   py::class_<Shipment>(module, "Shipment", py::module_local())
       .def("receive", &Shipment::receive)
       .def_property_readonly("held_back", &Shipment::held_back);

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data._utils import collate as torchs
 
 from pyloader.base import native
-from pyloader.device.threads import on_the_host
+from pyloader.base.host import on_the_host
 
 _TORCHS_OWN_RULES = {
     torch.Tensor: torchs.collate_tensor_fn,
@@ -22,9 +22,14 @@ _TORCHS_OWN_RULES = {
 }
 
 
-def collate(samples: list[Any]) -> Any:
+def has_torchs_rules() -> bool:
+    """Users may add their own."""
+    return torchs.default_collate_fn_map == _TORCHS_OWN_RULES
+
+
+def collate(samples: Any) -> Any:
     """Small, plain samples are joined natively, unless the user has changed torch's rules."""
-    if torchs.default_collate_fn_map == _TORCHS_OWN_RULES:
+    if type(samples) is list and has_torchs_rules():
         batch = native.transfer().collate(samples)
         if batch is not None:
             return batch

@@ -1,0 +1,80 @@
+"""Batches of an `IterableDataset`, each with the state from which the next one follows."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import IterDataPipe, graph_settings
+
+from pyloader.base.arguments import has_state
+from pyloader.batch.jobs import WHOLE_BATCH, Desk, Hand, Job
+from pyloader.batch.per_sample import Collate
+
+
+class Turn(NamedTuple):
+    """Asks for the next batch."""
+
+    loop: int  # A new number starts the dataset anew.
+    pipe_seed: int | None
+    resume: bytes | None  # What a `Note` had, if the loop goes on from there.
+
+
+class Note(NamedTuple):
+    has_batch: bool
+    ended: bool
+    state: bytes | str | None  # Pickled, or why there is none.
+
+
+class StreamBatches(Job):
+    def __init__(self, dataset: Any, batch_size: int | None, drop_last: bool, collate_fn: Collate | None) -> None:
+        self.dataset, self._size, self._drop_last, self._collate = dataset, batch_size, drop_last, collate_fn
+        self._has_state = has_state(dataset)
+        self._loop = -1
+        self._samples: Iterator[Any] | None = None  # None once it has ended.
+        self._group: list[Any] = []  # It outlasts an interrupt.
+
+    def code(self) -> dict[str, Any]:
+        return {"dataset": self.dataset, "collate_fn": self._collate}
+
+    def begin(self, turn: Turn) -> None:
+        self._loop, self._samples, self._group = turn.loop, None, []
+        if isinstance(self.dataset, IterDataPipe) and turn.pipe_seed is not None:
+            graph_settings.apply_random_seed(self.dataset, torch.Generator().manual_seed(turn.pipe_seed))
+        if turn.resume is not None:
+            self.dataset.load_state_dict(pickle.loads(turn.resume))
+        self._samples = iter(self.dataset)
+
+    def make(self, hand: Hand, desk: Desk, made: Mapping[int, Any]) -> tuple[Any, Note]:
+        if hand.turn.loop != self._loop:
+            self.begin(hand.turn)
+        try:
+            desk.run(WHOLE_BATCH, None, None, self._fill)
+        except Exception:
+            self._group = []
+            raise
+        group, batch = self._group, None
+        self._group = []
+        has_batch = bool(group) and not (self._drop_last and self._samples is None)
+        if has_batch and self._collate:
+            batch = desk.run(WHOLE_BATCH, None, None, self._collate, group if self._size else group[0])
+        elif has_batch:
+            batch = desk.collate(group)
+        return batch, Note(has_batch, self._samples is None, self._state())
+
+    def _fill(self) -> None:
+        try:
+            while self._samples is not None and len(self._group) < (self._size or 1):
+                self._group.append(next(self._samples))
+        except StopIteration:
+            self._samples = None
+
+    def _state(self) -> bytes | str | None:
+        if not self._has_state or self._samples is None:
+            return None
+        try:
+            return pickle.dumps(self.dataset.state_dict())
+        except Exception as error:  # It matters only if a state is asked for.
+            return repr(error)

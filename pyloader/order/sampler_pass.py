@@ -1,0 +1,208 @@
+"""One pass of any sampler, which can be saved and taken up again.
+
+A pass is resumed by running the sampler again, with the generators as it had found them, and a checksum proves that it
+gave the same indices. A sampler that we do not know may depend on anything, so the rest of its pass is saved whole.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import numbers
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pyloader.base import generators
+from pyloader.base.generators import Generators, States
+from pyloader.errors import StateError
+from pyloader.order.sampler_kinds import SamplerChain
+
+_MOST_SAVED_INDICES = 1 << 22
+_LONGEST_TAPE = 64
+
+
+class Window:
+    """Numbered batches, which are drawn in order and handed over in any. Each change can be repeated."""
+
+    def __init__(self) -> None:
+        self.drawn = 0
+        self._handed: tuple[int, frozenset[int]] = 0, frozenset()  # All below a number, and some above it.
+
+    @property
+    def handed(self) -> int:
+        return self._handed[0] + len(self._handed[1])
+
+    def pending(self, start: int = 0) -> Iterator[int]:
+        low, above = self._handed
+        return (number for number in range(max(low, start), self.drawn) if number not in above)
+
+    def hand_over(self, number: int) -> None:
+        low, above = self._handed
+        above = above | {number} if number >= low else above
+        while low in above:
+            low, above = low + 1, above - {low}
+        self._handed = low, above
+
+    def draw(self) -> bool:
+        """Whether there was another."""
+        self.drawn += 1
+        return True
+
+
+class SamplerPass(Window):
+    def __init__(self, chain: SamplerChain, held: Generators) -> None:
+        super().__init__()
+        self._chain, self._generators = chain, generators.GLOBAL | held
+        self._epoch, self._first_state = chain.epoch, chain.own_state()
+        self._length, self._replays = chain.length, chain.replays
+        self.batches: dict[int, Any] = {}
+        self.exhausted = self._interrupted = False
+        self._numbered: Iterator[tuple[int, Any]] = iter(())
+        self._opens = self._digest = self._batch_size = 0
+        self._opened_in = self._epoch
+        self._tape: dict[int, States] = {}  # For a step: the generators that it used, as it found them.
+        self._left: States = {}  # As the sampler last left them.
+        self._saved: tuple[int, Any] = -1, None
+
+    def open(self) -> None:
+        """torch does this twice for new workers, and a sampler may draw random numbers each time."""
+        self._opens += 1
+        with self._watched(-self._opens):
+            self._numbered = enumerate(map(_own, self._chain.outermost))
+        self._opened_in = self._chain.epoch
+
+    def hand_over(self, number: int) -> None:
+        super().hand_over(number)
+        self.batches.pop(number, None)
+
+    def draw(self) -> bool:
+        if self.exhausted:
+            return False
+        if not self.drawn and self._chain.epoch != self._opened_in:  # Lightning sets it after it has called iter.
+            self._epoch = self._chain.epoch
+        if self.drawn and (self._replays or self._can_save_rest or len(self._tape) >= _LONGEST_TAPE):
+            return self._draw()
+        with self._watched(self.drawn):
+            return self._draw()
+
+    def _draw(self) -> bool:
+        number = self.drawn
+        try:
+            if number not in self.batches:
+                self.batches.update(itertools.islice(self._numbered, 1))  # In one step, which no interrupt splits.
+        except KeyboardInterrupt:
+            self._interrupted |= number not in self.batches
+            raise
+        if number not in self.batches:
+            if self._interrupted and number != self._length:
+                raise RuntimeError("an interrupt has ended the sampler in the middle of its pass. Start a new loop")
+            self.exhausted = True
+            return False
+        batch = self.batches[number]
+        self._batch_size = self._batch_size or (len(batch) if isinstance(batch, list) else 1)
+        text = repr(batch.tolist() if hasattr(batch, "tolist") else batch)
+        self._digest, self.drawn = zlib.crc32(text.encode(errors="replace"), self._digest), number + 1
+        return True
+
+    @contextlib.contextmanager
+    def _watched(self, step: int) -> Iterator[None]:
+        before = generators.states_of(self._generators)
+        yield
+        used = {name: now for name, now in generators.states_of(self._generators).items() if now != before[name]}
+        if found := {name: before[name] for name in used if before[name] != self._left.get(name)}:
+            self._tape[step] = found
+        self._left |= used
+
+    @property
+    def _can_save_rest(self) -> bool:
+        """A sampler with a state of its own is left to go at its own pace, since it may adapt to the training."""
+        if self._length is None or self._chain.is_stateful:
+            return False
+        return (self._length - self.drawn) * max(1, self._batch_size) <= _MOST_SAVED_INDICES
+
+    def is_over(self) -> bool:
+        """Trainers stop at the length, and never ask for more."""
+        if self.handed == self.drawn == self._length:
+            self.draw()
+        return self.exhausted and self.handed == self.drawn
+
+    def state(self) -> dict[str, Any]:
+        if not self._replays and not self.drawn:
+            self.draw()
+        if not self._replays and self._can_save_rest and not self.exhausted:
+            with self._watched(self.drawn):
+                while self.drawn <= (self._length or 0) and self._draw():
+                    pass
+        if self._saved[0] != self.drawn:  # `prefetch` asks at every step.
+            kept = {} if self._replays else self.batches
+            self._saved = self.drawn, {"tape": generators.to_text(self._tape), "batches": _stored(kept)}
+        low, above = self._handed
+        counts = {"opens": self._opens, "drawn": self.drawn, "handed": low, "also_handed": sorted(above)}
+        start = {"epoch": self._epoch, "first_state": self._first_state}
+        return {**counts, **start, **self._saved[1], "digest": self._digest, "exhausted": self.exhausted}
+
+    def resume(self, state: Mapping[str, Any], last_state: Any, *, same_rank: bool) -> None:
+        """The sampler is as it was at the start of the pass. `last_state` is its own, as it was saved."""
+        self._handed = state["handed"], frozenset(state["also_handed"])
+        self._tape = {int(step): states for step, states in generators.from_text(state["tape"]).items()}
+        saved = _loaded(state["batches"])
+        if same_rank and state["exhausted"] and not self._replays:
+            self._go_on_from(state, saved, last_state)
+        elif self._replay(state) != (state["drawn"], state["digest"]) and same_rank:
+            if self._replays or not self._chain.is_stateful:
+                raise StateError(
+                    f"the sampler does not give the {state['drawn']} batches that it gave before this state was saved. "
+                    "The sampler, its seed, the batch size and the dataset must be as they were; and a sampler with no "
+                    "length must draw from a generator that it holds, or have state_dict and load_state_dict"
+                )
+            self._go_on_from(state, saved, last_state)
+
+    def _replay(self, state: Mapping[str, Any]) -> tuple[int, int]:
+        outside, (low, above) = generators.states_of(generators.GLOBAL), self._handed
+        try:
+            for self._opens in range(1, state["opens"] + 1):
+                generators.restore(self._generators, self._tape.get(-self._opens, {}))
+                self._numbered = enumerate(map(_own, self._chain.outermost))
+            for step in range(state["drawn"] + state["exhausted"]):
+                if step in self._tape:
+                    generators.restore(self._generators, self._tape[step])
+                if not self._draw():
+                    break
+                if step < low or step in above:
+                    del self.batches[step]
+        finally:
+            generators.restore(generators.GLOBAL, outside)
+        self._opened_in = self._chain.epoch
+        return self.drawn, self._digest
+
+    def _go_on_from(self, state: Mapping[str, Any], batches: dict[int, Any], last_state: Any) -> None:
+        self._chain.load_own_state(last_state)
+        self._opens, self.drawn, self._digest = state["opens"], state["drawn"], state["digest"]
+        self.batches, self.exhausted = {number: batches[number] for number in self.pending()}, state["exhausted"]
+        if not self.exhausted:
+            self._numbered = enumerate(map(_own, self._chain.outermost), self.drawn)
+
+
+def _own(batch: Any) -> Any:
+    """Some samplers refill the list that they yield."""
+    return batch.copy() if type(batch) is list else batch
+
+
+def _stored(batches: dict[int, Any]) -> Any:
+    """Plain indices become text. Any others stay the objects that they are."""
+
+    def is_index(value: Any) -> bool:
+        return type(value) is str or (type(value) is not bool and isinstance(value, numbers.Integral))
+
+    def plain(index: Any) -> Any:
+        return index if type(index) is str else int(index)
+
+    pairs = list(batches.items())
+    if not all(all(map(is_index, batch)) if type(batch) is list else is_index(batch) for _, batch in pairs):
+        return tuple(pairs)
+    return generators.to_text([(n, list(map(plain, one)) if type(one) is list else plain(one)) for n, one in pairs])
+
+
+def _loaded(stored: Any) -> dict[int, Any]:
+    return dict(generators.from_text(stored) if isinstance(stored, str) else stored)

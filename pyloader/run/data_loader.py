@@ -1,0 +1,147 @@
+"""torch's `DataLoader`, on our workers."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import torch.utils.data
+from torch.utils.data import IterableDataset
+
+from pyloader.base.arguments import byte_count, has_state, paths
+from pyloader.batch.jobs import Slowest
+from pyloader.device.target import DeviceLike, Target
+from pyloader.errors import StateError, UsageError
+from pyloader.run.data_loop import DataLoop
+from pyloader.run.loops import RunLoop
+from pyloader.run.places import Place
+from pyloader.run.producer import LiveLoops
+from pyloader.run.stats import Stopwatch
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class DataLoader(torch.utils.data.DataLoader[T_co]):
+    """Takes the arguments of torch's `DataLoader`, and yields the batches that it would. It can resume an epoch.
+
+    Args:
+        device: Where the batches go, through pinned memory and ahead of time. By default they stay on the host.
+        keep_on_host: The dotted paths that stay there all the same.
+        keyed: Keys the random draws to each sample, and not to the worker. Workers then share batches.
+        ahead_bytes: Lowers the number of batches made ahead, as far as all workers still have work.
+    """
+
+    # Set by `prepare`, for a framework that must hear when a loop starts and ends.
+    _around_loop: Callable[[RunLoop], Iterator[Any]] | None = None
+
+    def __new__(cls, dataset: Any = None, *_: Any, **__: Any) -> DataLoader[Any]:
+        return super().__new__(StatelessDataLoader if cls is DataLoader and _is_stateless(dataset) else cls)
+
+    # Lightning reads this signature, and the attributes of the same names, to rebuild a loader around its own sampler.
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Any] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        device: DeviceLike = None,
+        keep_on_host: Iterable[str | int] = (),
+        keyed: bool = False,
+        ahead_bytes: int | str = "1GB",
+    ) -> None:
+        super().__init__(
+            dataset, batch_size, shuffle, sampler, batch_sampler, num_workers, collate_fn, pin_memory, drop_last,
+            timeout, worker_init_fn, multiprocessing_context, generator, prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers, pin_memory_device=pin_memory_device, in_order=in_order,
+        )  # fmt: skip
+        if keyed and isinstance(dataset, IterableDataset):
+            raise UsageError("keyed=True keys the draws to each sample's index, and cannot apply to an IterableDataset")
+        self.device, self.keep_on_host, self.keyed, self.ahead_bytes = device, paths(keep_on_host), keyed, ahead_bytes
+        self._target = None if device is None else Target(device)
+        self._ahead_bytes = byte_count("ahead_bytes", ahead_bytes)
+        self._loops, self._stopwatch = LiveLoops(), Stopwatch("source", "transport", "stage", "copy")
+        self._stopwatch.slowest = Slowest()
+        self._place: Place | None = None  # Of the latest loop.
+        self._loaded: Mapping[str, Any] | None = None  # For the next.
+
+    def __iter__(self) -> Any:
+        return self._around_loop(self._announcing) if self._around_loop else super().__iter__()
+
+    def _announcing(self, announce_last: Callable[[], None] | None) -> Iterator[Any]:
+        loop: Any = super().__iter__()
+        for batch in loop:
+            if announce_last and loop.is_over():
+                announce_last()
+            yield batch
+
+    def _get_iterator(self) -> Any:
+        if self.keep_on_host and self._target is None:
+            raise UsageError("keep_on_host cannot apply without a device: the whole batch stays on the host")
+        self.check_worker_number_rationality()
+        return DataLoop(self)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch handed over. It is this rank's own."""
+        if _is_stateless(self.dataset):
+            raise _CannotResume(self.dataset)
+        return copy.deepcopy(dict(self._loaded)) if self._loaded else (self._place or Place(self)).state()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Makes the next loop go on from there. It loads none of the samples before."""
+        if _is_stateless(self.dataset):
+            raise _CannotResume(self.dataset)
+        place = Place(self)
+        place.check(state)
+        place.prepare(state)
+        self._loaded = copy.deepcopy(state)
+
+    def stats(self) -> dict[str, Any]:
+        """Where the time of all loops so far went, as in `Loader.stats`."""
+        return self._stopwatch.report()
+
+    def close(self) -> None:
+        """Stops any loop in progress and any workers. It can be used again."""
+        self._loops.close()
+        if isinstance(self._iterator, DataLoop):
+            self._iterator.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_iterator": None, "_place": None, "_around_loop": None}
+
+
+def _is_stateless(dataset: Any) -> bool:
+    return isinstance(dataset, IterableDataset) and not has_state(dataset)
+
+
+class _CannotResume(StateError, AttributeError):
+    def __init__(self, dataset: Any) -> None:
+        super().__init__(
+            f"an IterableDataset resumes through its own state_dict() and load_state_dict(state), which this "
+            f"{type(dataset).__name__} lacks"
+        )
+
+
+class StatelessDataLoader(DataLoader[T_co]):
+    """What `DataLoader` gives for an iterable that cannot resume, so that a trainer which looks does not try to."""
+
+    load_state_dict = None  # type: ignore[assignment]
+
+    def __getattribute__(self, name: str) -> Any:
+        if name == "load_state_dict":
+            raise _CannotResume(self.dataset)
+        return super().__getattribute__(name)

@@ -1,0 +1,185 @@
+"""Starts and stops worker processes, gives them tasks, and watches them while a result is awaited."""
+
+from __future__ import annotations
+
+import multiprocessing.connection
+import pickle
+import signal
+import time
+import weakref
+from collections.abc import Callable
+from multiprocessing.reduction import DupFd
+from typing import Any
+
+import numpy as np
+import torch
+
+from pyloader import _core
+from pyloader.base import native
+from pyloader.batch.jobs import Hand
+from pyloader.errors import WorkerError
+from pyloader.workers.parcels import Parcel, pack
+from pyloader.workers.worker import Brief, Result, held, serve
+
+ANY_WORKER = -1
+_MOST_LENT = 16  # Batches that the user holds in shared memory. Further ones are copied out of it.
+_LEAST_PINNED_BYTES = 1 << 20
+_LOOK_MILLISECONDS = 50  # How soon Ctrl-C or a worker's death is noticed.
+_PATIENCE_SECONDS = {"busy": 1.0, "idle": 5.0}  # An idle worker may be starting, or writing its last words.
+
+
+class Pool:
+    """One loop uses it at a time. Each change can be repeated, since the caller may be interrupted at any point."""
+
+    def __init__(self, brief: Brief, context: Any, *, window: int, ahead_bytes: int) -> None:
+        """`window` is the most tasks that are out at once."""
+        self.brief, self.window, self._ahead_bytes = brief, window, ahead_bytes
+        self._dealer = dealer = _core.Dealer(window + _MOST_LENT + 3, brief.count)
+        self._largest = 0  # The bytes of a batch.
+        self._pinned: dict[int, tuple[int, Any]] = {}  # For each slot: the bytes, and what keeps them pinned.
+        self.processes: list[Any] = []
+        self._finalizer = weakref.finalize(self, _shut_down, dealer, self.processes, self._pinned)
+        try:
+            for number in range(brief.count):
+                arguments = brief, _Descriptor(dealer.descriptor), number
+                self.processes.append(
+                    (context or torch.multiprocessing).Process(target=serve, args=arguments, daemon=True)
+                )
+                self.processes[-1].start()
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def is_open(self) -> bool:
+        return self._finalizer.alive and not self._dealer.inherited
+
+    def close(self) -> None:
+        if self._finalizer.alive:
+            _core.call_whole(self._finalizer)
+
+    def begin(self, timeout: float, *, withdraw: bool) -> int:
+        """Clears away what the last loop left, and gives the first ticket of this one."""
+        if withdraw:
+            self._dealer.withdraw()
+        while self._dealer.oldest() is not None:
+            start = time.monotonic()
+            self.release(self.wait(lambda: self.check_time(start, timeout), in_order=True)[0])  # noqa: B023
+        return self._dealer.latest + 1
+
+    def room(self, rows: int) -> int:
+        """How many tasks of so many shared rows may be out. Whatever their size, all workers are kept busy."""
+        least = max(2, -(-3 * self.brief.count // (2 * rows)))
+        return min(self.window, max(least, self._ahead_bytes // self._largest if self._largest else 0))
+
+    def post(self, ticket: int, hand: Hand, worker: int, rows: int) -> None:
+        """With more `rows` than 1, several workers may share it."""
+        self._dealer.post(ticket, worker, rows, pack(hand).pickled)
+
+    def wait(self, check: Callable[[], None], *, in_order: bool) -> tuple[int, int]:
+        """The ticket and slot of a task that is done. `check` is called now and then, and may raise."""
+        while (slot := self._dealer.wait(in_order, _LOOK_MILLISECONDS)) is None:
+            check()
+            self._check_workers()
+        return self._dealer.ticket(slot), slot
+
+    def end_waits(self) -> None:
+        self._dealer.end_waits()
+
+    def result(self, slot: int) -> Result:
+        self._largest = max(self._largest, self._dealer.used(slot))
+        return pickle.loads(self._dealer.result(slot))  # type: ignore[no-any-return]
+
+    def open(self, slot: int, parcel: Parcel, device: torch.device | None) -> Any:
+        """Its tensors are pinned if it is bound for a `device`. It must then be copied, and never reach the user."""
+        if not parcel.spans:
+            return parcel.open(None)
+        dealer = self._dealer
+        pinned = device is not None and parcel.is_plain and self._pin(slot, device)
+        may_lend = dealer.loans() < min(_MOST_LENT, max(3, self._ahead_bytes // self._largest))
+        if lent := may_lend and dealer.lend(slot, pinned):
+            return parcel.open(lent)
+        return parcel.open(dealer.memory(slot, False), np.array)
+
+    def _pin(self, slot: int, device: torch.device) -> bool:
+        """Only an alias is pinned: a user could start a copy from pinned memory, and drop it before that ends."""
+        if self._dealer.used(slot) < _LEAST_PINNED_BYTES:
+            return False
+        size = len(memoryview(alias := self._dealer.memory(slot, True)))
+        if self._pinned.get(slot, (0,))[0] != size:
+            self._pinned.pop(slot, None)
+            if len(self._pinned) >= 2 and sum(taken for taken, _ in self._pinned.values()) + size > self._ahead_bytes:
+                return False
+            self._pinned[slot] = size, native.transfer().Pinned(device, alias)
+        return True
+
+    def release(self, ticket: int) -> None:
+        self._dealer.release(ticket)
+
+    def check_time(self, start: float, timeout: float) -> None:
+        if timeout and time.monotonic() - start > timeout:
+            due = self._dealer.oldest()
+            busy = {number: at for number in range(self.brief.count) if (at := self._dealer.held_by(number))}
+            late = [number for number, at in busy.items() if at[0] == due] or busy
+            places = "; ".join(f"worker {number} is at {self._held(*busy[number])}" for number in late)
+            raise self._fail(
+                f"DataLoader timed out after {timeout} seconds: {places or 'its workers have not started'}"
+            )
+
+    def _check_workers(self) -> None:
+        """The batches before the one that a dead worker held still arrive."""
+        processes = list(self.processes)
+        ended = multiprocessing.connection.wait([process.sentinel for process in processes], 0)
+        for number, process in enumerate(processes):
+            if process.sentinel not in ended and process.exitcode is None:
+                continue
+            at, due = self._dealer.held_by(number), self._dealer.oldest()
+            if at and due is not None and self._dealer.ticket(due) < self._dealer.ticket(at[0]):
+                continue
+            if self._dealer.wait(True, 0) is not None:
+                return
+            process.join(1)
+            code = process.exitcode
+            how = f"exited unexpectedly with exit code {code}"
+            if code and code < 0:
+                how = f"is killed by signal: {signal.strsignal(-code)}"
+            why = " The system does that when it runs out of memory." if code == -signal.SIGKILL else ""
+            raise self._fail(
+                f"DataLoader worker (pid {process.pid}) {how}. It held {self._held(*at) if at else 'no sample'}.{why}"
+            )
+
+    def _held(self, slot: int, row: int) -> str:
+        return held(pickle.loads(self._dealer.task(slot)), row)
+
+    def _fail(self, message: str) -> WorkerError:
+        for process in list(self.processes):
+            process.kill()
+        self.close()
+        return WorkerError(message)
+
+
+class _Descriptor(int):
+    """A fork inherits it, and any other way to start a process is handed a copy."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _received, (DupFd(self),)
+
+
+def _received(descriptor: Any) -> int:
+    return descriptor.detach()  # type: ignore[no-any-return]
+
+
+def _shut_down(dealer: _core.Dealer, processes: list[Any], pinned: dict[int, Any]) -> None:
+    if dealer.inherited:
+        return
+    dealer.stop()
+    start = time.monotonic()
+    for number, process in enumerate(processes):
+        if process.pid is not None:
+            patience = _PATIENCE_SECONDS["busy" if dealer.held_by(number) else "idle"]
+            process.join(max(0.0, start + patience - time.monotonic()))
+            process.kill()
+            process.join(_PATIENCE_SECONDS["idle"])
+    processes.clear()
+    pinned.clear()
+    dealer.close()
