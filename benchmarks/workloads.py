@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.resources
 import io
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,6 +10,10 @@ from typing import Any
 
 import numpy as np
 import PIL.Image
+import PIL.ImageOps
+
+_PICTURES = ["astronaut.png", "chelsea.png", "coffee.png", "hubble_deep_field.jpg", "ihc.png", "motorcycle_left.png"]
+_PICTURES += ["retina.jpg", "rocket.jpg"]
 
 
 @dataclass(frozen=True)
@@ -39,15 +44,20 @@ def _arrays(size: int) -> Iterator[Any]:
         yield {"x": random.integers(0, 256, (3, 224, 224), dtype=np.uint8), "y": number}
 
 
-def _photographs(size: int) -> Iterator[Any]:
-    """Different views of the two photographs that scikit-learn ships."""
+def photographs(size: int, *, varied: bool = False) -> Iterator[Any]:
+    """Different views of the two photographs that scikit-learn ships; if `varied`, also of eight of scikit-image's."""
     from sklearn.datasets import load_sample_images
 
     random, photos = np.random.default_rng(0), [PIL.Image.fromarray(pixels) for pixels in load_sample_images().images]
+    if varied:
+        folder = importlib.resources.files("skimage") / "data"
+        photos += [
+            PIL.ImageOps.fit(PIL.Image.open(f"{folder}/{name}").convert("RGB"), (640, 427)) for name in _PICTURES
+        ]
     for number in range(size):
         width = random.uniform(500, 569)
         left, top = random.uniform(0, 640 - width), random.uniform(0, 427 - width * 0.75)
-        view = photos[number % 2].resize((500, 375), box=(left, top, left + width, top + width * 0.75))
+        view = photos[number % len(photos)].resize((500, 375), box=(left, top, left + width, top + width * 0.75))
         view.save(file := io.BytesIO(), "JPEG", quality=90)
         yield {"image": file.getvalue(), "y": number}
 
@@ -56,5 +66,5 @@ WORKLOADS = {
     "tokens": Workload(100_000, 64, _tokens),
     "records": Workload(200_000, 256, _records),
     "arrays": Workload(6_000, 64, _arrays),
-    "jpeg": Workload(3_000, 64, _photographs),
+    "jpeg": Workload(3_000, 64, photographs),
 }

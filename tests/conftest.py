@@ -6,6 +6,7 @@ import pytest
 
 # No client may look beyond loopback, for credentials or anything else.
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", HF_HUB_OFFLINE="1", LITDATA_DISABLE_VERSION_CHECK="1", no_proxy="*")
+os.environ.update(NO_ALBUMENTATIONS_UPDATE="1")
 # Nor may any write to the user's caches.
 _caches = tempfile.TemporaryDirectory(prefix="pyloader-tests-")
 os.environ.update(XDG_CACHE_HOME=_caches.name, HF_HOME=f"{_caches.name}/huggingface")

@@ -202,4 +202,7 @@ def to_text(value: Any) -> str:
 
 
 def from_text(text: str) -> Any:
-    return json.loads(zlib.decompress(base64.b64decode(text)))
+    try:
+        return json.loads(zlib.decompress(base64.b64decode(text)))
+    except zlib.error as error:
+        raise ValueError(error) from None

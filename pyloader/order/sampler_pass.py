@@ -184,6 +184,16 @@ class SamplerPass(Window):
             self._numbered = enumerate(map(_own, self._chain.outermost), self.drawn)
 
 
+def check_pass(state: Mapping[str, Any]) -> None:
+    """Raises ValueError, TypeError or KeyError if it is not what `SamplerPass.state` gives."""
+    generators.from_text(state["tape"])
+    _loaded(state["batches"])
+    if missing := {"epoch", "first_state", "digest", "exhausted", "also_handed"} - state.keys():
+        raise KeyError(min(missing))
+    if not (0 <= state["handed"] <= state["drawn"] and 0 < state["opens"] <= 2):
+        raise ValueError("its counts do not fit together")
+
+
 def _own(batch: Any) -> Any:
     """Some samplers refill the list that they yield."""
     return batch.copy() if type(batch) is list else batch

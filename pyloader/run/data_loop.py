@@ -22,6 +22,7 @@ from pyloader.batch.jobs import Desk, Hand, Job
 from pyloader.batch.per_sample import SampleBatches
 from pyloader.batch.streams import StreamBatches, Turn
 from pyloader.device.target import Target
+from pyloader.errors import UsageError
 from pyloader.order.sampler_pass import SamplerPass
 from pyloader.run.feed import Entry, Feed
 from pyloader.run.loops import Loop
@@ -47,6 +48,9 @@ class DataLoop(Loop):
 
     def _reset(self, loader: DataLoader[Any]) -> None:
         self._offers.begin(loader)
+
+    # Programs use these two of torch's iterator, though they are private.
+    _shutdown_workers = Loop.close
 
     @property
     def _workers(self) -> list[Any]:
@@ -94,7 +98,8 @@ class _Epochs:
                 pipe_seed = self._open(loader, place)
                 place.seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=loader.generator))
             if workers:
-                pipe_seed = self._open(loader, place)
+                later_seed = self._open(loader, place)
+                pipe_seed = later_seed if pipe_seed is None else pipe_seed
         loader._place, loader._loaded = place, None
         if workers and not pool:
             self.close()
@@ -140,7 +145,7 @@ def _of_the_only(function: Callable[[Any], Any], samples: list[Any]) -> Any:
 def _start_workers(loader: DataLoader[Any], place: Place) -> Pool:
     init, count = loader.worker_init_fn, loader.num_workers
     if not loader.prefetch_factor:
-        raise ValueError("prefetch_factor must be greater than 0")
+        raise UsageError("prefetch_factor must be greater than 0")
     if isinstance(loader.dataset, IterDataPipe | MapDataPipe):
         init = functools.partial(torchs._sharding_worker_init_fn, init, *torchs._get_distributed_settings())
     states = {} if place.is_stream else {worker: pickle.loads(saved) for worker, saved in place.streams.items()}
@@ -187,7 +192,7 @@ class _Epoch:
             self._feed = PoolFeed(pool, route, slowest, **options)  # type: ignore[arg-type]
         else:
             if loader.timeout:
-                raise ValueError("timeout cannot apply without num_workers")
+                raise UsageError("timeout cannot apply without num_workers")
             if isinstance(loader.dataset, IterDataPipe | MapDataPipe):
                 graph_settings.apply_sharding(loader.dataset, *torchs._get_distributed_settings())
             job = _job(loader, place)

@@ -13,7 +13,7 @@ from pyloader import _core
 from pyloader.base import generators
 from pyloader.errors import FormatVersionError, StateError
 from pyloader.order.sampler_kinds import SamplerChain
-from pyloader.order.sampler_pass import SamplerPass, Window
+from pyloader.order.sampler_pass import SamplerPass, Window, check_pass
 from pyloader.run.pooled import Report
 
 _VERSION = 1
@@ -126,6 +126,12 @@ class Place:
                 raise StateError(
                     f"this state is not a pyloader.DataLoader's, or is damaged: its {key!r} is {state.get(key)!r}"
                 )
+        try:
+            generators.from_text(state["generators"])
+            if _PHASES.index(state["phase"]) == 0 and not self.is_stream:
+                check_pass(state["pass"])
+        except (ValueError, TypeError, KeyError) as error:
+            raise StateError(f"this state is damaged, or is of another kind of dataset: {error!r}") from None
         if state["phase"] != _MIDDLE:
             return
         rank, world_size = self.chain.ranks

@@ -162,7 +162,7 @@ class _Descriptor(int):
     """A fork inherits it, and any other way to start a process is handed a copy."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _received, (DupFd(self),)
+        return _received, (DupFd(int(self)),)
 
 
 def _received(descriptor: Any) -> int:
