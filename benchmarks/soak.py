@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import gc
 import json
+import multiprocessing
 import os
 import random
 import tempfile
@@ -28,6 +29,10 @@ SIZE, REPORTS = 3000, 10
 
 def sample(i: int) -> dict[str, Any]:
     return {"id": i, "tokens": np.full(1 + i % 300, i, np.int32), "name": f"sample {i}"}
+
+
+def widened(sample: dict[str, Any]) -> dict[str, Any]:
+    return {"id": sample["id"], "tokens": np.full(3000, sample["id"])}
 
 
 def sources(folder: Path, port: int) -> dict[str, tuple[Callable[[], Any], dict[str, Any]]]:
@@ -61,6 +66,11 @@ def sources(folder: Path, port: int) -> dict[str, tuple[Callable[[], Any], dict[
         ),
         "functions": (lambda: pyloader.Dataset(folder / "plain"), {"transforms": {"name": len}}),
         "workers": (lambda: pyloader.Dataset(folder / "zstd"), {"num_workers": 1}),
+        "map": (
+            lambda: pyloader.Dataset(folder / "plain").map(widened),
+            {"num_workers": 2, "persistent_workers": True},
+        ),
+        "DataLoader": (lambda: pyloader.Dataset(folder / "plain").map(widened), {"torch": True}),
     }
 
 
@@ -93,7 +103,10 @@ def one_epoch(draw: random.Random, dataset: Any, options: dict[str, Any], counts
     seen: list[int] = []
     state, seed = None, draw.randrange(2**32)
 
-    def new_loader() -> pyloader.Loader:
+    def new_loader() -> Any:
+        if options.get("torch"):
+            choices = {"num_workers": draw.randint(1, 2), "persistent_workers": draw.random() < 0.5}
+            return pyloader.DataLoader(dataset, 64, shuffle=True, keyed=draw.random() < 0.5, **choices)
         shape = {"batch_size": draw.choice([7, 64, 500]), "depth": draw.choice([None, 0, 1, 8])}
         return pyloader.Loader(dataset, shuffle=True, seed=seed, device="cpu", **shape, **options)
 
@@ -118,7 +131,13 @@ def resources() -> list[int]:
     gc.collect()
     status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
     maps = len(Path("/proc/self/maps").read_text().splitlines())
-    return [int(status["RssAnon"].split()[0]) // 1000, int(status["Threads"]), len(os.listdir("/proc/self/fd")), maps]
+    return [
+        int(status["RssAnon"].split()[0]) // 1000,
+        int(status["Threads"]),
+        len(os.listdir("/proc/self/fd")),
+        maps,
+        len(multiprocessing.active_children()),
+    ]
 
 
 def main() -> None:
@@ -134,7 +153,7 @@ def main() -> None:
                 one_epoch(draw, opener(), options, counts)
             rows.append([f"{minutes * report / REPORTS:g}", *(f"{n:,}" for n in (*counts.values(), *resources()))])
             print(*rows[-1], flush=True)
-    print_table(["minutes", *counts, "memory, MB", "threads", "descriptors", "maps"], rows)
+    print_table(["minutes", *counts, "memory, MB", "threads", "descriptors", "maps", "workers"], rows)
 
 
 if __name__ == "__main__":

@@ -63,7 +63,7 @@ _SPEED = ("-m", "benchmarks.gpu")
 PARTS = {
     "controls": Part("unsafe code must go wrong", 60, _tests("rules", "-m", "control"), Verdict.BLIND),
     "rules": Part("the contract, with streams stalled", 120, _tests("rules", "-m", "not control"), Verdict.WRONG),
-    "batches": Part("every kind of batch", 120, _tests("loader prefetch process"), Verdict.WRONG),
+    "batches": Part("every kind of batch", 120, _tests("loader prefetch process workers"), Verdict.WRONG),
     "training": _training("no syncs, a CUDA graph, forked workers, Normalize", 60, "not compiled"),
     "bandwidth": Part("GB/s to the device", 60, [*_SPEED, "bandwidth"]),
     "one-thread": Part(

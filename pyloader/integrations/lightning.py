@@ -1,11 +1,15 @@
-"""Keeps a `Loader` in step with Lightning's own count of batches."""
+"""Keeps our loaders in step with Lightning's own count of batches."""
 
 from __future__ import annotations
 
 from typing import Any
 
+from torch.utils.data import IterableDataset
+
 from pyloader.errors import StateError
+from pyloader.run.data_loader import DataLoader
 from pyloader.run.loader import Loader
+from pyloader.run.places import MIDDLE
 
 try:
     from lightning.pytorch import Callback
@@ -23,6 +27,7 @@ class ExactResume(Callback):  # type: ignore[misc]
     def __init__(self) -> None:
         self._global_batches: list[int] = []
         self._has_trained = False
+        self._states: list[Any] = []  # The loaders', in the checkpoint that is being resumed.
 
     def state_dict(self) -> dict[str, Any]:
         return {"global_batches": self._global_batches}
@@ -30,7 +35,39 @@ class ExactResume(Callback):  # type: ignore[misc]
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._global_batches = list(state_dict["global_batches"])
 
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        """Lightning takes a batch ahead from a loader with no length, and a step may have been cut short."""
+        states, count = _states_in(checkpoint), trainer.fit_loop.epoch_loop.batch_progress
+        trained = count.current.processed
+        for number, loader in enumerate(_stateful(trainer) if states else ()):
+            if isinstance(loader, DataLoader) and loader._place:
+                is_over = count.is_last_batch and trained == count.current.ready
+                states[number] = loader._place.state(trained, is_over=is_over)
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        self._states = _states_in(checkpoint)
+
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        fit, states, self._states = trainer.fit_loop, self._states, []
+        were_loaded = not fit._combined_loader_states_to_load
+        self._resume_loaders(trainer)
+        saved = [pair for pair in zip(_stateful(trainer), states, strict=False) if isinstance(pair[0], DataLoader)]
+        epochs = fit.epoch_progress.current
+        if epochs.processed == epochs.started and any(state["phase"] == MIDDLE for _, state in saved):
+            _reopen_epoch(trainer)
+        # An iterable that starts a new epoch needs nothing, and Lightning has taken its first batch already.
+        saved = [
+            (one, state)
+            for one, state in saved
+            if state["phase"] == MIDDLE or not isinstance(one.dataset, IterableDataset)
+        ]
+        if saved and not were_loaded:
+            for loader, state in saved:
+                loader.load_state_dict(state)
+            fit._combined_loader_states_to_load = []
+            iter(fit._data_fetcher)
+
+    def _resume_loaders(self, trainer: Any) -> None:
         loaders = _loaders(trainer)
         shares = trainer.distributed_sampler_kwargs or {}
         for loader in loaders if shares.get("num_replicas", trainer.world_size) < trainer.world_size else ():
@@ -83,13 +120,30 @@ def _loaders(trainer: Any) -> list[Loader]:
     return [loader for loader in trainer.fit_loop._combined_loader.flattened if isinstance(loader, Loader)]
 
 
+def _stateful(trainer: Any) -> list[Any]:
+    """The loaders whose states Lightning saves."""
+    loaders = trainer.fit_loop._combined_loader.flattened
+    return [loader for loader in loaders if hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")]
+
+
+def _states_in(checkpoint: dict[str, Any]) -> list[Any]:
+    saved = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
+    return saved.get("combined_loader", [])  # type: ignore[no-any-return]
+
+
+def _reopen_epoch(trainer: Any) -> None:
+    """Lightning counts an epoch that max_steps or should_stop cut short as done."""
+    progress = trainer.fit_loop.epoch_progress
+    for tracker in (progress.current, progress.total):
+        tracker.processed, tracker.completed = tracker.processed - 1, min(tracker.completed, tracker.processed - 1)
+    trainer.fit_loop.restarting = True
+
+
 def _unfinished_epoch(trainer: Any, longest: Loader, trained: int) -> int:
     progress = trainer.fit_loop.epoch_progress
     epoch, reached = int(progress.current.processed), longest.state_dict()["epoch"]
-    if trained and reached == epoch - 1:  # It counts an epoch that max_steps or should_stop cut short as done.
-        for tracker in (progress.current, progress.total):
-            tracker.processed, tracker.completed = tracker.processed - 1, min(tracker.completed, tracker.processed - 1)
-        trainer.fit_loop.restarting = True
+    if trained and reached == epoch - 1:
+        _reopen_epoch(trainer)
         return epoch - 1
     if trained and reached != epoch and len(longest) > trained:
         raise StateError(

@@ -11,7 +11,7 @@ import itertools
 import numbers
 import zlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from pyloader.base import generators
 from pyloader.base.generators import Generators, States
@@ -22,44 +22,37 @@ _MOST_SAVED_INDICES = 1 << 22
 _LONGEST_TAPE = 64
 
 
-class Window:
-    """Numbered batches, which are drawn in order and handed over in any. Each change can be repeated."""
+class Handed(NamedTuple):
+    """The numbers of the batches that have been handed over, which need not be in order."""
 
-    def __init__(self) -> None:
-        self.drawn = 0
-        self._handed: tuple[int, frozenset[int]] = 0, frozenset()  # All below a number, and some above it.
+    below: int = 0  # All below this,
+    above: frozenset[int] = frozenset()  # and these.
 
     @property
-    def handed(self) -> int:
-        return self._handed[0] + len(self._handed[1])
+    def total(self) -> int:
+        return self.below + len(self.above)
 
-    def pending(self, start: int = 0) -> Iterator[int]:
-        low, above = self._handed
-        return (number for number in range(max(low, start), self.drawn) if number not in above)
+    def has(self, number: int) -> bool:
+        return number < self.below or number in self.above
 
-    def hand_over(self, number: int) -> None:
-        low, above = self._handed
-        above = above | {number} if number >= low else above
-        while low in above:
-            low, above = low + 1, above - {low}
-        self._handed = low, above
-
-    def draw(self) -> bool:
-        """Whether there was another."""
-        self.drawn += 1
-        return True
+    def and_also(self, number: int) -> Handed:
+        below, above = self.below, self.above | {number}
+        while below in above:
+            below, above = below + 1, above - {below}
+        return Handed(below, above)
 
 
-class SamplerPass(Window):
+class SamplerPass:
+    """It numbers the batches as it draws them. Each change can be repeated after an interrupt."""
+
     def __init__(self, chain: SamplerChain, held: Generators) -> None:
-        super().__init__()
         self._chain, self._generators = chain, generators.GLOBAL | held
         self._epoch, self._first_state = chain.epoch, chain.own_state()
         self._length, self._replays = chain.length, chain.replays
         self.batches: dict[int, Any] = {}
         self.exhausted = self._interrupted = False
         self._numbered: Iterator[tuple[int, Any]] = iter(())
-        self._opens = self._digest = self._batch_size = 0
+        self.drawn = self._forgotten = self._opens = self._digest = self._batch_size = 0
         self._opened_in = self._epoch
         self._tape: dict[int, States] = {}  # For a step: the generators that it used, as it found them.
         self._left: States = {}  # As the sampler last left them.
@@ -72,11 +65,13 @@ class SamplerPass(Window):
             self._numbered = enumerate(map(_own, self._chain.outermost))
         self._opened_in = self._chain.epoch
 
-    def hand_over(self, number: int) -> None:
-        super().hand_over(number)
-        self.batches.pop(number, None)
+    def forget(self, handed: Handed) -> None:
+        for number in range(self._forgotten, handed.below):
+            self.batches.pop(number, None)
+        self._forgotten = handed.below
 
     def draw(self) -> bool:
+        """Whether there was another."""
         if self.exhausted:
             return False
         if not self.drawn and self._chain.epoch != self._opened_in:  # Lightning sets it after it has called iter.
@@ -121,13 +116,13 @@ class SamplerPass(Window):
             return False
         return (self._length - self.drawn) * max(1, self._batch_size) <= _MOST_SAVED_INDICES
 
-    def is_over(self) -> bool:
+    def is_over(self, handed: Handed) -> bool:
         """Trainers stop at the length, and never ask for more."""
-        if self.handed == self.drawn == self._length:
+        if handed.total == self.drawn == self._length:
             self.draw()
-        return self.exhausted and self.handed == self.drawn
+        return self.exhausted and handed.total == self.drawn
 
-    def state(self) -> dict[str, Any]:
+    def state(self, handed: Handed) -> dict[str, Any]:
         if not self._replays and not self.drawn:
             self.draw()
         if not self._replays and self._can_save_rest and not self.exhausted:
@@ -137,19 +132,24 @@ class SamplerPass(Window):
         if self._saved[0] != self.drawn:  # `prefetch` asks at every step.
             kept = {} if self._replays else self.batches
             self._saved = self.drawn, {"tape": generators.to_text(self._tape), "batches": _stored(kept)}
-        low, above = self._handed
-        counts = {"opens": self._opens, "drawn": self.drawn, "handed": low, "also_handed": sorted(above)}
+        counts = {
+            "opens": self._opens,
+            "drawn": self.drawn,
+            "handed": handed.below,
+            "also_handed": sorted(handed.above),
+        }
         start = {"epoch": self._epoch, "first_state": self._first_state}
         return {**counts, **start, **self._saved[1], "digest": self._digest, "exhausted": self.exhausted}
 
-    def resume(self, state: Mapping[str, Any], last_state: Any, *, same_rank: bool) -> None:
+    def resume(self, state: Mapping[str, Any], last_state: Any, same_rank: bool) -> Handed:
         """The sampler is as it was at the start of the pass. `last_state` is its own, as it was saved."""
-        self._handed = state["handed"], frozenset(state["also_handed"])
+        handed = Handed(state["handed"], frozenset(state["also_handed"]))
+        self._forgotten = handed.below
         self._tape = {int(step): states for step, states in generators.from_text(state["tape"]).items()}
-        saved = _loaded(state["batches"])
+        saved = {number: batch for number, batch in _loaded(state["batches"]).items() if not handed.has(number)}
         if same_rank and state["exhausted"] and not self._replays:
             self._go_on_from(state, saved, last_state)
-        elif self._replay(state) != (state["drawn"], state["digest"]) and same_rank:
+        elif self._replay(state, handed) != (state["drawn"], state["digest"]) and same_rank:
             if self._replays or not self._chain.is_stateful:
                 raise StateError(
                     f"the sampler does not give the {state['drawn']} batches that it gave before this state was saved. "
@@ -157,11 +157,13 @@ class SamplerPass(Window):
                     "length must draw from a generator that it holds, or have state_dict and load_state_dict"
                 )
             self._go_on_from(state, saved, last_state)
+        return handed
 
-    def _replay(self, state: Mapping[str, Any]) -> tuple[int, int]:
-        outside, (low, above) = generators.states_of(generators.GLOBAL), self._handed
+    def _replay(self, state: Mapping[str, Any], handed: Handed) -> tuple[int, int]:
+        outside = generators.states_of(generators.GLOBAL)
         try:
-            for self._opens in range(1, state["opens"] + 1):
+            while self._opens < state["opens"]:
+                self._opens += 1
                 generators.restore(self._generators, self._tape.get(-self._opens, {}))
                 self._numbered = enumerate(map(_own, self._chain.outermost))
             for step in range(state["drawn"] + state["exhausted"]):
@@ -169,7 +171,7 @@ class SamplerPass(Window):
                     generators.restore(self._generators, self._tape[step])
                 if not self._draw():
                     break
-                if step < low or step in above:
+                if handed.has(step):
                     del self.batches[step]
         finally:
             generators.restore(generators.GLOBAL, outside)
@@ -179,7 +181,7 @@ class SamplerPass(Window):
     def _go_on_from(self, state: Mapping[str, Any], batches: dict[int, Any], last_state: Any) -> None:
         self._chain.load_own_state(last_state)
         self._opens, self.drawn, self._digest = state["opens"], state["drawn"], state["digest"]
-        self.batches, self.exhausted = {number: batches[number] for number in self.pending()}, state["exhausted"]
+        self.batches, self.exhausted = batches, state["exhausted"]
         if not self.exhausted:
             self._numbered = enumerate(map(_own, self._chain.outermost), self.drawn)
 

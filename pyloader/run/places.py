@@ -5,7 +5,7 @@ from __future__ import annotations
 import pickle
 import warnings
 from collections.abc import Mapping, Sized
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -13,79 +13,89 @@ from pyloader import _core
 from pyloader.base import generators
 from pyloader.errors import FormatVersionError, StateError
 from pyloader.order.sampler_kinds import SamplerChain
-from pyloader.order.sampler_pass import SamplerPass, Window, check_pass
+from pyloader.order.sampler_pass import Handed, SamplerPass, check_pass
 from pyloader.run.pooled import Report
 
 _VERSION = 1
-_TYPES = {"size": int, "rank": int, "world_size": int, "workers": int, "passes": int, "turn": int, "ended": list}
-_TYPES |= {"phase": str, "generators": str, "streams": list, "pass": dict}
-_PHASES = _MIDDLE, _LAST_BATCH, _BETWEEN = "middle", "last batch", "between epochs"
+_PHASES = MIDDLE, _LAST_BATCH, _BETWEEN = "middle", "last batch", "between epochs"
+_TYPES: dict[str, Any] = {"phase": str, "generators": str, "streams": list, "ended": list, "pass": dict}
+_TYPES |= dict.fromkeys(("version", "size", "rank", "world_size", "workers", "passes", "batches", "turn"), int)
+_TYPES |= {"seed": int | None, "epoch": int | None, "epoch_is_done": bool, "sampler": object}
+_MARKS_KEPT = 3  # A trainer may have taken a batch ahead, and failed in the step before it.
+
+
+class Mark(NamedTuple):
+    """How far an epoch has come."""
+
+    handed: Handed = Handed()  # An iterable's turns count too, when they give no batch.
+    batches: int = 0
+    turn: int = 0  # The worker whose batch is next.
+    ended: frozenset[int] = frozenset()  # The workers whose copy of an iterable has.
+    streams: Mapping[int, Any] = {}  # For each worker: its generators' states or its dataset's, pickled.
+    report: Report | None = None  # The latest.
+
+    def after(self, report: Report, *, is_stream: bool) -> Mark:
+        note = report.note if is_stream else None
+        stream = note.state if note else report.generator_states
+        return Mark(
+            self.handed.and_also(report.number),
+            self.batches + (note.has_batch if note else 1),
+            report.worker + 1,
+            self.ended | {report.worker} if note and note.ended else self.ended,
+            {**self.streams, report.worker: stream} if note or stream else self.streams,
+            report,
+        )
 
 
 class Place:
-    """A loop only leaves its last report in its queue's `note`, which takes one step. `settle` then applies that."""
+    """A loop only leaves each report in its queue's `note`, which takes one step. `settle` then applies it."""
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(self, loader: DataLoader[Any], *, begins: bool = False) -> None:
         dataset, self.workers = loader.dataset, loader.num_workers
-        self.is_stream = isinstance(dataset, IterableDataset)
+        self.is_stream, self.finished = isinstance(dataset, IterableDataset), not begins
         self.chain = SamplerChain(None if self.is_stream else loader._index_sampler)
-        self._size = -1 if self.is_stream or not isinstance(dataset, Sized) else len(dataset)
-        self._stream_length = len(loader) if self.is_stream and loader._IterableDataset_len_called is not None else None
-        roots = {"generator": loader.generator, "sampler": self.chain.outermost}
-        # Workers have copies of the dataset's generators, and a stream saves its own.
-        is_elsewhere = self.workers or self.is_stream
-        self._held = generators.held_by(roots | {"dataset": dataset}, skip=dataset if is_elsewhere else None)
-        self.window: Window = Window()
+        self._size = len(dataset) if isinstance(dataset, Sized) and not self.is_stream else -1
+        self._stream_length = None if loader._IterableDataset_len_called is None else len(loader)
+        roots = {"generator": loader.generator, "sampler": self.chain.outermost, "dataset": dataset}
+        # Workers have their own copies of the dataset's generators, and an iterable saves its own.
+        self._held = generators.held_by(roots, skip=dataset if self.workers or self.is_stream else None)
+        self._first_epoch = self.chain.epoch
+        self.sampler = SamplerPass(self.chain, self._held) if begins and not self.is_stream else None
         self.queue: _core.Queue | None = None
         self.seed: int | None = None  # The workers'. It is drawn whenever they start.
         self.passes = 0  # How many have gone before under that seed.
-        self.streams: dict[int, Any] = {}  # For each worker: its generators' states or its dataset's, pickled.
-        self.turn, self.ended = 0, set[int]()
-        self.finished = True
-        self._first_epoch, self._batches, self._settled = self.chain.epoch, 0, None
+        self._marks = [Mark()]  # One for each of the latest counts of batches.
 
-    def begin(self) -> None:
-        self.finished = False
-        if not self.is_stream:
-            self.window = SamplerPass(self.chain, self._held)
+    def follow(self, before: Place) -> None:
+        """For the next epoch of the same workers."""
+        self.seed, self.passes = before.seed, before.passes + 1
+        self._marks = [Mark(streams={} if self.is_stream else before.settle().streams)]
 
-    def settle(self, *, errors: bool = True) -> None:
+    def settle(self, *, errors: bool = True) -> Mark:
         """A batch that failed counts once the loop goes on past it."""
-        report = self.queue.note if self.queue else None
-        if report is None or report is self._settled or (report.error and not errors):
-            return
-        self._apply(report)
-        self._settled, self._batches = (
-            report,
-            self._batches + bool(not self.is_stream or (report.note and report.note.has_batch)),
-        )
+        report, last = self.queue.note if self.queue else None, self._marks[-1]
+        if report is None or report is last.report or (report.error and not errors):
+            return last
+        mark = last.after(report, is_stream=self.is_stream)
+        self._marks = [*(one for one in self._marks if one.batches < mark.batches), mark][-_MARKS_KEPT:]
+        if self.sampler:
+            self.sampler.forget(self._marks[0].handed)
+        return mark
 
-    def _apply(self, report: Report) -> None:
-        self.window.hand_over(report.number)
-        self.turn = report.worker + 1
-        if report.generator_states:
-            self.streams[report.worker] = report.generator_states
-        elif self.is_stream and report.note:
-            self.streams[report.worker] = report.note.state
-            if report.note.ended:
-                self.ended.add(report.worker)
+    def has_ended(self, mark: Mark) -> bool:
+        return len(mark.ended) == max(1, self.workers)
 
-    @property
-    def has_ended(self) -> bool:
-        return self.is_stream and len(self.ended) == max(1, self.workers)
-
-    @property
-    def batches(self) -> int:
-        return self._batches
-
-    def state(self) -> dict[str, Any]:
-        self.settle(errors=False)
-        window, phase = self.window, _BETWEEN
-        if not self.finished:
-            is_over = window.is_over() if isinstance(window, SamplerPass) else self._batches == self._stream_length
-            phase = _LAST_BATCH if is_over or self.has_ended else _MIDDLE
+    def state(self, batches: int | None = None, *, is_over: bool = False) -> dict[str, Any]:
+        """As it was after so many of this epoch's `batches`, if that is not long ago."""
+        latest = self.settle(errors=False)
+        mark = next((one for one in self._marks if one.batches == batches), latest)
+        if self.finished and mark is latest:
+            phase = _BETWEEN
+        elif self.sampler:
+            phase = _LAST_BATCH if self.sampler.is_over(mark.handed) or is_over else MIDDLE
+        else:
+            phase = _LAST_BATCH if self.has_ended(mark) or mark.batches == self._stream_length or is_over else MIDDLE
         rank, world_size = self.chain.ranks
-        saved_pass = window.state() if isinstance(window, SamplerPass) and phase == _MIDDLE else {}
         return {
             "version": _VERSION,
             "size": self._size,
@@ -95,44 +105,27 @@ class Place:
             "phase": phase,
             "seed": self.seed,
             "passes": self.passes,
-            "batches": self._batches,
-            "turn": self.turn,
-            "ended": sorted(self.ended),
-            "streams": [self._stream_state(worker, phase) for worker in range(max(1, self.workers))],
-            "pass": saved_pass,
+            "batches": mark.batches,
+            "turn": mark.turn,
+            "ended": sorted(mark.ended),
+            "streams": [self._saved(mark.streams.get(worker), phase) for worker in range(max(1, self.workers))],
+            "pass": self.sampler.state(mark.handed) if self.sampler and phase == MIDDLE else {},
             "epoch": self.chain.epoch,
             "epoch_is_done": phase == _LAST_BATCH and self.chain.epoch == self._first_epoch,
             "sampler": self.chain.own_state(),
             "generators": generators.to_text(generators.states_of(self._held)),
         }
 
-    def _stream_state(self, worker: int, phase: str) -> Any:
-        pickled = self.streams.get(worker)
-        if pickled is None or (self.is_stream and phase != _MIDDLE):
+    def _saved(self, pickled: bytes | str | None, phase: str) -> Any:
+        if pickled is None or (self.is_stream and phase != MIDDLE):
             return None
         if isinstance(pickled, str):
-            raise StateError(f"the state_dict of the dataset in worker {worker} failed: {pickled}")
+            raise StateError(f"the state_dict of the dataset failed: {pickled}")
         return [pickle.loads(pickled)] if self.is_stream else generators.to_text(pickle.loads(pickled))
 
     def check(self, state: Mapping[str, Any]) -> None:
-        if not isinstance(state, Mapping):
-            raise StateError(f"a state is the dict that state_dict() returned, not {type(state).__name__}")
-        if type(state.get("version")) is int and state["version"] > _VERSION:
-            raise FormatVersionError(
-                f"this state has version {state['version']}, and this release reads up to {_VERSION}. Upgrade pyloader"
-            )
-        for key in self.state():
-            if key not in state or not isinstance(state[key], _TYPES.get(key, object)):
-                raise StateError(
-                    f"this state is not a pyloader.DataLoader's, or is damaged: its {key!r} is {state.get(key)!r}"
-                )
-        try:
-            generators.from_text(state["generators"])
-            if _PHASES.index(state["phase"]) == 0 and not self.is_stream:
-                check_pass(state["pass"])
-        except (ValueError, TypeError, KeyError) as error:
-            raise StateError(f"this state is damaged, or is of another kind of dataset: {error!r}") from None
-        if state["phase"] != _MIDDLE:
+        _check_form(state, has_sampler=not self.is_stream)
+        if state["phase"] != MIDDLE:
             return
         rank, world_size = self.chain.ranks
         needs = {"size": self._size, "world_size": world_size} | ({"workers": self.workers} if self.is_stream else {})
@@ -160,32 +153,45 @@ class Place:
                 self.chain.set_epoch(state["epoch"] + state["epoch_is_done"])
 
     def resume(self, state: Mapping[str, Any], *, keyed: bool, persistent: bool) -> bool:
-        """Returns whether the epoch goes on. Else a new one begins, with the generators as they were."""
+        """Returns whether that epoch goes on. Else a new one begins, with the generators as they were."""
         rank = self.chain.ranks[0]
         same_rank = state["rank"] == rank
         saved_epoch = state["pass"]["epoch"] if state["pass"] else state["epoch"]
         is_that_epoch = self.chain.epoch == saved_epoch
-        goes_on: bool = state["phase"] == _MIDDLE and is_that_epoch
+        goes_on: bool = state["phase"] == MIDDLE and is_that_epoch
+        saved, mark = [(worker, one) for worker, one in enumerate(state["streams"]) if one], Mark()
         if state["seed"] is not None and (goes_on or persistent):
             self.seed = state["seed"] if same_rank or keyed else _core.derive(state["seed"], rank) >> 2
             self.passes = state["passes"] + (not goes_on)
-            if self.is_stream and goes_on:
-                self.streams = {n: pickle.dumps(one[0]) for n, one in enumerate(state["streams"]) if one}
-            elif not self.is_stream and same_rank and state["workers"] == self.workers:
-                texts = enumerate(state["streams"])
-                self.streams = {n: pickle.dumps(generators.from_text(text)) for n, text in texts if text}
+            if self.is_stream:
+                mark = Mark(streams={worker: pickle.dumps(one[0]) for worker, one in saved})
+            elif same_rank and state["workers"] == self.workers:
+                mark = Mark(streams={worker: pickle.dumps(generators.from_text(one)) for worker, one in saved})
         if goes_on:
-            self.turn, self.ended, self._batches = state["turn"], set(state["ended"]), state["batches"]
-            if isinstance(self.window, SamplerPass):
-                self.window.resume(state["pass"], state["sampler"], same_rank=same_rank)
-        elif (
-            isinstance(self.window, SamplerPass)
-            and state["epoch_is_done"]
-            and is_that_epoch
-            and saved_epoch is not None
-        ):
-            self.window.exhausted = goes_on = True  # The user has asked for that epoch by name.
+            handed = self.sampler.resume(state["pass"], state["sampler"], same_rank) if self.sampler else Handed()
+            mark = Mark(handed, state["batches"], state["turn"], frozenset(state["ended"]), mark.streams)
+        elif self.sampler and state["epoch_is_done"] and is_that_epoch and saved_epoch is not None:
+            self.sampler.exhausted = goes_on = True  # The user has asked for that epoch by name.
             self.seed = state["seed"]
+        self._marks = [mark]
         if same_rank:
             generators.restore(self._held, generators.from_text(state["generators"]))
         return goes_on
+
+
+def _check_form(state: Mapping[str, Any], *, has_sampler: bool) -> None:
+    if not isinstance(state, Mapping):
+        raise StateError(f"a state is the dict that state_dict() returned, not {type(state).__name__}")
+    if type(state.get("version")) is int and state["version"] > _VERSION:
+        raise FormatVersionError(
+            f"this state has version {state['version']}, and this release reads up to {_VERSION}. Upgrade pyloader"
+        )
+    for key, kind in _TYPES.items():
+        if key not in state or not isinstance(state[key], kind):
+            raise StateError(f"this state is not a DataLoader's, or is damaged: its {key!r} is {state.get(key)!r}")
+    try:
+        generators.from_text(state["generators"])
+        if _PHASES.index(state["phase"]) == 0 and has_sampler:
+            check_pass(state["pass"])
+    except (ValueError, TypeError, KeyError) as error:
+        raise StateError(f"this state is damaged, or is of another kind of dataset: {error!r}") from None

@@ -57,7 +57,7 @@ class PoolFeed(Feed):
         self, pool: Pool, route: Route, slowest: Slowest, *, lasting: bool, in_order: bool = True, timeout: float = 0
     ) -> None:
         """A `lasting` pool outlives the loop."""
-        self.pool, self._lasting = pool, lasting
+        self.pool, self.ahead, self._lasting, self._rows = pool, pool.window, lasting, 1
         target = route.target or Target("cpu")
         device = None if target.resolve().type == "cpu" else target.resolve()
         self._first = pool.begin(timeout, withdraw=pool.brief.keyed)
@@ -65,13 +65,16 @@ class PoolFeed(Feed):
         depth = route.depth if device or route.pin else 0
         super().__init__(self._results, target, threads=1, depth=depth, ahead_bytes=route.ahead_bytes)
 
-    def rows_of(self, hand: Hand) -> int:
-        """How many workers could share it."""
-        return max(1, len(hand.indices)) if self.pool.brief.keyed and self.pool.brief.job.shares_rows else 1
+    def room(self) -> int:
+        """How many batches may be out."""
+        return self.pool.room(self._rows)
 
     def post(self, number: int, hand: Hand, worker: int = ANY_WORKER) -> None:
         """Numbers only grow."""
-        self.pool.post(self._first + number, hand, worker, self.rows_of(hand))
+        brief = self.pool.brief
+        rows = max(1, len(hand.indices)) if brief.keyed and brief.job.shares_rows else 1
+        self.pool.post(self._first + number, hand, worker, rows)
+        self._rows = max(self._rows, rows)
 
     def _wait(self, closings: int) -> Any:
         self._results.awaited_since = time.monotonic()

@@ -132,7 +132,7 @@ class _Steps(RoutedWork):
 class _Scheduled(PoolFeed):
     def __init__(self, pool: Pool, route: Route, run: Run, lasting: bool) -> None:
         super().__init__(pool, route, run.slowest, lasting=lasting)
-        self._schedule, self._posted, self._rows = run.schedule, 0, 1
+        self._schedule, self._posted = run.schedule, 0
 
     def take(self) -> tuple[Any, Any]:
         self._deal()
@@ -143,11 +143,9 @@ class _Scheduled(PoolFeed):
         return batch, report.note
 
     def _deal(self) -> None:
-        while not self.closings and self._posted < min(
-            self._schedule.steps, self.queue.taken + self.pool.room(self._rows)
-        ):
-            self.post(self._posted, hand := Hand(*self._schedule.deal_keyed(self._posted)))
-            self._posted, self._rows = self._posted + 1, max(self._rows, self.rows_of(hand))
+        while not self.closings and self._posted < min(self._schedule.steps, self.queue.taken + self.room()):
+            self.post(self._posted, Hand(*self._schedule.deal_keyed(self._posted)))
+            self._posted += 1
 
 
 class _LoadingAhead(Producer):

@@ -16,6 +16,7 @@ import torch
 
 from pyloader import _core
 from pyloader.base import native
+from pyloader.base.host import on_the_host
 from pyloader.batch.jobs import Hand
 from pyloader.errors import WorkerError
 from pyloader.workers.parcels import Parcel, pack
@@ -45,7 +46,8 @@ class Pool:
                 self.processes.append(
                     (context or torch.multiprocessing).Process(target=serve, args=arguments, daemon=True)
                 )
-                self.processes[-1].start()
+                with on_the_host():  # A forked child could not even ask which device is the default.
+                    self.processes[-1].start()
         except BaseException:
             self.close()
             raise

@@ -65,6 +65,8 @@ def serve(brief: Brief, descriptor: int, number: int) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # A trainer's handler is not for us.
     torch.multiprocessing._set_thread_name("pyloader-worker")
     torch.set_num_threads(1)
+    # Once glibc has freed a block of this size, it keeps smaller ones for reuse, in place of faulting them in anew.
+    np.empty(31 << 20, np.uint8)
     torch.UntypedStorage._new_shared = classmethod(_new_private)  # type: ignore[assignment, method-assign]
     with on_the_host():
         _Worker(brief, seat, number).serve()

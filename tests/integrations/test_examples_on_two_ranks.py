@@ -41,3 +41,7 @@ def test_sharding_reshuffling_and_resuming(tmp_path, name, checkpoint):
     assert re.search("weights .*", resumed)[0] == re.search("weights .*", unbroken)[0]
     if name == "accelerate":  # Four optimizer steps an epoch, and the scheduler's count is the same.
         assert {path.name for path in tmp_path.glob("step-*")} == {f"step-{n}" for n in range(1, 13)}
+
+
+def test_data_loader_under_accelerate_and_lightning(tmp_path):
+    assert torchrun(2, TESTS / "integrations" / "data_loader_on_two_ranks.py", tmp_path).count("passed") == 2

@@ -1,12 +1,16 @@
+import itertools
+
 import lightning
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.utilities import CombinedLoader
+from torch.utils.data import DistributedSampler
 
-from pyloader import Loader, StateError, UsageError
+from pyloader import DataLoader, Loader, StateError, UsageError
 from pyloader.integrations.lightning import ExactResume
 
+from own_code import StatefulStream, Stream
 from support import write
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -175,3 +179,62 @@ def test_ranks_that_share_a_model_must_share_their_batches(data, monkeypatch):
     monkeypatch.setattr(lightning.Trainer, "world_size", 4)
     with pytest.raises(UsageError, match="rank=1, world_size=2"):
         fit(data)
+
+
+def fit_data_loader(loader, saving=None, resume=None, exact=False, fail_at=None, **options):
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        callbacks=[*[ExactResume()] * exact, *[saving] * bool(saving)],
+        enable_checkpointing=bool(saving),
+        logger=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        **{"max_epochs": 3, **options},
+    )
+    trainer.fit(model := Recorder(fail_at), loader, ckpt_path=resume)
+    return model.seen
+
+
+@pytest.fixture(params=list(itertools.product(["generator", "distributed", "iterable"], [0, 1])), ids=str)
+def data_loader(request):
+    kind, workers = request.param
+
+    def make():
+        if kind == "iterable":
+            return DataLoader(StatefulStream(10), 4, num_workers=workers)
+        if kind == "generator":
+            return DataLoader(range(11), 4, True, generator=torch.Generator().manual_seed(1), num_workers=workers)
+        return DataLoader(range(20), 4, sampler=DistributedSampler(range(20), 2, 1), num_workers=workers)
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("saving", "options"), [({"every_n_train_steps": 1}, {}), ({}, {}), ({}, {"limit_train_batches": 2})], ids=str
+)
+def test_a_data_loader_resumes_from_every_checkpoint(tmp_path, data_loader, saving, options):
+    checkpoints = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, **saving)
+    whole = fit_data_loader(data_loader(), checkpoints, exact=True, **options)
+    goes_on = options and isinstance(data_loader().dataset, Stream)  # Left early, it does not start over.
+    assert goes_on or (len(whole), len(list(tmp_path.iterdir()))) == (6 if options else 9, 9 if saving else 3)
+    for path in () if goes_on else sorted(tmp_path.iterdir()):
+        assert fit_data_loader(data_loader(), resume=path, exact=True, **options) == whole, path.name
+
+
+@pytest.mark.parametrize("step", [1, 4, 5])
+def test_a_data_loader_resumes_after_an_exception_and_after_max_steps(tmp_path, data_loader, step):
+    whole = fit_data_loader(data_loader())
+    with pytest.raises(RuntimeError, match="a bad step"):
+        fit_data_loader(data_loader(), OnExceptionCheckpoint(tmp_path), exact=True, fail_at=step)
+    assert fit_data_loader(data_loader(), resume=tmp_path / "on_exception.ckpt", exact=True) == whole
+    fit_data_loader(data_loader(), saving := ModelCheckpoint(tmp_path), exact=True, max_steps=step)
+    assert fit_data_loader(data_loader(), resume=saving.best_model_path, exact=True) == whole
+
+
+def test_an_iterable_with_no_state_is_checkpointed_as_torchs_is(tmp_path):
+    saving = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1)
+    assert fit_data_loader(DataLoader(Stream(10), 4, num_workers=1), saving, max_steps=2) == [
+        [0, 1, 2, 3],
+        [4, 5, 6, 7],
+    ]
+    assert len(fit_data_loader(DataLoader(Stream(10), 4), resume=saving.best_model_path, max_steps=3)) == 3

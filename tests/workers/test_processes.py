@@ -145,7 +145,8 @@ def test_a_dead_worker_names_its_sample(make, end, message, persistent):
 @pytest.mark.parametrize("keyed", [False, True])
 def test_a_timeout_names_the_sample_and_is_not_for_a_slow_step(keyed):
     loader = data_loader_of(Calls(40, lambda i: time.sleep(60 * (i == 9)) or i), 4, timeout=0.5, keyed=keyed)
-    assert next(loop := iter(loader)).tolist() == [0, 1, 2, 3]
+    loop = iter(loader)
+    assert next(loop).tolist() == [0, 1, 2, 3]
     time.sleep(0.6)
     assert next(loop).tolist() == [4, 5, 6, 7]
     with pytest.raises(RuntimeError, match=r"timed out after 0.5 seconds: worker . is at sample 9$"):

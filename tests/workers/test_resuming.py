@@ -259,8 +259,9 @@ def test_an_iterable_with_no_state_says_so():
 
     loader = DataLoader(Stream(4))
     for attempt in (loader.state_dict, lambda: loader.load_state_dict({})):
-        with pytest.raises(StateError, match="state_dict.*this Stream lacks"):
+        with pytest.raises(StateError, match=r"state_dict.*this Stream lacks"):
             attempt()
-    assert next(iter(loader := DataLoader(Failing(4), num_workers=1))) == 0
+    loader = DataLoader(Failing(4), num_workers=1)
+    assert next(iter(loader)) == 0
     with pytest.raises(StateError, match="no disk"):
         loader.state_dict()

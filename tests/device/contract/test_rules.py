@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 
-from pyloader import Loader, prefetch
+from pyloader import DataLoader, Loader, prefetch
 
 from cuda_support import (
     DEVICE,
@@ -34,6 +34,7 @@ from cuda_support import (
 from support import run_python, write
 
 ALLOCATOR = pytest.mark.allocator
+STAGED_BYTES = MIB // 2  # A larger batch from workers is queued only once it has crossed.
 _firsts = itertools.count(1000, 1000)
 
 
@@ -48,7 +49,7 @@ def selected():
         yield
 
 
-@pytest.fixture(params=["Loader", "per sample", "prefetch", "pinned"])
+@pytest.fixture(params=["Loader", "per sample", "workers", "DataLoader", "prefetch", "pinned"])
 def deliver(request, tmp_path_factory):
     """Gives an iterable of batches, each of `size` bytes and filled with one of the values."""
 
@@ -61,6 +62,11 @@ def deliver(request, tmp_path_factory):
             )
         if request.param == "per sample":
             return Loader(rows, 1, device=DEVICE, **options)
+        if request.param == "workers":
+            return Loader(rows, 1, device=DEVICE, num_workers=1, **options)
+        if request.param == "DataLoader":
+            depth = options.pop("depth", 2)
+            return DataLoader(rows, device=DEVICE, num_workers=min(depth, 1), prefetch_factor=depth or None, **options)
         if request.param == "prefetch":
             return prefetch(rows, DEVICE, **options)
         return prefetch([pinned(len(row)).fill_(row[0]) for row in rows], DEVICE, copy=False, **options)
@@ -126,7 +132,7 @@ def test_without_one_of_them_the_data_is_wrong(omit, stalled):
 @pytest.mark.control
 def test_our_own_batches_are_wrong_on_a_stream_that_did_not_receive_them(deliver):
     values, other, reads, held = fresh_values(40), torch.cuda.Stream(), [], []
-    for batch in deliver(values, depth=8):
+    for batch in deliver(values, STAGED_BYTES, depth=8):
         stall(0.003, side_stream())
         held.append(batch)
         with torch.cuda.stream(other):
@@ -137,7 +143,7 @@ def test_our_own_batches_are_wrong_on_a_stream_that_did_not_receive_them(deliver
 
 def test_the_consumers_thread_waits_for_no_copy_not_even_the_last(deliver):
     values, side = fresh_values(3), side_stream()
-    batches = deliver(values, depth=3)
+    batches = deliver(values, STAGED_BYTES, depth=3)
     for _ in range(2):  # The first round has the driver allocate, which may wait.
         torch.cuda.synchronize()
         stall(0.5, side)
@@ -186,8 +192,8 @@ class Backlog:
     def most_bytes(self, kind):
         return torch.cuda.memory_stats()[f"{kind}_bytes.all.peak"] - self._before.get(f"{kind}_bytes.all.current", 0)
 
-    def assert_within(self, batches, size):
-        assert 2 <= self.most_steps <= batches
+    def assert_within(self, batches, size, least=2):
+        assert least <= self.most_steps <= batches
         assert self.most_bytes("reserved") <= batches * size + 64 * MIB  # Allocators take memory in large segments.
         # On hardware, a block may come free just after it is looked for.
         assert self.most_bytes("active") < (batches + 1 + (not SIMULATED)) * size
@@ -210,7 +216,7 @@ def test_nor_do_many_short_loops(deliver, length):
     loaders = [deliver(range(length), 2 * MIB, depth=2) for _ in range(20)]
     empty_pinned_cache()
     before = reserved_pinned_bytes()
-    Backlog().run(itertools.chain(*loaders)).assert_within(4, 2 * MIB)
+    Backlog().run(itertools.chain(*loaders)).assert_within(4, 2 * MIB, least=min(2, length))
     assert reserved_pinned_bytes() - before <= 3 * 2 * MIB
 
 
@@ -321,6 +327,7 @@ class Collecting:
         return 4
 
     def __getitem__(self, index):
+        gc.unfreeze()
         gc.collect()
         return index
 
