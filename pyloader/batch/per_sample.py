@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -36,7 +37,7 @@ class SampleBatches(Job):
 
     def sample(self, hand: Hand, row: int, desk: Desk) -> Any:
         index = hand.indices[row]
-        sample = desk.run(row, index, hand.keys[row] if hand.keys else None, _item, self.dataset, index)
+        sample = desk.run(row, index, hand.keys[row] if hand.keys else None, operator.getitem, self.dataset, index)
         return desk.place(sample, row, len(hand.indices)) if self._places else sample
 
     def make(self, hand: Hand, desk: Desk, made: Mapping[int, Any]) -> tuple[Any, Any]:
@@ -60,10 +61,6 @@ class SampleBatches(Job):
 
     def _run_for_batch(self, hand: Hand, desk: Desk, function: Callable[..., Any], *arguments: Any) -> Any:
         return desk.run(WHOLE_BATCH, hand.indices, hand.key(WHOLE_BATCH), function, *arguments)
-
-
-def _item(dataset: Any, index: Any) -> Any:
-    return dataset[index]
 
 
 def _unless_failed(made: Any) -> Any:

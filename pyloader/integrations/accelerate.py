@@ -55,18 +55,24 @@ def sharded(loader: DataLoader[Any], accelerator: Any) -> DataLoader[Any]:
     else:
         options["batch_sampler"] = theirs.batch_sampler
     ours: DataLoader[Any] = DataLoader(theirs.dataset, **options)
-    ours._around_loop = functools.partial(_in_step, theirs, accelerator.gradient_state)
+    ours._around_loop = functools.partial(
+        _in_step, theirs, SamplerChain(ours._index_sampler), accelerator.gradient_state
+    )
+    ours.set_epoch = theirs.set_epoch
     return ours
 
 
-def _in_step(theirs: Any, gradient_state: Any, loop: RunLoop) -> Iterator[Any]:
+def _in_step(theirs: Any, chain: SamplerChain, gradient_state: Any, loop: RunLoop) -> Iterator[Any]:
+    """As Accelerate's own loader. But it sets the next epoch after a loop, since a state may have set this one."""
     from accelerate.utils import synchronize_rng_states
 
     if theirs.rng_types:
         synchronize_rng_states(theirs.rng_types, theirs.synchronized_generator)
     theirs.begin()  # It works out the remainder.
     theirs.end()
-    return announcing(gradient_state, loop, theirs.remainder)
+    epoch = theirs.iteration if chain.epoch is None else chain.epoch
+    yield from announcing(gradient_state, loop, theirs.remainder)
+    theirs.set_epoch(epoch + 1)
 
 
 def check_sharding(loader: Loader, accelerator: Any, tensor_parallel: int = 1) -> None:

@@ -35,9 +35,6 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     # Set by `prepare`, for a framework that must hear when a loop starts and ends.
     _around_loop: Callable[[RunLoop], Iterator[Any]] | None = None
 
-    def __new__(cls, dataset: Any = None, *_: Any, **__: Any) -> DataLoader[Any]:
-        return super().__new__(StatelessDataLoader if cls is DataLoader and _is_stateless(dataset) else cls)
-
     # Lightning reads this signature, and the attributes of the same names, to rebuild a loader around its own sampler.
     def __init__(
         self,
@@ -78,6 +75,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         self._stopwatch.slowest = Slowest()
         self._place: Place | None = None  # Of the latest loop.
         self._loaded: Mapping[str, Any] | None = None  # For the next.
+        if type(self) is DataLoader and _is_stateless(dataset):
+            self.__class__ = StatelessDataLoader
 
     def __iter__(self) -> Any:
         return self._around_loop(self._announcing) if self._around_loop else super().__iter__()
@@ -137,7 +136,7 @@ class _CannotResume(StateError, AttributeError):
 
 
 class StatelessDataLoader(DataLoader[T_co]):
-    """What `DataLoader` gives for an iterable that cannot resume, so that a trainer which looks does not try to."""
+    """For an iterable that cannot resume. Trainers look at a loader's class to see whether to save its state."""
 
     load_state_dict = None  # type: ignore[assignment]
 

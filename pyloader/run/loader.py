@@ -318,7 +318,7 @@ class Loader(DeviceIterable):
 
     def _producer(self, plan: BatchPlan | None, current: Pass, allowed: Allowed) -> Producer:
         slowest = self._stopwatch.slowest or Slowest()
-        run = Run(self._stored, current.schedule, self._target, self._depth, self._ahead_bytes, allowed, slowest)
+        run = Run(self._stored, current, self._target, self._depth, self._ahead_bytes, allowed, slowest)
         data, collate, request = self._data, self.collate_fn, self._request
         job: Job
         if plan and not self.num_workers:

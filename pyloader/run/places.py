@@ -18,7 +18,7 @@ from pyloader.run.pooled import Report
 
 _VERSION = 1
 _PHASES = MIDDLE, _LAST_BATCH, _BETWEEN = "middle", "last batch", "between epochs"
-_TYPES: dict[str, Any] = {"phase": str, "generators": str, "streams": list, "ended": list, "pass": dict}
+_TYPES: dict[str, Any] = {"phase": str, "generators": str, "streams": list | tuple, "ended": list, "pass": list | tuple}
 _TYPES |= dict.fromkeys(("version", "size", "rank", "world_size", "workers", "passes", "batches", "turn"), int)
 _TYPES |= {"seed": int | None, "epoch": int | None, "epoch_is_done": bool, "sampler": object}
 _MARKS_KEPT = 3  # A trainer may have taken a batch ahead, and failed in the step before it.
@@ -96,6 +96,8 @@ class Place:
         else:
             phase = _LAST_BATCH if self.has_ended(mark) or mark.batches == self._stream_length or is_over else MIDDLE
         rank, world_size = self.chain.ranks
+        saved_pass = {**self.sampler.state(mark.handed), "rank": rank} if self.sampler and phase == MIDDLE else {}
+        # torch.distributed.checkpoint needs the same keys in every state, and takes dicts and lists apart.
         return {
             "version": _VERSION,
             "size": self._size,
@@ -108,8 +110,8 @@ class Place:
             "batches": mark.batches,
             "turn": mark.turn,
             "ended": sorted(mark.ended),
-            "streams": [self._saved(mark.streams.get(worker), phase) for worker in range(max(1, self.workers))],
-            "pass": self.sampler.state(mark.handed) if self.sampler and phase == MIDDLE else {},
+            "streams": tuple(self._saved(mark.streams.get(worker), phase) for worker in range(max(1, self.workers))),
+            "pass": tuple(saved_pass.items()),
             "epoch": self.chain.epoch,
             "epoch_is_done": phase == _LAST_BATCH and self.chain.epoch == self._first_epoch,
             "sampler": self.chain.own_state(),
@@ -144,9 +146,9 @@ class Place:
 
     def prepare(self, state: Mapping[str, Any]) -> None:
         """Sets the sampler, when a state is loaded. The user may then pick another epoch, which starts afresh."""
-        if state["pass"]:
-            self.chain.load_own_state(state["pass"]["first_state"])
-            self.chain.set_epoch(state["pass"]["epoch"])
+        if saved_pass := dict(state["pass"]):
+            self.chain.load_own_state(saved_pass["first_state"])
+            self.chain.set_epoch(saved_pass["epoch"])
         else:
             self.chain.load_own_state(state["sampler"])
             if state["epoch"] is not None:
@@ -154,9 +156,9 @@ class Place:
 
     def resume(self, state: Mapping[str, Any], *, keyed: bool, persistent: bool) -> bool:
         """Returns whether that epoch goes on. Else a new one begins, with the generators as they were."""
-        rank = self.chain.ranks[0]
-        same_rank = state["rank"] == rank
-        saved_epoch = state["pass"]["epoch"] if state["pass"] else state["epoch"]
+        rank, saved_pass = self.chain.ranks[0], dict(state["pass"])
+        same_rank = state["rank"] == saved_pass.get("rank", rank) == rank
+        saved_epoch = saved_pass.get("epoch", state["epoch"])
         is_that_epoch = self.chain.epoch == saved_epoch
         goes_on: bool = state["phase"] == MIDDLE and is_that_epoch
         saved, mark = [(worker, one) for worker, one in enumerate(state["streams"]) if one], Mark()
@@ -168,7 +170,7 @@ class Place:
             elif same_rank and state["workers"] == self.workers:
                 mark = Mark(streams={worker: pickle.dumps(generators.from_text(one)) for worker, one in saved})
         if goes_on:
-            handed = self.sampler.resume(state["pass"], state["sampler"], same_rank) if self.sampler else Handed()
+            handed = self.sampler.resume(saved_pass, state["sampler"], same_rank) if self.sampler else Handed()
             mark = Mark(handed, state["batches"], state["turn"], frozenset(state["ended"]), mark.streams)
         elif self.sampler and state["epoch_is_done"] and is_that_epoch and saved_epoch is not None:
             self.sampler.exhausted = goes_on = True  # The user has asked for that epoch by name.
@@ -192,6 +194,6 @@ def _check_form(state: Mapping[str, Any], *, has_sampler: bool) -> None:
     try:
         generators.from_text(state["generators"])
         if _PHASES.index(state["phase"]) == 0 and has_sampler:
-            check_pass(state["pass"])
+            check_pass(dict(state["pass"]))
     except (ValueError, TypeError, KeyError) as error:
         raise StateError(f"this state is damaged, or is of another kind of dataset: {error!r}") from None

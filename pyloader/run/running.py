@@ -16,6 +16,7 @@ from pyloader.batch.plan import BatchPlan
 from pyloader.datasets.loop_setup import Allowed
 from pyloader.datasets.native import NativeDataset
 from pyloader.device.target import Target
+from pyloader.order.epochs import Pass
 from pyloader.run.engine import Engine
 from pyloader.run.feed import Feed
 from pyloader.run.pooled import PoolFeed, Route, RoutedWork
@@ -36,16 +37,18 @@ class Workers:
     def __init__(self, count: int, init: Callable[[int], object] | None = None, *, persistent: bool = False) -> None:
         self.count, self.init, self.persistent = count, init, persistent
         self._pool: Pool | None = None
-        self._user: Callable[[], Feed | None] = lambda: None
+        self._user: tuple[Pass, weakref.ref[PoolFeed]] | None = None  # The latest loop of that pool.
 
-    def feed(self, start: Callable[[], Pool], use: Callable[[Pool, bool], PoolFeed]) -> PoolFeed:
+    def feed(self, loop: Pass, start: Callable[[], Pool], use: Callable[[Pool, bool], PoolFeed]) -> PoolFeed:
         """A loop inside another gets workers of its own."""
-        user = self._user()
-        if not self.persistent or (user and not user.closings and self._pool and self._pool.is_open):
+        pool = self._pool if self._pool and self._pool.is_open else None
+        last = self._user[1]() if pool and self._user else None
+        if not self.persistent or (last and not last.closings and self._user and self._user[0].running):
             return use(start(), False)
-        if not (self._pool and self._pool.is_open):
-            self._pool = start()
-        self._user = weakref.ref(feed := use(self._pool, True))
+        if last:
+            last.close()  # An interrupt may have kept its loop from that.
+        self._pool = pool or start()
+        self._user = loop, weakref.ref(feed := use(self._pool, True))
         return feed
 
     def close(self) -> None:
@@ -64,7 +67,7 @@ class Run:
     """One loop."""
 
     stored: NativeDataset | None  # What the samples come from, if that is ours.
-    schedule: _core.Schedule
+    current: Pass
     target: Target
     depth: int | None
     ahead_bytes: int
@@ -83,7 +86,9 @@ class Run:
         depth = max(threads + 2, small) if self.depth is None else self.depth
         limits = {"threads": threads, "depth": depth, "ahead_bytes": self.ahead_bytes}
         if not plan.functions:
-            return Engine(self.stored, plan, self.schedule, self.target, **limits, load_threads=self.load_threads())
+            return Engine(
+                self.stored, plan, self.current.schedule, self.target, **limits, load_threads=self.load_threads()
+            )
         job = HostBatches(self.stored, plan, depth, self.ahead_bytes)
         feed = Feed(_Steps(job, self, self.route(plan.on_host, checked=True)), self.target, **limits)
         return _LoadingAhead(feed, self, job.reader)
@@ -103,7 +108,7 @@ class Run:
         def use(pool: Pool, lasting: bool) -> PoolFeed:
             return _Scheduled(pool, replace(route, depth=min(route.depth, _WIDEST_WINDOW)), self, lasting)
 
-        feed = workers.feed(start, use)
+        feed = workers.feed(self.current, start, use)
         # Workers share what this process downloads, and not what it decodes.
         return _LoadingAhead(feed, self, None) if self.stored is not None and self.stored._traits.remote else feed
 
@@ -119,7 +124,7 @@ class Run:
 class _Steps(RoutedWork):
     def __init__(self, job: Job, run: Run, route: Route) -> None:
         super().__init__(route)
-        self._job, self._schedule, self._desk = job, run.schedule, Desk(run.slowest)
+        self._job, self._schedule, self._desk = job, run.current.schedule, Desk(run.slowest)
 
     def make(self, number: int) -> tuple[Any, Any] | None:
         if number >= self._schedule.steps:
@@ -132,7 +137,7 @@ class _Steps(RoutedWork):
 class _Scheduled(PoolFeed):
     def __init__(self, pool: Pool, route: Route, run: Run, lasting: bool) -> None:
         super().__init__(pool, route, run.slowest, lasting=lasting)
-        self._schedule, self._posted = run.schedule, 0
+        self._schedule, self._posted = run.current.schedule, 0
 
     def take(self) -> tuple[Any, Any]:
         self._deal()
@@ -154,7 +159,7 @@ class _LoadingAhead(Producer):
     def __init__(self, feed: Feed, run: Run, reader: _core.Reader | None) -> None:
         assert run.stored is not None
         self._feed, self._reader = feed, reader
-        self._lookahead = _core.Lookahead(run.stored._source, run.schedule, run.load_threads())
+        self._lookahead = _core.Lookahead(run.stored._source, run.current.schedule, run.load_threads())
 
     def take(self) -> tuple[Any, Any]:
         taken = self._feed.take()

@@ -33,7 +33,7 @@ class Columns:
     """This worker's view of the columns of one batch."""
 
     def __init__(self, seat: _core.Seat) -> None:
-        self._seat, self._count = seat, 0
+        self._seat, self._count, self._is_alone = seat, 0, False
         self._known: dict[tuple[Any, ...], tuple[Column, Any] | None] = {}  # By path.
         self._worthwhile = collation.has_torchs_rules()
 
@@ -70,7 +70,8 @@ class Columns:
         stacks = not value.is_quantized if is_tensor else dtype.isnative and dtype.char in "?bBhHiIlLefdFD"
         if not stacks or value.nbytes < _LEAST_ROW_BYTES or value.nbytes * rows < LARGE_BYTES:
             return None
-        offset = self._seat.column(self._count, value.nbytes, rows)
+        seat, size = self._seat, value.nbytes
+        offset = seat.allocate(size * rows) if self._is_alone else seat.column(self._count, size, rows)
         self._count += 1
         if offset is None:
             return None
@@ -84,9 +85,9 @@ class Columns:
 
     def collate(self, samples: Sequence[Any], *, placed: bool) -> Any:
         if not placed and type(samples) is list:
-            self._known, self._worthwhile = {}, collation.has_torchs_rules()
+            self._known, self._worthwhile, self._is_alone = {}, collation.has_torchs_rules(), True
             samples = [self.place(sample, row, len(samples)) for row, sample in enumerate(samples)]
-        if not self._seat.has_columns:
+        if not (self._seat.has_columns if placed else any(self._known.values())):
             return collation.collate(samples)
         try:
             return torchs.collate(

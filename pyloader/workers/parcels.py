@@ -57,6 +57,8 @@ class _Packer(ForkingPickler):
             if kind is torch.Tensor and is_dense and not (value.requires_grad or vars(value)):
                 return _reduce_tensor(value)
             self.is_plain = False
+            if kind is torch.Tensor and value.layout is not torch.strided:
+                return NotImplemented  # A sparse tensor's own pickle has torch keep a reference to it for good.
             return (_compact(value) if is_dense else value).__reduce_ex__(5)
         if kind is torch.TypedStorage and value._untyped_storage.device.type == "cpu":
             return _typed_storage, (value._untyped_storage, value.dtype)

@@ -37,6 +37,7 @@ class Pool:
         self.brief, self.window, self._ahead_bytes = brief, window, ahead_bytes
         self._dealer = dealer = _core.Dealer(window + _MOST_LENT + 3, brief.count)
         self._largest = 0  # The bytes of a batch.
+        self._checked = time.monotonic()
         self._pinned: dict[int, tuple[int, Any]] = {}  # For each slot: the bytes, and what keeps them pinned.
         self.processes: list[Any] = []
         self._finalizer = weakref.finalize(self, _shut_down, dealer, self.processes, self._pinned)
@@ -82,6 +83,8 @@ class Pool:
         """The ticket and slot of a task that is done. `check` is called now and then, and may raise."""
         while (slot := self._dealer.wait(in_order, _LOOK_MILLISECONDS)) is None:
             check()
+            self._check_workers()
+        if time.monotonic() > self._checked + 1:  # The others may keep up for a dead one.
             self._check_workers()
         return self._dealer.ticket(slot), slot
 
@@ -130,7 +133,7 @@ class Pool:
 
     def _check_workers(self) -> None:
         """The batches before the one that a dead worker held still arrive."""
-        processes = list(self.processes)
+        processes, self._checked = list(self.processes), time.monotonic()
         ended = multiprocessing.connection.wait([process.sentinel for process in processes], 0)
         for number, process in enumerate(processes):
             if process.sentinel not in ended and process.exitcode is None:
@@ -138,7 +141,7 @@ class Pool:
             at, due = self._dealer.held_by(number), self._dealer.oldest()
             if at and due is not None and self._dealer.ticket(due) < self._dealer.ticket(at[0]):
                 continue
-            if self._dealer.wait(True, 0) is not None:
+            if at and self._dealer.wait(True, 0) is not None:
                 return
             process.join(1)
             code = process.exitcode

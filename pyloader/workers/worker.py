@@ -120,18 +120,18 @@ class _Worker(Desk):
                 self._work(row)
 
     def _work(self, first_row: int) -> None:
+        """An error before it is the last at the task ends the worker, since only the last may finish a task."""
         seat, efforts = self._seat, list[Effort]()
-        batch = note = failure = hand = None
+        hand, made = pickle.loads(seat.task()), {}
+        if seat.rows > 1:
+            made = self._make_rows(hand, first_row)
+            if seat.stopped or not (seat.has_the_rest(len(made)) or self._deposit(made)):
+                return
+        batch = note = failure = None
         try:
-            hand = pickle.loads(seat.task())
-            made: dict[int, Any] = {}
-            if seat.rows > 1:
-                made = self._make_rows(hand, first_row)
-                if seat.stopped or not (seat.has_the_rest(len(made)) or self._deposit(made)):
-                    return
-                for parcel, effort in map(pickle.loads, seat.parts()):
-                    made |= parcel.open(seat.memory())
-                    efforts.append(effort)
+            for parcel, effort in map(pickle.loads, seat.parts()):
+                made |= parcel.open(seat.memory())
+                efforts.append(effort)
             if self._broken:
                 raise Failed(self._broken)
             batch, note = self._brief.job.make(hand, self, made)
@@ -172,7 +172,7 @@ class _Worker(Desk):
         states = generators.states_of(self._tracked).items()
         return {name: state for name, state in states if state != self._first_states[name]}
 
-    def _failure(self, error: Exception, hand: Hand | None) -> Failure:
+    def _failure(self, error: Exception, hand: Hand) -> Failure:
         if type(error) is Failed:
             return error.args[0]  # type: ignore[no-any-return]
         blamed, self._blamed = self._blamed, None
@@ -192,8 +192,6 @@ class _Worker(Desk):
         return self._columns.collate(samples, placed=placed)
 
 
-def held(hand: Hand | None, row: int) -> str:
+def held(hand: Hand, row: int) -> str:
     """Names a row of a task, or all of it."""
-    if hand is None or hand.turn is not None:
-        return "a batch" if hand is None else describe(row, None)
-    return describe(row, hand.indices if row == WHOLE_BATCH else list(hand.indices)[row])
+    return describe(row, hand.indices if row == WHOLE_BATCH or hand.turn else list(hand.indices)[row])

@@ -15,8 +15,13 @@ FOLDER = Path(sys.argv[1])
 
 
 class Numbers(torch.utils.data.IterableDataset):
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
     def __iter__(self):
-        return iter(range(21))
+        return iter(range(100 * self.epoch, 100 * self.epoch + 21))
 
 
 def under_accelerate():
@@ -39,8 +44,10 @@ def under_accelerate():
     for _ in range(2):
         found = list(steps(ours))
         assert found == list(steps(theirs)) and sorted(i for *_, all_ in found for i in all_) == list(range(21))
-    found = list(steps(prepared(pyloader.DataLoader, Numbers())))
-    assert [i for *_, all_ in found for i in all_][:21] == list(range(21)) and found[-1][1]
+    stream = prepared(pyloader.DataLoader, Numbers())
+    for first in (0, 100):
+        found = list(steps(stream))
+        assert [i for *_, all_ in found for i in all_][:21] == list(range(first, first + 21)) and found[-1][1]
 
     accelerator.register_for_checkpointing(ours)
     loop = iter(ours)

@@ -12,6 +12,7 @@ import subprocess
 import threading
 import time
 import traceback
+import weakref
 
 import pytest
 import torch
@@ -366,3 +367,17 @@ def test_ctrl_c_for_the_whole_group_and_exit_in_mid_loop():
     """
     done = run_python(script, start_new_session=True, timeout=60)
     assert done.stdout == f"{list(range(7))}\n" and not done.stderr
+
+
+def test_a_death_is_noticed_though_the_other_workers_keep_up():
+    dataset = Stream(10**9, lambda i: os._exit(3) if i == 5 else i)
+    with pytest.raises(WorkerError, match=r"exit code 3\. It held a sample of the iterable"):
+        for _ in data_loader_of(dataset, 2, in_order=False):
+            pass
+
+
+def test_sparse_batches_are_freed():
+    (batch,) = data_loader_of(Calls(1, lambda _: torch.eye(3).to_sparse()), None, 1)
+    alive = weakref.ref(batch)
+    del batch
+    assert alive() is None

@@ -223,7 +223,7 @@ def test_a_state_that_does_not_fit_is_refused():
         loader.load_state_dict({**state, "version": 2})
     damaged = [{**state, key: None} for key in ("phase", "pass")] + [
         {**state, "generators": "x"},
-        {**state, "pass": {"a": 1}},
+        {**state, "pass": [("a", 1)]},
     ]
     for other in (None, {}, Loader(range(SIZE), 2).state_dict(), *damaged):
         with pytest.raises(StateError):
@@ -265,3 +265,19 @@ def test_an_iterable_with_no_state_says_so():
     assert next(iter(loader)) == 0
     with pytest.raises(StateError, match="no disk"):
         loader.state_dict()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("iterable", [False, True])
+def test_through_a_distributed_checkpoint(tmp_path, iterable):
+    import torch.distributed.checkpoint as checkpoint
+
+    def make():
+        if iterable:
+            return DataLoader(StatefulStream(SIZE), 2, num_workers=2)
+        return DataLoader(Calls(SIZE, draws), 2, shuffle=True, num_workers=2)
+
+    list(itertools.islice(loop := iter(loader := make()), 3))
+    checkpoint.save({"loader": loader}, checkpoint_id=tmp_path)
+    checkpoint.load({"loader": (resumed := make())}, checkpoint_id=tmp_path)
+    assert plain(list(resumed)) == plain(list(loop))

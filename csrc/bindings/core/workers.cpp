@@ -83,6 +83,7 @@ void bind_workers(py::module_& module) {
       .def("next_row", &Seat::next_row)
       .def("task", [](Seat& seat) { return py::bytes(seat.task(seat.slot())); })
       .def_property_readonly("has_columns", &Seat::has_columns)
+      .def("allocate", &Seat::allocate)
       .def("column", &Seat::column)
       .def("memory", [](Seat& seat) { return SharedBytes{seat.memory()}; })
       .def("bring_in", &bring_in)
