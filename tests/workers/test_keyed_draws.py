@@ -3,6 +3,7 @@
 import functools
 import itertools
 import random
+import zlib
 
 import numpy as np
 import PIL.Image
@@ -14,6 +15,7 @@ from pyloader import Loader
 from pyloader.base.generators import held_by
 from pyloader.transforms import RandomResizedCrop
 
+from order_specification import derive
 from own_code import Batched, Calls, draws
 from support import write
 
@@ -154,3 +156,17 @@ def test_the_search_for_generators_runs_no_code_and_leaves_long_lists_alone():
     loop += [loop, Touchy(), {"index": [(n, random.Random()) for n in range(300)]}, {"found": generator}]
     assert held_by({"root": loop}) == {"root.3.found": generator}
     assert len(held_by({"root": [Calls(1, random.Random().random) for _ in range(300)]})) == 300
+
+
+def test_the_keys_are_as_the_format_page_says():
+    """A job that resumes under a later release must see the same draws."""
+    dataset = Calls(3, lambda _: (pyloader.rng().random(), random.random(), np.random.rand(), torch.rand(())))
+    (batch,) = Loader(dataset, 3, seed=7, num_workers=1, device="cpu")
+    key = derive(derive(derive(7, 0), 2**32), 2)
+    seeds = {name: derive(key, 2**41 + zlib.crc32(name.encode())) for name in ("random", "numpy", "torch")}
+    assert [column[2].item() for column in batch] == [
+        np.random.default_rng(derive(key, 2**40)).random(),
+        random.Random(seeds["random"]).random(),
+        np.random.RandomState(seeds["numpy"] >> 32).rand(),
+        torch.rand((), generator=torch.Generator().manual_seed(seeds["torch"])).item(),
+    ]
