@@ -44,7 +44,7 @@ class Small(torch.utils.data.Dataset):
 
     def __init__(self, on_tensors: bool) -> None:
         self.pixels, self.on_tensors = (
-            np.random.default_rng(0).integers(0, 256, (25_600, 32, 32, 3), np.uint8),
+            np.random.default_rng(0).integers(0, 256, (12_800, 32, 32, 3), np.uint8),
             on_tensors,
         )
         steps = [transforms.RandomCrop(32, padding=4), transforms.RandomHorizontalFlip()]
@@ -67,7 +67,7 @@ class Large(torch.utils.data.Dataset):
         self.volume, self.on_tensors = np.random.default_rng(0).random((256, 256, 256), np.float32), on_tensors
 
     def __len__(self) -> int:
-        return 1280
+        return 640
 
     def __getitem__(self, index: int) -> Any:
         patch = self.volume[tuple(slice(at := random.randrange(160), at + 96) for _ in range(3))].copy()
@@ -78,7 +78,7 @@ class Uneven(torch.utils.data.Dataset):
     """One sample in ten costs 20 times as much as the others."""
 
     def __init__(self, _: bool) -> None:
-        self.costs = np.where(np.random.default_rng(0).random(2560) < 0.1, 20, 1).tolist()
+        self.costs = np.where(np.random.default_rng(0).random(1280) < 0.1, 20, 1).tolist()
 
     def __len__(self) -> int:
         return len(self.costs)
@@ -113,10 +113,10 @@ def open_loader(workload: str, contender: str, on_tensors: bool, workers: int) -
     return CONTENDERS[contender](dataset(on_tensors), batch_size, **options)
 
 
-def measure(*setting: Any) -> list[float]:
+def measure(epochs: int, *setting: Any) -> list[float]:
     """The seconds to the first batch, and the median of samples a second."""
     loader, rates, first = open_loader(*setting), [], 0.0
-    for _ in range(1 + EPOCHS):
+    for _ in range(1 + epochs):
         start, count = time.perf_counter(), 0
         for values, _ in loader:
             first = first or time.perf_counter() - start
@@ -125,6 +125,12 @@ def measure(*setting: Any) -> list[float]:
             raise AssertionError(f"{setting} gave {count} samples")
         rates.append(count / (time.perf_counter() - start))
     return [first, statistics.median(rates[1:])]
+
+
+def best_setting(workload: str, contender: str) -> tuple[bool, int]:
+    """Whether the dataset works on tensors, and the number of workers."""
+    settings = itertools.product([False] if workload == "uneven" else [False, True], [0, CORES])
+    return max(settings, key=lambda setting: measure(1, workload, contender, *setting)[1])
 
 
 def beside_python(*setting: Any) -> float:
@@ -156,16 +162,15 @@ def main() -> None:
     speeds, firsts = [], []
     for workload in filter(WORKLOADS.__contains__, options.workloads):
         store_images()
-        settings = list(itertools.product([False, True][: 1 + (workload != "uneven")], sorted({0, CORES})))
-        tried = {name: {one: isolated(measure, workload, name, *one) for one in settings} for name in CONTENDERS}
-        best = {name: max(found, key=lambda one: found[one][1]) for name, found in tried.items()}
+        best = {name: isolated(best_setting, workload, name) for name in CONTENDERS}
         rounds = [
-            {name: isolated(measure, workload, name, *best[name]) for name in CONTENDERS} for _ in range(options.rounds)
+            {name: isolated(measure, EPOCHS, workload, name, *best[name]) for name in CONTENDERS}
+            for _ in range(options.rounds)
         ]
-        print(workload, "on tensors, and workers:", best, flush=True)
         first, rate = ({name: statistics.median(one[name][n] for one in rounds) for name in CONTENDERS} for n in (0, 1))
         speeds.append([workload, *(f"{rate[name]:,.0f} ({rate[name] / rate['torch']:.2f}x)" for name in CONTENDERS)])
         firsts.append([workload, *(f"{first[name] * 1000:.0f}" for name in CONTENDERS)])
+        print(*speeds[-1], *firsts[-1][1:], "on tensors, and workers:", best, flush=True)
     if speeds:
         print_table(["samples/s", *CONTENDERS], speeds)
         print_table(["first batch, ms", *CONTENDERS], firsts)
