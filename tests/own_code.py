@@ -100,6 +100,7 @@ class Buckets:
         return iter(list(self.batches))
 
     def __len__(self):
+        random.random()  # As if it had run a pass to count it.
         return len(self.batches)
 
 

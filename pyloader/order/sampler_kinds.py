@@ -58,11 +58,8 @@ class SamplerChain:
         return Ranks(None, None).resolve()
 
     @property
-    def length(self) -> int | None:
-        try:
-            return len(self.outermost) if isinstance(self.outermost, Sized) else None
-        except (TypeError, NotImplementedError, OverflowError):
-            return None
+    def is_sized(self) -> bool:
+        return all(isinstance(one, Sized) for one in self._all)
 
     @property
     def epoch(self) -> int | None:
@@ -84,3 +81,10 @@ class SamplerChain:
     def load_own_state(self, state: Any) -> None:
         if self._stateful is not None and state is not None:
             self._stateful.load_state_dict(copy.deepcopy(state))
+
+
+def length_of(value: Any) -> int | None:
+    try:
+        return len(value)
+    except (TypeError, NotImplementedError, OverflowError):
+        return None

@@ -7,6 +7,7 @@ gave the same indices. A sampler that we do not know may depend on anything, so 
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import numbers
 import zlib
@@ -16,7 +17,7 @@ from typing import Any, NamedTuple
 from pyloader.base import generators
 from pyloader.base.generators import Generators, States
 from pyloader.errors import StateError
-from pyloader.order.sampler_kinds import SamplerChain
+from pyloader.order.sampler_kinds import SamplerChain, length_of
 
 _MOST_SAVED_INDICES = 1 << 22
 _LONGEST_TAPE = 64
@@ -48,7 +49,8 @@ class SamplerPass:
     def __init__(self, chain: SamplerChain, held: Generators) -> None:
         self._chain, self._generators = chain, generators.GLOBAL | held
         self._epoch, self._first_state = chain.epoch, chain.own_state()
-        self._length, self._replays = chain.length, chain.replays
+        # A sampler with a state of its own is left to go at its own pace, since it may adapt to the training.
+        self._replays, self._may_drain = chain.replays, chain.is_sized and not chain.is_stateful
         self.batches: dict[int, Any] = {}
         self.exhausted = self._interrupted = False
         self._numbered: Iterator[tuple[int, Any]] = iter(())
@@ -76,7 +78,7 @@ class SamplerPass:
             return False
         if not self.drawn and self._chain.epoch != self._opened_in:  # Lightning sets it after it has called iter.
             self._epoch = self._chain.epoch
-        if self.drawn and (self._replays or self._can_save_rest or len(self._tape) >= _LONGEST_TAPE):
+        if self.drawn and (self._replays or self._may_drain or len(self._tape) >= _LONGEST_TAPE):
             return self._draw()
         with self._watched(self.drawn):
             return self._draw()
@@ -109,10 +111,18 @@ class SamplerPass:
             self._tape[step] = found
         self._left |= used
 
+    @functools.cached_property
+    def _length(self) -> int | None:
+        """Asked for only when it must be, since some samplers run a whole pass to find it."""
+        before = generators.states_of(self._generators)
+        try:
+            return length_of(self._chain.outermost)
+        finally:
+            generators.restore(self._generators, before)
+
     @property
     def _can_save_rest(self) -> bool:
-        """A sampler with a state of its own is left to go at its own pace, since it may adapt to the training."""
-        if self._length is None or self._chain.is_stateful:
+        if not self._may_drain or self._length is None:
             return False
         return (self._length - self.drawn) * max(1, self._batch_size) <= _MOST_SAVED_INDICES
 

@@ -30,49 +30,8 @@ from pyloader.origins import hugging_face
 from pyloader.origins.find import is_file_list, is_table
 from pyloader.run.loops import AHEAD_BYTES, DeviceIterable, Offers
 from pyloader.run.producer import Producer
+from pyloader.run.refusals import NoBatchSampler, refuse_arguments
 from pyloader.run.running import Run, Workers
-
-
-class _NoBatchSampler:
-    """Stops a tool that rebuilds a `DataLoader` from a loader's parts, as `skip_first_batches` does."""
-
-    def __bool__(self) -> bool:
-        return False
-
-    def __iter__(self) -> NoReturn:
-        raise UsageError(
-            "a Loader cannot be rebuilt as a DataLoader, as skip_first_batches would. To go on from a checkpoint, save "
-            "loader.state_dict() and call loader.load_state_dict: that reads none of the batches before it"
-        )
-
-    __len__ = __iter__
-
-
-_INSTEAD = {
-    "sampler": "it shards and shuffles by itself: pass shuffle=True, and no DistributedSampler. For weights, use mix",
-    "batch_sampler": "it makes batches by itself: pass batch_size and shuffle",
-    "pin_memory": "it always copies through pinned memory: pass device, and keep_on_host for fields that stay",
-    "pin_memory_device": "pass device",
-    "prefetch_factor": "pass depth, or ahead_bytes",
-    "generator": "pass seed",
-    "in_order": "it always keeps the order, and its workers share a batch that is slow",
-    "multiprocessing_context": "call torch.multiprocessing.set_start_method",
-    "timeout": "it waits for as long as a sample takes",
-    "keyed": "its draws are always keyed",
-}
-
-
-class _NoSuchArgument(UsageError, TypeError):
-    pass
-
-
-def _refuse(names: Iterable[str]) -> None:
-    for name in names:
-        raise _NoSuchArgument(
-            f"Loader has no {name}: {_INSTEAD[name]}. Or use pyloader.DataLoader, which takes all of torch's arguments"
-            if name in _INSTEAD
-            else f"Loader got an unexpected keyword argument {name!r}"
-        )
 
 
 class Loader(DeviceIterable):
@@ -108,7 +67,7 @@ class Loader(DeviceIterable):
     """
 
     # Lightning and Accelerate read these from whatever they take for a DataLoader.
-    batch_sampler, prefetch_factor = _NoBatchSampler(), None
+    batch_sampler, prefetch_factor = NoBatchSampler(), None
     # These also serve an object that was pickled without them.
     _ahead_bytes = AHEAD_BYTES
     _batch_transforms: tuple[Callable[[Any], Any], ...] = ()
@@ -147,7 +106,7 @@ class Loader(DeviceIterable):
         batch_transforms: Iterable[Callable[[Any], Any]] | Callable[[Any], Any] = (),
         **refused: NoReturn,
     ) -> None:
-        _refuse(refused)
+        refuse_arguments(refused)
         columns = None if columns is None else paths(columns)
         native_options = bool(transforms or num_threads)
         per_sample = collate_fn is not None or (bool(num_workers) and not native_options)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pickle
 import warnings
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from pyloader import _core
 from pyloader.base import generators
 from pyloader.errors import FormatVersionError, StateError
-from pyloader.order.sampler_kinds import SamplerChain
+from pyloader.order.sampler_kinds import SamplerChain, length_of
 from pyloader.order.sampler_pass import Handed, SamplerPass, check_pass
 from pyloader.run.pooled import Report
 
@@ -54,7 +54,7 @@ class Place:
         dataset, self.workers = loader.dataset, loader.num_workers
         self.is_stream, self.finished = isinstance(dataset, IterableDataset), not begins
         self.chain = SamplerChain(None if self.is_stream else loader._index_sampler)
-        self._size = len(dataset) if isinstance(dataset, Sized) and not self.is_stream else -1
+        self._size = -1 if self.is_stream else length_of(dataset) or 0
         self._stream_length = None if loader._IterableDataset_len_called is None else len(loader)
         roots = {"generator": loader.generator, "sampler": self.chain.outermost, "dataset": dataset}
         # Workers have their own copies of the dataset's generators, and an iterable saves its own.

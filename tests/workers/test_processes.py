@@ -95,7 +95,7 @@ def test_exceptions_that_are_hard_to_carry(make):
         pass
 
     for error, kind in [
-        (Local("here"), LookupError),
+        (Local("here"), Local),
         (ValueError(threading.Lock()), ValueError),
         (UnicodeDecodeError("utf-8", b"\xff", 0, 1, "bad"), UnicodeDecodeError),
         (subprocess.CalledProcessError(3, "ffmpeg"), subprocess.CalledProcessError),
