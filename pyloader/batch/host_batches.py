@@ -21,7 +21,11 @@ from pyloader.schema.dtypes import TORCH_DTYPES
 class HostBatches(Job):
     """Gives the plan's outputs after the user's functions, on the host. Each batch is made by the thread that asks."""
 
-    def __init__(self, dataset: NativeDataset, plan: BatchPlan, at_once: int, ahead_bytes: int) -> None:
+    def __init__(
+        self, dataset: NativeDataset, plan: BatchPlan, at_once: int, ahead_bytes: int, *, in_loop: bool
+    ) -> None:
+        """`in_loop` is false for a worker process, which may outlast the loop."""
+        self._in_loop = in_loop
         self.dataset, self._plan, self._limits = dataset, plan, (at_once, ahead_bytes)
 
     @functools.cached_property
@@ -36,7 +40,7 @@ class HostBatches(Job):
 
     def make(self, hand: Hand, desk: Desk, made: Mapping[int, Any]) -> tuple[list[Any], SkippedRows]:
         start = time.perf_counter()
-        outputs, skipped = self.reader.read(hand.indices, hand.variants, hand.real, hand.keys)
+        outputs, skipped = self.reader.read(hand.indices, hand.variants, hand.real, hand.keys, self._in_loop)
         desk.gather_seconds += time.perf_counter() - start
         if not (functions := self._plan.functions):
             return outputs, skipped

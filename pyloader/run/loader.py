@@ -283,7 +283,8 @@ class Loader(DeviceIterable):
         if plan and not self.num_workers:
             return run.on_threads(plan, self.batch_size, self._num_threads)
         if plan:
-            job, route = HostBatches(data, plan, 1, self._ahead_bytes), run.route(plan.on_host, checked=True)
+            job = HostBatches(data, plan, 1, self._ahead_bytes, in_loop=False)
+            route = run.route(plan.on_host, checked=True)
         else:
             if collate is None and hugging_face.is_dataset(data) and data.format["type"] is None:
                 collate = numbers_and_lists if hugging_face.library_decodes(data, request.columns) else None

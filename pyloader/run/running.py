@@ -89,7 +89,7 @@ class Run:
             return Engine(
                 self.stored, plan, self.current.schedule, self.target, **limits, load_threads=self.load_threads()
             )
-        job = HostBatches(self.stored, plan, depth, self.ahead_bytes)
+        job = HostBatches(self.stored, plan, depth, self.ahead_bytes, in_loop=True)
         feed = Feed(_Steps(job, self, self.route(plan.on_host, checked=True)), self.target, **limits)
         return _LoadingAhead(feed, self, job.reader)
 

@@ -22,7 +22,7 @@ class SampleReader:
         self._reader = _core.Reader(source, plan, None)
 
     def read(self, indices: Sequence[int], variants: Sequence[int] = ()) -> list[Any]:
-        columns, _ = self._reader.read(indices, variants, len(indices), ())
+        columns, _ = self._reader.read(indices, variants, len(indices), (), False)
         if not self._split:
             return list(columns[0])
         rows = zip(*columns, strict=True)

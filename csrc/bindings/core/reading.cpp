@@ -98,9 +98,10 @@ class Reader {
   Reader(const py::object& source, const CompiledPlan& plan, const std::optional<py::capsule>& outlet)
       : reading_(source, plan), outlet_(outlet ? take_outlet(*outlet) : NumpyOutlet(*reading_.schema)) {}
 
-  // The keys may be empty if the plan has no random step.
-  py::tuple read(std::vector<uint64_t> indices, std::vector<uint64_t> variants, size_t real,
-                 std::vector<uint64_t> keys) const {
+  // The keys may be empty if the plan has no random step. A read `in_loop` can be cancelled, and does not try again a
+  // chunk that has failed in that loop.
+  py::tuple read(std::vector<uint64_t> indices, std::vector<uint64_t> variants, size_t real, std::vector<uint64_t> keys,
+                 bool in_loop) const {
     variants.resize(indices.size());
     keys.resize(reading_.plan->draws ? indices.size() : 0);
     const Hand hand{std::move(indices), std::move(variants), real, std::move(keys)};
@@ -108,7 +109,8 @@ class Reader {
     try {
       WithoutGil released;
       Team alone;
-      batch = Gatherer(*reading_.source, *reading_.plan, *outlet_.delivery, alone, &cancelled_).gather(hand);
+      batch = Gatherer(*reading_.source, *reading_.plan, *outlet_.delivery, alone, in_loop ? &cancelled_ : nullptr)
+                  .gather(hand);
       batch.parcel->send();
       batch.parcel->receive();
     } catch (const Cancelled&) {
