@@ -8,9 +8,11 @@ from pyloader.accumulation.split import split_batch
 from pyloader.accumulation.steps import Micro, accumulate, accumulate_batches
 from pyloader.base.ragged import Ragged
 from pyloader.base.randomness import rng
+from pyloader.datasets.concatenating import concat
 from pyloader.datasets.dataset import Dataset
 from pyloader.datasets.mixing import mix
 from pyloader.datasets.packing import cu_seqlens, pack
+from pyloader.datasets.weighting import weighted
 from pyloader.errors import (
     BuildError,
     CorruptDataError,
@@ -33,6 +35,7 @@ from pyloader.run.prefetcher import Prefetcher, prefetch
 from pyloader.schema.codecs import register_codec
 from pyloader.schema.types import Array, Dict, Image, List, Nothing, Optional, Schema
 from pyloader.write.optimize import optimize
+from pyloader.write.saving import save
 from pyloader.write.writer import Writer
 
 __all__ = [
@@ -66,6 +69,7 @@ __all__ = [
     "Writer",
     "accumulate",
     "accumulate_batches",
+    "concat",
     "cu_seqlens",
     "mix",
     "optimize",
@@ -74,6 +78,8 @@ __all__ = [
     "prepare",
     "register_codec",
     "rng",
+    "save",
     "split_batch",
     "transforms",
+    "weighted",
 ]

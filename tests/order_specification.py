@@ -90,3 +90,36 @@ def mixed_with_passes(sources, quotas, lanes, seed, epoch):
     for lane in range(count):
         order[lane::count] = [item(*draw) for draw in draws(0, len(sources), lane, count)]
     return order
+
+
+def split(chunks, sizes, seed):
+    key, left, parts = derive(seed, 2**35), list(chunks), []
+    for number, size in enumerate(sizes):
+        total, taken = sum(left), {}
+        rest = derive(derive(key, 2), number) % max(total, 1)
+        for place in range(len(chunks)):
+            chunk = permute(len(chunks), derive(key, 1), place)
+            taken[chunk], rest = divmod(left[chunk] * size + rest, max(total, 1))
+        parts.append(
+            [
+                sum(chunks[:chunk]) + permute(rows, derive(derive(key, 0), chunk), rows - left[chunk] + row)
+                for chunk, rows in enumerate(chunks)
+                for row in range(taken[chunk])
+            ]
+        )
+        left = [rows - taken[chunk] for chunk, rows in enumerate(left)]
+    return parts
+
+
+def weighted_counts(weights, groups, length, seed, epoch):
+    """The weights are the scaled integers."""
+    key, count, counts = derive(seed, epoch), max(groups) + 1, [0] * len(weights)
+    order = [permute(len(weights), derive(key, 2**34), place) for place in range(len(weights))]
+    for group in range(count):
+        rows = [row for row in order if groups[row] == group]
+        points = length // count + (permute(count, derive(key, 2**34 + 1), group) < length % count)
+        total = sum(weights[row] for row in rows)
+        rest = derive(derive(key, 2**34 + 2), group) % total
+        for row in rows:
+            counts[row], rest = divmod(weights[row] * points + rest, total)
+    return counts

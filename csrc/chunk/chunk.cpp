@@ -1,5 +1,6 @@
 #include "chunk/chunk.h"
 
+#include "chunk/moments.h"
 #include "common/error.h"
 
 namespace pyloader {
@@ -22,7 +23,9 @@ Chunk::Chunk(std::shared_ptr<const Bytes> bytes, std::vector<Column> columns, co
 void Chunk::validate(const Layout& node) const {
   const Column& at = column(node);
   bool sound = at.rows < kMostRows && (at.validity.size == 0 || holds(at.validity, Wide{at.validity_shift} + at.rows));
-  if (node.has_offsets() && at.rows > 0) {
+  if (at.has_codes()) {
+    sound &= holds(at.codes, Wide{at.rows} * at.code_bytes * 8);
+  } else if (node.has_offsets() && at.rows > 0) {
     sound &=
         (at.offset_bytes == 4 || at.offset_bytes == 8) && holds(at.offsets, Wide{at.rows + 1} * at.offset_bytes * 8);
   }
@@ -44,9 +47,11 @@ std::shared_ptr<const Chunk> Chunk::with_columns(const std::vector<size_t>& numb
   return std::make_shared<Chunk>(bytes_, std::move(columns), layout);
 }
 
-void Chunk::follow_link(Buffer& target, size_t start) {
-  const std::string_view value(reinterpret_cast<const char*>(target.data()) + start, target.size() - start);
-  if (!value.starts_with(kLinkMark)) return;
+void Chunk::spell(const Column& at, Range range, Buffer& target) const {
+  if (at.has_ticks()) return spell_moment(ticks(at, range.begin), at.tick_nanos, at.spelling, target);
+  const size_t start = target.size() - range.count;
+  const std::string_view value(reinterpret_cast<const char*>(target.data()) + start, range.count);
+  if (at.spelling != Column::kLinks || !value.starts_with(kLinkMark)) return;
   const std::string path(value.substr(kLinkMark.size()));
   target.truncate(start);
   read_whole_file(path, target);

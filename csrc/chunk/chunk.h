@@ -21,8 +21,23 @@ struct Column {
   Extent validity, offsets, values;
   // Sliced arrays start inside a bitmap, and other writers use 32-bit offsets. Our own chunks keep the defaults.
   uint64_t validity_shift = 0, value_shift = 0, offset_bytes = 8;
-  // Whether a value that starts with kLinkMark stands for the file whose path follows. Never so in our own chunks.
-  bool links = false;
+  // How other programs' text and bytes may be stored. Our own chunks are plain.
+  enum Spelling : uint64_t {
+    kPlain,
+    kLinks,  // A value that starts with kLinkMark stands for the file whose path follows.
+    kCoded,  // A row's code is the number of its value among the offsets.
+    // With these there are no offsets or values: a row's code counts ticks. It reads as its built-in codec's bytes.
+    kTimestamp,
+    kUtcTimestamp,
+    kDate,
+    kTime,
+    kDuration,
+  } spelling = kPlain;
+  Extent codes = {};
+  uint64_t code_bytes = 0, tick_nanos = 0;
+
+  bool has_codes() const { return spelling >= kCoded; }
+  bool has_ticks() const { return spelling > kCoded; }
 };
 
 inline constexpr std::string_view kLinkMark{"\0file\0", 6};
@@ -49,6 +64,7 @@ class Chunk {
 
   [[gnu::always_inline]] void prefetch_range(const Layout& node, uint64_t row) const {
     const Column& at = column(node);
+    if (at.has_codes()) return prefetch_line(bytes_->address(at.codes.offset + row * at.code_bytes));
     for (uint64_t end : {row, row + 1}) prefetch_line(bytes_->address(at.offsets.offset + end * at.offset_bytes));
   }
 
@@ -60,6 +76,12 @@ class Chunk {
   // The child rows, or the bytes, that belong to one row of a node with offsets.
   Range range(const Layout& node, uint64_t row) const {
     const Column& at = column(node);
+    if (at.has_codes()) [[unlikely]] {
+      if (at.has_ticks()) return {row, 0};
+      row = code(at, row);
+      if (row >= at.offsets.size / 4 || (row + 2) * at.offset_bytes > at.offsets.size)
+        damaged("a value's code is not in its dictionary");
+    }
     uint64_t ends[2];
     if (at.offset_bytes == 8) {
       bytes_->copy(at.offsets.offset + row * 8, sizeof ends, ends);
@@ -77,7 +99,24 @@ class Chunk {
   void read_value(const Layout& node, Range range, Buffer& target) const {
     const Column& at = column(node);
     bytes_->copy(at.values.offset + range.begin, range.count, target.extend(range.count));
-    if (at.links) follow_link(target, target.size() - range.count);
+    if (at.spelling != Column::kPlain) [[unlikely]]
+      spell(at, range, target);
+  }
+
+  // The bytes of one value: where they lie if they can be read there, else in `scratch`.
+  std::span<const uint8_t> value(const Layout& node, Range range, Buffer& scratch) const {
+    const Column& at = column(node);
+    const bool as_stored = at.spelling == Column::kPlain || at.spelling == Column::kCoded;
+    if (const uint8_t* found = as_stored ? bytes_->view(at.values.offset + range.begin, range.count) : nullptr) {
+      return {found, range.count};
+    }
+    scratch.truncate(0);
+    read_value(node, range, scratch);
+    return {scratch.data(), scratch.size()};
+  }
+
+  int64_t ticks(const Column& at, uint64_t row) const {
+    return at.code_bytes == 4 ? static_cast<int32_t>(code(at, row)) : static_cast<int64_t>(code(at, row));
   }
 
   // The same rows under a layout whose columns have these numbers here.
@@ -87,7 +126,16 @@ class Chunk {
 
  private:
   void validate(const Layout& node) const;
-  static void follow_link(Buffer& target, size_t start);
+  // Turns what read_value() has appended into the value.
+  void spell(const Column& at, Range range, Buffer& target) const;
+
+  uint64_t code(const Column& at, uint64_t row) const {
+    const uint64_t offset = at.codes.offset + row * at.code_bytes;
+    return at.code_bytes == 4   ? bytes_->load<uint32_t>(offset)
+           : at.code_bytes == 8 ? bytes_->load<uint64_t>(offset)
+           : at.code_bytes == 1 ? bytes_->load<uint8_t>(offset)
+                                : bytes_->load<uint16_t>(offset);
+  }
 
   std::shared_ptr<const Bytes> bytes_;
   std::vector<Column> columns_;

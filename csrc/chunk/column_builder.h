@@ -49,10 +49,17 @@ class ColumnBuilder {
     ++column.rows;
   }
 
-  // Many rows of a kNumber or kArray node that is not optional.
+  // Many valid rows of a node with no offsets.
+  void end_rows(const Layout& node, uint64_t rows) {
+    Buffers& column = columns_[node.column];
+    if (node.optional) std::memset(column.validity.extend(rows), 1, rows);
+    column.rows += rows;
+  }
+
+  // Many valid rows of a kNumber or kArray node.
   void add_rows(const Layout& node, const void* data, uint64_t rows) {
     add_content(node, data, rows * node.row_elements * node.dtype.size);
-    columns_[node.column].rows += rows;
+    end_rows(node, rows);
   }
 
   void add_null(const Layout& node);

@@ -1,6 +1,9 @@
 #include "chunk/excerpt.h"
 
+#include <algorithm>
 #include <optional>
+
+#include "chunk/cast.h"
 
 namespace pyloader {
 namespace {
@@ -21,30 +24,68 @@ void pack_bits(std::vector<ColumnBuilder::Buffers>& columns, const Layout& node)
   for (const Layout& child : node.children) pack_bits(columns, child);
 }
 
-void copy_rows(const Chunk& chunk, const Layout& node, Range rows, ColumnBuilder& builder, Buffer& scratch) {
-  const Column& at = chunk.column(node);
-  if (node.has_elements()) {
-    const uint64_t first = rows.begin * node.row_elements, count = rows.count * node.row_elements;
-    uint8_t* const target = builder.extend(node, count * node.dtype.size);
-    if (node.packed()) {
-      chunk.bytes().unpack_bits(8 * at.values.offset + at.value_shift + first, count, target, scratch);
-    } else {
-      chunk.bytes().copy(at.values.offset + first * node.dtype.size, count * node.dtype.size, target);
+class Copier {
+ public:
+  explicit Copier(ColumnBuilder& builder) : builder_(builder) {}
+
+  // What lies under a null is left behind: other programs may keep anything there.
+  void copy(const Chunk& chunk, const Layout& from, const Layout& to, Range rows) {
+    const uint64_t end = rows.begin + rows.count;
+    for (uint64_t first = rows.begin, last; first < end; first = last + 1) {
+      last = to.optional ? first : end;
+      while (last < end && chunk.is_valid(from, last)) ++last;
+      if (first < last) copy_valid(chunk, from, to, {first, last - first});
+      if (last < end) builder_.add_null(to);
     }
-  } else if (!node.has_offsets()) {
-    for (const Layout& child : node.children) copy_rows(chunk, child, rows, builder, scratch);
   }
-  for (uint64_t row = rows.begin; row < rows.begin + rows.count; ++row) {
-    if (node.has_offsets()) {
-      const Range inner = chunk.range(node, row);
-      if (node.children.empty()) {
-        chunk.bytes().copy(at.values.offset + inner.begin, inner.count, builder.extend(node, inner.count));
+
+ private:
+  void copy_valid(const Chunk& chunk, const Layout& from, const Layout& to, Range rows) {
+    if (!to.has_offsets()) {
+      if (to.has_elements()) copy_elements(chunk, from, to, rows);
+      for (size_t i = 0; i < to.children.size(); ++i) copy(chunk, from.children[i], to.children[i], rows);
+      return builder_.end_rows(to, rows.count);
+    }
+    for (uint64_t row = rows.begin; row < rows.begin + rows.count; ++row) {
+      const Range inner = chunk.range(from, row);
+      if (to.children.empty()) {
+        const std::span<const uint8_t> value = chunk.value(from, inner, scratch_);
+        builder_.add_content(to, value.data(), value.size());
       } else {
-        copy_rows(chunk, node.children[0], inner, builder, scratch);
+        copy(chunk, from.children[0], to.children[0], inner);
       }
+      builder_.end_row(to);
     }
-    builder.end_row(node, chunk.is_valid(node, row));
   }
+
+  void copy_elements(const Chunk& chunk, const Layout& from, const Layout& to, Range rows) {
+    const Column& at = chunk.column(from);
+    const uint64_t first = rows.begin * to.row_elements, count = rows.count * to.row_elements, size = from.dtype.size;
+    uint8_t* const target = builder_.extend(to, count * to.dtype.size);
+    if (to.packed()) {
+      chunk.bytes().unpack_bits(8 * at.values.offset + at.value_shift + first, count, target, scratch_);
+    } else if (from.dtype.code == to.dtype.code) {
+      chunk.bytes().copy(at.values.offset + first * size, count * size, target);
+    } else {
+      find_cast(from.dtype, to.dtype)(chunk.value(from, {first * size, count * size}, scratch_).data(), target, count);
+    }
+  }
+
+  ColumnBuilder& builder_;
+  Buffer scratch_;
+};
+
+void list_nodes(const Layout& node, std::vector<const Layout*>& nodes) {
+  nodes.push_back(&node);
+  for (const Layout& child : node.children) list_nodes(child, nodes);
+}
+
+// Returns whether any dtype differs.
+bool point_at(Layout& node, const std::vector<const Layout*>& stored, const std::vector<size_t>& numbers) {
+  const Layout& own = *stored.at(node.column = numbers.at(node.column));
+  bool differs = node.has_elements() && std::exchange(node.dtype, own.dtype).code != own.dtype.code;
+  for (Layout& child : node.children) differs |= point_at(child, stored, numbers);
+  return differs;
 }
 
 Extent extent_of(const Buffer& buffer) { return {reinterpret_cast<uintptr_t>(buffer.data()), buffer.size()}; }
@@ -67,11 +108,30 @@ std::shared_ptr<const Chunk> to_chunk(ColumnBuilder builder, const Layout& layou
   return {built, &built->chunk.emplace(std::move(memory), std::move(columns), layout)};
 }
 
-std::shared_ptr<const Chunk> excerpt(const Chunk& chunk, const Layout& layout, std::span<const uint64_t> rows) {
-  ColumnBuilder builder(layout);
-  Buffer scratch;
-  for (const uint64_t row : rows) copy_rows(chunk, layout, {row, 1}, builder, scratch);
-  return to_chunk(std::move(builder), layout, std::make_shared<const Bytes>(chunk.bytes().name()));
+Projection::Projection(Layout wanted, const Layout& stored, std::vector<size_t> numbers)
+    : to(std::move(wanted)), from(to), columns(std::move(numbers)) {
+  std::vector<const Layout*> nodes;
+  list_nodes(stored, nodes);
+  widens = point_at(from, nodes, columns);
+  changes_nothing = !widens && columns.size() == nodes.size() && std::ranges::is_sorted(columns);
+}
+
+void copy_rows(std::span<const Row> rows, const Layout& from, const Layout& to, ColumnBuilder& builder) {
+  Copier copier(builder);
+  for (size_t first = 0, count; first < rows.size(); first += count) {
+    const auto [chunk, number] = rows[first];
+    const auto follows = [&](const Row& row) {
+      return row.chunk == rows[first].chunk && row.number == rows[first].number + count;
+    };
+    for (count = 1; first + count < rows.size() && follows(rows[first + count]);) ++count;
+    copier.copy(*chunk, from, to, {number, count});
+  }
+}
+
+std::shared_ptr<const Chunk> excerpt(std::span<const Row> rows, const Layout& from, const Layout& to) {
+  ColumnBuilder builder(to);
+  copy_rows(rows, from, to, builder);
+  return to_chunk(std::move(builder), to, std::make_shared<const Bytes>(rows.front().chunk->bytes().name()));
 }
 
 }  // namespace pyloader

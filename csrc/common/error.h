@@ -11,6 +11,11 @@ struct DataError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// A value is sound, but a step cannot take it. Python sees TransformError.
+struct StepError : DataError {
+  using DataError::DataError;
+};
+
 // The system refused to read data that may well be sound. Python sees StorageError.
 struct StorageError : std::runtime_error {
   using std::runtime_error::runtime_error;

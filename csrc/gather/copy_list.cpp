@@ -43,6 +43,7 @@ void CopyList::add_lasting_tensor(DType dtype, const Buffer& values, std::span<c
   static const Bytes& memory = *new Bytes("memory");  // Threads may outlive the destructors that run at exit.
   pieces_.push_back({&memory, reinterpret_cast<uintptr_t>(values.data()), values.size(), 0});
   end_tensor(dtype, shape, {}, on_host, 0);
+  tensors_.back().stored.kind = 'u';  // Booleans here have a byte each.
 }
 
 void CopyList::announce() const {

@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
+#include "chunk/cast.h"
 #include "chunk/chunk.h"
 #include "common/delivery.h"
-#include "gather/cast.h"
 #include "gather/team.h"
 
 namespace pyloader {

@@ -29,13 +29,7 @@ RowDecoder::Value value_of(const Row& row, const Layout& node, Range range, Buff
     const uint64_t each = elements.row_elements * elements.dtype.size;
     range = {range.begin * each, range.count * each};
   }
-  const Column& column = row.chunk->column(elements);
-  if (const uint8_t* bytes =
-          column.links ? nullptr : row.chunk->bytes().view(column.values.offset + range.begin, range.count)) {
-    return {bytes, range.count};
-  }
-  row.chunk->read_value(elements, range, scratch);
-  return {scratch.data(), scratch.size()};
+  return row.chunk->value(elements, range, scratch);
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "chunk/excerpt.h"
 #include "common/clock.h"
 #include "common/error.h"
 #include "gather/fillers.h"
@@ -43,7 +44,7 @@ Batch Gatherer::gather(const Hand& hand, Batch batch) {
       if (fillers) batch.skipped = std::move(fillers->skipped);
       return batch;
     } catch (const BadRow& error) {
-      if (!plan_.max_skipped) throw DataError(error.message);
+      if (!plan_.max_skipped) error.is_sound ? throw StepError(error.message) : throw DataError(error.message);
       if (!fillers) fillers.emplace(hand, source_.size(), *plan_.max_skipped);
       fillers->replace(error.row, error.message);
       mask_ = fillers->mask;
@@ -94,22 +95,25 @@ void Gatherer::attempt(const Hand& hand, Batch& batch) {
     }
   } catch (const DataError& error) {
     const std::string& name = plan_.fields[place_.field].name;
-    throw BadRow{place_.row, "sample " + std::to_string(hand.indices[place_.row]) +
-                                 (name.empty() ? "" : ", field " + name) + ": " + error.what()};
+    throw BadRow{place_.row,
+                 "sample " + std::to_string(hand.indices[place_.row]) + (name.empty() ? "" : ", field " + name) + ": " +
+                     error.what(),
+                 dynamic_cast<const StepError*>(&error) != nullptr};
   }
   last_tape_size_ = batch.tape.size();
   storage_.after_batch(now_ns() - start);
 }
 
-void Gatherer::list_field(const Field& field, const Hand& hand, const Holds& holds, Batch& batch) {
+void Gatherer::list_field(const Field& field, const Hand& hand, Holds& holds, Batch& batch) {
+  if (field.cleaning) return list_cleaned(field, holds, batch);
   const int64_t count = std::ssize(rows_);
   switch (field.form) {
     case Form::kDense:
       return list_dense(field);
     case Form::kRagged:
-      return list_ragged(field);
+      return list_ragged(field, field.layout);
     case Form::kPadded:
-      return list_padded(field);
+      return list_padded(field, field.layout);
     case Form::kDecoded:
       return list_decoded(field, hand, holds, batch);
     case Form::kObjects:
@@ -154,9 +158,9 @@ void Gatherer::find_values(const Layout& node) {
   }
 }
 
-void Gatherer::list_ragged(const Field& field) {
-  const Layout& items = field.layout.children[0];
-  find_ranges(field.layout);
+void Gatherer::list_ragged(const Field& field, const Layout& node) {
+  const Layout& items = node.children[0];
+  find_ranges(node);
   numbers_.assign(1, 0);
   for (size_t i = 0; i < rows_.size(); ++i) {
     copies_.add(*rows_[i].chunk, items, ranges_[i], i);
@@ -167,11 +171,11 @@ void Gatherer::list_ragged(const Field& field) {
   if (delivery_.to_device()) copies_.add_tensor(plan_.offset_dtype, numbers_.data(), {std::ssize(numbers_)}, true);
 }
 
-void Gatherer::list_padded(const Field& field) {
+void Gatherer::list_padded(const Field& field, const Layout& node) {
   const Field::Padding& padding = field.padding;
-  Layout items = field.layout.has_offsets() ? field.layout.children[0] : field.layout;
-  if (field.layout.has_offsets()) {
-    find_ranges(field.layout);
+  Layout items = node.has_offsets() ? node.children[0] : node;
+  if (node.has_offsets()) {
+    find_ranges(node);
   } else {  // Read an array of fixed shape as rows that all have the length of its first dimension.
     const auto length = static_cast<uint64_t>(items.shape[0]);
     items.shape.erase(items.shape.begin());
@@ -181,7 +185,7 @@ void Gatherer::list_padded(const Field& field) {
   }
   const uint64_t longest = std::ranges::max(ranges_, {}, &Range::count).count;
   const uint64_t width = (longest + padding.multiple_of - 1) / padding.multiple_of * padding.multiple_of;
-  std::vector<uint8_t> mask(padding.mask_on_host ? rows_.size() * width : 0);
+  std::vector<uint8_t> mask(field.mask_on_host ? rows_.size() * width : 0);
   for (size_t i = 0; i < rows_.size(); ++i) {
     const uint64_t gap = width - ranges_[i].count;
     if (padding.left) copies_.add_padding(gap * items.row_elements);
@@ -191,8 +195,59 @@ void Gatherer::list_padded(const Field& field) {
   }
   const int64_t shape[] = {std::ssize(rows_), static_cast<int64_t>(width)};
   end_tensor(items, shape);
-  if (padding.mask_on_host)
-    copies_.add_tensor(plan_.mask_dtype, mask.data(), {shape[0], shape[1]}, *padding.mask_on_host);
+  if (field.mask_on_host) copies_.add_tensor(plan_.mask_dtype, mask.data(), {shape[0], shape[1]}, *field.mask_on_host);
+}
+
+// Cleaned lists go into a chunk of their own, from which they are gathered as any others.
+void Gatherer::list_cleaned(const Field& field, Holds& holds, Batch& batch) {
+  const Cleaning& cleaning = *field.cleaning;
+  const bool is_list = field.layout.has_offsets() && !field.layout.children.empty();
+  const Layout& stored = is_list ? field.layout.children[0] : field.layout;
+  std::vector<Row> items;
+  numbers_.assign(1, 0);
+  for (place_.row = 0; is_list && place_.row < rows_.size(); ++place_.row) {
+    const auto [chunk, number] = rows_[place_.row];
+    const bool valid = !field.layout.optional || chunk->is_valid(field.layout, number);
+    if (!valid && !cleaning.fill) throw StepError("it is null. Add a FillNull");
+    const Range range = valid ? chunk->range(field.layout, number) : Range{};
+    for (uint64_t i = 0; i < range.count; ++i) items.push_back({chunk, range.begin + i});
+    numbers_.push_back(items.size());
+  }
+
+  batch.decoded.resize(std::max(batch.decoded.size(), ++decoded_buffers_));
+  Buffer& values = batch.decoded[decoded_buffers_ - 1];
+  values.truncate(0);
+  size_t next = 0;
+  try {
+    cleaning.run(stored, is_list ? items : rows_, values, valid_, next);
+  } catch (const DataError&) {
+    place_.row = is_list ? std::ranges::upper_bound(numbers_, static_cast<int64_t>(next)) - numbers_.begin() - 1 : next;
+    throw;
+  }
+  if (field.form == Form::kDense) {
+    numbers_ = stored.shape;
+    numbers_.insert(numbers_.begin(), std::ssize(rows_));
+    copies_.add_lasting_tensor(cleaning.dtype, values, numbers_, field.on_host);
+    if (field.mask_on_host) copies_.add_tensor(plan_.mask_dtype, valid_.data(), {numbers_[0]}, *field.mask_on_host);
+    return;
+  }
+
+  const Layout elements{Kind::kArray, false, cleaning.dtype, stored.shape, {}};
+  Layout made = is_list ? Layout{Kind::kRows, false, {}, {}, {elements}} : elements;
+  made.number();
+  const Layout& made_items = is_list ? made.children[0] : made;
+  ColumnBuilder builder(made);
+  builder.add_content(made_items, values.data(), values.size());
+  for (size_t row = 0; row < rows_.size(); ++row) {
+    if (is_list) builder.end_rows(made_items, numbers_[row + 1] - numbers_[row]);
+    builder.end_row(made);
+  }
+  holds.chunks.push_back(to_chunk(std::move(builder), made, std::make_shared<Bytes>("a cleaned column")));
+  items.clear();
+  for (size_t row = 0; row < rows_.size(); ++row) items.push_back({holds.chunks.back().get(), row});
+  rows_.swap(items);
+  field.form == Form::kRagged ? list_ragged(field, made) : list_padded(field, made);
+  rows_.swap(items);
 }
 
 void Gatherer::list_strings(const Layout& node, Buffer& tape) {

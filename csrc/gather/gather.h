@@ -40,19 +40,21 @@ class Gatherer {
   struct BadRow {
     size_t row;
     std::string message;
+    bool is_sound = false;  // Whether it was only a step that could not take it.
   };
 
   using Allocate = std::function<uint8_t*(size_t row, size_t output, const RowDecoder::Shape&)>;
 
   void attempt(const Hand& hand, Batch& batch);
   void locate(const Hand& hand, Holds& holds);
-  void list_field(const Field& field, const Hand& hand, const Holds& holds, Batch& batch);
+  void list_field(const Field& field, const Hand& hand, Holds& holds, Batch& batch);
   void list_decoded(const Field& field, const Hand& hand, const Holds& holds, Batch& batch);
   void decode_into(const Field& field, const Hand& hand, const Holds& holds, Parcel& parcel, size_t first_tensor);
   void decode_rows(const Field& field, const Hand& hand, const Holds& holds, const Allocate& allocate);
   void list_dense(const Field& field);
-  void list_ragged(const Field& field);
-  void list_padded(const Field& field);
+  void list_ragged(const Field& field, const Layout& node);
+  void list_padded(const Field& field, const Layout& node);
+  void list_cleaned(const Field& field, Holds& holds, Batch& batch);
   void list_strings(const Layout& node, Buffer& tape);
   void list_objects(const Field& field, Buffer& tape);
   void record(const Chunk& chunk, const Layout& node, uint64_t row, Buffer& tape);
@@ -71,7 +73,7 @@ class Gatherer {
   std::vector<Row> rows_;
   std::vector<Range> ranges_;
   std::vector<int64_t> numbers_;
-  std::vector<uint8_t> mask_;
+  std::vector<uint8_t> mask_, valid_;
   std::vector<std::pair<uint32_t, size_t>> undecoded_;  // A field, and its first tensor.
   size_t decoded_buffers_ = 0;
   CopyList copies_;

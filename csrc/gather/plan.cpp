@@ -16,7 +16,7 @@ void Plan::add(Field field) {
     output(Output::kTensor, field.on_host);
     output(Output::kHostTwin, true);
   }
-  if (field.padding.mask_on_host) output(Output::kTensor, *field.padding.mask_on_host);
+  if (field.mask_on_host) output(Output::kTensor, *field.mask_on_host);
   fields.push_back(std::move(field));
 }
 

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "gather/cleaning.h"
 #include "gather/copy_list.h"
 #include "gather/row_decoder.h"
 
@@ -30,9 +31,10 @@ struct Field {
   struct Padding {
     uint64_t multiple_of = 1;
     bool left = false;
-    std::optional<bool> mask_on_host = {};  // Absent for no mask.
   } padding = {};
+  std::optional<bool> mask_on_host = {};  // Absent for no mask. It is false for padding, or for a dense field's nulls.
   std::shared_ptr<const RowDecoder> decoder = {};
+  std::shared_ptr<const Cleaning> cleaning = {};  // The form is then that of its result.
 };
 
 // One of the values that a batch is made of.

@@ -21,7 +21,7 @@ class MixRecipe::Mixed final : public Order {
         recipe_(std::move(recipe)),
         shuffle_(shuffle),
         epoch_(epoch),
-        passes_(recipe_->sources_.size()) {}
+        passes_(recipe_->parts_.size()) {}
 
   void resolve(std::span<uint64_t> positions, std::span<uint64_t> variants) const override {
     std::vector<Draw> draws;
@@ -47,13 +47,16 @@ class MixRecipe::Mixed final : public Order {
   std::optional<uint64_t> repeat(uint64_t position) const override { return repeat_since(position, {epoch_, 0}); }
   bool is_periodic() const override { return true; }
 
- private:
-  // A place in a source's passes, which are its epochs.
-  struct Item {
-    uint64_t pass, position;
-    auto operator<=>(const Item&) const = default;
-  };
+  uint64_t reached(size_t source, uint64_t end) const {
+    uint64_t furthest = 0;
+    for (uint64_t lane = 0; lane < lane_count(); ++lane) {
+      const uint64_t turns = turns_at(source, lane, end);
+      if (turns) furthest = std::max(furthest, slot_of(source, lane, turns - 1) + 1);
+    }
+    return furthest;
+  }
 
+ private:
   struct Draw {
     size_t source, slot;
     Item item;
@@ -76,10 +79,15 @@ class MixRecipe::Mixed final : public Order {
     return {went_left, share - Wide{went_left} * total + left >= total};
   }
 
+  uint64_t slot_of(size_t source, uint64_t lane, uint64_t turn) const {
+    return (before(source, lane) + turn) * lane_count() + lane - recipe_->quotas_.start(source);
+  }
+
   Item item_of(size_t source, uint64_t epoch, uint64_t drawn) const {
-    const Wide item = Wide{epoch} * recipe_->quotas_.count(source) + drawn;
-    const uint64_t size = recipe_->sources_[source]->size();
-    return {static_cast<uint64_t>(item / size), static_cast<uint64_t>(item % size)};
+    const Part& part = recipe_->parts_[source];
+    const Wide item = Wide{epoch} * part.quota + part.first.position + drawn;
+    const uint64_t size = part.recipe->size();
+    return {part.first.pass + static_cast<uint64_t>(item / size), static_cast<uint64_t>(item % size)};
   }
 
   Draw draw(uint64_t position, size_t slot) const {
@@ -94,26 +102,27 @@ class MixRecipe::Mixed final : public Order {
         low = middle, turn -= went_left;
       }
     }
-    const uint64_t drawn = (before(low, lane) + turn) * lane_count() + lane - recipe_->quotas_.start(low);
-    return {low, slot, item_of(low, epoch_, drawn)};
+    return {low, slot, item_of(low, epoch_, slot_of(low, lane, turn))};
   }
 
-  // How many of the positions below `end` draw from a source.
+  // How many of a lane's positions below `end` draw from a source.
+  uint64_t turns_at(size_t source, uint64_t lane, uint64_t end) const {
+    uint64_t turns = (end + lane_count() - 1 - lane) / lane_count();
+    for (size_t low = 0, high = recipe_->quotas_.runs(); high - low > 1 && turns > 0;) {
+      const size_t middle = low + (high - low) / 2;
+      const uint64_t went_left = fork(lane, turns, low, middle, high).first;
+      if (source < middle) {
+        high = middle, turns = went_left;
+      } else {
+        low = middle, turns -= went_left;
+      }
+    }
+    return turns;
+  }
+
   uint64_t drawn_from(size_t source, uint64_t end) const {
     uint64_t drawn = 0;
-    for (uint64_t lane = 0; lane < std::min(lane_count(), end); ++lane) {
-      uint64_t turns = (end + lane_count() - 1 - lane) / lane_count();
-      for (size_t low = 0, high = recipe_->quotas_.runs(); high - low > 1 && turns > 0;) {
-        const size_t middle = low + (high - low) / 2;
-        const uint64_t went_left = fork(lane, turns, low, middle, high).first;
-        if (source < middle) {
-          high = middle, turns = went_left;
-        } else {
-          low = middle, turns -= went_left;
-        }
-      }
-      drawn += turns;
-    }
+    for (uint64_t lane = 0; lane < std::min(lane_count(), end); ++lane) drawn += turns_at(source, lane, end);
     return drawn;
   }
 
@@ -123,7 +132,9 @@ class MixRecipe::Mixed final : public Order {
     const Item first = item_of(source, start.pass, drawn_from(source, start.position));
     const std::shared_ptr<const Order> order = pass(source, item.pass);
     if (const auto* inner = dynamic_cast<const Mixed*>(order.get())) return inner->repeat_since(item.position, first);
-    if (item.pass == first.pass && item >= first) return std::nullopt;
+    if (item.pass == first.pass && item >= first) return order->repeat(item.position);
+    if (!dynamic_cast<const Arrangement*>(order.get()))  // It has repeats within a pass too.
+      return derive(item.pass, order->repeat(item.position).value_or(0));
     if (item.pass != first.pass + 1 || first.position == 0) return item.pass;
     // The epoch began within the pass before this one, and so may have missed the sample there.
     uint64_t index = item.position, variant = 0;
@@ -134,8 +145,8 @@ class MixRecipe::Mixed final : public Order {
 
   std::shared_ptr<const Order> pass(size_t source, uint64_t number) const {
     return passes_[source].get(number, [&] {
-      return recipe_->sources_[source]->order({shuffle_.enabled, shuffle_.lanes, derive(shuffle_.seed, source)},
-                                              number);
+      const Part& part = recipe_->parts_[source];
+      return part.recipe->order({shuffle_.enabled, shuffle_.lanes, derive(shuffle_.seed, part.label)}, number);
     });
   }
 
@@ -145,13 +156,19 @@ class MixRecipe::Mixed final : public Order {
   mutable std::vector<Recent<Order>> passes_;
 };
 
-MixRecipe::MixRecipe(std::vector<std::shared_ptr<const Recipe>> sources, const std::vector<uint64_t>& quotas)
-    : sources_(std::move(sources)) {
-  for (size_t i = 0; i < sources_.size(); ++i) {
-    if (quotas.at(i) > 0 && sources_[i]->size() == 0) throw std::invalid_argument("cannot draw from an empty source");
-    quotas_.add(quotas[i]);
-    indices_.add(sources_[i]->index_range());
+MixRecipe::MixRecipe(std::vector<Part> parts) : parts_(std::move(parts)) {
+  for (const Part& part : parts_) {
+    if (part.quota > 0 && part.recipe->size() == 0) throw std::invalid_argument("cannot draw from an empty source");
+    quotas_.add(part.quota);
+    indices_.add(part.recipe->index_range());
   }
+}
+
+std::vector<uint64_t> MixRecipe::reached(uint64_t lanes, uint64_t end) const {
+  const Mixed mixed(shared_from_this(), {true, lanes}, 0);
+  std::vector<uint64_t> slots;
+  for (size_t source = 0; source < parts_.size(); ++source) slots.push_back(mixed.reached(source, end));
+  return slots;
 }
 
 std::shared_ptr<const Order> MixRecipe::order(Shuffle shuffle, uint64_t epoch) const {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "order/boundaries.h"
+#include "order/numbers.h"
 #include "order/order.h"
 
 namespace pyloader {
@@ -30,7 +31,9 @@ class Recipe {
 // Chunks of rows; or, with a `pack_length`, chunks of tokens that are cut into rows of that length.
 class ChunksRecipe final : public Recipe {
  public:
-  ChunksRecipe(const std::vector<uint64_t>& items, uint64_t pack_length) : items_(items), pack_length_(pack_length) {}
+  // `by_chunk` lists the indices chunk by chunk, unless that is their own order.
+  ChunksRecipe(const std::vector<uint64_t>& items, uint64_t pack_length, Numbers by_chunk = {})
+      : items_(items), pack_length_(pack_length), by_chunk_(std::move(by_chunk)) {}
 
   uint64_t size() const override { return items_.total() / std::max<uint64_t>(pack_length_, 1); }
   std::shared_ptr<const Order> order(Shuffle shuffle, uint64_t epoch) const override;
@@ -38,6 +41,7 @@ class ChunksRecipe final : public Recipe {
  private:
   Boundaries items_;
   uint64_t pack_length_;
+  Numbers by_chunk_;
 };
 
 }  // namespace pyloader

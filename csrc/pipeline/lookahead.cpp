@@ -92,7 +92,10 @@ void Lookahead::request(uint64_t step, Need need, Track& track) {
     return track.held < std::max<size_t>(track.limits.ahead, 1) || track.requests < track.limits.fewest ||
            step <= done_;
   });
-  ++track.requests, ++track.held;
+  ++track.requests;
+  // A sparse view's step may need more chunks than memory holds. The workers then go through them one at a time.
+  if (track.held >= track.capacity + std::max<size_t>(track.limits.ahead, 1)) return;
+  ++track.held;
   std::lock_guard lock(mutex_);
   requests_.push_back({step, need, nullptr});
   oldest_ = requests_.front().step;

@@ -170,10 +170,11 @@ void ChunkCache::locate_copies(std::span<const size_t> numbers, std::span<const 
     std::ranges::stable_partition(places, [&](size_t place) { return !slots_[numbers[place]].alive.expired(); });
   }
   for (const size_t place : places) {
-    std::vector<uint64_t> wanted;
-    for (const size_t slot : slots[place]) wanted.push_back(indices[slot] - rows_.start(numbers[place]));
     Holds briefly{{}, holds.cancelled};
-    const Chunk* copy = holds.chunks.emplace_back(excerpt(chunk(numbers[place], briefly), layout_, wanted)).get();
+    const Chunk& whole = chunk(numbers[place], briefly);
+    std::vector<Row> wanted;
+    for (const size_t slot : slots[place]) wanted.push_back({&whole, indices[slot] - rows_.start(numbers[place])});
+    const Chunk* copy = holds.chunks.emplace_back(excerpt(wanted, layout_, layout_)).get();
     for (size_t i = 0; i < wanted.size(); ++i) rows[slots[place][i]] = {copy, i};
   }
 }

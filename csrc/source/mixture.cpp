@@ -4,8 +4,27 @@
 #include <map>
 
 namespace pyloader {
+namespace {
 
-Mixture::Mixture(std::vector<Part> parts, Layout layout) : parts_(std::move(parts)), layout_(std::move(layout)) {
+// Points the rows at chunks of the wanted layout. Only integers that must widen cost a copy.
+void project(const Projection& projection, std::span<Row> rows, Holds& holds) {
+  std::map<const Chunk*, std::vector<Row*>> by_chunk;
+  for (Row& row : rows) by_chunk[row.chunk].push_back(&row);
+  for (const auto& [chunk, its_rows] : by_chunk) {
+    if (projection.widens) {
+      std::vector<Row> copied;
+      for (Row* row : its_rows) copied.push_back({chunk, std::exchange(row->number, copied.size())});
+      holds.chunks.push_back(excerpt(copied, projection.from, projection.to));
+    } else {
+      holds.chunks.push_back(chunk->with_columns(projection.columns, projection.to));
+    }
+    for (Row* row : its_rows) row->chunk = holds.chunks.back().get();
+  }
+}
+
+}  // namespace
+
+Mixture::Mixture(std::vector<Part> parts) : parts_(std::move(parts)) {
   for (const Part& part : parts_) indices_.add(part.source->size());
 }
 
@@ -29,16 +48,8 @@ void Mixture::locate(std::span<const uint64_t> indices, std::span<const uint64_t
     const Part& part = parts_[first->first];
     found.resize(inner.size());
     part.source->locate(inner, inner_variants, found.data(), holds);
-
-    std::map<const Chunk*, const Chunk*> renumbered;
-    for (size_t i = 0; i < found.size(); ++i) {
-      if (!part.columns.empty()) {
-        const Chunk*& twin = renumbered[found[i].chunk];
-        if (!twin) twin = holds.chunks.emplace_back(found[i].chunk->with_columns(part.columns, layout_)).get();
-        found[i].chunk = twin;
-      }
-      rows[first[i].second] = found[i];
-    }
+    if (part.projection && !part.projection->changes_nothing) project(*part.projection, found, holds);
+    for (size_t i = 0; i < found.size(); ++i) rows[first[i].second] = found[i];
   }
 }
 

@@ -3,6 +3,7 @@
 #include <memory>
 #include <vector>
 
+#include "chunk/excerpt.h"
 #include "source/source.h"
 
 namespace pyloader {
@@ -12,11 +13,10 @@ class Mixture final : public Source {
  public:
   struct Part {
     std::shared_ptr<const Source> source;
-    // For each column of the mixture's layout, this source's number for it. Empty if they are the same.
-    std::vector<size_t> columns;
+    std::shared_ptr<const Projection> projection = {};  // To the mixture's layout. None is needed if it has that.
   };
 
-  Mixture(std::vector<Part> parts, Layout layout);
+  explicit Mixture(std::vector<Part> parts);
 
   uint64_t size() const override { return indices_.total(); }
   void locate(std::span<const uint64_t> indices, std::span<const uint64_t> variants, Row* rows,
@@ -27,7 +27,6 @@ class Mixture final : public Source {
 
  private:
   std::vector<Part> parts_;
-  Layout layout_;
   Boundaries indices_;
 };
 

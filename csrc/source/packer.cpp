@@ -7,12 +7,17 @@
 
 namespace pyloader {
 
-Packer::Packer(std::shared_ptr<const ChunkSource> source, Options options)
+Packer::Packer(std::shared_ptr<const Source> source, Options options)
     : source_(std::move(source)),
       options_(std::move(options)),
+      chunks_(options_.starts.empty() ? dynamic_cast<const ChunkSource*>(source_.get()) : nullptr),
       tokens_(options_.tokens),
       stored_(tokens_, 0),
       positions_(std::min(length(), tokens_.total())) {
+  if (chunks_ ? chunks_->rows().runs() != tokens_.runs()
+              : options_.starts.size() != source_->size() + 1 || options_.starts.back() != tokens_.total()) {
+    throw std::invalid_argument("the counts of tokens are not this source's");
+  }
   std::iota(positions_.begin(), positions_.end(), 0);
 }
 
@@ -21,12 +26,25 @@ Range Packer::document(const Chunk& chunk, uint64_t row) const {
   return node.has_offsets() ? chunk.range(node, row) : Range{row * node.row_elements, node.row_elements};
 }
 
-// Adds tokens of one chunk, from `offset` on, to the row being built.
-void Packer::take_from(size_t number, uint64_t offset, uint64_t count, ColumnBuilder& builder, Holds& holds) const {
-  const Chunk& chunk = source_->chunk(number, holds);
+uint64_t Packer::add_document(const Chunk& chunk, Range range, uint64_t skip, uint64_t most,
+                              ColumnBuilder& builder) const {
   const Layout& items = options_.documents.has_offsets() ? options_.documents.children[0] : options_.documents;
   const Layout &tokens = options_.row.children[0], &positions = options_.row.children[1];
-  const uint64_t first = document(chunk, 0).begin, gap = options_.separator.has_value(), size = items.dtype.size;
+  const uint64_t piece = std::min(range.count + options_.separator.has_value() - skip, most);
+  const uint64_t own = std::min(piece, range.count - skip), size = items.dtype.size;
+  if (piece == 0) return 0;
+  chunk.bytes().copy(chunk.column(items).values.offset + (range.begin + skip) * size, own * size,
+                     builder.extend(tokens, own * size));
+  if (own < piece) builder.add_content(tokens, &*options_.separator, size);
+  builder.add_content(positions, positions_.data(), piece * sizeof(int64_t));
+  builder.add_rows(options_.row.children[2].children[0], &piece, 1);
+  return piece;
+}
+
+void Packer::take_from_chunk(size_t number, uint64_t offset, uint64_t count, ColumnBuilder& builder,
+                             Holds& holds) const {
+  const Chunk& chunk = chunks_->chunk(number, holds);
+  const uint64_t first = document(chunk, 0).begin, gap = options_.separator.has_value();
   const auto end_of = [&](uint64_t row) {
     const Range range = document(chunk, row);
     return range.begin + range.count - first + (row + 1) * gap;
@@ -40,14 +58,30 @@ void Packer::take_from(size_t number, uint64_t offset, uint64_t count, ColumnBui
     const Range range = document(chunk, std::min(row, chunk.rows() - 1));
     const uint64_t skip = offset - (range.begin - first + row * gap);
     if (row >= chunk.rows() || skip > range.count) chunk.damaged("its offsets are out of order");
-    const uint64_t piece = std::min(range.count + gap - skip, end - offset), own = std::min(piece, range.count - skip);
-    if (piece == 0) continue;
-    chunk.bytes().copy(chunk.column(items).values.offset + (range.begin + skip) * size, own * size,
-                       builder.extend(tokens, own * size));
-    if (own < piece) builder.add_content(tokens, &*options_.separator, size);
-    builder.add_content(positions, positions_.data(), piece * sizeof(int64_t));
-    builder.add_rows(options_.row.children[2].children[0], &piece, 1);
-    offset += piece;
+    offset += add_document(chunk, range, skip, end - offset, builder);
+  }
+}
+
+std::vector<uint64_t> Packer::documents_at(uint64_t first, uint64_t count) const {
+  const Numbers& starts = options_.starts;
+  std::vector<uint64_t> indices;
+  for (size_t i = std::ranges::upper_bound(starts, first) - starts.begin() - 1; starts[i] < first + count; ++i) {
+    if (starts[i] < starts[i + 1]) indices.push_back(i);
+  }
+  return indices;
+}
+
+void Packer::take_listed(uint64_t first, uint64_t count, ColumnBuilder& builder, Holds& holds) const {
+  const std::vector<uint64_t> indices = documents_at(first, count);
+  std::vector<Row> rows(indices.size());
+  source_->locate(indices, std::vector<uint64_t>(indices.size()), rows.data(), holds);
+  for (size_t i = 0, end = first + count; i < rows.size(); ++i) {
+    const Chunk& chunk = *rows[i].chunk;
+    const Range range = document(chunk, rows[i].number);
+    const uint64_t start = options_.starts[indices[i]];
+    if (start + range.count + options_.separator.has_value() != options_.starts[indices[i] + 1])
+      chunk.damaged("a document is not as long as it was when it was packed");
+    first += add_document(chunk, range, first - start, end - first, builder);
   }
 }
 
@@ -72,7 +106,11 @@ void Packer::for_each_run(std::span<const uint64_t> indices, std::span<const uin
 
 void Packer::list_needs(std::span<const uint64_t> indices, std::span<const uint64_t> variants,
                         std::vector<Need>& needs) const {
-  for_each_run(indices, variants, [&](size_t number, uint64_t, uint64_t, bool) { source_->list_need(number, needs); });
+  for_each_run(indices, variants, [&](size_t number, uint64_t offset, uint64_t count, bool) {
+    if (chunks_) return chunks_->list_need(number, needs);
+    const std::vector<uint64_t> documents = documents_at(tokens_.start(number) + offset, count);
+    source_->list_needs(documents, std::vector<uint64_t>(documents.size()), needs);
+  });
 }
 
 void Packer::locate(std::span<const uint64_t> indices, std::span<const uint64_t> variants, Row* rows,
@@ -81,7 +119,8 @@ void Packer::locate(std::span<const uint64_t> indices, std::span<const uint64_t>
   for (size_t field : {0, 1}) builder.reserve(options_.row.children[field], indices.size());
   for_each_run(indices, variants, [&](size_t number, uint64_t offset, uint64_t count, bool ends_row) {
     Holds briefly{{}, holds.cancelled};
-    take_from(number, offset, count, builder, briefly);
+    chunks_ ? take_from_chunk(number, offset, count, builder, briefly)
+            : take_listed(tokens_.start(number) + offset, count, builder, briefly);
     if (!ends_row) return;
     for (const Layout& field : options_.row.children) builder.end_row(field);
     builder.end_row(options_.row);

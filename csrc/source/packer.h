@@ -6,6 +6,7 @@
 
 #include "chunk/column_builder.h"
 #include "common/recent.h"
+#include "order/numbers.h"
 #include "order/windowed.h"
 #include "source/source.h"
 
@@ -20,9 +21,11 @@ class Packer final : public Source {
     Layout row;                    // A struct of the tokens, the position ids and the list of document lengths.
     std::vector<uint64_t> tokens;  // In each chunk, with separators.
     std::optional<uint64_t> separator;
+    // The tokens before each document, and then all. A ChunkSource needs none, since its offsets tell.
+    Numbers starts = {};
   };
 
-  Packer(std::shared_ptr<const ChunkSource> source, Options options);
+  Packer(std::shared_ptr<const Source> source, Options options);
 
   uint64_t size() const override { return tokens_.total() / length(); }
   void locate(std::span<const uint64_t> indices, std::span<const uint64_t> variants, Row* rows,
@@ -37,10 +40,16 @@ class Packer final : public Source {
   void for_each_run(std::span<const uint64_t> indices, std::span<const uint64_t> variants, Visit visit) const;
   uint64_t length() const { return options_.row.children[0].row_elements; }
   Range document(const Chunk& chunk, uint64_t row) const;
-  void take_from(size_t number, uint64_t offset, uint64_t count, ColumnBuilder& builder, Holds& holds) const;
+  // These add tokens to the row being built. The first returns how many the document has given.
+  uint64_t add_document(const Chunk& chunk, Range range, uint64_t skip, uint64_t most, ColumnBuilder& builder) const;
+  void take_from_chunk(size_t number, uint64_t offset, uint64_t count, ColumnBuilder& builder, Holds& holds) const;
+  void take_listed(uint64_t first, uint64_t count, ColumnBuilder& builder, Holds& holds) const;
+  // By the table of starts: the documents that hold these tokens.
+  std::vector<uint64_t> documents_at(uint64_t first, uint64_t count) const;
 
-  std::shared_ptr<const ChunkSource> source_;
+  std::shared_ptr<const Source> source_;
   Options options_;
+  const ChunkSource* chunks_;  // The source, unless its documents are listed.
   Boundaries tokens_;
   Tape stored_;
   std::vector<int64_t> positions_;  // 0, 1, 2 and so on.

@@ -4,31 +4,61 @@
 #include <span>
 #include <vector>
 
+#include "order/numbers.h"
 #include "source/source.h"
 
 namespace pyloader {
 
-// Some rows of a source that needs no loading, in a given order. Someone else keeps the list of them alive.
+// Which rows of a source a view has, and in what order.
+class Choice {
+ public:
+  explicit Choice(uint64_t size) : size_(size) {}
+  virtual ~Choice() = default;
+
+  uint64_t size() const { return size_; }
+  // Replaces the view's indices by the source's.
+  void apply(std::span<uint64_t> indices) const;
+
+ private:
+  virtual void map(std::span<uint64_t> indices) const = 0;
+
+  uint64_t size_;
+};
+
+std::shared_ptr<Choice> choose_listed(Numbers rows);
+std::shared_ptr<Choice> choose_range(uint64_t first, int64_t step, uint64_t count);
+
+// The rows of a chunk that lie, once it is shuffled, from `skipped` on.
+struct Share {
+  uint64_t rows, skipped, taken;
+};
+std::shared_ptr<Choice> choose_shares(const std::vector<Share>& chunks, uint64_t key);
+
 class Selection final : public Source {
  public:
-  Selection(std::shared_ptr<const Source> source, std::span<const uint64_t> chosen)
-      : source_(std::move(source)), chosen_(chosen) {}
+  Selection(std::shared_ptr<const Source> source, std::shared_ptr<const Choice> choice)
+      : source_(std::move(source)), choice_(std::move(choice)) {}
 
-  uint64_t size() const override { return chosen_.size(); }
-
+  uint64_t size() const override { return choice_->size(); }
   void locate(std::span<const uint64_t> indices, std::span<const uint64_t> variants, Row* rows,
               Holds& holds) const override {
-    std::vector<uint64_t> inner(indices.begin(), indices.end());
-    for (uint64_t& index : inner) {
-      if (index >= size()) throw std::out_of_range("sample index out of range");
-      index = chosen_[index];
-    }
-    source_->locate(inner, variants, rows, holds);
+    source_->locate(inner(indices), variants, rows, holds);
+  }
+  void list_caches(std::vector<const ChunkCache*>& caches) const override { source_->list_caches(caches); }
+  void list_needs(std::span<const uint64_t> indices, std::span<const uint64_t> variants,
+                  std::vector<Need>& needs) const override {
+    source_->list_needs(inner(indices), variants, needs);
   }
 
  private:
+  std::vector<uint64_t> inner(std::span<const uint64_t> indices) const {
+    std::vector<uint64_t> found(indices.begin(), indices.end());
+    choice_->apply(found);
+    return found;
+  }
+
   std::shared_ptr<const Source> source_;
-  std::span<const uint64_t> chosen_;
+  std::shared_ptr<const Choice> choice_;
 };
 
 }  // namespace pyloader

@@ -12,12 +12,14 @@ import torch
 from pyloader._core import Form
 from pyloader.batch.functions import RowFunctions
 from pyloader.batch.image_fields import ImageField, pixels_of
+from pyloader.batch.table_steps import cleans, fit_cleaning
 from pyloader.errors import SchemaError, UsageError
 from pyloader.schema.dtypes import DTYPES
 from pyloader.schema.fields import Field
-from pyloader.schema.layout import Node
+from pyloader.schema.layout import Node, lay_out
 from pyloader.schema.types import Array, Image, Type
 from pyloader.transforms.images import Decode, Geometric, Normalize
+from pyloader.transforms.tables import FillNull, Lookup
 from pyloader.transforms.tensors import Cast, Pad, can_cast
 
 
@@ -39,11 +41,15 @@ def form_of(node: Node) -> Form:
     return Form.dense if elements is node else Form.ragged
 
 
-def fit_steps(target: Field, label: str, kind: Type, node: Node, steps: Sequence[Any]) -> Remaining:
+def fit_steps(
+    target: Field, label: str, kind: Type, node: Node, steps: Sequence[Any], time_type: str | None
+) -> Remaining:
     """Sets in `target` what the engine does."""
     name, native = target.name, list(itertools.takewhile(_is_native, steps))
     functions, normalize = python_steps(label, steps[len(native) :])
-    if isinstance(kind, Image):
+    if cleans(kind, native) and not functions and not normalize:
+        remaining = Remaining(mask_key=_cleaned(target, label, kind, native, time_type))
+    elif isinstance(kind, Image):
         remaining = _image(target, label, kind, native, functions, normalize)
     elif not functions:
         remaining = Remaining(mask_key=_numbers(target, node, native))
@@ -70,7 +76,7 @@ def python_steps(name: str, steps: Sequence[Any]) -> tuple[RowFunctions | None, 
 
 def _is_native(step: Any) -> bool:
     """A subclass that can be called is the user's function."""
-    return isinstance(step, Cast | Pad | Decode | Geometric) and not callable(step)
+    return isinstance(step, Cast | Pad | FillNull | Lookup | Decode | Geometric) and not callable(step)
 
 
 def _image(
@@ -100,6 +106,18 @@ def _channels_first(pixels: torch.Tensor) -> torch.Tensor:
     return pixels.movedim(-1, -3)
 
 
+def _cleaned(target: Field, label: str, kind: Type, steps: Sequence[Any], time_type: str | None) -> str | None:
+    """Returns the mask's key."""
+    own = [step for step in steps if isinstance(step, FillNull | Lookup | Cast)]
+    target.cleaning, made = fit_cleaning(label, kind, own, time_type)
+    target.form = form_of(node := lay_out(made, "batches"))
+    padding_key = _numbers(target, node, [step for step in steps if step not in own])
+    null_key = next((step.mask_key for step in own if isinstance(step, FillNull)), None)
+    if null_key is not None and target.form != Form.dense:
+        raise UsageError(f"FillNull's mask_key needs a number or a fixed array a row, and no Pad. {label!r} is {kind}")
+    return padding_key if null_key is None else null_key
+
+
 def _numbers(target: Field, node: Node, steps: Sequence[Any]) -> str | None:
     """Returns the mask's key. The cast is done first, so that the padding need not fit the stored dtype."""
     if steps and node.elements.image:
@@ -114,9 +132,7 @@ def _numbers(target: Field, node: Node, steps: Sequence[Any]) -> str | None:
         return None
     dtype = node.elements.dtype
     if dtype and (node.optional or node.elements.optional):
-        raise UsageError(
-            f"{steps[0]} needs a number in every place, and {target.name!r} has nulls. Fill them in a function"
-        )
+        raise UsageError(f"{steps[0]} needs a number in every place, and {target.name!r} has nulls. Add a FillNull")
     if node.kind == "shaped":
         shape = tuple(None if size < 0 else size for size in node.shape) or None
         raise UsageError(

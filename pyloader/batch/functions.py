@@ -31,7 +31,7 @@ class RowFunctions:
         count = next((n for n, step in enumerate(steps) if type(step) in (AsList, Cast, Pad)), len(steps))
         joins = {type(step): step for step in steps[count:] if type(step) in (AsList, Cast, Pad)}
         strays = [step for step in steps[:count] if not callable(step)]
-        strays += [step for step in steps[count:] if joins.get(type(step)) is not step]
+        strays += [step for step in steps[count:] if joins.get(type(step)) is not step or getattr(step, "unit", None)]
         if strays or (AsList in joins and len(joins) > 1):
             raise UsageError(
                 f"{(strays or [joins[AsList]])[0]!r} cannot stand there: {name!r} takes our steps, then your "

@@ -117,7 +117,7 @@ class RequestedBatches(SampleBatches):
         mask: list[Any] = [row < hand.real for row in range(count)]
         skipped: SkippedRows = []
         if request.max_skipped is not None:
-            fillers = _core.Fillers(hand.indices, hand.variants, hand.real, len(self.dataset), request.max_skipped)
+            fillers = _core.Fillers(hand.indices, hand.variants, hand.real, self._index_range(), request.max_skipped)
             hand, rows = self._with_fillers(hand, desk, made, fillers)
             mask, skipped = fillers.mask, fillers.skipped
         elif self._batched:
@@ -131,6 +131,10 @@ class RequestedBatches(SampleBatches):
         if request.mask_key is not None:
             add_key(batch, request.mask_key, torch.tensor(mask, dtype=torch.bool))
         return batch, skipped
+
+    def _index_range(self) -> int:
+        rows = self.dataset.source if self._maps_native else self.dataset
+        return rows._index_range if is_native(rows) else len(rows)
 
     def _at_once(self, hand: Hand, desk: Desk) -> list[Any]:
         if self._is_native:

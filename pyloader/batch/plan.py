@@ -36,6 +36,7 @@ class Request:
     mask_key: str | None
     transforms: Mapping[str, Sequence[Any]]
     max_skipped: int | None  # None if a bad row is an error.
+    time_types: Mapping[str, str | None] | None = None  # numpy's dtype for the dates and times that have steps.
 
 
 class BatchPlan:
@@ -105,12 +106,19 @@ class BatchPlan:
     def _leaf(self, kind: Type, node: Node, name: str, path: list[int], beside: _Group | None) -> Assemble:
         field = Field(name, form_of(node), path, self._on_host(name))
         self._transformable.append(label := name if path else BARE_COLUMN)
-        remaining = fit_steps(field, label, kind, node, self._request.transforms.get(label, ()))
+        remaining = fit_steps(
+            field,
+            label,
+            kind,
+            node,
+            self._request.transforms.get(label, ()),
+            (self._request.time_types or {}).get(label),
+        )
         functions = remaining.of_rows
         mask_key, mask_stays = functions.mask_key if functions else remaining.mask_key, False
         if mask_key is not None:
             if beside is None or not beside.is_dict:
-                raise UsageError(f"Pad's mask_key adds a key beside {label!r}, which is not in a dict")
+                raise UsageError(f"a mask_key adds a key beside {label!r}, which is not in a dict")
             self._delivered.append(mask := join_path(beside.name, mask_key))
             mask_stays = self._on_host(mask)
             field.mask_on_host = None if functions else mask_stays

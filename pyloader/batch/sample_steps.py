@@ -14,6 +14,7 @@ from pyloader.batch.plan import to_each
 from pyloader.errors import UsageError
 from pyloader.schema.arrow import BARE_COLUMN
 from pyloader.transforms.images import Decode, Geometric, Normalize
+from pyloader.transforms.tables import FillNull, Lookup
 from pyloader.transforms.tensors import Cast
 
 
@@ -26,7 +27,7 @@ class SampleSteps:
         self._fields: dict[str, RowFunctions] = {}
         self._normalized: dict[str, Normalize] = {}
         for name, steps in transforms.items():
-            natives = [step for step in steps if isinstance(step, Decode | Geometric) and not callable(step)]
+            natives = [step for step in steps if _needs_stored_columns(step)]
             if natives or (steps and type(steps[0]) is Cast and not mapped):
                 raise UsageError(
                     f"{(natives or steps)[0]} cannot apply: it works on stored columns, and another library's dataset, "
@@ -86,6 +87,11 @@ class SampleSteps:
         for name, place in places.items():
             tree.leaves[place] = to_each(tree.leaves[place], self._normalized[name])
         return tree.rebuild(tree.leaves)
+
+
+def _needs_stored_columns(step: Any) -> bool:
+    counts_time = isinstance(step, Cast) and step.unit is not None
+    return (counts_time or isinstance(step, Decode | Geometric | FillNull | Lookup)) and not callable(step)
 
 
 def add_key(batch: Any, key: str, value: Any) -> None:

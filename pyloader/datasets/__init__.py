@@ -1,1 +1,1 @@
-"""The datasets that the engine reads: stored ones, and mixes and packs of them."""
+"""The datasets that the engine reads: stored ones, and views, mixes and packs of them."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,14 +11,16 @@ from pyloader import _core
 from pyloader.base.arguments import byte_count, one_of, paths
 from pyloader.base.tree import lies_in
 from pyloader.datasets.native import NativeDataset
+from pyloader.datasets.rows import Runs
+from pyloader.datasets.views import FixedRows
 from pyloader.origins.features import ClassNames, in_metadata
 from pyloader.origins.find import Options, find_origin
 from pyloader.origins.origin import Traits
 from pyloader.remote.address import local_path
-from pyloader.schema.types import Schema
+from pyloader.schema.types import Schema, Type
 
 
-class Dataset(NativeDataset):
+class Dataset(FixedRows):
     """Rows that the engine reads natively. `dataset[i]` equals what was written, in the same types.
 
     Args:
@@ -72,17 +73,8 @@ class Dataset(NativeDataset):
         return self._origin.schema
 
     @property
-    def metadata(self) -> dict[str, Any]:
-        """What the writer was given."""
-        return copy.deepcopy(self._origin.metadata)
-
-    @property
-    def classes(self) -> list[str]:
-        """The name of each value of `label`, or of the only field that has names. `metadata["classes"]` has all."""
-        named = self._origin.metadata.get("classes")
-        if not isinstance(named, dict) or not (len(named) == 1 or "label" in named):
-            raise AttributeError("this dataset does not have class names for a field `label`, or for just one field")
-        return list(named.get("label", next(iter(named.values()))))
+    def _metadata(self) -> dict[str, Any]:
+        return self._origin.metadata
 
     @property
     def identity(self) -> str:
@@ -99,8 +91,16 @@ class Dataset(NativeDataset):
     def __len__(self) -> int:
         return self._rows
 
-    def _recipe(self) -> _core.Recipe:
-        return _core.chunks_recipe(self._origin.chunk_rows, 0)
+    @property
+    def _runs(self) -> Runs:
+        return Runs(self._origin.chunk_rows)
+
+    def _narrowed(self, kind: Type) -> NativeDataset:
+        if (origin := self._origin.narrowed(kind)) is self._origin:
+            return self
+        narrow = Dataset.__new__(Dataset)
+        narrow._origin = origin
+        return narrow
 
     def _open(self) -> _core.Source:
         return self._origin.open()

@@ -6,10 +6,15 @@ import contextlib
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from pyloader.datasets.native import NativeDataset
+from pyloader.base.cores import MOST_COPY_THREADS, usable_cores
 from pyloader.origins.origin import LoadedOrigin, Window
 
+if TYPE_CHECKING:
+    from pyloader.datasets.native import NativeDataset
+
+_DOWNLOAD_THREADS = 8  # They mostly wait.
 _WORTH_A_WARNING = 8  # Times the bound. The default lanes of default chunks stay below it.
 
 
@@ -20,8 +25,8 @@ class Allowed:
 
 
 @contextlib.contextmanager
-def reading(dataset: NativeDataset, chunks: int, *, scattered: bool) -> Iterator[Allowed]:
-    """Lasts while a loop reads this many chunks of each source side by side; or, if `scattered`, rows from all over."""
+def reading(dataset: NativeDataset, chunks: int, order: str) -> Iterator[Allowed]:
+    """Lasts while a loop reads this many chunks of each source side by side; or, under some orders, all over them."""
     windows: dict[LoadedOrigin, int] = {}
     for stored, more in dataset._stored():
         stored._origin.notice_changes(stored._source)
@@ -31,15 +36,17 @@ def reading(dataset: NativeDataset, chunks: int, *, scattered: bool) -> Iterator
     bound = max((origin.memory_bytes for origin in decoded), default=0)
     fits = sum(origin.decoded_bytes for origin in decoded) <= bound
     allowed = Allowed()
-    if scattered and not (fits and all(origin.keeps_all_files for origin in windows)):
+    largest = max((origin.largest_bytes for origin in decoded), default=1)
+    fits |= 2 * dataset._traits.chunks * largest <= bound  # A view may need few of them.
+    if order in ("full", *dataset._traits.leaps) and not (fits and all(origin.keeps_all_files for origin in windows)):
+        remedy = "pack or select rows in their stored order" if order == "windowed" else 'use order="windowed"'
         warnings.warn(
-            'under order="full", a batch loads a whole chunk for each of its rows, and these chunks do not all fit in '
-            f'{"cache_bytes" if fits else "memory_bytes"}. That is very slow: raise it, or use order="windowed"',
+            f'under order="{order}", a batch loads a whole chunk for each of its rows, and these chunks do not all fit '
+            f"in {'cache_bytes' if fits else 'memory_bytes'}. That is very slow: raise it, or {remedy}",
             stacklevel=1,
         )
         windows = dict.fromkeys(windows, 0)
         bound //= 1 if fits else 2  # The other half is for the threads: each has one chunk, and its file or the last.
-        largest = max((origin.largest_bytes for origin in decoded), default=1)
         allowed = Allowed(None if fits else max(1, bound // 2 // largest), loads_ahead=False)
     elif (needed := sum(_window_bytes(origin, windows[origin]) for origin in decoded)) > _WORTH_A_WARNING * bound:
         warnings.warn(
@@ -52,6 +59,12 @@ def reading(dataset: NativeDataset, chunks: int, *, scattered: bool) -> Iterator
         for origin, count in windows.items():
             stack.enter_context(origin.window(Window(count, shares.get(origin, 0))))
         yield allowed
+
+
+def load_threads(dataset: NativeDataset, allowed: Allowed) -> int:
+    if not allowed.loads_ahead:
+        return 0
+    return _DOWNLOAD_THREADS if dataset._traits.remote else min(usable_cores(), MOST_COPY_THREADS)
 
 
 def _window_bytes(origin: LoadedOrigin, chunks: int) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any, SupportsIndex
+from typing import Any, NoReturn, SupportsIndex
 
 import torch.utils.data
 
@@ -26,6 +26,15 @@ class Mapped(torch.utils.data.Dataset[Any]):
             sample = function(sample)
         return sample
 
+    def select(self, rows: Any) -> NoReturn:
+        _refuse("select")
+
+    def filter(self, expression: Any) -> NoReturn:
+        _refuse("filter")
+
+    def split(self, fractions: Any, **options: Any) -> NoReturn:
+        _refuse("split")
+
     def _subject(self) -> Any:
         return self.source._subject()
 
@@ -45,6 +54,8 @@ class Mapped(torch.utils.data.Dataset[Any]):
 
 def check_unmapped(dataset: object, user: str) -> None:
     if isinstance(dataset, Mapped):
-        raise UsageError(
-            f"{user} reads the stored rows, and would ignore map. Call map on the result of {user} instead"
-        )
+        _refuse(user)
+
+
+def _refuse(user: str) -> NoReturn:
+    raise UsageError(f"{user} reads the stored rows, and would ignore map. Call map on the result of {user} instead")

@@ -1,17 +1,21 @@
-"""The base of everything that the engine reads: stored datasets, and mixes and packs of them."""
+"""The base of everything that the engine reads: stored datasets, and views, mixes and packs of them."""
 
 from __future__ import annotations
 
 import abc
+import copy
 import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, SupportsIndex, TypeGuard
 
+import numpy as np
 import torch.utils.data
+from numpy.typing import NDArray
 
 from pyloader import _core
 from pyloader.base.arguments import overridden
+from pyloader.datasets import columns
 from pyloader.datasets.mapping import Mapped
 from pyloader.errors import UsageError
 from pyloader.order.epochs import Subject
@@ -19,11 +23,13 @@ from pyloader.origins.features import ClassNames
 from pyloader.origins.origin import Traits
 from pyloader.schema.layout import lay_out
 from pyloader.schema.reader import SampleReader
-from pyloader.schema.types import Schema
+from pyloader.schema.types import Schema, Type
 
 
 class NativeDataset(torch.utils.data.Dataset[Any], abc.ABC):
-    _opened: tuple[int, _core.Source, SampleReader] | None = None
+    _opened: tuple[int, _core.Source, SampleReader, _core.Schedule | None] | None = None
+    _labels_agree = False
+    _redrawn_by = ""  # The function that made it, if each epoch has other rows. Indexing then gives those of epoch 0.
 
     @property
     @abc.abstractmethod
@@ -51,18 +57,39 @@ class NativeDataset(torch.utils.data.Dataset[Any], abc.ABC):
     def _stored(self) -> Iterator[tuple[Any, int]]:
         """Each `Dataset` behind it, and how many more of its chunks a row may reach into."""
 
+    @abc.abstractmethod
+    def _narrowed(self, kind: Type) -> NativeDataset:
+        """The same rows, with at least the fields of this part of its type. To read it costs little for the others."""
+
+    @property
+    def _metadata(self) -> dict[str, Any]:
+        return {}
+
+    @property
+    def _index_range(self) -> int:
+        """The indices that its order gives lie below this."""
+        return len(self)
+
     def _class_names(self, columns: Sequence[str] | None) -> ClassNames:
         """Raises if the labels of these columns do not mean the same in all its parts."""
         return {}
 
     def _subject(self) -> Subject:
-        return Subject(len(self), self.identity, self._recipe, self._traits.chunks, self._traits.loaded_bytes > 0)
+        traits = self._traits
+        return Subject(
+            len(self), self.identity, self._recipe, traits.chunks, traits.loaded_bytes > 0, bool(self._redrawn_by)
+        )
 
-    def _native(self) -> tuple[int, _core.Source, SampleReader]:
+    def _native(self) -> tuple[int, _core.Source, SampleReader, _core.Schedule | None]:
         if self._opened is None or self._opened[0] != os.getpid():  # A forked child must not share our locks.
-            source = self._open()
-            self._opened = os.getpid(), source, SampleReader(source, lay_out(self.schema.root, "samples"))
+            source, draws = self._open(), _core.Schedule(self._recipe()) if self._redrawn_by else None
+            self._opened = os.getpid(), source, SampleReader(source, lay_out(self.schema.root, "samples")), draws
         return self._opened
+
+    def _with(self, **members: Any) -> Any:
+        """A copy that has opened nothing."""
+        vars(changed := copy.copy(self)).update(members)
+        return changed
 
     @property
     def _source(self) -> _core.Source:
@@ -84,7 +111,11 @@ class NativeDataset(torch.utils.data.Dataset[Any], abc.ABC):
         return self._samples(indices)
 
     def _samples(self, indices: Iterable[SupportsIndex]) -> list[Any]:
-        return self._read([self._position(index) for index in indices])
+        if not self._labels_agree:
+            self._class_names(None)
+            self._labels_agree = True
+        positions, draws = [self._position(index) for index in indices], self._native()[3]
+        return self._read([draws.deal(position)[0][0] for position in positions] if draws else positions)
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))
@@ -92,6 +123,29 @@ class NativeDataset(torch.utils.data.Dataset[Any], abc.ABC):
     def map(self, fn: Callable[[Any], Any]) -> Mapped:
         """A dataset whose samples are `fn` of these. It is called as each is read, and nothing is stored."""
         return Mapped(self, (fn,))
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """What the writer was given. For joined datasets, what they have in common."""
+        return copy.deepcopy(self._metadata)
+
+    @property
+    def classes(self) -> list[str]:
+        """The name of each value of `label`, or of the only field that has names. `metadata["classes"]` has all."""
+        named = self._metadata.get("classes")
+        if not isinstance(named, dict) or not (len(named) == 1 or "label" in named):
+            raise AttributeError("this dataset does not have class names for a field `label`, or for just one field")
+        return list(named.get("label", next(iter(named.values()))))
+
+    def column(self, path: str | int) -> NDArray[Any]:
+        """One field of every row, read without the others. Numbers that may be null are a masked array."""
+        check_native(self, "column")
+        return columns.column(self, path)
+
+    def lengths(self, path: str | int) -> NDArray[np.int64]:
+        """The `len` of one field in every row, or 0 for a null."""
+        check_native(self, "lengths")
+        return columns.lengths(self, path)
 
     def _position(self, index: SupportsIndex) -> int:
         position, size = operator.index(index), len(self)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -13,14 +14,18 @@ import torch
 from pyloader import _core
 from pyloader.base.arguments import integer, join_path
 from pyloader.base.ragged import Ragged
+from pyloader.datasets import columns
+from pyloader.datasets.concatenating import fixed_rows
 from pyloader.datasets.dataset import Dataset
-from pyloader.datasets.mapping import check_unmapped
-from pyloader.datasets.native import NativeDataset, check_native
+from pyloader.datasets.native import NativeDataset
+from pyloader.datasets.rows import Runs
+from pyloader.datasets.views import FixedRows
 from pyloader.errors import UsageError
 from pyloader.origins.origin import Traits
 from pyloader.schema.arrow import BARE_COLUMN
 from pyloader.schema.layout import Node, lay_out
-from pyloader.schema.types import Array, List, Schema
+from pyloader.schema.projection import Indices
+from pyloader.schema.types import Array, List, Schema, Type
 from pyloader.store.manifest import digest
 
 _ADDED = ("position_ids", "seq_lens")
@@ -32,12 +37,7 @@ def pack(dataset: Any, column: str, length: int, *, separator: int | None = None
     A row is `{column: [length], "position_ids": [length], "seq_lens": List}`. A document that is cut goes on in the
     next row as a sequence of its own, from position 0. Only the last partial row is dropped.
     """
-    check_unmapped(dataset, "pack")
-    if isinstance(dataset, NativeDataset) and not isinstance(dataset, Dataset):
-        raise UsageError("pack takes a stored dataset. Pack each one first, and mix the results")
-    stored = dataset if isinstance(dataset, Dataset) else Dataset._for_columns(dataset, [str(column)])
-    check_native(stored, "pack")
-    return Pack(stored, str(column), length, separator)
+    return Pack(fixed_rows(dataset, "pack", [str(column)]), str(column), length, separator)
 
 
 def _documents(node: Node, name: str, path: list[int]) -> Iterator[tuple[str, list[int], Node]]:
@@ -53,10 +53,24 @@ def _documents(node: Node, name: str, path: list[int]) -> Iterator[tuple[str, li
         yield name, path, items
 
 
-class Pack(NativeDataset):
-    """What `pack` returns."""
+class _Column(str):
+    """On a pack, `column` is the name of the packed one, and also the method that every dataset has."""
 
-    def __init__(self, dataset: Dataset, column: str, length: int, separator: int | None) -> None:
+    pack: Pack
+
+    def __call__(self, path: str | int) -> Any:
+        return columns.column(self.pack, path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+
+class Pack(FixedRows):
+    """What `pack` returns. Its views have the rows that indexing gives, under any order."""
+
+    _starts: Indices | None = None  # The tokens before each document, where no chunk's offsets tell.
+
+    def __init__(self, dataset: FixedRows, column: str, length: int, separator: int | None) -> None:
         found = {
             name or BARE_COLUMN: (name, path, items)
             for name, path, items in _documents(lay_out(dataset.schema.root), "", [])
@@ -69,17 +83,30 @@ class Pack(NativeDataset):
         name, self._path, items = found[column]
         assert items.dtype
         limits = np.iinfo(items.dtype.carrier)
-        self.dataset, self.column, self.length = dataset, column, integer("length", length, 1, 2**31 - 1)
+        vars(self)["column"] = column
+        self.dataset, self.length = dataset, integer("length", length, 1, 2**31 - 1)
         self.separator = None if separator is None else integer("separator", separator, limits.min, limits.max)
         shape = (self.length,)
         self._schema = Schema(
             {column: Array(items.dtype.name, shape), "position_ids": Array("int64", shape), "seq_lens": List(int)}
         )
-        self._tokens = [
-            (rows * items.shape[0] if items.shape else tokens) + rows * (separator is not None)
-            for rows, tokens in dataset._origin.counts(None if items.shape else name)
-        ]
+        counts = dataset._origin.counts(None if items.shape else name) if isinstance(dataset, Dataset) else None
+        if counts is None:
+            self._starts = np.zeros(len(dataset) + 1, np.uint64)
+            np.cumsum(columns.lengths(dataset, column) + (separator is not None), out=self._starts[1:].view(np.int64))
+            self._tokens = np.diff(self._starts[np.cumsum([0, *dataset._runs.counts])]).tolist()
+        else:
+            self._tokens = [
+                (rows * items.shape[0] if items.shape else tokens) + rows * (separator is not None)
+                for rows, tokens in counts
+            ]
         self._rows = sum(self._tokens) // self.length
+
+    @property
+    def column(self) -> _Column:
+        name = _Column(vars(self)["column"])
+        name.pack = self
+        return name
 
     @property
     def schema(self) -> Schema:
@@ -87,12 +114,23 @@ class Pack(NativeDataset):
 
     @functools.cached_property
     def identity(self) -> str:
-        cuts = [] if self.dataset._origin.counts_are_content() else [self._tokens]  # The windowed order goes by them.
+        implied = self._starts is not None or all(one._origin.counts_are_content() for one, _ in self._stored())
+        cuts = [] if implied else [self._tokens]  # The windowed order goes by them.
         return digest(["pack", self.dataset.identity, self.column, self.length, self.separator, *cuts])[:32]
 
     @property
     def _traits(self) -> Traits:
-        return replace(self.dataset._traits, row_bytes=12 * self.length)
+        whole = self.dataset._traits  # Its documents are joined in their own order, wherever they lie.
+        return replace(whole, row_bytes=12 * self.length, leaps=("stored", "windowed") if whole.leaps else ())
+
+    @functools.cached_property
+    def _runs(self) -> Runs:
+        """A row belongs to the chunk that it starts in."""
+        ends = [min(self._rows, -(-end // self.length)) for end in itertools.accumulate(self._tokens, initial=0)]
+        return Runs([end - start for start, end in itertools.pairwise(ends) if end > start])
+
+    def _narrowed(self, kind: Type) -> NativeDataset:
+        return self
 
     def __len__(self) -> int:
         return self._rows
@@ -103,10 +141,10 @@ class Pack(NativeDataset):
     def _open(self) -> _core.Source:
         stored, row = (_core.CompiledSchema(lay_out(schema.root)) for schema in (self.dataset.schema, self._schema))
         separator = None if self.separator is None else self.separator % 2**64
-        return _core.packer(self.dataset._source, stored, self._path, row, self._tokens, separator)
+        return _core.packer(self.dataset._source, stored, self._path, row, self._tokens, separator, self._starts)
 
     def _stored(self) -> Iterator[tuple[Dataset, int]]:
-        yield self.dataset, 2
+        return ((stored, more + 2) for stored, more in self.dataset._stored())
 
     def __repr__(self) -> str:
         return f"pack({self.dataset}, {self.column!r}, {self.length}, separator={self.separator})"

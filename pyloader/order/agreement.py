@@ -51,7 +51,9 @@ def check_agreement(site: str, facts: dict[str, Any], world_size: int) -> None:
     if store.check([key + "other"]):
         other = json.loads(store.get(key + "other"))
         differences = [
-            f"{name} ({value} and {other[1][name]})" for name, value in first[1].items() if other[1][name] != value
+            f"{name} ({value} and {theirs})"
+            for name, value in first[1].items()
+            if (theirs := other[1].get(name)) != value
         ]
         raise UsageError(
             f"ranks {first[0]} and {other[0]} disagree on {', '.join(differences)}, so samples would be lost and "

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from pyloader import _core
 from pyloader.base.arguments import integer, one_of
 from pyloader.errors import FormatVersionError, StateError, UsageError
+from pyloader.order import named_sources
 from pyloader.order.agreement import call_site, check_agreement
+from pyloader.order.named_sources import Source
 from pyloader.order.ranks import Ranks, has_process_group
 
 STATE_VERSION = 1
@@ -24,10 +26,11 @@ class Subject:
 
     size: int
     identity: str = ""  # Empty for other people's datasets, of which we know only the size.
-    recipe: Callable[[], _core.Recipe] | None = None  # None for plain indices.
+    recipe: Callable[..., _core.Recipe] | None = None  # None for plain indices.
     chunks: int = 1
     prefers_windows: bool = False
     redraws: bool = False  # Whether each epoch holds other samples.
+    sources: tuple[Source, ...] = ()  # Those of a named mix, whose recipe takes the first item of each.
 
 
 @dataclass(eq=False)
@@ -54,6 +57,8 @@ class Epochs:
     _continues = _epoch_was_set = _warned = False
     _moves = 0
     _promised: tuple[int, int, int] | None = None
+    _sources: Sequence[Source] = ()
+    _carried: Sequence[Source] = ()  # The places that were carried over, until a loop has begun there.
 
     def __init__(
         self,
@@ -79,7 +84,7 @@ class Epochs:
         self.seed = integer("seed", seed, 0, MAX_SEED)
         self.drop_last, self.pad_last = bool(drop_last), bool(pad_last)
         self.ranks = Ranks(rank, world_size)
-        self._subject = subject
+        self._subject, self._sources = subject, subject.sources
         self.order, self.lanes = _choose_order(subject, bool(shuffle), order, lanes)
         self._order_is_free, self._lanes_are_free = shuffle and order == "auto" and lanes is None, lanes is None
         self._site, self._agreed = call_site() if check_ranks else None, False
@@ -107,6 +112,8 @@ class Epochs:
     def set_epoch(self, epoch: int) -> None:
         """Picks the epoch of the next loop. A loaded position survives if it lies in that epoch."""
         epoch, promised, self._promised = integer("epoch", epoch), self._promised, None
+        if self._carried:  # A new phase may number its epochs anew.
+            self._sources = named_sources.going_on(self._subject.sources, self._carried, epoch)
         if promised and promised[0] == epoch:
             self._move_to(*promised[1:])
         elif epoch != self._epoch or (self._pass and self._ended):
@@ -149,8 +156,9 @@ class Epochs:
         epoch, subject = self.epoch, self._subject
         start = self._next_start if epoch == self._epoch else 0
         rank, world_size = self.ranks.resolve()
+        firsts = [[source.first for source in self._sources[: len(subject.sources)]]] if subject.sources else []
         schedule = _core.Schedule(
-            subject.recipe() if subject.recipe else _core.chunks_recipe([subject.size], 0),
+            subject.recipe(*firsts) if subject.recipe else _core.chunks_recipe([subject.size], 0),
             shuffle=self.order != "stored",
             lanes=self.lanes,
             seed=self.seed,
@@ -171,7 +179,7 @@ class Epochs:
             facts = {**Epochs.state_dict(self), "epoch": current.epoch, "position": current.start}
             facts |= {name: getattr(self, name) for name in ("batch_size", "drop_last", "pad_last")}
             check_agreement(self._site, {**facts, "world_size": world_size}, world_size)
-        self._agreed = True
+        self._agreed, self._carried = True, ()
         if self._pass and self._pass.running:
             current.outer = self._pass
         elif self._pass and current.epoch == self._epoch and not self._continues:
@@ -221,16 +229,25 @@ class Epochs:
             "seed": self.seed,
             "epoch": self._epoch,
             "position": self._position,
+            **({"sources": named_sources.encode(self._sources)} if self._sources else {}),
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], *, carry_over: bool = False) -> None:
         """Takes the state's seed too, since its position means nothing under another."""
-        _check_form(state, Epochs.state_dict(self))
-        size, identity = self._subject.size, self._subject.identity
-        if state["size"] != size or (identity and state["dataset"] not in ("", identity)):
+        _check_form(state, {key: value for key, value in Epochs.state_dict(self).items() if key != "sources"})
+        size, identity, named = self._subject.size, self._subject.identity, self._subject.sources
+        if carry_over and not (named and "sources" in state):
+            raise StateError(
+                f"carry_over goes by the names of a mix's sources, and {'the state' if named else 'this data'} has "
+                'none. Name them from the start, as in mix({"web": web, "code": code}, {"web": 0.7, "code": 0.3})'
+            )
+        changed = state["size"] != size or (identity and state["dataset"] not in ("", identity))
+        if changed and not carry_over:
             raise StateError(
                 f"this state is of other data: it was saved on {state['size']} samples with identity "
                 f"{state['dataset']!r}, and these are {size} samples with identity {identity!r}"
+                + ". To go on with other weights or sources, pass carry_over=True"
+                * bool(named and "sources" in state)
             )
         orders = {self.order}
         if self._order_is_free and self._subject.recipe:
@@ -240,8 +257,17 @@ class Epochs:
                 f"this state was saved under the order {state['order']!r} with {state['lanes']} lanes, and this is "
                 f"{self.order!r} with {self.lanes}. Its position means nothing under another order"
             )
+        sources, carried = named_sources.decode(state) if named else [], []
+        epoch, position = state["epoch"], state["position"]
+        if changed:
+            carried = named_sources.places(sources, state["lanes"], epoch, position)
+            epoch, position = epoch + (position == state["size"]), 0
+            sources = named_sources.going_on(named, carried, epoch)
+        elif [source[:3] for source in sources if source.quota is not None] != [source[:3] for source in named]:
+            raise StateError("this state is damaged: its 'sources' are not those of its mix")
         self.order, self.lanes, self.seed, self._agreed = state["order"], state["lanes"], state["seed"], False
-        self._move_to(state["epoch"], state["position"])
+        self._sources, self._carried = sorted(sources, key=lambda source: source.quota is None), carried
+        self._move_to(epoch, position)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy's next loop is the one that the original would run next."""

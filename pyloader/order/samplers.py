@@ -31,7 +31,9 @@ class ElasticSampler(Epochs, Sampler[list[int]]):
         size = len(dataset_or_length) if isinstance(dataset_or_length, Sized) else dataset_or_length
         subject = getattr(dataset_or_length, "_subject", lambda: Subject(integer("dataset_or_length", size)))()
         if subject.redraws:
-            raise UsageError("a mix draws other rows in each epoch, which indices cannot express: give it to a Loader")
+            raise UsageError(
+                "mix and weighted draw other rows in each epoch, which indices cannot express: give it to a Loader"
+            )
         super().__init__(
             subject, batch_size, shuffle=shuffle, order="full" if shuffle else "auto", seed=seed, rank=rank,
             world_size=world_size, drop_last=drop_last, check_ranks=check_ranks,

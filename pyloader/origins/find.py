@@ -80,7 +80,7 @@ def find_origin(source: Any, options: Options) -> Origin:
     if isinstance(source, list | tuple) and source:
         name = f"{len(source)} files"
         if odd := [one for one in source if not isinstance(one, str | os.PathLike)]:
-            raise UsageError(f"a list holds files, not a {type(odd[0]).__name__}. To join datasets, use mix")
+            raise UsageError(f"a list holds files, not a {type(odd[0]).__name__}. To join datasets, use mix or concat")
         if all(map(is_url, source)):
             return _remote_parquet(name, [(Store(url, options.storage_options), "") for url in source], options)
         if any(map(is_url, source)):
@@ -145,7 +145,9 @@ def _local_files(name: str, paths: list[str], options: Options) -> Origin:
 
 def _form_of(path: str) -> str:
     if os.path.isdir(path):
-        raise UsageError(f"{path} is a folder, and a list holds Arrow or Parquet files. To join datasets, use mix")
+        raise UsageError(
+            f"{path} is a folder, and a list holds Arrow or Parquet files. To join datasets, use mix or concat"
+        )
     if not os.path.isfile(path):
         raise DatasetNotFoundError(f"{path} does not exist, or is not a regular file")
     try:

@@ -11,17 +11,20 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from pyloader import _core
 from pyloader.base.arrow import pa
 from pyloader.errors import CorruptDataError, PyloaderError, SchemaError, StorageError, UsageError
 from pyloader.origins.features import as_metadata, class_names, common_names, undecodable
 from pyloader.schema.arrow import arrow_type
 from pyloader.schema.codecs import JSON_CODEC
-from pyloader.schema.conform import LinkedImage, conform, is_readable
+from pyloader.schema.conform import LinkedImage, conform, has_codes, is_readable
 from pyloader.schema.dtypes import DTYPES
 from pyloader.schema.infer import join, settle
 from pyloader.schema.layout import lay_out
 from pyloader.schema.misfit import Misfit
+from pyloader.schema.projection import as_source, copier
 from pyloader.schema.reader import SampleReader
 from pyloader.schema.serial import UPRIGHT, to_json
 from pyloader.schema.survey import Feature, features_of, survey_field
@@ -102,7 +105,11 @@ def batches_of(table: pa.Table, kind: Type, *, links: bool = False) -> list[pa.A
     """The samples of each record batch that has any."""
     assert isinstance(kind, Struct)
     table, names = table.select(list(kind.fields)), list(kind.fields)
-    changed = [n for n, field in enumerate(table.schema) if not is_readable(field.type, kind.fields[field.name])]
+    changed = [
+        n
+        for n, field in enumerate(table.schema)
+        if has_codes(field.type) or not is_readable(field.type, kind.fields[field.name])
+    ]
     batches = []
     for batch in filter(len, table.to_batches()):
         columns = batch.columns
@@ -149,6 +156,8 @@ def sampled_identity(source: _core.Source, kind: Type, rows: int) -> str:
 
 
 def widest(samples: pa.Array, kind: Type) -> pa.Array:
-    """With 64-bit offsets throughout, as in our own chunks."""
+    """As in our own chunks: with 64-bit offsets throughout, and no codes."""
+    if has_codes(samples.type):
+        return copier(kind, kind)(as_source(samples, kind), np.arange(len(samples), dtype=np.uint64))
     target = arrow_type(lay_out(kind))
     return samples if samples.type == target else samples.cast(target)

@@ -12,7 +12,7 @@ from pyloader import _core
 from pyloader.base.arrow import pa
 from pyloader.base.living import Living
 from pyloader.schema.layout import lay_out
-from pyloader.schema.types import Schema
+from pyloader.schema.types import Schema, Type
 
 Loaded = tuple[_core.Chunk, object]  # A chunk, and what keeps its memory or its file.
 
@@ -25,6 +25,7 @@ class Traits:
     row_bytes: float
     loaded_bytes: int = 0  # The size of a chunk, if chunks are downloaded or decoded whole. Else 0.
     remote: bool = False
+    leaps: tuple[str, ...] = ()  # The orders besides "full" under which rows that come together lie far apart.
 
 
 @dataclass(frozen=True)
@@ -52,12 +53,16 @@ class Origin(abc.ABC):
     def open(self) -> _core.Source: ...
 
     @abc.abstractmethod
-    def counts(self, column: str | None) -> list[tuple[int, int]]:
-        """For each chunk of the source, its rows and the items of this list column."""
+    def counts(self, column: str | None) -> list[tuple[int, int]] | None:
+        """For each chunk of the source, its rows and the items of this list column. None if it has no chunks."""
 
     @abc.abstractmethod
     def checks(self) -> list[Callable[[], object]]:
         """For each chunk, a function that reads all of it, and raises unless it is sound."""
+
+    def narrowed(self, kind: Type) -> Origin:
+        """One with the same rows, and at least the fields of this part of its type, that reads little else."""
+        return self
 
     def counts_are_content(self) -> bool:
         """Whether the identity covers where the source's chunks end."""

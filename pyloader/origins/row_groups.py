@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import copy
 import functools
 import hashlib
 import io
@@ -22,12 +23,13 @@ from pyloader.origins import foreign
 from pyloader.origins.origin import Loaded, LoadedOrigin
 from pyloader.origins.tables import open_arrow_file
 from pyloader.remote.store import Store
+from pyloader.schema import moments
 from pyloader.schema.arrow import describe, element_counts
 from pyloader.schema.infer import join, settle
 from pyloader.schema.layout import lay_out
 from pyloader.schema.misfit import Misfit
 from pyloader.schema.survey import Feature, features_of, is_image, is_list
-from pyloader.schema.types import Optional, Struct, Type
+from pyloader.schema.types import Optional, Schema, Struct, Type, members
 from pyloader.store.manifest import digest
 
 _PIECE_BYTES = 16 << 20
@@ -251,6 +253,7 @@ class RowGroups(LoadedOrigin):
             self._files = list(threads.map(lambda opener: opener(), openers))
         self.name, self.schema = name, foreign.common_schema([(file.name, file.type) for file in self._files])
         self.metadata = foreign.common_metadata([(f.name, features_of(f.schema)) for f in self._files], self.schema)
+        self.metadata |= moments.as_metadata((file.schema for file in self._files), self.schema)
         self._parts = [(file, part) for file in self._files for part, (rows, _) in enumerate(file.parts) if rows > 0]
         self.chunk_rows = [file.parts[part][0] for file, part in self._parts]
         super().__init__([file.parts[part][1] for file, part in self._parts], memory_bytes, remote=remote)
@@ -258,6 +261,11 @@ class RowGroups(LoadedOrigin):
     @functools.cached_property
     def identity(self) -> str:
         return digest([file.fingerprint for file in self._files])[:32]
+
+    def narrowed(self, kind: Type) -> RowGroups:
+        narrow = copy.copy(self)
+        narrow.schema = Schema({name: self.schema[name] for name in members(kind) or list(self.schema)[:1]})
+        return narrow
 
     def _samples(self, file: PartedFile, part: int, kind: Struct) -> pa.Array:
         with foreign.reading(file.name), without_forks():

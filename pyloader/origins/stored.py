@@ -12,13 +12,15 @@ from pyloader.base.arrow import pa
 from pyloader.base.cores import local_ranks
 from pyloader.base.living import Living
 from pyloader.base.native import cache_root
-from pyloader.errors import CorruptDataError, UsageError
+from pyloader.errors import CorruptDataError, DatasetNotFoundError, StorageError, UsageError
 from pyloader.origins.origin import Loaded, LoadedOrigin, Origin, Traits
 from pyloader.remote.cache import DiskCache, room_for
 from pyloader.remote.chunks import RemoteChunk, fetch_chunk
 from pyloader.remote.store import Store
 from pyloader.schema.arrow import describe
 from pyloader.schema.layout import lay_out
+from pyloader.schema.types import Schema, Type
+from pyloader.store.chunk_columns import Read, read_columns
 from pyloader.store.chunk_file import ChunkFile, parse_chunk
 from pyloader.store.manifest import ChunkEntry, Manifest
 
@@ -77,6 +79,19 @@ class CompressedFolder(Stored, LoadedOrigin):
 
     def load(self, number: int, is_cancelled: Callable[[], bool]) -> Loaded:
         return self._decoded(ChunkFile.in_folder(self.name, self.manifest.chunks[number]), self._verify)
+
+    def narrowed(self, kind: Type) -> Origin:
+        return SomeColumns(self, kind)
+
+    def with_ranges(self, entry: ChunkEntry, use: Callable[[Read, str], Loaded]) -> Loaded:
+        path = f"{self.name}/{entry.name}"
+        try:
+            with open(path, "rb") as file:
+                return use(lambda offset, size: (file.seek(offset), file.read(size))[1], path)
+        except FileNotFoundError:
+            raise CorruptDataError(f"{path} is missing") from None
+        except OSError as error:
+            raise StorageError(f"cannot read {path}: {error.strerror}") from None
 
 
 class Remote(Stored, LoadedOrigin):
@@ -140,6 +155,35 @@ class Remote(Stored, LoadedOrigin):
 
     def _whole(self, entry: ChunkEntry) -> pa.Buffer:
         return fetch_chunk(self._store, entry)
+
+    def narrowed(self, kind: Type) -> Origin:
+        return SomeColumns(self, kind)
+
+    def with_ranges(self, entry: ChunkEntry, use: Callable[[Read, str], Loaded]) -> Loaded:
+        name = self._store.where(entry.name)
+        try:
+            return use(functools.partial(self._store.read_range, entry.name), name)
+        except (UsageError, CorruptDataError, DatasetNotFoundError):
+            # The server may not serve ranges, or may have garbled one. A download tries again, and says what is wrong.
+            whole = self._whole(entry)
+            return use(lambda offset, size: whole[offset:][:size], name)
+
+
+class SomeColumns(Stored, LoadedOrigin):
+    """Some fields of a compressed or remote dataset. They are read in ranges, and not kept on the disk."""
+
+    def __init__(self, whole: CompressedFolder | Remote, kind: Type) -> None:
+        Stored.__init__(self, whole.name, whole.manifest, True, "auto")
+        sizes = [chunk.decoded for chunk in whole.manifest.chunks]
+        LoadedOrigin.__init__(self, sizes, whole.memory_bytes, remote=whole.traits.remote)
+        self._all, self.schema = whole, Schema(kind)
+
+    def load(self, number: int, is_cancelled: Callable[[], bool]) -> Loaded:
+        def use(read: Read, name: str) -> Loaded:
+            columns, owner = read_columns(read, name, entry, self.manifest.schema.root, self.schema.root)
+            return _core.memory_chunk(self.compiled(), os.fsencode(name), columns), owner
+
+        return self._all.with_ranges(entry := self.manifest.chunks[number], use)
 
 
 _keeping_all: Living[Remote] = Living()

@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 
 from pyloader import _core
 from pyloader.base.arrow import pa
-from pyloader.errors import CorruptDataError, UsageError
+from pyloader.errors import CorruptDataError
 from pyloader.origins import foreign
 from pyloader.origins.origin import Origin, Traits
+from pyloader.schema import moments
 from pyloader.schema.arrow import describe, element_counts
 from pyloader.schema.layout import lay_out
 from pyloader.schema.survey import Feature, features_of
@@ -49,6 +50,7 @@ class Tables(Origin):
         self.schema, self._links = foreign.common_schema(surveyed), content.features is not None
         features = [(name, content.features or features_of(table.schema)) for name, table in content.tables]
         self.metadata, self._files = foreign.common_metadata(features, self.schema), content.files
+        self.metadata |= moments.as_metadata((table.schema for _, table in content.tables), self.schema)
         self._batches: list[tuple[str, pa.Array]] = []
         for name, table in content.tables:
             with foreign.reading(name):
@@ -69,15 +71,15 @@ class Tables(Origin):
         node = lay_out(self.schema.root)
         batches = [(os.fsencode(name), describe(batch, node, links=self._links)) for name, batch in self._batches]
         source = _core.memory_table(self.compiled(), batches, self._batches)
-        return source if self._chosen is None else _core.selection(source, self._chosen)
+        return source if self._chosen is None else _core.selection(source, _core.choose_listed(self._chosen))
 
     def stream(self) -> Iterator[tuple[str, pa.Array]]:
         """All stored samples in order, with the name of their file."""
         return iter(self._batches)
 
-    def counts(self, column: str | None) -> list[tuple[int, int]]:
+    def counts(self, column: str | None) -> list[tuple[int, int]] | None:
         if self._chosen is not None:
-            raise UsageError("pack joins documents as they are stored, so call flatten_indices() on this dataset first")
+            return None
         node = lay_out(self.schema.root)
         return [
             (len(batch), 0 if column is None else element_counts(batch, node)[column]) for _, batch in self._batches

@@ -19,6 +19,9 @@ from pyloader.batch.per_sample import RequestedBatches, numbers_and_lists
 from pyloader.batch.plan import BatchPlan, Request
 from pyloader.batch.sample_steps import SampleSteps
 from pyloader.batch.skipping import Skipped, note_skipped
+from pyloader.batch.table_steps import cleans
+from pyloader.datasets.columns import time_type
+from pyloader.datasets.concatenating import could_be_a_view, native_rows
 from pyloader.datasets.dataset import Dataset
 from pyloader.datasets.loop_setup import Allowed, reading
 from pyloader.datasets.mapping import Mapped
@@ -32,6 +35,8 @@ from pyloader.run.loops import AHEAD_BYTES, DeviceIterable, Offers
 from pyloader.run.producer import Producer
 from pyloader.run.refusals import NoBatchSampler, refuse_arguments
 from pyloader.run.running import Run, Workers
+from pyloader.schema.moments import time_codec
+from pyloader.schema.projection import columns_of
 
 
 class Loader(DeviceIterable):
@@ -41,7 +46,7 @@ class Loader(DeviceIterable):
     path, which has the same order, state and transfer.
 
     Args:
-        source: A `Dataset` or what it opens, a `mix`, a `pack`, or any object with `__len__` and `__getitem__`.
+        source: A `Dataset` or what it opens, a view, a `mix`, a `pack`, or any object with `__len__` and `__getitem__`.
         batch_size: For each rank.
         shuffle: Whether each epoch has an order of its own, which depends on `seed` and the epoch alone.
         device: By default the current accelerator, else the CPU.
@@ -54,7 +59,7 @@ class Loader(DeviceIterable):
         depth: How many batches are made ahead. With 0, the caller's thread makes each.
         ahead_bytes: Lowers `depth`, though not below 2, so that those batches stay within this size.
         order: "full" is a uniform shuffle. "windowed" reads `lanes` chunks at a time, and is what "auto" picks for
-            URLs and compressed data.
+            URLs and compressed data. It mixes sorted data poorly: store that again with `save(..., shuffle=True)`.
         pad_last: Whether to fill every rank's last batch up to `batch_size` with repeated samples.
         mask_key: Adds a bool field of this name that is false for such fillers.
         index_key: Adds a field of this name with the rows' indices in the dataset.
@@ -110,8 +115,11 @@ class Loader(DeviceIterable):
         columns = None if columns is None else paths(columns)
         native_options = bool(transforms or num_threads)
         per_sample = collate_fn is not None or (bool(num_workers) and not native_options)
-        self._data = _opened(source, columns, per_sample=per_sample, native_options=native_options)
-        self.dataset = source if hugging_face.is_dataset(source) else self._data
+        if as_view := (native_options or order == "windowed" or lanes is not None) and could_be_a_view(source):
+            self._data: Any = native_rows(source, "Loader")
+        else:
+            self._data = _opened(source, columns, per_sample=per_sample, native_options=native_options)
+        self.dataset = source if as_view or hugging_face.is_dataset(source) else self._data
         self.sampler = Epochs(
             _subject(self._data),
             batch_size,
@@ -149,8 +157,9 @@ class Loader(DeviceIterable):
             paths(keep_on_host),
             index_key,
             mask_key,
-            _steps(transforms),
+            steps := _steps(transforms),
             integer("max_errors", max_errors) if on_error == "skip" else None,
+            _time_types(self._data, steps),
         )
         self._plan = self._new_plan()
         if num_threads and (num_workers or not self._plan):
@@ -214,9 +223,12 @@ class Loader(DeviceIterable):
         """The position after the last batch handed over. Small, JSON-safe, and equal on all ranks."""
         return self.sampler.state_dict()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Makes the next loop go on from a state saved at any world size, batch size or place of the same data."""
-        self.sampler.load_state_dict(state)
+    def load_state_dict(self, state: Mapping[str, Any], *, carry_over: bool = False) -> None:
+        """Makes the next loop go on from a state saved at any world size, batch size or place of the same data.
+
+        With `carry_over`, a named mix may have other weights, sources or length: each name goes on where it was.
+        """
+        self.sampler.load_state_dict(state, carry_over=carry_over)
 
     def __len__(self) -> int:
         """The steps of a whole epoch."""
@@ -237,7 +249,7 @@ class Loader(DeviceIterable):
             with contextlib.ExitStack() as running:
                 allowed = Allowed()
                 if self._stored is not None:
-                    setup = reading(self._stored, sampler.chunks_at_a_time(), scattered=sampler.order == "full")
+                    setup = reading(self._stored, sampler.chunks_at_a_time(), sampler.order)
                     allowed = running.enter_context(setup)
                 producer = self._producer(plan, current, allowed)
                 running.callback(producer.close)
@@ -333,6 +345,12 @@ def _subject(dataset: Any) -> Subject:
             "pass a data frame as an Arrow table"
         )
     return Subject(len(dataset))
+
+
+def _time_types(data: Any, transforms: Mapping[str, Sequence[Any]]) -> dict[str, str | None]:
+    known = columns_of(data.schema.root) if transforms and is_native(data) else {}
+    cleaned = [name for name, steps in transforms.items() if name in known and cleans(known[name].type, steps)]
+    return {name: time_type(data, name) for name in cleaned if time_codec(known[name].type)}
 
 
 def _steps(transforms: Mapping[Any, Any] | None) -> dict[str, tuple[Any, ...]]:

@@ -185,12 +185,12 @@ class StatefulPrefetcher(Prefetcher):
         state = self._stream.feed.queue.note if self._stream else None
         return self.source.state_dict() if state is None else copying.deepcopy(state[0])
 
-    def load_state_dict(self, state: Any) -> None:
-        """Drops the items read ahead, and gives the state to the source."""
+    def load_state_dict(self, state: Any, **options: Any) -> None:
+        """Drops the items read ahead, and gives the state and any options to the source."""
         if self._stream:
             self._stream.feed.close()
             self._stream.feed.quiet()
-        self.source.load_state_dict(state)
+        self.source.load_state_dict(state, **options)
         self._stream = None
 
     def _state_reader(self) -> Callable[[], Any] | None:

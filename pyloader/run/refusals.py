@@ -24,7 +24,7 @@ class NoBatchSampler:
 
 
 _INSTEAD = {
-    "sampler": "it shards and shuffles by itself: pass shuffle=True, and no DistributedSampler. For weights, use mix",
+    "sampler": "it shards by itself: pass shuffle=True, and no DistributedSampler. For weights, use weighted or mix",
     "batch_sampler": "it makes batches by itself: pass batch_size and shuffle",
     "pin_memory": "it always copies through pinned memory: pass device, and keep_on_host for fields that stay",
     "pin_memory_device": "pass device",

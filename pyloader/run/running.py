@@ -13,7 +13,7 @@ from pyloader.base.host import on_the_host
 from pyloader.batch.host_batches import HostBatches
 from pyloader.batch.jobs import Desk, Hand, Job, Slowest
 from pyloader.batch.plan import BatchPlan
-from pyloader.datasets.loop_setup import Allowed
+from pyloader.datasets.loop_setup import Allowed, load_threads
 from pyloader.datasets.native import NativeDataset
 from pyloader.device.target import Target
 from pyloader.order.epochs import Pass
@@ -25,7 +25,6 @@ from pyloader.workers.pool import Pool
 from pyloader.workers.worker import Brief
 
 _MOST_DECODE_THREADS = 32
-_DOWNLOAD_THREADS = 8  # They mostly wait.
 _SMALL_QUEUE_BYTES = 2 << 20
 _DEEPEST_DEFAULT = 64
 _WIDEST_WINDOW = 256
@@ -116,9 +115,7 @@ class Run:
         return Route(self.target, 2 if self.depth is None else self.depth, self.ahead_bytes, keep_on_host, not checked)
 
     def load_threads(self) -> int:
-        if self.depth == 0 or not self.allowed.loads_ahead or self.stored is None:
-            return 0
-        return _DOWNLOAD_THREADS if self.stored._traits.remote else min(usable_cores(), MOST_COPY_THREADS)
+        return 0 if self.depth == 0 or self.stored is None else load_threads(self.stored, self.allowed)
 
 
 class _Steps(RoutedWork):

@@ -21,6 +21,8 @@ from pyloader.schema.types import Bytes, Number, Text, Type, members
 BARE_COLUMN = "value"
 TYPE_TAG = b"pyloader:type"
 
+_PLAIN, _LINKS, _CODED, _TIMESTAMP, _UTC_TIMESTAMP, _DATE, _TIME, _DURATION = range(8)  # As Column::Spelling.
+
 Buffers = tuple[int, NDArray[np.uint8], NDArray[np.uint8], NDArray[np.uint8]]
 
 
@@ -38,6 +40,15 @@ def scalar_type(kind: pa.DataType) -> Number | Text | Bytes | None:
         return Text()
     if kind in (pa.binary(), pa.large_binary(), pa.binary_view()) or pa.types.is_fixed_size_binary(kind):
         return Bytes()
+    return None
+
+
+def own_time_type(kind: pa.DataType) -> str | None:
+    """numpy's name for the ticks of another program's dates, times or durations. None for anything else."""
+    if pa.types.is_date(kind):
+        return "datetime64[D]" if pa.types.is_date32(kind) else "datetime64[ms]"
+    if pa.types.is_timestamp(kind) or pa.types.is_time(kind) or pa.types.is_duration(kind):
+        return f"{'datetime64' if pa.types.is_timestamp(kind) else 'timedelta64'}[{kind.unit}]"
     return None
 
 
@@ -107,6 +118,12 @@ def _narrow_types() -> set[int]:
     return {kind.id for kind in (pa.string(), pa.binary(), pa.list_(pa.int8()), pa.map_(pa.int8(), pa.int8()))}
 
 
+def _spelling_of_ticks(kind: pa.DataType) -> int:
+    if pa.types.is_timestamp(kind):
+        return _UTC_TIMESTAMP if kind.tz else _TIMESTAMP
+    return _DATE if pa.types.is_date(kind) else _TIME if pa.types.is_time(kind) else _DURATION
+
+
 def describe(array: pa.Array, node: Node, base: int = 0, *, links: bool = False) -> list[list[int]]:
     """For each node, the members of its `Column` in csrc/chunk/chunk.h. Places are addresses, less `base`.
 
@@ -120,8 +137,18 @@ def describe(array: pa.Array, node: Node, base: int = 0, *, links: bool = False)
     validity = extent(own[0]) if array.null_count else [0, 0]
     offsets, values, value_shift = [0, 0], [0, 0], 0
     width = 4 if array.type.id in _narrow_types() else 8
+    spelling, codes = _LINKS if links and node.image else _PLAIN, [0, 0, 0, 0]
     children: list[pa.Array] = []
-    if node.dtype:
+    if (ticks := own_time_type(array.type)) or pa.types.is_dictionary(array.type):
+        size = array.type.bit_width // 8
+        nanoseconds = int(np.ones((), ticks).astype(ticks.partition("[")[0] + "[ns]").view("i8")) if ticks else 0
+        codes = [*extent(own[1], array.offset * size), size, nanoseconds]
+        spelling = _spelling_of_ticks(array.type) if ticks else _CODED
+        if not ticks:
+            entries = describe(array.dictionary, node, base)[0]
+            width, values = entries[9], entries[5:7]
+            offsets = [entries[3], min(entries[4], (len(array.dictionary) + 1) * width)]
+    elif node.dtype:
         flat = array.values if node.shape else array
         first = flat.offset + (array.offset * math.prod(node.shape) if node.shape else 0)
         packed = node.dtype.kind == "b"
@@ -131,7 +158,7 @@ def describe(array: pa.Array, node: Node, base: int = 0, *, links: bool = False)
     elif node.kind != "null":
         offsets = extent(own[1], array.offset * width)
         children, values = ([array.values], values) if node.children else ([], extent(own[2]))
-    columns = [[len(array), *validity, *offsets, *values, array.offset, value_shift, width, links and node.image]]
+    columns = [[len(array), *validity, *offsets, *values, array.offset, value_shift, width, spelling, *codes]]
     for child, child_node in zip(children, node.children, strict=True):
         columns += describe(child, child_node, base, links=links)
     return columns

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import io
 import math
 
 import numpy as np
 
 from pyloader import _core
 from pyloader.base.arrow import pa, pc
-from pyloader.schema.arrow import arrow_type, element_type
+from pyloader.schema.arrow import arrow_type, element_type, own_time_type
 from pyloader.schema.dtypes import DTYPES
 from pyloader.schema.layout import lay_out
 from pyloader.schema.survey import is_list, map_entries, plain
-from pyloader.schema.types import Array, Dict, Encoded, Image, List, Struct, Type, required
+from pyloader.schema.types import Array, Bytes, Dict, Encoded, Image, List, Struct, Text, Type, required
 
 
 def is_readable(stored: pa.DataType, kind: Type) -> bool:
@@ -31,14 +30,37 @@ def is_readable(stored: pa.DataType, kind: Type) -> bool:
             and is_readable(stored.key_type, kind.key)
             and is_readable(stored.item_type, kind.value)
         )
-    return stored in (pa.string(), pa.binary())
+    if types.is_dictionary(stored):
+        return isinstance(kind, Text | Bytes) and is_readable(stored.value_type, kind)
+    return stored in (pa.string(), pa.binary()) or bool(own_time_type(stored))
+
+
+def has_codes(stored: pa.DataType) -> bool:
+    """Whether some part of it is a dictionary, or counts ticks. Only the engine reads those as we store them."""
+    inner = (stored.field(number).type for number in range(stored.num_fields))
+    return pa.types.is_dictionary(stored) or bool(own_time_type(stored)) or any(map(has_codes, inner))
+
+
+def _needs_no_change(array: pa.Array, kind: Type) -> bool:
+    """A null among a dictionary's values is one that its rows' flags do not show."""
+    return is_readable(array.type, kind) and not _has_null_entries(array)
+
+
+def _has_null_entries(array: pa.Array) -> bool:
+    if pa.types.is_dictionary(array.type):
+        return bool(array.dictionary.null_count)
+    if not has_codes(array.type) or not array.type.num_fields:
+        return False
+    if pa.types.is_struct(array.type):
+        return any(_has_null_entries(array.field(number)) for number in range(array.type.num_fields))
+    return _has_null_entries(array.values)
 
 
 def conform(array: pa.Array, kind: Type, *, links: bool = False) -> pa.Array:
     """`kind` is what a survey found. With `links`, an image may be the path of a file."""
-    kind, array = required(kind), plain(array)
-    if is_readable(array.type, kind):
+    if _needs_no_change(array, kind) or _needs_no_change(array := plain(array), kind):
         return array
+    kind = required(kind)
     if pa.types.is_null(array.type):
         return pa.nulls(len(array), arrow_type(lay_out(kind)))
     mask = array.is_null() if array.null_count else None
@@ -59,7 +81,7 @@ def conform(array: pa.Array, kind: Type, *, links: bool = False) -> pa.Array:
         entries = pa.StructArray.from_arrays([conform(keys, kind.key), conform(values, kind.value)], ["key", "value"])
         ends = array.offsets.to_numpy().astype(np.int64)
         return pa.LargeListArray.from_arrays(pa.array(ends - ends[0]), entries, mask=mask)
-    return _encoded(array) if isinstance(kind, Encoded) else array.cast(arrow_type(lay_out(kind)))
+    return (array.cast(pa.large_string()) if isinstance(kind, Encoded) else array).cast(arrow_type(lay_out(kind)))
 
 
 def _image(array: pa.StructArray, links: bool) -> pa.Array:
@@ -103,19 +125,3 @@ def _joined(*parts: pa.Array | bytes) -> pa.Array:
     return pc.binary_join_element_wise(
         *(pa.scalar(p, binary) if isinstance(p, bytes) else p.cast(binary) for p in (*parts, b""))
     )
-
-
-def _encoded(array: pa.Array) -> pa.Array:
-    """As the built-in codecs would, without Python for each value."""
-    kind, types = array.type, pa.types
-    if getattr(kind, "unit", None) == "ns":
-        np.save(file := io.BytesIO(), np.zeros((), "M8[ns]" if types.is_timestamp(kind) else "m8[ns]"))
-        return _joined(file.getvalue()[:-8], array.view(pa.binary(8)))
-    if types.is_timestamp(kind):
-        text = array.view(pa.timestamp(kind.unit)).cast(pa.timestamp("us")).cast(pa.large_string())
-        return _joined(text, b"+00:00" if kind.tz else b"")
-    if types.is_duration(kind):
-        array = array.cast(pa.duration("us")).view(pa.int64())
-    elif types.is_time(kind) or types.is_date(kind):
-        array = array.cast(pa.time64("us") if types.is_time(kind) else pa.date32())
-    return array.cast(pa.large_string()).cast(pa.large_binary())

@@ -9,6 +9,19 @@ from pyloader.schema.dtypes import DType
 
 
 @dataclass
+class Cleaning:
+    """csrc/gather/cleaning.h describes it."""
+
+    dtype: DType
+    positions: list[tuple[bytes, int]] | None = None
+    unknown: int | None = None
+    unit_nanos: int = 0
+    rounds: bool = False
+    cast_from: DType | None = None
+    fill: bytes | None = None
+
+
+@dataclass
 class Field:
     name: str
     form: Form
@@ -20,3 +33,4 @@ class Field:
     pad_left: bool = False
     mask_on_host: bool | None = None  # None for no mask.
     decoder: RowDecoder | None = None
+    cleaning: Cleaning | None = None

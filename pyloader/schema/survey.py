@@ -118,6 +118,9 @@ def _survey(column: pa.ChunkedArray, feature: Feature, path: str, depth: int) ->
         return _without_nulls(column, feature, path, depth)
 
     def of_part(part: pa.Array) -> Type:
+        if isinstance(kind, pa.DictionaryType) and scalar_type(kind.value_type) and not part.dictionary.null_count:
+            found = _survey(pa.chunked_array([], kind.value_type), feature, path, depth)  # Which spares decoding it.
+            return Optional(found) if part.null_count else found
         part = plain(part)
         if part.null_count and part.type.num_fields:
             part.validate(full=True)

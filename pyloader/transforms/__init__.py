@@ -9,6 +9,7 @@ from pyloader.transforms.images import (
     RandomResizedCrop,
     Resize,
 )
+from pyloader.transforms.tables import FillNull, Lookup
 from pyloader.transforms.tensors import AsList, Cast, Pad
 
 __all__ = [
@@ -16,6 +17,8 @@ __all__ = [
     "Cast",
     "CenterCrop",
     "Decode",
+    "FillNull",
+    "Lookup",
     "Normalize",
     "Pad",
     "RandomCrop",

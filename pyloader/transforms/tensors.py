@@ -10,16 +10,35 @@ import torch
 from pyloader.base.arguments import integer, one_of
 from pyloader.errors import UsageError
 from pyloader.schema.dtypes import DType, find_dtype
+from pyloader.schema.moments import UNITS
 
 
 def can_cast(dtype: DType) -> bool:
     return dtype.kind in "biuf" or dtype.name == "bfloat16"
 
 
-class Cast:
-    """Converts a field as `Tensor.to(dtype)` would: between booleans, integers, and real floats of 16 bits or more."""
+def as_element(value: Any, dtype: DType, what: str) -> bytes:
+    try:
+        element = torch.tensor([value], dtype=dtype.torch, device="cpu")
+        fits = dtype.kind not in "biu" or element.item() == value
+    except (RuntimeError, TypeError, ValueError, OverflowError):
+        fits = False
+    if not fits:
+        raise UsageError(f"{dtype.name} cannot hold {what} {value!r}. Add a Cast to a type that can")
+    return element.view(torch.uint8).numpy().tobytes()
 
-    def __init__(self, dtype: Any) -> None:
+
+class Cast:
+    """Converts a field as `Tensor.to(dtype)` would: between booleans, integers, and real floats of 16 bits or more.
+
+    Dates, times and durations are counted first: in their own unit, or rounded down to `unit`, such as "s" or "D".
+    """
+
+    unit: str | None = None
+
+    def __init__(self, dtype: Any, *, unit: str | None = None) -> None:
+        one_of("unit", unit, (None, *UNITS))
+        self.unit = unit
         found = find_dtype(dtype)
         if found is None or not can_cast(found):
             raise UsageError(
@@ -28,7 +47,7 @@ class Cast:
         self.dtype = found.name
 
     def __repr__(self) -> str:
-        return f"Cast(torch.{self.dtype})"
+        return f"Cast(torch.{self.dtype}{f', unit={self.unit!r}' if self.unit else ''})"
 
 
 class Pad:
@@ -45,15 +64,7 @@ class Pad:
         self.multiple_of, self.side, self.mask_key = integer("multiple_of", multiple_of, 1, 2**24), side, mask_key
 
     def element(self, dtype: DType) -> bytes:
-        """The value as one element of this dtype."""
-        try:
-            element = torch.tensor([self.value], dtype=dtype.torch, device="cpu")
-            fits = dtype.kind not in "biu" or element.item() == self.value
-        except (RuntimeError, TypeError, ValueError, OverflowError):
-            fits = False
-        if not fits:
-            raise UsageError(f"{dtype.name} cannot hold the padding {self.value!r}. Add a Cast to a type that can")
-        return element.view(torch.uint8).numpy().tobytes()
+        return as_element(self.value, dtype, "the padding")
 
     def __repr__(self) -> str:
         return f"Pad({self.value!r}, multiple_of={self.multiple_of}, side={self.side!r}, mask_key={self.mask_key!r})"

@@ -69,9 +69,9 @@ def encode_columns(column: Any, rows: int, kind: Type, *, inferring: bool) -> Co
     """The rows as one array, and its type: `kind`, or when inferring a wider one. Raises `RowMisfit`."""
     if not isinstance(column, dict):
         found = _without_python(column)
-        return _fit(found, kind, inferring) if found else _row_by_row(_values(column), kind, inferring)
+        return fit(found, kind, inferring) if found else _row_by_row(_values(column), kind, inferring)
     if not isinstance(kind, Struct) and not (inferring and isinstance(kind, Nothing)):
-        return _fit(encode_columns(column, rows, Nothing(), inferring=True), kind, inferring)
+        return fit(encode_columns(column, rows, Nothing(), inferring=True), kind, inferring)
     if not all(isinstance(key, str) for key in column):
         raise UsageError(f"a column's name must be text, and these are {list(column)}")
     fields = kind.fields if isinstance(kind, Struct) else dict.fromkeys(column, Nothing())
@@ -130,7 +130,7 @@ def _row_by_row(values: Iterable[Any], kind: Type, inferring: bool) -> Column:
     return encoder.take(), encoder.type
 
 
-def _fit(found: Column, kind: Type, inferring: bool) -> Column:
+def fit(found: Column, kind: Type, inferring: bool) -> Column:
     array, own = found
     try:
         wider = join(kind, own)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from pyloader import _core
 from pyloader.base.arrow import pa
-from pyloader.schema.arrow import arrow_type, describe, from_buffers
+from pyloader.schema.arrow import arrow_type, from_buffers
 from pyloader.schema.layout import Node, lay_out
 from pyloader.schema.misfit import Misfit
+from pyloader.schema.projection import as_source
 from pyloader.schema.reader import SampleReader
 from pyloader.schema.types import Type, members
 
@@ -33,9 +34,7 @@ def widen(samples: pa.Array, old: Type, new: Type) -> pa.Array:
 
 def rebuild(samples: pa.Array, old: Type, new: Node) -> pa.Array:
     """Reads each value and writes it again. Raises `RowMisfit` for one that does not fit."""
-    node = lay_out(old)
-    source = _core.memory_table(_core.CompiledSchema(node), [(b"a batch", describe(samples, node))], samples)
-    reader, builder = SampleReader(source, node), _core.Builder(_core.CompiledSchema(new))
+    reader, builder = SampleReader(as_source(samples, old), lay_out(old)), _core.Builder(_core.CompiledSchema(new))
     try:
         for start in range(0, len(samples), _ROWS_AT_ONCE):
             for value in reader.read(range(start, min(start + _ROWS_AT_ONCE, len(samples)))):

@@ -20,7 +20,7 @@ from pyloader.schema.types import Nothing, Schema, Type
 from pyloader.store.manifest import Manifest
 from pyloader.store.transaction import Transaction, storage_errors
 from pyloader.write.chunker import Chunker, Shelf, Staged
-from pyloader.write.columns import as_columns, encode_columns
+from pyloader.write.columns import Column, as_columns, encode_columns
 from pyloader.write.destination import Destination
 from pyloader.write.encoder import Encoder
 from pyloader.write.widen import RowMisfit
@@ -91,19 +91,24 @@ class Writer:
                 raise UsageError(self._ended)
             if is_table(columns):
                 self._to.check_classes(columns.schema)
-            (columns, rows), encoder, first = as_columns(columns), self._chunker.encoder, self._offered
-            if not rows:
-                return
-            self._offered += rows
-            try:
-                samples, kind = encode_columns(columns, rows, encoder.type, inferring=encoder.inferring)
-                if kind != encoder.type:
-                    encoder.widen_to(kind)
-            except RowMisfit as error:
-                raise error.misfit.at(f"sample {first + error.row}") from None
-            except Misfit as misfit:
-                raise misfit.at(f"sample {first}") from None
-            self._store(functools.partial(self._chunker.extend, samples, borrowed=True))
+            columns, rows = as_columns(columns)
+            self._write_rows(rows, functools.partial(encode_columns, columns, rows))
+
+    def _write_rows(self, rows: int, encode: Callable[..., Column]) -> None:
+        """`encode` takes the type so far and `inferring`, and gives the samples and their type."""
+        encoder, first = self._chunker.encoder, self._offered
+        if not rows:
+            return
+        self._offered += rows
+        try:
+            samples, kind = encode(encoder.type, inferring=encoder.inferring)
+            if kind != encoder.type:
+                encoder.widen_to(kind)
+        except RowMisfit as error:
+            raise error.misfit.at(f"sample {first + error.row}") from None
+        except Misfit as misfit:
+            raise misfit.at(f"sample {first}") from None
+        self._store(functools.partial(self._chunker.extend, samples, borrowed=True))
 
     def _store(self, step: Callable[[], None]) -> None:
         try:

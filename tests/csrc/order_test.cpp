@@ -38,13 +38,11 @@ TEST(an_arrangement_finds_each_samples_position) {
 
 static std::shared_ptr<const Recipe> random_mix(std::mt19937& random, int levels) {
   if (levels == 0) return std::make_shared<ChunksRecipe>(std::vector<uint64_t>{1 + random() % 9, random() % 30}, 0);
-  std::vector<std::shared_ptr<const Recipe>> sources;
-  std::vector<uint64_t> quotas;
+  std::vector<MixRecipe::Part> parts;
   for (size_t left = 1 + random() % 3; left > 0; --left) {
-    sources.push_back(random_mix(random, random() % levels));
-    quotas.push_back(random() % 70 + quotas.empty());
+    parts.push_back({random_mix(random, random() % levels), random() % 70 + parts.empty(), parts.size()});
   }
-  return std::make_shared<MixRecipe>(sources, quotas);
+  return std::make_shared<MixRecipe>(parts);
 }
 
 TEST(only_repeats_within_an_epoch_get_keys_of_their_own) {

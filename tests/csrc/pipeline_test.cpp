@@ -202,10 +202,8 @@ TEST(a_small_cache_serves_a_windowed_mix_to_many_threads) {
   };
   const auto cache = ChunkCache::create(std::vector<ChunkCache::Size>(12, {40, 1}), fixture.layout, {3}, load);
   const auto chunks = std::make_shared<ChunksRecipe>(std::vector<uint64_t>(12, 40), 0);
-  const auto mix = std::make_shared<MixRecipe>(std::vector<std::shared_ptr<const Recipe>>{chunks, chunks},
-                                               std::vector<uint64_t>{960, 480});
-  const auto source =
-      std::make_shared<Mixture>(std::vector<Mixture::Part>{{cache, {}}, {fixture.open(), {}}}, fixture.layout);
+  const auto mix = std::make_shared<MixRecipe>(std::vector<MixRecipe::Part>{{chunks, 960, 0}, {chunks, 480, 1}});
+  const auto source = std::make_shared<Mixture>(std::vector<Mixture::Part>{{cache, {}}, {fixture.open(), {}}});
   const auto schedule = std::make_shared<FixedBatches>(mix->order({true, 4, 1}, 0), Dealing{7}, 0);
   Pipeline pipeline({source, fixture.plan, schedule, std::make_shared<HeapDelivery>()}, 6, 12);
   std::vector<int> counts(480);

@@ -17,6 +17,10 @@ lane_counts = st.sampled_from([0, 1, 4, 32])
 clusters = st.tuples(st.integers(1, 9), st.integers(1, 7))
 
 
+def mix_recipe(sources, quotas):
+    return _core.MixRecipe([(sources[number], quota, number, 0, 0) for number, quota in enumerate(quotas)])
+
+
 def schedules(recipe, world_size, batch_size, **options):
     return [
         _core.Schedule(recipe, shuffle=True, rank=r, world_size=world_size, batch_size=batch_size, **options)
@@ -73,7 +77,7 @@ def test_the_windowed_order_matches_its_specification(chunks, lanes, epoch):
 @given(st.lists(st.tuples(chunkings, st.integers(0, 90)), min_size=1, max_size=5), lane_counts, st.integers(0, 9))
 def test_mixes_match_their_specification_and_keep_their_proportions(sources, lanes, epoch):
     chunks, quotas = zip(*sources, strict=True)
-    recipe, total = _core.mix_recipe([_core.chunks_recipe(one, 0) for one in chunks], quotas), sum(quotas)
+    recipe, total = mix_recipe([_core.chunks_recipe(one, 0) for one in chunks], quotas), sum(quotas)
     found = sequence(recipe, total, lanes=lanes, seed=5, epoch=epoch)
     assert found == mixed(chunks, quotas, lanes, 5, epoch)
     drawn = np.searchsorted(np.cumsum([sum(one) for one in chunks]), found, side="right")
@@ -88,7 +92,7 @@ def test_pinned_vectors():
     chunks, tokens = _core.chunks_recipe([3, 5, 4], 0), _core.chunks_recipe([30, 7, 20], 8)
     assert sequence(chunks, 12, lanes=2, seed=1) == [5, 9, 3, 11, 6, 10, 7, 8, 4, 1, 0, 2]
     assert sequence(tokens, 7, lanes=2, seed=1) == [0, 6, 1, 5, 3, 4, 2]
-    assert sequence(_core.mix_recipe([chunks, tokens], [4, 9]), 13, seed=1, epoch=2) == [
+    assert sequence(mix_recipe([chunks, tokens], [4, 9]), 13, seed=1, epoch=2) == [
         16,
         6,
         18,
@@ -157,7 +161,7 @@ def test_every_rank_gets_its_share_of_each_source_of_a_mix(lanes, quotas, batch_
         schedule = _core.Schedule(recipe, shuffle=True, lanes=lanes, seed=1, **options)
         return schedule.indices(0, schedule.steps)
 
-    recipe = _core.mix_recipe([_core.chunks_recipe([50_000], 0)] * 2, [2400 * quota for quota in quotas])
+    recipe = mix_recipe([_core.chunks_recipe([50_000], 0)] * 2, [2400 * quota for quota in quotas])
     ranks = [steps(rank, world_size, batch_size) for rank in range(world_size)]
     for batches in ranks:
         assert np.mean(np.array(batches) < 50_000) == pytest.approx(quotas[0] / sum(quotas), rel=0.25)

@@ -10,7 +10,7 @@ from pyloader import CorruptDataError, Dataset, Loader, Ragged, StateError, Usag
 from pyloader.cli import main
 from pyloader.transforms import CenterCrop
 
-from support import ids_of
+from support import assert_same, ids_of
 
 
 @pytest.fixture
@@ -95,5 +95,5 @@ def test_what_stays_with_the_library(rows):
     assert next(iter(Loader(rows, 2, collate_fn=list))) == [rows[0], rows[1]]
     with pytest.raises(UsageError, match="train"):
         Loader(datasets.DatasetDict(train=rows), 2)
-    with pytest.raises(UsageError, match="flatten_indices"):
-        pack(rows.shuffle(), "tokens", 8)
+    packed = [pack(one, "tokens", 8)[:] for one in (rows.shuffle(0), rows.shuffle(0).flatten_indices())]
+    assert_same(*packed)

@@ -54,6 +54,11 @@ def test_https(records, tmp_path, monkeypatch):
             Writer(url, mode="overwrite")
 
 
+def test_a_column_from_a_server_without_ranges(records):
+    with web_server(records).running() as server:
+        assert Dataset(f"http://127.0.0.1:{server.port}").column("id").tolist() == list(range(1003))
+
+
 def test_faults_of_a_web_server(records):
     with web_server(records).running() as server, Proxy(server.port).running() as proxy:
         url, options = f"http://127.0.0.1:{proxy.port}", {"timeout": 1, "headers": {"Authorization": "Bearer abcd"}}

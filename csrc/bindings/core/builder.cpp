@@ -50,14 +50,7 @@ class Builder final : public Appender {
   uint64_t bytes() const override { return columns_.bytes(); }
 
   // For each column: its rows, then its validity, offsets and values as arrays of bytes.
-  py::list finish() {
-    py::list result;
-    for (ColumnBuilder::Buffers& column : columns_.finish()) {
-      result.append(py::make_tuple(column.rows, to_numpy(std::move(column.validity)),
-                                   to_numpy(std::move(column.offsets)), to_numpy(std::move(column.values))));
-    }
-    return result;
-  }
+  py::list finish() { return to_python(columns_.finish()); }
 
  private:
   void add(const Layout& node, PyObject* value) {

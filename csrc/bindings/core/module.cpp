@@ -17,6 +17,8 @@ PYBIND11_MODULE(_core, module) {
   py::register_local_exception_translator([](std::exception_ptr pointer) {
     try {
       std::rethrow_exception(pointer);
+    } catch (const StepError& error) {
+      set_error("TransformError", error);
     } catch (const DataError& error) {
       set_error("CorruptDataError", error);
     } catch (const StorageError& error) {

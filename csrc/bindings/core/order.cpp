@@ -1,9 +1,11 @@
 #include <pybind11/stl.h>
 
 #include "bindings/core/bind.h"
+#include "bindings/core/numbers.h"
 #include "order/fixed_batches.h"
 #include "order/hash.h"
 #include "order/mix.h"
+#include "order/weighted.h"
 
 namespace pyloader {
 
@@ -12,14 +14,35 @@ void bind_order(py::module_& module) {
   module.def("derive", &derive);
 
   py::class_<Recipe, std::shared_ptr<Recipe>>(module, "Recipe");
-  module.def("chunks_recipe", [](const std::vector<uint64_t>& items, uint64_t pack_length) -> std::shared_ptr<Recipe> {
-    return std::make_shared<ChunksRecipe>(items, pack_length);
-  });
-  module.def("mix_recipe",
-             [](const std::vector<std::shared_ptr<Recipe>>& sources, const std::vector<uint64_t>& quotas) {
-               return std::shared_ptr<Recipe>(std::make_shared<MixRecipe>(
-                   std::vector<std::shared_ptr<const Recipe>>(sources.begin(), sources.end()), quotas));
+  module.def(
+      "chunks_recipe",
+      [](const std::vector<uint64_t>& items, uint64_t pack_length, const std::optional<NumberArray>& by_chunk) {
+        return std::shared_ptr<Recipe>(new ChunksRecipe(items, pack_length, to_numbers(by_chunk)));
+      },
+      "items"_a, "pack_length"_a, "by_chunk"_a = py::none());
+  module.def("weighted_recipe",
+             [](const std::vector<uint64_t>& chunks, const std::optional<NumberArray>& by_chunk,
+                const std::optional<NumberArray>& weights, const std::optional<NumberArray>& groups,
+                uint64_t length) -> std::shared_ptr<Recipe> {
+               return std::make_shared<WeightedRecipe>(chunks, to_numbers(by_chunk), to_numbers(weights),
+                                                       to_numbers(groups), length);
              });
+  using MixPart = std::tuple<std::shared_ptr<Recipe>, uint64_t, uint64_t, uint64_t, uint64_t>;
+  py::class_<MixRecipe, Recipe, std::shared_ptr<MixRecipe>>(module, "MixRecipe")
+      .def(py::init([](const std::vector<MixPart>& sources) {
+        std::vector<MixRecipe::Part> parts;
+        for (const auto& [recipe, quota, label, pass, position] : sources) {
+          parts.push_back({recipe, quota, label, {pass, position}});
+        }
+        return std::make_shared<MixRecipe>(std::move(parts));
+      }))
+      .def("reached", &MixRecipe::reached);
+  module.def("permute", [](uint64_t size, uint64_t key, const NumberArray& values) {
+    return changed(values, [&](std::span<uint64_t> copy) {
+      if (!copy.empty() && std::ranges::max(copy) >= size) throw std::out_of_range("a value is out of range");
+      Permutation(size, key).apply(copy);
+    });
+  });
 
   py::class_<Schedule, std::shared_ptr<Schedule>>(module, "Schedule")
       .def(
@@ -44,6 +67,12 @@ void bind_order(py::module_& module) {
              Hand hand;
              schedule.deal(step, hand, true);
              return std::tuple(std::move(hand.indices), std::move(hand.variants), hand.real, std::move(hand.keys));
+           })
+      .def("rows",
+           [](const Schedule& schedule, uint64_t step) {
+             Hand hand;
+             schedule.deal(step, hand);
+             return NumberArray(hand.indices.size(), hand.indices.data());
            })
       .def("indices", [](const Schedule& schedule, uint64_t first_step, uint64_t steps) {
         Hand hand;

@@ -26,6 +26,22 @@ struct Reading : CompiledPlan {
   std::shared_ptr<const Source> source;
 };
 
+// From a `Cleaning` of pyloader/schema/fields.py.
+std::shared_ptr<Cleaning> to_cleaning(py::handle spec) {
+  auto cleaning = std::make_shared<Cleaning>(Cleaning{to_dtype(py::object(spec.attr("dtype")))});
+  if (const py::object positions = spec.attr("positions"); !positions.is_none()) {
+    cleaning->lookup.emplace(positions.cast<std::vector<std::pair<std::string, int64_t>>>(),
+                             spec.attr("unknown").cast<std::optional<int64_t>>());
+  }
+  cleaning->unit_nanos = spec.attr("unit_nanos").cast<uint64_t>();
+  cleaning->rounds = spec.attr("rounds").cast<bool>();
+  if (const py::object from = spec.attr("cast_from"); !from.is_none()) {
+    cleaning->cast = find_cast(to_dtype(from), cleaning->dtype);
+  }
+  cleaning->fill = spec.attr("fill").cast<std::optional<std::string>>();
+  return cleaning;
+}
+
 // From a `Field` of pyloader/schema/fields.py.
 Field to_field(const CompiledSchema& schema, py::handle field) {
   const auto path = field.attr("path").cast<std::optional<std::vector<size_t>>>();
@@ -39,9 +55,10 @@ Field to_field(const CompiledSchema& schema, py::handle field) {
   }
   if (result.form == Form::kPadded) {
     result.conversion.padding = field.attr("padding").cast<std::string>();
-    result.padding = {field.attr("multiple_of").cast<uint64_t>(), field.attr("pad_left").cast<bool>(),
-                      field.attr("mask_on_host").cast<std::optional<bool>>()};
+    result.padding = {field.attr("multiple_of").cast<uint64_t>(), field.attr("pad_left").cast<bool>()};
   }
+  result.mask_on_host = field.attr("mask_on_host").cast<std::optional<bool>>();
+  if (const py::object spec = field.attr("cleaning"); !spec.is_none()) result.cleaning = to_cleaning(spec);
   if (result.form == Form::kDecoded) result.decoder = field.attr("decoder").cast<std::shared_ptr<RowDecoder>>();
   return result;
 }

@@ -5,6 +5,7 @@
 
 #include "bindings/core/aside.h"
 #include "bindings/core/bind.h"
+#include "bindings/core/numbers.h"
 #include "bindings/core/unpack.h"
 #include "chunk/crc32c.h"
 #include "common/error.h"
@@ -18,13 +19,23 @@ namespace pyloader {
 namespace {
 
 // The members of Column, in order.
-using ColumnRecords = std::vector<std::array<uint64_t, 11>>;
+using ColumnRecords = std::vector<std::array<uint64_t, 15>>;
 using EntryRecord = std::tuple<std::string, uint64_t, uint64_t, uint64_t, uint32_t, std::string>;
 
 std::vector<Column> to_columns(const ColumnRecords& records) {
   std::vector<Column> columns;
   for (const auto& r : records)
-    columns.push_back({r[0], {r[1], r[2]}, {r[3], r[4]}, {r[5], r[6]}, r[7], r[8], r[9], r[10] != 0});
+    columns.push_back({r[0],
+                       {r[1], r[2]},
+                       {r[3], r[4]},
+                       {r[5], r[6]},
+                       r[7],
+                       r[8],
+                       r[9],
+                       static_cast<Column::Spelling>(r[10]),
+                       {r[11], r[12]},
+                       r[13],
+                       r[14]});
   return columns;
 }
 
@@ -114,25 +125,32 @@ std::shared_ptr<ChunkCache> chunk_cache(const CompiledSchema& schema,
       });
 }
 
-std::shared_ptr<Source> selection(std::shared_ptr<Source> source,
-                                  const py::array_t<uint64_t, py::array::c_style>& indices) {
-  return std::make_shared<Selection>(std::move(source), std::span(indices.data(), static_cast<size_t>(indices.size())));
-}
-
-std::shared_ptr<Source> mixture(const CompiledSchema& schema,
-                                const std::vector<std::pair<std::shared_ptr<Source>, std::vector<size_t>>>& sources) {
+std::shared_ptr<Source> mixture(
+    const std::vector<std::pair<std::shared_ptr<Source>, std::shared_ptr<Projection>>>& sources) {
   std::vector<Mixture::Part> parts;
-  for (const auto& [source, columns] : sources) parts.push_back({source, columns});
-  return std::make_shared<Mixture>(std::move(parts), schema.layout);
+  for (const auto& [source, projection] : sources) parts.push_back({source, projection});
+  return std::make_shared<Mixture>(std::move(parts));
 }
 
 std::shared_ptr<Source> packer(const std::shared_ptr<Source>& source, const CompiledSchema& stored,
                                const std::vector<size_t>& path, const CompiledSchema& row, std::vector<uint64_t> tokens,
-                               std::optional<uint64_t> separator) {
-  auto chunks = std::dynamic_pointer_cast<const ChunkSource>(source);
-  if (!chunks || chunks->rows().runs() != tokens.size()) throw std::invalid_argument("only chunks can be packed");
-  return std::make_shared<Packer>(std::move(chunks),
-                                  Packer::Options{stored.layout.at(path), row.layout, std::move(tokens), separator});
+                               std::optional<uint64_t> separator, const std::optional<NumberArray>& starts) {
+  return std::make_shared<Packer>(
+      source, Packer::Options{stored.layout.at(path), row.layout, std::move(tokens), separator, to_numbers(starts)});
+}
+
+// Copies of some rows, as the columns that a Builder finishes.
+py::list take(const Source& source, const Projection& projection, const NumberArray& chosen) {
+  const std::span<const uint64_t> indices = entries_of(chosen);
+  ColumnBuilder builder(projection.to);
+  {
+    WithoutGil released;
+    Holds holds;
+    std::vector<Row> rows(indices.size());
+    source.locate(indices, std::vector<uint64_t>(indices.size()), rows.data(), holds);
+    copy_rows(rows, projection.from, projection.to, builder);
+  }
+  return pyloader::to_python(std::move(builder).take());
 }
 
 std::shared_ptr<Source> memory_table(const CompiledSchema& schema,
@@ -172,9 +190,30 @@ void bind_sources(py::module_& module) {
     WithoutGil released;
     return std::shared_ptr<Chunk>(open_chunk(to_entry(record), schema.layout, {access, verify, true}));
   });
-  module.def("selection", &selection, py::arg(), py::arg().noconvert(), py::keep_alive<0, 1>(), py::keep_alive<0, 2>());
+  py::class_<Choice, std::shared_ptr<Choice>>(module, "Choice")
+      .def("apply", [](const Choice& choice, const NumberArray& indices) {
+        return changed(indices, [&](std::span<uint64_t> copy) { choice.apply(copy); });
+      });
+  module.def("choose_listed", [](const NumberArray& rows) { return choose_listed(to_numbers(rows)); });
+  module.def("choose_range", &choose_range);
+  module.def("choose_shares", [](const std::vector<std::array<uint64_t, 3>>& records, uint64_t key) {
+    std::vector<Share> shares;
+    for (const auto& [rows, skipped, taken] : records) shares.push_back({rows, skipped, taken});
+    return choose_shares(shares, key);
+  });
+  module.def(
+      "selection",
+      [](std::shared_ptr<Source> source, std::shared_ptr<Choice> choice) -> std::shared_ptr<Source> {
+        return std::make_shared<Selection>(std::move(source), std::move(choice));
+      },
+      py::keep_alive<0, 1>());
+  py::class_<Projection, std::shared_ptr<Projection>>(module, "Projection")
+      .def(py::init([](const CompiledSchema& wanted, const CompiledSchema& stored, std::vector<size_t> numbers) {
+        return Projection(wanted.layout, stored.layout, std::move(numbers));
+      }));
+  module.def("take", &take);
   module.attr("LINK_MARK") = py::bytes(kLinkMark);
-  module.def("mixture", &mixture, py::keep_alive<0, 2>());
+  module.def("mixture", &mixture, py::keep_alive<0, 1>());
   module.def("packer", &packer, py::keep_alive<0, 1>());
   module.def("read_chunk_file", [](const EntryRecord& record, bool verify) {
     Buffer whole;

@@ -172,7 +172,10 @@ class NumpyParcel final : public Parcel {
 
 class NumpyDelivery final : public Delivery {
  public:
-  explicit NumpyDelivery(const CompiledSchema& schema) { collect(schema, schema.layout); }
+  explicit NumpyDelivery(const CompiledSchema& schema) {
+    collect(schema, schema.layout);
+    carriers_[named_dtype("int64").code] = py::dtype::of<int64_t>();  // For cleaned fields. numpy keeps it alive.
+  }
 
   bool to_device() const override { return false; }
   void enter_thread() override {}
@@ -202,6 +205,15 @@ py::array to_numpy(Buffer buffer) {
   auto* kept = new Buffer(std::move(buffer));
   const py::capsule owner(kept, [](void* pointer) { delete static_cast<Buffer*>(pointer); });
   return py::array_t<uint8_t>(kept->size(), kept->data(), owner);
+}
+
+py::list to_python(std::vector<ColumnBuilder::Buffers> columns) {
+  py::list result;
+  for (ColumnBuilder::Buffers& column : columns) {
+    result.append(py::make_tuple(column.rows, to_numpy(std::move(column.validity)), to_numpy(std::move(column.offsets)),
+                                 to_numpy(std::move(column.values))));
+  }
+  return result;
 }
 
 py::list unpack(Batch& batch, const Plan& plan, const CompiledSchema& schema, const Outlet& outlet) {

@@ -4,6 +4,7 @@
 
 #include "bindings/core/schema.h"
 #include "bindings/outlet.h"
+#include "chunk/column_builder.h"
 #include "gather/gather.h"
 
 namespace pyloader {
@@ -13,6 +14,9 @@ py::list unpack(Batch& batch, const Plan& plan, const CompiledSchema& schema, co
 
 // An array of bytes that owns the buffer.
 py::array to_numpy(Buffer buffer);
+
+// For each column: its rows, and its flags, offsets and values.
+py::list to_python(std::vector<ColumnBuilder::Buffers> columns);
 
 // Delivers numpy arrays, of the dtypes' carrier types, without torch.
 class NumpyOutlet : public Outlet {

@@ -1,4 +1,4 @@
-#include "gather/cast.h"
+#include "chunk/cast.h"
 
 #include <bit>
 #include <cmath>

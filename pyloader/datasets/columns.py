@@ -1,0 +1,166 @@
+"""One field of all a dataset's rows, as an array."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sized
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyloader.base.arrow import pa, pc
+from pyloader.datasets.rows import as_array
+from pyloader.datasets.scanning import scan
+from pyloader.errors import CorruptDataError, UsageError
+from pyloader.schema import moments
+from pyloader.schema.codecs import codec_named
+from pyloader.schema.dtypes import DTYPES
+from pyloader.schema.layout import lay_out
+from pyloader.schema.projection import Column, Indices, as_source, find_column, narrowed
+from pyloader.schema.reader import SampleReader
+from pyloader.schema.types import Array, Bytes, Dict, Encoded, List, Nothing, Number, Optional, Text, required
+
+if TYPE_CHECKING:
+    from pyloader.datasets.native import NativeDataset
+
+
+def _fill(
+    result: NDArray[Any], dataset: NativeDataset, field: Column, convert: Callable[[pa.Array], Any]
+) -> NDArray[Any]:
+    for indices, samples in scan(dataset, narrowed(dataset.schema.root, [field])):
+        result[indices.view(np.int64)] = convert(field.of(samples))
+    return result
+
+
+def column(dataset: NativeDataset, path: str | int) -> NDArray[Any]:
+    field, size = find_column(dataset.schema.root, path, "column"), len(dataset)
+    kind = required(field.type)
+    dataset._class_names([str(path)])
+    if isinstance(kind, Encoded) and (unit := time_type(dataset, str(path))):
+        return _fill(np.empty(size, unit), dataset, field, lambda one: moments.to_numpy(one, kind, unit, str(path)))
+    if (isinstance(kind, Number) or (isinstance(kind, Array) and kind.fixed)) and DTYPES[kind.dtype].kind != "x":
+        return _numbers(dataset, field, DTYPES[kind.dtype].carrier, lay_out(kind).shape)
+
+    def objects(values: pa.Array) -> NDArray[Any]:
+        reader = SampleReader(as_source(values, field.type), lay_out(field.type, "samples"))
+        return np.fromiter(reader.read(range(len(values))), object, len(values))
+
+    return _fill(np.empty(size, object), dataset, field, objects)
+
+
+def _numbers(dataset: NativeDataset, field: Column, dtype: np.dtype[Any], shape: tuple[int, ...]) -> NDArray[Any]:
+    optional = isinstance(field.type, Optional)
+
+    def numbers(values: pa.Array) -> Any:
+        data = (values.values if shape else values).buffers()[1] or b""
+        flat = np.frombuffer(data, np.uint8)
+        flat = np.unpackbits(flat, bitorder="little") if dtype.kind == "b" else flat
+        found = flat.view(dtype)[: len(values) * int(np.prod(shape))].reshape(len(values), *shape)
+        if not values.null_count:
+            return found
+        found = np.ma.array(found, copy=True)
+        found[values.is_null().to_numpy(zero_copy_only=False)] = np.ma.masked
+        return found
+
+    result = np.zeros((len(dataset), *shape), dtype)
+    result = _fill(np.ma.array(result, mask=False) if optional else result, dataset, field, numbers)
+    if optional and dtype.kind == "f":  # So that they stay visible to code that drops the mask.
+        np.ma.getdata(result)[np.ma.getmaskarray(result)] = np.nan
+    return result
+
+
+def lengths(dataset: NativeDataset, path: str | int) -> NDArray[np.int64]:
+    field = find_column(dataset.schema.root, path, "lengths")
+    kind = required(field.type)
+    measure: Callable[[pa.Array], Any]
+    if isinstance(kind, List | Dict) or (isinstance(kind, Array) and kind.ragged):
+        field, measure = field._replace(type=List(Nothing())), pc.list_value_length
+    elif isinstance(kind, Text | Bytes):
+        measure = pc.utf8_length if isinstance(kind, Text) else pc.binary_length
+    elif isinstance(kind, Array) and kind.shape and not kind.fixed:
+        measure = _first_size
+    elif isinstance(kind, Array) and kind.shape:
+        if not isinstance(field.type, Optional):
+            return np.full(len(dataset), kind.shape[0], np.int64)
+        measure = functools.partial(_where_valid, kind.shape[0])
+    else:
+        raise UsageError(f"lengths needs lists, arrays, text or bytes, and {path!r} is {field.type}")
+    result = np.empty(len(dataset), np.int64)
+    return _fill(result, dataset, field, lambda values: measure(values).fill_null(0).to_numpy())
+
+
+def _first_size(arrays: pa.StructArray) -> pa.Array:
+    return pc.list_element(arrays.flatten()[0], 0)
+
+
+def _where_valid(size: int | None, arrays: pa.Array) -> pa.Array:
+    return pc.if_else(arrays.is_valid(), size, 0)
+
+
+def group_numbers(dataset: NativeDataset, by: Any, option: str) -> Indices:
+    """For a column, or a label for each row: its values, numbered as they first come. Null is a value too."""
+    if isinstance(by, Sized) and not isinstance(by, str):
+        if len(by) != len(dataset):
+            raise UsageError(f"{option} names a column, or has a label for each of {len(dataset)} rows, not {len(by)}")
+        try:
+            return _numbered(pa.chunked_array([pa.array(as_array(by, option))]))
+        except pa.ArrowException as error:
+            raise UsageError(f"{option} needs labels that are numbers or text: {error}") from None
+    field = find_column(dataset.schema.root, by, option)
+    kind = required(field.type)
+    if not isinstance(kind, Number | Text | Bytes | Encoded | Nothing) and getattr(kind, "shape", None) != ():
+        raise UsageError(f"{option} needs a column with one label a row, and {by!r} is {field.type}")
+    dataset._class_names([str(by)])
+    pieces = [
+        (indices, field.of(samples)) for indices, samples in scan(dataset, narrowed(dataset.schema.root, [field]))
+    ]
+    if not pieces:
+        return np.empty(0, np.uint64)
+    values, indices = pa.chunked_array([piece for _, piece in pieces]), np.concatenate([one for one, _ in pieces])
+    return _numbered(values.take(np.argsort(indices)) if (indices[1:] < indices[:-1]).any() else values)
+
+
+def _numbered(values: pa.ChunkedArray) -> Indices:
+    if pa.types.is_null(values.type):
+        return np.zeros(len(values), np.uint64)
+    coded = (values.cast(pa.float32()) if values.type == pa.float16() else values).dictionary_encode("encode")
+    return np.concatenate([np.empty(0, np.int32), *(part.indices.to_numpy() for part in coded.chunks)]).astype(
+        np.uint64
+    )
+
+
+def time_type(dataset: NativeDataset, path: str) -> str | None:
+    """The numpy dtype of a column of dates, times or durations, in the finest unit of the datasets behind it."""
+    field = find_column(dataset.schema.root, path, "column")
+    if (codec := moments.time_codec(field.type)) is None:
+        return None
+    found = [
+        moments.known_time_type(stored._metadata, path, codec) or _first_time_type(stored, path)
+        for stored, _ in dataset._stored()
+    ]
+    return moments.finest(filter(None, found)) if any(found) else None
+
+
+def _first_time_type(dataset: NativeDataset, path: str) -> str | None:
+    """numpy's scalars each have their own, but NaT may have no unit."""
+    names = (value.dtype.name for value in decoded_values(dataset, path, moments.NUMPY_SCALAR))
+    name = next((name for name in names if name not in ("datetime64", "timedelta64")), None)
+    return name if moments.is_time_type(name) else None
+
+
+def decoded_values(dataset: NativeDataset, path: str, codec: str) -> Iterator[Any]:
+    """Those that are not null, for a look at the first few."""
+    field = find_column(dataset.schema.root, path, "column")
+    with contextlib.closing(scan(dataset, narrowed(dataset.schema.root, [field]))) as pieces:
+        for _, samples in pieces:
+            values = field.of(samples)
+            while pa.types.is_large_list(values.type):
+                values = values.flatten()
+            for value in values.drop_null():
+                try:
+                    decoded = codec_named(codec).decode(value.as_py())
+                except (ValueError, EOFError) as error:
+                    raise CorruptDataError(f"field {path}: a stored value cannot be decoded: {error}") from None
+                yield decoded

@@ -1,0 +1,56 @@
+"""Reads some fields of all a dataset's rows, in pieces of a modest size, and each chunk once."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Generator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from pyloader import _core
+from pyloader.base.arrow import pa
+from pyloader.datasets.loop_setup import load_threads, reading
+from pyloader.schema.layout import Node, lay_out
+from pyloader.schema.projection import Indices, copier
+from pyloader.schema.types import Type
+
+if TYPE_CHECKING:
+    from pyloader.datasets.native import NativeDataset
+
+_PIECE_BYTES = 16 << 20
+_MOST_ROWS = 1 << 16
+_OPEN_CHUNKS = 2
+
+
+def goes_by_chunk(dataset: NativeDataset) -> bool:
+    """Whether a scan leaves the rows' own order, in which it would load each chunk many times."""
+    traits = dataset._traits
+    return bool(traits.loaded_bytes) and traits.leaps == ("stored",) and not dataset._redrawn_by
+
+
+def scan(dataset: NativeDataset, kind: Type) -> Generator[tuple[Indices, pa.Array], None, None]:
+    """Rows, with their indices, as our chunks hold them. `kind` is the dataset's type, or a part of it."""
+    by_chunk, traits = goes_by_chunk(dataset), dataset._traits
+    rows = min(_MOST_ROWS, int(_PIECE_BYTES // max(1, min(traits.row_bytes, _most_bytes(lay_out(kind))))))
+    rows = max(1, min(rows, len(dataset) // max(1, traits.chunks)) if traits.loaded_bytes else rows)
+    dataset = dataset if kind == dataset.schema.root else dataset._narrowed(kind)
+    copy, source = copier(dataset.schema.root, kind), dataset._source
+    schedule = _core.Schedule(dataset._recipe(), shuffle=by_chunk, lanes=int(by_chunk), batch_size=rows)
+    with (
+        reading(dataset, _OPEN_CHUNKS, "windowed" if by_chunk else "stored") as allowed,
+        contextlib.closing(_core.Lookahead(source, schedule, load_threads(dataset, allowed))) as lookahead,
+    ):
+        for step in range(schedule.steps):
+            samples = copy(source, indices := schedule.rows(step))
+            lookahead.advance()
+            yield indices if by_chunk else np.arange(step * rows, step * rows + len(samples), dtype=np.uint64), samples
+
+
+def _most_bytes(node: Node) -> float:
+    if node.dtype:
+        return node.dtype.size * float(np.prod(node.shape))
+    inner = sum(map(_most_bytes, node.children))
+    if node.kind in ("struct", "tuple", "null"):
+        return inner
+    return 8 if node.elements.kind == "null" else float("inf")

@@ -1,0 +1,101 @@
+"""Draws the rows of one dataset, by weight."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pyloader import _core
+from pyloader.base.arguments import integer
+from pyloader.datasets.columns import group_numbers
+from pyloader.datasets.concatenating import fixed_rows
+from pyloader.datasets.rows import as_array
+from pyloader.datasets.views import FixedRows, OverOne, Redrawn
+from pyloader.errors import UsageError
+from pyloader.origins.origin import Traits
+from pyloader.schema.projection import Indices
+from pyloader.store.manifest import digest
+
+
+def weighted(dataset: Any, weights: Any = None, *, by: Any = None, length: int | None = None) -> Weighted:
+    """In each epoch of `length` rows, by default the dataset's, each row comes its share of times, rounded up or down.
+
+    Args:
+        weights: One for each row.
+        by: In their place, a column whose values are to come equally often; or a label for each row.
+    """
+    rows = fixed_rows(dataset, "weighted")
+    if (weights is None) == (by is None):
+        raise UsageError("weighted takes either weights, one for each row, or by, the name of a column")
+    if not len(rows):
+        raise UsageError("weighted needs a dataset that has rows, and this one is empty")
+    total = len(rows) if length is None else integer("length", length, 1, 2**56)
+    if by is not None:
+        return Weighted(rows, group_numbers(rows, by, "by"), total, grouped=True)
+    return Weighted(rows, _as_integers(weights, len(rows)), total, grouped=False)
+
+
+def _as_integers(weights: Any, size: int) -> Indices:
+    """Scaled by a power of two to a sum near 2^62, with no step that could round otherwise on another machine."""
+    if isinstance(weights, str):
+        raise UsageError(
+            f"weights are numbers, as from dataset.column({weights!r}). To balance it, pass by={weights!r}"
+        )
+    given = as_array(weights, "weighted")
+    if len(given) != size:
+        raise UsageError(f"weighted needs a weight for each of {size} rows, and got {len(given)}")
+    try:
+        values = np.ma.filled(
+            given.astype(np.float64, casting="unsafe" if given.dtype == object else "same_kind"), np.nan
+        )
+    except (TypeError, ValueError, OverflowError):
+        raise UsageError(f"weights are real numbers, and these are {repr(weights)[:100]}") from None
+    for row in np.flatnonzero(~np.isfinite(values) | (values < 0))[:1]:
+        raise UsageError(f"the weight of row {row} is {given[row]}, and must be a number of 0 or more")
+    if not values.any():
+        raise UsageError("the weights are all 0")
+    power = 62 - size.bit_length() - math.frexp(values.max())[1]
+    power += 62 - (int(np.ldexp(values, power).astype(np.uint64).sum()) + size).bit_length()
+    return np.asarray(np.ldexp(values, power), np.uint64)
+
+
+class Weighted(OverOne, Redrawn):
+    """What `weighted` returns. Indexing it gives the draws of epoch 0, unshuffled."""
+
+    _redrawn_by = "weighted"
+
+    def __init__(self, dataset: FixedRows, table: Indices, length: int, *, grouped: bool) -> None:
+        """The table has each row's group, or else its weight."""
+        self.dataset, self._table, self._length, self._grouped = dataset, table, length, grouped
+
+    def __len__(self) -> int:
+        return self._length
+
+    @property
+    def _index_range(self) -> int:
+        return len(self.dataset)
+
+    @functools.cached_property
+    def identity(self) -> str:
+        table = hashlib.sha256(self._table.data).hexdigest()
+        return digest(["weighted", self.dataset.identity, self._grouped, table, self._length])[:32]
+
+    @property
+    def _traits(self) -> Traits:
+        whole = self.dataset._traits
+        return whole if "windowed" in whole.leaps else replace(whole, leaps=())  # It goes chunk by chunk.
+
+    def _recipe(self) -> _core.Recipe:
+        runs, (weights, groups) = self.dataset._runs, (None, self._table) if self._grouped else (self._table, None)
+        return _core.weighted_recipe(runs.counts, runs.by_chunk, weights, groups, self._length)
+
+    def _open(self) -> _core.Source:
+        return self.dataset._source
+
+    def __repr__(self) -> str:
+        return f"weighted({self.dataset}, length={len(self)})"

@@ -1,0 +1,153 @@
+"""Rows that are stored under one type, seen under another: with fewer fields, or with wider integers."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyloader import _core
+from pyloader.base.arguments import join_path
+from pyloader.base.arrow import pa
+from pyloader.errors import UsageError
+from pyloader.schema.arrow import BARE_COLUMN, describe, from_buffers
+from pyloader.schema.dtypes import DTYPES
+from pyloader.schema.layout import Node, lay_out
+from pyloader.schema.misfit import Misfit
+from pyloader.schema.types import Array, Dict, List, Nothing, Number, Optional, Struct, Tuple, Type, members, required
+
+Indices = NDArray[np.uint64]
+
+
+class Column(NamedTuple):
+    keys: tuple[str, ...]  # From the sample down to it.
+    type: Type  # Optional too if something that it lies in is.
+
+    def of(self, samples: pa.Array) -> pa.Array:
+        for key in self.keys:
+            samples = samples.flatten()[samples.type.get_field_index(key)]
+        return samples
+
+
+def columns_of(kind: Type) -> dict[str, Column]:
+    """All that lie in no list, by their dotted paths."""
+
+    def below(path: str, column: Column) -> Iterator[tuple[str, Column]]:
+        for key, member in (members(required(column.type)) or {}).items():
+            inner = Column((*column.keys, key), Optional(member) if isinstance(column.type, Optional) else member)
+            yield join_path(path, key), inner
+            yield from below(join_path(path, key), inner)
+
+    return {BARE_COLUMN: Column((), kind)} if members(required(kind)) is None else dict(below("", Column((), kind)))
+
+
+def find_column(kind: Type, path: object, user: str) -> Column:
+    known = columns_of(kind)
+    if not isinstance(path, str | int) or str(path) not in known:
+        raise UsageError(f"{user} names {path!r}, which is not a field. The fields are: {', '.join(list(known)[:50])}")
+    return known[str(path)]
+
+
+def narrowed(kind: Type, columns: Sequence[Column]) -> Type:
+    """With these columns alone, in their own types. A tuple keeps its length, with nothing in the other places."""
+    if whole := [column.type for column in columns if not column.keys]:
+        inner = required(whole[0])
+    else:
+        own = members(required(kind)) or {}
+        below = collections.defaultdict(list)
+        for column in columns:
+            below[column.keys[0]].append(column._replace(keys=column.keys[1:]))
+        kept = {key: narrowed(member, below[key]) for key, member in own.items() if key in below}
+        inner = Tuple(kept.get(key, Nothing()) for key in own) if isinstance(required(kind), Tuple) else Struct(kept)
+    return Optional(inner) if isinstance(kind, Optional) else inner
+
+
+def within(part: Type, kind: Type) -> Type:
+    """The same part of another type that has those fields, with its order of them and its integers."""
+    own, inner = required(kind), required(part)
+    if isinstance(own, Struct) and isinstance(inner, Struct):
+        own = Struct({key: within(inner.fields[key], one) for key, one in own.fields.items() if key in inner.fields})
+    elif isinstance(own, Tuple) and isinstance(inner, Tuple):
+        own = Tuple(map(within, inner.items, own.items))
+    elif inner in (Nothing(), List(Nothing())):
+        own = inner
+    return Optional(own) if isinstance(kind, Optional) else own
+
+
+def with_common_integers(kinds: Sequence[Type]) -> list[Type]:
+    """Where their integers differ, all become int64; or uint64, if one is that and none has a sign."""
+    found: dict[tuple[Any, ...], set[str]] = collections.defaultdict(set)
+
+    def note(place: tuple[Any, ...], leaf: Number | Array) -> Type:
+        found[place].add(leaf.dtype)
+        return leaf
+
+    def widen(place: tuple[Any, ...], leaf: Number | Array) -> Type:
+        if len(names := found[place]) == 1:
+            return leaf
+        if "uint64" in names and (signed := [name for name in names if DTYPES[name].kind == "i"]):
+            misfit = Misfit("uint64", min(signed), "No integer type holds both")
+            for key in reversed(place):
+                misfit.enclose(key)
+            raise misfit
+        name = "uint64" if "uint64" in names else "int64"
+        if isinstance(leaf, Array):
+            return Array(name, leaf.shape, tensor=leaf.tensor)
+        return Number(name, python=name == "int64")
+
+    for kind in kinds:
+        _with_integers(kind, (), note)
+    return [_with_integers(kind, (), widen) for kind in kinds]
+
+
+def _with_integers(kind: Type, place: tuple[Any, ...], change: Callable[..., Type]) -> Type:
+    match kind:
+        case Optional():
+            return Optional(_with_integers(kind.item, place, change))
+        case Struct():
+            return kind.replacing({k: _with_integers(one, (*place, k), change) for k, one in kind.fields.items()})
+        case List() | Dict() | Tuple():
+            inner = [_with_integers(child, (*place, n), change) for n, child in enumerate(kind.children())]
+            return Tuple(inner) if isinstance(kind, Tuple) else type(kind)(*inner)
+        case Number() | Array() if DTYPES[kind.dtype].kind in "iu":
+            return change(place, kind)
+    return kind
+
+
+def projection(wanted: Type, stored: Type) -> _core.Projection:
+    """Raises `LookupError` if one cannot be seen as the other."""
+    to, own = lay_out(wanted), lay_out(stored)
+    return _core.Projection(_core.CompiledSchema(to), _core.CompiledSchema(own), list(_column_numbers(to, own, 0)))
+
+
+def _count(node: Node) -> int:
+    return 1 + sum(map(_count, node.children))
+
+
+def _column_numbers(wanted: Node, own: Node, first: int) -> Iterator[int]:
+    widens = wanted.dtype and own.dtype and {wanted.dtype.kind, own.dtype.kind} <= set("iu")
+    same = wanted.kind == own.kind and (wanted.dtype == own.dtype or widens)
+    only_lengths = wanted.kind == "list" and wanted.elements.kind == "null" and own.kind in ("rows", "map")
+    if not (same or only_lengths or wanted.kind == "null") or (wanted.dtype and wanted.shape != own.shape):
+        raise LookupError
+    yield first
+    starts, places = [first + 1], {key: place for place, key in enumerate(own.keys)}
+    for child in own.children:
+        starts.append(starts[-1] + _count(child))
+    for number, child in enumerate(wanted.children):
+        place = places[wanted.keys[number]] if wanted.keys else number
+        yield from _column_numbers(child, own.children[place], starts[place])
+
+
+def as_source(samples: pa.Array, kind: Type) -> _core.Source:
+    node = lay_out(kind)
+    return _core.memory_table(_core.CompiledSchema(node), [(b"a batch", describe(samples, node))], samples)
+
+
+def copier(stored: Type, wanted: Type) -> Callable[[_core.Source, Indices], pa.Array]:
+    """Copies some rows of a source, into the layout of our own chunks."""
+    node, seen = lay_out(wanted), projection(wanted, stored)
+    return lambda source, indices: from_buffers(node, iter(_core.take(source, seen, indices)))
