@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import resource
 import shutil
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -104,12 +104,16 @@ def make_view(name: str) -> list[float]:
     return found
 
 
+def peak_bytes() -> int:
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+
+
 def save_shuffled() -> list[float]:
     """The peak counts no mapped file, since the source is read by system calls."""
     rows = pyloader.concat([pyloader.Dataset(FOLDER / "tokens", access="pread")] * 10)
-    before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+    before, start = peak_bytes(), time.perf_counter()
     pyloader.save(rows, FOLDER / "saved", shuffle=True, mode="overwrite")
-    return [time.perf_counter() - start, 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)]
+    return [time.perf_counter() - start, peak_bytes() - before]
 
 
 def side_by_side(function: Callable[..., float], names: list[str], rounds: int, *arguments: Any) -> list[str]:
@@ -152,9 +156,7 @@ def main() -> None:
     if "saving" in options.parts:
         seconds, size = isolated(save_shuffled)
         shutil.rmtree(FOLDER / "saved")
-        print(
-            f"\nsave(shuffle=True) of {10 * TOKENS.size * 4096 / 1e9:.1f} GB: {seconds:.0f} s, {size / 1e6:.0f} MB"
-        )
+        print(f"\nsave(shuffle=True) of {10 * TOKENS.size * 4096 / 1e9:.1f} GB: {seconds:.0f} s, {size / 1e6:.0f} MB")
 
 
 if __name__ == "__main__":

@@ -114,7 +114,13 @@ def split(chunks, sizes, seed):
 def weighted_counts(weights, groups, length, seed, epoch):
     """The weights are the scaled integers."""
     key, count, counts = derive(seed, epoch), max(groups) + 1, [0] * len(weights)
-    order = [permute(len(weights), derive(key, 2**34), place) for place in range(len(weights))]
+    order, blocks = [], -(-len(weights) // 1024)
+    for block in (permute(blocks, derive(key, 2**34 + 3), turn) for turn in range(blocks)):
+        rows = list(range(len(weights))[1024 * block :][:1024])
+        for i in range(len(rows)):
+            other = (scramble((derive(derive(key, 2**34), block) + i) & MASK) >> 32) * (i + 1) >> 32
+            rows[i], rows[other] = rows[other], rows[i]
+        order += rows
     for group in range(count):
         rows = [row for row in order if groups[row] == group]
         points = length // count + (permute(count, derive(key, 2**34 + 1), group) < length % count)

@@ -18,8 +18,9 @@ import PIL.Image
 import pyarrow as pa
 import pytest
 
-from pyloader import Dataset, Loader, PyloaderError, _core, pack
+from pyloader import Dataset, Loader, PyloaderError, _core, mix, pack
 from pyloader.cli import main
+from pyloader.transforms import Cast, Lookup
 
 from support import TESTS, edit_manifest
 
@@ -88,7 +89,7 @@ def mutate_bytes(draw, data, *, resize=True, words=()):
     return bytes(data)
 
 
-def read_all(source, **options):
+def read_all(source, transforms=None, **options):
     """Whether nothing was refused."""
     try:
         dataset = Dataset(source, **options)
@@ -98,6 +99,9 @@ def read_all(source, **options):
             for _ in zip(range(4), Loader(one, 8, shuffle=True, depth=0, device="cpu"), strict=False):
                 pass
         dataset[:24]
+        some = dataset.select(slice(23, None, -2))
+        list(Loader(some, 8, transforms=transforms, depth=0, device="cpu"))
+        list(pack(some, "tokens", 4))
     except PyloaderError:
         return False
     return True
@@ -133,6 +137,24 @@ def test_chunks_whose_checksums_were_made_to_fit(tmp_path, draw, name):
     assert outcomes == {True, False}
 
 
+def test_single_columns_of_chunks_whose_checksums_were_made_to_fit(tmp_path, draw):
+    folder, outcomes = shutil.copytree(STORED / "lz4", tmp_path / "lz4"), set()
+    entry = json.loads((folder / "manifest.json").read_text())["chunks"][0]
+    original, index = (folder / entry["name"]).read_bytes(), entry["index"]
+    for _ in range(ROUNDS):
+        body = mutate_bytes(draw, original[:index], resize=False)
+        tail = (start := _core.encode_index(body, [])) + original[index + len(start) :]
+        (folder / entry["name"]).write_bytes(body + tail)
+        edit_manifest(folder, lambda m, tail=tail: m["chunks"][0].update(checksum=_core.crc32c(tail)))
+        dataset = Dataset(folder)
+        try:
+            dataset.column(draw.choice(list(dataset.schema))), dataset.lengths("tokens")
+            outcomes.add(True)
+        except PyloaderError:
+            outcomes.add(False)
+    assert outcomes == {True, False}
+
+
 def test_offsets_of_other_programs_arrow_files(tmp_path, draw):
     columns = {
         "tokens": [[i] * (i % 4) for i in range(9)],
@@ -148,7 +170,7 @@ def test_offsets_of_other_programs_arrow_files(tmp_path, draw):
     for _ in range(ROUNDS):
         (path := tmp_path / "a.arrow").unlink(missing_ok=True)
         path.write_bytes(original[:start] + mutate_bytes(draw, original[start:], resize=False))
-        outcomes.add(read_all(path))
+        outcomes.add(read_all(path, {"kind": Lookup(["a", "b"], unknown=2), "days": Cast("int64", unit="s")}))
     assert outcomes == {True, False}
 
 
@@ -164,6 +186,20 @@ def test_states(draw):
         ids = [i for batch in loader for i in batch["id"].tolist()]
         assert len(set(ids)) == len(ids) == (24 - state["position"] or 24)
         accepted += 1
+    assert 0 < accepted < ROUNDS
+
+
+def test_states_of_named_mixes(draw):
+    dataset, accepted = Dataset(STORED / "zstd"), 0
+    state = {**Loader(mix({"a": dataset, "b": dataset}), 5, shuffle=True).state_dict(), "position": 10}
+    for _ in range(ROUNDS):
+        mutate_json(draw, changed := {**state, "sources": json.loads(state["sources"])})
+        loader = Loader(mix({"a": dataset, draw.choice("bc"): dataset}), 5, shuffle=True, depth=0, device="cpu")
+        try:
+            loader.load_state_dict({**changed, "sources": json.dumps(changed.get("sources"))}, carry_over=True)
+        except PyloaderError:
+            continue
+        accepted += sum(len(batch["id"]) for batch in loader) <= 48
     assert 0 < accepted < ROUNDS
 
 

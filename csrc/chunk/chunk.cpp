@@ -18,6 +18,9 @@ Chunk::Chunk(std::shared_ptr<const Bytes> bytes, std::vector<Column> columns, co
     : bytes_(std::move(bytes)), columns_(std::move(columns)) {
   if (columns_.size() != layout.end_column()) damaged("its columns do not match the schema");
   validate(layout);
+  for (Column& at : columns_) {
+    if (at.spelling == Column::kCoded && at.entries() <= at.rows && !at.memo) at.memo = std::make_shared<Memo>();
+  }
 }
 
 void Chunk::validate(const Layout& node) const {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <mutex>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -13,6 +14,13 @@ namespace pyloader {
 
 struct Extent {
   uint64_t offset = 0, size = 0;
+};
+
+// What the first Lookup to come has found for each value of a dictionary.
+struct Memo {
+  std::once_flag made;
+  uint64_t lookup = 0;  // Its fingerprint.
+  std::vector<int64_t> positions;
 };
 
 // Where the Arrow buffers of one Layout node lie. Without a validity bitmap, every row is valid.
@@ -35,9 +43,11 @@ struct Column {
   } spelling = kPlain;
   Extent codes = {};
   uint64_t code_bytes = 0, tick_nanos = 0;
+  std::shared_ptr<Memo> memo = {};  // For a dictionary that is no longer than its column.
 
   bool has_codes() const { return spelling >= kCoded; }
   bool has_ticks() const { return spelling > kCoded; }
+  uint64_t entries() const { return std::max<uint64_t>(offsets.size >> (offset_bytes == 8 ? 3 : 2), 1) - 1; }
 };
 
 inline constexpr std::string_view kLinkMark{"\0file\0", 6};
@@ -79,9 +89,14 @@ class Chunk {
     if (at.has_codes()) [[unlikely]] {
       if (at.has_ticks()) return {row, 0};
       row = code(at, row);
-      if (row >= at.offsets.size / 4 || (row + 2) * at.offset_bytes > at.offsets.size)
-        damaged("a value's code is not in its dictionary");
+      if (row >= at.entries()) damaged("a value's code is not in its dictionary");
     }
+    return entry(node, row);
+  }
+
+  // The same by the number of an entry among the offsets, which is the row's unless that has a code.
+  Range entry(const Layout& node, uint64_t row) const {
+    const Column& at = column(node);
     uint64_t ends[2];
     if (at.offset_bytes == 8) {
       bytes_->copy(at.offsets.offset + row * 8, sizeof ends, ends);
@@ -115,6 +130,14 @@ class Chunk {
     return {scratch.data(), scratch.size()};
   }
 
+  uint64_t code(const Column& at, uint64_t row) const {
+    const uint64_t offset = at.codes.offset + row * at.code_bytes;
+    return at.code_bytes == 4   ? bytes_->load<uint32_t>(offset)
+           : at.code_bytes == 8 ? bytes_->load<uint64_t>(offset)
+           : at.code_bytes == 1 ? bytes_->load<uint8_t>(offset)
+                                : bytes_->load<uint16_t>(offset);
+  }
+
   int64_t ticks(const Column& at, uint64_t row) const {
     return at.code_bytes == 4 ? static_cast<int32_t>(code(at, row)) : static_cast<int64_t>(code(at, row));
   }
@@ -128,14 +151,6 @@ class Chunk {
   void validate(const Layout& node) const;
   // Turns what read_value() has appended into the value.
   void spell(const Column& at, Range range, Buffer& target) const;
-
-  uint64_t code(const Column& at, uint64_t row) const {
-    const uint64_t offset = at.codes.offset + row * at.code_bytes;
-    return at.code_bytes == 4   ? bytes_->load<uint32_t>(offset)
-           : at.code_bytes == 8 ? bytes_->load<uint64_t>(offset)
-           : at.code_bytes == 1 ? bytes_->load<uint8_t>(offset)
-                                : bytes_->load<uint16_t>(offset);
-  }
 
   std::shared_ptr<const Bytes> bytes_;
   std::vector<Column> columns_;

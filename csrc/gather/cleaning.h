@@ -16,14 +16,33 @@ namespace pyloader {
 // The positions of some values. An integer is its eight bytes.
 class Lookup {
  public:
-  Lookup(std::vector<std::pair<std::string, int64_t>> positions, std::optional<int64_t> unknown);
+  Lookup(const std::vector<std::pair<std::string, int64_t>>& positions, std::optional<int64_t> unknown);
 
-  std::optional<int64_t> find(std::string_view value) const;
+  // Null for a value that has none.
+  const int64_t* find(std::string_view value) const;
+  // Equal lookups share it.
+  uint64_t fingerprint() const { return fingerprint_; }
 
  private:
-  std::vector<std::pair<std::string, int64_t>> positions_;
-  std::vector<uint32_t> slots_;  // Open addressing. Each is 0, or one more than a place in `positions_`.
+  // All of a value of up to 16 bytes, so that comparing those takes no loop.
+  struct Key {
+    explicit Key(std::string_view value);
+    bool operator==(const Key&) const = default;
+
+    uint64_t head = 0, tail = 0, size;
+  };
+  struct Entry {
+    Key key;
+    int64_t position;
+    std::string value;
+  };
+
+  size_t slot_of(const Key& key, std::string_view value) const;
+
+  std::vector<Entry> entries_;
+  std::vector<uint32_t> slots_;  // Open addressing. Each is 0, or one more than the number of an entry.
   std::optional<int64_t> unknown_;
+  uint64_t fingerprint_ = 0;
 };
 
 // Makes numbers of the values of a table's column: they are looked up or counted in a unit of time, then cast, and then

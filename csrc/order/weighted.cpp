@@ -11,7 +11,9 @@
 namespace pyloader {
 namespace {
 
-constexpr uint64_t kRowsLabel = uint64_t{1} << 34, kGroupsLabel = kRowsLabel + 1, kPhaseLabel = kRowsLabel + 2;
+constexpr uint64_t kRowsLabel = uint64_t{1} << 34, kGroupsLabel = kRowsLabel + 1, kPhaseLabel = kRowsLabel + 2,
+                   kBlocksLabel = kRowsLabel + 3;
+constexpr uint64_t kBlockRows = 1024;
 
 }  // namespace
 
@@ -93,26 +95,30 @@ WeightedRecipe::WeightedRecipe(const std::vector<uint64_t>& chunks, Numbers by_c
 }
 
 // A group's weights lie end to end, in a shuffled order, under evenly spaced points. In their stored order, weights
-// that alternate could fall into step with the points.
+// that alternate could fall into step with the points. Blocks are shuffled, and the rows in each, which stays in the
+// cache.
 std::vector<uint64_t> WeightedRecipe::counts(uint64_t key) const {
   struct Line {
     uint64_t total, points, rest;
   };
   std::vector<Line> lines;
-  const uint64_t groups = totals_.size(), rows = chunks_.total();
-  const Permutation luck(groups, derive(key, kGroupsLabel)), shuffle(rows, derive(key, kRowsLabel));
+  const uint64_t groups = totals_.size(), rows = chunks_.total(), blocks = (rows + kBlockRows - 1) / kBlockRows;
+  const Permutation luck(groups, derive(key, kGroupsLabel)), shuffle(blocks, derive(key, kBlocksLabel));
   for (uint64_t group = 0; group < groups; ++group) {
     lines.push_back({totals_[group], length_ / groups + (luck(group) < length_ % groups),
                      derive(derive(key, kPhaseLabel), group) % totals_[group]});
   }
 
   std::vector<uint64_t> counts(rows);
-  std::array<uint64_t, 256> block, entries;
+  std::array<uint64_t, kBlockRows> storage{}, entries;
   const Numbers& table = groups_.empty() ? weights_ : groups_;
-  for (uint64_t first = 0; first < rows; first += block.size()) {
-    const auto places = std::span(block).first(std::min<uint64_t>(block.size(), rows - first));
-    std::iota(places.begin(), places.end(), first);
-    shuffle.apply(places);
+  for (uint64_t turn = 0; turn < blocks; ++turn) {
+    const uint64_t block = shuffle(turn), first = block * kBlockRows, own_key = derive(derive(key, kRowsLabel), block);
+    const auto places = std::span(storage).first(std::min(kBlockRows, rows - first));
+    for (uint64_t i = 0; i < places.size(); ++i) {
+      const uint64_t other = (scramble(own_key + i) >> 32) * (i + 1) >> 32;
+      places[i] = places[other], places[other] = first + i;
+    }
     for (size_t i = 0; i < places.size(); ++i) entries[i] = table[index_at(places[i])];
     for (size_t i = 0; i < places.size(); ++i) {
       Line& line = lines[groups_.empty() ? 0 : entries[i]];

@@ -12,18 +12,21 @@ from numpy.typing import NDArray
 
 from pyloader.base.arrow import pa, pc
 from pyloader.datasets.rows import as_array
-from pyloader.datasets.scanning import scan
+from pyloader.datasets.scanning import goes_by_chunk, scan
 from pyloader.errors import CorruptDataError, UsageError
 from pyloader.schema import moments
+from pyloader.schema.arrow import arrow_type
 from pyloader.schema.codecs import codec_named
 from pyloader.schema.dtypes import DTYPES
 from pyloader.schema.layout import lay_out
-from pyloader.schema.projection import Column, Indices, as_source, find_column, narrowed
+from pyloader.schema.projection import Column, as_source, find_column, narrowed
 from pyloader.schema.reader import SampleReader
 from pyloader.schema.types import Array, Bytes, Dict, Encoded, List, Nothing, Number, Optional, Text, required
 
 if TYPE_CHECKING:
     from pyloader.datasets.native import NativeDataset
+
+Labels = NDArray[np.unsignedinteger[Any]]
 
 
 def _fill(
@@ -99,7 +102,7 @@ def _where_valid(size: int | None, arrays: pa.Array) -> pa.Array:
     return pc.if_else(arrays.is_valid(), size, 0)
 
 
-def group_numbers(dataset: NativeDataset, by: Any, option: str) -> Indices:
+def group_numbers(dataset: NativeDataset, by: Any, option: str) -> Labels:
     """For a column, or a label for each row: its values, numbered as they first come. Null is a value too."""
     if isinstance(by, Sized) and not isinstance(by, str):
         if len(by) != len(dataset):
@@ -113,22 +116,20 @@ def group_numbers(dataset: NativeDataset, by: Any, option: str) -> Indices:
     if not isinstance(kind, Number | Text | Bytes | Encoded | Nothing) and getattr(kind, "shape", None) != ():
         raise UsageError(f"{option} needs a column with one label a row, and {by!r} is {field.type}")
     dataset._class_names([str(by)])
-    pieces = [
-        (indices, field.of(samples)) for indices, samples in scan(dataset, narrowed(dataset.schema.root, [field]))
-    ]
-    if not pieces:
-        return np.empty(0, np.uint64)
-    values, indices = pa.chunked_array([piece for _, piece in pieces]), np.concatenate([one for one, _ in pieces])
-    return _numbered(values.take(np.argsort(indices)) if (indices[1:] < indices[:-1]).any() else values)
+    by_chunk, pieces, places = goes_by_chunk(dataset), [], []
+    for indices, samples in scan(dataset, narrowed(dataset.schema.root, [field])):
+        pieces.append(field.of(samples))
+        places += [indices] * by_chunk
+    values = pa.chunked_array(pieces, arrow_type(lay_out(kind)))
+    return _numbered(values.take(np.argsort(np.concatenate(places))) if by_chunk else values)
 
 
-def _numbered(values: pa.ChunkedArray) -> Indices:
-    if pa.types.is_null(values.type):
-        return np.zeros(len(values), np.uint64)
-    coded = (values.cast(pa.float32()) if values.type == pa.float16() else values).dictionary_encode("encode")
-    return np.concatenate([np.empty(0, np.int32), *(part.indices.to_numpy() for part in coded.chunks)]).astype(
-        np.uint64
-    )
+def _numbered(values: pa.ChunkedArray) -> Labels:
+    if pa.types.is_null(values.type) or not len(values):
+        return np.zeros(len(values), np.uint8)
+    coded = (values.cast(pa.float32()) if values.type == pa.float16() else values).dictionary_encode("encode").chunks
+    dtype = np.min_scalar_type(len(coded[-1].dictionary))
+    return np.concatenate([part.indices.to_numpy() for part in coded], dtype=dtype, casting="unsafe")
 
 
 def time_type(dataset: NativeDataset, path: str) -> str | None:

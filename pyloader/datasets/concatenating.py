@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
@@ -18,6 +18,8 @@ from pyloader.datasets.views import FixedRows, View, refuse_redrawn
 from pyloader.errors import UsageError
 from pyloader.origins.find import is_table
 from pyloader.origins.hugging_face import is_dataset
+from pyloader.origins.origin import Origin
+from pyloader.origins.pooled import pools_for
 from pyloader.store.manifest import digest
 
 
@@ -33,6 +35,20 @@ class Concat(Joined, FixedRows):
     """What `concat` returns."""
 
     _maker = "concat"
+
+    def __init__(self, sources: Sequence[FixedRows]) -> None:
+        super().__init__(sources)
+        shared: dict[Origin, FixedRows] = {}
+        for pool in pools_for(stored._origin for source in sources for stored in _behind(source)):
+            whole, end = Dataset._over(pool), 0
+            for origin in pool.origins:
+                shared[origin] = View(whole, range(end, end := end + sum(origin.chunk_rows)))
+        self._stand_ins = [_reading_from(source, shared) for source in sources]
+
+    def _stored(self) -> Iterator[tuple[Any, int]]:
+        """Each comes once: its sources take turns in one window, where those of a mix have a window each."""
+        found = sorted(super()._stored(), key=lambda pair: pair[1])
+        return iter({id(stored): (stored, more) for stored, more in found}.values())
 
     def __len__(self) -> int:
         return self._size
@@ -51,6 +67,23 @@ class Concat(Joined, FixedRows):
 
     def __repr__(self) -> str:
         return f"concat({self.sources})"
+
+
+def _behind(rows: FixedRows) -> list[Dataset]:
+    """Not those behind a pack, which goes by their own chunks."""
+    if isinstance(rows, View | Concat):
+        return [one for inner in ([rows.dataset] if isinstance(rows, View) else rows.sources) for one in _behind(inner)]
+    return [rows] if isinstance(rows, Dataset) else []
+
+
+def _reading_from(rows: FixedRows, shared: Mapping[Origin, FixedRows]) -> Any:
+    if not shared:
+        return rows
+    if isinstance(rows, View):
+        return rows._with(dataset=_reading_from(rows.dataset, shared))
+    if isinstance(rows, Concat):
+        return rows._with(_stand_ins=[_reading_from(source, shared) for source in rows.sources])
+    return shared.get(rows._origin, rows) if isinstance(rows, Dataset) else rows
 
 
 def several(datasets: Any, user: str) -> list[Any]:

@@ -15,7 +15,7 @@ from pyloader.datasets.rows import Runs
 from pyloader.datasets.views import FixedRows
 from pyloader.origins.features import ClassNames, in_metadata
 from pyloader.origins.find import Options, find_origin
-from pyloader.origins.origin import Traits
+from pyloader.origins.origin import Origin, Traits
 from pyloader.remote.address import local_path
 from pyloader.schema.types import Schema, Type
 
@@ -64,8 +64,12 @@ class Dataset(FixedRows):
     @classmethod
     def _for_columns(cls, source: Any, columns: Sequence[str] | None) -> Dataset:
         """It has these columns, and others too unless those would cost time."""
+        return cls._over(find_origin(source, Options(columns=columns, columns_are_a_hint=True)))
+
+    @classmethod
+    def _over(cls, origin: Origin) -> Dataset:
         dataset = cls.__new__(cls)
-        dataset._origin = find_origin(source, Options(columns=columns, columns_are_a_hint=True))
+        dataset._origin = origin
         return dataset
 
     @property
@@ -96,11 +100,8 @@ class Dataset(FixedRows):
         return Runs(self._origin.chunk_rows)
 
     def _narrowed(self, kind: Type) -> NativeDataset:
-        if (origin := self._origin.narrowed(kind)) is self._origin:
-            return self
-        narrow = Dataset.__new__(Dataset)
-        narrow._origin = origin
-        return narrow
+        origin = self._origin.narrowed(kind)
+        return self if origin is self._origin else Dataset._over(origin)
 
     def _open(self) -> _core.Source:
         return self._origin.open()

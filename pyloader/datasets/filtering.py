@@ -13,7 +13,7 @@ from pyloader.base.arrow import pa, pc
 from pyloader.base.forks import without_forks
 from pyloader.datasets.columns import decoded_values, time_type
 from pyloader.datasets.native import NativeDataset
-from pyloader.datasets.scanning import scan
+from pyloader.datasets.scanning import goes_by_chunk, scan
 from pyloader.errors import UsageError
 from pyloader.schema import moments
 from pyloader.schema.arrow import arrow_type
@@ -46,7 +46,7 @@ def matching(dataset: NativeDataset, expression: Any) -> Indices:
     kind, test = narrowed(dataset.schema.root, list(named.values())), _Test(dataset, expression, named)
     found = [test(np.empty(0, np.uint64), pa.nulls(0, arrow_type(lay_out(kind))))]  # Before anything is read.
     found += [test(indices, samples) for indices, samples in scan(dataset, kind)]
-    return np.sort(np.concatenate(found), kind="stable")
+    return np.sort(np.concatenate(found)) if goes_by_chunk(dataset) else np.concatenate(found)
 
 
 class _Test:

@@ -23,6 +23,7 @@ class Joined(NativeDataset):
     """Its indices count through its sources, one after another."""
 
     _maker: str
+    _stand_ins: Sequence[Any] = ()  # With the rows of the sources, and read in their place.
     names: Sequence[str] | None = None
 
     def __init__(self, sources: Sequence[Any]) -> None:
@@ -79,16 +80,20 @@ class Joined(NativeDataset):
             shared |= {key: {path: names[path] for path in paths}} if paths else {}
         return shared
 
+    @property
+    def _read_from(self) -> Sequence[Any]:
+        return self._stand_ins or self.sources
+
     def _open(self) -> _core.Source:
-        return _core.mixture([(one._source, projection(self._schema.root, one.schema.root)) for one in self.sources])
+        return _core.mixture([(one._source, projection(self._schema.root, one.schema.root)) for one in self._read_from])
 
     def _narrowed(self, kind: Type) -> NativeDataset:
-        sources = [source._narrowed(within(kind, source.schema.root)) for source in self.sources]
-        narrow: NativeDataset = self._with(sources=sources, _schema=Schema(kind))
+        sources = [source._narrowed(within(kind, source.schema.root)) for source in self._read_from]
+        narrow: NativeDataset = self._with(_stand_ins=sources, _schema=Schema(kind))
         return narrow
 
     def _stored(self) -> Iterator[tuple[Any, int]]:
-        for source in self.sources:
+        for source in self._read_from:
             yield from source._stored()
 
     def _class_names(self, columns: Sequence[str] | None) -> ClassNames:

@@ -133,6 +133,8 @@ class Runs:
             below = [0, *(len(range(rising.start, min(end, rising.stop), rising.step)) for end in ends)]
             return Runs([b - a for a, b in itertools.pairwise(below) if b > a][:: 1 if rows.step > 0 else -1])
         table = listed(rows).view(np.int64)
+        if self.numbers is None and (table[1:] >= table[:-1]).all():
+            return Runs([count for count in np.diff(np.searchsorted(table, [0, *ends])).tolist() if count])
         numbers = np.searchsorted(ends, table, "right") if self.numbers is None else self.numbers[table]
         counts = np.bincount(numbers)
         starts = np.flatnonzero(np.diff(numbers, prepend=-1))

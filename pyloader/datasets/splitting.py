@@ -13,7 +13,7 @@ import numpy as np
 
 from pyloader import _core
 from pyloader.base.arguments import integer
-from pyloader.datasets.columns import group_numbers
+from pyloader.datasets.columns import Labels, group_numbers
 from pyloader.datasets.native import NativeDataset
 from pyloader.datasets.rows import Rows, Shares
 from pyloader.errors import UsageError
@@ -78,10 +78,10 @@ def _by_chunk(chunks: Sequence[int], sizes: list[int], key: int) -> list[Shares]
     return found
 
 
-def _by_group(groups: Indices, weights: list[Fraction], key: int) -> list[Indices]:
+def _by_group(groups: Labels, weights: list[Fraction], key: int) -> list[Indices]:
     """Each part gets its share of a group, rounded down. The rows left over go to the parts that are owed the most."""
     scale = math.lcm(*(weight.denominator for weight in weights))
-    units, counts = [int(weight * scale) for weight in weights], np.bincount(groups.view(np.int64)).tolist()
+    units, counts = [int(weight * scale) for weight in weights], np.bincount(groups).tolist()
     whole, owed, taken = sum(units), [0] * len(units), np.zeros((len(counts), len(units)), np.int64)
     for group in _shuffled(len(counts), _core.derive(key, _GROUPS)).tolist():
         shares = [divmod(counts[group] * unit, whole) for unit in units]
@@ -92,7 +92,8 @@ def _by_group(groups: Indices, weights: list[Fraction], key: int) -> list[Indice
             taken[group, number] += 1
             owed[number] -= whole
     rows = _shuffled(len(groups), _core.derive(key, _ROWS)).view(np.int64)
-    rows = rows[np.argsort(groups.astype(np.min_scalar_type(len(counts)))[rows], kind="stable")]
-    part = np.empty(len(rows), np.min_scalar_type(len(units)))
-    part[rows] = np.repeat(np.tile(np.arange(len(units), dtype=part.dtype), len(counts)), taken.ravel())
+    part, in_turn = (np.empty(len(rows), np.min_scalar_type(len(units))) for _ in range(2))
+    numbers = np.tile(np.arange(len(units), dtype=part.dtype), len(counts))
+    in_turn[np.argsort(groups[rows], kind="stable")] = np.repeat(numbers, taken.ravel())
+    part[rows] = in_turn
     return [np.flatnonzero(part == number).view(np.uint64) for number in range(len(units))]

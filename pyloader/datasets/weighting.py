@@ -36,7 +36,7 @@ def weighted(dataset: Any, weights: Any = None, *, by: Any = None, length: int |
         raise UsageError("weighted needs a dataset that has rows, and this one is empty")
     total = len(rows) if length is None else integer("length", length, 1, 2**56)
     if by is not None:
-        return Weighted(rows, group_numbers(rows, by, "by"), total, grouped=True)
+        return Weighted(rows, group_numbers(rows, by, "by").astype(np.uint64), total, grouped=True)
     return Weighted(rows, _as_integers(weights, len(rows)), total, grouped=False)
 
 

@@ -98,6 +98,11 @@ class LoadedOrigin(Origin):
         return sum(self._sizes)
 
     @property
+    def room(self) -> int:
+        """For its open chunks: in memory, or where they are mapped."""
+        return self._memory_bytes
+
+    @property
     def largest_bytes(self) -> int:
         return max(self._sizes)
 

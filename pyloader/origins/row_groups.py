@@ -86,9 +86,10 @@ class ParquetFile(PartedFile):
         self._size = self._size or self._place[0].size(self._place[1])
         return pa.PythonFile(_Ranges(*self._place, self._size), "r")
 
-    def _reader(self, source: Any) -> Any:
+    def _reader(self, source: Any, coded: Sequence[int] = ()) -> Any:
         return pq.ParquetFile(
             source,
+            read_dictionary=coded or None,
             metadata=self._footer,
             page_checksum_verification=self._verify,
             pre_buffer=False,
@@ -112,11 +113,11 @@ class ParquetFile(PartedFile):
             raise foreign.changed(self.name)
 
     @contextlib.contextmanager
-    def _opened(self) -> Iterator[Any]:
+    def _opened(self, coded: Sequence[int] = ()) -> Iterator[Any]:
         """What was read counts only once this has ended, since it was found by the footer that the file first had."""
         with self._source() as source:
             try:
-                yield self._reader(source)
+                yield self._reader(source, coded)
             except (pa.ArrowException, OSError) as error:
                 if not isinstance(error, PyloaderError):
                     self._check_unchanged(source)
@@ -157,7 +158,10 @@ class ParquetFile(PartedFile):
         return kind
 
     def read(self, part: int, columns: list[str]) -> pa.Table:
-        with self._opened() as file:  # By number, since pyarrow takes a name with a dot for a path.
+        group = self._footer.row_group(part)
+        texts = [name for name in columns if self.schema.field(name).type in (pa.string(), pa.large_string())]
+        coded = [leaf for name in texts for leaf in self._leaves[name] if _holds_few_values(group.column(leaf))]
+        with self._opened(coded) as file:  # By number, since pyarrow takes a name with a dot for a path.
             leaves = [leaf for name in columns for leaf in self._leaves[name]]
             return file.reader.read_row_group(part, column_indices=leaves, use_threads=False)
 
@@ -175,6 +179,11 @@ class ParquetFile(PartedFile):
         if column not in self._leaves or self._nulls(part, self._leaves[column][0]) != 0:
             return None
         return int(self._footer.row_group(part).column(self._leaves[column][0]).num_values)
+
+
+def _holds_few_values(column: Any) -> bool:
+    """Such text, as of categories, is quicker to read as a dictionary. Other text has four bytes for each length."""
+    return bool(column.has_dictionary_page and column.total_uncompressed_size < 4 * column.num_values)
 
 
 def _may_miscount(leaf: Any, writer: str) -> bool:

@@ -125,6 +125,10 @@ class Remote(Stored, LoadedOrigin):
         return 0 if self._maps else super().decoded_bytes
 
     @property
+    def room(self) -> int:
+        return self._disk.bound if self._maps else super().room
+
+    @property
     def keeps_all_files(self) -> bool:
         return self._keeps_all or not self._maps
 

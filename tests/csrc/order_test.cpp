@@ -2,11 +2,13 @@
 #include <numeric>
 #include <random>
 #include <set>
+#include <thread>
 
 #include "check.h"
 #include "order/fixed_batches.h"
 #include "order/hash.h"
 #include "order/mix.h"
+#include "order/weighted.h"
 
 namespace pyloader {
 
@@ -63,6 +65,27 @@ TEST(only_repeats_within_an_epoch_get_keys_of_their_own) {
       CHECK(shuffle.lanes || first == is_plain);  // Lanes take their items slightly out of order.
     }
     CHECK((shuffle.lanes && levels > 1) || plain == seen);
+  }
+}
+
+TEST(threads_agree_on_weighted_draws) {
+  std::mt19937 random(2);
+  for (int round = 0; round < 100; ++round) {
+    const std::vector<uint64_t> chunks{1 + random() % 2000, 1 + random() % 9};
+    std::vector<uint64_t> weights(chunks[0] + chunks[1]);
+    for (uint64_t& weight : weights) weight = random() % 3;
+    ++weights.back();
+    const uint64_t length = std::reduce(weights.begin(), weights.end()) * (1 + round % 4);
+    const auto recipe = std::make_shared<WeightedRecipe>(chunks, Numbers(), Numbers(weights, {}), Numbers(), length);
+    const FixedBatches schedule(recipe->order({true, round % 2 * 4u, random()}, 0), {length}, 0);
+    Hand hand, other;
+    std::jthread beside([&] { schedule.deal(0, other, true); });
+    schedule.deal(0, hand, true);
+    beside.join();
+    CHECK(hand.keys == other.keys && std::set(hand.keys.begin(), hand.keys.end()).size() == length);
+    std::vector<uint64_t> counts(weights.size());
+    for (const uint64_t index : hand.indices) ++counts.at(index);
+    for (size_t row = 0; row < counts.size(); ++row) CHECK(counts[row] == weights[row] * (1 + round % 4));
   }
 }
 

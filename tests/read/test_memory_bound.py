@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 from compatibility.format_1 import sample
 
-from pyloader import Dataset, Loader, mix, pack
+from pyloader import Dataset, Loader, concat, mix, pack, save
 from pyloader.origins.stored import CompressedFolder
 
 from support import assert_same, run_python, write
@@ -65,6 +65,28 @@ def test_the_sources_of_a_mix_share_one_bound(folder, most_open):
     sources = [Dataset(folder, memory_bytes=100 * CHUNK) for _ in range(10)]
     assert len(list(Loader(mix(sources), 10, shuffle=True, lanes=2, device="cpu", num_threads=1))) == 320
     assert most_open() <= 110
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_sources_of_a_concat_share_one_window(folder, most_open, tmp_path):
+    sources = [Dataset(folder, memory_bytes=8 * CHUNK) for _ in range(12)]
+    joined = concat(
+        [concat(sources[:6]).select(slice(None, None, -1)), *(one.select(range(9, 99)) for one in sources[6:])]
+    )
+    expected = [*range(319, -1, -1)] * 6 + [*range(9, 99)] * 6
+    loader = Loader(joined, 8, shuffle=True, lanes=2, index_key="index", device="cpu", num_threads=1)
+    found = sorted(
+        pair for batch in loader for pair in zip(batch["index"].tolist(), batch["tokens"][:, 0].tolist(), strict=True)
+    )
+    assert found == list(enumerate(expected))
+    assert save(joined, tmp_path).column("tokens")[:, 0].tolist() == joined.column("tokens")[:, 0].tolist() == expected
+    assert most_open() <= 12
+
+
+def test_a_sparse_view_does_not_hold_every_chunk_of_a_batch(folder, most_open):
+    view = Dataset(folder, memory_bytes=4 * CHUNK).select(range(0, 320, 8))
+    (batch,) = Loader(view, 40, device="cpu", num_threads=1)
+    assert batch["tokens"][:, 0].tolist() == list(range(0, 320, 8)) and most_open() <= 10
 
 
 def test_a_window_far_past_the_bound_is_warned_of(folder):

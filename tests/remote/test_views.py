@@ -32,6 +32,20 @@ def test_a_view_downloads_only_its_chunks_once(s3, forty_chunks, tmp_path, optio
         assert downloaded(s3) == sorted(chunks[number].name for number in needed)
 
 
+def test_a_concat_larger_than_the_cache(s3, forty_chunks, tmp_path):
+    urls = [
+        save(
+            s3.open(forty_chunks).select(range(n, 1000, 5)), s3.new_url(), chunk_bytes=3000, storage_options=s3.direct
+        )._origin.name
+        for n in range(5)
+    ]
+    joined = concat([s3.open(url, cache_dir=tmp_path / "small", cache_bytes=80_000) for url in urls])
+    downloaded(s3)
+    batches = Loader(joined, 16, shuffle=True, lanes=2, device="cpu")
+    assert sorted(i for batch in batches for i in check_records(batch)) == list(range(1000))
+    assert len(downloaded(s3)) <= joined._traits.chunks + 2 and len(list(joined._stored())) == 1
+
+
 def test_ranks_share_out_the_chunks_of_a_shuffled_selection(s3, forty_chunks, tmp_path):
     rows, seen = np.random.default_rng(0).permutation(4000)[:3000], []
     for rank in range(4):

@@ -70,7 +70,7 @@ EXPRESSIONS = [
     (F("day") < dt.date(2024, 5, 12)) & (F("clock") > dt.time(9)) & (F("span") > dt.timedelta(days=1)),
     F("price") > decimal.Decimal("2.5"),
     F("price") > 2.5,
-    F("price") * 2 < 9,
+    F("price") + F("price") < decimal.Decimal(9),
 ]
 
 
@@ -116,6 +116,7 @@ def test_errors_name_the_column(dataset):
             call()
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(strategies.datasets(), st.sampled_from([None, "lz4"]))
 def test_any_field_of_any_type(case, compression):

@@ -21,6 +21,7 @@ def little_memory(monkeypatch):
     monkeypatch.setattr("pyloader.datasets.scanning._MOST_ROWS", 7)
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(strategies.datasets())
 def test_any_type_survives_the_temporary_files(case):
@@ -93,11 +94,12 @@ def test_a_failure_publishes_nothing(tmp_path, little_memory):
 def test_memory_is_bounded(tmp_path):
     write(tmp_path / "a", (np.full(2**14, i, np.int32) for i in range(20_000)), compression="zstd", chunk_bytes="8MB")
     script = """
-        import resource, sys, pyarrow.compute, pyloader
+        import sys, pyarrow.compute, pyloader
         dataset = pyloader.Dataset(sys.argv[1], memory_bytes="50MB")
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        peak = lambda: int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+        before = peak()
         saved = pyloader.save(dataset, sys.argv[2], shuffle=True, compression="zstd", chunk_bytes="8MB")
-        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before, len(saved))
+        print(peak() - before, len(saved))
     """
     grown, rows = map(int, run_python(script, tmp_path / "a", tmp_path / "b").stdout.split())
     assert rows == 20_000 and grown * 1024 < 450e6  # Of 1.3 GB.

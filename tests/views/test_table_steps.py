@@ -88,6 +88,17 @@ def test_categories(opened, coded):
     assert batch_of(dataset.select([0, 1]), kind=Lookup(values))["kind"].dtype == torch.int64
 
 
+def test_lookups_that_share_a_dictionary():
+    words = ["long, and alike but for " + middle + " in the middle" for middle in "abc"]
+    dataset = Dataset(pa.table({"kind": pa.array(words * 2).dictionary_encode()}))
+    for values, unknown, expected in [
+        (words, None, [0, 1, 2]),
+        (words[::-1], None, [2, 1, 0]),
+        (words[:1], 7, [0, 7, 7]),
+    ]:
+        assert batch_of(dataset, kind=Lookup(values, unknown=unknown))["kind"].tolist() == expected * 2
+
+
 def test_integers_and_lists_of_categories(opened):
     words = [f"{n:x}" * (n % 5) + str(n) for n in range(3000)]
     dataset = opened(

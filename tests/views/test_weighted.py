@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import pyloader
-from pyloader import Dataset, ElasticSampler, Loader, UsageError, mix, weighted
+from pyloader import Dataset, ElasticSampler, Loader, UsageError, mix, save, weighted
 
 import order_specification
 from support import ids_of
@@ -24,17 +24,18 @@ def epochs(dataset, count=1, batch_size=500, **options):
     return [ids_of(loader) for _ in range(count)]
 
 
-def test_it_is_as_specified(records):
-    labels, chunks = [i * i % 7 // 2 for i in range(1003)], records._origin.chunk_rows
-    weights = [1 + i % 5 for i in range(1003)]
+def test_it_is_as_specified(tmp_path):
+    records = save(numbers(2503), tmp_path, chunk_bytes=1000, durable=False)
+    labels, chunks = [i * i % 7 // 2 for i in range(2503)], records._origin.chunk_rows
+    weights = [1 + i % 5 for i in range(2503)]
     scaled = [weight << 62 - sum(weights).bit_length() for weight in weights]
     groups = [list(dict.fromkeys(labels)).index(label) for label in labels]
     for dataset, lines in [
-        (weighted(records, weights, length=700), (scaled, [0] * 1003)),
-        (weighted(records, by=labels, length=700), ([1] * 1003, groups)),
+        (weighted(records, weights, length=700), (scaled, [0] * 2503)),
+        (weighted(records, by=labels, length=700), ([1] * 2503, groups)),
     ]:
         counts = order_specification.weighted_counts(*lines, 700, 5, 1)
-        draws, key = np.repeat(np.arange(1003), counts).tolist(), order_specification.derive(5, 1)
+        draws, key = np.repeat(np.arange(2503), counts).tolist(), order_specification.derive(5, 1)
         by_chunk = np.add.reduceat(counts, np.cumsum([0, *chunks[:-1]])).tolist()
         full = [order_specification.permute(700, key, position) for position in range(700)]
         for options, order in zip(
