@@ -38,7 +38,7 @@ def check(*arguments: str) -> int:
 
     status, place = gpu_check.main(["--simulated", "--seconds=1500"]), built_copy.refresh()
     tests = ["-m", "pytest", "-q", *(f"--ignore=tests/{name}" for name in _LEFT_OUT)]
-    tests += ["-k", "not accelerate and not dask", *arguments]
+    tests += ["-k", "not accelerate and not dask and not (views and slow)", *arguments]
     for command in (built_copy.BUILD, tests):
         status |= subprocess.run([sys.executable, *command], cwd=place, env=built_copy.environment(place)).returncode
     return status

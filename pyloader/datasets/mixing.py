@@ -52,7 +52,8 @@ def mix(
     shares: list[Any] = list(sizes if weights is None else weights)
     if (
         len(shares) != len(sources)
-        or not all(isinstance(w, numbers.Real) and 0 <= float(w) < math.inf for w in shares)
+        or not all(isinstance(w, numbers.Real) for w in shares)
+        or not all(0 <= w < math.inf for w in shares)
         or not any(shares)
     ):
         got = dict(zip(names, shares, strict=True)) if names and len(names) == len(shares) else shares

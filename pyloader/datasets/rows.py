@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from pyloader import _core
+from pyloader.base.arrow import pa
 from pyloader.errors import UsageError
 from pyloader.schema.projection import Indices
 
@@ -47,6 +48,8 @@ def as_rows(chosen: Any, size: int) -> range | Indices:
         _check_range([*chosen[:1], *chosen[-1:]], size)
         if not chosen or min(chosen[0], chosen[-1]) >= 0:
             return chosen
+    if type(chosen).__module__.startswith("pyarrow") and getattr(chosen, "type", None) == pa.bool_():
+        chosen = chosen.fill_null(False)  # As in a filter.
     found = as_array(list(chosen) if isinstance(chosen, Iterator | Set) else chosen, "select")
     if found.dtype == bool:
         if len(found) != size:

@@ -47,9 +47,10 @@ def parts(dataset: NativeDataset, chunks: Sequence[int], fractions: Any, seed: i
 
 
 def _weights(fractions: Any, size: int) -> list[Fraction]:
+    fractions = fractions.tolist() if hasattr(fractions, "tolist") else fractions
     if isinstance(fractions, str | dict) or not isinstance(fractions, Iterable):
         raise UsageError(f"split takes a list of fractions, such as [0.9, 0.1], not {fractions!r}")
-    given = fractions.tolist() if hasattr(fractions, "tolist") else list(fractions)
+    given = list(fractions)
     for fraction in given:
         if isinstance(fraction, bool) or not isinstance(fraction, numbers.Real) or not 0 <= float(fraction) < math.inf:
             raise UsageError(f"split takes fractions from 0 to 1, or counts of rows, and got {fraction!r}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
@@ -37,6 +38,7 @@ class Lookup:
             raise UsageError(f"Lookup takes its values in order, as a list, not a {type(values).__name__}")
         self.positions: dict[Any, int] = {}
         for position, value in enumerate(map(_plain, values.tolist() if hasattr(values, "tolist") else values)):
+            value = None if isinstance(value, float) and math.isnan(value) else value  # As pandas lists a null.
             if not isinstance(value, int | str | bytes | None):
                 raise UsageError(f"Lookup takes strings or integers, and its value {position} is {value!r}")
             if self.positions.setdefault(value, position) != position:

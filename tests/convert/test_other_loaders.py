@@ -91,6 +91,7 @@ def test_litdata_whose_chunks_are_links(tmp_path):
     assert convert(links)[0][:] == list(range(6))
 
 
+@pytest.mark.slow
 def test_bad_litdata(tmp_path):
     folder = litdata(tmp_path / "pickled", [{"z": 1j}])
     assert "--allow-pickle" in refusal(folder) and convert(folder, "--allow-pickle")[0][:] == [{"z": 1j}]

@@ -124,6 +124,7 @@ def assert_uniform(values, cells):
 VARIED = {"seeds": lambda n: [(k, 0) for k in range(n)], "epochs": lambda n: [(0, k) for k in range(n)]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("varied", VARIED)
 @pytest.mark.parametrize(("size", "arrangements"), [(2, 2), (3, 6), (4, 24), (5, 120), (6, 720)])
 def test_every_arrangement_of_a_tiny_dataset_is_as_likely(size, arrangements, varied):

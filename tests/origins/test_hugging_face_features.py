@@ -86,6 +86,7 @@ def test_every_type_has_a_case():
     assert all(hasattr(_FEATURE_TYPES[name], "decode_example") for name in THE_LIBRARYS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("feature, values", CASES, ids=[repr(feature)[:40] for feature, _ in CASES])
 def test_it_reads_as_the_library_reads_it(tmp_path, feature, values, place):

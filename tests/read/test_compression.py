@@ -49,6 +49,7 @@ def many_chunks(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["plain", "mix", "pack"])
 @pytest.mark.parametrize(("world_size", "most"), [(1, 1.05), (3, 1.2), (4, 1.05), (16, 1.1)])
 def test_ranks_decompress_little_more_than_the_dataset(many_chunks, tmp_path, loads, kind, world_size, most):

@@ -195,6 +195,7 @@ CASTABLE = [
 CASTABLE += [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", CASTABLE, ids=str)
 def test_cast_equals_torchs(tmp_path, source):
     bits = torch.randint(256, (2**16 * source.itemsize,), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))

@@ -47,6 +47,7 @@ VIEWS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("view", VIEWS)
 @pytest.mark.parametrize("options", [{}, {"num_threads": 16}, {"depth": 0}, {"transforms": {"tokens": np.copy}}])
 def test_the_full_order_keeps_to_the_bound(folder, most_open, view, options):

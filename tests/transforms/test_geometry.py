@@ -92,6 +92,7 @@ def rulers(tmp_path_factory):
     return store(tmp_path_factory.mktemp("rulers"), [encoded(PIL.Image.fromarray(np.dstack([x, y, x])), "PNG")] * 3000)
 
 
+@pytest.mark.slow
 def test_draws_follow_torchvisions_distributions(theirs, rulers):
     def boxes(images):
         return torch.stack(

@@ -227,6 +227,12 @@ def test_bad_rows(records, rows, message):
         records.select(rows)
 
 
+def test_a_null_in_a_mask_leaves_its_row_out():
+    table = pa.table({"x": [1, None, 5, 7]})
+    for mask in (pc.greater(table["x"], 2), Dataset(table).column("x") > 2):
+        assert Dataset(table).select(mask).indices.tolist() == [2, 3]
+
+
 def test_a_view_keeps_its_own_table(records):
     view = records.select(rows := np.array([5, 3, 9]))
     rows[:] = 0

@@ -87,7 +87,7 @@ def test_bad_splits(records):
         ([900, 100], {}, "to 1003 rows"),
         ([], {}, "add up to 0"),
         (0.9, {}, "a list of fractions"),
-        (np.float64(0.9), {}, "a list of fractions"),
+        (np.array(0.9), {}, "a list of fractions"),
         ([1], {"seed": -1}, "seed must be"),
         ([1], {"stratify": "lable"}, "stratify names 'lable'"),
         ([1], {"stratify": "ids"}, "one label a row, and 'ids' is"),

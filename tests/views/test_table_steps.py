@@ -80,6 +80,7 @@ def test_categories(opened, coded):
         ([FillNull("other"), Lookup(values)], [2, 0, 3, 1, 3, 2]),
         ([Lookup(np.array(values)), FillNull(-1), Cast(torch.int8)], [2, 0, -1, 1, 3, 2]),
         (Lookup([None, *values]), [3, 1, 0, 2, 4, 3]),
+        (Lookup([*values, np.nan]), [2, 0, 4, 1, 3, 2]),
         (Lookup(["b"], unknown=-5), [0, -5, -5, -5, -5, 0]),
         (Lookup(["b", "?"], unknown="?"), [0, 1, 1, 1, 1, 0]),
     ]:

@@ -100,6 +100,7 @@ def stored(tmp_path_factory):
     return write(tmp_path_factory.mktemp("stored"), ({"x": i, "image": image} for i in range(SIZE)), compression="lz4")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["dataset", "random_split", "map", "transforms"])
 def test_every_generator_is_keyed(stored, route):
     def make(*arguments, **options):

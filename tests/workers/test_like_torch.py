@@ -114,6 +114,7 @@ def outcome(make):
         return type(error)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ODD_VALUES)
 def test_any_sample(name):
     def slowly(index):  # So that both workers have rows of a batch.

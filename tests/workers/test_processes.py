@@ -122,6 +122,7 @@ def test_errors_outside_a_sample(make):
         list(make(range(8), 2, collate_fn=lambda _: threading.Lock()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("end", "message"),
     [(lambda: os.kill(os.getpid(), signal.SIGKILL), "killed by signal: Killed"), (lambda: os._exit(3), "exit code 3")],
@@ -143,6 +144,7 @@ def test_a_dead_worker_names_its_sample(make, end, message, persistent):
     loader.close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keyed", [False, True])
 def test_a_timeout_names_the_sample_and_is_not_for_a_slow_step(keyed):
     loader = data_loader_of(Calls(40, lambda i: time.sleep(60 * (i == 9)) or i), 4, timeout=0.5, keyed=keyed)
@@ -221,6 +223,7 @@ def shared_bytes():
     return sum(os.stat(p).st_blocks * 512 for p in paths if os.path.exists(p) and "pyloader-workers" in os.readlink(p))
 
 
+@pytest.mark.slow
 def test_held_batches_stay_valid_and_cost_no_descriptor(make):
     gc.collect()
     before, loader, most = process_counts()[1], make(Calls(800, large), 2), 0
@@ -316,6 +319,7 @@ def test_workers_share_a_batch_and_a_slow_sample_holds_up_one():
     assert waited.all() and workers[1:].tolist() == [1 - workers[0]] * 7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 def test_stats_name_the_slowest_samples(make, workers):
     loader = make(Calls(60, lambda i: time.sleep({7: 0.3, 31: 0.15}.get(i, 0)) or i), 4, workers)

@@ -112,6 +112,7 @@ def through_a_file(state):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize(
     "sampler",
@@ -234,6 +235,7 @@ def test_a_state_that_does_not_fit_is_refused():
         iter(loader)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("workers", "persistent"), [(0, False), (2, True), pytest.param(3, False, marks=pytest.mark.slow)]
 )

@@ -84,6 +84,7 @@ def test_a_close_that_failed_says_so_again(tmp_path, monkeypatch):
         writer.abort()
 
 
+@pytest.mark.slow
 def test_threads_can_share_a_writer(tmp_path):
     def add(first):
         for i in range(first, first + 300, 3):
@@ -102,6 +103,7 @@ VALUES = [None, 1, 2.5, 2**60, "a", [], [1], [None], {"a": 1}, {"a": None}, (1,)
 cells = st.dictionaries(st.integers(0, 3), st.sampled_from(VALUES), max_size=2)
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(cells, st.one_of(st.none(), cells)), min_size=1, max_size=8), st.sampled_from([200, 10**6]))
 def test_fields_that_widen_apart_give_what_the_whole_would(tmp_path_factory, changes, chunk_bytes):
     def wide(changed):
@@ -158,6 +160,7 @@ def nest(level, leaf, depth):
     return leaf if depth == 0 else level(nest(level, leaf, depth - 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", [lambda x: {"a": x, "b": x}, lambda x: (x, x), lambda x: [x, x]])
 def test_levels_that_share_their_children_are_refused_at_once(tmp_path, values_seen, level):
     with pytest.raises(SchemaError, match="at most"):
