@@ -69,7 +69,7 @@ EXPRESSIONS = [
     pc.day(F("naive")) == 3,
     (F("day") < dt.date(2024, 5, 12)) & (F("clock") > dt.time(9)) & (F("span") > dt.timedelta(days=1)),
     F("price") > decimal.Decimal("2.5"),
-    F("price") > 2.5,
+    F("price").cast("float64") > 2.5,
     F("price") + F("price") < decimal.Decimal(9),
 ]
 
