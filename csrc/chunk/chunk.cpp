@@ -50,6 +50,14 @@ std::shared_ptr<const Chunk> Chunk::with_columns(const std::vector<size_t>& numb
   return std::make_shared<Chunk>(bytes_, std::move(columns), layout);
 }
 
+Range Chunk::coded_range(const Layout& node, uint64_t row) const {
+  const Column& at = column(node);
+  if (at.has_ticks()) return {row, 0};
+  const uint64_t number = code(at, row);
+  if (number >= at.entries()) damaged("a value's code is not in its dictionary");
+  return entry(node, number);
+}
+
 void Chunk::spell(const Column& at, Range range, Buffer& target) const {
   if (at.has_ticks()) return spell_moment(ticks(at, range.begin), at.tick_nanos, at.spelling, target);
   const size_t start = target.size() - range.count;

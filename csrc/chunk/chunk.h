@@ -84,18 +84,14 @@ class Chunk {
   }
 
   // The child rows, or the bytes, that belong to one row of a node with offsets.
-  Range range(const Layout& node, uint64_t row) const {
-    const Column& at = column(node);
-    if (at.has_codes()) [[unlikely]] {
-      if (at.has_ticks()) return {row, 0};
-      row = code(at, row);
-      if (row >= at.entries()) damaged("a value's code is not in its dictionary");
-    }
+  [[gnu::always_inline]] Range range(const Layout& node, uint64_t row) const {
+    if (column(node).has_codes()) [[unlikely]]
+      return coded_range(node, row);
     return entry(node, row);
   }
 
   // The same by the number of an entry among the offsets, which is the row's unless that has a code.
-  Range entry(const Layout& node, uint64_t row) const {
+  [[gnu::always_inline]] Range entry(const Layout& node, uint64_t row) const {
     const Column& at = column(node);
     uint64_t ends[2];
     if (at.offset_bytes == 8) {
@@ -149,6 +145,7 @@ class Chunk {
 
  private:
   void validate(const Layout& node) const;
+  Range coded_range(const Layout& node, uint64_t row) const;
   // Turns what read_value() has appended into the value.
   void spell(const Column& at, Range range, Buffer& target) const;
 

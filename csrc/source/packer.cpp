@@ -21,13 +21,13 @@ Packer::Packer(std::shared_ptr<const Source> source, Options options)
   std::iota(positions_.begin(), positions_.end(), 0);
 }
 
-Range Packer::document(const Chunk& chunk, uint64_t row) const {
+inline Range Packer::document(const Chunk& chunk, uint64_t row) const {
   const Layout& node = options_.documents;
-  return node.has_offsets() ? chunk.range(node, row) : Range{row * node.row_elements, node.row_elements};
+  return node.has_offsets() ? chunk.entry(node, row) : Range{row * node.row_elements, node.row_elements};
 }
 
-uint64_t Packer::add_document(const Chunk& chunk, Range range, uint64_t skip, uint64_t most,
-                              ColumnBuilder& builder) const {
+[[gnu::always_inline]] inline uint64_t Packer::add_document(const Chunk& chunk, Range range, uint64_t skip,
+                                                            uint64_t most, ColumnBuilder& builder) const {
   const Layout& items = options_.documents.has_offsets() ? options_.documents.children[0] : options_.documents;
   const Layout &tokens = options_.row.children[0], &positions = options_.row.children[1];
   const uint64_t piece = std::min(range.count + options_.separator.has_value() - skip, most);
