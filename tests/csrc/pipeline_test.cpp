@@ -124,7 +124,7 @@ TEST(batches_that_lose_their_room_wait_for_it) {
 
 static void decode_with(Plan& plan, const Layout& layout, std::shared_ptr<const RowDecoder> decoder) {
   plan = {};
-  plan.add({"decoded", Form::kDecoded, layout, false, {}, {}, std::move(decoder)});
+  plan.add({"decoded", Form::kDecoded, layout, false, {}, {}, {}, std::move(decoder)});
 }
 
 // From a number, a list and a text: the list, or its length if `fixed`; then the number and the text's length.
