@@ -68,9 +68,9 @@ EXPRESSIONS = [
     F("fine") > dt.datetime(2024, 5, 15, tzinfo=dt.timezone.utc),
     pc.day(F("naive")) == 3,
     (F("day") < dt.date(2024, 5, 12)) & (F("clock") > dt.time(9)) & (F("span") > dt.timedelta(days=1)),
-    F("price") > decimal.Decimal("2.5"),
+    F("price") > decimal.Decimal("2.500"),  # pyarrow 18, the oracle, misreads a literal of another scale.
     F("price").cast("float64") > 2.5,
-    F("price") + F("price") < decimal.Decimal(9),
+    F("price") + F("price") < decimal.Decimal("9.000"),
 ]
 
 
