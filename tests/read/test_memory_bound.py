@@ -81,7 +81,7 @@ def test_the_sources_of_a_concat_share_one_window(folder, most_open, tmp_path):
     )
     assert found == list(enumerate(expected))
     assert save(joined, tmp_path).column("tokens")[:, 0].tolist() == joined.column("tokens")[:, 0].tolist() == expected
-    assert most_open() <= 12
+    assert most_open() <= 16  # The bound, and those that threads are loading or dropping. A window each takes 48.
 
 
 def test_a_sparse_view_does_not_hold_every_chunk_of_a_batch(folder, most_open):
