@@ -9,7 +9,7 @@ from pyloader.accumulation.steps import Micro, accumulate, accumulate_batches
 from pyloader.base.ragged import Ragged
 from pyloader.base.randomness import rng
 from pyloader.datasets.concatenating import concat
-from pyloader.datasets.dataset import Dataset
+from pyloader.datasets.dataset import Dataset, token_files
 from pyloader.datasets.mixing import mix
 from pyloader.datasets.packing import cu_seqlens, pack
 from pyloader.datasets.weighting import weighted
@@ -27,6 +27,7 @@ from pyloader.errors import (
     UsageError,
     WorkerError,
 )
+from pyloader.order.budgets import Budget
 from pyloader.order.samplers import ElasticDistributedSampler, ElasticSampler
 from pyloader.preparation import prepare
 from pyloader.run.data_loader import DataLoader
@@ -40,6 +41,7 @@ from pyloader.write.writer import Writer
 
 __all__ = [
     "Array",
+    "Budget",
     "BuildError",
     "CorruptDataError",
     "DataLoader",
@@ -80,6 +82,7 @@ __all__ = [
     "rng",
     "save",
     "split_batch",
+    "token_files",
     "transforms",
     "weighted",
 ]

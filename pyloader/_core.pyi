@@ -24,6 +24,28 @@ class MixRecipe(Recipe):
     def reached(self, lanes: int, end: int, /) -> list[int]: ...
 
 def permute(size: int, key: int, values: _Numbers, /) -> _Numbers: ...
+def best_fit(sizes: _Numbers, capacity: int, /) -> _Numbers: ...
+
+class BudgetPlan:
+    most_rows: int
+    def __init__(
+        self,
+        recipe: Recipe,
+        sizes: NDArray[np.float64],
+        *,
+        shuffle: bool,
+        lanes: int,
+        seed: int,
+        epoch: int,
+        total: float,
+        max_rows: int,
+        window: int,
+        batches: int,
+    ) -> None: ...
+    @property
+    def batches(self) -> int: ...
+    def reach(self, place: int, /) -> int: ...
+    def schedule(self, start: int, rank: int, world_size: int, drop_last: bool, /) -> Schedule: ...
 
 class Schedule:
     def __init__(
@@ -93,15 +115,20 @@ class Projection:
 
 def take(source: Source, projection: Projection, indices: _Numbers, /) -> list[tuple[int, _Bytes, _Bytes, _Bytes]]: ...
 def mixture(parts: Sequence[tuple[Source, Projection]], /) -> Source: ...
-def packer(
-    source: Source,
-    stored: CompiledSchema,
-    path: Sequence[int],
-    row: CompiledSchema,
-    tokens: Sequence[int],
-    separator: int | None,
-    starts: _Numbers | None,
-    /,
+
+class Packing:
+    def __init__(
+        self,
+        stored: CompiledSchema,
+        fields: Sequence[tuple[Sequence[int], bytes, bytes]],
+        row: CompiledSchema,
+        longest: int,
+        /,
+    ) -> None: ...
+
+def packer(source: Source, packing: Packing, tokens: Sequence[int], starts: _Numbers | None, /) -> Source: ...
+def whole_packer(
+    source: Source, packing: Packing, documents: _Numbers, starts: _Numbers, truncates: bool, /
 ) -> Source: ...
 def read_chunk_file(chunk: _Entry, verify: bool, /) -> _Bytes: ...
 def file_table(schema: CompiledSchema, chunks: Sequence[_Entry], access: Access, verify: bool, /) -> Table: ...

@@ -129,3 +129,46 @@ def weighted_counts(weights, groups, length, seed, epoch):
         for row in rows:
             counts[row], rest = divmod(weights[row] * points + rest, total)
     return counts
+
+
+def budgeted(order, sizes, total, max_rows, window, lanes, seed, epoch, shuffle=True):
+    """An epoch's batches. `order` has the index at each position."""
+    key, count, found, begin = derive(seed, epoch), lanes or 1, [], 0
+    for lane in range(count):
+        rows, batches = order[lane::count], []
+        windows = -(-len(rows) // window)
+        for number in range(windows):
+            size = len(rows) // (windows - number) + bool(len(rows) % (windows - number))
+            left, rows, cut = sorted(rows[:size], key=lambda index: -sizes[index]), rows[size:], []
+            while left:
+                taken = min(max_rows, int(total // sizes[left[0]]) if sizes[left[0]] else len(left))
+                cut, left = [*cut, left[:taken]], left[taken:]
+            own = derive(derive(key, 2**37), (begin - sum(len(order[s::count]) for s in range(lane))) * count + lane)
+            batches += [cut[permute(len(cut), own, i)] for i in range(len(cut))] if shuffle else cut
+            begin += size
+        found.append(batches)
+    most = max(map(len, found))
+    found = [_halved(batches, min(most, len(batches) + len(batches) // 4 + 1)) for batches in found]
+    return [batches[turn] for turn in range(most) for batches in found if turn < len(batches)]
+
+
+def _halved(batches, wanted):
+    while more := min(able := sum(len(batch) > 1 for batch in batches), wanted - len(batches)):
+        result, seen = [], 0
+        for batch in batches:
+            seen += len(batch) > 1
+            halves = len(batch) > 1 and seen * more // able > (seen - 1) * more // able
+            result += [batch[: len(batch) // 2], batch[len(batch) // 2 :]] if halves else [batch]
+        batches = result
+    return batches
+
+
+def best_fit(sizes, length):
+    """The rows of one block, as lists of its documents."""
+    rows = []
+    for document in sorted((d for d in range(len(sizes)) if sizes[d]), key=lambda d: -sizes[d]):
+        fitting = [row for row in rows if sum(sizes[d] for d in row) + sizes[document] <= length]
+        if not fitting:
+            rows.append([])
+        max(fitting or rows[-1:], key=lambda row: sum(sizes[d] for d in row)).append(document)
+    return sorted(map(sorted, rows))

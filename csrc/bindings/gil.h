@@ -72,6 +72,20 @@ void wait_until(Attempt attempt) {
   }
 }
 
+// For long work without the GIL to call between its steps. Now and then, it raises what a signal handler raises.
+class SignalCheck {
+ public:
+  void operator()() {
+    if (std::chrono::steady_clock::now() - last_ < std::chrono::milliseconds(100)) return;
+    WithGil held;
+    last_ = std::chrono::steady_clock::now();
+    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+  }
+
+ private:
+  std::chrono::steady_clock::time_point last_ = std::chrono::steady_clock::now();
+};
+
 inline py::object checked(PyObject* result) {
   if (!result) throw py::error_already_set();
   return py::reinterpret_steal<py::object>(result);

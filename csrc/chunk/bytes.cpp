@@ -25,6 +25,30 @@ Bytes::Bytes(std::unique_ptr<File> file, uint64_t covered, int block_bits, std::
       covered_(covered),
       file_(std::move(file)) {}
 
+Bytes::Bytes(std::string name, std::vector<Stretch> stretches)
+    : addressable_(false), stretches_(std::move(stretches)), name_(std::move(name)) {}
+
+template <class Visit>
+void Bytes::for_each_stretch(uint64_t offset, uint64_t size, Visit visit) const {
+  auto stretch = std::ranges::upper_bound(stretches_, offset, {}, &Stretch::end);
+  for (const uint64_t end = offset + size; offset < end; offset = stretch++->end) {
+    const uint64_t begin = stretch == stretches_.begin() ? 0 : stretch[-1].end;
+    visit(*stretch, stretch->offset + offset - begin, std::min(end, stretch->end) - offset);
+  }
+}
+
+void Bytes::read(uint64_t offset, size_t size, uint8_t* target) const {
+  if (file_) return file_->read(offset, size, target);
+  for_each_stretch(offset, size, [&](const Stretch& stretch, uint64_t own, uint64_t count) {
+    if (&stretch != &stretches_.back()) {
+      const Stretch& next = (&stretch)[1];
+      const uint64_t ahead = std::min<uint64_t>(next.end - stretch.end, kAheadBytes);
+      for (uint64_t done = 0; done < ahead; done += kLineBytes) prefetch_line(next.bytes->address(next.offset + done));
+    }
+    stretch.bytes->copy(own, count, std::exchange(target, target + count));
+  });
+}
+
 void Bytes::unpack_bits(uint64_t first_bit, uint64_t count, uint8_t* target, Buffer& scratch) const {
   if (count == 0) return;
   uint64_t bit = first_bit % 8;
@@ -43,6 +67,10 @@ void Bytes::unpack_bits(uint64_t first_bit, uint64_t count, uint8_t* target, Buf
 }
 
 void Bytes::announce(uint64_t offset, uint64_t size) const {
+  if (!stretches_.empty()) {
+    for_each_stretch(offset, size,
+                     [](const Stretch& one, uint64_t own, uint64_t count) { one.bytes->announce(own, count); });
+  }
   if (!file_ || size == 0) return;
   uint64_t end = offset + size;
   if (!checksums_.empty()) {

@@ -16,8 +16,8 @@ namespace pyloader {
 // Throws unless these bytes, from this offset of a file, have this checksum.
 void check_bytes(const std::string& file, uint64_t offset, std::span<const uint8_t> bytes, uint32_t checksum);
 
-// The bytes of a chunk, in a file or in memory. Each block of a file is checked when it is first touched.
-// Callers keep their ranges in bounds. Any number of threads may read at once.
+// The bytes of a chunk: in a file, in memory, or spliced from other chunks'. Each block of a file is checked when it is
+// first touched. Callers keep their ranges in bounds. Any number of threads may read at once.
 class Bytes {
  public:
   // Memory that someone else keeps alive. Offsets are addresses.
@@ -25,6 +25,15 @@ class Bytes {
 
   // `checksums` has one entry for each block of the file's first `covered` bytes, or none to read unchecked.
   Bytes(std::unique_ptr<File> file, uint64_t covered, int block_bits, std::vector<uint32_t> checksums);
+
+  struct Stretch {
+    const Bytes* bytes;
+    uint64_t offset;
+    uint64_t end;  // In the spliced bytes.
+  };
+
+  // Stretches of others, which someone else keeps alive, end to end. They are read only when these are.
+  Bytes(std::string name, std::vector<Stretch> stretches);
 
   const std::string& name() const { return file_ ? file_->name() : name_; }
 
@@ -41,7 +50,7 @@ class Bytes {
     if (addressable_) {
       std::memcpy(target, reinterpret_cast<const void*>(base_ + offset), size);
     } else {
-      file_->read(offset, size, static_cast<uint8_t*>(target));
+      read(offset, size, static_cast<uint8_t*>(target));
     }
   }
 
@@ -53,6 +62,12 @@ class Bytes {
     T value;
     copy(offset, sizeof value, &value);
     return value;
+  }
+
+  // Memory at large. Threads may outlive the destructors that run at exit, so it has none.
+  static const Bytes& memory() {
+    static const Bytes& all = *new Bytes("memory");
+    return all;
   }
 
   // For prefetching alone, which is harmless at any address.
@@ -85,6 +100,10 @@ class Bytes {
     return checked_[block / 64].load(std::memory_order_relaxed) >> (block % 64) & 1;
   }
   void check_block(uint64_t block) const;
+  void read(uint64_t offset, size_t size, uint8_t* target) const;
+  // Calls `visit(stretch, offset in it, size)` for those that a range lies in.
+  template <class Visit>
+  void for_each_stretch(uint64_t offset, uint64_t size, Visit visit) const;
 
   uintptr_t base_ = 0;
   bool addressable_ = true;
@@ -94,6 +113,7 @@ class Bytes {
   std::vector<uint32_t> checksums_;
   uint64_t covered_ = 0;
   std::unique_ptr<File> file_;
+  std::vector<Stretch> stretches_;
   std::string name_;
 };
 

@@ -8,20 +8,10 @@
 namespace pyloader {
 namespace {
 
-// A builder gives each bit a byte.
-void pack_bits(Buffer& flags) {
-  for (size_t first = 0; first < flags.size(); first += 8) {
-    uint8_t packed = 0;
-    for (size_t bit = 0; bit < 8 && first + bit < flags.size(); ++bit) packed |= flags.data()[first + bit] << bit;
-    flags.data()[first / 8] = packed;
-  }
-  flags.truncate((flags.size() + 7) / 8);
-}
-
-void pack_bits(std::vector<ColumnBuilder::Buffers>& columns, const Layout& node) {
+void pack_columns(std::vector<ColumnBuilder::Buffers>& columns, const Layout& node) {
   pack_bits(columns[node.column].validity);
   if (node.has_elements() && node.packed()) pack_bits(columns[node.column].values);
-  for (const Layout& child : node.children) pack_bits(columns, child);
+  for (const Layout& child : node.children) pack_columns(columns, child);
 }
 
 class Copier {
@@ -92,6 +82,15 @@ Extent extent_of(const Buffer& buffer) { return {reinterpret_cast<uintptr_t>(buf
 
 }  // namespace
 
+void pack_bits(Buffer& flags) {
+  for (size_t first = 0; first < flags.size(); first += 8) {
+    uint8_t packed = 0;
+    for (size_t bit = 0; bit < 8 && first + bit < flags.size(); ++bit) packed |= flags.data()[first + bit] << bit;
+    flags.data()[first / 8] = packed;
+  }
+  flags.truncate((flags.size() + 7) / 8);
+}
+
 std::shared_ptr<const Chunk> to_chunk(ColumnBuilder builder, const Layout& layout,
                                       std::shared_ptr<const Bytes> memory) {
   struct Built {
@@ -100,7 +99,7 @@ std::shared_ptr<const Chunk> to_chunk(ColumnBuilder builder, const Layout& layou
   };
   const auto built = std::make_shared<Built>();
   built->buffers = std::move(builder).take();
-  pack_bits(built->buffers, layout);
+  pack_columns(built->buffers, layout);
   std::vector<Column> columns;
   for (const auto& column : built->buffers) {
     columns.push_back({column.rows, extent_of(column.validity), extent_of(column.offsets), extent_of(column.values)});

@@ -21,6 +21,9 @@ struct Projection {
   bool widens = false, changes_nothing = false;
 };
 
+// From a byte for each bit, as a builder has them.
+void pack_bits(Buffer& flags);
+
 // `memory` only names it in errors.
 std::shared_ptr<const Chunk> to_chunk(ColumnBuilder builder, const Layout& layout, std::shared_ptr<const Bytes> memory);
 

@@ -33,15 +33,14 @@ void CopyList::end_tensor(DType dtype, std::span<const int64_t> outer, std::span
   tensors_.push_back({pieces_.size(), shapes_.size(), literals_.size(), field, stored, conversion});
 }
 
-void CopyList::add_tensor(DType dtype, const void* values, std::initializer_list<int64_t> shape, bool on_host) {
+void CopyList::add_tensor(DType dtype, const void* values, std::span<const int64_t> shape, bool on_host) {
   end_tensor(dtype, shape, {}, on_host, 0);
   literals_.append(values, specs_.back().bytes);
   tensors_.back().literal_end = literals_.size();
 }
 
 void CopyList::add_lasting_tensor(DType dtype, const Buffer& values, std::span<const int64_t> shape, bool on_host) {
-  static const Bytes& memory = *new Bytes("memory");  // Threads may outlive the destructors that run at exit.
-  pieces_.push_back({&memory, reinterpret_cast<uintptr_t>(values.data()), values.size(), 0});
+  pieces_.push_back({&Bytes::memory(), reinterpret_cast<uintptr_t>(values.data()), values.size(), 0});
   end_tensor(dtype, shape, {}, on_host, 0);
   tensors_.back().stored.kind = 'u';  // Booleans here have a byte each.
 }

@@ -19,17 +19,29 @@ class CopyList {
  public:
   void clear();
 
-  // Adds the elements of some rows of a kNumber or kArray node to the tensor being listed.
-  void add(const Chunk& chunk, const Layout& node, Range rows, uint32_t batch_row) {
+  // Where some elements begin.
+  struct Elements {
+    const Bytes* bytes;
+    uint64_t offset;  // In bits for booleans.
+    uint64_t stride;  // From one to the next.
+  };
+
+  // Those of a kNumber or kArray node, from a row on.
+  static Elements elements(const Chunk& chunk, const Layout& node, uint64_t row) {
     const Column& column = chunk.column(node);
-    const uint64_t first = rows.begin * node.row_elements, count = rows.count * node.row_elements;
-    if (node.packed()) {
-      pieces_.push_back({&chunk.bytes(), column.values.offset * 8 + column.value_shift + first, count, batch_row});
-    } else {
-      const uint64_t offset = column.values.offset + first * node.dtype.size, size = count * node.dtype.size;
-      if (size < kLongRowBytes) chunk.bytes().prefetch(offset, size);
-      pieces_.push_back({&chunk.bytes(), offset, size, batch_row});
-    }
+    const uint64_t origin = node.packed() ? column.values.offset * 8 + column.value_shift : column.values.offset;
+    return {&chunk.bytes(), origin + row * node.row_elements * node.dtype.size, node.dtype.size};
+  }
+
+  // These add elements to the tensor being listed.
+  void add(const Elements& from, uint64_t first, uint64_t count, uint32_t batch_row) {
+    const uint64_t offset = from.offset + first * from.stride, size = count * from.stride;
+    if (size < kLongRowBytes) from.bytes->prefetch(offset, size);
+    pieces_.push_back({from.bytes, offset, size, batch_row});
+  }
+
+  void add(const Chunk& chunk, const Layout& node, Range rows, uint32_t batch_row) {
+    add(elements(chunk, node, rows.begin), 0, rows.count * node.row_elements, batch_row);
   }
 
   // Adds this many elements of the padding that end_tensor() will be given.
@@ -47,7 +59,10 @@ class CopyList {
                   uint32_t field, const Conversion* conversion = nullptr);
 
   // A tensor of values that are at hand.
-  void add_tensor(DType dtype, const void* values, std::initializer_list<int64_t> shape, bool on_host);
+  void add_tensor(DType dtype, const void* values, std::span<const int64_t> shape, bool on_host);
+  void add_tensor(DType dtype, const void* values, std::initializer_list<int64_t> shape, bool on_host) {
+    add_tensor(dtype, values, std::span(shape), on_host);
+  }
 
   // The same for values that last until run(), which spares a copy.
   void add_lasting_tensor(DType dtype, const Buffer& values, std::span<const int64_t> shape, bool on_host);

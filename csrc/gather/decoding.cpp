@@ -80,7 +80,9 @@ void Gatherer::list_decoded(const Field& field, const Hand& hand, const Holds& h
   const std::vector<RowDecoder::Output>& outputs = field.decoder->outputs;
   const size_t rows = rows_.size();
   const auto count = static_cast<int64_t>(rows);
-  if (std::ranges::all_of(outputs, [](const RowDecoder::Output& output) { return output.shape.has_value(); })) {
+  const bool pads = field.form == Form::kPadded;
+  const auto is_fixed = [&](const RowDecoder::Output& output) { return output.shape && !pads; };
+  if (std::ranges::all_of(outputs, is_fixed)) {
     undecoded_.emplace_back(place_.field, copies_.tensors());
     for (const auto& [dtype, shape] : outputs)
       copies_.end_tensor(dtype, {&count, 1}, *shape, field.on_host, place_.field);
@@ -93,16 +95,25 @@ void Gatherer::list_decoded(const Field& field, const Hand& hand, const Holds& h
   batch.decoded.resize(std::max(batch.decoded.size(), decoded_buffers_));
   Buffer* const buffers = batch.decoded.data() + decoded_buffers_ - shapes.size();
   for (size_t i = 0; i < outputs.size(); ++i) {
-    if (!outputs[i].shape) continue;
+    if (!is_fixed(outputs[i])) continue;
     Shape& whole = shapes[i * rows] = *outputs[i].shape;
     whole.insert(whole.begin(), count);
     make_room(buffers[i * rows], bytes_of(outputs[i], whole));
   }
   decode_rows(field, hand, holds, [&](size_t row, size_t i, const Shape& shape) {
-    if (outputs[i].shape) return buffers[i * rows].data() + row * bytes_of(outputs[i], shape);
+    if (is_fixed(outputs[i])) return buffers[i * rows].data() + row * bytes_of(outputs[i], shape);
     make_room(buffers[i * rows + row], bytes_of(outputs[i], shapes[i * rows + row] = shape));
     return buffers[i * rows + row].data();
   });
+  if (pads) {
+    std::vector<CopyList::Elements> elements;
+    Shape all;
+    for (size_t row = 0; row < rows; ++row) {
+      elements.push_back({&Bytes::memory(), reinterpret_cast<uintptr_t>(buffers[row].data()), outputs[0].dtype.size});
+      all.insert(all.end(), shapes[row].begin(), shapes[row].end());
+    }
+    return pad(field, outputs[0].dtype, elements, all);
+  }
   for (size_t i = 0; i < outputs.size(); ++i) {
     for (size_t row = 0; row < (outputs[i].shape ? 1 : rows); ++row) {
       copies_.add_lasting_tensor(outputs[i].dtype, buffers[i * rows + row], shapes[i * rows + row], field.on_host);

@@ -113,7 +113,7 @@ void Gatherer::list_field(const Field& field, const Hand& hand, Holds& holds, Ba
     case Form::kRagged:
       return list_ragged(field, field.layout);
     case Form::kPadded:
-      return list_padded(field, field.layout);
+      return field.decoder ? list_decoded(field, hand, holds, batch) : list_padded(field, field.layout);
     case Form::kDecoded:
       return list_decoded(field, hand, holds, batch);
     case Form::kObjects:
@@ -169,33 +169,6 @@ void Gatherer::list_ragged(const Field& field, const Layout& node) {
   end_tensor(items, {&numbers_.back(), 1});
   copies_.add_tensor(plan_.offset_dtype, numbers_.data(), {std::ssize(numbers_)}, field.on_host);
   if (delivery_.to_device()) copies_.add_tensor(plan_.offset_dtype, numbers_.data(), {std::ssize(numbers_)}, true);
-}
-
-void Gatherer::list_padded(const Field& field, const Layout& node) {
-  const Field::Padding& padding = field.padding;
-  Layout items = node.has_offsets() ? node.children[0] : node;
-  if (node.has_offsets()) {
-    find_ranges(node);
-  } else {  // Read an array of fixed shape as rows that all have the length of its first dimension.
-    const auto length = static_cast<uint64_t>(items.shape[0]);
-    items.shape.erase(items.shape.begin());
-    items.number(items.column);
-    ranges_.clear();
-    for (const Row& row : rows_) ranges_.push_back({row.number * length, length});
-  }
-  const uint64_t longest = std::ranges::max(ranges_, {}, &Range::count).count;
-  const uint64_t width = (longest + padding.multiple_of - 1) / padding.multiple_of * padding.multiple_of;
-  std::vector<uint8_t> mask(field.mask_on_host ? rows_.size() * width : 0);
-  for (size_t i = 0; i < rows_.size(); ++i) {
-    const uint64_t gap = width - ranges_[i].count;
-    if (padding.left) copies_.add_padding(gap * items.row_elements);
-    copies_.add(*rows_[i].chunk, items, ranges_[i], i);
-    if (!padding.left) copies_.add_padding(gap * items.row_elements);
-    if (!mask.empty()) std::fill_n(mask.data() + i * width + (padding.left ? gap : 0), ranges_[i].count, 1);
-  }
-  const int64_t shape[] = {std::ssize(rows_), static_cast<int64_t>(width)};
-  end_tensor(items, shape);
-  if (field.mask_on_host) copies_.add_tensor(plan_.mask_dtype, mask.data(), {shape[0], shape[1]}, *field.mask_on_host);
 }
 
 // Cleaned lists go into a chunk of their own, from which they are gathered as any others.
@@ -302,11 +275,12 @@ void Gatherer::record(const Chunk& chunk, const Layout& node, uint64_t row, Buff
       return end_tensor(node.children[0], {&count, 1});
     }
     case Kind::kShaped:
-      return record_shaped(chunk, node, row);
+      copies_.add(chunk, node.children[1].children[0], find_shape(chunk, node, row), place_.row);
+      return end_tensor(node.children[1].children[0], numbers_);
   }
 }
 
-void Gatherer::record_shaped(const Chunk& chunk, const Layout& node, uint64_t row) {
+Range Gatherer::find_shape(const Chunk& chunk, const Layout& node, uint64_t row) {
   const Layout &shapes = node.children[0], &flat = node.children[1];
   const Range dimensions = chunk.range(shapes, row), elements = chunk.range(flat, row);
   if (dimensions.count > kMostDimensions) chunk.damaged("an array has too many dimensions");
@@ -319,8 +293,7 @@ void Gatherer::record_shaped(const Chunk& chunk, const Layout& node, uint64_t ro
       chunk.damaged("an array's shape is impossible");
   }
   if (static_cast<uint64_t>(product) != elements.count) chunk.damaged("an array's shape does not match its elements");
-  copies_.add(chunk, flat.children[0], elements, place_.row);
-  end_tensor(flat.children[0], numbers_);
+  return elements;
 }
 
 }  // namespace pyloader

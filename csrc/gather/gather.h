@@ -54,11 +54,14 @@ class Gatherer {
   void list_dense(const Field& field);
   void list_ragged(const Field& field, const Layout& node);
   void list_padded(const Field& field, const Layout& node);
+  // `shapes` has those of all rows, end to end.
+  void pad(const Field& field, DType dtype, std::span<const CopyList::Elements> rows, std::span<const int64_t> shapes);
   void list_cleaned(const Field& field, Holds& holds, Batch& batch);
   void list_strings(const Layout& node, Buffer& tape);
   void list_objects(const Field& field, Buffer& tape);
   void record(const Chunk& chunk, const Layout& node, uint64_t row, Buffer& tape);
-  void record_shaped(const Chunk& chunk, const Layout& node, uint64_t row);
+  // Of a kShaped node: returns the row's elements, and leaves its shape in `numbers_`.
+  Range find_shape(const Chunk& chunk, const Layout& node, uint64_t row);
   void find_ranges(const Layout& node);
   void find_values(const Layout& node);
   void end_tensor(const Layout& elements, std::span<const int64_t> outer);

@@ -4,8 +4,8 @@ namespace pyloader {
 
 void Plan::add(Field field) {
   const auto output = [&](Output::Kind kind, bool on_host) { outputs.push_back({kind, on_host, fields.size()}); };
+  draws |= field.decoder != nullptr;
   if (field.form == Form::kDecoded) {
-    draws = true;
     for (const RowDecoder::Output& made : field.decoder->outputs) {
       output(made.shape ? Output::kTensor : Output::kTensorPerRow, field.on_host);
     }
@@ -17,6 +17,7 @@ void Plan::add(Field field) {
     output(Output::kHostTwin, true);
   }
   if (field.mask_on_host) output(Output::kTensor, *field.mask_on_host);
+  if (field.padding.sizes_on_host) output(Output::kTensor, *field.padding.sizes_on_host);
   fields.push_back(std::move(field));
 }
 

@@ -15,7 +15,7 @@ namespace pyloader {
 enum class Form {
   kDense,    // Rows first.
   kRagged,   // Rows end to end.
-  kPadded,   // A ragged field as one tensor, rows first.
+  kPadded,   // Rows of differing sizes as one tensor, rows first. With a decoder, they are its one output.
   kDecoded,  // What a RowDecoder makes of it.
   kObjects,  // Python's values.
   kIndex,    // The rows' indices in the dataset.
@@ -29,8 +29,14 @@ struct Field {
   bool on_host = false;
   CopyList::Conversion conversion = {};
   struct Padding {
-    uint64_t multiple_of = 1;
+    struct Dimension {
+      int64_t number;  // Of a row. A negative one counts from the last.
+      int64_t length;  // Or -1 for the batch's longest.
+    };
+    std::vector<Dimension> dimensions = {};
+    int64_t multiple_of = 1;
     bool left = false;
+    std::optional<bool> sizes_on_host = {};  // Absent unless the rows' own sizes are an output.
   } padding = {};
   std::optional<bool> mask_on_host = {};  // Absent for no mask. It is false for padding, or for a dense field's nulls.
   std::shared_ptr<const RowDecoder> decoder = {};

@@ -85,12 +85,7 @@ void FixedBatches::deal(uint64_t step, Hand& hand, bool keyed) const {
   if (dealing_.pad_last) {
     for (size_t i = 0; hand.indices.size() < dealing_.batch_size; ++i) hand.indices.push_back(hand.indices[i]);
   }
-  hand.variants.assign(hand.indices.size(), 0);
-  keyed ? void(hand.keys = hand.indices) : hand.keys.clear();  // Each key takes the place of its position.
-  order_->resolve(hand.indices, hand.variants);
-  for (size_t row = 0; row < hand.keys.size(); ++row) {
-    hand.keys[row] = draw_key(key_, hand.indices[row], order_->repeat(hand.keys[row]));
-  }
+  hand.resolve(*order_, key_, keyed);
 }
 
 }  // namespace pyloader

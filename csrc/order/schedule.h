@@ -3,6 +3,9 @@
 #include <cstdint>
 #include <vector>
 
+#include "order/hash.h"
+#include "order/order.h"
+
 namespace pyloader {
 
 // One rank's samples for one step. Fillers repeat other samples, and come last.
@@ -10,6 +13,14 @@ struct Hand {
   std::vector<uint64_t> indices, variants;
   size_t real = 0;
   std::vector<uint64_t> keys = {};  // What each row's random draws follow from.
+
+  // From `indices` that hold positions. `key` is the epoch's.
+  void resolve(const Order& order, uint64_t key, bool keyed) {
+    variants.assign(indices.size(), 0);
+    keyed ? void(keys = indices) : keys.clear();  // Each key takes the place of its position.
+    order.resolve(indices, variants);
+    for (size_t row = 0; row < keys.size(); ++row) keys[row] = draw_key(key, indices[row], order.repeat(keys[row]));
+  }
 };
 
 // The steps of one rank's loop. Its answers never change, and any number of threads may ask at once.

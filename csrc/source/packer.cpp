@@ -1,52 +1,33 @@
 #include "source/packer.h"
 
-#include <numeric>
 #include <ranges>
 
-#include "chunk/excerpt.h"
-
 namespace pyloader {
+namespace {
 
-Packer::Packer(std::shared_ptr<const Source> source, Options options)
+constexpr const char* kChanged = "a document is not as long as it was when it was packed";
+
+}  // namespace
+
+Packer::Packer(std::shared_ptr<const Source> source, Packing packing, const std::vector<uint64_t>& tokens,
+               Numbers starts)
     : source_(std::move(source)),
-      options_(std::move(options)),
-      chunks_(options_.starts.empty() ? dynamic_cast<const ChunkSource*>(source_.get()) : nullptr),
-      tokens_(options_.tokens),
-      stored_(tokens_, 0),
-      positions_(std::min(length(), tokens_.total())) {
+      packing_(std::move(packing)),
+      starts_(std::move(starts)),
+      chunks_(starts_.empty() ? dynamic_cast<const ChunkSource*>(source_.get()) : nullptr),
+      tokens_(tokens),
+      stored_(tokens_, 0) {
   if (chunks_ ? chunks_->rows().runs() != tokens_.runs()
-              : options_.starts.size() != source_->size() + 1 || options_.starts.back() != tokens_.total()) {
+              : starts_.size() != source_->size() + 1 || starts_.back() != tokens_.total()) {
     throw std::invalid_argument("the counts of tokens are not this source's");
   }
-  std::iota(positions_.begin(), positions_.end(), 0);
 }
 
-inline Range Packer::document(const Chunk& chunk, uint64_t row) const {
-  const Layout& node = options_.documents;
-  return node.has_offsets() ? chunk.entry(node, row) : Range{row * node.row_elements, node.row_elements};
-}
-
-[[gnu::always_inline]] inline uint64_t Packer::add_document(const Chunk& chunk, Range range, uint64_t skip,
-                                                            uint64_t most, ColumnBuilder& builder) const {
-  const Layout& items = options_.documents.has_offsets() ? options_.documents.children[0] : options_.documents;
-  const Layout &tokens = options_.row.children[0], &positions = options_.row.children[1];
-  const uint64_t piece = std::min(range.count + options_.separator.has_value() - skip, most);
-  const uint64_t own = std::min(piece, range.count - skip), size = items.dtype.size;
-  if (piece == 0) return 0;
-  chunk.bytes().copy(chunk.column(items).values.offset + (range.begin + skip) * size, own * size,
-                     builder.extend(tokens, own * size));
-  if (own < piece) builder.add_content(tokens, &*options_.separator, size);
-  builder.add_content(positions, positions_.data(), piece * sizeof(int64_t));
-  builder.add_rows(options_.row.children[2].children[0], &piece, 1);
-  return piece;
-}
-
-void Packer::take_from_chunk(size_t number, uint64_t offset, uint64_t count, ColumnBuilder& builder,
-                             Holds& holds) const {
+void Packer::take_from_chunk(size_t number, uint64_t offset, uint64_t count, PackedRows& packed, Holds& holds) const {
   const Chunk& chunk = chunks_->chunk(number, holds);
-  const uint64_t first = document(chunk, 0).begin, gap = options_.separator.has_value();
+  const uint64_t first = packing_.document(chunk, 0).begin, gap = packing_.gap();
   const auto end_of = [&](uint64_t row) {
-    const Range range = document(chunk, row);
+    const Range range = packing_.document(chunk, row);
     return range.begin + range.count - first + (row + 1) * gap;
   };
   if (end_of(chunk.rows() - 1) != tokens_.count(number))
@@ -55,33 +36,31 @@ void Packer::take_from_chunk(size_t number, uint64_t offset, uint64_t count, Col
   uint64_t row = *std::ranges::partition_point(std::views::iota(uint64_t{0}, chunk.rows() - 1),
                                                [&](uint64_t candidate) { return end_of(candidate) <= offset; });
   for (const uint64_t end = offset + count; offset < end; ++row) {
-    const Range range = document(chunk, std::min(row, chunk.rows() - 1));
+    const Range range = packing_.document(chunk, std::min(row, chunk.rows() - 1));
     const uint64_t skip = offset - (range.begin - first + row * gap);
     if (row >= chunk.rows() || skip > range.count) chunk.damaged("its offsets are out of order");
-    offset += add_document(chunk, range, skip, end - offset, builder);
+    offset += packed.add({&chunk, row}, skip, end - offset, holds.chunks.empty());
   }
 }
 
 std::vector<uint64_t> Packer::documents_at(uint64_t first, uint64_t count) const {
-  const Numbers& starts = options_.starts;
   std::vector<uint64_t> indices;
-  for (size_t i = std::ranges::upper_bound(starts, first) - starts.begin() - 1; starts[i] < first + count; ++i) {
-    if (starts[i] < starts[i + 1]) indices.push_back(i);
+  for (size_t i = std::ranges::upper_bound(starts_, first) - starts_.begin() - 1; starts_[i] < first + count; ++i) {
+    if (starts_[i] < starts_[i + 1]) indices.push_back(i);
   }
   return indices;
 }
 
-void Packer::take_listed(uint64_t first, uint64_t count, ColumnBuilder& builder, Holds& holds) const {
+void Packer::take_listed(uint64_t first, uint64_t count, PackedRows& packed, Holds& holds) const {
   const std::vector<uint64_t> indices = documents_at(first, count);
   std::vector<Row> rows(indices.size());
   source_->locate(indices, std::vector<uint64_t>(indices.size()), rows.data(), holds);
   for (size_t i = 0, end = first + count; i < rows.size(); ++i) {
     const Chunk& chunk = *rows[i].chunk;
-    const Range range = document(chunk, rows[i].number);
-    const uint64_t start = options_.starts[indices[i]];
-    if (start + range.count + options_.separator.has_value() != options_.starts[indices[i] + 1])
-      chunk.damaged("a document is not as long as it was when it was packed");
-    first += add_document(chunk, range, first - start, end - first, builder);
+    const Range range = packing_.document(chunk, rows[i].number);
+    const uint64_t start = starts_[indices[i]];
+    if (start + range.count + packing_.gap() != starts_[indices[i] + 1]) chunk.damaged(kChanged);
+    first += packed.add(rows[i], first - start, end - first, holds.chunks.empty());
   }
 }
 
@@ -115,19 +94,57 @@ void Packer::list_needs(std::span<const uint64_t> indices, std::span<const uint6
 
 void Packer::locate(std::span<const uint64_t> indices, std::span<const uint64_t> variants, Row* rows,
                     Holds& holds) const {
-  ColumnBuilder builder(options_.row);
-  for (size_t field : {0, 1}) builder.reserve(options_.row.children[field], indices.size());
+  PackedRows packed(packing_, indices.size());
   for_each_run(indices, variants, [&](size_t number, uint64_t offset, uint64_t count, bool ends_row) {
-    Holds briefly{{}, holds.cancelled};
-    chunks_ ? take_from_chunk(number, offset, count, builder, briefly)
-            : take_listed(tokens_.start(number) + offset, count, builder, briefly);
-    if (!ends_row) return;
-    for (const Layout& field : options_.row.children) builder.end_row(field);
-    builder.end_row(options_.row);
+    Holds briefly{{}, holds.cancelled};  // A batch may reach into more chunks than fit in memory.
+    chunks_ ? take_from_chunk(number, offset, count, packed, briefly)
+            : take_listed(tokens_.start(number) + offset, count, packed, briefly);
+    if (ends_row) packed.end_row();
   });
+  std::move(packed).finish(rows, holds);
+}
 
-  const Chunk* chunk = holds.chunks.emplace_back(to_chunk(std::move(builder), options_.row, memory_)).get();
-  for (size_t i = 0; i < indices.size(); ++i) rows[i] = {chunk, i};
+WholePacker::WholePacker(std::shared_ptr<const Source> source, Packing packing, Numbers documents, Numbers starts,
+                         bool truncates)
+    : source_(std::move(source)),
+      packing_(std::move(packing)),
+      documents_(std::move(documents)),
+      starts_(std::move(starts)),
+      truncates_(truncates) {
+  if (starts_.empty() || starts_.back() != documents_.size()) throw std::invalid_argument("the rows lack documents");
+}
+
+std::vector<uint64_t> WholePacker::documents_of(std::span<const uint64_t> indices) const {
+  std::vector<uint64_t> found;
+  for (uint64_t index : indices) {
+    if (index >= size()) throw std::out_of_range("sample index out of range");
+    found.insert(found.end(), documents_.begin() + starts_[index], documents_.begin() + starts_[index + 1]);
+  }
+  return found;
+}
+
+void WholePacker::list_needs(std::span<const uint64_t> indices, std::span<const uint64_t>,
+                             std::vector<Need>& needs) const {
+  const std::vector<uint64_t> documents = documents_of(indices);
+  source_->list_needs(documents, std::vector<uint64_t>(documents.size()), needs);
+}
+
+void WholePacker::locate(std::span<const uint64_t> indices, std::span<const uint64_t>, Row* rows, Holds& holds) const {
+  const std::vector<uint64_t> documents = documents_of(indices);
+  std::vector<Row> found(documents.size());
+  source_->locate(documents, std::vector<uint64_t>(documents.size()), found.data(), holds);
+  for (const Row& row : found) packing_.prefetch(row);
+
+  PackedRows packed(packing_, indices.size());
+  for (size_t next = 0; uint64_t index : indices) {
+    const uint64_t count = starts_[index + 1] - starts_[index];
+    for (const Row& row : std::span(found).subspan(std::exchange(next, next + count), count)) {
+      const uint64_t whole = packing_.document(*row.chunk, row.number).count + packing_.gap();
+      if (packed.add(row, 0, whole, true) < whole && !(truncates_ && count == 1)) row.chunk->damaged(kChanged);
+    }
+    packed.end_row();
+  }
+  std::move(packed).finish(rows, holds);
 }
 
 }  // namespace pyloader

@@ -1,14 +1,12 @@
 #pragma once
 
 #include <memory>
-#include <optional>
 #include <vector>
 
-#include "chunk/column_builder.h"
 #include "common/recent.h"
 #include "order/numbers.h"
 #include "order/windowed.h"
-#include "source/source.h"
+#include "source/packed_rows.h"
 
 namespace pyloader {
 
@@ -16,16 +14,10 @@ namespace pyloader {
 // order the chunks are joined.
 class Packer final : public Source {
  public:
-  struct Options {
-    Layout documents;              // A list of integers, or an array of them with one dimension.
-    Layout row;                    // A struct of the tokens, the position ids and the list of document lengths.
-    std::vector<uint64_t> tokens;  // In each chunk, with separators.
-    std::optional<uint64_t> separator;
-    // The tokens before each document, and then all. A ChunkSource needs none, since its offsets tell.
-    Numbers starts = {};
-  };
-
-  Packer(std::shared_ptr<const Source> source, Options options);
+  // `tokens` counts those of each chunk, with separators. `starts` has the tokens before each document, and then all;
+  // a ChunkSource needs none, since its offsets tell.
+  Packer(std::shared_ptr<const Source> source, Packing packing, const std::vector<uint64_t>& tokens,
+         Numbers starts = {});
 
   uint64_t size() const override { return tokens_.total() / length(); }
   void locate(std::span<const uint64_t> indices, std::span<const uint64_t> variants, Row* rows,
@@ -38,23 +30,43 @@ class Packer final : public Source {
   // Calls `visit(chunk's number, offset, count, ends_row)` for each run of tokens that the rows are made of.
   template <class Visit>
   void for_each_run(std::span<const uint64_t> indices, std::span<const uint64_t> variants, Visit visit) const;
-  uint64_t length() const { return options_.row.children[0].row_elements; }
-  Range document(const Chunk& chunk, uint64_t row) const;
-  // These add tokens to the row being built. The first returns how many the document has given.
-  uint64_t add_document(const Chunk& chunk, Range range, uint64_t skip, uint64_t most, ColumnBuilder& builder) const;
-  void take_from_chunk(size_t number, uint64_t offset, uint64_t count, ColumnBuilder& builder, Holds& holds) const;
-  void take_listed(uint64_t first, uint64_t count, ColumnBuilder& builder, Holds& holds) const;
+  uint64_t length() const { return packing_.length(); }
+  // These add tokens to the row being built.
+  void take_from_chunk(size_t number, uint64_t offset, uint64_t count, PackedRows& packed, Holds& holds) const;
+  void take_listed(uint64_t first, uint64_t count, PackedRows& packed, Holds& holds) const;
   // By the table of starts: the documents that hold these tokens.
   std::vector<uint64_t> documents_at(uint64_t first, uint64_t count) const;
 
   std::shared_ptr<const Source> source_;
-  Options options_;
+  Packing packing_;
+  Numbers starts_;
   const ChunkSource* chunks_;  // The source, unless its documents are listed.
   Boundaries tokens_;
   Tape stored_;
-  std::vector<int64_t> positions_;  // 0, 1, 2 and so on.
-  std::shared_ptr<const Bytes> memory_ = std::make_shared<Bytes>("a packed row");
   mutable Recent<Tape> tapes_;
+};
+
+// Rows of whole documents, filled up with padding.
+class WholePacker final : public Source {
+ public:
+  // `documents` lists them row by row, and `starts` has the place of each row's first, and then their number. If it
+  // `truncates`, a document that has a row to itself may be longer than that.
+  WholePacker(std::shared_ptr<const Source> source, Packing packing, Numbers documents, Numbers starts, bool truncates);
+
+  uint64_t size() const override { return starts_.size() - 1; }
+  void locate(std::span<const uint64_t> indices, std::span<const uint64_t> variants, Row* rows,
+              Holds& holds) const override;
+  void list_caches(std::vector<const ChunkCache*>& caches) const override { source_->list_caches(caches); }
+  void list_needs(std::span<const uint64_t> indices, std::span<const uint64_t> variants,
+                  std::vector<Need>& needs) const override;
+
+ private:
+  std::vector<uint64_t> documents_of(std::span<const uint64_t> indices) const;
+
+  std::shared_ptr<const Source> source_;
+  Packing packing_;
+  Numbers documents_, starts_;
+  bool truncates_;
 };
 
 }  // namespace pyloader

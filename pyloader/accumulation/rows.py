@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+from pyloader.accumulation.trimming import Trim
 from pyloader.base.arguments import integer, join_path, paths
 from pyloader.base.ragged import Ragged
 from pyloader.base.tree import Tree, is_container, lies_in
@@ -45,6 +46,7 @@ class Rows:
         dims: Mapping[Any, int] | None = None,
         per_sample: Iterable[str | int] = (),
         counts: Mapping[Any, Any] | None = None,
+        trim: Mapping[Any, Any] | None = None,
     ) -> None:
         self._shared, self._per_sample = paths(shared), paths(per_sample)
         self._dims = {str(path): integer(f"dims[{path!r}]", dim, -64, 63) for path, dim in (dims or {}).items()}
@@ -57,9 +59,13 @@ class Rows:
             known = ", ".join(path for path in self._tree.paths[:50] if path)
             raise UsageError(f"{min(unknown)!r} is not a field of this batch. Its fields are: {known}")
         self._cuts = list(map(self._cut_of, self._tree.paths, self._tree.leaves))
+        self._trims = [Trim(self._tree, self.count, str(mask), fields) for mask, fields in _by_mask(trim).items()]
 
     def piece(self, start: int, stop: int) -> Any:
-        return self._tree.rebuild(cut(start, stop) for cut in self._cuts)
+        leaves = [cut(start, stop) for cut in self._cuts]
+        for trim in self._trims:
+            trim.apply(leaves, start, stop)
+        return self._tree.rebuild(leaves)
 
     def _is_settled(self, path: str, value: Any) -> bool:
         """Whether this value is one field, whatever the number of rows."""
@@ -171,6 +177,14 @@ class Rows:
                 )
             return value.size(dim)
         return len(value) if uneven else int(value.shape[dim])
+
+
+def _by_mask(trim: Mapping[Any, Any] | None) -> Mapping[Any, Any]:
+    if trim is not None and not isinstance(trim, Mapping):
+        raise UsageError(
+            'trim maps a mask to the fields that are padded like it, as in {"attention_mask": ["input_ids"]}'
+        )
+    return trim or {}
 
 
 def _ambiguous(path: str) -> UsageError:

@@ -27,6 +27,7 @@ def split_batch(
     dims: Mapping[Any, int] | None = None,
     per_sample: Iterable[str | int] = (),
     counts: Mapping[Any, Any] | None = None,
+    trim: Mapping[Any, Any] | None = None,
 ) -> list[Any]:
     """Cuts a batch into runs of rows, none of them empty, each with the batch's structure. Tensors are views.
 
@@ -39,10 +40,12 @@ def split_batch(
         per_sample: Paths of lists that have one entry a row, where that is ambiguous.
         counts: For a path indexed by image or patch, how many each row owns: numbers, the path of a field that has
             them, or a function of the batch.
+        trim: For the path of a mask, the fields that are padded like it. A piece has them as wide as its own longest
+            row, as copies.
     """
     if weight is not None and max_weight is None:
         raise UsageError("weight only matters to split_batch together with max_weight")
-    rows = Rows(batch, shared, dims, per_sample, counts)
+    rows = Rows(batch, shared, dims, per_sample, counts, trim)
     return [rows.piece(*span) for span in spans(rows, n, max_rows, max_weight, weight)]
 
 

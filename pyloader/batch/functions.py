@@ -40,8 +40,8 @@ class RowFunctions:
         return cls(name, steps[:count], AsList in joins, joins.get(Cast), joins.get(Pad))
 
     @property
-    def mask_key(self) -> str | None:
-        return self.pad.mask_key if self.pad else None
+    def keys(self) -> list[str]:
+        return self.pad.keys if self.pad else []
 
     def of_row(self, value: Any, index: Any) -> Any:
         try:
@@ -52,7 +52,7 @@ class RowFunctions:
         return value
 
     def join(self, rows: list[Any], indices: Sequence[Any], desk: Desk) -> Any:
-        """With a `mask_key`, it gives a pair of the batch and the mask."""
+        """If it has `keys`, it gives a tuple of the batch and their values."""
         if self.as_list:
             return rows
         if self.pad or self.cast:
@@ -89,25 +89,47 @@ class RowFunctions:
         filled = [row for row in rows if row.shape != (0,)]
         typed = [row for row in rows if row.shape != (0,) or row.dtype != torch.bool or self.cast]
         dtype = (typed[0] if typed else torch.from_numpy(np.array(pad.value))).dtype
-        shape = (filled or rows)[0].shape[1:]
+        model = (filled or rows)[0]
+        try:
+            lengths = dict(pad.dimensions(model.ndim))
+        except UsageError as error:
+            raise TransformError(f"sample {indices[0]}, field {self.name}: {error}") from None
         for row, index in zip(rows, indices, strict=True):
-            if row.ndim == 0 or (row.shape[1:] != shape and row.shape != (0,)):
-                raise TransformError(
-                    f"sample {index}, field {self.name}: Pad takes rows that vary in their first dimension alone, and "
-                    f"this one has the shape {tuple(row.shape)}, beside {tuple((filled or rows)[0].shape)}"
-                )
+            if row.shape != (0,) and (problem := _misfit(tuple(row.shape), tuple(model.shape), lengths)):
+                raise TransformError(f"sample {index}, field {self.name}: its shape is {tuple(row.shape)}, {problem}")
         for row in typed:
             dtype = dtype if row.dtype == dtype else torch.promote_types(dtype, row.dtype)
         if known := find_dtype(dtype):
             pad.element(known)
-        width = -(-max(map(len, rows)) // pad.multiple_of) * pad.multiple_of
-        batch = torch.full((len(rows), width, *shape), pad.value, dtype=dtype)
-        mask = torch.zeros(len(rows), width, dtype=torch.bool)
-        for number, row in enumerate(rows):
-            if size := len(row):
-                span = slice(width - size, width) if pad.side == "left" else slice(size)
-                batch[number, span], mask[number, span] = row, True
-        return batch if pad.mask_key is None else (batch, mask)
+        sizes = [[0 if row.shape == (0,) else row.shape[number] for number in lengths] for row in rows]
+        widths = {
+            number: length if length > 0 else -(-max(own) // pad.multiple_of) * pad.multiple_of
+            for (number, length), own in zip(lengths.items(), zip(*sizes, strict=True), strict=True)
+        }
+        shape = [widths.get(number, size) for number, size in enumerate(model.shape)]
+        batch = torch.full((len(rows), *shape), pad.value, dtype=dtype)
+        mask = torch.zeros(len(rows) * (pad.mask_key is not None), *widths.values(), dtype=torch.bool)
+        for place, (row, own) in enumerate(zip(rows, sizes, strict=True)):
+            spans = {
+                n: slice(-size, None) if pad.side == "left" else slice(size)
+                for n, size in zip(widths, own, strict=True)
+            }
+            if all(own):
+                batch[place][tuple(spans.get(number, slice(None)) for number in range(model.ndim))] = row
+                mask[(slice(place, place + 1), *spans.values())] = True
+        added = [mask] * (pad.mask_key is not None) + [torch.tensor(sizes).squeeze(1)] * (pad.size_key is not None)
+        return (batch, *added) if added else batch
+
+
+def _misfit(shape: tuple[int, ...], model: tuple[int, ...], lengths: dict[int, int]) -> str:
+    if len(shape) != len(model):
+        return f"beside {model}. Pad needs rows with as many dimensions"
+    for number, size in enumerate(shape):
+        if number not in lengths and size != model[number]:
+            return f"beside {model}. Add {number} to Pad's dim"
+        if 0 < lengths.get(number, -1) < size:
+            return f"and Pad's length is {lengths[number]}"
+    return ""
 
 
 def _channels_last(leaf: Any) -> Any:

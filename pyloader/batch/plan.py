@@ -48,7 +48,7 @@ class BatchPlan:
         self._stored: list[str] = []
         self._delivered: list[str] = []
         self.functions: dict[int, RowFunctions] = {}  # By the number of the output that each takes and replaces.
-        self._paired: dict[int, list[str]] = {}  # For an output that becomes a batch and its mask: which stay.
+        self._grouped: dict[int, list[str]] = {}  # For an output that becomes a batch, its mask and sizes: which stay.
         self._transformable: list[str] = []
         if (request.index_key, request.mask_key) != (None, None) and (
             self._root.kind != "struct" or self._root.optional
@@ -67,8 +67,8 @@ class BatchPlan:
     @property
     def on_host(self) -> list[str]:
         """The paths that stay there, among the outputs that the user's functions have been applied to."""
-        whole = [str(number) for number in self.compiled.on_host if number not in self._paired]
-        return whole + [path for paths in self._paired.values() for path in paths]
+        whole = [str(number) for number in self.compiled.on_host if number not in self._grouped]
+        return whole + [path for paths in self._grouped.values() for path in paths]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return BatchPlan, (self._kind, self._request)
@@ -115,23 +115,27 @@ class BatchPlan:
             (self._request.time_types or {}).get(label),
         )
         functions = remaining.of_rows
-        mask_key, mask_stays = functions.mask_key if functions else remaining.mask_key, False
-        if mask_key is not None:
+        stays: dict[Any, bool] = {}
+        for key in (key for key in (remaining.mask_key, remaining.size_key) if key is not None):
             if beside is None or not beside.is_dict:
-                raise UsageError(f"a mask_key adds a key beside {label!r}, which is not in a dict")
-            self._delivered.append(mask := join_path(beside.name, mask_key))
-            mask_stays = self._on_host(mask)
-            field.mask_on_host = None if functions else mask_stays
+                raise UsageError(f"a mask_key or size_key adds a key beside {label!r}, which is not in a dict")
+            self._delivered.append(added := join_path(beside.name, key))
+            stays[key] = self._on_host(added)
+        if not functions:
+            field.mask_on_host = stays.get(remaining.mask_key)
+            if field.padding:
+                field.padding.sizes_on_host = stays.get(remaining.size_key)
         first = self._add(field)
-        output: Assemble = operator.itemgetter(first)
+        outputs_of: list[Assemble] = [operator.itemgetter(first + n) for n in range(1 + len(stays))]
         if functions:
             self.functions[first] = functions
-        if beside and mask_key is not None and functions:
-            self._paired[first] = [f"{first}.{n}" for n, stays in enumerate((field.on_host, mask_stays)) if stays]
-            output = functools.partial(_of_pair, first, 0)
-            beside.add(mask_key, functools.partial(_of_pair, first, 1))
-        elif beside and mask_key is not None:
-            beside.add(mask_key, operator.itemgetter(first + 1))
+        if functions and stays:
+            self._grouped[first] = [f"{first}.{n}" for n, one in enumerate((field.on_host, *stays.values())) if one]
+            outputs_of = [functools.partial(_of_group, first, n) for n in range(1 + len(stays))]
+        output = outputs_of[0]
+        for key, part in zip(stays, outputs_of[1:], strict=True):
+            assert beside
+            beside.add(key, part)
         if field.form == Form.ragged:
             return lambda outputs: Ragged(outputs[first], outputs[first + 1], outputs[first + 2])
         if remaining.of_tensors:
@@ -158,7 +162,7 @@ class _Group:
         return lambda outputs: tuple([part(outputs) for _, part in items])
 
 
-def _of_pair(number: int, member: int, outputs: list[Any]) -> Any:
+def _of_group(number: int, member: int, outputs: list[Any]) -> Any:
     return outputs[number][member]
 
 

@@ -67,17 +67,17 @@ class SampleSteps:
         if not self._apart:
             return batch
         tree, places = _find(batch, self._apart)
-        masks = []
+        added = []
         for name, place in places.items():
             tree.leaves[place] = (field := self._fields[name]).join([row[name] for row in apart], indices, desk)
-            if field.mask_key is not None:
-                tree.leaves[place], mask = tree.leaves[place]
-                masks.append((name, field.mask_key, mask))
+            if field.keys:
+                tree.leaves[place], *values = tree.leaves[place]
+                added += [(name, key, value) for key, value in zip(field.keys, values, strict=True)]
         batch = tree.rebuild(tree.leaves)
-        for name, key, mask in masks:
+        for name, key, value in added:
             parent = name.rpartition(".")[0]
             around, place_of = _find(batch, [parent]) if parent else (None, {})
-            add_key(around.leaves[place_of[parent]] if around else batch, key, mask)
+            add_key(around.leaves[place_of[parent]] if around else batch, key, value)
         return batch
 
     def after_transfer(self, batch: Any) -> Any:

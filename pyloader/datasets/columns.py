@@ -19,9 +19,10 @@ from pyloader.schema.arrow import arrow_type
 from pyloader.schema.codecs import codec_named
 from pyloader.schema.dtypes import DTYPES
 from pyloader.schema.layout import lay_out
-from pyloader.schema.projection import Column, as_source, find_column, narrowed
+from pyloader.schema.projection import SHAPES_ALONE, Column, as_source, find_column, narrowed
 from pyloader.schema.reader import SampleReader
 from pyloader.schema.types import Array, Bytes, Dict, Encoded, List, Nothing, Number, Optional, Text, required
+from pyloader.store.derived import derived
 
 if TYPE_CHECKING:
     from pyloader.datasets.native import NativeDataset
@@ -74,7 +75,14 @@ def _numbers(dataset: NativeDataset, field: Column, dtype: np.dtype[Any], shape:
     return result
 
 
-def lengths(dataset: NativeDataset, path: str | int) -> NDArray[np.int64]:
+def remembered(dataset: NativeDataset, what: Any, compute: Callable[[], NDArray[Any]]) -> NDArray[Any]:
+    """Kept on the disk if it takes downloading or decoding."""
+    stamps = [stored._origin.stamp for stored, _ in dataset._stored()] if dataset._traits.loaded_bytes else [None]
+    return compute() if None in stamps else derived([what, dataset.identity, stamps], compute)
+
+
+def lengths(dataset: NativeDataset, path: str | int, dim: int = 0) -> NDArray[np.int64]:
+    """`dim` is for arrays that vary past their first dimension."""
     field = find_column(dataset.schema.root, path, "lengths")
     kind = required(field.type)
     measure: Callable[[pa.Array], Any]
@@ -83,19 +91,25 @@ def lengths(dataset: NativeDataset, path: str | int) -> NDArray[np.int64]:
     elif isinstance(kind, Text | Bytes):
         measure = pc.utf8_length if isinstance(kind, Text) else pc.binary_length
     elif isinstance(kind, Array) and kind.shape and not kind.fixed:
-        measure = _first_size
+        field, measure = field._replace(type=SHAPES_ALONE), functools.partial(_size_in, dim)
     elif isinstance(kind, Array) and kind.shape:
         if not isinstance(field.type, Optional):
             return np.full(len(dataset), kind.shape[0], np.int64)
         measure = functools.partial(_where_valid, kind.shape[0])
     else:
         raise UsageError(f"lengths needs lists, arrays, text or bytes, and {path!r} is {field.type}")
-    result = np.empty(len(dataset), np.int64)
-    return _fill(result, dataset, field, lambda values: measure(values).fill_null(0).to_numpy())
+
+    def compute() -> NDArray[Any]:
+        found = _fill(
+            np.empty(len(dataset), np.int64), dataset, field, lambda one: measure(one).fill_null(0).to_numpy()
+        )
+        return found.astype(np.min_scalar_type(found.max(initial=0)))
+
+    return remembered(dataset, ["lengths", str(path), dim], compute).astype(np.int64)
 
 
-def _first_size(arrays: pa.StructArray) -> pa.Array:
-    return pc.list_element(arrays.flatten()[0], 0)
+def _size_in(dim: int, arrays: pa.StructArray) -> pa.Array:
+    return pc.list_element(arrays.flatten()[0], dim)
 
 
 def _where_valid(size: int | None, arrays: pa.Array) -> pa.Array:

@@ -11,7 +11,7 @@ from torch.utils.data import ConcatDataset, Subset
 
 from pyloader.datasets.dataset import Dataset
 from pyloader.datasets.joining import Joined
-from pyloader.datasets.mapping import Mapped, check_unmapped
+from pyloader.datasets.mapping import check_unmapped
 from pyloader.datasets.native import NativeDataset, check_native, is_native
 from pyloader.datasets.rows import Runs, as_rows
 from pyloader.datasets.views import FixedRows, View, refuse_redrawn
@@ -88,7 +88,7 @@ def _reading_from(rows: FixedRows, shared: Mapping[Origin, FixedRows]) -> Any:
 
 def several(datasets: Any, user: str) -> list[Any]:
     check_unmapped(datasets, user)
-    alone = isinstance(datasets, NativeDataset | Mapped | Subset | ConcatDataset | str | os.PathLike)
+    alone = isinstance(datasets, NativeDataset | Subset | ConcatDataset | str | os.PathLike)
     if alone or is_table(datasets) or is_dataset(datasets) or not isinstance(datasets, Iterable):
         raise UsageError(f"{user} takes a list of datasets")
     return list(datasets)

@@ -16,6 +16,7 @@ from pyloader.datasets.views import FixedRows
 from pyloader.origins.features import ClassNames, in_metadata
 from pyloader.origins.find import Options, find_origin
 from pyloader.origins.origin import Origin, Traits
+from pyloader.origins.token_files import TokenFiles
 from pyloader.remote.address import local_path
 from pyloader.schema.types import Schema, Type
 
@@ -115,3 +116,14 @@ class Dataset(FixedRows):
 
     def __repr__(self) -> str:
         return f"Dataset({self._origin.name!r}, {len(self)} samples, {self.schema})"
+
+
+def token_files(paths: Any, *, dtype: Any = None, separator: int | None = None) -> Dataset:
+    """Documents, as the field `tokens`, read in place: Megatron's .bin and .idx, llm.c's shards, or bare tokens.
+
+    Args:
+        paths: A file, Megatron's prefix, a folder, a pattern, or a list of them.
+        dtype: That of a bare file's tokens.
+        separator: For a file with no index: the token that ends a document. Without it, the file is one document.
+    """
+    return Dataset._over(TokenFiles(paths, dtype, separator))

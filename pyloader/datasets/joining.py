@@ -64,6 +64,7 @@ class Joined(NativeDataset):
             max(t.loaded_bytes for t in traits),
             any(t.remote for t in traits),
             max((t.leaps for t in traits), key=len),
+            max(t.reach for t in traits),
         )
 
     @property

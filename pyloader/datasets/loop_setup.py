@@ -31,13 +31,13 @@ def reading(dataset: NativeDataset, chunks: int, order: str) -> Iterator[Allowed
     for stored, more in dataset._stored():
         stored._origin.notice_changes(stored._source)
         if isinstance(stored._origin, LoadedOrigin):
-            windows[stored._origin] = windows.get(stored._origin, 0) + chunks + more
+            windows[stored._origin] = windows.get(stored._origin, 0) + chunks * dataset._traits.reach + more
     decoded = [origin for origin in windows if origin.decoded_bytes]
     bound = max((origin.memory_bytes for origin in decoded), default=0)
     fits = sum(origin.decoded_bytes for origin in decoded) <= bound
     allowed = Allowed()
     largest = max((origin.largest_bytes for origin in decoded), default=1)
-    fits |= 2 * dataset._traits.chunks * largest <= bound  # A view may need few of them.
+    fits |= 2 * dataset._traits.chunks * dataset._traits.reach * largest <= bound  # A view may need few of them.
     if order in ("full", *dataset._traits.leaps) and not (fits and all(origin.keeps_all_files for origin in windows)):
         remedy = "pack or select rows in their stored order" if order == "windowed" else 'use order="windowed"'
         warnings.warn(
@@ -51,7 +51,7 @@ def reading(dataset: NativeDataset, chunks: int, order: str) -> Iterator[Allowed
     elif (needed := sum(_window_bytes(origin, windows[origin]) for origin in decoded)) > _WORTH_A_WARNING * bound:
         warnings.warn(
             f"this loop keeps about {needed} bytes of chunks open side by side, and memory_bytes is {bound}. "
-            "Lower lanes, write smaller chunks, or raise memory_bytes",
+            "Lower lanes or a Budget's window, write smaller chunks, or raise memory_bytes",
             stacklevel=1,
         )
     shares = _shares(decoded, bound)

@@ -21,6 +21,7 @@ from pyloader.datasets.views import Redrawn
 from pyloader.errors import UsageError
 from pyloader.order.epochs import Subject
 from pyloader.order.named_sources import Source
+from pyloader.remote.address import is_url, local_path
 from pyloader.store.manifest import digest
 
 
@@ -36,8 +37,7 @@ def mix(
     have names, and a `Loader` can then carry its state over to other weights and sources.
     """
     given, names = several(datasets, "mix"), None
-    # A dict from paths to their weights is a list of paths.
-    if isinstance(datasets, Mapping) and not all(isinstance(one, numbers.Number | None) for one in datasets.values()):
+    if isinstance(datasets, Mapping) and not _keyed_by_datasets(datasets):
         names, given = given, list(datasets.values())
         if strays := [name for name in names if not isinstance(name, str)]:
             raise UsageError(f"the names of a mix's sources are strings, not {strays[0]!r}")
@@ -67,6 +67,16 @@ def mix(
     return Mix(sources, quotas([Fraction(w if isinstance(w, int) else float(w)) for w in shares], total), names)
 
 
+def _keyed_by_datasets(given: Mapping[Any, Any]) -> bool:
+    """A dict from datasets, or their paths, to their weights or notes on them stands for its keys."""
+
+    def exists(one: Any) -> bool:
+        return not isinstance(one, str) or is_url(one) or local_path(one).exists() or "*" in one
+
+    notes = [one for one in given.values() if not isinstance(one, numbers.Number | Mapping | None)]
+    return not any(map(exists, notes)) and (not notes or all(map(exists, given)))
+
+
 class Mix(Joined, Redrawn):
     """What `mix` returns. Indexing it gives the draws of epoch 0, unshuffled.
 
@@ -88,6 +98,9 @@ class Mix(Joined, Redrawn):
 
     def __len__(self) -> int:
         return sum(self.quotas)
+
+    def _indexed(self, path: str) -> Sequence[Any]:
+        return [inner for source in self.sources for inner in source._indexed(path)]
 
     def _subject(self) -> Subject:
         named = zip(self.names or (), self.sources, self.quotas, strict=False)

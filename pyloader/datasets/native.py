@@ -7,7 +7,7 @@ import copy
 import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, SupportsIndex, TypeGuard
+from typing import Any, Generic, SupportsIndex, TypeGuard, TypeVar
 
 import numpy as np
 import torch.utils.data
@@ -24,6 +24,18 @@ from pyloader.origins.origin import Traits
 from pyloader.schema.layout import lay_out
 from pyloader.schema.reader import SampleReader
 from pyloader.schema.types import Schema, Type
+
+T = TypeVar("T")
+
+
+class _Settable(Generic[T]):
+    """A property that gives way to an attribute of that name, which a subclass may set."""
+
+    def __init__(self, get: Callable[[Any], T]) -> None:
+        self._get, self.__doc__ = get, get.__doc__
+
+    def __get__(self, instance: object, owner: type | None = None) -> T:
+        return self if instance is None else self._get(instance)  # type: ignore[return-value]
 
 
 class NativeDataset(torch.utils.data.Dataset[Any], abc.ABC):
@@ -70,14 +82,19 @@ class NativeDataset(torch.utils.data.Dataset[Any], abc.ABC):
         """The indices that its order gives lie below this."""
         return len(self)
 
+    def _indexed(self, path: str) -> Sequence[Any]:
+        """The datasets whose rows those indices count through, for a look at this column."""
+        return [self]
+
     def _class_names(self, columns: Sequence[str] | None) -> ClassNames:
         """Raises if the labels of these columns do not mean the same in all its parts."""
         return {}
 
     def _subject(self) -> Subject:
         traits = self._traits
+        loaded, redraws = traits.loaded_bytes > 0, bool(self._redrawn_by)
         return Subject(
-            len(self), self.identity, self._recipe, traits.chunks, traits.loaded_bytes > 0, bool(self._redrawn_by)
+            len(self), self.identity, self._recipe, traits.chunks, loaded, redraws, row_bytes=traits.row_bytes
         )
 
     def _native(self) -> tuple[int, _core.Source, SampleReader, _core.Schedule | None]:
@@ -124,12 +141,12 @@ class NativeDataset(torch.utils.data.Dataset[Any], abc.ABC):
         """A dataset whose samples are `fn` of these. It is called as each is read, and nothing is stored."""
         return Mapped(self, (fn,))
 
-    @property
+    @_Settable
     def metadata(self) -> dict[str, Any]:
         """What the writer was given. For joined datasets, what they have in common."""
         return copy.deepcopy(self._metadata)
 
-    @property
+    @_Settable
     def classes(self) -> list[str]:
         """The name of each value of `label`, or of the only field that has names. `metadata["classes"]` has all."""
         named = self._metadata.get("classes")

@@ -1,10 +1,10 @@
-"""Joins documents and cuts them into rows of one length, for language models."""
+"""Joins documents into rows of one length, for language models."""
 
 from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,116 +12,85 @@ import numpy as np
 import torch
 
 from pyloader import _core
-from pyloader.base.arguments import integer, join_path
+from pyloader.base.arguments import paths
 from pyloader.base.ragged import Ragged
-from pyloader.datasets import columns
 from pyloader.datasets.concatenating import fixed_rows
 from pyloader.datasets.dataset import Dataset
-from pyloader.datasets.native import NativeDataset
+from pyloader.datasets.packed import Packed
 from pyloader.datasets.rows import Runs
 from pyloader.datasets.views import FixedRows
+from pyloader.datasets.whole_packing import WholePack
 from pyloader.errors import UsageError
 from pyloader.origins.origin import Traits
-from pyloader.schema.arrow import BARE_COLUMN
-from pyloader.schema.layout import Node, lay_out
 from pyloader.schema.projection import Indices
-from pyloader.schema.types import Array, List, Schema, Type
 from pyloader.store.manifest import digest
 
-_ADDED = ("position_ids", "seq_lens")
 
+def pack(
+    dataset: Any,
+    column: str | Iterable[str],
+    length: int,
+    *,
+    separator: float | Mapping[str, float] | None = None,
+    split: bool = True,
+    pad: float | Mapping[str, float] = 0,
+    too_long: str = "raise",
+) -> Packed:
+    """Joins documents, each followed by `separator`, into rows of `length` tokens.
 
-def pack(dataset: Any, column: str, length: int, *, separator: int | None = None) -> Pack:
-    """Joins a column's documents, each followed by `separator`, and cuts rows of `length` tokens.
+    A row is `{column: [length], "position_ids": [length], "seq_lens": List}`.
 
-    A row is `{column: [length], "position_ids": [length], "seq_lens": List}`. A document that is cut goes on in the
-    next row as a sequence of its own, from position 0. Only the last partial row is dropped.
+    Args:
+        column: Or several of equal lengths, such as tokens and labels. `separator` and `pad` may then be dicts.
+        split: Whether a document may be cut. It then goes on in the next row as a sequence of its own, from position 0,
+            and only the last partial row is dropped. If not, a row ends in `pad`: that is a last sequence, and the
+            field `padding` counts it.
+        too_long: With `split=False`, for a document longer than a row: "raise", "truncate" or "drop".
     """
-    return Pack(fixed_rows(dataset, "pack", [str(column)]), str(column), length, separator)
+    if not (names := paths(column if isinstance(column, Iterable) else str(column))):
+        raise UsageError("pack needs a column")
+    rows = fixed_rows(dataset, "pack", names)
+    if not split:
+        return WholePack(rows, names, length, separator, pad, too_long)
+    if pad != 0 or too_long != "raise":
+        raise UsageError("pad and too_long cannot apply to rows that are cut from joined documents: pass split=False")
+    return Pack(rows, names, length, separator)
 
 
-def _documents(node: Node, name: str, path: list[int]) -> Iterator[tuple[str, list[int], Node]]:
-    """The columns that can be packed."""
-    if node.optional:
-        return
-    if node.kind in ("struct", "tuple"):
-        for number, (key, child) in enumerate(zip(node.keys, node.children, strict=True)):
-            yield from _documents(child, join_path(name, key), [*path, number])
-        return
-    items, rank = node.elements, int(node.elements is node)
-    if items.dtype and items.dtype.kind in "iu" and len(items.shape) == rank and not items.optional:
-        yield name, path, items
-
-
-class _Column(str):
-    """On a pack, `column` is the name of the packed one, and also the method that every dataset has."""
-
-    pack: Pack
-
-    def __call__(self, path: str | int) -> Any:
-        return columns.column(self.pack, path)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return str, (str(self),)
-
-
-class Pack(FixedRows):
-    """What `pack` returns. Its views have the rows that indexing gives, under any order."""
+class Pack(Packed):
+    """What `pack` returns by default. Its views have the rows that indexing gives, under any order."""
 
     _starts: Indices | None = None  # The tokens before each document, where no chunk's offsets tell.
 
-    def __init__(self, dataset: FixedRows, column: str, length: int, separator: int | None) -> None:
-        found = {
-            name or BARE_COLUMN: (name, path, items)
-            for name, path, items in _documents(lay_out(dataset.schema.root), "", [])
-        }
-        if column not in found or column in _ADDED:
-            raise UsageError(
-                f"pack needs a column of lists or 1-D arrays of integers, named other than {' or '.join(_ADDED)}. "
-                f"{column!r} is not one, and this dataset has: {', '.join(found) or 'none'}"
-            )
-        name, self._path, items = found[column]
-        assert items.dtype
-        limits = np.iinfo(items.dtype.carrier)
-        vars(self)["column"] = column
-        self.dataset, self.length = dataset, integer("length", length, 1, 2**31 - 1)
-        self.separator = None if separator is None else integer("separator", separator, limits.min, limits.max)
-        shape = (self.length,)
-        self._schema = Schema(
-            {column: Array(items.dtype.name, shape), "position_ids": Array("int64", shape), "seq_lens": List(int)}
-        )
-        counts = dataset._origin.counts(None if items.shape else name) if isinstance(dataset, Dataset) else None
+    def __init__(self, dataset: FixedRows, column: str | Sequence[str], length: int, separator: Any) -> None:
+        super().__init__(dataset, paths(column), length, separator, None)
+        path, items = self._packable()[self.columns[0]]
+        counted = None if items.shape else self.columns[0] if path else ""
+        counts = dataset._origin.counts(counted) if isinstance(dataset, Dataset) else None
         if counts is None:
             self._starts = np.zeros(len(dataset) + 1, np.uint64)
-            np.cumsum(columns.lengths(dataset, column) + (separator is not None), out=self._starts[1:].view(np.int64))
+            np.cumsum(self._document_sizes(), out=self._starts[1:].view(np.int64))
             self._tokens = np.diff(self._starts[np.cumsum([0, *dataset._runs.counts])]).tolist()
         else:
+            if self._beside:
+                self._document_sizes()  # It compares the columns.
             self._tokens = [
                 (rows * items.shape[0] if items.shape else tokens) + rows * (separator is not None)
                 for rows, tokens in counts
             ]
         self._rows = sum(self._tokens) // self.length
 
-    @property
-    def column(self) -> _Column:
-        name = _Column(vars(self)["column"])
-        name.pack = self
-        return name
-
-    @property
-    def schema(self) -> Schema:
-        return self._schema
-
     @functools.cached_property
     def identity(self) -> str:
         implied = self._starts is not None or all(one._origin.counts_are_content() for one, _ in self._stored())
         cuts = [] if implied else [self._tokens]  # The windowed order goes by them.
-        return digest(["pack", self.dataset.identity, self.column, self.length, self.separator, *cuts])[:32]
+        separator = repr(self.separator) if self._beside else self.separator
+        return digest(["pack", self.dataset.identity, self._named, self.length, separator, *cuts])[:32]
 
     @property
     def _traits(self) -> Traits:
         whole = self.dataset._traits  # Its documents are joined in their own order, wherever they lie.
-        return replace(whole, row_bytes=12 * self.length, leaps=("stored", "windowed") if whole.leaps else ())
+        return replace(whole, row_bytes=self._row_bytes, leaps=("stored", "windowed") if whole.leaps else ())
 
     @functools.cached_property
     def _runs(self) -> Runs:
@@ -129,25 +98,27 @@ class Pack(FixedRows):
         ends = [min(self._rows, -(-end // self.length)) for end in itertools.accumulate(self._tokens, initial=0)]
         return Runs([end - start for start, end in itertools.pairwise(ends) if end > start])
 
-    def _narrowed(self, kind: Type) -> NativeDataset:
-        return self
-
     def __len__(self) -> int:
         return self._rows
 
     def _recipe(self) -> _core.Recipe:
         return _core.chunks_recipe(self._tokens, self.length)
 
+    def _indexed(self, path: str) -> Sequence[Any]:
+        if path == "seq_lens":
+            raise UsageError("a Budget cannot go by seq_lens: the rows of a pack all have one length")
+        return [self]
+
     def _open(self) -> _core.Source:
-        stored, row = (_core.CompiledSchema(lay_out(schema.root)) for schema in (self.dataset.schema, self._schema))
-        separator = None if self.separator is None else self.separator % 2**64
-        return _core.packer(self.dataset._source, stored, self._path, row, self._tokens, separator, self._starts)
+        return _core.packer(
+            self.dataset._source, self._packing(self.length * bool(self._rows)), self._tokens, self._starts
+        )
 
     def _stored(self) -> Iterator[tuple[Dataset, int]]:
         return ((stored, more + 2) for stored, more in self.dataset._stored())
 
     def __repr__(self) -> str:
-        return f"pack({self.dataset}, {self.column!r}, {self.length}, separator={self.separator})"
+        return f"pack({self.dataset}, {self._named!r}, {self.length}, separator={self.separator})"
 
 
 def cu_seqlens(batch: Mapping[str, Any]) -> tuple[torch.Tensor, int]:

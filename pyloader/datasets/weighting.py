@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -79,6 +80,9 @@ class Weighted(OverOne, Redrawn):
     @property
     def _index_range(self) -> int:
         return len(self.dataset)
+
+    def _indexed(self, path: str) -> Sequence[Any]:
+        return [self.dataset]
 
     @functools.cached_property
     def identity(self) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from pyloader.order.ranks import Ranks, has_process_group
 
 STATE_VERSION = 1
 MAX_SEED = 2**64 - 1
+# It ends the state's order, so that no loader can take a budget's position for its own, even if it drops unknown keys.
+BY_BUDGET = " by budget"
 _LANE_COUNTS = [2**power for power in range(13)]
 
 
@@ -31,6 +34,7 @@ class Subject:
     prefers_windows: bool = False
     redraws: bool = False  # Whether each epoch holds other samples.
     sources: tuple[Source, ...] = ()  # Those of a named mix, whose recipe takes the first item of each.
+    row_bytes: float = 0
 
 
 @dataclass(eq=False)
@@ -138,6 +142,14 @@ class Epochs:
     def global_batch(self) -> int:
         return self.batch_size * self.ranks.resolve()[1]
 
+    @property
+    def usual_rows(self) -> int:
+        """Those of a batch."""
+        return self.batch_size
+
+    def even_out(self) -> None:
+        """Gives all epochs one `len`, as they have with a batch size."""
+
     def __len__(self) -> int:
         """The steps of a whole epoch."""
         whole, rest = divmod(self._subject.size, self.global_batch)
@@ -153,16 +165,23 @@ class Epochs:
         return self._pass.start if self._pass.done <= 1 else 0
 
     def _next_pass(self) -> Pass:
-        epoch, subject = self.epoch, self._subject
+        epoch = self.epoch
         start = self._next_start if epoch == self._epoch else 0
-        rank, world_size = self.ranks.resolve()
+        return Pass(self._schedule(epoch, start), epoch, start, moves=self._moves)
+
+    def _recipe(self) -> _core.Recipe:
+        subject = self._subject
         firsts = [[source.first for source in self._sources[: len(subject.sources)]]] if subject.sources else []
-        schedule = _core.Schedule(
-            subject.recipe(*firsts) if subject.recipe else _core.chunks_recipe([subject.size], 0),
-            shuffle=self.order != "stored",
-            lanes=self.lanes,
-            seed=self.seed,
-            epoch=epoch,
+        return subject.recipe(*firsts) if subject.recipe else _core.chunks_recipe([subject.size], 0)
+
+    def _shuffling(self, epoch: int) -> dict[str, Any]:
+        return {"shuffle": self.order != "stored", "lanes": self.lanes, "seed": self.seed, "epoch": epoch}
+
+    def _schedule(self, epoch: int, start: int) -> _core.Schedule:
+        rank, world_size = self.ranks.resolve()
+        return _core.Schedule(
+            self._recipe(),
+            **self._shuffling(epoch),
             start=start,
             batch_size=self.batch_size,
             rank=rank,
@@ -170,7 +189,6 @@ class Epochs:
             drop_last=self.drop_last,
             pad_last=self.pad_last,
         )
-        return Pass(schedule, epoch, start, moves=self._moves)
 
     def begin(self) -> Pass:
         """Starts a loop, which the state then follows."""
@@ -230,11 +248,25 @@ class Epochs:
             "epoch": self._epoch,
             "position": self._position,
             **({"sources": named_sources.encode(self._sources)} if self._sources else {}),
+            **self._batching(),
         }
+
+    def _batching(self) -> dict[str, Any]:
+        """What else a position depends on."""
+        return {}
+
+    def _take_batching(self, saved: Mapping[str, Any] | None, midway: bool) -> None:
+        """Raises, or else is the first thing to change. `saved` describes the state's budget."""
+        if saved and midway:
+            raise StateError(
+                "this state was saved in the middle of an epoch, under a Budget, so its position would lose and repeat "
+                "samples with a batch size. Finish that epoch as it began; a batch size can follow an epoch's end"
+            )
 
     def load_state_dict(self, state: Mapping[str, Any], *, carry_over: bool = False) -> None:
         """Takes the state's seed too, since its position means nothing under another."""
-        _check_form(state, {key: value for key, value in Epochs.state_dict(self).items() if key != "sources"})
+        _check_form(state)
+        budget, state = _budget_in(state), {**state, "order": state["order"].removesuffix(BY_BUDGET)}
         size, identity, named = self._subject.size, self._subject.identity, self._subject.sources
         if carry_over and not (named and "sources" in state):
             raise StateError(
@@ -260,11 +292,14 @@ class Epochs:
         sources, carried = named_sources.decode(state) if named else [], []
         epoch, position = state["epoch"], state["position"]
         if changed:
-            carried = named_sources.places(sources, state["lanes"], epoch, position)
+            carried = named_sources.places(
+                sources, state["lanes"], epoch, budget.get("reach", 0) if budget else position
+            )
             epoch, position = epoch + (position == state["size"]), 0
             sources = named_sources.going_on(named, carried, epoch)
         elif [source[:3] for source in sources if source.quota is not None] != [source[:3] for source in named]:
             raise StateError("this state is damaged: its 'sources' are not those of its mix")
+        self._take_batching(budget, 0 < position < size)
         self.order, self.lanes, self.seed, self._agreed = state["order"], state["lanes"], state["seed"], False
         self._sources, self._carried = sorted(sources, key=lambda source: source.quota is None), carried
         self._move_to(epoch, position)
@@ -293,19 +328,19 @@ def _choose_order(subject: Subject, shuffle: bool, order: str, lanes: int | None
     return "windowed", int(lanes or (16 if subject.chunks < 128 else 32))
 
 
-def _check_form(state: Mapping[str, Any], model: dict[str, Any]) -> None:
+def _check_form(state: Mapping[str, Any]) -> None:
     if not isinstance(state, Mapping):
         raise StateError(f"a state is the dict that state_dict() returned, not {type(state).__name__}")
     if type(state.get("version")) is int and state["version"] > STATE_VERSION:
         raise FormatVersionError(
             f"this state has version {state['version']}, and this release reads up to {STATE_VERSION}. Upgrade pyloader"
         )
-    for key, example in model.items():
-        if type(state.get(key)) is not type(example):
+    for key in ("version", "dataset", "size", "order", "lanes", "seed", "epoch", "position"):
+        if type(state.get(key)) is not (str if key in ("dataset", "order") else int):
             raise StateError(f"this state is not one of ours, or is damaged: its {key!r} is {state.get(key)!r}")
     allowed = {
         "version": [STATE_VERSION],
-        "lanes": _LANE_COUNTS if state["order"] == "windowed" else [0],
+        "lanes": _LANE_COUNTS if state["order"].startswith("windowed") else [0],
         "seed": range(MAX_SEED + 1),
         "epoch": range(2**63),
         "position": range(state["size"] + 1),
@@ -313,3 +348,20 @@ def _check_form(state: Mapping[str, Any], model: dict[str, Any]) -> None:
     for key, values in allowed.items():
         if state[key] not in values:
             raise StateError(f"this state is damaged: its {key!r} is {state[key]}")
+
+
+def _budget_in(state: Mapping[str, Any]) -> dict[str, Any] | None:
+    if not state["order"].endswith(BY_BUDGET):
+        return None
+    try:
+        saved = dict(json.loads(state["budget"]))
+        lowest = {"max_rows": 1, "window": 1, "sorted": 1, "sizes": 0, "batches": 0}
+        lowest |= {"reach": 0} if "sources" in state else {}
+        sound = all(type(saved[key]) is int and least <= saved[key] < 2**32 for key, least in lowest.items())
+        if sound and type(saved["total"]) is float and saved.get("reach", 0) <= state["size"]:
+            return saved
+    except (KeyError, TypeError, ValueError, RecursionError):
+        pass
+    raise StateError(
+        f"this state was saved under a Budget, and its 'budget' is lost or damaged: {repr(state.get('budget'))[:200]}"
+    )

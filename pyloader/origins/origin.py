@@ -26,6 +26,7 @@ class Traits:
     loaded_bytes: int = 0  # The size of a chunk, if chunks are downloaded or decoded whole. Else 0.
     remote: bool = False
     leaps: tuple[str, ...] = ()  # The orders besides "full" under which rows that come together lie far apart.
+    reach: int = 1  # How many stored chunks the rows of one of these chunks may be made from.
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,11 @@ class Origin(abc.ABC):
     def narrowed(self, kind: Type) -> Origin:
         """One with the same rows, and at least the fields of this part of its type, that reads little else."""
         return self
+
+    @property
+    def stamp(self) -> Any:
+        """Something JSON-safe that changes whenever the content does, which an identity need not. None if unknown."""
+        return None
 
     def counts_are_content(self) -> bool:
         """Whether the identity covers where the source's chunks end."""

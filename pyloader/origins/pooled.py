@@ -39,6 +39,11 @@ class Pooled(LoadedOrigin):
         return digest([origin.identity for origin in self.origins])[:32]
 
     @property
+    def stamp(self) -> object:
+        stamps = [origin.stamp for origin in self.origins]
+        return None if None in stamps else stamps
+
+    @property
     def decoded_bytes(self) -> int:
         return sum(origin.decoded_bytes for origin in self.origins)
 

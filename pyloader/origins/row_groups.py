@@ -271,6 +271,10 @@ class RowGroups(LoadedOrigin):
     def identity(self) -> str:
         return digest([file.fingerprint for file in self._files])[:32]
 
+    @property
+    def stamp(self) -> object:
+        return [(file.name, file._stamp) for file in self._files] if all(file._stamp for file in self._files) else None
+
     def narrowed(self, kind: Type) -> RowGroups:
         narrow = copy.copy(self)
         narrow.schema = Schema({name: self.schema[name] for name in members(kind) or list(self.schema)[:1]})

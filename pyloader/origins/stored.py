@@ -37,6 +37,10 @@ class Stored(Origin):
     def identity(self) -> str:
         return self.manifest.identity
 
+    @property
+    def stamp(self) -> str:
+        return self.identity
+
     def counts(self, column: str | None) -> list[tuple[int, int]]:
         try:
             return [(chunk.rows, 0 if column is None else chunk.elements[column]) for chunk in self.manifest.chunks]

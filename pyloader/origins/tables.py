@@ -51,11 +51,14 @@ class Tables(Origin):
         features = [(name, content.features or features_of(table.schema)) for name, table in content.tables]
         self.metadata, self._files = foreign.common_metadata(features, self.schema), content.files
         self.metadata |= moments.as_metadata((table.schema for _, table in content.tables), self.schema)
-        self._batches: list[tuple[str, pa.Array]] = []
+        batches: list[tuple[str, pa.Array]] = []
         for name, table in content.tables:
             with foreign.reading(name):
-                self._batches += [(name, b) for b in foreign.batches_of(table, self.schema.root, links=self._links)]
-        stored, self._chosen = sum(len(batch) for _, batch in self._batches), content.chosen
+                batches += [(name, b) for b in foreign.batches_of(table, self.schema.root, links=self._links)]
+        self._hold(batches, content.chosen)
+
+    def _hold(self, batches: list[tuple[str, pa.Array]], chosen: NDArray[np.uint64] | None) -> None:
+        self._batches, self._chosen, stored = batches, chosen, sum(len(batch) for _, batch in batches)
         if self._chosen is not None and len(self._chosen) and self._chosen.max() >= stored:
             raise CorruptDataError(f"{self.name} selects row {self._chosen.max()}, and its table has {stored}")
         rows = stored if self._chosen is None else len(self._chosen)

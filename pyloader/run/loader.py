@@ -26,8 +26,10 @@ from pyloader.datasets.dataset import Dataset
 from pyloader.datasets.loop_setup import Allowed, reading
 from pyloader.datasets.mapping import Mapped
 from pyloader.datasets.native import NativeDataset, changes_samples, is_native
+from pyloader.datasets.sizes import sizes_for
 from pyloader.device.target import DeviceLike, Target
 from pyloader.errors import SchemaError, UsageError
+from pyloader.order.budgets import Budget, BudgetEpochs
 from pyloader.order.epochs import Epochs, Pass, Subject
 from pyloader.origins import hugging_face
 from pyloader.origins.find import is_file_list, is_table
@@ -47,7 +49,7 @@ class Loader(DeviceIterable):
 
     Args:
         source: A `Dataset` or what it opens, a view, a `mix`, a `pack`, or any object with `__len__` and `__getitem__`.
-        batch_size: For each rank.
+        batch_size: For each rank. Or a `Budget`, for batches of like length.
         shuffle: Whether each epoch has an order of its own, which depends on `seed` and the epoch alone.
         device: By default the current accelerator, else the CPU.
         drop_last: Whether to drop the last step if it has fewer samples than `batch_size` on all ranks.
@@ -77,11 +79,12 @@ class Loader(DeviceIterable):
     _ahead_bytes = AHEAD_BYTES
     _batch_transforms: tuple[Callable[[Any], Any], ...] = ()
     _workers = Workers(0)
+    budget: Budget | None = None
 
     def __init__(
         self,
         source: Any,
-        batch_size: int,
+        batch_size: int | Budget,
         *,
         shuffle: bool = False,
         seed: int = 0,
@@ -113,16 +116,25 @@ class Loader(DeviceIterable):
     ) -> None:
         refuse_arguments(refused)
         columns = None if columns is None else paths(columns)
-        native_options = bool(transforms or num_threads)
+        native_options, steps = bool(transforms or num_threads), _steps(transforms)
+        budget = self.budget = batch_size if isinstance(batch_size, Budget) else None
+        measured = [budget.column] if budget and isinstance(budget.column, str) else []
         per_sample = collate_fn is not None or (bool(num_workers) and not native_options)
-        if as_view := (native_options or order == "windowed" or lanes is not None) and could_be_a_view(source):
+        if as_view := (native_options or measured or order == "windowed" or lanes is not None) and could_be_a_view(
+            source
+        ):
             self._data: Any = native_rows(source, "Loader")
         else:
-            self._data = _opened(source, columns, per_sample=per_sample, native_options=native_options)
+            opened = columns and (*columns, *measured)
+            self._data = _opened(source, opened, per_sample=per_sample, native_options=native_options)
         self.dataset = source if as_view or hugging_face.is_dataset(source) else self._data
-        self.sampler = Epochs(
-            _subject(self._data),
-            batch_size,
+        subject = _subject(self._data)
+        if isinstance(batch_size, Budget):
+            sizes = sizes_for(batch_size, self._data if self._stored is None else self._stored, steps)
+            epochs: Callable[..., Epochs] = functools.partial(BudgetEpochs, subject, batch_size, sizes)
+        else:
+            epochs = functools.partial(Epochs, subject, batch_size)
+        self.sampler = epochs(
             shuffle=shuffle,
             order=order,
             lanes=lanes,
@@ -157,7 +169,7 @@ class Loader(DeviceIterable):
             paths(keep_on_host),
             index_key,
             mask_key,
-            steps := _steps(transforms),
+            steps,
             integer("max_errors", max_errors) if on_error == "skip" else None,
             _time_types(self._data, steps),
         )
@@ -207,8 +219,9 @@ class Loader(DeviceIterable):
         self._workers.close()
 
     @property
-    def batch_size(self) -> int:
-        return self.sampler.batch_size
+    def batch_size(self) -> int | None:
+        """None under a `Budget`."""
+        return None if self.budget else self.sampler.batch_size
 
     @property
     def epoch(self) -> int:
@@ -231,7 +244,7 @@ class Loader(DeviceIterable):
         self.sampler.load_state_dict(state, carry_over=carry_over)
 
     def __len__(self) -> int:
-        """The steps of a whole epoch."""
+        """The steps of the next loop's whole epoch. Under a `Budget`, epochs differ a little."""
         self._target.check()
         return len(self.sampler)
 
@@ -293,7 +306,7 @@ class Loader(DeviceIterable):
         data, collate, request = self._data, self.collate_fn, self._request
         job: Job
         if plan and not self.num_workers:
-            return run.on_threads(plan, self.batch_size, self._num_threads)
+            return run.on_threads(plan, self.sampler.usual_rows, self._num_threads)
         if plan:
             job = HostBatches(data, plan, 1, self._ahead_bytes, in_loop=False)
             route = run.route(plan.on_host, checked=True)

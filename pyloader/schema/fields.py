@@ -22,15 +22,22 @@ class Cleaning:
 
 
 @dataclass
+class Padding:
+    element: bytes  # After the cast.
+    dimensions: list[tuple[int, int]]  # The number of each, and its length or -1.
+    multiple_of: int
+    left: bool
+    sizes_on_host: bool | None = None  # None for no sizes.
+
+
+@dataclass
 class Field:
     name: str
     form: Form
     path: list[int] | None  # Child numbers from the schema's root. None for a field that is not stored.
     on_host: bool
     cast: DType | None = None
-    padding: bytes = b""  # One element, after the cast.
-    multiple_of: int = 1
-    pad_left: bool = False
+    padding: Padding | None = None
     mask_on_host: bool | None = None  # None for no mask.
     decoder: RowDecoder | None = None
     cleaning: Cleaning | None = None

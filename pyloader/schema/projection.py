@@ -20,6 +20,7 @@ from pyloader.schema.misfit import Misfit
 from pyloader.schema.types import Array, Dict, List, Nothing, Number, Optional, Struct, Tuple, Type, members, required
 
 Indices = NDArray[np.uint64]
+SHAPES_ALONE = Struct({"shape": List(int)})  # What arrays that vary past their first dimension can be seen as.
 
 
 class Column(NamedTuple):
@@ -72,7 +73,7 @@ def within(part: Type, kind: Type) -> Type:
         own = Struct({key: within(inner.fields[key], one) for key, one in own.fields.items() if key in inner.fields})
     elif isinstance(own, Tuple) and isinstance(inner, Tuple):
         own = Tuple(map(within, inner.items, own.items))
-    elif inner in (Nothing(), List(Nothing())):
+    elif inner in (Nothing(), List(Nothing()), SHAPES_ALONE):
         own = inner
     return Optional(own) if isinstance(kind, Optional) else own
 
@@ -131,6 +132,7 @@ def _column_numbers(wanted: Node, own: Node, first: int) -> Iterator[int]:
     widens = wanted.dtype and own.dtype and {wanted.dtype.kind, own.dtype.kind} <= set("iu")
     same = wanted.kind == own.kind and (wanted.dtype == own.dtype or widens)
     only_lengths = wanted.kind == "list" and wanted.elements.kind == "null" and own.kind in ("rows", "map")
+    only_lengths |= (wanted.kind, wanted.keys, own.kind) == ("struct", ("shape",), "shaped")
     if not (same or only_lengths or wanted.kind == "null") or (wanted.dtype and wanted.shape != own.shape):
         raise LookupError
     yield first

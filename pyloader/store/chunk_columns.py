@@ -35,7 +35,9 @@ def read_columns(
     except (PyloaderError, MemoryError):
         raise
     except (ValueError, IndexError, StopIteration, struct.error, OSError, pa.ArrowException) as error:
-        raise CorruptDataError(f"{name} is damaged: {error or 'its columns do not match the schema'}") from None
+        if isinstance(error, OSError) and error.errno:  # Else it is a codec's.
+            raise
+        raise CorruptDataError(f"{name} is damaged: {str(error) or 'its columns do not match the schema'}") from None
 
 
 class _Checked:

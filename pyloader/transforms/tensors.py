@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -51,23 +53,86 @@ class Cast:
 
 
 class Pad:
-    """Makes rows of unequal length one tensor, as wide as the batch's longest, rounded up to `multiple_of`.
+    """Makes rows of unequal size one tensor, as large as the batch's largest, rounded up to `multiple_of`.
 
-    `mask_key` adds a bool field beside this one that is false for the padding.
+    Args:
+        mask_key: Adds a bool field beside this one that is false for the padding. It has the padded dimensions alone.
+        length: The size to pad to in every batch, or one for each dimension. A larger row is an error.
+        dim: The dimension of a row that varies, or several. An image is padded in its height and width.
+        size_key: Adds an int64 field with each row's own size, or its sizes in several dimensions.
     """
 
-    def __init__(self, value: float, *, multiple_of: int = 1, side: str = "right", mask_key: str | None = None) -> None:
+    # These also serve an object that was pickled without them.
+    length: int | tuple[int, ...] | None = None
+    dim: int | tuple[int, ...] = 0
+    size_key: str | None = None
+
+    def __init__(
+        self,
+        value: float,
+        *,
+        multiple_of: int = 1,
+        side: str = "right",
+        mask_key: str | None = None,
+        length: int | Sequence[int] | None = None,
+        dim: int | Sequence[int] = 0,
+        size_key: str | None = None,
+    ) -> None:
         one_of("side", side, ("right", "left"))
         if not isinstance(value, int | float | complex | np.number | np.bool_):
             raise UsageError(f"Pad needs a number to pad with, not {value!r}")
         self.value = value.item() if isinstance(value, np.generic) else value
         self.multiple_of, self.side, self.mask_key = integer("multiple_of", multiple_of, 1, 2**24), side, mask_key
+        self.dim, self.size_key = _one_or_more("dim", dim, -64, 63), size_key
+        if mask_key is not None and mask_key == size_key:
+            raise UsageError(f"Pad's mask_key and size_key are both {mask_key!r}")
+        self.length = None if length is None else _one_or_more("length", length, 1, 2**40)
+        if self.length and any(size % self.multiple_of for size in _as_tuple(self.length)):
+            raise UsageError(f"Pad's length, {length}, is not a multiple of its multiple_of, {multiple_of}")
+
+    @property
+    def keys(self) -> list[str]:
+        """Those that it adds."""
+        return [key for key in (self.mask_key, self.size_key) if key is not None]
 
     def element(self, dtype: DType) -> bytes:
         return as_element(self.value, dtype, "the padding")
 
+    def dimensions(self, rank: int | None = None) -> list[tuple[int, int]]:
+        """Each padded one, with its length or -1. Given the rank of a row, none counts from the end."""
+        given = _as_tuple(self.dim)
+        lengths = self.length if isinstance(self.length, tuple) else (self.length or -1,) * len(given)
+        if len(lengths) != len(given):
+            raise UsageError(f"Pad has {len(lengths)} lengths for {len(given)} dimensions")
+        numbers = [number + (rank or 0) * (number < 0) for number in given]
+        if len(set(numbers)) < len(numbers) or (rank is not None and not all(0 <= n < rank for n in numbers)):
+            raise UsageError(f"Pad's dim, {self.dim}, does not fit rows of {rank} dimensions")
+        return sorted(zip(numbers, lengths, strict=True))
+
+    def for_images(self, channels_last: bool = False) -> Pad:
+        if self.dim not in (0, (1, 2), (-2, -1)):
+            raise UsageError(f"an image is padded in its height and width, so Pad's dim={self.dim} cannot apply")
+        twin = copy.copy(self)
+        twin.dim = (0, 1) if channels_last else (1, 2)
+        return twin
+
     def __repr__(self) -> str:
-        return f"Pad({self.value!r}, multiple_of={self.multiple_of}, side={self.side!r}, mask_key={self.mask_key!r})"
+        more = "".join(
+            f", {name}={value!r}" for name in ("length", "dim", "size_key") if (value := getattr(self, name))
+        )
+        return (
+            f"Pad({self.value!r}, multiple_of={self.multiple_of}, side={self.side!r}, mask_key={self.mask_key!r}{more})"
+        )
+
+
+def _one_or_more(name: str, given: Any, lowest: int, highest: int) -> int | tuple[int, ...]:
+    if isinstance(given, Sequence) and given:
+        return tuple(integer(name, one, lowest, highest) for one in given)
+    return integer(name, given, lowest, highest)
+
+
+def _as_tuple(given: int | tuple[int, ...]) -> tuple[int, ...]:
+    return given if isinstance(given, tuple) else (given,)
 
 
 class AsList:

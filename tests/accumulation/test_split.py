@@ -174,3 +174,24 @@ def test_sparse_and_nested_tensors():
 def test_errors(extra, options, message):
     with pytest.raises(UsageError, match=message):
         split_batch({"x": torch.zeros(4), "y": torch.zeros(4), "extra": extra}, **options)
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_a_piece_is_trimmed_to_its_own_longest_row(side):
+    def collated(lengths):
+        ids = torch.nn.utils.rnn.pad_sequence([torch.arange(1, n + 1) for n in lengths], True, 0, side)
+        return {"in": {"ids": ids, "mask": (ids > 0).long()}, "mel": ids[:, None].repeat(1, 3, 1).numpy()}
+
+    lengths, other = [9, 7, 3, 4, 1, 1], torch.ones(6, 9)
+    pieces = split_batch(collated(lengths) | {"other": other}, 3, trim={"in.mask": {"in.ids": 1, "mel": -1}})
+    for start, piece in zip((0, 2, 4), pieces, strict=True):
+        assert_same(piece, collated(lengths[start : start + 2]) | {"other": other[:2]})
+        assert piece["in"]["ids"].is_contiguous()
+    for message, trim in [
+        ("maps a mask", "in.mask"),
+        ("'mask', which is not a tensor", {"mask": []}),
+        ("mask of the shape", {"mel": []}),
+        ("'mel' to be as wide as 'in.mask'", {"in.mask": "mel"}),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            split_batch(collated(lengths), 2, trim=trim)

@@ -1,4 +1,5 @@
 #include "pipeline/pipeline.h"
+#include "chunk/excerpt.h"
 
 #include <barrier>
 
@@ -254,11 +255,17 @@ TEST(packed_rows_stay_in_bounds_when_offsets_are_damaged) {
               {Kind::kList, false, {}, {}, {{Kind::kNumber, false, {'i', 8}, {}, {}}}}}};
   row.number();
   const auto pack_all = [&] {
-    const Packer packer(fixture.open({Access::kMap, false}), {fixture.layout.children[1], row, {60, 60, 60}, 99});
+    const Packer packer(fixture.open({Access::kMap, false}),
+                        Packing({{fixture.layout.children[1], std::string(row.children[0].dtype.size, 9), {}}}, row,
+                                row.children[0].row_elements),
+                        {60, 60, 60});
     Holds holds;
     Row found;
     for (uint64_t index = 0; index < packer.size(); ++index) {
-      for (uint64_t variant : {0, 5}) packer.locate({&index, 1}, {&variant, 1}, &found, holds);
+      for (uint64_t variant : {0, 5}) {
+        packer.locate({&index, 1}, {&variant, 1}, &found, holds);
+        CHECK(excerpt({&found, 1}, row, row)->rows() == 1);
+      }
     }
   };
   pack_all();

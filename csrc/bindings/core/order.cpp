@@ -2,6 +2,8 @@
 
 #include "bindings/core/bind.h"
 #include "bindings/core/numbers.h"
+#include "order/best_fit.h"
+#include "order/budget.h"
 #include "order/fixed_batches.h"
 #include "order/hash.h"
 #include "order/mix.h"
@@ -43,6 +45,30 @@ void bind_order(py::module_& module) {
       Permutation(size, key).apply(copy);
     });
   });
+  module.def("best_fit", [](const NumberArray& sizes, uint64_t capacity) {
+    return changed(sizes, [&](std::span<uint64_t> copy) { best_fit(copy, capacity); });
+  });
+
+  py::class_<BudgetPlan, std::shared_ptr<BudgetPlan>>(module, "BudgetPlan")
+      .def(py::init([](const Recipe& recipe, const py::array_t<double, py::array::c_style>& sizes, bool shuffle,
+                       uint64_t lanes, uint64_t seed, uint64_t epoch, double total, uint64_t max_rows, uint64_t window,
+                       uint64_t batches) {
+             const std::span<const double> values(sizes.data(), sizes.size());
+             const WithoutGil released;
+             return std::make_shared<BudgetPlan>(recipe.order({shuffle, lanes, seed}, epoch), values,
+                                                 Budget{total, max_rows, window, batches}, shuffle, derive(seed, epoch),
+                                                 SignalCheck());
+           }),
+           "recipe"_a, "sizes"_a, py::kw_only(), "shuffle"_a, "lanes"_a, "seed"_a, "epoch"_a, "total"_a, "max_rows"_a,
+           "window"_a, "batches"_a)
+      .def_readonly_static("most_rows", &BudgetPlan::kMostRows)
+      .def_property_readonly("batches", [](const BudgetPlan& plan) { return plan.batches().runs(); })
+      .def("reach", &BudgetPlan::reach)
+      .def("schedule",
+           [](std::shared_ptr<BudgetPlan> plan, uint64_t start, uint64_t rank, uint64_t world_size,
+              bool drop_last) -> std::shared_ptr<Schedule> {
+             return std::make_shared<BudgetBatches>(std::move(plan), start, rank, world_size, drop_last);
+           });
 
   py::class_<Schedule, std::shared_ptr<Schedule>>(module, "Schedule")
       .def(

@@ -48,18 +48,27 @@ Field to_field(const CompiledSchema& schema, py::handle field) {
   Field result{field.attr("name").cast<std::string>(), field.attr("form").cast<Form>(),
                path ? schema.layout.at(*path) : Layout{}, field.attr("on_host").cast<bool>()};
   if (const py::object cast = field.attr("cast"); !cast.is_none()) {
-    const Layout& elements = result.layout.has_elements() ? result.layout : result.layout.children.at(0);
+    const Layout* elements = &result.layout;
+    while (!elements->has_elements()) elements = &elements->children.at(elements->children.size() - 1);
     result.conversion.dtype = to_dtype(cast);
-    result.conversion.cast = find_cast(elements.dtype, result.conversion.dtype);
+    result.conversion.cast = find_cast(elements->dtype, result.conversion.dtype);
     if (!result.conversion.cast) throw std::invalid_argument("there is no such cast");
   }
-  if (result.form == Form::kPadded) {
-    result.conversion.padding = field.attr("padding").cast<std::string>();
-    result.padding = {field.attr("multiple_of").cast<uint64_t>(), field.attr("pad_left").cast<bool>()};
+  if (const py::object spec = field.attr("padding"); !spec.is_none()) {
+    result.conversion.padding = spec.attr("element").cast<std::string>();
+    result.padding = {{},
+                      spec.attr("multiple_of").cast<int64_t>(),
+                      spec.attr("left").cast<bool>(),
+                      spec.attr("sizes_on_host").cast<std::optional<bool>>()};
+    for (const auto& [number, length] : spec.attr("dimensions").cast<std::vector<std::pair<int64_t, int64_t>>>()) {
+      result.padding.dimensions.push_back({number, length});
+    }
   }
   result.mask_on_host = field.attr("mask_on_host").cast<std::optional<bool>>();
   if (const py::object spec = field.attr("cleaning"); !spec.is_none()) result.cleaning = to_cleaning(spec);
-  if (result.form == Form::kDecoded) result.decoder = field.attr("decoder").cast<std::shared_ptr<RowDecoder>>();
+  if (const py::object decoder = field.attr("decoder"); !decoder.is_none()) {
+    result.decoder = decoder.cast<std::shared_ptr<RowDecoder>>();
+  }
   return result;
 }
 

@@ -132,11 +132,23 @@ std::shared_ptr<Source> mixture(
   return std::make_shared<Mixture>(std::move(parts));
 }
 
-std::shared_ptr<Source> packer(const std::shared_ptr<Source>& source, const CompiledSchema& stored,
-                               const std::vector<size_t>& path, const CompiledSchema& row, std::vector<uint64_t> tokens,
-                               std::optional<uint64_t> separator, const std::optional<NumberArray>& starts) {
-  return std::make_shared<Packer>(
-      source, Packer::Options{stored.layout.at(path), row.layout, std::move(tokens), separator, to_numbers(starts)});
+// For each field: its path, its separator and its pad.
+Packing to_packing(const CompiledSchema& stored,
+                   const std::vector<std::tuple<std::vector<size_t>, std::string, std::string>>& records,
+                   const CompiledSchema& row, uint64_t longest) {
+  std::vector<Packing::Field> fields;
+  for (const auto& [path, separator, pad] : records) fields.push_back({stored.layout.at(path), separator, pad});
+  return {std::move(fields), row.layout, longest};
+}
+
+std::shared_ptr<Source> packer(const std::shared_ptr<Source>& source, const Packing& packing,
+                               const std::vector<uint64_t>& tokens, const std::optional<NumberArray>& starts) {
+  return std::make_shared<Packer>(source, packing, tokens, to_numbers(starts));
+}
+
+std::shared_ptr<Source> whole_packer(const std::shared_ptr<Source>& source, const Packing& packing,
+                                     const NumberArray& documents, const NumberArray& starts, bool truncates) {
+  return std::make_shared<WholePacker>(source, packing, to_numbers(documents), to_numbers(starts), truncates);
 }
 
 // Copies of some rows, as the columns that a Builder finishes.
@@ -214,7 +226,9 @@ void bind_sources(py::module_& module) {
   module.def("take", &take);
   module.attr("LINK_MARK") = py::bytes(kLinkMark);
   module.def("mixture", &mixture, py::keep_alive<0, 1>());
+  py::class_<Packing>(module, "Packing").def(py::init(&to_packing));
   module.def("packer", &packer, py::keep_alive<0, 1>());
+  module.def("whole_packer", &whole_packer, py::keep_alive<0, 1>());
   module.def("read_chunk_file", [](const EntryRecord& record, bool verify) {
     Buffer whole;
     {

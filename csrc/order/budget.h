@@ -1,0 +1,63 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "order/boundaries.h"
+#include "order/order.h"
+#include "order/schedule.h"
+
+namespace pyloader {
+
+struct Budget {
+  double total;  // What a batch's rows, times the size of its largest, stay within.
+  uint64_t max_rows, window;
+  uint64_t batches = 0;  // If an epoch has fewer, some are halved.
+};
+
+// An epoch as a sequence of batches of like size. It knows nothing of ranks. A place counts rows along it.
+class BudgetPlan {
+ public:
+  static constexpr uint64_t kMostRows = UINT32_MAX;
+
+  // `sizes` goes by index. `key` is the epoch's. `between` is called after each window, and may throw.
+  BudgetPlan(
+      std::shared_ptr<const Order> order, std::span<const double> sizes, Budget budget, bool shuffle, uint64_t key,
+      const std::function<void()>& between = [] {});
+
+  const Boundaries& batches() const { return batches_; }
+  // One past the furthest position of the order that lies before this place.
+  uint64_t reach(uint64_t place) const { return place ? reach_[batches_.find(place - 1)] : 0; }
+
+ private:
+  friend class BudgetBatches;
+
+  std::shared_ptr<const Order> order_;
+  uint64_t key_;
+  std::vector<uint32_t> positions_, reach_;  // For each place, and for each batch.
+  Boundaries batches_;
+};
+
+// Deals the next batch to each rank. The last batches are cut so that every rank has one.
+class BudgetBatches final : public Schedule {
+ public:
+  BudgetBatches(std::shared_ptr<const BudgetPlan> plan, uint64_t start, uint64_t rank, uint64_t world_size,
+                bool drop_last);
+
+  uint64_t steps() const override { return steps_; }
+  uint64_t position_after(uint64_t steps) const override;
+  void deal(uint64_t step, Hand& hand, bool keyed = false) const override;
+
+ private:
+  // Where one of this loop's batches begins; past the last, where that ends.
+  uint64_t edge(uint64_t batch) const;
+  void share_out(uint64_t begin, uint64_t end);
+
+  std::shared_ptr<const BudgetPlan> plan_;
+  uint64_t start_, rank_, world_size_, first_, uncut_, steps_;
+  std::vector<uint64_t> cut_;  // The edges after those of the `uncut_` batches.
+};
+
+}  // namespace pyloader
