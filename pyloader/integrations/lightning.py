@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import IterableDataset
 
 from pyloader.errors import StateError
@@ -28,6 +30,11 @@ class ExactResume(Callback):  # type: ignore[misc]
         self._global_batches: list[int] = []
         self._has_trained = False
         self._states: list[Any] = []  # The loaders', in the checkpoint that is being resumed.
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        """Lightning asks for a loader's length once, as soon as it has the loader."""
+        for source in _sources(trainer):
+            source.dataloader = functools.partial(_evened_out, source)
 
     def state_dict(self) -> dict[str, Any]:
         return {"global_batches": self._global_batches}
@@ -88,7 +95,12 @@ class ExactResume(Callback):  # type: ignore[misc]
             for loader in loaders:
                 loader.sampler.seek(0, 0)  # Lightning sets the epoch.
             return
-        for before, now in zip(saved, self._global_batches, strict=True):
+        for loader, before, now in zip(loaders, saved, self._global_batches, strict=True):
+            if before != now and trained and loader.budget:
+                raise StateError(
+                    f"this checkpoint is {trained} steps into an epoch, on {before} ranks, and there are now {now}. "
+                    "Lightning would go on from that count of steps. Keep the ranks, or resume at an epoch's end"
+                )
             if before != now and trained:
                 raise StateError(
                     f"this checkpoint is {trained} batches of {before} samples into an epoch, and the global batch is "
@@ -97,6 +109,8 @@ class ExactResume(Callback):  # type: ignore[misc]
                 )
         if trained:
             trainer.fit_loop._combined_loader._load_state_dicts(states)
+        for loader in loaders:
+            loader.sampler.even_out()  # It refuses a state from a run that lacked this callback.
         epoch = _unfinished_epoch(trainer, max(loaders, key=len), trained)
         cycles = trainer.fit_loop._combined_loader._mode == "max_size_cycle"
         for loader in loaders:
@@ -112,8 +126,22 @@ class ExactResume(Callback):  # type: ignore[misc]
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
         self._has_trained = True
 
-    def teardown(self, *_: Any, **__: Any) -> None:
+    def teardown(self, trainer: Any, *_: Any, **__: Any) -> None:
         self._has_trained = False
+        for source in _sources(trainer):
+            vars(source).pop("dataloader", None)
+
+
+def _sources(trainer: Any) -> list[Any]:
+    return [trainer.fit_loop._data_source, trainer.fit_loop.epoch_loop.val_loop._data_source]
+
+
+def _evened_out(source: Any) -> Any:
+    given = type(source).dataloader(source)
+    for loader in given.flattened if hasattr(given, "flattened") else tree_leaves(given):
+        if isinstance(loader, Loader):
+            loader.sampler.even_out()
+    return given
 
 
 def _loaders(trainer: Any) -> list[Loader]:

@@ -1,7 +1,9 @@
-"""Lets Hugging Face's `Trainer` train from a `Loader`, and resume it exactly."""
+"""Lets Hugging Face's `Trainer` train and evaluate from a `Loader`, and resume it exactly."""
 
 from __future__ import annotations
 
+import inspect
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -11,7 +13,11 @@ import transformers
 from pyloader.device.target import Target
 from pyloader.errors import StateError, UsageError
 from pyloader.integrations.accelerate import check_sharding
+from pyloader.integrations.causal import causal_inputs
+from pyloader.integrations.evaluation import Evaluation
 from pyloader.run.loader import Loader
+
+__all__ = ["LoaderMixin", "Trainer", "causal_inputs"]
 
 _KEY = "pyloader"  # Among the callbacks' states, so that it is saved in one file with the step count.
 
@@ -61,46 +67,94 @@ class _KeepState(transformers.TrainerCallback):  # type: ignore[misc]
         if saved["global_batch"] != self._global_batch(args) or not in_step:
             raise StateError(
                 f"this checkpoint was saved with a global batch of {saved['global_batch']}, and that is now "
-                f"{self._global_batch(args)}. Trainer finds its place in the data from its count of steps, which no "
-                f"longer fits. Keep batch size times ranks times accumulation steps as it was. {advice}"
+                f"{self._global_batch(args)}{' (counted in batches)' * bool(loader.budget)}. Trainer finds its place "
+                "in the data from its count of steps, which no longer fits. Keep batch size times ranks times "
+                f"accumulation steps as it was. {advice}"
             )
         self._batches.resumes_at = epoch, steps * together
 
 
 class LoaderMixin:
-    """Put it before any `Trainer` class, and pass a `Loader` as `train_dataset`.
+    """Put it before any `Trainer` class, and pass a `Loader` as `train_dataset`, and for evaluation if you like.
 
     Args:
-        to_inputs: Turns a batch into the model's keyword arguments, as by adding labels.
+        to_inputs: Turns a batch into the model's keyword arguments. For TRL's `SFTTrainer`, by default `causal_inputs`.
     """
 
+    _batches: _Batches | None = None
+
     def __init__(self: Any, *arguments: Any, to_inputs: Callable[[Any], Any] | None = None, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        loader = self.train_dataset
+        sft = getattr(sys.modules.get("trl.trainer.sft_trainer"), "SFTTrainer", None)
+        if sft and isinstance(self, sft):
+            given = inspect.signature(sft.__init__).bind_partial(self, *arguments[:4]).arguments | options
+            if isinstance(loader := given.get("train_dataset"), Loader):
+                arguments, options = _with_stand_in(arguments, options, given)
+            to_inputs = to_inputs or causal_inputs
+            super().__init__(*arguments, **options)
+            self.train_dataset = loader
+        else:
+            super().__init__(*arguments, **options)
+        self._to_inputs = to_inputs
+        if self.train_dataset is not None:
+            self._adopt(self.train_dataset)
+
+    def _adopt(self: Any, loader: Any) -> None:
         if not isinstance(loader, Loader):
             raise UsageError(f"train_dataset must be a pyloader.Loader, not {type(loader).__name__}")
-        evaluated = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
-        if any(isinstance(one, Loader) for one in evaluated):
-            raise UsageError("Trainer gathers evaluation batches in its own order: pass a Dataset as eval_dataset")
-        if self.args.n_gpu > 1 and self.args.train_batch_size != loader.batch_size:
+        differs = loader.batch_size not in (None, self.args.train_batch_size)
+        if self.args.n_gpu > 1 and differs:
             raise UsageError(
                 f"Trainer has found {self.args.n_gpu} GPUs in one process, and would spread batches of "
                 f"{self.args.train_batch_size} over them, but the Loader makes batches of {loader.batch_size}. Start "
                 "the script with torchrun, or with CUDA_VISIBLE_DEVICES=0, or give the Loader that batch size"
             )
-        if self.args.train_batch_size != loader.batch_size or self.args.auto_find_batch_size:
+        if differs or self.args.auto_find_batch_size:
             raise UsageError(
-                f"the Loader makes batches of {loader.batch_size}: set per_device_train_batch_size to match, and leave "
-                "auto_find_batch_size off"
+                f"the Loader makes batches of {loader.budget or loader.batch_size}: set per_device_train_batch_size to "
+                "match, and leave auto_find_batch_size off"
             )
         tensor_parallel = self.get_tp_size() if hasattr(self, "get_tp_size") else 1
         check_sharding(loader, self.accelerator, tensor_parallel)
         loader._target = Target(self.args.device)
-        self._batches = _Batches(loader, to_inputs)
+        loader.sampler.even_out()
+        self._batches = _Batches(loader, self._to_inputs)
         self.add_callback(_KeepState(self._batches))
 
     def get_train_dataloader(self: Any) -> Any:
+        if self._batches is None:
+            raise UsageError("to train, pass a pyloader.Loader as train_dataset")
         return self._batches
+
+    def get_eval_dataloader(self: Any, eval_dataset: Any = None) -> Any:
+        named = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
+        if isinstance(data := self.eval_dataset if named is None else named, Loader):
+            return Evaluation(data, self, self._to_inputs)
+        return super().get_eval_dataloader(eval_dataset)  # type: ignore[misc]
+
+    def get_test_dataloader(self: Any, test_dataset: Any) -> Any:
+        if isinstance(test_dataset, Loader):
+            return Evaluation(test_dataset, self, self._to_inputs)
+        return super().get_test_dataloader(test_dataset)  # type: ignore[misc]
+
+    def evaluation_loop(self: Any, dataloader: Any, *arguments: Any, **options: Any) -> Any:
+        loop = super().evaluation_loop  # type: ignore[misc]
+        if not isinstance(dataloader, Evaluation):
+            return loop(dataloader, *arguments, **options)
+        with dataloader.in_charge():
+            output = loop(dataloader, *arguments, **options)
+        return output._replace(
+            **dataloader.in_order({"predictions": output.predictions, "label_ids": output.label_ids})
+        )
+
+    # TRL's SFTTrainer calls these two for each dataset. A Loader's is ready.
+    def _prepare_dataset(self: Any, dataset: Any, *arguments: Any, **options: Any) -> Any:
+        if isinstance(dataset, Loader) or getattr(dataset, "_stands_in", False):
+            return dataset
+        return super()._prepare_dataset(dataset, *arguments, **options)  # type: ignore[misc]
+
+    def _reject_skip_prepare_without_labels(self: Any, datasets: dict[str, Any], *arguments: Any) -> None:
+        others = {name: one for name, one in datasets.items() if not isinstance(one, Loader)}
+        super()._reject_skip_prepare_without_labels(others, *arguments)  # type: ignore[misc]
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         return dataloader  # It is at its place already.
@@ -111,5 +165,25 @@ class LoaderMixin:
             return super().train(*arguments, **options)  # type: ignore[misc]
 
 
+def _with_stand_in(
+    arguments: tuple[Any, ...], options: dict[str, Any], given: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """`SFTTrainer` insists on a Hugging Face dataset, and looks at its first sample."""
+    import datasets
+
+    settings = ("packing", "padding_free", "assistant_only_loss", "completion_only_loss")
+    refused = [name for name in settings if getattr(given.get("args"), name, None)]
+    if refused := refused + ["formatting_func"] * bool(given.get("formatting_func")):
+        raise UsageError(
+            f"{refused[0]} belongs to TRL's own preparation of data, and cannot apply to a Loader. Store tokens, with "
+            "-100 in labels for those that are not trained on, and pack them with pyloader.pack(..., split=False)"
+        )
+    stand_in = datasets.Dataset.from_dict({"input_ids": [[0]], "labels": [[0]]})
+    stand_in._stands_in = True
+    if "train_dataset" in options:
+        return arguments, {**options, "train_dataset": stand_in}
+    return (*arguments[:3], stand_in, *arguments[4:]), options
+
+
 class Trainer(LoaderMixin, transformers.Trainer):  # type: ignore[misc]
-    """`transformers.Trainer`, with a `Loader` as `train_dataset`."""
+    """`transformers.Trainer`, for a `Loader`."""

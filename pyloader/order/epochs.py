@@ -130,13 +130,16 @@ class Epochs:
         If the next call of `set_epoch` names `alias`, it leads to this place too.
         """
         self._move_to(integer("epoch", epoch), 0)
-        self._move_to(epoch, self._next_pass().schedule.position_after(integer("steps", steps)))
+        self._move_to(epoch, self.next_schedule().position_after(integer("steps", steps)))
         self._promised = None if alias is None else (alias, self._epoch, self._start)
+
+    def next_schedule(self) -> _core.Schedule:
+        return self._next_pass().schedule
 
     @property
     def steps_left(self) -> int:
         """The steps of the next loop."""
-        return self._next_pass().schedule.steps
+        return self.next_schedule().steps
 
     @property
     def global_batch(self) -> int:

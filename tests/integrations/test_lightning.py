@@ -7,7 +7,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DistributedSampler
 
-from pyloader import DataLoader, Loader, StateError, UsageError
+from pyloader import Budget, DataLoader, Loader, StateError, UsageError
 from pyloader.integrations.lightning import ExactResume
 
 from own_code import StatefulStream, Stream
@@ -238,3 +238,15 @@ def test_an_iterable_with_no_state_is_checkpointed_as_torchs_is(tmp_path):
         [4, 5, 6, 7],
     ]
     assert len(fit_data_loader(DataLoader(Stream(10), 4), resume=saving.best_model_path, max_steps=3)) == 3
+
+
+def test_a_budget_trains_whole_epochs_and_resumes_exactly(tmp_path):
+    data, budget = write(tmp_path / "data", range(1, 31)), Budget("value", 70, window=6)
+    saving = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=7, save_top_k=-1)
+    natural = Loader(data, budget, shuffle=True)
+    assert len({sum(1 for _ in natural) for _ in range(3)}) > 1
+    unbroken = fit(data, budget, callback=saving, validates=True)
+    seen = list(itertools.chain(*unbroken))
+    assert [sorted(seen[start:][:30]) for start in range(0, 120, 30)] == [list(range(1, 31))] * 3 + [[]]
+    for path in sorted(tmp_path.glob("*.ckpt")):
+        assert fit(data, budget, resume=path, validates=True) == unbroken

@@ -5,9 +5,9 @@ import transformers
 
 import pyloader
 from pyloader import Loader, StateError, UsageError
-from pyloader.integrations.transformers import Trainer
+from pyloader.integrations.transformers import Trainer, causal_inputs
 
-from support import run_python, write
+from support import TESTS, run_python, torchrun, write
 
 
 class Recorder(torch.nn.Linear):
@@ -71,8 +71,31 @@ def test_what_cannot_resume_exactly_is_refused(data, tmp_path):
 def test_options_that_cannot_apply(data, tmp_path):
     with pytest.raises(UsageError, match="batches of 5"):
         Trainer(Recorder(), settings(tmp_path), train_dataset=Loader(data, 5))
-    with pytest.raises(UsageError, match="pass a Dataset as eval_dataset"):
-        Trainer(Recorder(), settings(tmp_path), train_dataset=Loader(data, 4), eval_dataset=Loader(data, 4))
+    with pytest.raises(UsageError, match="to train, pass"):
+        Trainer(Recorder(), settings(tmp_path)).train()
+    for options in ({"drop_last": True}, {"on_error": "skip"}, {"rank": 0, "world_size": 2}):
+        with pytest.raises(UsageError, match="counts each sample once"):
+            Trainer(Recorder(), settings(tmp_path)).evaluate(Loader(data, 4, **options))
+
+
+def test_a_budget_trains_whole_epochs_and_resumes_exactly(tmp_path):
+    data = write(tmp_path / "data", ({"id": i, "n": 1 + i * 7 % 10} for i in range(40)))
+
+    def run(resume=None):
+        loader = Loader(data, pyloader.Budget("n", 30, window=10), shuffle=True, columns=["id"])
+        trainer = Trainer(Recorder(), settings(tmp_path, num_train_epochs=5), train_dataset=loader)
+        trainer.train(resume and str(tmp_path / f"checkpoint-{resume}"))
+        return trainer.model.seen, trainer.state.global_step
+
+    unbroken, steps = run()
+    assert [sorted(unbroken[start:][:40]) for start in range(0, 240, 40)] == [list(range(40))] * 5 + [[]]
+    for step in (steps // 5 + 1, 3 * steps // 5):
+        rest = run(step)[0]
+        assert rest == unbroken[-len(rest) :] and (120 < len(rest) < 160 if step < steps / 2 else len(rest) == 80)
+
+
+def test_evaluation_counts_each_sample_once_on_three_ranks(tmp_path):
+    assert torchrun(3, TESTS / "integrations" / "evaluation_on_three_ranks.py", tmp_path).count("agrees") == 3
 
 
 def test_a_language_model_on_packed_rows(tmp_path):
@@ -83,8 +106,8 @@ def test_a_language_model_on_packed_rows(tmp_path):
     trainer = Trainer(
         model,
         settings(tmp_path, save_strategy="no", learning_rate=0.02, logging_steps=1),
-        train_dataset=Loader(packed, 4, shuffle=True, columns=["input_ids", "position_ids"]),
-        to_inputs=lambda batch: {**batch, "labels": batch["input_ids"]},
+        train_dataset=Loader(packed, 4, shuffle=True),
+        to_inputs=causal_inputs,
     )
     trainer.train()
     assert trainer.state.log_history[-2]["loss"] < trainer.state.log_history[0]["loss"] / 2

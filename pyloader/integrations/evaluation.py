@@ -1,0 +1,107 @@
+"""Lets Hugging Face's `Trainer` evaluate from a `Loader`, whose ranks' batches differ in size and may be fillers."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+import transformers
+from torch.utils._pytree import tree_map_only
+
+from pyloader.accumulation.rows import Rows
+from pyloader.device.target import Target
+from pyloader.errors import UsageError
+from pyloader.integrations.accelerate import announcing
+from pyloader.run.loader import Loader
+
+
+class Evaluation:
+    """What the trainer loops over. It also gathers the ranks' results, in the trainer's place."""
+
+    def __init__(self, loader: Loader, trainer: Any, to_inputs: Callable[[Any], Any] | None) -> None:
+        self._ranks = trainer.accelerator.num_processes
+        for applies, reason in [
+            (loader.sampler.drop_last, "drop_last would lose some"),
+            (loader._request.max_skipped is not None, 'on_error="skip" would put others in their place'),
+            (
+                loader.sampler.ranks.resolve()[1] != self._ranks,
+                f"its world_size is not the trainer's {self._ranks}. If ranks share a model, pass a Dataset",
+            ),
+            (trainer.is_in_train and loader is trainer.train_dataset, "this one is being trained from. Make another"),
+            (trainer.args.eval_use_gather_object and self._ranks > 1, "eval_use_gather_object cannot tell fillers"),
+        ]:
+            if applies:
+                raise UsageError(f"evaluation from a Loader counts each sample once, and {reason}")
+        loader._target = Target(trainer.args.device)
+        self._loader, self.dataset, self._trainer, self._to_inputs = loader, loader.dataset, trainer, to_inputs
+        self._indices: list[torch.Tensor] = []  # Of all ranks' samples so far.
+        self._rows = 0  # This rank's, in this step.
+        self._loss_is_next = False
+        loader.sampler.seek(0, 0)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        return announcing(self._trainer.accelerator.gradient_state, self._inputs)
+
+    def _inputs(self, announce_last: Callable[[], None] | None) -> Iterator[Any]:
+        self._loader.sampler.seek(0, 0)
+        schedule, self._indices = self._loader.sampler.next_schedule(), []
+        for step, batch in enumerate(self._loader):
+            indices, _, self._rows = schedule.deal(step)
+            if 0 < self._rows < len(indices):
+                batch = Rows(batch).piece(0, self._rows)
+            self._indices.append(self._of_all_ranks(torch.tensor(indices[: self._rows or None])).cpu())
+            if announce_last and step + 1 == schedule.steps:
+                announce_last()
+            yield self._to_inputs(batch) if self._to_inputs else batch
+
+    def _of_all_ranks(self, own: torch.Tensor) -> torch.Tensor:
+        own, accelerator = torch.atleast_1d(own)[: None if self._rows else 0], self._trainer.accelerator
+        if self._ranks == 1:
+            return own
+        counts = accelerator.gather(torch.tensor([len(own)], device=accelerator.device)).tolist()
+        padded = own.new_zeros(max(counts), *own.shape[1:], device=accelerator.device)
+        padded[: len(own)] = own
+        parts = accelerator.gather(padded).tensor_split(self._ranks)
+        return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+
+    def _gather(self, results: Any) -> Any:
+        if self._loss_is_next:  # The trainer has repeated it for its own batch size.
+            self._loss_is_next, results = False, results[:1].repeat(self._rows)
+        return tree_map_only(torch.Tensor, self._of_all_ranks, results)
+
+    def in_order(self, results: Any) -> Any:
+        """By the samples' indices, for those that have one entry a sample."""
+        indices = torch.cat(self._indices).numpy() if self._indices else np.zeros(0)
+        if (indices[1:] >= indices[:-1]).all() or not self._trainer.args.eval_do_concat_batches:
+            return results
+        order = np.argsort(indices, kind="stable")
+        return tree_map_only(np.ndarray, lambda one: one[order] if len(one) == len(order) else one, results)
+
+    @contextlib.contextmanager
+    def in_charge(self) -> Iterator[None]:
+        def measure(found: Any) -> Any:
+            parts = {name: getattr(found, name) for name in ("predictions", "label_ids", "inputs", "losses")}
+            return compute(transformers.EvalPrediction(**self.in_order(parts)))
+
+        def step(*arguments: Any, **options: Any) -> Any:
+            results = predict(*arguments, **options)
+            self._loss_is_next = results[0] is not None
+            return results
+
+        trainer, compute, predict = self._trainer, self._trainer.compute_metrics, self._trainer.prediction_step
+        with (
+            mock.patch.object(trainer, "prediction_step", step),
+            mock.patch.object(trainer, "gather_function", self._gather),
+            mock.patch.object(trainer.args, "average_tokens_across_devices", False),  # It would count fillers' tokens.
+            mock.patch.object(
+                trainer, "compute_metrics", measure if compute and not trainer.args.batch_eval_metrics else compute
+            ),
+        ):
+            yield
