@@ -43,6 +43,7 @@ def store() -> None:
     head = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 4, count, count + 1)
     (FOLDER / "corpus.idx").write_bytes(b"".join([head, np.full(count, 1024, "<i4"), 4096 * bounds[:-1], bounds]))
     pyloader.save(pyloader.token_files(FOLDER / "corpus"), FOLDER / "converted", mode="overwrite")
+    pyloader.save(loader_for("whole packing").dataset, FOLDER / "packed", mode="overwrite")
     with pyloader.Writer(FOLDER / "tokens", mode="overwrite", durable=False) as writer:
         for row in rows:
             writer.write(row)
@@ -52,11 +53,13 @@ def loader_for(kind: str, name: str = "chat") -> pyloader.Loader:
     options: dict[str, Any] = {"shuffle": True, "device": "cpu"}
     if kind == "tokens":
         return pyloader.Loader(FOLDER / "tokens", TOKENS.batch_size, **options)
+    if kind == "packed beforehand":
+        return pyloader.Loader(FOLDER / "packed", 32, **options)
     if kind in ("a budget", "batches of 32"):
         size = pyloader.Budget("input_ids", BUDGET) if kind == "a budget" else 32
         return pyloader.Loader(FOLDER / name, size, transforms=PADDED, **options)
     packed = pyloader.pack(FOLDER / name, COLUMNS, LENGTH, split=False, pad={"labels": -100})
-    columns = {"whole packing": None, "packed, two columns": COLUMNS, "packed, one column": COLUMNS[:1]}[kind]
+    columns = COLUMNS[:1] if kind == "packed, one column" else None
     return pyloader.Loader(packed, 32, columns=columns, **options)  # As many tokens as a batch of `tokens`.
 
 
@@ -141,7 +144,7 @@ def main() -> None:
         ]
         print_table(["seconds until ready", "chat", "ten times as much"], [*rows, trl])
     if "speed" in options.parts:
-        kinds = ["tokens", "whole packing", "packed, two columns", "packed, one column", "a budget"]
+        kinds = ["tokens", "whole packing", "packed beforehand", "packed, one column", "a budget"]
         found = side_by_side(tokens_a_second, kinds, options.rounds)
         print_table(["", "tokens/s"], list(zip(kinds, found, strict=True)))
     if "files" in options.parts:

@@ -23,8 +23,10 @@ void Packing::prefetch(const Row& row) const {
   }
 }
 
-PackedRows::PackedRows(const Packing& packing, size_t rows) : packing_(packing), rows_(rows) {
+PackedRows::PackedRows(const Packing& packing, size_t rows, size_t documents) : packing_(packing), rows_(rows) {
   memory_->columns.resize(packing.fields_.size() + 1);
+  for (Spliced& column : memory_->columns) column.stretches.reserve(documents * (1 + packing.gap()) + rows);
+  memory_->lengths.reserve(documents + rows);
 }
 
 void PackedRows::put(size_t field, const Bytes& bytes, uint64_t offset, uint64_t count, bool lasts) {
@@ -86,6 +88,7 @@ void PackedRows::end_row() {
 
 void PackedRows::finish(Row* rows, Holds& holds) && {
   std::vector<Bytes::Stretch> all;
+  all.reserve(memory_->columns.size() * (memory_->columns[0].stretches.size() + 1) + 3);
   uint64_t end = 0;
   const auto add = [&](const void* data, uint64_t size) {
     all.push_back({&Bytes::memory(), reinterpret_cast<uintptr_t>(data), end += size});

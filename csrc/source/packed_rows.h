@@ -43,7 +43,8 @@ class Packing {
 // A batch's packed rows, as a chunk that is spliced from the documents. They are copied once, into the batch.
 class PackedRows {
  public:
-  PackedRows(const Packing& packing, size_t rows);
+  // `documents` is a guess, for which room is made.
+  PackedRows(const Packing& packing, size_t rows, size_t documents);
 
   uint64_t room() const { return packing_.length() - filled_; }
 

@@ -94,7 +94,7 @@ void Packer::list_needs(std::span<const uint64_t> indices, std::span<const uint6
 
 void Packer::locate(std::span<const uint64_t> indices, std::span<const uint64_t> variants, Row* rows,
                     Holds& holds) const {
-  PackedRows packed(packing_, indices.size());
+  PackedRows packed(packing_, indices.size(), indices.size());
   for_each_run(indices, variants, [&](size_t number, uint64_t offset, uint64_t count, bool ends_row) {
     Holds briefly{{}, holds.cancelled};  // A batch may reach into more chunks than fit in memory.
     chunks_ ? take_from_chunk(number, offset, count, packed, briefly)
@@ -116,6 +116,7 @@ WholePacker::WholePacker(std::shared_ptr<const Source> source, Packing packing, 
 
 std::vector<uint64_t> WholePacker::documents_of(std::span<const uint64_t> indices) const {
   std::vector<uint64_t> found;
+  found.reserve(indices.size() * (documents_.size() / std::max<uint64_t>(size(), 1) + 2));
   for (uint64_t index : indices) {
     if (index >= size()) throw std::out_of_range("sample index out of range");
     found.insert(found.end(), documents_.begin() + starts_[index], documents_.begin() + starts_[index + 1]);
@@ -135,7 +136,7 @@ void WholePacker::locate(std::span<const uint64_t> indices, std::span<const uint
   source_->locate(documents, std::vector<uint64_t>(documents.size()), found.data(), holds);
   for (const Row& row : found) packing_.prefetch(row);
 
-  PackedRows packed(packing_, indices.size());
+  PackedRows packed(packing_, indices.size(), documents.size());
   for (size_t next = 0; uint64_t index : indices) {
     const uint64_t count = starts_[index + 1] - starts_[index];
     for (const Row& row : std::span(found).subspan(std::exchange(next, next + count), count)) {

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pyloader import Dataset, Loader, StateError, UsageError, mix, pack
+from pyloader import Budget, Dataset, Loader, StateError, UsageError, mix, pack
 from scripts import s3_server
 
 from support import assert_same, check_records, ids_of, record, write
@@ -112,9 +112,11 @@ def documents():
     return {}
 
 
-@pytest.mark.parametrize("kind", ["plain", "mix", "pack"])
+@pytest.mark.parametrize("kind", ["plain", "mix", "pack", "whole", "budget"])
 @pytest.mark.parametrize("world_size", [1, 4, 16])
-def test_ranks_download_little_more_than_the_dataset(s3, documents, tmp_path, kind, world_size):
+def test_ranks_download_little_more_than_the_dataset(s3, documents, tmp_path, monkeypatch, kind, world_size):
+    monkeypatch.setattr("pyloader.datasets.whole_packing._ENOUGH_ROWS", 30)  # A block is a chunk, as at real sizes.
+
     def stored(chunks, part):
         if (chunks, part) not in documents:
             samples = ({"id": i, "tokens": np.full(5 + i % 11, i, np.int32)} for i in range(chunks * 143))
@@ -127,10 +129,13 @@ def test_ranks_download_little_more_than_the_dataset(s3, documents, tmp_path, ki
     for rank in range(world_size):
         room = (2 * 32 // world_size + 12) * len(urls) * 12288  # Well below the dataset.
         parts = [s3.open(url, cache_dir=tmp_path / str(rank), cache_bytes=room) for url in urls]
-        source = {"plain": parts[0], "mix": mix(parts), "pack": pack(parts[0], "tokens", 32)}[kind]
-        loader = Loader(source, 16, shuffle=True, rank=rank, world_size=world_size, device="cpu")
+        source = mix(parts) if kind == "mix" else parts[0]
+        source = pack(source, "tokens", 32, split=kind == "pack") if kind in ("pack", "whole") else source
+        size = Budget("tokens", 160, window=143) if kind == "budget" else 16
+        loader = Loader(source, size, shuffle=True, rank=rank, world_size=world_size, device="cpu")
         rows += sum(len(batch["tokens"]) for batch in loader)
-    ratio = sum(size for _, size in s3.proxy.downloads()) / sum(sizes)
+    scans = kind in ("whole", "budget")  # One for the machine, for the lengths.
+    ratio = sum(size for _, size in s3.proxy.downloads()) / sum(sizes) - scans
     print(f"downloaded {ratio:.3f} times the dataset")
     assert 199 <= len(sizes) <= 202 and rows == len(source) and 1 <= ratio <= 1.2
 

@@ -107,7 +107,7 @@ def test_as_list_cast_and_normalize_after_a_function(first_batch):
         ([lambda n: 1 // (n - 2)], TransformError, "sample 2, field in.n: a transform raised ZeroDivisionError"),
         ([lambda n: np.ones((1, 1 + n)), Pad(0)], TransformError, r"sample 1, field in.n.*\(1, 2\)"),
         ([str, Pad(0)], TransformError, "sample 0, field in.n: Pad.* needs numbers"),
-        ([abs, Pad(0)], TransformError, "first dimension"),
+        ([abs, Pad(0)], TransformError, "does not fit rows of 0 dimensions"),
         ([lambda n: np.ones(n, np.uint8), Pad(-1)], UsageError, "uint8 cannot hold"),
         ([abs, Pad(0), abs], UsageError, "cannot stand there"),
         ([abs, Pad(0), AsList()], UsageError, "cannot stand there"),
