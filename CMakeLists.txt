@@ -12,7 +12,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(PYLOADER_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined or thread")
 option(PYLOADER_PYTHON "Also build the two Python modules" OFF)
 
-add_compile_options(-Wall -Wextra -Werror)
+add_compile_options(-Wall -Wextra -Werror -ffp-contract=off -fno-trapping-math)
 if(PYLOADER_SANITIZE)
   add_compile_options(-fsanitize=${PYLOADER_SANITIZE} -fno-sanitize-recover=all -O1 -g -D_GLIBCXX_ASSERTIONS)
   add_link_options(-fsanitize=${PYLOADER_SANITIZE})

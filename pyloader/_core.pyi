@@ -1,4 +1,4 @@
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from enum import Enum
 from typing import Any
 
@@ -141,22 +141,27 @@ def crc32c(data: Any, /) -> int: ...
 has_jpeg: bool
 has_png: bool
 
-class Step:
-    def __init__(self, **members: Any) -> None: ...
+Spec = Mapping[str, Any]
+
+class ImageSteps:
+    def __init__(self, steps: Sequence[Spec], max_pixels: int, /) -> None: ...
+    def apply(self, image: NDArray[np.uint8], channels_last: bool, key: int, /) -> NDArray[np.uint8]: ...
+    def marks(self, size: tuple[int, int], key: int, /) -> NDArray[np.int64]: ...
+    def size_after(self, size: tuple[int, int] | None, /) -> tuple[int, int] | None: ...
 
 class RowDecoder: ...
 
 def image_decoder(
-    *,
-    mode: int,
-    channels: int,
-    exif: bool,
-    max_pixels: int,
-    dct_scaling: bool,
-    channels_last: bool,
-    stored_size: tuple[int, int] | None,
-    steps: Sequence[Step],
-    other_formats: Callable[[bytes], Any],
+    source: Spec,
+    views: list[list[dict[str, Any]]],
+    dtype: Any,
+    dct_scaling: bool = False,
+    channels_last: bool = False,
+    leader: Spec | None = None,
+    wide_fill: bool = False,
+) -> RowDecoder: ...
+def box_decoder(
+    image: Spec, steps: Sequence[Spec], boxes: Any, format: int, labels: Any, dtype: Any, /
 ) -> RowDecoder: ...
 
 class Form(Enum):
@@ -166,6 +171,7 @@ class Form(Enum):
     decoded = ...
     objects = ...
     indices = ...
+    keys = ...
     mask = ...
 
 class Plan:

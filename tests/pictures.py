@@ -39,3 +39,21 @@ def load(dataset, *steps, **options):
 def psnr(one, other):
     assert one.shape == other.shape
     return (10 * torch.log10(255**2 / (one.double() - other.double()).square().mean())).item()
+
+
+def arrays(folder, images):
+    """Tensors, stored so that they need no decoding. Their steps start with `AsImage("CHW")`."""
+    return write(folder, ({"image": image.contiguous().numpy()} for image in images))
+
+
+def first_batch(dataset, transforms, size=None, **options):
+    return next(iter(Loader(dataset, size or len(dataset), transforms=transforms, device="cpu", **options)))
+
+
+def places(dataset, transforms, **options):
+    return [line.split()[1] for line in Loader(dataset, 1, transforms=transforms, **options).describe().splitlines()]
+
+
+def gap(one, other):
+    assert one.shape == other.shape and one.dtype == other.dtype
+    return (one.double() - other.double()).abs().max().item()

@@ -24,7 +24,10 @@ void CopyList::clear() {
 
 void CopyList::end_tensor(DType dtype, std::span<const int64_t> outer, std::span<const int64_t> inner, bool on_host,
                           uint32_t field, const Conversion* conversion) {
-  const DType stored = std::exchange(dtype, conversion && conversion->cast ? conversion->dtype : dtype);
+  DType stored = std::exchange(dtype, conversion && conversion->cast ? conversion->dtype : dtype);
+  const auto own = std::span(pieces_).subspan(tensors_.empty() ? 0 : tensors_.back().pieces_end);
+  // Booleans that are not in a chunk have a byte each.
+  if (stored.kind == 'b' && std::ranges::count(own, &Bytes::memory(), &Piece::bytes)) stored.kind = 'u';
   size_t bytes = dtype.size;
   for (auto part : {outer, inner}) {
     for (int64_t extent : part) shapes_.push_back(extent), bytes *= extent;
@@ -42,7 +45,6 @@ void CopyList::add_tensor(DType dtype, const void* values, std::span<const int64
 void CopyList::add_lasting_tensor(DType dtype, const Buffer& values, std::span<const int64_t> shape, bool on_host) {
   pieces_.push_back({&Bytes::memory(), reinterpret_cast<uintptr_t>(values.data()), values.size(), 0});
   end_tensor(dtype, shape, {}, on_host, 0);
-  tensors_.back().stored.kind = 'u';  // Booleans here have a byte each.
 }
 
 void CopyList::announce() const {

@@ -1,6 +1,7 @@
 // The part of Gatherer that runs a field's RowDecoder.
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 
 #include "common/error.h"
@@ -10,6 +11,8 @@ namespace pyloader {
 namespace {
 
 using Shape = RowDecoder::Shape;
+
+constexpr size_t kMostInputs = 4;
 
 size_t bytes_of(const RowDecoder::Output& output, const Shape& shape) {
   return std::accumulate(shape.begin(), shape.end(), size_t{output.dtype.size}, std::multiplies());
@@ -22,14 +25,34 @@ void make_room(Buffer& buffer, size_t bytes) {
 }
 
 // In place if the chunk is in memory, else in `scratch`. `range` is the row's, if the node has offsets.
-RowDecoder::Value value_of(const Row& row, const Layout& node, Range range, Buffer& scratch) {
+RowDecoder::Value value_of(const Row& row, const Layout& node, Range range, uint64_t inner_length, Buffer& scratch) {
+  const Chunk& chunk = *row.chunk;
   const Layout& elements = node.children.empty() ? node : node.children[0];
   if (!node.has_offsets()) range = {row.number, 1};
+  if (&elements != &node && elements.has_offsets()) {
+    Range all{};
+    for (uint64_t i = 0; i < range.count; ++i) {
+      const Range inner = chunk.range(elements, range.begin + i);
+      if (inner.count != inner_length) {
+        throw StepError("its entry " + std::to_string(i) + " does not have " + std::to_string(inner_length) +
+                        " numbers");
+      }
+      all = {i ? all.begin : inner.begin, all.count + inner.count};
+    }
+    return value_of(row, elements, all, 0, scratch);
+  }
   if (elements.has_elements()) {
     const uint64_t each = elements.row_elements * elements.dtype.size;
     range = {range.begin * each, range.count * each};
   }
-  return row.chunk->value(elements, range, scratch);
+  if (!elements.has_elements() || !elements.packed()) return chunk.value(elements, range, scratch);
+  const uint64_t first = chunk.column(elements).value_shift + range.begin;
+  Buffer packed;
+  const RowDecoder::Value bits =
+      chunk.value(elements, {first / 8, (first % 8 + range.count + 7) / 8 * !!range.count}, packed);
+  uint8_t* const bytes = scratch.extend(range.count);
+  for (uint64_t i = 0, bit = first % 8; i < range.count; ++i, ++bit) bytes[i] = bits[bit / 8] >> bit % 8 & 1;
+  return {bytes, range.count};
 }
 
 }  // namespace
@@ -48,18 +71,21 @@ void Gatherer::decode_rows(const Field& field, const Hand& hand, const Holds& ho
   team_.share(rows_.size(), place_, [&](size_t row, Place& place) {
     place.row = row;
     holds.check();
-    std::vector<Buffer> scratch(ranges.size());
-    std::vector<RowDecoder::Value> values;
+    std::array<Buffer, kMostInputs> scratch;
+    std::array<RowDecoder::Value, kMostInputs> values;
     for (size_t i = 0; i < ranges.size(); ++i) {
-      values.push_back(value_of(rows_[row], field.layout.at(decoder.inputs[i]), ranges[i][row], scratch[i]));
+      const Layout& node = field.layout.at(decoder.inputs[i]);
+      values.at(i) = value_of(rows_[row], node, ranges[i][row], decoder.inner_length, scratch.at(i));
     }
     try {
-      decoder.decode(values, hand.keys.at(row), [&](size_t output, const Shape& shape) {
+      decoder.decode(std::span(values).first(ranges.size()), hand.keys.at(row), [&](size_t output, const Shape& shape) {
         if (const std::optional<Shape>& fixed = decoder.outputs[output].shape; fixed && shape != *fixed) {
           throw DataError("its size is not the one that the schema and the transforms give");
         }
         return allocate(row, output, shape);
       });
+    } catch (const StepError&) {
+      throw;
     } catch (const DataError& error) {
       throw DataError(std::string(error.what()) + " (in " + rows_[row].chunk->bytes().name() + ")");
     }
@@ -75,13 +101,29 @@ void Gatherer::decode_into(const Field& field, const Hand& hand, const Holds& ho
   });
 }
 
+void Gatherer::join(const Field& field, DType dtype, std::span<const CopyList::Elements> rows,
+                    std::span<const int64_t> shapes) {
+  const size_t rank = shapes.size() / rows.size();
+  const std::span<const int64_t> entry = shapes.subspan(1, rank - 1);
+  const uint64_t each = std::accumulate(entry.begin(), entry.end(), uint64_t{1}, std::multiplies());
+  numbers_.assign(1, 0);
+  for (size_t row = 0; row < rows.size(); ++row) {
+    copies_.add(rows[row], 0, shapes[row * rank] * each, row);
+    numbers_.push_back(numbers_.back() + shapes[row * rank]);
+  }
+  copies_.end_tensor(dtype, {&numbers_.back(), 1}, entry, field.on_host, place_.field, &field.conversion);
+  list_offsets(field);
+}
+
 // If all shapes are fixed, the rows are decoded later, straight into the batch. Else now, to learn their sizes.
 void Gatherer::list_decoded(const Field& field, const Hand& hand, const Holds& holds, Batch& batch) {
   const std::vector<RowDecoder::Output>& outputs = field.decoder->outputs;
   const size_t rows = rows_.size();
   const auto count = static_cast<int64_t>(rows);
-  const bool pads = field.form == Form::kPadded;
-  const auto is_fixed = [&](const RowDecoder::Output& output) { return output.shape && !pads; };
+  const bool joins = field.form != Form::kDecoded;
+  const auto is_fixed = [&](const RowDecoder::Output& output) {
+    return output.shape && !(joins && &output == &outputs[0]);
+  };
   if (std::ranges::all_of(outputs, is_fixed)) {
     undecoded_.emplace_back(place_.field, copies_.tensors());
     for (const auto& [dtype, shape] : outputs)
@@ -105,16 +147,16 @@ void Gatherer::list_decoded(const Field& field, const Hand& hand, const Holds& h
     make_room(buffers[i * rows + row], bytes_of(outputs[i], shapes[i * rows + row] = shape));
     return buffers[i * rows + row].data();
   });
-  if (pads) {
+  if (joins) {
     std::vector<CopyList::Elements> elements;
     Shape all;
     for (size_t row = 0; row < rows; ++row) {
       elements.push_back({&Bytes::memory(), reinterpret_cast<uintptr_t>(buffers[row].data()), outputs[0].dtype.size});
       all.insert(all.end(), shapes[row].begin(), shapes[row].end());
     }
-    return pad(field, outputs[0].dtype, elements, all);
+    (this->*(field.form == Form::kPadded ? &Gatherer::pad : &Gatherer::join))(field, outputs[0].dtype, elements, all);
   }
-  for (size_t i = 0; i < outputs.size(); ++i) {
+  for (size_t i = joins; i < outputs.size(); ++i) {
     for (size_t row = 0; row < (outputs[i].shape ? 1 : rows); ++row) {
       copies_.add_lasting_tensor(outputs[i].dtype, buffers[i * rows + row], shapes[i * rows + row], field.on_host);
     }

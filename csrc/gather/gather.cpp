@@ -106,6 +106,7 @@ void Gatherer::attempt(const Hand& hand, Batch& batch) {
 
 void Gatherer::list_field(const Field& field, const Hand& hand, Holds& holds, Batch& batch) {
   if (field.cleaning) return list_cleaned(field, holds, batch);
+  if (field.decoder) return list_decoded(field, hand, holds, batch);
   const int64_t count = std::ssize(rows_);
   switch (field.form) {
     case Form::kDense:
@@ -113,13 +114,15 @@ void Gatherer::list_field(const Field& field, const Hand& hand, Holds& holds, Ba
     case Form::kRagged:
       return list_ragged(field, field.layout);
     case Form::kPadded:
-      return field.decoder ? list_decoded(field, hand, holds, batch) : list_padded(field, field.layout);
+      return list_padded(field, field.layout);
     case Form::kDecoded:
-      return list_decoded(field, hand, holds, batch);
+      throw std::invalid_argument("the field has no decoder");
     case Form::kObjects:
       return list_objects(field, batch.tape);
     case Form::kIndex:
       return copies_.add_tensor(plan_.offset_dtype, hand.indices.data(), {count}, field.on_host);
+    case Form::kKeys:
+      return copies_.add_tensor(plan_.offset_dtype, hand.keys.data(), {std::ssize(hand.keys)}, field.on_host);
     case Form::kMask:
       return copies_.add_tensor(plan_.mask_dtype, mask_.data(), {count}, field.on_host);
   }
@@ -167,6 +170,10 @@ void Gatherer::list_ragged(const Field& field, const Layout& node) {
     numbers_.push_back(numbers_.back() + ranges_[i].count);
   }
   end_tensor(items, {&numbers_.back(), 1});
+  list_offsets(field);
+}
+
+void Gatherer::list_offsets(const Field& field) {
   copies_.add_tensor(plan_.offset_dtype, numbers_.data(), {std::ssize(numbers_)}, field.on_host);
   if (delivery_.to_device()) copies_.add_tensor(plan_.offset_dtype, numbers_.data(), {std::ssize(numbers_)}, true);
 }

@@ -56,6 +56,8 @@ class Gatherer {
   void list_padded(const Field& field, const Layout& node);
   // `shapes` has those of all rows, end to end.
   void pad(const Field& field, DType dtype, std::span<const CopyList::Elements> rows, std::span<const int64_t> shapes);
+  void join(const Field& field, DType dtype, std::span<const CopyList::Elements> rows, std::span<const int64_t> shapes);
+  void list_offsets(const Field& field);  // Those in `numbers_`.
   void list_cleaned(const Field& field, Holds& holds, Batch& batch);
   void list_strings(const Layout& node, Buffer& tape);
   void list_objects(const Field& field, Buffer& tape);

@@ -74,8 +74,9 @@ void Gatherer::pad(const Field& field, DType dtype, std::span<const CopyList::El
   for (uint32_t& row = place_.row = 0; row < rows.size(); ++row) {
     for (int64_t number = 0; const int64_t extent : shape_of(row)) {
       if (limits[number] < 0 && extent != padded[number]) {
-        throw StepError("its shape is " + text_of(shape_of(row)) + ", beside " + text_of(shape_of(0)) + ". Add " +
-                        std::to_string(number) + " to Pad's dim");
+        throw StepError("its shape is " + text_of(shape_of(row)) + ", beside " + text_of(shape_of(0)) +
+                        (numbers.empty() ? ". End the steps with Pad or AsList if they differ in size"
+                                         : ". Add " + std::to_string(number) + " to Pad's dim"));
       }
       if (limits[number] >= 0 && extent > limits[number]) {
         throw StepError("its shape is " + text_of(shape_of(row)) + ", and Pad's length is " +

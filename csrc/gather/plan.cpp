@@ -4,20 +4,18 @@ namespace pyloader {
 
 void Plan::add(Field field) {
   const auto output = [&](Output::Kind kind, bool on_host) { outputs.push_back({kind, on_host, fields.size()}); };
-  draws |= field.decoder != nullptr;
-  if (field.form == Form::kDecoded) {
-    for (const RowDecoder::Output& made : field.decoder->outputs) {
-      output(made.shape ? Output::kTensor : Output::kTensorPerRow, field.on_host);
-    }
-  } else {
-    output(field.form == Form::kObjects ? Output::kObjects : Output::kTensor, field.on_host);
-  }
+  draws |= field.decoder || field.form == Form::kKeys;
+  const bool own = field.form != Form::kDecoded;
+  if (own) output(field.form == Form::kObjects ? Output::kObjects : Output::kTensor, field.on_host);
   if (field.form == Form::kRagged) {  // Its offsets.
     output(Output::kTensor, field.on_host);
     output(Output::kHostTwin, true);
   }
   if (field.mask_on_host) output(Output::kTensor, *field.mask_on_host);
   if (field.padding.sizes_on_host) output(Output::kTensor, *field.padding.sizes_on_host);
+  for (size_t i = own; field.decoder && i < field.decoder->outputs.size(); ++i) {
+    output(field.decoder->outputs[i].shape ? Output::kTensor : Output::kTensorPerRow, field.on_host);
+  }
   fields.push_back(std::move(field));
 }
 

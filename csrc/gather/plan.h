@@ -11,21 +11,22 @@
 
 namespace pyloader {
 
-// What a field becomes in a batch.
+// What a field becomes in a batch. With a decoder, kRagged and kPadded apply to its first output.
 enum class Form {
   kDense,    // Rows first.
   kRagged,   // Rows end to end.
-  kPadded,   // Rows of differing sizes as one tensor, rows first. With a decoder, they are its one output.
+  kPadded,   // Rows of differing sizes as one tensor, rows first.
   kDecoded,  // What a RowDecoder makes of it.
   kObjects,  // Python's values.
   kIndex,    // The rows' indices in the dataset.
+  kKeys,     // The keys of their draws.
   kMask,     // False for fillers.
 };
 
 struct Field {
   std::string name;
   Form form = Form::kObjects;
-  Layout layout;  // Numbered as part of the whole schema. kIndex and kMask have none.
+  Layout layout;  // Numbered as part of the whole schema. kIndex, kKeys and kMask have none.
   bool on_host = false;
   CopyList::Conversion conversion = {};
   struct Padding {

@@ -23,16 +23,17 @@ class RowDecoder {
     std::optional<Shape> shape;  // Set if it is the same for every row.
   };
 
-  RowDecoder(std::vector<Path> inputs, std::vector<Output> outputs)
-      : inputs(std::move(inputs)), outputs(std::move(outputs)) {}
+  RowDecoder(std::vector<Path> inputs, std::vector<Output> outputs, uint64_t inner_length = 0)
+      : inputs(std::move(inputs)), outputs(std::move(outputs)), inner_length(inner_length) {}
   virtual ~RowDecoder() = default;
 
   // Gets a value for each input, and allocates and fills each output. All that is random follows from `key`. Throws
   // DataError for values that it cannot decode.
   virtual void decode(std::span<const Value> values, uint64_t key, const Allocate& allocate) const = 0;
 
-  const std::vector<Path> inputs;  // None is optional, or holds booleans.
+  const std::vector<Path> inputs;  // None is optional. Booleans come as bytes.
   const std::vector<Output> outputs;
+  const uint64_t inner_length;  // What each list in an input's list must have.
 };
 
 }  // namespace pyloader

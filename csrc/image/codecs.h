@@ -14,7 +14,10 @@ struct DecodeOptions {
   Mode mode = Mode::kRgb;
   bool exif = false;
   int64_t max_pixels = 89'478'485;
+  bool size_only = false;  // The picture gets no pixels. A JPEG's size goes to `choose` alone.
 };
+
+inline bool is_transposed(int orientation) { return orientation >= 5; }
 
 // The part of a JPEG to decode, in pixels of the image as shrunk by a factor of 1, 2, 4 or 8.
 struct Region {

@@ -1,30 +1,18 @@
 #include "image/image_decoder.h"
 
+#include <algorithm>
+
+#include "chunk/cast.h"
 #include "image/resample.h"
 
 namespace pyloader {
 namespace {
 
-constexpr size_t kMostKeptBytes = size_t{64} << 20;
+using Options = ImageDecoder::Options;
 
-// A thread's pictures, kept from one image to the next unless one was huge.
-struct Scratch {
-  Picture &current = pictures()[0], &next = pictures()[1];
+constexpr size_t kMarkNumbers = 5;
 
-  ~Scratch() {
-    for (Picture& picture : pictures()) {
-      if (picture.bytes.size() > kMostKeptBytes) Buffer(std::move(picture.bytes));
-    }
-  }
-
- private:
-  static std::array<Picture, 2>& pictures() {
-    thread_local std::array<Picture, 2> kept;
-    return kept;
-  }
-};
-
-bool is_transposed(int orientation) { return orientation >= 5; }
+Window& first_window(Drawn& drawn) { return std::get<Window>(drawn.edits[0]); }
 
 // From a window on the upright image to one on the stored image. A transposition is left to the canvas.
 void unturn(Window& window, int orientation, int stored_width, int stored_height) {
@@ -33,76 +21,159 @@ void unturn(Window& window, int orientation, int stored_width, int stored_height
   if (orientation == 3 || orientation == 4 || orientation == 6 || orientation == 7) window.y.mirror(stored_height);
 }
 
-RowDecoder::Shape shape_of(const ImageDecoder::Options& options, Size size) {
-  if (options.channels_last) return {size.second, size.first, options.channels};
-  return {options.channels, size.second, size.first};
+RowDecoder::Shape shape_of(const Options& options, int channels, Size size) {
+  if (options.leader && channels == 1) return {size.second, size.first};
+  if (options.channels_last) return {size.second, size.first, channels};
+  return {channels, size.second, size.first};
 }
 
-std::optional<RowDecoder::Shape> fixed_shape(const ImageDecoder::Options& options) {
-  const std::optional<Size> size = size_after(options.steps, options.stored_size);
-  return size ? std::optional(shape_of(options, *size)) : std::nullopt;
+std::vector<RowDecoder::Path> inputs_of(const Options& options) {
+  std::vector<RowDecoder::Path> paths = options.source.columns;
+  if (options.leader) paths.insert(paths.end(), options.leader->columns.begin(), options.leader->columns.end());
+  return paths;
 }
+
+std::vector<RowDecoder::Output> outputs_of(const Options& options) {
+  const std::optional<Size> stored = options.leader ? options.leader->size : options.source.size;
+  std::vector<RowDecoder::Output> outputs;
+  int64_t marks = 0;
+  for (const Steps& steps : options.views) {
+    const std::optional<Size> size = size_after(steps, stored);
+    const int channels = channels_after(steps, options.source.channels);
+    outputs.push_back({options.dtype, size ? std::optional(shape_of(options, channels, *size)) : std::nullopt});
+    marks += count_marks(steps);
+  }
+  if (marks) outputs.push_back({options.mark_dtype, RowDecoder::Shape{marks, kMarkNumbers}});
+  return outputs;
+}
+
+std::string text_of(Size size) { return std::to_string(size.first) + " x " + std::to_string(size.second); }
 
 }  // namespace
 
-ImageDecoder::ImageDecoder(Options options, DType byte)
-    : RowDecoder({Path{}}, {Output{byte, fixed_shape(options)}}), options_(std::move(options)) {}
+// A thread's memory, kept from one image to the next unless one was huge.
+struct ImageDecoder::Scratch {
+  Picture picture;
+  Buffer array, wide, labels;
+  std::vector<Drawn> views;
+  Size size;
+};
+
+ImageDecoder::ImageDecoder(Options options)
+    : RowDecoder(inputs_of(options), outputs_of(options)), options_(std::move(options)) {}
 
 // Of the DCT scales, only halving has vector code in libjpeg-turbo; those in between are slower than the full size.
-Region ImageDecoder::choose_region(Window& window) const {
-  int shrink = 1;
-  if (options_.dct_scaling && window.antialias && window.filter >= Filter::kBilinear) {
-    while (shrink < 8 && 2 * shrink <= std::min(window.x.scale, window.y.scale)) shrink *= 2;
+Region ImageDecoder::choose_region(std::span<Drawn> views) const {
+  Region region{options_.dct_scaling ? 8 : 1, INT32_MAX, 0, INT32_MAX, 0};
+  for (Drawn& view : views) {
+    const Window& window = first_window(view);
+    const double most =
+        window.antialias && window.filter >= Filter::kBilinear ? std::min(window.x.scale, window.y.scale) : 1;
+    while (region.shrink > std::max(most, 1.0)) region.shrink /= 2;
   }
-  window.x.shrink(shrink), window.y.shrink(shrink);
-  const auto [left, right] = reach(window.x, window);
-  const auto [top, bottom] = reach(window.y, window);
-  return {shrink, left, right, top, bottom};
+  for (Drawn& view : views) {
+    Window& window = first_window(view);
+    for (Axis* axis : {&window.x, &window.y}) {
+      axis->shrink(region.shrink);
+      std::tie(axis->low, axis->high) = reach(*axis, window);
+    }
+    region.left = std::min(region.left, window.x.low), region.right = std::max(region.right, window.x.high);
+    region.top = std::min(region.top, window.y.low), region.bottom = std::max(region.bottom, window.y.high);
+  }
+  return region;
+}
+
+// Also draws for each view.
+Pixels ImageDecoder::read(std::span<const Value> values, uint64_t key, Scratch& scratch) const {
+  const ImageSource& source = options_.source;
+  const std::span<Drawn> views = std::span(scratch.views).first(options_.views.size());
+  const auto draw_all = [&](int width, int height) {
+    scratch.size = {width, height};
+    if (const auto& leader = options_.leader) {
+      if (const Size size = leader->measure(values.subspan(source.columns.size())); size != scratch.size) {
+        throw StepError("the mask has " + text_of(scratch.size) + " pixels, and its image " + text_of(size));
+      }
+    }
+    for (size_t i = 0; i < views.size(); ++i)
+      draw(options_.views[i], scratch.size, key, source.decode.max_pixels, views[i]);
+  };
+  Pixels pixels;
+  if (!source.axes.empty()) {
+    pixels.planes = source.read_array(values, scratch.array);
+    draw_all(pixels.planes.width, pixels.planes.height);
+    return pixels;
+  }
+
+  Region region;
+  const auto choose = [&](int width, int height, int orientation) {
+    (pixels.transposed = is_transposed(orientation)) ? draw_all(height, width) : draw_all(width, height);
+    for (Drawn& view : views) unturn(first_window(view), orientation, width, height);
+    return region = choose_region(views);
+  };
+  Picture& picture = scratch.picture;
+  if (int left = 0; decode_jpeg(values[0], source.decode, choose, picture, left)) {
+    for (Drawn& view : views) first_window(view).x.shift(left), first_window(view).y.shift(region.top);
+  } else {
+    source.decode_whole(values[0], source.decode, picture);
+    draw_all(picture.width, picture.height);
+  }
+  pixels.picture = &picture;
+  pixels.planes.channels = source.decode.mode == Mode::kLabels ? picture.pixel_bytes : source.channels;
+  return pixels;
+}
+
+// Labels that a byte cannot hold go through the steps as four channels, which picking pixels keeps together.
+void ImageDecoder::render_labels(const Pixels& pixels, const Drawn& drawn, uint8_t* target, Buffer& memory) const {
+  const bool wide = pixels.planes.channels > options_.source.channels;
+  const Planes labels = planes_in(memory, drawn.size, pixels.planes.channels);
+  render(pixels, drawn.edits, labels, wide);
+  const DType dtype = options_.dtype;
+  const size_t count = labels.pixels() * options_.source.channels;
+  if ((dtype.kind == 'i' || dtype.kind == 'u') && (wide || (dtype.kind == 'i' && dtype.size == 1))) {
+    const int64_t top = int64_t{1} << std::min(8 * dtype.size - (dtype.kind == 'i'), 32);
+    for (size_t i = 0; i < count; ++i) {
+      const int32_t label = wide ? load_unaligned<int32_t>(labels.data + 4 * i) : labels.data[i];
+      if (label >= top || label < (dtype.kind == 'i' ? -top : 0)) {
+        throw StepError("it has the label " + std::to_string(label) +
+                        ", which the mask's dtype cannot hold. Add a Cast to a wider one");
+      }
+    }
+  }
+  find_cast(wide ? DType{'i', 4} : DType{}, dtype)(labels.data, target, count);
 }
 
 void ImageDecoder::decode(std::span<const Value> values, uint64_t key, const Allocate& allocate) const {
-  const Value file = values[0];
-  Scratch scratch;
-  Picture &picture = scratch.current, &next = scratch.next;
-  std::vector<ImageStage> stages;
-  bool transposed = false;
-  Region region;
-  const auto choose = [&](int width, int height, int orientation) {
-    transposed = is_transposed(orientation);
-    stages = plan_stages(options_.steps, transposed ? height : width, transposed ? width : height, key,
-                         options_.decode.max_pixels);
-    unturn(stages[0].window, orientation, width, height);
-    return region = choose_region(stages[0].window);
-  };
-  if (int left = 0; decode_jpeg(file, options_.decode, choose, picture, left)) {
-    Window& window = stages[0].window;
-    window.x.low = region.left, window.x.high = region.right, window.y.low = region.top, window.y.high = region.bottom;
-    window.x.shift(left), window.y.shift(region.top);
-  } else {
-    if (!decode_png(file, options_.decode, picture)) {
-      if (!options_.other_formats) throw DataError("it is neither a JPEG nor a PNG");
-      options_.other_formats(file, picture);
-    }
-    stages = plan_stages(options_.steps, picture.width, picture.height, key, options_.decode.max_pixels);
+  thread_local Scratch kept;
+  const auto trim = [](Scratch* one) { drop_if_huge(one->picture.bytes, one->array, one->wide, one->labels); };
+  const std::unique_ptr<Scratch, decltype(trim)> scratch(&kept);
+  const size_t count = options_.views.size();
+  if (scratch->views.size() < count) scratch->views.resize(count);
+  Pixels pixels = read(values, key, *scratch);
+  if (options_.wide_fill && pixels.planes.channels == 1) {
+    const Planes wide = planes_in(scratch->wide, scratch->size, 4);
+    std::memcpy(wide.data, pixels.picture ? pixels.picture->row(0) : pixels.planes.data, wide.pixels());
+    std::memset(wide.plane(1), 0, 3 * wide.pixels());
+    pixels = {nullptr, false, wide};
   }
-
-  for (const ImageStage& stage : stages) {
-    const Window& window = stage.window;
-    const Size size = transposed ? Size(window.y.size, window.x.size) : Size(window.x.size, window.y.size);
-    const ptrdiff_t width = size.first, channels = options_.channels, bytes = picture.pixel_bytes;
-    Canvas canvas;
-    if (&stage != &stages.back()) {
-      next.resize(size.first, size.second, bytes);
-      canvas = {next.row(0), static_cast<int>(bytes), bytes, width * bytes, 1};
-    } else if (uint8_t* target = allocate(0, shape_of(options_, size)); options_.channels_last) {
-      canvas = {target, options_.channels, channels, width * channels, 1};
+  uint8_t* marks = count < outputs.size() ? allocate(count, *outputs[count].shape) : nullptr;
+  for (size_t i = 0; i < count; ++i) {
+    const Drawn& drawn = scratch->views[i];
+    const int channels = channels_after(options_.views[i], options_.source.channels);
+    uint8_t* const target = allocate(i, shape_of(options_, channels, drawn.size));
+    if (options_.leader) {
+      render_labels(pixels, drawn, target, scratch->labels);
     } else {
-      canvas = {target, options_.channels, 1, width, width * size.second};
+      render(pixels, drawn.edits, {target, drawn.size.first, drawn.size.second, channels}, options_.channels_last);
     }
-    if (std::exchange(transposed, false)) std::swap(canvas.x_stride, canvas.y_stride);
-    resample(picture, window, canvas);
-    if (&stage == &stages.back()) return;
-    stage.border.any() ? add_border(next, stage.border, picture) : std::swap(picture, next);
+    if (marks) write_marks(drawn.marks, std::exchange(marks, marks + drawn.marks.size() * kMarkNumbers * 8));
+  }
+}
+
+void write_marks(std::span<const Patch> marks, uint8_t* target) {
+  for (const Patch& mark : marks) {
+    const int64_t numbers[kMarkNumbers] = {mark.top, mark.left, mark.height, mark.width,
+                                           static_cast<int64_t>(mark.noise_key >> 1)};
+    std::memcpy(std::exchange(target, target + sizeof numbers), numbers, sizeof numbers);
   }
 }
 

@@ -1,37 +1,46 @@
 #pragma once
 
-#include <functional>
 #include <optional>
 #include <vector>
 
 #include "gather/row_decoder.h"
-#include "image/codecs.h"
+#include "image/image_source.h"
+#include "image/render.h"
 #include "image/steps.h"
 
 namespace pyloader {
 
-// Decodes an image and applies its transforms, straight into the batch.
+// Decodes an image once, and applies each view's steps to it, straight into the batch.
+//
+// There is an output for each view. If any steps make marks, a last one has those of all views, each as the int64s
+// top, left, height, width and a random number.
 class ImageDecoder final : public RowDecoder {
  public:
   struct Options {
-    DecodeOptions decode;
-    int channels = 3;
+    ImageSource source;
+    std::vector<Steps> views = {{}};
     bool dct_scaling = true, channels_last = false;
-    std::optional<Size> stored_size = {};  // If the schema fixes it.
-    std::vector<Step> steps = {};
-    // For what the native codecs leave: it fills the picture, turned upright if that was asked for.
-    std::function<void(std::span<const uint8_t> file, Picture& picture)> other_formats = {};
+    DType dtype = {}, mark_dtype = {'i', 8};
+    // Set for a mask: its image, whose size it must have. With one channel, it then has no dimension for that.
+    std::optional<ImageSource> leader = {};
+    bool wide_fill = false;  // Whether the steps fill a mask with a label that is not a byte.
   };
 
-  // Its input is the field itself, and its output is of the dtype `byte`.
-  explicit ImageDecoder(Options options, DType byte = {});
+  explicit ImageDecoder(Options options);
 
   void decode(std::span<const Value> values, uint64_t key, const Allocate& allocate) const override;
 
  private:
-  Region choose_region(Window& window) const;
+  struct Scratch;
+
+  Pixels read(std::span<const Value> values, uint64_t key, Scratch& scratch) const;
+  Region choose_region(std::span<Drawn> views) const;
+  void render_labels(const Pixels& pixels, const Drawn& drawn, uint8_t* target, Buffer& memory) const;
 
   Options options_;
 };
+
+// Five numbers for each.
+void write_marks(std::span<const Patch> marks, uint8_t* target);
 
 }  // namespace pyloader

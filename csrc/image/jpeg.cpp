@@ -162,6 +162,7 @@ bool decode_jpeg(std::span<const uint8_t> file, const DecodeOptions& options, co
   if (orientation == 0) return false;
 
   const Region region = choose(info.image_width, info.image_height, orientation);
+  if (options.size_only) return true;
   const bool cmyk = info.num_components == 4, grey = options.mode == Mode::kGrey && info.num_components == 1;
   info.out_color_space = cmyk ? JCS_CMYK : grey ? JCS_GRAYSCALE : JCS_EXT_RGBA;
   info.scale_denom = region.shrink;

@@ -27,7 +27,8 @@ struct Picture {
 };
 
 // What an image is decoded to. kOther is any other mode of Pillow's, which then does the decoding.
-enum class Mode { kGrey, kRgb, kRgba, kPalette, kOther };
+// kLabels is the stored values, as bytes or as 32-bit integers.
+enum class Mode { kGrey, kRgb, kRgba, kPalette, kOther, kLabels };
 
 inline void check_pixels(int64_t width, int64_t height, int64_t limit) {
   if (width < 1 || height < 1 || width > limit / height) {

@@ -52,6 +52,35 @@ class Png {
   char message_[200] = {};
 };
 
+void read_rows(Png& reader, const Picture& picture, size_t row_bytes) {
+  const int passes = png_set_interlace_handling(reader.png);
+  png_read_update_info(reader.png, reader.info);
+  if (png_get_rowbytes(reader.png, reader.info) != row_bytes) png_error(reader.png, "its rows have an unexpected size");
+  for (int pass = 0; pass < passes; ++pass) {
+    for (int y = 0; y < picture.height; ++y) png_read_row(reader.png, picture.row(y), nullptr);
+  }
+}
+
+// Pillow scales greys of 2 and 4 bits, and is left those.
+bool read_labels(Png& reader, int width, int height, Picture& picture) {
+  const int type = png_get_color_type(reader.png, reader.info), depth = png_get_bit_depth(reader.png, reader.info);
+  if (depth == 16 && type != PNG_COLOR_TYPE_GRAY) throw StepError("a mask of 16 bits must have one channel");
+  if (type != PNG_COLOR_TYPE_PALETTE && (type != PNG_COLOR_TYPE_GRAY || depth == 2 || depth == 4)) return false;
+  picture.resize(width, height, depth == 16 ? 4 : 1);
+  reader.guarded([&] {
+    png_set_packing(reader.png);
+    read_rows(reader, picture, static_cast<size_t>(width) * (depth == 16 ? 2 : 1));
+  });
+  for (int y = 0; depth == 16 && y < height; ++y) {
+    uint8_t* const row = picture.row(y);
+    for (size_t x = width; x-- > 0;) {
+      const int32_t label = row[2 * x] << 8 | row[2 * x + 1];
+      std::memcpy(row + 4 * x, &label, 4);
+    }
+  }
+  return true;
+}
+
 // Pillow looks for an orientation in three kinds of chunk.
 bool may_be_turned(std::string_view file) {
   return file.find("eXIf") != file.npos || file.find("type exif") != file.npos || file.find("adobe.xmp") != file.npos;
@@ -75,6 +104,8 @@ bool decode_png(std::span<const uint8_t> file, const DecodeOptions& options, Pic
   const int width = png_get_image_width(png, reader.info), height = png_get_image_height(png, reader.info);
   const int type = png_get_color_type(png, reader.info), depth = png_get_bit_depth(png, reader.info);
   check_pixels(width, height, options.max_pixels);
+  if (options.size_only) return picture.width = width, picture.height = height, true;
+  if (options.mode == Mode::kLabels) return read_labels(reader, width, height, picture);
   // Pillow has rules of its own for these.
   const bool palette = type == PNG_COLOR_TYPE_PALETTE,
              keyed = !palette && png_get_valid(png, reader.info, PNG_INFO_tRNS);
@@ -90,12 +121,7 @@ bool decode_png(std::span<const uint8_t> file, const DecodeOptions& options, Pic
     options.mode == Mode::kPalette ? png_set_packing(png) : png_set_expand(png);
     png_set_strip_16(png);
     if (!one_byte) png_set_gray_to_rgb(png), png_set_filler(png, 255, PNG_FILLER_AFTER);
-    const int passes = png_set_interlace_handling(png);
-    png_read_update_info(png, reader.info);
-    if (png_get_rowbytes(png, reader.info) != picture.row_bytes()) png_error(png, "its rows have an unexpected size");
-    for (int pass = 0; pass < passes; ++pass) {
-      for (int y = 0; y < height; ++y) png_read_row(png, picture.row(y), nullptr);
-    }
+    read_rows(reader, picture, picture.row_bytes());
   });
   if (options.mode == Mode::kGrey && !one_byte) rgb_to_grey(picture);
   return true;

@@ -43,8 +43,9 @@ void find_taps(const Axis& axis, const Window& window, Taps& taps) {
     int16_t* const weights = taps.weights.data() + static_cast<size_t>(slot) * taps.stride;
     const double centre = axis.start + (i + 0.5) * axis.scale;
     if (half == 0) {
-      const double at = window.filter == Filter::kNearest ? axis.start + i * axis.scale : centre;
-      taps.first[slot] = std::clamp(static_cast<int>(at + 1e-9), low, high - 1);
+      const int at =
+          axis.resamples() ? axis.nearest(i, window.filter != Filter::kNearest) : static_cast<int>(axis.start) + i;
+      taps.first[slot] = std::clamp(at, low, high - 1);
       weights[0] = kOne;
       continue;
     }

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numbers>
+#include <numeric>
 
 #include "order/hash.h"
 
@@ -15,6 +17,12 @@ class Draws {
     return low + (high - low) * static_cast<double>(derive(key_, count_++) >> 11) * 0x1p-53;
   }
   int up_to(int highest) { return std::min(highest, static_cast<int>(uniform(0, highest + 1.0))); }
+  double operator()(const Amount& amount) {
+    const std::vector<double>& values = amount.values;
+    return amount.is_range ? uniform(values.at(0), values.at(1)) : values.at(up_to(values.size() - 1));
+  }
+  uint64_t word() { return derive(key_, count_++); }
+  uint64_t members_key() const { return derive(key_, uint64_t{1} << 32); }
 
  private:
   uint64_t key_, count_ = 0;
@@ -23,10 +31,10 @@ class Draws {
 // Halves go to the even number, as in Python.
 int rounded(double value) { return static_cast<int>(std::nearbyint(std::min(value, 2e9))); }
 
-Size resized(const Step& step, int width, int height) {
+Size resized(const Step& step, int width, int height, int64_t short_side) {
   if (step.width) return {step.width, step.height};
   const int64_t small = std::min(width, height), large = std::max(width, height);
-  int64_t short_side = step.short_side, long_side = short_side * large / small;
+  int64_t long_side = short_side * large / small;
   if (step.long_side && (!short_side || long_side > step.long_side)) {
     short_side = short_side ? step.long_side * short_side / long_side : step.long_side * small / large;
     long_side = step.long_side;
@@ -35,46 +43,143 @@ Size resized(const Step& step, int width, int height) {
   return width <= height ? sides : Size(sides.second, sides.first);
 }
 
+// From the result to the source, about the centre of each. The arithmetic is torchvision's.
+std::array<double, 6> inverse_affine(const std::array<double, 6>& drawn, double cx, double cy) {
+  const auto radians = [](double degrees) { return degrees * (std::numbers::pi / 180); };
+  const auto [degrees, tx, ty, scale, shear_x, shear_y] = drawn;
+  const double angle = radians(degrees), slant = std::tan(radians(shear_x)), lean = radians(shear_y);
+  const double a = std::cos(angle - lean) / std::cos(lean), b = -(a * slant + std::sin(angle));
+  const double c = std::sin(angle - lean) / std::cos(lean), d = std::cos(angle) - c * slant;
+  std::array<double, 6> m{d / scale, -b / scale, 0, -c / scale, a / scale, 0};
+  m[2] = cx - m[0] * (cx + tx) - m[1] * (cy + ty), m[5] = cy - m[3] * (cx + tx) - m[4] * (cy + ty);
+  return m;
+}
+
+// The whole pixels that a side covers once it is turned, if it then reaches this far from its centre.
+int expanded(int side, double reach) {
+  const auto cut = [](double value) { return std::trunc(value / 1e-4) * 1e-4; };
+  return rounded(std::ceil(cut(0.5 * side + reach)) - std::floor(cut(0.5 * side - reach)));
+}
+
+// Whether a flip gives the same before it as after it.
+bool is_symmetric(const Edit& edit) {
+  return std::holds_alternative<Tone>(edit) || std::holds_alternative<Blur>(edit) ||
+         std::holds_alternative<Sharpen>(edit) || std::holds_alternative<OneChannel>(edit);
+}
+
 class Planner {
  public:
-  Planner(int width, int height, int64_t max_pixels) : stages{{Window(width, height)}}, max_pixels_(max_pixels) {}
+  Planner(Drawn& drawn, int64_t max_pixels) : drawn_(drawn), edits_(drawn.edits), max_pixels_(max_pixels) {}
 
-  void apply(const Step& step, Draws draws) {
+  void apply(const Step& step, uint64_t parents_key) {
+    using enum Step::Kind;
+    Draws draws(derive(parents_key, step.label));
     switch (step.kind) {
-      case Step::Kind::kResize:
-        return resize(step, resized(step, width(), height()));
-      case Step::Kind::kCenterCrop: {
+      case kResize:
+        return resize(step, resized(step, width(), height(), step.short_side));
+      case kCenterCrop: {
         const int wide = std::max(0, step.width - width()), high = std::max(0, step.height - height());
-        pad({wide / 2, high / 2, (wide + 1) / 2, (high + 1) / 2});
+        pad({wide / 2, high / 2, (wide + 1) / 2, (high + 1) / 2, Edge::kConstant, step.border.fill});
         return crop(rounded((width() - step.width) / 2.0), rounded((height() - step.height) / 2.0), step.width,
                     step.height);
       }
-      case Step::Kind::kRandomCrop:
+      case kRandomCrop:
         return random_crop(step, draws);
-      case Step::Kind::kRandomResizedCrop:
+      case kRandomResizedCrop:
         random_area(step, draws);
         return resize(step, {step.width, step.height});
-      case Step::Kind::kFlip:
-        window().x.flipped ^= draws.uniform(0, 1) < step.chance;
+      case kFlip:
+      case kVerticalFlip:
+        return draws.uniform(0, 1) < step.chance ? flip(step.kind == kFlip) : void();
+      case kPad:
+        return pad(step.border);
+      case kRandomResize:
+        return resize(step, resized(step, width(), height(), draws(step.amounts.at(0))));
+      case kShortestSize: {
+        const double most = step.long_side ? 1.0 * step.long_side / std::max(width(), height()) : HUGE_VAL;
+        return rescale(step, std::min(draws(step.amounts.at(0)) / std::min(width(), height()), most));
+      }
+      case kScaleJitter: {
+        const double fitting = std::min(1.0 * step.short_side / width(), 1.0 * step.long_side / height());
+        return rescale(step, fitting * draws(step.amounts.at(0)));
+      }
+      case kAffine:
+        return affine(step, draws);
+      case kTone:
+        return edits_.push_back(Tone{step.tone, draws(step.amounts.at(0))});
+      case kSharpen:
+        return edits_.push_back(Sharpen{draws(step.amounts.at(0))});
+      case kOneChannel:
+        return edits_.push_back(OneChannel{});
+      case kBlur:
+        return edits_.push_back(Blur{{step.short_side, step.long_side}, draws(step.amounts.at(0))});
+      case kErase:
+        if (const Patch patch = random_patch(step, draws); patch.width && patch.height) edits_.push_back(patch);
+        return;
+      case kMarkErased:
+        return drawn_.marks.push_back(random_patch(step, draws));
+      case kMarkExtent:
+        return drawn_.marks.push_back({0, 0, height(), width()});
+      case kAll:
+        for (const Step& member : step.members) apply(member, draws.members_key());
+        return;
+      case kShuffled: {
+        std::vector<size_t> order(step.members.size());
+        std::iota(order.begin(), order.end(), 0);
+        for (size_t i = 0; i < order.size(); ++i) std::swap(order[i], order[draws.up_to(i)]);
+        for (size_t i : order) apply(step.members[i], draws.members_key());
+        return;
+      }
+      case kOneOf: {
+        size_t chosen = 0;
+        for (double left = draws.uniform(0, 1); chosen + 1 < step.members.size(); ++chosen) {
+          if ((left -= step.shares.at(chosen)) < 0) break;
+        }
+        return apply(step.members.at(chosen), draws.members_key());
+      }
     }
   }
 
-  std::vector<ImageStage> stages;
-
  private:
-  Window& window() { return stages.back().window; }
-  int width() { return window().x.size; }
-  int height() { return window().y.size; }
+  int width() const { return drawn_.size.first; }
+  int height() const { return drawn_.size.second; }
+
+  Window& new_window() { return std::get<Window>(edits_.emplace_back(Window(width(), height()))); }
+  Window& window() {
+    return std::holds_alternative<Window>(edits_.back()) ? std::get<Window>(edits_.back()) : new_window();
+  }
+
+  void move(std::array<double, 6> matrix, Size size, bool clips) {
+    drawn_.moves.push_back({matrix, drawn_.size = size, clips});
+  }
 
   void crop(int left, int top, int new_width, int new_height) {
     window().x.crop(left, new_width), window().y.crop(top, new_height);
+    move({1, 0, -1.0 * left, 0, 1, -1.0 * top}, {new_width, new_height}, true);
+  }
+
+  void flip(bool across) {
+    Window* earlier = std::get_if<Window>(&*std::find_if_not(edits_.rbegin(), edits_.rend(), is_symmetric));
+    Window& flipped = earlier ? *earlier : new_window();
+    (across ? flipped.x : flipped.y).flipped ^= true;
+    move(across ? std::array<double, 6>{-1, 0, 1.0 * width(), 0, 1, 0}
+                : std::array<double, 6>{1, 0, 0, 0, -1, 1.0 * height()},
+         drawn_.size, false);
   }
 
   void resize(const Step& step, Size size) {
     check_pixels(size.first, size.second, max_pixels_);
-    if (window().resamples()) stages.push_back({Window(width(), height())});
-    window().filter = step.filter, window().antialias = step.antialias;
-    window().x.resize(size.first), window().y.resize(size.second);
+    // Picking the nearest pixel is not symmetric, so it must come after a flip.
+    const bool flipped = step.filter < Filter::kBilinear && (window().x.flipped || window().y.flipped);
+    Window& own = window().resamples() || flipped ? new_window() : window();
+    own.filter = step.filter, own.antialias = step.antialias;
+    own.x.resize(size.first), own.y.resize(size.second);
+    move({1.0 * size.first / width(), 0, 0, 0, 1.0 * size.second / height(), 0}, size, false);
+  }
+
+  void rescale(const Step& step, double factor) {
+    const auto scaled = [&](int side) { return static_cast<int>(std::clamp(side * factor, 1.0, 2e9)); };
+    resize(step, {scaled(width()), scaled(height())});
   }
 
   void pad(Border border) {
@@ -82,8 +187,34 @@ class Planner {
     const int64_t wide = int64_t{width()} + border.left + border.right,
                   high = int64_t{height()} + border.top + border.bottom;
     check_pixels(wide, high, max_pixels_);
-    stages.back().border = border;
-    stages.push_back({Window(wide, high)});
+    edits_.push_back(border);
+    move({1, 0, 1.0 * border.left, 0, 1, 1.0 * border.top}, Size(wide, high), true);
+  }
+
+  void affine(const Step& step, Draws& draws) {
+    std::array<double, 6> drawn;
+    for (size_t i = 0; i < drawn.size(); ++i) drawn[i] = draws(step.amounts.at(i));
+    for (auto [shift, side] : {std::pair(&drawn[1], width()), std::pair(&drawn[2], height())}) {
+      if (step.shift != Step::Shift::kPixels) *shift *= side;
+      *shift = step.shift == Step::Shift::kRoundedShare ? std::nearbyint(*shift) : std::trunc(*shift * (1 + 1e-9));
+    }
+    const double half_width = 0.5 * width(), half_height = 0.5 * height();
+    const auto [cx, cy] = step.centre.value_or(std::array{half_width, half_height});
+    Warp warp{inverse_affine(drawn, cx - half_width, cy - half_height), drawn_.size, step.filter == Filter::kBilinear};
+    const auto [a, b, tx, c, d, ty] = warp.to_source;
+    if (step.fills) warp.fill = step.border.fill;
+    if (step.expands && std::fmod(drawn[0], 90) == 0) {
+      if (std::fmod(drawn[0], 180) != 0) warp.size = {height(), width()};
+    } else if (step.expands) {
+      warp.size = {expanded(width(), std::abs(a) * half_width + std::abs(b) * half_height),
+                   expanded(height(), std::abs(c) * half_width + std::abs(d) * half_height)};
+    }
+    check_pixels(warp.size.first, warp.size.second, max_pixels_);
+    edits_.push_back(warp);
+    const double k = 1 / (a * d - b * c), x = tx + half_width, y = ty + half_height;
+    move({k * d, -k * b, 0.5 * warp.size.first - k * (d * x - b * y), -k * c, k * a,
+          0.5 * warp.size.second - k * (a * y - c * x)},
+         warp.size, true);
   }
 
   void random_crop(const Step& step, Draws& draws) {
@@ -113,55 +244,65 @@ class Planner {
     crop((width() - wide) / 2, (height() - high) / 2, wide, high);
   }
 
+  // Empty if nothing is erased.
+  Patch random_patch(const Step& step, Draws& draws) const {
+    for (int attempt = draws.uniform(0, 1) < step.chance ? 0 : 10; attempt < 10; ++attempt) {
+      const double area = static_cast<double>(width()) * height() * draws.uniform(step.scale[0], step.scale[1]);
+      const double ratio = std::exp(draws.uniform(std::log(step.ratio[0]), std::log(step.ratio[1])));
+      const int high = rounded(std::sqrt(area * ratio)), wide = rounded(std::sqrt(area / ratio));
+      if (high >= height() || wide >= width()) continue;
+      const std::optional<Colour> fill = step.fills ? std::optional(step.border.fill) : std::nullopt;
+      return {draws.up_to(height() - high), draws.up_to(width() - wide), high, wide, fill, draws.word()};
+    }
+    return {};
+  }
+
+  Drawn& drawn_;
+  std::vector<Edit>& edits_;
   int64_t max_pixels_;
 };
 
-// The source pixel for one that may lie outside, or -1 for the fill.
-int inside(int at, int size, Edge edge) {
-  if (at >= 0 && at < size) return at;
-  if (edge == Edge::kConstant) return -1;
-  if (edge == Edge::kEdge || size == 1) return std::clamp(at, 0, size - 1);
-  const int64_t period = 2 * int64_t{size} - (edge == Edge::kReflect ? 2 : 0), phase = (at % period + period) % period;
-  return static_cast<int>(phase < size ? phase : period - phase - (edge == Edge::kSymmetric));
+std::optional<Size> size_after(const Step& step, std::optional<Size> size) {
+  using enum Step::Kind;
+  if (step.width) return Size(step.width, step.height);
+  if (step.kind == kAll || step.kind == kShuffled) return size_after(step.members, size);
+  if (step.kind == kOneOf) {
+    const std::optional<Size> first = size_after(step.members.at(0), size);
+    const auto agrees = [&](const Step& member) { return size_after(member, size) == first; };
+    return std::all_of(step.members.begin() + 1, step.members.end(), agrees) ? first : std::nullopt;
+  }
+  if (!size || step.expands || step.kind == kRandomResize || step.kind == kShortestSize || step.kind == kScaleJitter) {
+    return std::nullopt;
+  }
+  const auto [width, height] = *size;
+  if (step.kind == kResize) return resized(step, width, height, step.short_side);
+  if (step.kind != kPad) return size;
+  const auto padded = [](int64_t side, int64_t more) { return std::min<int64_t>(side + more, INT32_MAX); };
+  return Size(padded(width, step.border.left + step.border.right),
+              padded(height, step.border.top + step.border.bottom));
 }
 
 }  // namespace
 
-std::vector<ImageStage> plan_stages(const std::vector<Step>& steps, int width, int height, uint64_t key,
-                                    int64_t max_pixels) {
-  Planner planner(width, height, max_pixels);
-  for (size_t i = 0; i < steps.size(); ++i) planner.apply(steps[i], Draws(derive(key, i)));
-  return std::move(planner.stages);
+void draw(const Steps& steps, Size size, uint64_t key, int64_t max_pixels, Drawn& drawn) {
+  drawn.edits.assign(1, Window(size.first, size.second));
+  drawn.size = size, drawn.marks.clear(), drawn.moves.clear();
+  Planner planner(drawn, max_pixels);
+  for (const Step& step : steps) planner.apply(step, key);
 }
 
-std::optional<Size> size_after(const std::vector<Step>& steps, std::optional<Size> size) {
-  for (const Step& step : steps) {
-    if (step.width) {
-      size = {step.width, step.height};
-    } else if (size && step.kind == Step::Kind::kResize) {
-      size = resized(step, size->first, size->second);
-    }
-  }
+std::optional<Size> size_after(const Steps& steps, std::optional<Size> size) {
+  for (const Step& step : steps) size = size_after(step, size);
   return size;
 }
 
-void add_border(const Picture& source, const Border& border, Picture& target) {
-  const int bytes = source.pixel_bytes;
-  target.resize(source.width + border.left + border.right, source.height + border.top + border.bottom, bytes);
-  for (int y = 0; y < target.height; ++y) {
-    const int row = inside(y - border.top, source.height, border.edge);
-    for (int x = 0; x < target.width; ++x) {
-      if (row >= 0 && x == border.left) {
-        std::memcpy(target.row(y) + static_cast<size_t>(x) * bytes, source.row(row), source.row_bytes());
-        x += source.width - 1;
-        continue;
-      }
-      const int column = inside(x - border.left, source.width, border.edge);
-      const uint8_t* pixel =
-          row < 0 || column < 0 ? border.fill.data() : source.row(row) + static_cast<size_t>(column) * bytes;
-      std::memcpy(target.row(y) + static_cast<size_t>(x) * bytes, pixel, bytes);
-    }
-  }
+int channels_after(const Steps& steps, int channels) {
+  return std::ranges::count(steps, Step::Kind::kOneChannel, &Step::kind) ? 1 : channels;
+}
+
+size_t count_marks(const Steps& steps) {
+  return std::ranges::count(steps, Step::Kind::kMarkErased, &Step::kind) +
+         std::ranges::count(steps, Step::Kind::kMarkExtent, &Step::kind);
 }
 
 }  // namespace pyloader

@@ -1,4 +1,4 @@
-// torchvision's geometric transforms, as changes to a Window. Their draws are part of what a resumed job relies on.
+// torchvision's transforms, as draws that lead to edits. The draws are part of what a resumed job relies on.
 #pragma once
 
 #include <array>
@@ -6,46 +6,81 @@
 #include <optional>
 #include <vector>
 
-#include "image/picture.h"
-#include "image/window.h"
+#include "image/edits.h"
 
 namespace pyloader {
 
-enum class Edge { kConstant, kEdge, kReflect, kSymmetric };
-
-struct Border {
-  int left = 0, top = 0, right = 0, bottom = 0;
-  Edge edge = Edge::kConstant;
-  std::array<uint8_t, 4> fill{};
-
-  bool any() const { return left || top || right || bottom; }
+// A number to draw: between two values, or else one of them.
+struct Amount {
+  std::vector<double> values;
+  bool is_range = false;
 };
 
 struct Step {
-  enum class Kind { kResize, kCenterCrop, kRandomCrop, kRandomResizedCrop, kFlip } kind;
-  int width = 0, height = 0;
+  enum class Kind {
+    kResize,
+    kCenterCrop,
+    kRandomCrop,
+    kRandomResizedCrop,
+    kFlip,
+    kVerticalFlip,
+    kPad,
+    kRandomResize,  // The amount is the shorter side.
+    kShortestSize,  // The same, rounded otherwise, and within `long_side`.
+    kScaleJitter,   // The amount is a factor on the size that fits into `short_side` wide and `long_side` high.
+    kAffine,        // Amounts: degrees, the shift in x and y, the scale, and degrees of shear in x and y.
+    kTone,
+    kSharpen,
+    kOneChannel,
+    kBlur,  // The sides are the kernel's.
+    kErase,
+    kMarkErased,  // Only says where. The caller erases.
+    kMarkExtent,
+    kAll,
+    kShuffled,
+    kOneOf,
+  } kind;
+  int width = 0, height = 0;          // Of the result, if the step fixes them.
   int short_side = 0, long_side = 0;  // For a kResize that keeps the aspect ratio. 0 for no such demand.
   Filter filter = Filter::kBilinear;
   bool antialias = true, pad_if_needed = false;
   std::array<double, 2> scale{}, ratio{};
   double chance = 0;
   Border border{};
+  uint64_t label = 0;  // Its key is derived from its parent's with this.
+  std::vector<Amount> amounts = {};
+  Tone::Kind tone = {};
+  bool fills = true;  // Whether a warp or an erasing uses the border's fill.
+  bool expands = false;
+  enum class Shift { kPixels, kRoundedShare, kCutShare } shift = {};  // Shares are of the picture's side.
+  std::optional<std::array<double, 2>> centre = {};
+  std::vector<Step> members = {};
+  std::vector<double> shares = {};  // For kOneOf: each member's chance.
 };
 
-// One pass over the pixels: a window on the result of the stage before, then a border around that.
-struct ImageStage {
-  Window window;
-  Border border{};
+using Steps = std::vector<Step>;
+
+// Where a step takes the point (x, y), and the picture that it is then in.
+struct Move {
+  std::array<double, 6> matrix;
+  Size size;
+  bool clips;
 };
 
-// Draws by `key`, and fuses as many steps into each stage as it can. Most lists of steps give one stage.
-std::vector<ImageStage> plan_stages(const std::vector<Step>& steps, int width, int height, uint64_t key,
-                                    int64_t max_pixels);
+// All that was drawn for one image.
+struct Drawn {
+  std::vector<Edit> edits;  // Runs of crops, flips and a resize are one window.
+  Size size;
+  std::vector<Patch> marks;
+  std::vector<Move> moves;
+};
 
-// The width and height that the steps give to every image of this size, or of any size.
-using Size = std::pair<int, int>;
-std::optional<Size> size_after(const std::vector<Step>& steps, std::optional<Size> size);
+// `drawn` only lends its memory.
+void draw(const Steps& steps, Size size, uint64_t key, int64_t max_pixels, Drawn& drawn);
 
-void add_border(const Picture& source, const Border& border, Picture& target);
+// The size that the steps give to every image of this size, or of any size.
+std::optional<Size> size_after(const Steps& steps, std::optional<Size> size);
+int channels_after(const Steps& steps, int channels);
+size_t count_marks(const Steps& steps);
 
 }  // namespace pyloader

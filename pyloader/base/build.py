@@ -7,7 +7,9 @@ from pathlib import Path
 
 import torch
 
-COMPILE_FLAGS = ["-std=c++20", "-O3", "-g0", "-fvisibility=hidden", "-pthread"]
+# Without fused multiply-adds, every processor gives the same pixels. Without traps, comparisons vectorise.
+_FLOAT_FLAGS = ["-ffp-contract=off", "-fno-trapping-math"]
+COMPILE_FLAGS = ["-std=c++20", "-O3", "-g0", "-fvisibility=hidden", "-pthread", *_FLOAT_FLAGS]
 
 _TORCH_SOURCE = "bindings/torch.cpp"
 

@@ -42,6 +42,12 @@ def key_rng(key: int | None) -> None:
     _current.key, _current.generator = key, None
 
 
+def sample_key() -> int:
+    """That of the sample that a `Loader` is making on this thread."""
+    assert _current.key is not None
+    return _current.key
+
+
 def batch_key(keys: Sequence[int]) -> int:
     return _core.derive(_core.derive(keys[0], keys[-1]), _LABEL + len(keys))
 

@@ -1,36 +1,30 @@
-"""Fits a field's transforms to its type: native steps, then the user's functions, then a Normalize."""
+"""Fits the steps of a field that the engine does not decode to its type: native ones, then the user's functions."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from pyloader._core import Form
+from pyloader.batch.chains import on_rows
 from pyloader.batch.functions import RowFunctions
-from pyloader.batch.image_fields import ImageField, pixels_of
+from pyloader.batch.image_fields import pixels_of
+from pyloader.batch.remaining import NATIVE, Place, Remaining, left_to, padded, too_late
 from pyloader.batch.table_steps import cleans, fit_cleaning
 from pyloader.errors import SchemaError, UsageError
-from pyloader.schema.dtypes import DTYPES, DType
-from pyloader.schema.fields import Field, Padding
+from pyloader.schema.dtypes import DTYPES
+from pyloader.schema.fields import Field
 from pyloader.schema.layout import Node, lay_out
 from pyloader.schema.types import Array, Image, Type
-from pyloader.transforms.images import Decode, Geometric, Normalize
+from pyloader.transforms.images import Decode
+from pyloader.transforms.roles import Views
+from pyloader.transforms.step import ImageStep
 from pyloader.transforms.tables import FillNull, Lookup
 from pyloader.transforms.tensors import Cast, Pad, can_cast
-
-
-@dataclass
-class Remaining:
-    """What the engine leaves to Python."""
-
-    of_rows: RowFunctions | None = None  # Before the transfer.
-    of_tensors: list[Callable[[torch.Tensor], torch.Tensor]] = field(default_factory=list)  # After it.
-    mask_key: str | None = None
-    size_key: str | None = None
 
 
 def form_of(node: Node) -> Form:
@@ -47,85 +41,51 @@ def fit_steps(
 ) -> Remaining:
     """Sets in `target` what the engine does."""
     name, native = target.name, list(itertools.takewhile(_is_native, steps))
-    functions, normalize = python_steps(label, steps[len(native) :])
+    chain = on_rows(label, steps[len(native) :])
+    functions, normalize = chain.functions()
     if cleans(kind, native) and not functions and not normalize:
         remaining = _cleaned(target, label, kind, native, time_type)
     elif isinstance(kind, Image):
-        remaining = _image(target, label, kind, native, functions, normalize)
+        remaining = left_to(_deep_image(label, kind, native, functions), None)
+    elif any(isinstance(step, Decode | ImageStep | Views) for step in native) and not node.elements.image:
+        raise UsageError(f"{native[0]!r} cannot apply: {label!r} is not an image. AsImage makes one of an array")
     elif not functions:
         remaining = _numbers(target, node, native)
         is_one_tensor = target.form in (Form.dense, Form.padded)
         if normalize and not (is_one_tensor and (target.cast or _items(node).dtype) is DTYPES["uint8"]):
             raise UsageError(f"Normalize needs an image or an array of uint8, which {name!r} is not")
     elif native:
-        raise _too_late(native[0], name)
+        raise too_late(native[0], name)
     else:
         target.form = Form.objects
         as_stored = [torch.Tensor.numpy] if isinstance(kind, Array) and not kind.tensor else []
-        remaining = Remaining(replace(functions, steps=[*as_stored, *functions.steps]))
+        remaining = left_to(replace(functions, steps=[*as_stored, *functions.steps]), None)
     if normalize:
         remaining.of_tensors.append(normalize)
-    if pad := remaining.of_rows and remaining.of_rows.pad:
-        remaining.mask_key, remaining.size_key = pad.mask_key, pad.size_key
-    return remaining
-
-
-def _too_late(step: Any, name: str) -> UsageError:
-    return UsageError(f"{step} works on a whole batch, so no function of a row of {name!r} can follow it")
+    return replace(remaining, places=[*(Place(step, NATIVE) for step in native), *chain.places])
 
 
 def _items(node: Node) -> Node:
     return (node.children[1] if node.kind == "shaped" else node).elements
 
 
-def python_steps(name: str, steps: Sequence[Any]) -> tuple[RowFunctions | None, Normalize | None]:
-    normalize = steps[-1] if steps and isinstance(steps[-1], Normalize) else None
-    steps = steps[: -1 if normalize else None]
-    if early := [step for step in steps if isinstance(step, Normalize)]:
-        raise UsageError(f"{early[0]!r} cannot stand there: it comes last among the steps of {name!r}")
-    return RowFunctions.parse(name, steps) if steps else None, normalize
-
-
 def _is_native(step: Any) -> bool:
     """A subclass that can be called is the user's function."""
-    return isinstance(step, Cast | Pad | FillNull | Lookup | Decode | Geometric) and not callable(step)
+    return isinstance(step, Cast | Pad | FillNull | Lookup | Decode | ImageStep | Views) and not callable(step)
 
 
-def _image(
-    target: Field,
-    label: str,
-    kind: Image,
-    native: list[Any],
-    functions: RowFunctions | None,
-    normalize: Normalize | None,
-) -> Remaining:
-    pad = native.pop() if native and isinstance(native[-1], Pad) else None
+def _deep_image(name: str, kind: Image, native: list[Any], functions: RowFunctions | None) -> RowFunctions:
+    """Bytes would clip its pixels, as of a depth map."""
+    pad = native[-1] if native and isinstance(native[-1], Pad) else None
     if pad and functions:
-        raise _too_late(pad, target.name)
-    image = ImageField(target.name, kind, native)
-    if image.is_deep:
-        functions = functions or RowFunctions(label, (), as_list=not (kind.size or pad), pad=pad and pad.for_images())
-        return Remaining(replace(functions, steps=functions.steps or [pixels_of]))
-    target.form, target.decoder = Form.decoded, image.decoder()
-    reorder: list[Any] = [_channels_first] if image.decode.channels_last else []
-    if functions:
-        untouched = functions.steps and (not native or isinstance(native[-1], Decode))
-        steps = [*reorder, image.to_pillow, *functions.steps] if untouched else [*reorder, *functions.steps]
-        return Remaining(replace(functions, steps=steps, channels_last=image.decode.channels_last))
-    if normalize:
-        normalize.check_channels(image.channels)
-    remaining = _pad(target, pad.for_images(image.decode.channels_last), DTYPES["uint8"], 3) if pad else Remaining()
-    return replace(remaining, of_tensors=reorder)
-
-
-def _pad(target: Field, pad: Pad, dtype: DType, rank: int | None) -> Remaining:
-    target.form = Form.padded
-    target.padding = Padding(pad.element(dtype), pad.dimensions(rank), pad.multiple_of, pad.side == "left")
-    return Remaining(mask_key=pad.mask_key, size_key=pad.size_key)
-
-
-def _channels_first(pixels: torch.Tensor) -> torch.Tensor:
-    return pixels.movedim(-1, -3)
+        raise too_late(pad, name)
+    if len(native) > bool(pad):
+        raise UsageError(
+            f"the image {name!r} has the mode {kind.mode!r}. Start with Decode(mode='L', scale=True) to scale it to "
+            "bytes, or Decode(mode='L') to clip it; or use a Mask or a function"
+        )
+    functions = functions or RowFunctions(name, (), as_list=not (kind.size or pad), pad=pad and pad.for_images())
+    return replace(functions, steps=functions.steps or [pixels_of])
 
 
 def _cleaned(target: Field, label: str, kind: Type, steps: Sequence[Any], time_type: str | None) -> Remaining:
@@ -172,4 +132,4 @@ def _numbers(target: Field, node: Node, steps: Sequence[Any]) -> Remaining:
             f"{target.name!r} has the shape {tuple(None if size < 0 else size for size in shape)}, "
             f"so Pad needs dim={varying if varying[1:] else varying[0]}"
         )
-    return _pad(target, pads[0], dtype, len(shape) or None)
+    return padded(target, pads[0], dtype, len(shape) or None)

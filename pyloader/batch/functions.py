@@ -34,8 +34,8 @@ class RowFunctions:
         strays += [step for step in steps[count:] if joins.get(type(step)) is not step or getattr(step, "unit", None)]
         if strays or (AsList in joins and len(joins) > 1):
             raise UsageError(
-                f"{(strays or [joins[AsList]])[0]!r} cannot stand there: {name!r} takes our steps, then your "
-                "functions, then a Cast and a Pad or else AsList, then a Normalize"
+                f"{(strays or [joins[AsList]])[0]!r} cannot stand there: {name!r} takes a Decode first, then "
+                "steps and functions, then a Cast and a Pad or else AsList, then a Normalize"
             )
         return cls(name, steps[:count], AsList in joins, joins.get(Cast), joins.get(Pad))
 

@@ -48,9 +48,9 @@ class HostBatches(Job):
         def of_row(values: tuple[Any, ...], index: int) -> list[Any]:
             return [field.of_row(value, index) for field, value in zip(functions.values(), values, strict=True)]
 
-        indices = outputs.pop().tolist()
+        keys, indices = outputs.pop().view(torch.uint64).tolist(), outputs.pop().tolist()
         rows = enumerate(zip(indices, zip(*(outputs[number] for number in functions), strict=True), strict=True))
-        results = [desk.run(row, index, hand.keys[row], of_row, values, index) for row, (index, values) in rows]
+        results = [desk.run(row, index, keys[row], of_row, values, index) for row, (index, values) in rows]
         for (number, field), column in zip(functions.items(), zip(*results, strict=True), strict=True):
             outputs[number] = field.join(list(column), indices, desk)
         return outputs, skipped

@@ -1,14 +1,14 @@
-"""Sets up the native decoder for an image field, and has Pillow decode what it leaves."""
+"""Tells the engine how a column holds a picture, and has Pillow decode what the engine leaves."""
 
 from __future__ import annotations
 
 import copy
 import functools
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import PIL.ExifTags
 import PIL.Image
 import PIL.ImageMode
 import PIL.ImageOps
@@ -16,65 +16,86 @@ import torch
 
 from pyloader import _core
 from pyloader.errors import CorruptDataError, UsageError
+from pyloader.schema.dtypes import DType
 from pyloader.schema.images import open_image
-from pyloader.schema.types import Image
-from pyloader.transforms.images import Decode, Geometric, fits_in_bytes
+from pyloader.schema.layout import Node
+from pyloader.schema.types import Array, Image, Type
+from pyloader.transforms.images import Decode, fits_in_bytes
+from pyloader.transforms.roles import AsImage
+from pyloader.transforms.step import MODES, Material, Spec
 
 FAST_PATH_ADVICE = (
     "Install the headers (apt install libjpeg-dev libpng-dev, dnf install libjpeg-turbo-devel libpng-devel, or "
     "conda install libjpeg-turbo libpng), then build pyloader again"
 )
-_NATIVE_MODES = {"L": 0, "1": 0, "RGB": 1, "RGBA": 2, "P": 3}  # As in csrc/image/picture.h.
-_OTHER_MODE = 4
+_LABELS = "labels"  # In place of a mode: the stored values.
 
 
-class ImageField:
-    def __init__(self, name: str, kind: Image, steps: Sequence[Any]) -> None:
-        given = steps[0] if steps and isinstance(steps[0], Decode) else Decode()
+class Leaf(NamedTuple):
+    """A stored field."""
+
+    kind: Type
+    node: Node
+    path: list[int]  # Child numbers from the schema's root.
+
+
+class ImageColumn:
+    def __init__(self, name: str, leaf: Leaf, first_step: Decode | AsImage, *, labels: bool = False) -> None:
+        self._name, self._leaf, self.first_step = name, leaf, first_step
+        given = first_step if isinstance(first_step, Decode) else Decode(channels_last=first_step.channels_last)
         self.decode = copy.copy(given)  # With what it leaves to the schema filled in.
-        self.decode.mode, self.decode.exif = given.mode or kind.mode, kind.upright if given.exif is None else given.exif
-        self._name, self._kind = name, kind
-        self._geometry = [step for step in steps if step is not given]
-        if strays := [step for step in self._geometry if not isinstance(step, Geometric)]:
-            raise UsageError(
-                f"{strays[0]} cannot stand there: the image {name!r} takes a Decode first, "
-                "then crops, resizes and flips"
-            )
-        self.mode = self.decode.mode or "RGB"
-        self.channels = len(PIL.ImageMode.getmode(self.mode).bands)
-        # Bytes would clip such pixels, as of a depth map.
-        self.is_deep = not fits_in_bytes(self.mode)
-        if self.is_deep and steps:
-            raise UsageError(
-                f"the image {name!r} has the mode {self.mode!r}. "
-                "Start with Decode(mode='L', scale=True) to scale it to bytes, or Decode(mode='L') to clip it; "
-                "or use a function"
-            )
-
-    def decoder(self) -> _core.RowDecoder:
-        decode, size = self.decode, self._kind.size
+        self.elements: DType | None = None  # An array's.
+        self.size: tuple[int, int] | None = None  # The width and height, if the schema fixes them.
+        if isinstance(kind := leaf.kind, Image) and isinstance(first_step, Decode):
+            self._of_files(kind, labels)
+        else:
+            self._of_arrays(first_step.layout if isinstance(first_step, AsImage) else "HW", labels)
+        self.channels = 1 if self.mode == _LABELS else Material(self.mode).channels
+        size, decode = self.size, self.decode
         if size and not 0 < size[0] * size[1] <= decode.max_pixels:  # A batch is allocated before any image is seen.
             raise CorruptDataError(
                 f"the schema gives the image {self._name!r} the size {size}, which is empty or past the limit of "
                 f"{decode.max_pixels} (Decode's max_pixels)"
             )
-        return _core.image_decoder(
-            mode=_NATIVE_MODES.get(self.mode, _OTHER_MODE),
-            channels=self.channels,
-            exif=bool(decode.exif),
-            max_pixels=decode.max_pixels,
-            dct_scaling=decode.dct_scaling,
-            channels_last=decode.channels_last,
-            stored_size=None if size and decode.exif and size[0] != size[1] else size,
-            steps=[step.native(self.channels, blends=self.mode not in ("P", "PA", "1")) for step in self._geometry],
-            other_formats=functools.partial(_decode_with_pillow, "L" if self.mode == "1" else self.mode, decode),
-        )
 
-    def to_pillow(self, pixels: torch.Tensor) -> PIL.Image.Image:
-        size = pixels.shape[2], pixels.shape[1]
-        return PIL.Image.frombytes(
-            "L" if self.mode == "1" else self.mode, size, pixels.permute(1, 2, 0).numpy().tobytes()
-        )
+    def _of_files(self, kind: Image, labels: bool) -> None:
+        decode, asked = self.decode, self.decode.mode
+        decode.mode, decode.exif = asked or kind.mode, kind.upright if decode.exif is None else decode.exif
+        self.mode = decode.mode or "RGB"
+        if labels and (not decode.mode or Material(self.mode).channels == 1):
+            self.mode = _LABELS
+        if labels and (decode.scale or decode.channels_last or (asked and self.mode == _LABELS)):
+            raise UsageError(f"a Mask keeps its stored values, so {self.first_step!r} cannot apply to {self._name!r}")
+        self.size = None if kind.size and decode.exif and kind.size[0] != kind.size[1] else kind.size
+
+    def _of_arrays(self, axes: str, labels: bool) -> None:
+        kind, node = self._leaf.kind, self._leaf.node
+        self._axes, self._shape = axes, [-1 if side is None else side for side in getattr(kind, "shape", None) or ()]
+        self.elements = (node.children[1] if node.kind == "shaped" else node).elements.dtype
+        sides = dict(zip(axes, self._shape, strict=False))
+        fits = self.elements and (self.elements.kind in "biuf" if labels else self.elements.name == "uint8")
+        if not isinstance(kind, Array) or not fits or len(self._shape) != len(axes) or sides.get("C", 1) not in MODES:
+            wanted = "a Mask needs an image, or an array of 2 dimensions,"
+            wanted = (
+                wanted if labels else f"{self.first_step!r} needs a uint8 array of that layout, with 1 to 4 channels,"
+            )
+            raise UsageError(f"{wanted} in every row, and {self._name!r} is {kind}")
+        self.mode = _LABELS if labels else MODES[sides.get("C", 1)]
+        self.size = (sides["W"], sides["H"]) if min(self._shape) >= 0 else None
+
+    def source(self) -> Spec:
+        """csrc/image/image_source.h describes it."""
+        decode, size, path = self.decode, self.size, self._leaf.path
+        mode = "L" if self.mode == "1" else self.mode
+        spec: Spec = {"columns": [path], "channels": self.channels, "size": size, "max_pixels": decode.max_pixels}
+        if self.elements:
+            columns = [[*path, 0], [*path, 1]] if self._leaf.node.kind == "shaped" else [path]
+            return spec | {"columns": columns, "axes": self._axes, "shape": self._shape, "elements": self.elements}
+        return spec | {
+            "mode": mode if mode in ("L", "RGB", "RGBA", "P", _LABELS) else "other",
+            "exif": bool(decode.exif),
+            "other_formats": functools.partial(_decode_with_pillow, mode, decode),
+        }
 
 
 def pixels_of(image: PIL.Image.Image, mode: str | None = None) -> torch.Tensor:
@@ -94,6 +115,21 @@ def _as_bytes(image: PIL.Image.Image, scale: bool) -> PIL.Image.Image:
     return PIL.Image.fromarray(((values.astype(np.uint32) + 128) // 257 if scale else values).astype(np.uint8))
 
 
+def _labels_of(image: PIL.Image.Image) -> np.ndarray[Any, Any]:
+    values = np.atleast_3d(np.asarray(image))
+    if image.mode not in ("LA", "PA") and (values[..., :3] != values[..., :1]).any():
+        raise ValueError(
+            f"a mask has one label a pixel, and this has colours. Start with Decode({image.mode!r}) to keep them"
+        )
+    with np.errstate(invalid="ignore"):
+        labels = values[..., 0].astype(np.uint8 if values.itemsize == 1 else np.int32)
+    if (labels != values[..., 0]).any():
+        raise ValueError(
+            f"a mask holds integers of 32 bits at most, and this one, of the mode {image.mode!r}, does not"
+        )
+    return labels
+
+
 @functools.cache
 def _warn_once(name: str) -> None:
     warnings.warn(
@@ -102,14 +138,22 @@ def _warn_once(name: str) -> None:
     )
 
 
-def _decode_with_pillow(mode: str, decode: Decode, data: bytes) -> tuple[int, int, int, bytes] | str:
+def _decode_with_pillow(
+    mode: str, decode: Decode, data: bytes, size_only: bool = False
+) -> tuple[int, int, int, bytes] | str:
     """Runs on the engine's threads. Gives the width, the height, a pixel's bytes and the pixels; or why it cannot."""
     try:
         image: PIL.Image.Image = open_image(data)
         name = image.format
         if image.width * image.height > decode.max_pixels:
             return f"an image of size {image.size} is past the limit of {decode.max_pixels} (Decode's max_pixels)"
+        if size_only:
+            turned = decode.exif and image.getexif().get(PIL.ExifTags.Base.Orientation) in (5, 6, 7, 8)
+            return (image.height, image.width, 0, b"") if turned else (image.width, image.height, 0, b"")
         image = PIL.ImageOps.exif_transpose(image) if decode.exif else image
+        if mode == _LABELS:
+            labels = _labels_of(image)
+            return image.width, image.height, labels.itemsize, labels.tobytes()
         if not fits_in_bytes(image.mode) and (decode.scale or not decode.mode):
             image = _as_bytes(image, decode.scale)
         if image.mode == "P" and mode in ("RGB", "L"):

@@ -17,6 +17,9 @@ from pyloader.base.ragged import Ragged
 from pyloader.base.tree import lies_in
 from pyloader.batch.field_steps import fit_steps, form_of
 from pyloader.batch.functions import RowFunctions
+from pyloader.batch.image_fields import Leaf
+from pyloader.batch.pictures import Pictures
+from pyloader.batch.remaining import Place, Remaining
 from pyloader.errors import UsageError
 from pyloader.schema.arrow import BARE_COLUMN
 from pyloader.schema.fields import Field
@@ -49,7 +52,8 @@ class BatchPlan:
         self._delivered: list[str] = []
         self.functions: dict[int, RowFunctions] = {}  # By the number of the output that each takes and replaces.
         self._grouped: dict[int, list[str]] = {}  # For an output that becomes a batch, its mask and sizes: which stay.
-        self._transformable: list[str] = []
+        self.places: dict[str, list[Place]] = {}  # For each field that can have steps.
+        self._pictures = Pictures(Leaf(kind, self._root, []), request.transforms)
         if (request.index_key, request.mask_key) != (None, None) and (
             self._root.kind != "struct" or self._root.optional
         ):
@@ -57,12 +61,12 @@ class BatchPlan:
         assemble = self._visit(kind, self._root, "", [], request.columns is None, None)
         _check_known("columns", request.columns or (), self._stored)
         _check_known("keep_on_host", request.keep_on_host, self._delivered)
-        _check_known("transforms", request.transforms, self._transformable)
+        _check_known("transforms", request.transforms, list(self.places))
         if assemble is None:
             raise UsageError("columns selects no field")
-        self.assemble = assemble
-        if self.functions:  # Their errors name the rows' indices.
-            self.compiled.add(Field("", Form.indices, None, False))
+        self.assemble, self.doubts = assemble, self._pictures.doubts()
+        for form in (Form.indices, Form.keys) if self.functions else ():  # A filler's are not those that were dealt.
+            self.compiled.add(Field("", form, None, False))
 
     @property
     def on_host(self) -> list[str]:
@@ -105,15 +109,12 @@ class BatchPlan:
 
     def _leaf(self, kind: Type, node: Node, name: str, path: list[int], beside: _Group | None) -> Assemble:
         field = Field(name, form_of(node), path, self._on_host(name))
-        self._transformable.append(label := name if path else BARE_COLUMN)
-        remaining = fit_steps(
-            field,
-            label,
-            kind,
-            node,
-            self._request.transforms.get(label, ()),
-            (self._request.time_types or {}).get(label),
-        )
+        label = name if path else BARE_COLUMN
+        steps, time_type = self._request.transforms.get(label, ()), (self._request.time_types or {}).get(label)
+        remaining = self._pictures.fit(field, label) or fit_steps(field, label, kind, node, steps, time_type)
+        self.places[label] = remaining.places
+        if remaining.views:
+            return self._views(field, remaining.views)
         functions = remaining.of_rows
         stays: dict[Any, bool] = {}
         for key in (key for key in (remaining.mask_key, remaining.size_key) if key is not None):
@@ -138,9 +139,26 @@ class BatchPlan:
             beside.add(key, part)
         if field.form == Form.ragged:
             return lambda outputs: Ragged(outputs[first], outputs[first + 1], outputs[first + 2])
-        if remaining.of_tensors:
-            return lambda outputs: functools.reduce(to_each, remaining.of_tensors, output(outputs))
-        return output
+        return _finishing(remaining, output, first + 1 + len(stays))
+
+    def _views(self, field: Field, views: list[Remaining]) -> Assemble:
+        first, parts = self._add(field), []
+        for number, view in enumerate(views, first):
+            if view.of_rows:
+                self.functions[number] = view.of_rows
+            parts.append(_finishing(view, operator.itemgetter(number), first + len(views)))
+        return lambda outputs: [part(outputs) for part in parts]
+
+
+def _finishing(remaining: Remaining, output: Assemble, marks_at: int) -> Assemble:
+    tail, functions, as_list = remaining.tail, remaining.of_tensors, remaining.as_list
+
+    def finish(outputs: list[Any]) -> Any:
+        value = tail(output(outputs), outputs[marks_at] if tail.marks else None) if tail else output(outputs)
+        value = functools.reduce(to_each, functions, value)
+        return list(value) if as_list else value
+
+    return finish if tail or functions or as_list else output
 
 
 class _Group:

@@ -7,13 +7,15 @@ from typing import Any
 
 from pyloader.base.arguments import join_path
 from pyloader.base.tree import Tree, lies_in
-from pyloader.batch.field_steps import python_steps
+from pyloader.batch.chains import on_rows
 from pyloader.batch.functions import RowFunctions
 from pyloader.batch.jobs import Desk
 from pyloader.batch.plan import to_each
+from pyloader.batch.remaining import Place
 from pyloader.errors import UsageError
 from pyloader.schema.arrow import BARE_COLUMN
-from pyloader.transforms.images import Decode, Geometric, Normalize
+from pyloader.transforms.images import Decode, Normalize
+from pyloader.transforms.roles import Boxes, Mask
 from pyloader.transforms.tables import FillNull, Lookup
 from pyloader.transforms.tensors import Cast
 
@@ -26,6 +28,7 @@ class SampleSteps:
         self.transforms, self._columns = transforms, columns
         self._fields: dict[str, RowFunctions] = {}
         self._normalized: dict[str, Normalize] = {}
+        self.places: dict[str, list[Place]] = {}
         for name, steps in transforms.items():
             natives = [step for step in steps if _needs_stored_columns(step)]
             if natives or (steps and type(steps[0]) is Cast and not mapped):
@@ -33,7 +36,8 @@ class SampleSteps:
                     f"{(natives or steps)[0]} cannot apply: it works on stored columns, and another library's dataset, "
                     "map, a subclass with a __getitem__ of its own or a collate_fn selects the per-sample path"
                 )
-            functions, normalize = python_steps(name, steps)
+            functions, normalize = (chain := on_rows(name, steps)).functions()
+            self.places[name] = chain.places
             if functions:
                 self._fields[name] = functions
             if normalize:
@@ -91,7 +95,7 @@ class SampleSteps:
 
 def _needs_stored_columns(step: Any) -> bool:
     counts_time = isinstance(step, Cast) and step.unit is not None
-    return (counts_time or isinstance(step, Decode | Geometric | FillNull | Lookup)) and not callable(step)
+    return (counts_time or isinstance(step, Decode | Mask | Boxes | FillNull | Lookup)) and not callable(step)
 
 
 def add_key(batch: Any, key: str, value: Any) -> None:

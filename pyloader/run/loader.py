@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from typing import Any, NoReturn
 
@@ -13,6 +14,7 @@ from torch.utils.data import IterableDataset
 from pyloader import _core
 from pyloader.base import randomness
 from pyloader.base.arguments import byte_count, integer, one_of, paths
+from pyloader.batch.describing import describe
 from pyloader.batch.host_batches import HostBatches
 from pyloader.batch.jobs import Job, Slowest
 from pyloader.batch.per_sample import RequestedBatches, numbers_and_lists
@@ -55,7 +57,7 @@ class Loader(DeviceIterable):
         drop_last: Whether to drop the last step if it has fewer samples than `batch_size` on all ranks.
         rank, world_size: By default from torch.distributed, else from torchrun's variables.
         columns: The fields to read, as dotted paths.
-        transforms: For each field's path, a list of steps from `pyloader.transforms`, or functions of one row.
+        transforms: For each field's path, a list of steps: ours, torchvision's, or functions of one row.
         keep_on_host: The fields that stay on the CPU.
         num_threads: By default this rank's share of the cores, up to 8, or 32 with images.
         depth: How many batches are made ahead. With 0, the caller's thread makes each.
@@ -183,6 +185,8 @@ class Loader(DeviceIterable):
             raise UsageError("with depth=0 the caller's thread makes the batches, so num_threads cannot apply")
         if not self._plan:
             self._sample_steps()
+        for doubt in self._plan.doubts if self._plan else ():
+            warnings.warn(doubt, stacklevel=2)
         if self._stored is not None:
             self._stored._class_names(None if isinstance(self._data, Mapped) else columns)
         runs_python = not self._plan or bool(self._plan.functions)
@@ -232,6 +236,11 @@ class Loader(DeviceIterable):
         """Picks the next loop's epoch. Without it, a loop that reaches its end is followed by the next epoch."""
         self.sampler.set_epoch(epoch)
 
+    def describe(self) -> str:
+        """A line for each step, with where it runs: "native", "python" for each sample, or "device" for each batch."""
+        plan = self._new_plan()
+        return describe((plan or self._sample_steps()).places, self._batch_transforms, per_sample=plan is None)
+
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed over. Small, JSON-safe, and equal on all ranks."""
         return self.sampler.state_dict()
@@ -250,7 +259,9 @@ class Loader(DeviceIterable):
 
     def _offers(self, announce_last: Callable[[], None] | None) -> Offers:
         self._target.resolve()
-        plan, sampler = self._plan or self._new_plan(), self.sampler  # An older pickle may have no plan.
+        # An older pickle may have no plan; and torchvision's objects may have been changed, as for a larger crop.
+        lasts = self._plan and (self.persistent_workers or not (self._plan.has_images or self._plan.functions))
+        plan, sampler = self._plan if lasts else self._new_plan(), self.sampler
         current = sampler.begin()
         producer: Producer | None = None
 

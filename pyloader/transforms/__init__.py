@@ -1,5 +1,6 @@
-"""What `Loader(transforms={field: [...]})` takes, besides your own functions."""
+"""What a `Loader` takes in `transforms` and `batch_transforms`, besides your own functions."""
 
+from pyloader.transforms.colours import ColorJitter, GaussianBlur, RandomErasing, RandomGrayscale, RandomSolarize
 from pyloader.transforms.images import (
     CenterCrop,
     Decode,
@@ -7,22 +8,46 @@ from pyloader.transforms.images import (
     RandomCrop,
     RandomHorizontalFlip,
     RandomResizedCrop,
+    RandomVerticalFlip,
     Resize,
 )
+from pyloader.transforms.mixing import CutMix, MixUp
+from pyloader.transforms.policies import RandAugment, RandomApply, RandomChoice, TrivialAugmentWide
+from pyloader.transforms.roles import AsImage, AsPIL, Boxes, Mask, Views
 from pyloader.transforms.tables import FillNull, Lookup
 from pyloader.transforms.tensors import AsList, Cast, Pad
+from pyloader.transforms.warps import RandomAffine, RandomRotation
 
 __all__ = [
+    "AsImage",
     "AsList",
+    "AsPIL",
+    "Boxes",
     "Cast",
     "CenterCrop",
+    "ColorJitter",
+    "CutMix",
     "Decode",
     "FillNull",
+    "GaussianBlur",
     "Lookup",
+    "Mask",
+    "MixUp",
     "Normalize",
     "Pad",
+    "RandAugment",
+    "RandomAffine",
+    "RandomApply",
+    "RandomChoice",
     "RandomCrop",
+    "RandomErasing",
+    "RandomGrayscale",
     "RandomHorizontalFlip",
     "RandomResizedCrop",
+    "RandomRotation",
+    "RandomSolarize",
+    "RandomVerticalFlip",
     "Resize",
+    "TrivialAugmentWide",
+    "Views",
 ]

@@ -1,4 +1,4 @@
-"""Transforms of images. The geometric ones take torchvision's arguments, and draw from its distributions."""
+"""Decoding, `Normalize`, and crops, resizes and flips, which have torchvision's arguments and distributions."""
 
 from __future__ import annotations
 
@@ -9,18 +9,15 @@ from typing import Any
 import PIL.ImageMode
 import torch
 
-from pyloader import _core
 from pyloader.base.arguments import integer, one_of
 from pyloader.errors import UsageError
+from pyloader.transforms.step import Amount, ImageStep, Material, Spec, colour, filter_named, integers, interval, number
 
 MAX_PIXELS = 89_478_485  # Where Pillow starts to warn.
 _LONGEST_SIDE = 2**20
 
-# In the order of the enumerations in csrc/image.
-_KINDS = ("Resize", "CenterCrop", "RandomCrop", "RandomResizedCrop", "RandomHorizontalFlip")
 _FILTERS = ("nearest", "nearest-exact", "bilinear", "bicubic")
 _EDGES = ("constant", "edge", "reflect", "symmetric")
-_PILLOW_FILTERS = {0: "nearest", 2: "bilinear", 3: "bicubic"}
 
 
 class Decode:
@@ -29,19 +26,20 @@ class Decode:
     Args:
         mode: One of Pillow's, with 8 bits a channel. By default the schema's, else "RGB".
         exif: Whether to turn the image as its EXIF orientation says. By default only Hugging Face's images are.
-        dct_scaling: Whether a JPEG that is about to shrink by half or more may be decoded at a smaller scale.
+        dct_scaling: Whether a JPEG that is about to shrink by half or more may be decoded at a smaller scale. By
+            default it may, unless the resize is torchvision's.
         channels_last: Whether the batch has that memory format. Its shape is N x C x H x W all the same.
         max_pixels: A larger image is refused before anything is allocated for it.
         scale: Whether 16-bit pixels are scaled to bytes. Otherwise a `mode` clips them.
     """
 
-    scale = False
+    scale = asks_for_dct_scaling = False
 
     def __init__(
         self,
         mode: str | None = None,
         exif: bool | None = None,
-        dct_scaling: bool = True,
+        dct_scaling: bool | None = None,
         channels_last: bool = False,
         *,
         max_pixels: int = MAX_PIXELS,
@@ -52,11 +50,13 @@ class Decode:
                 f"Decode's mode must be one of Pillow's with 8 bits a channel, such as 'RGB' or 'L', not {mode!r}"
             )
         self.mode, self.exif = mode, None if exif is None else bool(exif)
-        self.dct_scaling, self.channels_last, self.scale = bool(dct_scaling), bool(channels_last), bool(scale)
+        self.dct_scaling, self.asks_for_dct_scaling = dct_scaling is None or bool(dct_scaling), bool(dct_scaling)
+        self.channels_last, self.scale = bool(channels_last), bool(scale)
         self.max_pixels = integer("max_pixels", max_pixels, 1, 2**31 - 1)
 
     def __repr__(self) -> str:
-        return f"Decode({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
+        changed = (f"{name}={value!r}" for name, value in vars(self).items() if value != getattr(Decode(), name))
+        return f"Decode({', '.join(changed).replace('asks_for_', '')})"
 
 
 def fits_in_bytes(mode: str) -> bool:
@@ -66,7 +66,8 @@ def fits_in_bytes(mode: str) -> bool:
         return False
 
 
-class Geometric:
+class Geometric(ImageStep):
+    moves, _kind = True, ""
     size = (0, 0)  # Height and width.
     sides = (0, 0)  # The shorter side, and the longer at most.
     interpolation, antialias = "bilinear", True
@@ -75,54 +76,42 @@ class Geometric:
     padding, pad_if_needed, padding_mode = (0, 0, 0, 0), False, "constant"
     fill: tuple[int, ...] = (0,)
 
-    def native(self, channels: int, *, blends: bool) -> _core.Step:
-        """Pixels that do not blend, such as a palette's indices, are resized by picking the nearest."""
-        if len(self.fill) not in (1, channels):
-            raise UsageError(f"fill needs one number or {channels}, one for each channel, not {self.fill}")
-        return _core.Step(
-            kind=next(_KINDS.index(kind.__name__) for kind in type(self).__mro__ if kind.__module__ == __name__),
-            size=self.size,
-            sides=self.sides,
-            filter=_FILTERS.index(self.interpolation if blends or "nearest" in self.interpolation else "nearest-exact"),
-            antialias=self.antialias,
-            pad_if_needed=self.pad_if_needed,
-            scale=self.scale,
-            ratio=self.ratio,
-            chance=self.p,
-            padding=self.padding,
-            edge=_EDGES.index(self.padding_mode),
-            fill=(self.fill * 4)[:4],
-        )
+    @property
+    def commutes(self) -> bool:  # type: ignore[override]
+        fills = self.padding_mode == "constant" and (any(self.padding) or self.pad_if_needed)
+        return not fills and self._kind != "center crop" and self.interpolation != "bicubic"
+
+    def spec(self, material: Material) -> Spec:
+        """Pixels that do not blend are resized by picking the nearest: a mask's as torchvision does it."""
+        picking = "nearest-exact" if material.label_fill is None else "nearest"
+        return {
+            **{name: getattr(self, name) for name in ("size", "sides", "antialias", "pad_if_needed", "scale", "ratio")},
+            "kind": self._kind,
+            "filter": self.interpolation if material.blends or "nearest" in self.interpolation else picking,
+            "chance": self.p,
+            "padding": self.padding,
+            "edge": self.padding_mode,
+            "fill": material.fill(self.fill),
+        }
 
     def _set_filter(self, interpolation: Any, antialias: bool | None) -> None:
-        name = getattr(interpolation, "value", interpolation)  # torchvision's and Pillow's are enumerations.
-        self.interpolation, self.antialias = _PILLOW_FILTERS.get(name, name), bool(antialias)
-        one_of("interpolation", self.interpolation, _FILTERS)
+        self.interpolation, self.antialias = filter_named(interpolation, _FILTERS), bool(antialias)
 
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
-
-
-def _numbers(name: str, value: Any, counts: tuple[int, ...], lowest: int, highest: int) -> tuple[int, ...]:
-    values = tuple(value) if isinstance(value, Sequence) else (value,)
-    if len(values) not in counts:
-        raise UsageError(f"{name} must be {' or '.join(map(str, counts))} integers, not {value!r}")
-    return tuple(integer(name, one, lowest, highest) for one in values)
+    def _set_border(self, padding: Any, fill: Any, padding_mode: str) -> None:
+        one_of("padding_mode", padding_mode, _EDGES)
+        left, top, right, bottom = (integers("padding", padding or 0, (1, 2, 4), 0, _LONGEST_SIDE) * 4)[:4]
+        self.padding, self.fill, self.padding_mode = (left, top, right, bottom), colour("fill", fill), padding_mode
 
 
 def _size(size: int | Sequence[int]) -> tuple[int, int]:
-    sides = _numbers("size", size, (1, 2), 1, _LONGEST_SIDE)
+    sides = integers("size", size, (1, 2), 1, _LONGEST_SIDE)
     return sides[0], sides[-1]
-
-
-def _interval(name: str, value: Any, lowest: float) -> tuple[float, float]:
-    if not isinstance(value, Sequence) or len(value) != 2 or not lowest <= value[0] <= value[1] < math.inf:
-        raise UsageError(f"{name} must be a positive (lowest, highest) pair, not {value!r}")
-    return float(value[0]), float(value[1])
 
 
 class Resize(Geometric):
     """To (height, width); or, given one number, so that the shorter side has it and the longer at most `max_size`."""
+
+    _kind, resizes = "resize", True
 
     def __init__(
         self,
@@ -132,7 +121,7 @@ class Resize(Geometric):
         antialias: bool | None = True,
     ) -> None:
         self._set_filter(interpolation, antialias)
-        sides = (0,) if size is None and max_size else _numbers("size", size, (1, 2), 1, _LONGEST_SIDE)
+        sides = (0,) if size is None and max_size else integers("size", size, (1, 2), 1, _LONGEST_SIDE)
         if len(sides) == 1:
             self.sides = sides[0], 0 if max_size is None else integer("max_size", max_size, sides[0] + 1, _LONGEST_SIDE)
         elif max_size is None:
@@ -144,11 +133,15 @@ class Resize(Geometric):
 class CenterCrop(Geometric):
     """A smaller image is padded with zeros."""
 
+    _kind = "center crop"
+
     def __init__(self, size: int | Sequence[int]) -> None:
         self.size = _size(size)
 
 
 class RandomCrop(Geometric):
+    _kind = "random crop"
+
     def __init__(
         self,
         size: int | Sequence[int],
@@ -157,13 +150,13 @@ class RandomCrop(Geometric):
         fill: int | Sequence[int] = 0,
         padding_mode: str = "constant",
     ) -> None:
-        one_of("padding_mode", padding_mode, _EDGES)
-        left, top, right, bottom = (_numbers("padding", padding or 0, (1, 2, 4), 0, _LONGEST_SIDE) * 4)[:4]
-        self.size, self.padding, self.pad_if_needed = _size(size), (left, top, right, bottom), bool(pad_if_needed)
-        self.fill, self.padding_mode = _numbers("fill", fill, (1, 2, 3, 4), 0, 255), padding_mode
+        self.size, self.pad_if_needed = _size(size), bool(pad_if_needed)
+        self._set_border(padding, fill, padding_mode)
 
 
 class RandomResizedCrop(Geometric):
+    _kind, resizes = "random resized crop", True
+
     def __init__(
         self,
         size: int | Sequence[int],
@@ -172,22 +165,60 @@ class RandomResizedCrop(Geometric):
         interpolation: Any = "bilinear",
         antialias: bool | None = True,
     ) -> None:
-        self.size, self.scale, self.ratio = _size(size), _interval("scale", scale, 0), _interval("ratio", ratio, 1e-9)
+        self.size, self.scale, self.ratio = (
+            _size(size),
+            interval("scale", scale, 0, math.inf),
+            interval("ratio", ratio, 1e-9, math.inf),
+        )
         self._set_filter(interpolation, antialias)
 
 
 class RandomHorizontalFlip(Geometric):
+    _kind = "flip"
+
     def __init__(self, p: float = 0.5) -> None:
-        if not isinstance(p, int | float) or not 0 <= p <= 1:
-            raise UsageError(f"p must be from 0 to 1, not {p!r}")
-        self.p = float(p)
+        self.p = number("p", p, 0, 1)
+
+
+class RandomVerticalFlip(Geometric):
+    _kind = "vertical flip"
+
+    def __init__(self, p: float = 0.5) -> None:
+        self.p = number("p", p, 0, 1)
+
+
+class Border(Geometric):
+    """torchvision's `Pad`."""
+
+    _kind = "pad"
+
+    def __init__(self, padding: Any, fill: Any, padding_mode: str) -> None:
+        self._set_border(padding, fill, padding_mode)
+
+
+class Rescale(Geometric):
+    """One of torchvision's random resizes. csrc/image/steps.h says what the amount and the sides are to each."""
+
+    resizes = True
+
+    def __init__(self, kind: str, amount: Amount, sides: Any, interpolation: Any, antialias: bool | None) -> None:
+        self._kind, self._amount = kind, ([number("size", one, 1e-6) for one in amount[0]], amount[1])
+        self.sides = integer("size", sides[0], 0, _LONGEST_SIDE), integer("size", sides[1], 0, _LONGEST_SIDE)
+        self._set_filter(interpolation, antialias)
+
+    def spec(self, material: Material) -> Spec:
+        return {**super().spec(material), "amounts": [self._amount]}
 
 
 class Normalize:
-    """`(pixels / 255 - mean) / std`. It comes last, and runs after the transfer, so only bytes cross the bus."""
+    """`(pixels / 255 - mean) / std`. Unless a function follows, it runs after the transfer, which is of bytes."""
 
     def __init__(
-        self, mean: float | Sequence[float], std: float | Sequence[float], *, dtype: torch.dtype = torch.float32
+        self,
+        mean: float | Sequence[float] | torch.Tensor,
+        std: float | Sequence[float] | torch.Tensor,
+        *,
+        dtype: torch.dtype = torch.float32,
     ) -> None:
         self.mean, self.std = (
             torch.as_tensor(part, dtype=torch.float64, device="cpu").reshape(-1, 1, 1) for part in (mean, std)

@@ -109,6 +109,11 @@ class Pad:
             raise UsageError(f"Pad's dim, {self.dim}, does not fit rows of {rank} dimensions")
         return sorted(zip(numbers, lengths, strict=True))
 
+    def with_value(self, value: float) -> Pad:
+        twin = copy.copy(self)
+        twin.value = value
+        return twin
+
     def for_images(self, channels_last: bool = False) -> Pad:
         if self.dim not in (0, (1, 2), (-2, -1)):
             raise UsageError(f"an image is padded in its height and width, so Pad's dim={self.dim} cannot apply")

@@ -96,18 +96,20 @@ TEST(cut_and_mutated_images_decode_or_fail_cleanly) {
   for (const File& sound : files) {
     const auto fails = [&](const File& file) {
       const bool grey = random() % 3 == 0;
-      const ImageDecoder decoder({{grey ? Mode::kGrey : Mode::kRgb, true, 1 << 20},
-                                  grey ? 1 : 3,
-                                  true,
-                                  random() % 2 == 0,
-                                  {},
-                                  lists[random() % 4]});
+      ImageDecoder::Options options;
+      options.source.decode = {grey ? Mode::kGrey : Mode::kRgb, true, 1 << 20};
+      options.source.channels = grey ? 1 : 3, options.channels_last = random() % 2;
+      options.views = {lists[random() % 4], lists[random() % 4]};
+      if (grey && &sound == &files[5] && random() % 2) {
+        options.leader = options.source, options.source.decode.mode = Mode::kLabels, options.wide_fill = random() % 2;
+      }
+      const ImageDecoder decoder(options);
       File pixels;
       const auto allocate = [&](size_t, const RowDecoder::Shape& shape) {
-        return (pixels = File(shape[0] * shape[1] * shape[2])).data();
+        return (pixels = File(shape[0] * shape[1] * (shape.size() > 2 ? shape[2] : 1))).data();
       };
-      const RowDecoder::Value value = file;
-      return !message_of<DataError>([&] { decoder.decode({&value, 1}, random(), allocate); }).empty();
+      const RowDecoder::Value values[] = {file, sound};
+      return !message_of<DataError>([&] { decoder.decode(values, random(), allocate); }).empty();
     };
     for (int round = 0; round < 50; ++round) CHECK(!fails(sound));
     for (size_t size = 0; size + 20 < sound.size(); size += 7) CHECK(fails(File(sound.begin(), sound.begin() + size)));

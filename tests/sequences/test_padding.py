@@ -109,7 +109,7 @@ def test_options_that_cannot_apply(tmp_path):
         ("height and width", lambda: {"image": Pad(0, dim=2)}),
         ("uint8 cannot hold", lambda: {"image": Pad(-1)}),
         ("no function of a row", lambda: {"image": [Pad(0), np.copy]}),
-        ("cannot stand there", lambda: {"image": [Pad(0), Resize(4)]}),
+        ("whole batch", lambda: {"image": [Pad(0), Resize(4)]}),
     ]:
         with pytest.raises(UsageError, match=message):
             Loader(stored, 1, transforms=transforms())

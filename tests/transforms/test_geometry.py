@@ -1,6 +1,5 @@
 """torchvision is the oracle."""
 
-import importlib.util
 import pickle
 import threading
 
@@ -15,14 +14,7 @@ from pyloader import transforms as ours
 
 from order_specification import derive, draw_keys, mixed_with_passes
 from pictures import PHOTOS, encoded, load, opened, pixels, psnr, store
-from support import assert_same, unavailable, write
-
-
-@pytest.fixture(scope="module")
-def theirs():
-    if not importlib.util.find_spec("torchvision"):
-        unavailable("these tests compare with torchvision: install the release that matches your torch")
-    return importlib.import_module("torchvision.transforms.v2")
+from support import assert_same, write
 
 
 @pytest.fixture(scope="module")
@@ -202,10 +194,10 @@ def test_a_function_that_fails_names_the_sample(records):
     "make",
     [
         lambda: [ours.Resize(4), ours.Decode()],
-        lambda: [ours.Normalize(0, 1), ours.Resize(4)],
+        lambda: [ours.Normalize(0, 1), ours.ColorJitter(0.1)],
         lambda: [ours.Normalize([0, 0], 1)],
-        lambda: [abs, ours.Resize(4)],
-        lambda: [ours.Pad(0)],
+        lambda: [ours.Pad(0), abs],
+        lambda: [ours.Pad(0), ours.Resize(4)],
         lambda: [ours.Resize(4, "lanczos")],
         lambda: [ours.Resize((4, 4), max_size=9)],
         lambda: [ours.RandomResizedCrop(4, scale=(1, 0.5))],

@@ -111,7 +111,7 @@ def test_as_list_cast_and_normalize_after_a_function(first_batch):
         ([lambda n: np.ones(n, np.uint8), Pad(-1)], UsageError, "uint8 cannot hold"),
         ([abs, Pad(0), abs], UsageError, "cannot stand there"),
         ([abs, Pad(0), AsList()], UsageError, "cannot stand there"),
-        ([abs, RandomCrop(2)], UsageError, "cannot (stand there|apply)"),
+        ([abs, RandomCrop(2)], TransformError, "takes a PIL image"),
     ],
 )
 def test_steps_that_fail(first_batch, steps, kind, message):

@@ -292,6 +292,7 @@ void bind_reading(py::module_& module) {
       .value("decoded", Form::kDecoded)
       .value("objects", Form::kObjects)
       .value("indices", Form::kIndex)
+      .value("keys", Form::kKeys)
       .value("mask", Form::kMask);
   py::class_<CompiledPlan>(module, "Plan")
       .def(py::init(&new_plan))

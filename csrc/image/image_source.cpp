@@ -1,0 +1,66 @@
+#include "image/image_source.h"
+
+#include <algorithm>
+
+#include "chunk/cast.h"
+#include "image/edits.h"
+
+namespace pyloader {
+
+Size ImageSource::measure(Values values) const {
+  if (axes.empty()) {
+    DecodeOptions options{Mode::kRgb, decode.exif, decode.max_pixels, true};
+    Picture picture;
+    const auto note = [&](int width, int height, int orientation) {
+      std::tie(picture.width, picture.height) = is_transposed(orientation) ? Size(height, width) : Size(width, height);
+      return Region{};
+    };
+    if (int left; !decode_jpeg(values[0], options, note, picture, left)) decode_whole(values[0], options, picture);
+    return {picture.width, picture.height};
+  }
+  int64_t extents[3] = {1, 1, 1};
+  const uint64_t count = values[columns.size() - 1].size() / elements.size;
+  if (columns.size() == 1) {
+    std::ranges::copy(shape, extents);
+    if (extents[0] < 0) extents[0] = count / std::max<int64_t>(1, extents[1] * extents[2]);
+  } else if (values[0].size() == 8 * axes.size()) {
+    std::memcpy(extents, values[0].data(), values[0].size());
+  } else {
+    throw StepError("its array does not have the dimensions " + axes);
+  }
+  const int64_t width = extents[axes.find('W')], height = extents[axes.find('H')];
+  check_pixels(width, height, decode.max_pixels);
+  if (extents[std::min<size_t>(axes.find('C'), 2)] != channels ||
+      count != static_cast<uint64_t>(width * height * channels)) {
+    throw DataError("its array's shape does not match its elements");
+  }
+  return Size(width, height);
+}
+
+void ImageSource::decode_whole(std::span<const uint8_t> file, const DecodeOptions& options, Picture& picture) const {
+  if (decode_png(file, options, picture)) return;
+  if (!other_formats) throw DataError("it is neither a JPEG nor a PNG");
+  other_formats(file, options, picture);
+}
+
+Planes ImageSource::read_array(Values values, Buffer& memory) const {
+  const RowDecoder::Value data = values[columns.size() - 1];
+  const bool is_bytes = elements.size == 1 && elements.kind != 'i';
+  const Planes planes = planes_in(memory, measure(values), is_bytes ? channels : 4);
+  if (is_bytes) {
+    axes == "HWC" ? split(data.data(), channels, planes) : void(std::memcpy(planes.data, data.data(), data.size()));
+    return planes;
+  }
+  std::vector<double> exact(planes.pixels());
+  find_cast(elements, {'f', 8})(data.data(), reinterpret_cast<uint8_t*>(exact.data()), exact.size());
+  std::vector<int32_t> labels(exact.size());
+  for (size_t i = 0; i < exact.size(); ++i) {
+    if (!(exact[i] >= INT32_MIN && exact[i] <= INT32_MAX) || (labels[i] = exact[i]) != exact[i]) {
+      throw StepError("it has the label " + std::to_string(exact[i]) + ", which is not an integer of 32 bits");
+    }
+  }
+  split(reinterpret_cast<const uint8_t*>(labels.data()), 4, planes);
+  return planes;
+}
+
+}  // namespace pyloader

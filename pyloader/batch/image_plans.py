@@ -1,0 +1,150 @@
+"""Sets up the engine's decoder for an image and its steps."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from pyloader import _core
+from pyloader._core import Form
+from pyloader.batch.chains import Chain, around_views
+from pyloader.batch.image_fields import ImageColumn, Leaf
+from pyloader.batch.remaining import NATIVE, Place, Remaining, left_to, padded, stack
+from pyloader.errors import UsageError
+from pyloader.schema.dtypes import DTYPES
+from pyloader.schema.fields import Field
+from pyloader.schema.types import Array, Image
+from pyloader.transforms import torchvisions
+from pyloader.transforms.images import Decode, fits_in_bytes
+from pyloader.transforms.roles import AsImage
+from pyloader.transforms.step import Material, Numbering, Spec, specs
+from pyloader.transforms.torchvisions import Held, flattened
+
+_BYTE = DTYPES["uint8"]
+_FIXED_MOVES = ("resize", "center crop", "pad")
+
+
+class ImagePlan:
+    def __init__(self, name: str, column: ImageColumn, held: Held, steps: Sequence[Any], *, followed: bool) -> None:
+        self.name, self.column = name, column
+        shared, views = around_views(steps)
+
+        def begun() -> Chain:
+            options = {"channels_last": column.decode.channels_last, "followed": followed}
+            return Chain(name, held, max_pixels=column.decode.max_pixels, **options).extend(shared)
+
+        first = begun()
+        self._decoded, self.chains, self.has_views = [first], [first], views is not None
+        self._splits = views is not None and first.in_engine  # Whether the engine has an output for each view.
+        self._shared = len(first.places)
+        if views and not first.in_engine:
+            self.chains = first.branch_on_rows(views)
+        elif views:
+            self._decoded = self.chains = [begun() for _ in views]
+            for number, (chain, own) in enumerate(zip(self.chains, views, strict=True)):
+                chain.numbering = Numbering(number)
+                if chain.extend(own).pad:
+                    raise UsageError(f"{chain.pad} cannot apply to Views: give each view of {name!r} a size")
+        fixed = _core.ImageSteps(first.specs(), 1).size_after(column.size) is not None
+        # As functions, torchvision's objects had their results stacked.
+        self.stacks = first.borrows and first.in_engine and not (fixed or views or first.pad or first.as_list)
+
+    @property
+    def unknown(self) -> list[Any]:
+        return [function for chain in self._decoded for function in chain.unknown]
+
+    def fit(self, target: Field) -> Remaining:
+        decode, chains = self.column.decode, self._decoded
+        exact = any(chain.first_resize_is_borrowed for chain in chains) and not decode.asks_for_dct_scaling
+        views = [chain.specs() for chain in chains]
+        target.form, target.path = Form.decoded, []
+        target.decoder = _core.image_decoder(
+            self.column.source(), views, _BYTE, decode.dct_scaling and not exact, decode.channels_last
+        )
+        parts, marks = [], itertools.accumulate((chain.tail.marks for chain in chains), initial=0)
+        for chain, first_mark in zip(chains, marks, strict=False):
+            part = padded(target, chain.pad.for_images(decode.channels_last), _BYTE, 3) if chain.pad else Remaining()
+            tail = replace(chain.tail, first_mark=first_mark)
+            parts.append(
+                replace(part, tail=tail, as_list=chain.as_list) if chain.in_engine else left_to(*chain.functions())
+            )
+        if self.stacks:
+            stack(target, _BYTE)
+        places = [Place(self.column.first_step, NATIVE)]
+        if not self._splits:
+            return replace(parts[0], places=places + chains[0].places)
+        if any(part.mask_key or part.size_key for part in parts):
+            raise UsageError(f"a mask_key or size_key cannot apply to the Views of {self.name!r}")
+        places += chains[0].places[: self._shared]
+        for number, chain in enumerate(chains):
+            places += [Place(step, where, number) for step, where, _ in chain.places[self._shared :]]
+        return Remaining(views=parts, places=places)
+
+    def geometry(self, fill: tuple[int, ...] = (0,)) -> list[list[Spec]]:
+        """For each view."""
+        return [specs(chain.geometry, Material("L", fill)) for chain in self.chains]
+
+
+def image_plan(name: str, leaf: Leaf, steps: Sequence[Any], *, followed: bool) -> ImagePlan | None:
+    """None if the engine does not decode this field."""
+    steps, kind = list(flattened(steps)), leaf.kind
+    first = steps[0] if steps else None
+    declared = isinstance(first, Decode | AsImage) and not callable(first)
+    if isinstance(kind, Image) and not isinstance(first, AsImage):
+        decode = first if declared and isinstance(first, Decode) else Decode()
+        if not fits_in_bytes(decode.mode or kind.mode or "RGB"):
+            return None
+        column, is_pil = ImageColumn(name, leaf, decode), True
+    elif isinstance(first, AsImage):
+        column, is_pil = ImageColumn(name, leaf, first), False
+    elif layout := _implied_layout(kind, first):
+        column, is_pil = ImageColumn(name, leaf, AsImage(layout)), layout == "HWC"
+    else:
+        return None
+    held = Held("PIL" if is_pil else "tensor", column.mode)
+    return ImagePlan(name, column, held, steps[declared:], followed=followed)
+
+
+def _implied_layout(kind: Any, first: Any) -> str | None:
+    """How torchvision would take an array."""
+    if not isinstance(kind, Array) or kind.dtype != "uint8" or len(shape := kind.shape or ()) != 3 or 0 in shape:
+        return None
+    name, channels = torchvisions.class_name(first), shape[0 if kind.tensor else 2]
+    if not name or channels not in (1, 3):
+        return None
+    held = Held("tensor" if kind.tensor else "PIL", "L" if channels == 1 else "RGB")
+    if kind.tensor:
+        return "CHW" if torchvisions.native_step(first, held) or torchvisions.conversion(first, held) else None
+    return "HWC" if name in ("ToPILImage", "ToTensor", "ToImage") and torchvisions.conversion(first, held) else None
+
+
+def doubts_about(plans: Mapping[str, ImagePlan]) -> list[str]:
+    """Warnings for images that share a random step, but are not moved alike."""
+    moves = {name: _moves(plan.geometry()[0]) for name, plan in plans.items() if not plan.has_views}
+    doubts = []
+    for (name, own), (other, theirs) in itertools.combinations([item for item in moves.items() if item[1]], 2):
+        if own != theirs and any(step in theirs and step["kind"] not in _FIXED_MOVES for step in own):
+            doubts.append(
+                f"{name!r} and {other!r} share a random step, but their crops, flips and turns differ, so they will "
+                f"not line up. If {other!r} is a mask, give it Mask(of={name!r}) in place of its steps"
+            )
+    return doubts
+
+
+def _moves(steps: list[Spec]) -> list[Spec]:
+    """Up to the last random one, and without what leaves the shown area as it is."""
+    sized = any(step["kind"] == "random crop" for step in steps)
+    ignored = {"label", "filter", "antialias", "edge"}
+    kept = [
+        {
+            key: value
+            for key, value in step.items()
+            if key not in ignored and (sized or key != "size" or step["kind"] == "center crop")
+        }
+        for step in steps
+    ]
+    while kept and kept[-1]["kind"] in _FIXED_MOVES:
+        kept.pop()
+    return kept

@@ -1,0 +1,129 @@
+"""Steps that leave pixels where they are. They take torchvision's arguments, and draw from its distributions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from pyloader.errors import UsageError
+from pyloader.transforms.step import (
+    Amount,
+    ImageStep,
+    Material,
+    Spec,
+    among,
+    between,
+    colour,
+    group,
+    integers,
+    interval,
+    number,
+)
+
+_NOTHING = among([0])
+
+
+def _need_colours(step: ImageStep, material: Material) -> None:
+    if material.mode not in ("L", "RGB"):
+        raise UsageError(f"{step} needs an image of the mode 'RGB' or 'L', not {material.mode!r}. Start with a Decode")
+
+
+class Tone(ImageStep):
+    """One adjustment, by its name in the engine."""
+
+    def __init__(self, name: str, amount: Amount = _NOTHING, p: float = 1) -> None:
+        self._name, self._amount, self.p = name, amount, number("p", p, 0, 1)
+
+    def spec(self, material: Material) -> Spec:
+        _need_colours(self, material)
+        alone = self._name in ("sharpen", "one channel")
+        own = {"amounts": [self._amount], **({"kind": self._name} if alone else {"kind": "tone", "tone": self._name})}
+        return own if self.p == 1 else {"kind": "one of", "members": [own, {"kind": "all"}], "shares": [self.p]}
+
+
+class RandomGrayscale(Tone):
+    """The image keeps its channels."""
+
+    def __init__(self, p: float = 0.1) -> None:
+        super().__init__("grey", p=p)
+
+
+class RandomSolarize(Tone):
+    """Inverts the values from `threshold` up, which is on the scale of 0 to 255."""
+
+    def __init__(self, threshold: float, p: float = 0.5) -> None:
+        self.threshold = number("threshold", threshold, 0, 255)
+        super().__init__("solarize", among([self.threshold]), p)
+
+
+class ColorJitter(ImageStep):
+    """Each is a (lowest, highest) pair, or how far to go to either side. They are applied in a random order."""
+
+    def __init__(self, brightness: Any = None, contrast: Any = None, saturation: Any = None, hue: Any = None) -> None:
+        self.brightness = _around("brightness", brightness, 1, 0, 1e6)
+        self.contrast = _around("contrast", contrast, 1, 0, 1e6)
+        self.saturation = _around("saturation", saturation, 1, 0, 1e6)
+        self.hue = _around("hue", hue, 0, -0.5, 0.5)
+
+    def spec(self, material: Material) -> Spec:
+        _need_colours(self, material)
+        ranges = {name: getattr(self, name) for name in ("brightness", "contrast", "saturation", "hue")}
+        return group("shuffled", [Tone(name, between(ends)) for name, ends in ranges.items() if ends], material)
+
+
+def _around(name: str, value: Any, middle: float, lowest: float, highest: float) -> tuple[float, float] | None:
+    if not isinstance(value, Sequence):
+        reach = number(name, 0 if value is None else value, 0, highest)
+        value = max(lowest, middle - reach), middle + reach
+    ends = interval(name, value, lowest, highest)
+    return None if ends == (middle, middle) else ends
+
+
+class GaussianBlur(ImageStep):
+    """`kernel_size` is odd, or a pair for x and y. The image is reflected at its edges."""
+
+    def __init__(self, kernel_size: int | Sequence[int], sigma: float | Sequence[float] = (0.1, 2.0)) -> None:
+        self.kernel_size = (integers("kernel_size", kernel_size, (1, 2), 1, 255) * 2)[:2]
+        if not all(side % 2 for side in self.kernel_size):
+            raise UsageError(f"kernel_size must be odd, not {kernel_size!r}")
+        ends = tuple(sigma) if isinstance(sigma, Sequence) else (sigma,)
+        self.sigma = interval("sigma", ends * 2 if len(ends) == 1 else ends, 1e-9)
+
+    def spec(self, material: Material) -> Spec:
+        if not material.blends:
+            raise UsageError(f"{self} cannot blend pixels of the mode {material.mode!r}. Start with a Decode")
+        return {"kind": "blur", "sides": self.kernel_size, "amounts": [between(self.sigma)]}
+
+
+class RandomErasing(ImageStep):
+    """Fills a random rectangle with `value`: a number, one for each channel, or "random".
+
+    After a `Normalize` it runs on the device, and "random" is normal noise. Before one, it is random bytes.
+    """
+
+    def __init__(
+        self,
+        p: float = 0.5,
+        scale: Sequence[float] = (0.02, 0.33),
+        ratio: Sequence[float] = (0.3, 3.3),
+        value: float | Sequence[float] | str = 0,
+        inplace: bool = False,
+    ) -> None:
+        """`inplace` changes nothing: the pixels are always the loader's own."""
+        self.p, self.scale = number("p", p, 0, 1), interval("scale", scale, 0, 1)
+        self.ratio = interval("ratio", ratio, 1e-9)
+        given = value if isinstance(value, list | tuple) else (value,)
+        self.value = None if value == "random" else [number("value", one, -math.inf, math.inf) for one in given]
+
+    def check_channels(self, channels: int) -> None:
+        if self.value is not None and len(self.value) not in (1, channels):
+            raise UsageError(f"RandomErasing needs one value or {channels}, one for each channel, not {self.value}")
+
+    def marking(self) -> Spec:
+        return {"kind": "mark erased", "chance": self.p, "scale": self.scale, "ratio": self.ratio}
+
+    def spec(self, material: Material) -> Spec:
+        self.check_channels(material.channels)
+        fill = None if self.value is None else material.fill(colour("RandomErasing's value, on bytes,", self.value))
+        return {**self.marking(), "kind": "erase", "fill": fill}

@@ -1,0 +1,183 @@
+"""Steps that choose among others."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from pyloader.base.arguments import integer
+from pyloader.base.randomness import rng
+from pyloader.errors import UsageError
+from pyloader.transforms.colours import Tone
+from pyloader.transforms.step import ImageStep, Material, Spec, among, group, number
+from pyloader.transforms.warps import Affine
+
+
+class Choice(ImageStep):
+    """Runs one of several lists of steps. If they are functions, it is one too, and draws from `rng()`."""
+
+    def __init__(self, branches: Iterable[Iterable[Any]], shares: Sequence[float]) -> None:
+        self._branches, self._shares = [list(branch) for branch in branches], list(shares)
+
+    @property
+    def branches(self) -> list[list[Any]]:
+        return self._branches
+
+    def with_branches(self, branches: list[list[Any]]) -> Choice:
+        twin = copy.copy(self)
+        twin._branches = branches
+        return twin
+
+    def _of_members(self, quality: str) -> list[bool]:
+        return [isinstance(one, ImageStep) and getattr(one, quality) for branch in self._branches for one in branch]
+
+    @property
+    def moves(self) -> bool:  # type: ignore[override]
+        return any(self._of_members("moves"))
+
+    @property
+    def resizes(self) -> bool:  # type: ignore[override]
+        return any(self._of_members("resizes"))
+
+    @property
+    def commutes(self) -> bool:  # type: ignore[override]
+        return all(self._of_members("commutes"))
+
+    def spec(self, material: Material) -> Spec:
+        members = [group("all", branch, material) for branch in self._branches]
+        return {"kind": "one of", "members": members, "shares": self._shares}
+
+    def __call__(self, value: Any) -> Any:
+        for function in self._branches[rng().choice(len(self._shares), p=self._shares)]:
+            if not callable(function):
+                raise UsageError(f"{function!r} is a step of an image, and belongs in a Loader's transforms")
+            value = function(value)
+        return value
+
+
+def _listed(name: str, steps: Any) -> list[Any]:
+    if not isinstance(steps, Iterable) or not (members := list(steps)):
+        raise UsageError(f"{name} takes a list of steps, not {steps!r}")
+    return members
+
+
+class RandomApply(Choice):
+    """Runs all of `transforms` with the chance `p`, and otherwise none."""
+
+    def __init__(self, transforms: Sequence[Any], p: float = 0.5) -> None:
+        self.transforms, self.p = _listed("RandomApply", transforms), number("p", p, 0, 1)
+        super().__init__([self.transforms, []], [self.p, 1 - self.p])
+
+
+class RandomChoice(Choice):
+    """Runs one of `transforms`, each a step or a list of steps. `p` weighs them."""
+
+    def __init__(self, transforms: Sequence[Any], p: Sequence[float] | None = None) -> None:
+        self.transforms = _listed("RandomChoice", transforms)
+        self.p = [number("p", weight, 0, 1e300) for weight in ([1] * len(self.transforms) if p is None else p)]
+        if len(self.p) != len(self.transforms) or not sum(self.p):
+            raise UsageError(f"RandomChoice needs a weight for each step, and not all of them 0, not {p!r}")
+        branches = [one if isinstance(one, list | tuple) else [one] for one in self.transforms]
+        super().__init__(branches, [weight / sum(self.p) for weight in self.p])
+
+
+class Policy(ImageStep):
+    """Draws from AutoAugment's operations, whose magnitudes come in `bins` steps."""
+
+    moves = True
+    _shear, _shift, _degrees, _colour, _bits_lost, _shift_unit = 0.3, 150 / 331, 30.0, 0.9, 4, "cut share"
+    _names = (
+        *("Identity", "ShearX", "ShearY", "TranslateX", "TranslateY", "Rotate", "Brightness", "Color", "Contrast"),
+        *("Sharpness", "Posterize", "Solarize", "AutoContrast", "Equalize"),
+    )
+
+    def __init__(self, bins: int, interpolation: Any, fill: Any) -> None:
+        self.num_magnitude_bins = integer("num_magnitude_bins", bins, 2, 10_000)
+        checked = Affine({}, interpolation, fill)
+        self.interpolation, self.fill = checked.interpolation, checked.fill
+
+    def _operation(self, name: str, bins: slice) -> list[ImageStep]:
+        count = self.num_magnitude_bins
+
+        def spread(first: float, last: float, dtype: torch.dtype = torch.float32) -> list[float]:
+            return torch.linspace(first, last, count, dtype=dtype, device="cpu")[bins].tolist()
+
+        def signed(most: float, dtype: torch.dtype = torch.float32) -> list[float]:
+            return [sign * value for value in spread(0, most, dtype) for sign in (1, -1)]
+
+        def affine(part: str, values: Iterable[float], center: Any = None) -> list[ImageStep]:
+            return [Affine({part: among(values)}, self.interpolation, self.fill, center, self._shift_unit)]
+
+        factors = {"Brightness": "brightness", "Color": "saturation", "Contrast": "contrast", "Sharpness": "sharpen"}
+        if name in factors:
+            return [Tone(factors[name], among(1 + value for value in signed(self._colour)))]
+        if name in ("ShearX", "ShearY"):
+            angles = (math.degrees(math.atan(value)) for value in signed(self._shear))
+            return affine(f"shear_{name[-1].lower()}", angles, (0, 0))
+        if name in ("TranslateX", "TranslateY"):
+            return affine(name[-1].lower(), signed(self._shift, torch.float64))
+        if name == "Rotate":
+            return affine("degrees", signed(self._degrees))
+        if name == "Posterize":
+            return [
+                Tone("posterize", among([round(8 - n * self._bits_lost / (count - 1)) for n in range(count)][bins]))
+            ]
+        if name in ("Solarize", "Invert"):
+            return [Tone("solarize", among([0] if name == "Invert" else [255 * value for value in spread(1, 0)]))]
+        return {"Identity": [], "AutoContrast": [Tone("autocontrast")], "Equalize": [Tone("equalize")]}[name]  # type: ignore[return-value]
+
+    def _any(self, bins: slice) -> Choice:
+        return RandomChoice([self._operation(name, bins) for name in self._names])
+
+
+class RandAugment(Policy):
+    """`num_ops` operations, each one of 14, all of one magnitude."""
+
+    def __init__(
+        self,
+        num_ops: int = 2,
+        magnitude: int = 9,
+        num_magnitude_bins: int = 31,
+        interpolation: Any = "nearest",
+        fill: Any = None,
+    ) -> None:
+        self.num_ops = integer("num_ops", num_ops, 0, 100)
+        super().__init__(num_magnitude_bins, interpolation, fill)
+        self.magnitude = integer("magnitude", magnitude, 0, self.num_magnitude_bins - 1)
+
+    def spec(self, material: Material) -> Spec:
+        return group("all", [self._any(slice(self.magnitude, self.magnitude + 1))] * self.num_ops, material)
+
+
+class TrivialAugmentWide(Policy):
+    """One of 14 operations, of any magnitude."""
+
+    _shear, _shift, _degrees, _colour, _bits_lost, _shift_unit = 0.99, 32.0, 135.0, 0.99, 6, "pixels"
+
+    def __init__(self, num_magnitude_bins: int = 31, interpolation: Any = "nearest", fill: Any = None) -> None:
+        super().__init__(num_magnitude_bins, interpolation, fill)
+
+    def spec(self, material: Material) -> Spec:
+        return self._any(slice(None)).spec(material)
+
+
+class AutoAugment(Policy):
+    """One of `policies`, each a list of (operation, chance, bin)."""
+
+    def __init__(
+        self, policies: Sequence[Sequence[tuple[str, float, int | None]]], interpolation: Any, fill: Any
+    ) -> None:
+        super().__init__(10, interpolation, fill)
+        self._choice = RandomChoice(
+            [
+                [RandomApply(self._operation(name, slice(at or 0, (at or 0) + 1)), p) for name, p, at in policy]
+                for policy in policies
+            ]
+        )
+
+    def spec(self, material: Material) -> Spec:
+        return self._choice.spec(material)

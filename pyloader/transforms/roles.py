@@ -1,0 +1,99 @@
+"""Steps that say what a field is: an image, several views of one, or something that follows one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import torch
+
+from pyloader.base.arguments import integer, one_of, paths
+from pyloader.errors import UsageError
+from pyloader.transforms.step import MODES, MOST_VIEWS
+
+BOX_FORMATS = ("xyxy", "xywh", "cxcywh")  # As in csrc/image/box_decoder.h.
+
+
+class AsImage:
+    """Takes an array of bytes as an image of 1 to 4 channels. `layout` is "HWC", "CHW" or "HW"."""
+
+    def __init__(self, layout: str = "HWC", *, channels_last: bool = False) -> None:
+        one_of("layout", layout, ("HWC", "CHW", "HW"))
+        self.layout, self.channels_last = layout, bool(channels_last)
+
+    def __repr__(self) -> str:
+        return f"AsImage({self.layout!r}{', channels_last=True' * self.channels_last})"
+
+
+class AsPIL:
+    """Gives the function after it a PIL image, in place of a tensor."""
+
+    def __call__(self, image: Any) -> PIL.Image.Image:
+        return image if isinstance(image, PIL.Image.Image) else to_pillow(None, image)
+
+    def __repr__(self) -> str:
+        return "AsPIL()"
+
+
+def checked_pixels(who: Any, pixels: Any) -> torch.Tensor:
+    if (
+        not isinstance(pixels, torch.Tensor)
+        or pixels.dtype != torch.uint8
+        or pixels.ndim != 3
+        or len(pixels) not in MODES
+    ):
+        found = f"{pixels.dtype} {tuple(pixels.shape)}" if isinstance(pixels, torch.Tensor | np.ndarray) else ""
+        raise UsageError(
+            f"{who} takes a PIL image, or a uint8 tensor of 1 to 4 channels before its rows, and got the "
+            f"{type(pixels).__name__} {found}. AsImage makes one of an array"
+        )
+    return pixels
+
+
+def to_pillow(mode: str | None, pixels: Any) -> PIL.Image.Image:
+    channels, height, width = checked_pixels("AsPIL", pixels).shape
+    mode = "L" if mode == "1" else mode or MODES[channels]
+    return PIL.Image.frombytes(mode, (width, height), pixels.permute(1, 2, 0).numpy().tobytes())
+
+
+class Views:
+    """Gives a list of tensors, one for each list of steps. The image is decoded once, and each view has its own draws.
+
+    Steps before it are shared, draws and all. Steps after it are added to each view.
+    """
+
+    def __init__(self, views: Sequence[Any]) -> None:
+        if not isinstance(views, list | tuple) or not 0 < len(views) <= MOST_VIEWS:
+            raise UsageError(f"Views takes a list of 1 to {MOST_VIEWS} lists of steps, not {views!r}")
+        self.views = list(views)
+
+    def __repr__(self) -> str:
+        return f"Views({self.views!r})"
+
+
+class Mask:
+    """Moves labels as the image `of` is moved, and keeps their stored values. Where it is padded, they are `fill`."""
+
+    def __init__(self, of: str | int, fill: int = 0) -> None:
+        self.of, self.fill = str(of), integer("fill", fill, -(2**31), 2**31 - 1)
+
+    def __repr__(self) -> str:
+        return f"Mask(of={self.of!r}, fill={self.fill})"
+
+
+class Boxes:
+    """Moves boxes, in pixels, as the image `of` is moved, and clips them to it.
+
+    Args:
+        format: "xyxy", "xywh" or "cxcywh". They come back in the same.
+        labels: Fields with an entry for each box. A box that is left empty is dropped with its entries.
+    """
+
+    def __init__(self, of: str | int, format: Any = "xyxy", labels: Iterable[str | int] | str | int = ()) -> None:
+        self.of, self.format, self.labels = str(of), str(getattr(format, "value", format)).lower(), paths(labels)
+        one_of("format", self.format, BOX_FORMATS)
+
+    def __repr__(self) -> str:
+        return f"Boxes(of={self.of!r}, format={self.format!r}, labels={list(self.labels)})"

@@ -1,0 +1,131 @@
+"""What all native steps of an image share: how they describe themselves to the engine, and how draws are numbered."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import PIL.ImageMode
+
+from pyloader.base.arguments import integer, one_of
+from pyloader.errors import UsageError
+
+Spec = dict[str, Any]  # csrc/bindings/core/images.cpp reads it.
+Amount = tuple[list[float], bool]  # Values, and whether they are the ends of a range.
+MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}  # By channels.
+MOST_VIEWS = 1000
+_PILLOW_FILTERS = {0: "nearest", 2: "bilinear", 3: "bicubic"}
+
+
+@dataclass(frozen=True)
+class Material:
+    """What a step is applied to."""
+
+    mode: str
+    label_fill: tuple[int, ...] | None = None  # Set for a mask or boxes, which take only the geometry.
+
+    @property
+    def channels(self) -> int:
+        return len(PIL.ImageMode.getmode(self.mode).bands)
+
+    @property
+    def blends(self) -> bool:
+        return self.label_fill is None and self.mode not in ("P", "PA", "1")
+
+    def fill(self, given: tuple[int, ...] | None) -> tuple[int, ...] | None:
+        given = self.label_fill or given
+        if given and not self.label_fill and len(given) not in (1, self.channels):
+            raise UsageError(f"fill needs one number or {self.channels}, one for each channel, not {given}")
+        return given and (given * 4)[:4]
+
+
+class ImageStep:
+    moves = False  # Whether masks and boxes must follow it.
+    resizes = False
+    commutes = False  # Whether it gives the same before a `Normalize` as after it, but for rounding.
+
+    def spec(self, material: Material) -> Spec:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        shown = (f"{name}={value!r}" for name, value in vars(self).items() if not name.startswith("_"))
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+class Numbered(NamedTuple):
+    step: ImageStep
+    label: int
+
+
+class Numbering:
+    """Steps that move pixels are counted apart, so that adding one of colour changes no crop."""
+
+    def __init__(self, view: int | None = None) -> None:
+        first = 0 if view is None else (view + 1) << 22
+        self._next = {True: first, False: first + (1 << 21)}
+
+    def __call__(self, step: ImageStep) -> Numbered:
+        self._next[step.moves] += 1
+        return Numbered(step, self._next[step.moves] - 1)
+
+
+def specs(steps: Iterable[Numbered], material: Material) -> list[Spec]:
+    made = []
+    for step, label in steps:
+        kept = step.moves or material.label_fill is None
+        made.append({**(step.spec(material) if kept else {"kind": "all"}), "label": label})
+        material = Material("L") if made[-1]["kind"] == "one channel" else material
+    return made
+
+
+def group(kind: str, members: Iterable[ImageStep], material: Material) -> Spec:
+    return {"kind": kind, "members": specs(map(Numbering(), members), material)}
+
+
+def between(ends: Sequence[float]) -> Amount:
+    return list(ends), True
+
+
+def among(values: Iterable[float]) -> Amount:
+    return list(values), False
+
+
+def number(name: str, value: Any, lowest: float = -1e6, highest: float = 1e6) -> float:
+    if not isinstance(value, int | float | np.integer | np.floating) or not lowest <= value <= highest:
+        raise UsageError(f"{name} must be from {lowest:g} to {highest:g}, not {value!r}")
+    return float(value)
+
+
+def pair(name: str, value: Any, lowest: float = -1e6, highest: float = 1e6) -> tuple[float, float]:
+    if not isinstance(value, Sequence) or len(value) != 2:
+        raise UsageError(f"{name} must be a pair of numbers, not {value!r}")
+    return number(name, value[0], lowest, highest), number(name, value[1], lowest, highest)
+
+
+def interval(name: str, value: Any, lowest: float = -1e6, highest: float = 1e6) -> tuple[float, float]:
+    ends = pair(name, value, lowest, highest)
+    if not ends[0] <= ends[1] < math.inf:
+        raise UsageError(f"{name} must be a (lowest, highest) pair, not {value!r}")
+    return ends
+
+
+def integers(name: str, value: Any, counts: tuple[int, ...], lowest: int, highest: int) -> tuple[int, ...]:
+    values = tuple(value) if isinstance(value, Sequence) else (value,)
+    if len(values) not in counts:
+        raise UsageError(f"{name} must be {' or '.join(map(str, counts))} integers, not {value!r}")
+    return tuple(integer(name, one, lowest, highest) for one in values)
+
+
+def colour(name: str, value: Any) -> tuple[int, ...]:
+    values = value if isinstance(value, Sequence) else (value,)
+    whole = [int(one) if isinstance(one, float) and one.is_integer() else one for one in values]
+    return integers(name, whole, (1, 2, 3, 4), 0, 255)
+
+
+def filter_named(interpolation: Any, choices: Sequence[str]) -> str:
+    name = getattr(interpolation, "value", interpolation)  # torchvision's and Pillow's are enumerations.
+    one_of("interpolation", name := _PILLOW_FILTERS.get(name, name), choices)
+    return str(name)

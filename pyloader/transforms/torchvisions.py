@@ -1,0 +1,215 @@
+"""Tells what torchvision's objects do, if their class and arguments are understood, without importing it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+
+from pyloader.errors import UsageError
+from pyloader.transforms import colours, images, policies, warps
+from pyloader.transforms.colours import Tone
+from pyloader.transforms.step import MODES, ImageStep, Material, among, between, number
+
+_PACKAGE = "torchvision.transforms"
+_MOVERS = ("Crop", "Resize", "Size", "Flip", "Pad", "Rotation", "Affine", "Perspective", "Elastic", "Zoom", "Scale")
+
+
+@dataclass(frozen=True)
+class Held:
+    """What a function would get at some place among an image's steps."""
+
+    type: Literal["PIL", "tensor", "tv_tensor"]
+    mode: str
+    dtype: torch.dtype = torch.uint8
+
+    @property
+    def channels(self) -> int:
+        return Material(self.mode).channels
+
+
+def class_name(step: Any) -> str | None:
+    """None unless it is exactly one of torchvision's classes, with nothing hooked in or replaced."""
+    kind, own = type(step), getattr(step, "__dict__", {})
+    if not kind.__module__.startswith(_PACKAGE) or own.get("_forward_hooks") or own.get("_forward_pre_hooks"):
+        return None
+    return None if any(callable(getattr(kind, name, None)) for name in own) else kind.__name__
+
+
+def flattened(steps: Iterable[Any]) -> Iterator[Any]:
+    for step in steps:
+        if class_name(step) == "Compose":
+            yield from flattened(step.transforms)
+        elif type(step) in (list, tuple) or (type(step) is torch.nn.Sequential and all(map(class_name, step))):
+            yield from flattened(step)
+        else:
+            yield step
+
+
+def may_move_pixels(step: Any) -> bool:
+    """For one that stays a function."""
+    if not (name := class_name(step)):
+        return False
+    members = getattr(step, "transforms", ())
+    return any(part in name for part in (*_MOVERS, "Augment", "AugMix")) or any(map(may_move_pixels, members))
+
+
+def as_tv_tensor(pixels: torch.Tensor) -> Any:
+    return sys.modules["torchvision.tv_tensors"].Image(pixels)
+
+
+def _class_of(held: Held) -> Any:
+    if held.type == "PIL":
+        return sys.modules["PIL.Image"].Image
+    return sys.modules["torchvision.tv_tensors"].Image if held.type == "tv_tensor" else torch.Tensor
+
+
+def _for(held: Held, given: Any) -> Any:
+    """An argument that may be a dict by type."""
+    if not isinstance(given, dict):
+        return given
+    return given[_class_of(held)] if _class_of(held) in given else given["others"]
+
+
+def conversion(step: Any, held: Held) -> tuple[Held, tuple[Any, Any] | None] | None:
+    """For one that changes the type or the values alone: what it gives, and the mean and std that it applies."""
+    name, is_pil, is_bytes = class_name(step), held.type == "PIL", held.dtype == torch.uint8
+    if held.mode not in MODES.values() and held.mode != "P":
+        return None
+    if name == "ToTensor" and is_pil:
+        return Held("tensor", held.mode, torch.get_default_dtype()), (0, 255)
+    if (name == "PILToTensor" and is_pil) or name == "ToImage":
+        return replace(held, type="tensor" if name == "PILToTensor" else "tv_tensor"), None
+    if name == "ToPureTensor" or (name == "RGB" and held.mode == "RGB"):
+        return replace(held, type="tensor") if held.type == "tv_tensor" and name != "RGB" else held, None
+    if name == "ToPILImage" and is_bytes and step.mode is None and held.mode != "P":
+        return replace(held, type="PIL"), None
+    if name in ("ToDtype", "ConvertImageDtype") and not is_pil:
+        if isinstance(step.dtype, dict) and not {_class_of(held), "others"} & set(step.dtype):
+            return None
+        dtype = _for(held, step.dtype) or held.dtype
+        if dtype == held.dtype or (dtype.is_floating_point and (is_bytes or held.dtype.is_floating_point)):
+            scales = is_bytes and dtype != held.dtype and getattr(step, "scale", True)
+            return replace(held, dtype=dtype), (0, 255) if scales else None
+    if name == "Normalize" and held.dtype.is_floating_point:
+        mean, std = (torch.as_tensor(part, dtype=torch.float64, device="cpu") for part in (step.mean, step.std))
+        if std.all() and all(part.ndim < 2 and part.numel() in (1, held.channels) for part in (mean, std)):
+            return held, (mean.reshape(-1, 1, 1), std.reshape(-1, 1, 1))
+    return None
+
+
+def native_step(step: Any, held: Held | None) -> ImageStep | None:
+    """Ours as it is, or ours in place of torchvision's. With no `held`, what those get is unknown, so they stay."""
+    if isinstance(step, policies.Choice) and type(step).__call__ is policies.Choice.__call__:
+        return _choice(step, held)
+    if isinstance(step, ImageStep):
+        return None if callable(step) else step  # A subclass that can be called is the user's function.
+    if held is None or (make := _MAKERS.get(class_name(step) or "")) is None:
+        return None
+    if held.mode not in ("L", "RGB") and (held.mode, held.type) != ("P", "PIL"):
+        return None
+    try:
+        made = make(step, held)
+        if made and not (isinstance(made, colours.RandomErasing) and held.dtype != torch.uint8):
+            made.spec(Material(held.mode))
+    except (UsageError, AttributeError, KeyError, TypeError, ValueError):  # An argument that we cannot honour.
+        return None
+    return made
+
+
+def makes_grey(step: ImageStep) -> bool:
+    return isinstance(step, _OneChannel)
+
+
+def _choice(choice: policies.Choice, held: Held | None) -> ImageStep | None:
+    given = [list(flattened(branch)) for branch in choice.branches]
+    made = [[native_step(member, held) for member in branch] for branch in given]
+    if any(member is None or makes_grey(member) for branch in made for member in branch):
+        return None
+    return choice if made == choice.branches else choice.with_branches(made)
+
+
+class _OneChannel(Tone):
+    def __init__(self) -> None:
+        super().__init__("one channel")
+
+
+def _filter(step: Any, held: Held) -> dict[str, Any]:
+    """Pillow always antialiases, and its nearest pixel is torch's exact one."""
+    name = getattr(step.interpolation, "value", step.interpolation)
+    if held.type != "PIL":
+        return {"interpolation": name, "antialias": step.antialias}
+    return {"interpolation": "nearest-exact" if name in ("nearest", 0) else name, "antialias": True}
+
+
+def _warping(step: Any, held: Held) -> dict[str, Any]:
+    return {"interpolation": step.interpolation, "fill": _for(held, step.fill)}
+
+
+def _crop(step: Any, held: Held) -> ImageStep:
+    padding = step.padding
+    if padding and ".v2" in type(step).__module__:
+        padding = [padding[n] for n in (0, 2, 1, 3)]
+    return images.RandomCrop(step.size, padding, step.pad_if_needed, _for(held, step.fill) or 0, step.padding_mode)
+
+
+def _erasing(step: Any, held: Held) -> ImageStep | None:
+    value = "random" if step.value is None else step.value
+    if held.dtype == torch.uint8 and (value == "random" or held.type == "PIL"):
+        return None
+    return colours.RandomErasing(step.p, step.scale, step.ratio, value)
+
+
+def _grey(step: Any, held: Held) -> ImageStep | None:
+    if step.num_output_channels == 1:
+        return _OneChannel()
+    return Tone("grey") if step.num_output_channels == held.channels else None
+
+
+_MAKERS: dict[str, Callable[[Any, Held], ImageStep | None]] = {
+    "Resize": lambda s, held: images.Resize(s.size, max_size=s.max_size, **_filter(s, held)),
+    "CenterCrop": lambda s, _: images.CenterCrop(s.size),
+    "RandomCrop": _crop,
+    "RandomResizedCrop": lambda s, held: images.RandomResizedCrop(s.size, s.scale, s.ratio, **_filter(s, held)),
+    "RandomHorizontalFlip": lambda s, _: images.RandomHorizontalFlip(s.p),
+    "RandomVerticalFlip": lambda s, _: images.RandomVerticalFlip(s.p),
+    "Pad": lambda s, held: images.Border(s.padding, _for(held, s.fill) or 0, s.padding_mode),
+    "RandomResize": lambda s, held: images.Rescale(
+        "random resize", between((s.min_size, s.max_size)), (0, 0), **_filter(s, held)
+    ),
+    "RandomShortestSize": lambda s, held: images.Rescale(
+        "shortest size", among(s.min_size), (0, s.max_size or 0), **_filter(s, held)
+    ),
+    "ScaleJitter": lambda s, held: images.Rescale(
+        "scale jitter", between(s.scale_range), s.target_size, **_filter(s, held)
+    ),
+    "RandomRotation": lambda s, held: warps.RandomRotation(
+        s.degrees, expand=s.expand, center=s.center, **_warping(s, held)
+    ),
+    "RandomAffine": lambda s, held: warps.RandomAffine(
+        s.degrees, s.translate, s.scale, s.shear, center=s.center, **_warping(s, held)
+    ),
+    "ColorJitter": lambda s, _: colours.ColorJitter(s.brightness, s.contrast, s.saturation, s.hue),
+    "Grayscale": _grey,
+    "RandomGrayscale": lambda s, _: colours.RandomGrayscale(s.p),
+    "GaussianBlur": lambda s, _: colours.GaussianBlur(s.kernel_size, s.sigma),
+    "RandomSolarize": lambda s, _: colours.RandomSolarize(s.threshold, s.p),
+    "RandomInvert": lambda s, _: colours.RandomSolarize(0, s.p),
+    "RandomPosterize": lambda s, _: Tone("posterize", among([number("bits", s.bits, 0, 8)]), s.p),
+    "RandomAdjustSharpness": lambda s, _: Tone("sharpen", among([number("factor", s.sharpness_factor, 0)]), s.p),
+    "RandomAutocontrast": lambda s, _: Tone("autocontrast", p=s.p),
+    "RandomEqualize": lambda s, _: Tone("equalize", p=s.p),
+    "RandomErasing": _erasing,
+    "RandAugment": lambda s, held: policies.RandAugment(
+        s.num_ops, s.magnitude, s.num_magnitude_bins, **_warping(s, held)
+    ),
+    "TrivialAugmentWide": lambda s, held: policies.TrivialAugmentWide(s.num_magnitude_bins, **_warping(s, held)),
+    "AutoAugment": lambda s, held: policies.AutoAugment(
+        getattr(s, "policies", None) or s._policies, **_warping(s, held)
+    ),
+    "RandomApply": lambda s, held: _choice(policies.RandomApply(s.transforms, s.p), held),
+    "RandomChoice": lambda s, held: _choice(policies.RandomChoice(s.transforms, s.p), held),
+}
