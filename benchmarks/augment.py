@@ -139,8 +139,14 @@ def best_setting(name: str, workload: str) -> tuple[Any, ...]:
     return max(settings, key=lambda setting: isolated(rate, name, workload, setting, 1, steps))
 
 
+def label(setting: tuple[Any, ...]) -> str:
+    if len(setting) < 3:
+        return "".join(f"threads={threads}" for threads in setting)
+    return f"{setting[0]} on {'tensors' if setting[1] else 'PIL images'}, workers={setting[2]}"
+
+
 def single_steps() -> list[list[str]]:
-    """Ours includes copying the image in. OpenCV does each as Albumentations has it do it."""
+    """Both make a new image. OpenCV does each as Albumentations has it do it."""
     import cv2
 
     cv2.setNumThreads(1)
@@ -218,7 +224,7 @@ def main() -> None:
         ]
         rates = [statistics.median(own) for own in zip(*runs, strict=True)]
         rows = [
-            [name, f"{own:,.0f}", f"{rates[0] / own:.2f}x", " ".join(map(str, setting))]
+            [name, f"{own:,.0f}", f"{rates[0] / own:.2f}x", label(setting)]
             for (name, setting), own in zip(settings.items(), rates, strict=True)
         ]
         print_table([workload, "samples/s", "pyloader is", "best setting"], rows)

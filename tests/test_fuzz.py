@@ -18,11 +18,11 @@ import PIL.Image
 import pyarrow as pa
 import pytest
 
-from pyloader import Dataset, Loader, PyloaderError, _core, mix, pack
+from pyloader import Array, Budget, Dataset, Image, List, Loader, PyloaderError, _core, mix, pack
 from pyloader.cli import main
-from pyloader.transforms import Cast, Lookup
+from pyloader.transforms import AsImage, Boxes, Cast, Lookup, Mask, RandAugment, RandomResizedCrop
 
-from support import TESTS, edit_manifest
+from support import TESTS, edit_manifest, write
 
 ROUNDS, STORED = int(os.environ.get("FUZZ_ROUNDS", "300")), TESTS / "compatibility" / "format-1"
 NUMBERS = [0, 1, -1, 7, 255, 2**16, 2**31 - 1, 2**31, 2**32, 2**40, 2**56 - 1, 2**63 - 1, 2**63, 2**64 - 1]
@@ -155,6 +155,35 @@ def test_single_columns_of_chunks_whose_checksums_were_made_to_fit(tmp_path, dra
     assert outcomes == {True, False}
 
 
+def test_pictures_masks_and_boxes(tmp_path, draw):
+    schema = {
+        "image": Array("uint8", (None, None, 3)),
+        "mask": Image(),
+        "boxes": List(List(float)),
+        "crowd": List(bool),
+    }
+    mask = PIL.Image.fromarray(np.full((3, 4), 300, np.uint16))
+    sample = {"image": np.ones((3, 4, 3), np.uint8), "mask": mask, "boxes": [[0, 0, 3, 2]] * 2, "crowd": [True, False]}
+    write(folder := tmp_path / "data", [sample] * 2, schema=schema)
+    entry, outcomes = json.loads((folder / "manifest.json").read_text())["chunks"][0], set()
+    original, index = (folder / entry["name"]).read_bytes(), entry["index"]
+    transforms = {
+        "image": [AsImage("HWC"), RandomResizedCrop(5), RandAugment()],
+        "mask": [Mask("image"), Cast("int32")],
+        "boxes": Boxes("image", labels="crowd"),
+    }
+    for _ in range(ROUNDS):
+        (folder / entry["name"]).unlink()
+        changed = mutate_bytes(draw, original[index - 700 : index], resize=False)
+        (folder / entry["name"]).write_bytes(original[: index - 700] + changed + original[index:])
+        try:
+            list(Loader(Dataset(folder, verify=False), 2, transforms=transforms, depth=0, device="cpu"))
+            outcomes.add(True)
+        except PyloaderError:
+            outcomes.add(False)
+    assert outcomes == {True, False}
+
+
 def test_offsets_of_other_programs_arrow_files(tmp_path, draw):
     columns = {
         "tokens": [[i] * (i % 4) for i in range(9)],
@@ -185,6 +214,22 @@ def test_states(draw):
             continue
         ids = [i for batch in loader for i in batch["id"].tolist()]
         assert len(set(ids)) == len(ids) == (24 - state["position"] or 24)
+        accepted += 1
+    assert 0 < accepted < ROUNDS
+
+
+def test_states_under_a_budget(draw):
+    accepted = 0
+    for _ in range(ROUNDS):
+        loader = Loader(STORED / "zstd", Budget("tokens", 40, window=9), shuffle=True, depth=0, device="cpu")
+        state = {**loader.state_dict(), "position": 10}
+        mutate_json(draw, changed := {**state, "budget": json.loads(state["budget"])})
+        try:
+            loader.load_state_dict({**changed, "budget": json.dumps(changed.get("budget"))})
+            ids = [i for batch in loader for i in batch["id"].tolist()]
+        except PyloaderError:
+            continue
+        assert len(set(ids)) == len(ids) == (24 - changed["position"] or 24)
         accepted += 1
     assert 0 < accepted < ROUNDS
 

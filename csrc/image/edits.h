@@ -74,7 +74,6 @@ void split(const uint8_t* pixels, int pixel_bytes, const Planes& target);
 void join(const Planes& source, uint8_t* pixels, int pixel_bytes);
 void erase(const Patch& patch, const Planes& planes);
 
-// `source` must have slack after its end.
 void warp(const Planes& source, const Warp& warp, const Planes& target);
 
 // For one channel or three.

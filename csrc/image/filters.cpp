@@ -11,8 +11,6 @@ namespace {
 
 constexpr int kFractionBits = 7;  // Of a value between the two passes. The sum of two still fits 16 bits.
 
-PYLOADER_KERNEL uint16_t times(uint16_t value, uint16_t weight) { return uint32_t{value} * weight >> 16; }
-
 // In 65,536ths, by the distance from the centre. Each applies to a pair of pixels, so the centre's is halved. Those too
 // small to show are left out.
 std::vector<uint16_t> weights_for(int size, double sigma) {
@@ -98,14 +96,14 @@ PYLOADER_KERNEL void blur_planes(const Planes source, const Blur blur, const Pla
 }
 
 // As one long line: the caller mends the pixels at the ends of each row.
+template <class Mixing>
 PYLOADER_KERNEL void sharpen_line(const uint8_t* __restrict middle, uint8_t* __restrict target, ptrdiff_t width,
-                                  ptrdiff_t count, float rest) {
+                                  ptrdiff_t count, const Mixing mix) {
   const uint8_t *above = middle - width, *below = middle + width;
   for (ptrdiff_t i = 0; i < count; ++i) {
     const uint16_t sum = above[i - 1] + above[i] + above[i + 1] + middle[i - 1] + 5 * middle[i] + middle[i + 1] +
                          below[i - 1] + below[i] + below[i + 1];
-    const int16_t change = times(sum + 6, 65536 / 13 + 1) - middle[i];
-    target[i] = cut_to_byte(middle[i] + change * rest);
+    target[i] = mix(middle[i], static_cast<uint16_t>(sum + 6) / 13);
   }
 }
 
@@ -119,8 +117,10 @@ void sharpen(const Planes& source, double factor, const Planes& target) {
   const ptrdiff_t width = source.width;
   if (width < 3 || source.height < 3) return void(std::memcpy(target.data, source.data, source.bytes()));
   for (int c = 0; c < source.channels; ++c) {
-    vectorised<sharpen_line>(source.row(c, 1) + 1, target.row(c, 1) + 1, width, (source.height - 2) * width - 2,
-                             static_cast<float>(1 - factor));
+    with_mix(factor, [&]<class M>(M mix) {
+      vectorised<sharpen_line<M>>(source.row(c, 1) + 1, target.row(c, 1) + 1, width, (source.height - 2) * width - 2,
+                                  mix);
+    });
     for (int y : {0, source.height - 1}) std::memcpy(target.row(c, y), source.row(c, y), width);
     for (int y = 1; y < source.height - 1; ++y) {
       for (ptrdiff_t x : {ptrdiff_t{0}, width - 1}) target.row(c, y)[x] = source.row(c, y)[x];

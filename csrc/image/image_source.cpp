@@ -46,11 +46,10 @@ void ImageSource::decode_whole(std::span<const uint8_t> file, const DecodeOption
 Planes ImageSource::read_array(Values values, Buffer& memory) const {
   const RowDecoder::Value data = values[columns.size() - 1];
   const bool is_bytes = elements.size == 1 && elements.kind != 'i';
-  const Planes planes = planes_in(memory, measure(values), is_bytes ? channels : 4);
-  if (is_bytes) {
-    axes == "HWC" ? split(data.data(), channels, planes) : void(std::memcpy(planes.data, data.data(), data.size()));
-    return planes;
-  }
+  const Size found = measure(values);
+  if (is_bytes && axes != "HWC") return {const_cast<uint8_t*>(data.data()), found.first, found.second, channels};
+  const Planes planes = planes_in(memory, found, is_bytes ? channels : 4);
+  if (is_bytes) return split(data.data(), channels, planes), planes;
   std::vector<double> exact(planes.pixels());
   find_cast(elements, {'f', 8})(data.data(), reinterpret_cast<uint8_t*>(exact.data()), exact.size());
   std::vector<int32_t> labels(exact.size());

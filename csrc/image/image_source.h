@@ -29,7 +29,7 @@ struct ImageSource {
   Size measure(Values values) const;
   // For a file that `decode_jpeg` has left.
   void decode_whole(std::span<const uint8_t> file, const DecodeOptions& options, Picture& picture) const;
-  // Labels that are not bytes come as the four planes of 32-bit integers.
+  // The result must not be written to. Labels that are not bytes come as the four planes of 32-bit integers.
   Planes read_array(Values values, Buffer& memory) const;
 };
 

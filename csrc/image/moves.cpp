@@ -9,11 +9,13 @@ namespace {
 
 // In words, since rows may be short.
 template <bool kReversed>
-PYLOADER_KERNEL void copy_row(const uint8_t* source, uint8_t* target, int count) {
+PYLOADER_KERNEL void copy_row(const uint8_t* __restrict source, uint8_t* __restrict target, int count) {
   if (count < 8) {
     for (int x = 0; x < count; ++x) target[x] = source[kReversed ? count - 1 - x : x];
   } else if (!kReversed && count > 64) {
     std::memcpy(target, source, count);
+  } else if (count > 64) {
+    for (ptrdiff_t x = 0; x < count; ++x) target[x] = source[count - 1 - x];
   } else {
     const auto copy = [&](int x) {
       const auto word = load_unaligned<uint64_t>(source + (kReversed ? count - 8 - x : x));
@@ -26,7 +28,7 @@ PYLOADER_KERNEL void copy_row(const uint8_t* source, uint8_t* target, int count)
 }
 
 template <bool kFlipped>
-void place_rows(const Planes source, const Border border, const Window& window, const Planes target) {
+PYLOADER_KERNEL void place_rows(const Planes source, const Border border, const Window window, const Planes target) {
   const int left = static_cast<int>(window.x.start) - border.left, top = static_cast<int>(window.y.start) - border.top;
   const int width = target.width, begin = std::clamp(-left, 0, width), end = std::clamp(source.width - left, 0, width);
   const bool constant = border.edge == Edge::kConstant, upturned = window.y.flipped;
@@ -57,7 +59,11 @@ PYLOADER_KERNEL void split_pixels(const uint8_t* __restrict pixels, uint8_t* __r
 template <int kChannels, int kBytes>
 PYLOADER_KERNEL void join_pixels(const uint8_t* __restrict planes, uint8_t* __restrict pixels, size_t count) {
   for (size_t i = 0; i < count; ++i) {
-    for (int c = 0; c < kBytes; ++c) pixels[i * kBytes + c] = c < kChannels ? planes[c * count + i] : 0;
+    uint32_t word = 0;
+    for (int c = 0; c < kChannels; ++c) {
+      kBytes == 4 ? word |= uint32_t{planes[c * count + i]} << 8 * c : pixels[i * kBytes + c] = planes[c * count + i];
+    }
+    if (kBytes == 4) std::memcpy(pixels + 4 * i, &word, 4);
   }
 }
 
@@ -69,7 +75,7 @@ void reorder(bool joins, const uint8_t* source, uint8_t* target, size_t count) {
 
 void reorder(bool joins, const uint8_t* source, uint8_t* target, const Planes& planes, int pixel_bytes) {
   const bool spare = pixel_bytes > planes.channels;
-  const auto function = planes.channels == 1   ? reorder<1, 1>
+  const auto function = planes.channels == 1   ? (spare ? reorder<1, 4> : reorder<1, 1>)
                         : planes.channels == 2 ? (spare ? reorder<2, 4> : reorder<2, 2>)
                         : planes.channels == 3 ? (spare ? reorder<3, 4> : reorder<3, 3>)
                                                : reorder<4, 4>;
@@ -87,7 +93,8 @@ int inside(int at, int size, Edge edge) {
 }
 
 void place(const Planes& source, const Border& border, const Window& window, const Planes& target) {
-  (window.x.flipped ? place_rows<true> : place_rows<false>)(source, border, window, target);
+  window.x.flipped ? vectorised<place_rows<true>>(source, border, window, target)
+                   : vectorised<place_rows<false>>(source, border, window, target);
 }
 
 void split(const uint8_t* pixels, int pixel_bytes, const Planes& target) {

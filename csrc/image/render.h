@@ -7,7 +7,7 @@
 
 namespace pyloader {
 
-// A decoded file, or else an array's planes, which have slack after their end.
+// A decoded file, or else an array's planes.
 struct Pixels {
   const Picture* picture = nullptr;
   bool transposed = false;  // Whether the first window is on the picture as stored, and its result is then transposed.

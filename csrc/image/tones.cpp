@@ -11,30 +11,34 @@ namespace {
 
 #define PYLOADER_RGB uint8_t* __restrict red, uint8_t* __restrict green, uint8_t* __restrict blue, size_t count
 
-PYLOADER_KERNEL int grey_of(float red, float green, float blue) {
-  return static_cast<int>(red * 0.2989f + green * 0.587f + blue * 0.114f);
+// torchvision's weights, which add up to 0.9999.
+PYLOADER_KERNEL uint8_t grey_of(uint8_t red, uint8_t green, uint8_t blue) {
+  return static_cast<uint16_t>(times(red << 8, 19589) + times(green << 8, 38470) + times(blue << 8, 7471)) >> 8;
 }
 
-PYLOADER_KERNEL void scale(uint8_t* bytes, size_t count, float factor, float offset) {
-  for (size_t i = 0; i < count; ++i) bytes[i] = cut_to_byte(bytes[i] * factor + offset);
+template <class Mixing>
+PYLOADER_KERNEL void mix_with(uint8_t* bytes, size_t count, uint8_t other, const Mixing mix) {
+  for (size_t i = 0; i < count; ++i) bytes[i] = mix(bytes[i], other);
 }
 
 PYLOADER_KERNEL uint64_t sum_of_greys(PYLOADER_RGB) {
   uint64_t total = 0;
   for (size_t first = 0, block = 1 << 20; first < count; first += block) {
-    int sum = 0;
+    uint32_t sum = 0;
     for (size_t i = first, end = least(count, first + block); i < end; ++i) sum += grey_of(red[i], green[i], blue[i]);
     total += sum;
   }
   return total;
 }
 
-PYLOADER_KERNEL void saturate(PYLOADER_RGB, float factor, float rest) {
+template <class Mixing>
+PYLOADER_KERNEL void saturate(PYLOADER_RGB, const Mixing mix) {
   for (size_t i = 0; i < count; ++i) {
-    const float r = red[i], g = green[i], b = blue[i], offset = grey_of(r, g, b) * rest;
-    red[i] = cut_to_byte(r * factor + offset);
-    green[i] = cut_to_byte(g * factor + offset);
-    blue[i] = cut_to_byte(b * factor + offset);
+    const uint8_t r = red[i], g = green[i], b = blue[i];
+    // A large factor would magnify the short grey's rounding.
+    const uint8_t grey =
+        std::is_same_v<Mixing, Mix<true>> ? grey_of(r, g, b) : static_cast<int>(r * 0.2989f + g * 0.587f + b * 0.114f);
+    red[i] = mix(r, grey), green[i] = mix(g, grey), blue[i] = mix(b, grey);
   }
 }
 
@@ -53,7 +57,7 @@ PYLOADER_KERNEL void turn_hue(PYLOADER_RGB, uint16_t turn) {
     const int16_t r = red[i], g = green[i], b = blue[i], top = most(r, most(g, b));
     const int16_t unit = top - least(r, least(g, b)), circle = 6 * unit;
     const int16_t of_red = g - b, of_green = 2 * unit + b - r, of_blue = 4 * unit + r - g;
-    const auto halves = static_cast<uint16_t>(uint32_t{static_cast<uint16_t>(unit << 7)} * turn >> 16);
+    const auto halves = times(unit << 7, turn);
     const auto wrapped = [circle](uint16_t hue) { return least<uint16_t>(hue, hue - circle); };
     const int16_t before = top == r ? of_red : top == g ? of_green : of_blue;
     const uint16_t hue = wrapped(least<uint16_t>(before, before + circle) + (static_cast<uint16_t>(halves + 1) >> 1));
@@ -73,12 +77,24 @@ PYLOADER_KERNEL void invert_from(uint8_t* bytes, size_t count, uint8_t threshold
   for (size_t i = 0; i < count; ++i) bytes[i] = bytes[i] >= threshold ? ~bytes[i] : bytes[i];
 }
 
-PYLOADER_KERNEL void stretch(uint8_t* bytes, size_t count) {
+PYLOADER_KERNEL std::pair<uint8_t, uint8_t> extremes(const uint8_t* bytes, size_t count) {
   uint8_t low = 255, high = 0;
   for (size_t i = 0; i < count; ++i) low = least(low, bytes[i]), high = most(high, bytes[i]);
+  return {low, high};
+}
+
+PYLOADER_KERNEL void magnify(uint8_t* bytes, size_t count, uint8_t low, uint16_t whole, uint16_t fraction) {
+  for (size_t i = 0; i < count; ++i) {
+    const uint16_t above = bytes[i] - low;
+    bytes[i] = above * whole + times(above, fraction);
+  }
+}
+
+void stretch(uint8_t* bytes, size_t count) {
+  const auto [low, high] = vectorised<extremes>(bytes, count);
   if (low == high) return;
-  const float step = (high - low) * static_cast<float>(1.0 / 255);
-  for (size_t i = 0; i < count; ++i) bytes[i] = cut_to_byte(static_cast<uint8_t>(bytes[i] - low) / step);
+  const int factor = ((255 << 16) + high - low - 1) / (high - low);
+  vectorised<magnify>(bytes, count, low, static_cast<uint16_t>(factor >> 16), static_cast<uint16_t>(factor));
 }
 
 void equalize(uint8_t* bytes, size_t count) {
@@ -117,18 +133,21 @@ auto on_colours(const Planes& planes, Arguments... arguments) {
 
 void adjust(const Tone& tone, const Planes& planes) {
   const bool coloured = planes.channels == 3;
-  const auto factor = static_cast<float>(tone.amount), rest = static_cast<float>(1 - tone.amount);
+  const auto factor = static_cast<float>(tone.amount);
   uint8_t* const data = planes.data;
   switch (tone.kind) {
     case Tone::Kind::kBrightness:
-      return vectorised<scale>(data, planes.bytes(), factor, 0.0f);
+      return with_mix(factor, [&]<class M>(M mix) { vectorised<mix_with<M>>(data, planes.bytes(), uint8_t{0}, mix); });
     case Tone::Kind::kContrast: {
       const double sum =
           coloured ? on_colours<sum_of_greys>(planes) : std::accumulate(data, data + planes.pixels(), uint64_t{0});
-      return vectorised<scale>(data, planes.bytes(), factor, static_cast<float>(sum / planes.pixels()) * rest);
+      const double mean = sum / planes.pixels();
+      const auto whole = static_cast<uint8_t>(std::lround(mean));
+      return with_mix(
+          factor, [&]<class M>(M mix) { vectorised<mix_with<M>>(data, planes.bytes(), whole, mix); }, mean - whole);
     }
     case Tone::Kind::kSaturation:
-      return coloured ? on_colours<saturate>(planes, factor, rest) : void();
+      return coloured ? with_mix(factor, [&]<class M>(M mix) { on_colours<saturate<M>>(planes, mix); }) : void();
     case Tone::Kind::kHue: {
       const auto turn = static_cast<uint16_t>(std::lround((tone.amount + 1) * 6144) % 6144);
       return coloured ? on_colours<turn_hue>(planes, turn) : void();
@@ -138,9 +157,9 @@ void adjust(const Tone& tone, const Planes& planes) {
     case Tone::Kind::kPosterize:
       return vectorised<keep_bits>(data, planes.bytes(), static_cast<uint8_t>(0xff00 >> static_cast<int>(factor)));
     case Tone::Kind::kSolarize:
-      return vectorised<invert_from>(data, planes.bytes(), cut_to_byte(std::ceil(factor)));
+      return vectorised<invert_from>(data, planes.bytes(), static_cast<uint8_t>(std::ceil(factor)));
     case Tone::Kind::kAutocontrast:
-      for (int c = 0; c < planes.channels; ++c) vectorised<stretch>(planes.plane(c), planes.pixels());
+      for (int c = 0; c < planes.channels; ++c) stretch(planes.plane(c), planes.pixels());
       return;
     case Tone::Kind::kEqualize:
       for (int c = 0; c < planes.channels; ++c) equalize(planes.plane(c), planes.pixels());

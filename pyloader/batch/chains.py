@@ -105,7 +105,7 @@ class Chain:
             return DEVICE
         if self.pad or self.as_list:
             return None
-        if not is_bytes and (not made.commutes or tail.erasings):
+        if not is_bytes and (not made.commutes or tail.erasings or not held.dtype.is_floating_point):
             if not callable(step) or step is made:
                 raise UsageError(f"{step!r} works on bytes, so it must come before {self.name!r} becomes {held.dtype}")
             return None
@@ -144,7 +144,7 @@ class Chain:
                 f"{held.dtype}, or use torchvision's Normalize"
             )
         if type(step) is Cast and step.unit is None and (dtype := DTYPES[step.dtype].torch):
-            if not dtype.is_floating_point and held.dtype != torch.uint8:
+            if held.dtype != torch.uint8 and not (dtype.is_floating_point and held.dtype.is_floating_point):
                 return None
             after, on_row = Held("tensor", held.mode, dtype), operator.methodcaller("to", dtype)
             self._before_tail = self._before_tail if self._tail_on_rows else replace(held, type="tensor")

@@ -108,7 +108,7 @@ def test_options_that_cannot_apply(tmp_path):
         ("needs a Pad beside it", lambda: {"mel": Cast("float16")}),
         ("height and width", lambda: {"image": Pad(0, dim=2)}),
         ("uint8 cannot hold", lambda: {"image": Pad(-1)}),
-        ("no function of a row", lambda: {"image": [Pad(0), np.copy]}),
+        ("function of a row", lambda: {"image": [Pad(0), np.copy]}),
         ("whole batch", lambda: {"image": [Pad(0), Resize(4)]}),
     ]:
         with pytest.raises(UsageError, match=message):

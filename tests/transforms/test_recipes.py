@@ -1,6 +1,8 @@
 """torchvision's objects as users write them; steps among functions; views; arrays; and mixing batches."""
 
+import itertools
 import pickle
+import random
 
 import numpy as np
 import PIL.Image
@@ -296,3 +298,37 @@ def test_mixing_resumes(photos):
     resumed.load_state_dict(loader.state_dict())
     for one, other in zip(batches, resumed, strict=True):
         assert gap(one["image"], other["image"]) == gap(one["label"], other["label"]) == 0 < one["label"].max() < 1
+
+
+def test_any_mixture_gives_what_it_gave_as_functions(tmp_path, theirs):
+    t, draw = theirs, random.Random(0)
+    pool = [t.Resize((30, 26)), t.Resize(20), t.CenterCrop(24), t.Pad(2, 9), t.RandomHorizontalFlip(1), t.RGB()]
+    pool += [
+        t.Grayscale(),
+        t.Grayscale(3),
+        t.RandomInvert(1),
+        t.GaussianBlur(3, 1),
+        t.RandomErasing(0),
+        t.ToPureTensor(),
+    ]
+    pool += [t.ToImage(), t.PILToTensor(), t.ToPILImage(), t.ToImage(), t.Normalize([0.5], [2]), t.Lambda(lambda x: x)]
+    pool += [
+        t.ToDtype(dtype, scale)
+        for dtype in (torch.uint8, torch.float32, torch.float64, torch.int16)
+        for scale in (0, 1)
+    ]
+    image = PHOTOS[1].resize((40, 32))
+    dataset, compared = store(tmp_path, [encoded(image, "PNG")] * 2), 0
+    for _ in range(500):
+        steps = [*draw.choices(pool, k=draw.randint(1, 6)), t.ToImage()]
+        try:
+            results = list(itertools.accumulate(steps, lambda value, step: step(value), initial=image))
+        except (TypeError, ValueError, RuntimeError):
+            continue
+        first = [ours.Decode(channels_last=draw.random() < 0.3)]
+        found, expected = first_batch(dataset, {"image": first + steps}, depth=0)["image"][1], results[-1]
+        assert (found.shape, found.dtype) == (expected.shape, expected.dtype), steps
+        if len({getattr(one, "dtype", torch.uint8) for one in results}) < 3 and expected.dtype != torch.int16:
+            assert (found.double() - expected).abs().median() <= 0.03 * expected.double().abs().max(), steps
+            compared += 1
+    assert compared > 250

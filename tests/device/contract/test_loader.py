@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from pyloader import CorruptDataError, Dataset, Loader, UsageError
-from pyloader.transforms import Cast, Decode, Pad, RandomResizedCrop
+from pyloader.transforms import Boxes, Cast, ColorJitter, Decode, Mask, Pad, RandomResizedCrop, Views
 
 from cuda_support import (
     DEVICE,
@@ -127,6 +127,28 @@ def test_ragged_pads_without_waiting_for_the_device(records):
 
 def rows(field):
     return field.cpu() if isinstance(field, torch.Tensor) else field
+
+
+def test_views_masks_and_boxes_arrive_as_on_the_host(tmp_path):
+    pictures = [PIL.Image.effect_noise((30 + i, 20), 50) for i in range(9)]
+    dataset = write(
+        tmp_path,
+        (
+            {"a": one, "b": one, "mask": one, "boxes": np.float32([[2, 2, 9, 9]] * i).reshape(-1, 4)}
+            for i, one in enumerate(pictures)
+        ),
+    )
+    steps = [RandomResizedCrop(8), ColorJitter(0.5)]
+    transforms = {"a": Views([steps] * 2), "b": steps, "mask": Mask("b"), "boxes": Boxes("b")}
+    with unchanged_if_simulated("pageable_copies", "default_stream_copies"):
+        found, expected = (list(Loader(dataset, 4, device=d, transforms=transforms)) for d in (DEVICE, "cpu"))
+    for batch, on_host in zip(found, expected, strict=True):
+        tensors, hosts = (
+            [*one["a"], one["mask"], one["boxes"].values, one["boxes"].offsets] for one in (batch, on_host)
+        )
+        assert all(
+            one.device == DEVICE and torch.equal(one.cpu(), host) for one, host in zip(tensors, hosts, strict=True)
+        )
 
 
 def test_images_and_padding_arrive_as_on_the_host(tmp_path):

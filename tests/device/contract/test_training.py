@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from pyloader import Loader, prefetch
-from pyloader.transforms import Decode, Normalize, RandomResizedCrop
+from pyloader.transforms import CutMix, Decode, MixUp, Normalize, Pad, RandomChoice, RandomErasing, RandomResizedCrop
 
 from cuda_support import DEVICE, current_stream, only_real, side_stream, stall
 from support import write
@@ -121,3 +121,13 @@ def test_normalize_runs_after_the_copy(tmp_path, dtype, tolerance, channels_last
     pixels = torch.cat(list(Loader(dataset, 4, device="cpu", transforms={"value": steps})))
     expected = (pixels / 255 - mean[:, None, None]) / std[:, None, None]
     torch.testing.assert_close(torch.cat(found).cpu().float(), expected, rtol=0, atol=tolerance)
+
+
+@pytest.mark.allocator
+def test_erasing_padding_and_mixing_match_the_host(tmp_path):
+    dataset = write(tmp_path, ({"image": PIL.Image.effect_noise((30 + i, 20), 50), "label": i} for i in range(32)))
+    steps = [Normalize(0.5, 0.2), RandomErasing(value="random"), RandomErasing(), Pad(-1)]
+    options = {"transforms": {"image": steps}, "batch_transforms": RandomChoice([MixUp(1, 32), CutMix(1, 32)])}
+    for batch, on_host in zip(*(list(Loader(dataset, 4, device=d, **options)) for d in (DEVICE, "cpu")), strict=True):
+        assert batch["image"].device == batch["label"].device == DEVICE
+        torch.testing.assert_close(batch, on_host, check_device=False)
