@@ -8,6 +8,8 @@ from pyloader.accumulation.split import split_batch
 from pyloader.accumulation.steps import Micro, accumulate, accumulate_batches
 from pyloader.base.ragged import Ragged
 from pyloader.base.randomness import rng
+from pyloader.bulk.optimize import optimize
+from pyloader.bulk.saving import save
 from pyloader.datasets.concatenating import concat
 from pyloader.datasets.dataset import Dataset, token_files
 from pyloader.datasets.mixing import mix
@@ -35,8 +37,6 @@ from pyloader.run.loader import Loader
 from pyloader.run.prefetcher import Prefetcher, prefetch
 from pyloader.schema.codecs import register_codec
 from pyloader.schema.types import Array, Dict, Image, List, Nothing, Optional, Schema
-from pyloader.write.optimize import optimize
-from pyloader.write.saving import save
 from pyloader.write.writer import Writer
 
 __all__ = [

@@ -18,6 +18,7 @@ _HOMES = {
     "read.plan": "batch.plan",
     "read.ragged": "base.ragged",
     "read.skipping": "batch.skipping",
+    "write.optimize": "bulk.optimize",
 }
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 
@@ -27,3 +28,7 @@ else:
     pa, pc, pq = map(_Deferred, ("pyarrow", "pyarrow.compute", "pyarrow.parquet"))
 
 __all__ = ["pa", "pc", "pq"]
+
+
+def is_table(source: object) -> bool:
+    return "pyarrow" in sys.modules and isinstance(source, pa.Table | pa.RecordBatch)

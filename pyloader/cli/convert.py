@@ -9,9 +9,9 @@ import sys
 from pyloader.base.arguments import byte_count, integer
 from pyloader.cli.common import add_storage_options, say
 from pyloader.convert.formats import FORMATS, open_source
-from pyloader.convert.source import Options, Report
 from pyloader.datasets.dataset import Dataset
 from pyloader.errors import UsageError
+from pyloader.readers.source import Options, Report
 from pyloader.write.writer import Writer
 
 

@@ -1,1 +1,1 @@
-"""Brings other formats into ours."""
+"""What `pyloader convert` reads: which format a source has, and which files belong to it."""

@@ -8,19 +8,19 @@ import json
 import os
 from pathlib import Path
 
-from pyloader.convert.arrays import Arrays
-from pyloader.convert.delimited import Delimited
-from pyloader.convert.image_folder import ImageFolder
-from pyloader.convert.json_lines import JsonLines
-from pyloader.convert.litdata_folder import Litdata
-from pyloader.convert.mds import INDEX_NAME, Mds
-from pyloader.convert.partitions import PARTITION
-from pyloader.convert.source import Options, Report, Source, decoding, is_stray
 from pyloader.convert.tables import ArrowTables
-from pyloader.convert.tars import Tars
 from pyloader.errors import CorruptDataError, DatasetNotFoundError, UsageError
-from pyloader.origins.find import in_natural_order, table_files_at
-from pyloader.origins.formats import IMAGE_SUFFIXES, LESSER_SUFFIXES, format_of, warn_of_splits
+from pyloader.origins.find import table_files_at
+from pyloader.readers.arrays import Arrays
+from pyloader.readers.delimited import Delimited
+from pyloader.readers.formats import IMAGE_SUFFIXES, LESSER_SUFFIXES, format_of, in_natural_order, warn_of_splits
+from pyloader.readers.image_folder import ImageFolder
+from pyloader.readers.json_lines import JsonLines
+from pyloader.readers.litdata_folder import Litdata
+from pyloader.readers.mds import INDEX_NAME, Mds
+from pyloader.readers.partitions import PARTITION
+from pyloader.readers.source import Options, Report, Source, decoding, is_stray
+from pyloader.readers.tars import Tars
 from pyloader.remote.address import is_url, local_path
 
 FORMATS: dict[str, type[Source]] = {

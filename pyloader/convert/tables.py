@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from pyloader.convert.partitions import Partitions, partition_keys
-from pyloader.convert.source import Options, Report, Source
 from pyloader.errors import UsageError
 from pyloader.origins import find, foreign
 from pyloader.origins.row_groups import RowGroups
 from pyloader.origins.tables import Tables
+from pyloader.readers.partitions import Partitions, partition_keys
+from pyloader.readers.source import Options, Report, Source
 from pyloader.schema.arrow import to_batch
 from pyloader.write.writer import Writer
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
 
+from pyloader.base.arrow import is_table
 from pyloader.datasets.dataset import Dataset
 from pyloader.datasets.joining import Joined
 from pyloader.datasets.mapping import check_unmapped
@@ -16,7 +17,6 @@ from pyloader.datasets.native import NativeDataset, check_native, is_native
 from pyloader.datasets.rows import Runs, as_rows
 from pyloader.datasets.views import FixedRows, View, refuse_redrawn
 from pyloader.errors import UsageError
-from pyloader.origins.find import is_table
 from pyloader.origins.hugging_face import is_dataset
 from pyloader.origins.origin import Origin
 from pyloader.origins.pooled import pools_for

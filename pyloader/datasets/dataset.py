@@ -13,11 +13,11 @@ from pyloader.base.tree import lies_in
 from pyloader.datasets.native import NativeDataset
 from pyloader.datasets.rows import Runs
 from pyloader.datasets.views import FixedRows
-from pyloader.origins.features import ClassNames, in_metadata
 from pyloader.origins.find import Options, find_origin
 from pyloader.origins.origin import Origin, Traits
 from pyloader.origins.token_files import TokenFiles
 from pyloader.remote.address import local_path
+from pyloader.schema.features import ClassNames, in_metadata
 from pyloader.schema.types import Schema, Type
 
 

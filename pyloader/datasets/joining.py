@@ -10,8 +10,8 @@ from typing import Any
 from pyloader import _core
 from pyloader.datasets.native import NativeDataset
 from pyloader.errors import SchemaError
-from pyloader.origins.features import ClassNames, common_names
 from pyloader.origins.origin import Traits
+from pyloader.schema.features import ClassNames, common_names
 from pyloader.schema.infer import join, settle
 from pyloader.schema.misfit import Misfit
 from pyloader.schema.projection import projection, with_common_integers, within

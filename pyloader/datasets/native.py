@@ -19,8 +19,8 @@ from pyloader.datasets import columns
 from pyloader.datasets.mapping import Mapped
 from pyloader.errors import UsageError
 from pyloader.order.epochs import Subject
-from pyloader.origins.features import ClassNames
 from pyloader.origins.origin import Traits
+from pyloader.schema.features import ClassNames
 from pyloader.schema.layout import lay_out
 from pyloader.schema.reader import SampleReader
 from pyloader.schema.types import Schema, Type

@@ -15,8 +15,8 @@ from pyloader.datasets import filtering, splitting
 from pyloader.datasets.native import NativeDataset, check_native
 from pyloader.datasets.rows import Rows, Runs, as_rows, choice, described, listed, simplest
 from pyloader.errors import UsageError
-from pyloader.origins.features import ClassNames
 from pyloader.origins.origin import Traits
+from pyloader.schema.features import ClassNames
 from pyloader.schema.types import Schema, Type
 from pyloader.store.manifest import digest
 

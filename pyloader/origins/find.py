@@ -9,20 +9,19 @@ import glob
 import json
 import os
 import re
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from pyloader.base.arrow import pa
+from pyloader.base.arrow import is_table
 from pyloader.errors import DatasetNotFoundError, StorageError, UsageError
 from pyloader.origins import foreign, hugging_face
-from pyloader.origins.formats import PARQUET_SUFFIXES, TABLE_SUFFIXES, warn_of_splits
 from pyloader.origins.origin import Origin
 from pyloader.origins.row_groups import CompressedArrowFile, ParquetFile, RowGroups
 from pyloader.origins.stored import CompressedFolder, MappedFolder, Remote
 from pyloader.origins.tables import Tables, of_files, of_table, open_arrow_file
+from pyloader.readers.formats import PARQUET_SUFFIXES, TABLE_SUFFIXES, in_natural_order, warn_of_splits
 from pyloader.remote.address import is_url, local_path
 from pyloader.remote.chunks import fetch_manifest
 from pyloader.remote.store import Store
@@ -50,10 +49,6 @@ class Options:
                 raise UsageError(f"{option.name} cannot apply to {what}")
 
 
-def is_table(source: object) -> bool:
-    return "pyarrow" in sys.modules and isinstance(source, pa.Table | pa.RecordBatch)
-
-
 def is_file_list(source: object) -> bool:
     def is_file(place: object) -> bool:
         if not isinstance(place, str | os.PathLike):
@@ -61,11 +56,6 @@ def is_file_list(source: object) -> bool:
         return os.fsdecode(place).partition("?")[0].lower().endswith(TABLE_SUFFIXES)
 
     return isinstance(source, list | tuple) and bool(source) and all(map(is_file, source))
-
-
-def in_natural_order(names: Iterable[str]) -> list[str]:
-    """So that part-2 comes before part-10."""
-    return sorted(names, key=lambda name: (re.sub(r"\d+", lambda digits: digits[0].zfill(24), name), name))
 
 
 def find_origin(source: Any, options: Options) -> Origin:

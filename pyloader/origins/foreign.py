@@ -16,11 +16,11 @@ import numpy as np
 from pyloader import _core
 from pyloader.base.arrow import pa
 from pyloader.errors import CorruptDataError, PyloaderError, SchemaError, StorageError, UsageError
-from pyloader.origins.features import as_metadata, class_names, common_names, undecodable
 from pyloader.schema.arrow import arrow_type
 from pyloader.schema.codecs import JSON_CODEC
 from pyloader.schema.conform import LinkedImage, conform, has_codes, is_readable
 from pyloader.schema.dtypes import DTYPES
+from pyloader.schema.features import as_metadata, class_names, common_names, undecodable
 from pyloader.schema.infer import join, settle
 from pyloader.schema.layout import lay_out
 from pyloader.schema.misfit import Misfit

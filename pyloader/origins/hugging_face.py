@@ -11,8 +11,8 @@ import numpy as np
 from pyloader.base.arguments import overridden
 from pyloader.base.tree import lies_in
 from pyloader.errors import UsageError
-from pyloader.origins.features import undecodable
 from pyloader.origins.tables import Content
+from pyloader.schema.features import undecodable
 
 
 def is_dataset(source: object) -> bool:

@@ -18,9 +18,8 @@ from pyloader.base.arguments import integer
 from pyloader.base.arrow import pa
 from pyloader.errors import CorruptDataError, DatasetNotFoundError, SchemaError, UsageError
 from pyloader.origins import foreign
-from pyloader.origins.find import in_natural_order
-from pyloader.origins.formats import warn_of_splits
 from pyloader.origins.tables import Tables
+from pyloader.readers.formats import in_natural_order, warn_of_splits
 from pyloader.remote.address import is_url, local_path
 from pyloader.schema.dtypes import find_dtype
 from pyloader.schema.types import Array, Schema

@@ -14,6 +14,7 @@ from torch.utils.data import IterableDataset
 from pyloader import _core
 from pyloader.base import randomness
 from pyloader.base.arguments import byte_count, integer, one_of, paths
+from pyloader.base.arrow import is_table
 from pyloader.batch.describing import describe
 from pyloader.batch.host_batches import HostBatches
 from pyloader.batch.jobs import Job, Slowest
@@ -34,7 +35,7 @@ from pyloader.errors import SchemaError, UsageError
 from pyloader.order.budgets import Budget, BudgetEpochs
 from pyloader.order.epochs import Epochs, Pass, Subject
 from pyloader.origins import hugging_face
-from pyloader.origins.find import is_file_list, is_table
+from pyloader.origins.find import is_file_list
 from pyloader.run.loops import AHEAD_BYTES, DeviceIterable, Offers
 from pyloader.run.producer import Producer
 from pyloader.run.refusals import NoBatchSampler, refuse_arguments

@@ -10,10 +10,10 @@ from typing import Any
 from pyloader.base.arguments import byte_count, one_of
 from pyloader.base.arrow import pa
 from pyloader.errors import SchemaError, UsageError
-from pyloader.origins.features import ClassNames, class_names, common_names, in_metadata
 from pyloader.remote.address import is_url, local_path
 from pyloader.remote.store import Store
 from pyloader.remote.transaction import RemoteTransaction
+from pyloader.schema.features import ClassNames, class_names, common_names, in_metadata
 from pyloader.schema.survey import features_of
 from pyloader.schema.types import Nothing, Schema, Type, check_limits
 from pyloader.store.manifest import COMPRESSIONS

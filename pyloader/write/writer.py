@@ -12,8 +12,8 @@ from types import TracebackType
 from typing import Any
 
 from pyloader.base.arguments import one_of
+from pyloader.base.arrow import is_table
 from pyloader.errors import UsageError
-from pyloader.origins.find import is_table
 from pyloader.schema.infer import settle
 from pyloader.schema.misfit import Misfit
 from pyloader.schema.types import Nothing, Schema, Type

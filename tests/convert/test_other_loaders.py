@@ -8,7 +8,7 @@ import pytest
 import torch
 from litdata.streaming import Cache, TokensLoader, serializers
 
-from pyloader.convert import litdata_folder
+from pyloader.readers import litdata_folder
 
 from conversion import convert, refusal
 from support import TESTS, assert_same

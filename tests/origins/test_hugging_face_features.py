@@ -12,7 +12,7 @@ import pytest
 from datasets.features.features import _FEATURE_TYPES
 
 from pyloader import Dataset, Loader, Ragged, UsageError, mix
-from pyloader.origins.features import UNDERSTOOD
+from pyloader.schema.features import UNDERSTOOD
 from pyloader.transforms import Decode
 
 from conversion import convert

@@ -1,11 +1,10 @@
 import numpy as np
-import PIL.Image
 import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from pyloader import Loader, Ragged, UsageError
-from pyloader.transforms import Cast, Pad, Resize
+from pyloader.transforms import Cast, Pad
 
 from support import write
 
@@ -45,11 +44,10 @@ def test_to_padded_never_cuts():
 @pytest.mark.parametrize(
     "values, step, cause",
     [
-        ([np.zeros((80, 3)), np.zeros((80, 5))], Pad(0), r"first dimension alone.*\(80, None\)"),
+        ([np.zeros((80, 3)), np.zeros((80, 5))], Pad(0), r"\(80, None\), so Pad needs dim=1"),
         ([1, None], Cast(torch.float32), "has nulls"),
         ([[1, None]], Pad(0), "has nulls"),
         (["a", None], Pad(0), "needs real numbers"),
-        ([PIL.Image.new("L", (2, 2)), None], Resize(1), "has nulls"),
     ],
 )
 def test_a_step_that_cannot_apply_names_the_cause(tmp_path, values, step, cause):

@@ -7,7 +7,7 @@ import scipy.stats
 from hypothesis import given, settings
 
 from pyloader import CorruptDataError, Dataset, DatasetExistsError, Loader, UsageError, mix, pack, save, weighted
-from pyloader.write import sorting
+from pyloader.bulk import sorting
 
 import order_specification
 import strategies

@@ -230,7 +230,7 @@ def test_steps_that_cannot_apply():
         ({"n": [FillNull(0), FillNull(1)]}, "one FillNull"),
         ({"n": [Cast("int8"), Lookup([1])]}, "and then one Cast"),
         ({"n": [Lookup(range(300)), Cast("int8")]}, "the position 299"),
-        ({"n": [FillNull(0), abs]}, "no function"),
+        ({"n": [FillNull(0), abs]}, "no step or function"),
         ({"n": [abs, FillNull(0)]}, "cannot stand there"),
         ({"x": Lookup([1])}, "'x' is float"),
         ({"x": Cast("int8", unit="s")}, "belongs to dates"),

@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from pyloader.base.arrow import pa
-from pyloader.convert.source import Advance, Report, decoding
 from pyloader.errors import CorruptDataError, UsageError
+from pyloader.readers.source import Advance, Report, decoding
 
 MAX_LINE = 1 << 28  # Characters.
 _PIECE = 1 << 20

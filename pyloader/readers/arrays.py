@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from pyloader.convert.source import Advance, Options, Report, Sample, SampleSource, decoding
 from pyloader.errors import SchemaError
+from pyloader.readers.source import Advance, Options, Report, Sample, SampleSource, decoding
 
 
 class Arrays(SampleSource):

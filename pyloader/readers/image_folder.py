@@ -7,9 +7,9 @@ import random
 from collections.abc import Iterator
 from pathlib import Path
 
-from pyloader.convert.source import Advance, Options, Report, Sample, SampleSource, decoding, is_stray
 from pyloader.errors import DatasetNotFoundError, UsageError
-from pyloader.origins.formats import IMAGE_SUFFIXES, SPLIT
+from pyloader.readers.formats import IMAGE_SUFFIXES, SPLIT
+from pyloader.readers.source import Advance, Options, Report, Sample, SampleSource, decoding, is_stray
 from pyloader.schema.images import open_image
 
 

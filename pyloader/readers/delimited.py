@@ -9,12 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from pyloader.base.arrow import pa
-from pyloader.convert.cells import Column
-from pyloader.convert.dialect import Row, SplitError, Table
-from pyloader.convert.partitions import Partitions
-from pyloader.convert.source import Advance, Options, Report, Source
-from pyloader.convert.text import MAX_LINE, TextFile
 from pyloader.errors import SchemaError, UsageError
+from pyloader.readers.cells import Column
+from pyloader.readers.dialect import Row, SplitError, Table
+from pyloader.readers.partitions import Partitions
+from pyloader.readers.source import Advance, Options, Report, Source
+from pyloader.readers.text import MAX_LINE, TextFile
 from pyloader.schema.arrow import to_batch
 from pyloader.schema.types import MAX_FIELDS, Struct
 from pyloader.write.writer import Writer

@@ -7,8 +7,8 @@ import collections
 from collections.abc import Sequence
 
 from pyloader.base.arrow import pa, pc
-from pyloader.convert.dialect import Row
-from pyloader.convert.source import Options
+from pyloader.readers.dialect import Row
+from pyloader.readers.source import Options
 from pyloader.schema.infer import EXACT_IN_FLOAT
 from pyloader.schema.types import Optional, Type, as_type
 

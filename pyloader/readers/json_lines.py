@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from pyloader.convert.partitions import Partitions
-from pyloader.convert.source import Advance, Options, Report, Sample, SampleSource
-from pyloader.convert.text import MAX_LINE, TextFile
 from pyloader.errors import CorruptDataError, UsageError
+from pyloader.readers.partitions import Partitions
+from pyloader.readers.source import Advance, Options, Report, Sample, SampleSource
+from pyloader.readers.text import MAX_LINE, TextFile
 
 _REMARKS = ("//", "#", "```")
 _SPACE = re.compile(r"\s*")

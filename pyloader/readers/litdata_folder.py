@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from pyloader.convert.mds import INDEX_NAME, counted_parts, inside
-from pyloader.convert.source import Advance, Options, Report, Sample, SampleSource, decoding
-from pyloader.convert.text import decompressed
 from pyloader.errors import SchemaError, UsageError
+from pyloader.readers.mds import INDEX_NAME, counted_parts, inside
+from pyloader.readers.source import Advance, Options, Report, Sample, SampleSource, decoding
+from pyloader.readers.text import decompressed
 from pyloader.schema.images import open_image
 
 # Kept as the files that they are, and not decoded.

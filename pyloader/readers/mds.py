@@ -17,9 +17,9 @@ import numpy as np
 import PIL.Image
 
 from pyloader.base.arrow import pa
-from pyloader.convert.json_lines import parse_json
-from pyloader.convert.source import Advance, Options, Report, Sample, SampleSource, decoding
 from pyloader.errors import SchemaError
+from pyloader.readers.json_lines import parse_json
+from pyloader.readers.source import Advance, Options, Report, Sample, SampleSource, decoding
 from pyloader.schema.images import open_image
 
 INDEX_NAME = "index.json"

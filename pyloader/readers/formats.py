@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
 TABLE_SUFFIXES = (*PARQUET_SUFFIXES, ".arrow", ".arrows", ".feather", ".ipc")
@@ -32,6 +32,11 @@ def format_of(name: str, suffixes: dict[str, tuple[str, ...]] = SUFFIXES) -> str
     stem, last = os.path.splitext(name.lower())
     name = stem if last in _COMPRESSED_SUFFIXES else stem + last
     return next((form for form, ends in suffixes.items() if name.endswith(ends)), None)
+
+
+def in_natural_order(names: Iterable[str]) -> list[str]:
+    """So that part-2 comes before part-10."""
+    return sorted(names, key=lambda name: (re.sub(r"\d+", lambda digits: digits[0].zfill(24), name), name))
 
 
 def warn_of_splits(paths: Sequence[str]) -> None:

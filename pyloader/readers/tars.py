@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from pyloader.convert.json_lines import parse_json
-from pyloader.convert.source import Advance, Options, Report, Sample, SampleSource, decoding, is_stray
-from pyloader.convert.text import decompressed
 from pyloader.errors import CorruptDataError
-from pyloader.origins.formats import IMAGE_SUFFIXES
+from pyloader.readers.formats import IMAGE_SUFFIXES
+from pyloader.readers.json_lines import parse_json
+from pyloader.readers.source import Advance, Options, Report, Sample, SampleSource, decoding, is_stray
+from pyloader.readers.text import decompressed
 from pyloader.schema.images import open_image
 
 KEY = "__key__"

@@ -15,6 +15,8 @@ from pyloader.base.arguments import integer, one_of
 from pyloader.base.cores import usable_cores
 from pyloader.base.progress import progress_bar
 from pyloader.base.randomness import Streams
+from pyloader.bulk.task import History, Job, Refusal, conflict
+from pyloader.bulk.workers import Workers, split_inputs
 from pyloader.datasets.dataset import Dataset
 from pyloader.errors import SchemaError, UsageError
 from pyloader.schema.codecs import user_codecs
@@ -27,8 +29,6 @@ from pyloader.store.staging import Staging
 from pyloader.store.transaction import Transaction, storage_errors
 from pyloader.write.chunker import Shelf, Staged
 from pyloader.write.destination import Destination
-from pyloader.write.task import History, Job, Refusal, conflict
-from pyloader.write.workers import Workers, split_inputs
 
 _JOB_NAME = "job.json"
 # The sizes, as shares of chunk_bytes, that are near enough for a task's chunk to be published as it is.

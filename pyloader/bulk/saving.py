@@ -11,6 +11,7 @@ from typing import Any
 from pyloader import _core
 from pyloader.base.arguments import integer
 from pyloader.base.arrow import pa
+from pyloader.bulk.sorting import Sorter
 from pyloader.datasets.columns import time_type
 from pyloader.datasets.concatenating import native_rows
 from pyloader.datasets.dataset import Dataset
@@ -25,7 +26,6 @@ from pyloader.schema.projection import columns_of
 from pyloader.schema.types import Nothing
 from pyloader.store.transaction import storage_errors
 from pyloader.write.columns import fit
-from pyloader.write.sorting import Sorter
 from pyloader.write.writer import Writer
 
 _LABEL = 2**36

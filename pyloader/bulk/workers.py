@@ -16,8 +16,8 @@ import cloudpickle
 import torch
 
 from pyloader.base.arrow import pa
+from pyloader.bulk.task import Done, Job, Refusal, run_task
 from pyloader.errors import PyloaderError, UsageError, WorkerError
-from pyloader.write.task import Done, Job, Refusal, run_task
 
 T = TypeVar("T")
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from pyloader.base.progress import progress_bar
-from pyloader.convert.shapes import Shapes
 from pyloader.errors import CorruptDataError, PyloaderError, SchemaError
+from pyloader.readers.shapes import Shapes
 from pyloader.write.writer import Writer
 
 Sample = tuple[str, Any]  # Where it comes from, and its value.

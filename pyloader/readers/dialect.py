@@ -11,9 +11,9 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from pyloader.convert.source import Advance, Options, Report
-from pyloader.convert.text import TextFile
 from pyloader.errors import CorruptDataError
+from pyloader.readers.source import Advance, Options, Report
+from pyloader.readers.text import TextFile
 
 Row = tuple[int, list[str]]  # The line on which it starts, and its cells.
 

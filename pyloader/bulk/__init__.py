@@ -1,0 +1,1 @@
+"""Writing whole datasets: from a function over inputs, or from another dataset."""

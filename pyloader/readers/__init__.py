@@ -1,0 +1,1 @@
+"""Readers of other formats, for both opening and converting."""
