@@ -85,9 +85,11 @@ def https_server(folder: Path) -> Iterator[str]:
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only-stores", action="store_true", help="leave out the local workloads")
+    local = [] if parser.parse_args().only_stores else WORKLOADS
     print_machine()
-    cases = [(name, name, str(stored("pyloader", name)), {}) for name in WORKLOADS]
+    cases = [(name, name, str(stored("pyloader", name)), {}) for name in local]
     with (
         tempfile.TemporaryDirectory(dir=DATA) as folder,
         s3_server.serving(s3_program()) as port,

@@ -12,14 +12,17 @@ import os
 import random
 import shutil
 import tarfile
+from unittest import mock
 
 import numpy as np
 import PIL.Image
 import pyarrow as pa
 import pytest
+from shards import picture, shards
 
 from pyloader import Array, Budget, Dataset, Image, List, Loader, PyloaderError, _core, mix, pack
 from pyloader.cli import main
+from pyloader.store.manifest import digest
 from pyloader.transforms import AsImage, Boxes, Cast, Lookup, Mask, RandAugment, RandomResizedCrop
 
 from support import TESTS, edit_manifest, write
@@ -298,6 +301,35 @@ def test_converters(tmp_path, draw, name):
         (tmp_path / name).unlink(missing_ok=True)
         (tmp_path / name).write_bytes(mutate_bytes(draw, SOURCES[name], words=WORDS) if outcomes else SOURCES[name])
         outcomes.add(converts(tmp_path / name, tmp_path / "out"))
+    assert outcomes == {True, False}
+
+
+@pytest.mark.parametrize("kind", ["tar", "folder"])
+def test_saved_indexes(tmp_path, draw, monkeypatch, kind):
+    source, outcomes = shards(tmp_path / "data", 1, 3), set()
+    if kind == "folder":
+        (source / "000.tar").unlink(), (source / "a").mkdir(), (source / "a/b.png").write_bytes(picture(0))
+    assert main(["index", str(source)]) == 0
+    saved, chunk = sorted(source.glob(".pyloader-index*"))
+    manifest, content = json.loads(saved.read_text()), chunk.read_bytes()
+    monkeypatch.setattr("pyloader.origins.index._scanned", mock.Mock(side_effect=PyloaderError))
+    for round_ in range(ROUNDS):
+        monkeypatch.setattr("pyloader.origins.index.cache_root", lambda own=tmp_path / str(round_): own)
+        changed, index = copy.deepcopy(manifest), manifest["chunks"][0]["index"]
+        if round_ % 2:
+            mutate_json(draw, changed["metadata"])
+        else:  # With checksums that were made to fit.
+            body = mutate_bytes(draw, content[:index], resize=False)
+            table = content[index : index + 24 + 56 * int.from_bytes(content[index + 16 : index + 24], "little")]
+            tail = table + _core.crc32c(body).to_bytes(4, "little") + content[index + len(table) + 4 :]
+            changed["chunks"][0]["checksum"] = _core.crc32c(tail)
+        chunk.write_bytes(content if round_ % 2 else body + tail)
+        del changed["checksum"]
+        saved.write_text(json.dumps({**changed, "checksum": digest(changed)}))
+        try:
+            outcomes.add(bool(list(Loader(Dataset(source), 2, depth=0, device="cpu"))))
+        except PyloaderError:
+            outcomes.add(False)
     assert outcomes == {True, False}
 
 

@@ -61,6 +61,7 @@ Range Chunk::coded_range(const Layout& node, uint64_t row) const {
 void Chunk::spell(const Column& at, Range range, Buffer& target) const {
   if (at.has_ticks()) return spell_moment(ticks(at, range.begin), at.tick_nanos, at.spelling, target);
   const size_t start = target.size() - range.count;
+  if (at.links) return at.links->follow(start, target);
   const std::string_view value(reinterpret_cast<const char*>(target.data()) + start, range.count);
   if (at.spelling != Column::kLinks || !value.starts_with(kLinkMark)) return;
   const std::string path(value.substr(kLinkMark.size()));

@@ -9,6 +9,7 @@
 
 #include "chunk/bytes.h"
 #include "chunk/layout.h"
+#include "chunk/links.h"
 
 namespace pyloader {
 
@@ -32,7 +33,7 @@ struct Column {
   // How other programs' text and bytes may be stored. Our own chunks are plain.
   enum Spelling : uint64_t {
     kPlain,
-    kLinks,  // A value that starts with kLinkMark stands for the file whose path follows.
+    kLinks,  // A value that starts with kLinkMark stands for the file whose path follows. Or see `links`.
     kCoded,  // A row's code is the number of its value among the offsets.
     // With these there are no offsets or values: a row's code counts ticks. It reads as its built-in codec's bytes.
     kTimestamp,
@@ -43,7 +44,8 @@ struct Column {
   } spelling = kPlain;
   Extent codes = {};
   uint64_t code_bytes = 0, tick_nanos = 0;
-  std::shared_ptr<Memo> memo = {};  // For a dictionary that is no longer than its column.
+  std::shared_ptr<Memo> memo = {};          // For a dictionary that is no longer than its column.
+  std::shared_ptr<const Links> links = {};  // For an index, all of whose values are links.
 
   bool has_codes() const { return spelling >= kCoded; }
   bool has_ticks() const { return spelling > kCoded; }
@@ -136,6 +138,11 @@ class Chunk {
 
   int64_t ticks(const Column& at, uint64_t row) const {
     return at.code_bytes == 4 ? static_cast<int32_t>(code(at, row)) : static_cast<int64_t>(code(at, row));
+  }
+
+  // Before it is shared.
+  void link(const std::shared_ptr<const Links>& links) {
+    for (size_t number : links->columns) columns_.at(number).spelling = Column::kLinks, columns_[number].links = links;
   }
 
   // The same rows under a layout whose columns have these numbers here.

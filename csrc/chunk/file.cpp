@@ -104,6 +104,14 @@ uint64_t storage_reads() {
   return usage.ru_inblock + usage.ru_majflt;
 }
 
+bool read_part(const std::string& path, uint64_t offset, uint64_t size, Buffer& target) {
+  const Descriptor file = open_to_read(path);
+  const uint64_t whole = regular_status(file.get(), path).st_size;
+  if (offset > whole || size > whole - offset) return false;
+  read_fully(file.get(), path, offset, size, target.extend(size));
+  return true;
+}
+
 void read_whole_file(const std::string& path, Buffer& target) {
   const Descriptor file = open_to_read(path);
   const uint64_t size = regular_status(file.get(), path).st_size;

@@ -51,4 +51,7 @@ uint64_t storage_reads();
 // Appends all of a regular file to `target`.
 void read_whole_file(const std::string& path, Buffer& target);
 
+// Appends a range of it, if it has that.
+bool read_part(const std::string& path, uint64_t offset, uint64_t size, Buffer& target);
+
 }  // namespace pyloader

@@ -105,6 +105,7 @@ std::unique_ptr<Chunk> open_chunk(const ChunkEntry& entry, const Layout& layout,
     chunk->damaged("it has " + std::to_string(chunk->rows()) + " rows, and the manifest says " +
                    std::to_string(entry.rows));
   }
+  if (options.links) chunk->link(options.links);
   return chunk;
 }
 

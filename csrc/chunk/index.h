@@ -23,6 +23,7 @@ struct ReadOptions {
   Access access = Access::kAuto;
   bool verify = true;
   bool verify_at_once = false;  // Rather than each block at its first touch.
+  std::shared_ptr<const Links> links = {};
 };
 
 // The index for a file that starts with `body`.

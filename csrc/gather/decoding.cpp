@@ -75,6 +75,7 @@ void Gatherer::decode_rows(const Field& field, const Hand& hand, const Holds& ho
     std::array<RowDecoder::Value, kMostInputs> values;
     for (size_t i = 0; i < ranges.size(); ++i) {
       const Layout& node = field.layout.at(decoder.inputs[i]);
+      if (node.optional && !rows_[row].chunk->is_valid(node, rows_[row].number)) throw DataError("it has no image");
       values.at(i) = value_of(rows_[row], node, ranges[i][row], decoder.inner_length, scratch.at(i));
     }
     try {

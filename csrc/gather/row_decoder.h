@@ -31,7 +31,7 @@ class RowDecoder {
   // DataError for values that it cannot decode.
   virtual void decode(std::span<const Value> values, uint64_t key, const Allocate& allocate) const = 0;
 
-  const std::vector<Path> inputs;  // None is optional. Booleans come as bytes.
+  const std::vector<Path> inputs;  // A null in one makes the row bad. Booleans come as bytes.
   const std::vector<Output> outputs;
   const uint64_t inner_length;  // What each list in an input's list must have.
 };

@@ -15,10 +15,10 @@ from pyloader.batch.remaining import NATIVE, Place, Remaining, left_to, padded, 
 from pyloader.errors import UsageError
 from pyloader.schema.dtypes import DTYPES
 from pyloader.schema.fields import Field
-from pyloader.schema.types import Array, Image
+from pyloader.schema.types import Array, Image, required
 from pyloader.transforms import torchvisions
 from pyloader.transforms.images import Decode, fits_in_bytes
-from pyloader.transforms.roles import AsImage
+from pyloader.transforms.roles import AsImage, Views
 from pyloader.transforms.step import Material, Numbering, Spec, specs
 from pyloader.transforms.torchvisions import Held, flattened
 
@@ -92,6 +92,8 @@ def image_plan(name: str, leaf: Leaf, steps: Sequence[Any], *, followed: bool) -
     steps, kind = list(flattened(steps)), leaf.kind
     first = steps[0] if steps else None
     declared = isinstance(first, Decode | AsImage) and not callable(first)
+    if isinstance(required(kind), Image) and (declared or followed or _needs_an_image(first)):
+        leaf = leaf._replace(kind=(kind := required(kind)))  # A row without one is then a bad row.
     if isinstance(kind, Image) and not isinstance(first, AsImage):
         decode = first if declared and isinstance(first, Decode) else Decode()
         if not fits_in_bytes(decode.mode or kind.mode or "RGB"):
@@ -105,6 +107,13 @@ def image_plan(name: str, leaf: Leaf, steps: Sequence[Any], *, followed: bool) -
         return None
     held = Held("PIL" if is_pil else "tensor", column.mode)
     return ImagePlan(name, column, held, steps[declared:], followed=followed)
+
+
+def _needs_an_image(first: Any) -> bool:
+    held = Held("PIL", "RGB")
+    return bool(
+        isinstance(first, Views) or torchvisions.native_step(first, held) or torchvisions.conversion(first, held)
+    )
 
 
 def _implied_layout(kind: Any, first: Any) -> str | None:

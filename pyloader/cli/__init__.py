@@ -7,11 +7,11 @@ import os
 import sys
 import warnings
 
-from pyloader.cli import bench, convert, doctor, inspect, verify
+from pyloader.cli import bench, convert, doctor, index, inspect, verify
 from pyloader.cli.common import say
 from pyloader.errors import PyloaderError, UsageError
 
-_COMMANDS = {"convert": convert, "inspect": inspect, "verify": verify, "bench": bench, "doctor": doctor}
+_COMMANDS = {"convert": convert, "index": index, "inspect": inspect, "verify": verify, "bench": bench, "doctor": doctor}
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -45,6 +45,15 @@ def add_storage_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_merge(parser: argparse.ArgumentParser) -> None:
+    def merged(text: str) -> tuple[str, list[str]]:
+        name, ends = text.split("=")
+        return name, ends.split(",")
+
+    about = "in tars, store members with these extensions as one field, as in image=jpg,png"
+    parser.add_argument("--merge", action="append", default=[], type=merged, metavar="FIELD=EXTENSIONS", help=about)
+
+
 def _json_object(text: str) -> dict[str, Any]:
     try:
         return {**json.loads(text)}
@@ -55,7 +64,7 @@ def _json_object(text: str) -> dict[str, Any]:
 
 
 def add_dataset(parser: argparse.ArgumentParser, instead: str = "") -> None:
-    about = "a folder, a URL, or Arrow or Parquet files" + f"; {instead}" * bool(instead)
+    about = "a folder, a URL, or files that are read in place" + f"; {instead}" * bool(instead)
     parser.add_argument("dataset", metavar="DATASET", nargs="?" if instead else None, help=about)
     add_storage_options(parser)
 

@@ -5,13 +5,17 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import sys
+import tempfile
+from typing import Any
 
 from pyloader.base.arguments import byte_count, integer
-from pyloader.cli.common import add_storage_options, say
+from pyloader.bulk.saving import save
+from pyloader.cli.common import add_merge, add_storage_options, say
 from pyloader.convert.formats import FORMATS, open_source
 from pyloader.datasets.dataset import Dataset
 from pyloader.errors import UsageError
-from pyloader.readers.source import Options, Report
+from pyloader.readers.source import Options, Report, Source
+from pyloader.remote.address import is_url, local_path
 from pyloader.write.writer import Writer
 
 
@@ -23,6 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--mode", choices=("create", "append", "overwrite"), default="create")
     add("--chunk-bytes", default="64MB", metavar="SIZE")
     add("--compression", choices=("zstd", "lz4"))
+    add("--shuffle", action="store_true", help="store the samples in a shuffled order, as suits remote data")
+    add("--on-error", choices=("raise", "skip"), help="with skip, bad samples are left out and counted")
     add("--quiet", action="store_true", help="show no progress bar")
     add_storage_options(parser)
     add = parser.add_argument_group("for some formats").add_argument
@@ -47,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--columns", nargs="+", default=[], metavar="NAME", help="the only columns to take from Parquet or Arrow files")
     add("--records", metavar="KEY", help="the key of a JSON object that holds the list of samples, as in data.rows")
     add("--allow-pickle", action="store_true", help="read pickled fields, which runs code from the source")
-    add("--shuffle", action="store_true", help="store an image folder in a shuffled order, as suits remote data")
+    add_merge(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -57,20 +63,30 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError("--separator takes one character, or the word tab")
     integer("--header-line", arguments.header_line or 0)
     chunk_bytes = byte_count("--chunk-bytes", arguments.chunk_bytes)
+    arguments.merge, arguments.on_error = dict(arguments.merge), "skip" if arguments.on_error == "skip" else None
     options = Options(**{field.name: getattr(arguments, field.name) for field in dataclasses.fields(Options)})
     report = Report(progress=not arguments.quiet)
     source = open_source(arguments.source, arguments.format, options, report)
-    with Writer(
-        arguments.output,
-        schema=None if arguments.mode == "append" else source.schema,  # An append need only fit.
-        chunk_bytes=chunk_bytes,
-        compression=arguments.compression,
-        mode=arguments.mode,
-        metadata=source.metadata,
-        storage_options=arguments.storage_options,
-    ) as writer:
-        source.write(writer)
+    settings = {name: getattr(arguments, name) for name in ("compression", "mode", "storage_options")}
+    settings["chunk_bytes"] = chunk_bytes
+    if options.shuffle and "shuffle" not in source.takes:
+        _shuffled(source, arguments.output, settings)
+    else:
+        schema = None if arguments.mode == "append" else source.schema  # An append need only fit.
+        with Writer(arguments.output, schema=schema, metadata=source.metadata, **settings) as writer:
+            source.write(writer)
     for line in report.lines():
         say(f"note: {line}", sys.stderr)
     say(repr(Dataset(arguments.output, storage_options=arguments.storage_options)))
     return 0
+
+
+def _shuffled(source: Source, output: str, settings: dict[str, Any]) -> None:
+    """Through a temporary dataset: beside the output, or for a URL among the temporary files."""
+    beside = None if is_url(output) else local_path(output).parent
+    if beside:
+        beside.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".pyloader-", dir=beside) as folder:
+        with Writer(folder, schema=source.schema, metadata=source.metadata, durable=False) as writer:
+            source.write(writer)
+        save(Dataset(folder), output, shuffle=True, **settings)

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-import glob
 import json
 import os
 from pathlib import Path
 
 from pyloader.convert.tables import ArrowTables
 from pyloader.errors import CorruptDataError, DatasetNotFoundError, UsageError
-from pyloader.origins.find import table_files_at
+from pyloader.origins.find import files_at
 from pyloader.readers.arrays import Arrays
 from pyloader.readers.delimited import Delimited
-from pyloader.readers.formats import IMAGE_SUFFIXES, LESSER_SUFFIXES, format_of, in_natural_order, warn_of_splits
+from pyloader.readers.formats import (
+    LESSER_SUFFIXES,
+    format_of,
+    has_images,
+    in_natural_order,
+    warn_of_splits,
+)
 from pyloader.readers.image_folder import ImageFolder
 from pyloader.readers.json_lines import JsonLines
 from pyloader.readers.litdata_folder import Litdata
@@ -42,7 +47,7 @@ def open_source(place: str, form: str | None, options: Options, report: Report) 
     form, paths = _find(local_path(place), form, report)
     for option in dataclasses.fields(options):
         value = getattr(options, option.name)
-        if option.name not in FORMATS[form].takes and (value or type(value) is int):
+        if option.name not in ("shuffle", *FORMATS[form].takes) and (value or type(value) is int):
             raise UsageError(f"--{option.name.replace('_', '-')} cannot apply to the format {form}")
     if form != "parquet":  # Opening those warns.
         warn_of_splits(list(map(str, paths)))
@@ -52,11 +57,9 @@ def open_source(place: str, form: str | None, options: Options, report: Report) 
 def _find(path: Path, form: str | None, report: Report) -> tuple[str, list[Path]]:
     if path.is_dir():
         return _in_folder(path, form, report)
-    names = (
-        [str(path)] if path.exists() else in_natural_order(filter(os.path.isfile, glob.glob(str(path), recursive=True)))
-    )
-    if not names:
-        raise DatasetNotFoundError(f"{path} does not exist")
+    names = [str(path)] if path.exists() else files_at(path)
+    if missing := [name for name in names or [str(path)] if not os.path.exists(name)]:
+        raise DatasetNotFoundError(f"{missing[0]} does not exist")
     if not os.path.isfile(names[0]):
         raise UsageError(f"{path} is not a regular file. A source is read twice, so it cannot be a pipe")
     forms = {form or format_of(name) or format_of(name, LESSER_SUFFIXES) for name in names}
@@ -112,13 +115,15 @@ def _in_folder(folder: Path, form: str | None, report: Report) -> tuple[str, lis
         and (found := form or _writer_of(parts[0]))
     ):
         return found, parts
-    if form is None and (folder / "state.json").is_file() and (listed := table_files_at(folder)):
+    if form is None and (folder / "state.json").is_file() and (listed := files_at(folder)):
         return "parquet", list(map(Path, listed))
-    entries = _entries(folder, partitioned=form != "images" and not _has_class_folders(folder, _partitions_in(folder)))
+    entries = _entries(
+        folder, partitioned=form != "images" and not has_images(folder / name for name in _partitions_in(folder))
+    )
     names = [name for name in entries if not is_stray(base := os.path.basename(name)) and not base.startswith("_")]
     if form is None:
         forms = {format_of(name) for name in names if (folder / name).is_file()} - {None}
-        forms |= {"images"} if _has_class_folders(folder, names) else set()
+        forms |= {"images"} if has_images(folder / name for name in names) else set()
         forms = forms or {format_of(name, LESSER_SUFFIXES) for name in names} - {None} or {"images"}
         if len(forms) > 1:
             raise UsageError(
@@ -136,8 +141,3 @@ def _in_folder(folder: Path, form: str | None, report: Report) -> tuple[str, lis
     if not chosen:
         raise DatasetNotFoundError(f"{folder} has no file of the format {form}")
     return form, [folder / name for name in chosen]
-
-
-def _has_class_folders(folder: Path, names: list[str]) -> bool:
-    walks = (os.walk(folder / name) for name in names)
-    return any(name.lower().endswith(IMAGE_SUFFIXES) for walk in walks for _, _, files in walk for name in files)

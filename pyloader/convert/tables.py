@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from pyloader.errors import UsageError
-from pyloader.origins import find, foreign
+from pyloader.origins import foreign
+from pyloader.origins.find import find_origin
+from pyloader.origins.options import Options as Opening
 from pyloader.origins.row_groups import RowGroups
 from pyloader.origins.tables import Tables
-from pyloader.readers.partitions import Partitions, partition_keys
+from pyloader.readers.partitions import partition_keys
 from pyloader.readers.source import Options, Report, Source
 from pyloader.schema.arrow import to_batch
 from pyloader.write.writer import Writer
@@ -19,16 +20,14 @@ class ArrowTables(Source):
 
     def __init__(self, paths: list[Path], options: Options, report: Report) -> None:
         super().__init__(paths, options, report)
-        try:
-            origin = find.find_origin(paths, find.Options(columns=tuple(options.columns) or None))
-        except UsageError:  # Some of the columns may be the folders'.
-            if not (stored := [name for name in options.columns if name not in partition_keys(paths)]):
-                raise
-            origin = find.find_origin(paths, find.Options(columns=stored))
+        origin = find_origin(paths, Opening(columns=tuple(options.columns) or None, partitioning="hive"))
         assert isinstance(origin, RowGroups | Tables)
-        self._origin, self.metadata = origin, origin.metadata
-        self._partitions = Partitions(paths, origin.schema.root, report.notes, options.columns)
-        self.schema = self._partitions.type
+        self._origin, self.metadata, self.schema = origin, origin.metadata, origin.schema.root
+        report.notes += [
+            f"the column {key!r} comes from the names of folders"
+            for key in partition_keys(paths)
+            if key in list(origin.schema)
+        ]
 
     def write(self, writer: Writer) -> None:
         with self.report.bar("writing", sum(self._origin.chunk_rows), " rows") as advance:
@@ -36,6 +35,6 @@ class ArrowTables(Source):
                 with foreign.reading(name):
                     samples.validate(full=True)
                     samples = foreign.widest(samples, self._origin.schema.root)
-                    batch = to_batch(self._partitions.extend(samples, name), self.schema)
+                    batch = to_batch(samples, self.schema)
                 writer.write_batch(batch)
                 advance(len(samples))

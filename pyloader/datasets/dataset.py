@@ -13,7 +13,9 @@ from pyloader.base.tree import lies_in
 from pyloader.datasets.native import NativeDataset
 from pyloader.datasets.rows import Runs
 from pyloader.datasets.views import FixedRows
-from pyloader.origins.find import Options, find_origin
+from pyloader.errors import UsageError
+from pyloader.origins.find import find_origin
+from pyloader.origins.options import Options
 from pyloader.origins.origin import Origin, Traits
 from pyloader.origins.token_files import TokenFiles
 from pyloader.remote.address import local_path
@@ -25,8 +27,8 @@ class Dataset(FixedRows):
     """Rows that the engine reads natively. `dataset[i]` equals what was written, in the same types.
 
     Args:
-        source: The folder or URL of a dataset; Arrow or Parquet files, as a path, a folder, a pattern or a list; an
-            Arrow table; or a Hugging Face dataset.
+        source: The folder or URL of a dataset; an image folder; Arrow, Parquet, tar or .npy files, as a path, a folder,
+            a pattern or a list; an Arrow table; or a Hugging Face dataset.
         cache_dir: For a URL: where chunks are kept. The processes of a machine can share it.
         cache_bytes: For a URL: the most that this folder holds. By default half the room on its disk, up to 100 GB.
         storage_options: For a URL: credentials, endpoint, timeout and attempts.
@@ -36,6 +38,9 @@ class Dataset(FixedRows):
         memory_bytes: The most memory that decompressed chunks keep, unless a windowed shuffle needs more. The sources
             of a mix share the largest of theirs.
         columns: For another program's data: the only columns to open.
+        split: For a folder or a dataset on the Hub that has several, such as "train".
+        partitioning: "hive" reads the files in folders such as day=1 too, and gives those as columns.
+        merge: For tars: the extensions that make one field, as in {"image": ["jpg", "png"]}.
     """
 
     def __init__(
@@ -49,7 +54,13 @@ class Dataset(FixedRows):
         access: str = "auto",
         memory_bytes: int | str = "512MB",
         columns: Iterable[str] | None = None,
+        split: str | None = None,
+        partitioning: str | None = None,
+        merge: Mapping[str, Iterable[str]] | None = None,
     ) -> None:
+        one_of("partitioning", partitioning, (None, "hive"))
+        if not isinstance(merge, Mapping | None):
+            raise UsageError(f'merge maps a field to its extensions, as in {{"image": ["jpg", "png"]}}, not {merge!r}')
         one_of("access", access, _core.Access.__members__)
         options = Options(
             cache_dir=None if cache_dir is None else local_path(cache_dir),
@@ -59,6 +70,9 @@ class Dataset(FixedRows):
             access=access,
             verify=bool(verify),
             memory_bytes=byte_count("memory_bytes", memory_bytes),
+            split=None if split is None else str(split),
+            partitioning=partitioning,
+            merge={str(name): list(paths(ends)) for name, ends in merge.items()} if merge else None,
         )
         self._origin = find_origin(source, options)
 

@@ -3,50 +3,46 @@
 from __future__ import annotations
 
 import contextlib
-import fnmatch
 import functools
 import glob
 import json
 import os
-import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from pyloader.base.arrow import is_table
 from pyloader.errors import DatasetNotFoundError, StorageError, UsageError
 from pyloader.origins import foreign, hugging_face
+from pyloader.origins.array_files import ArrayFiles, can_be_mapped
+from pyloader.origins.find_remote import at_url, at_urls
+from pyloader.origins.index import cached
+from pyloader.origins.indexables import Files, Folder, OddArrays
+from pyloader.origins.indexed import Indexed, open_indexed
+from pyloader.origins.options import Options
 from pyloader.origins.origin import Origin
-from pyloader.origins.row_groups import CompressedArrowFile, ParquetFile, RowGroups
-from pyloader.origins.stored import CompressedFolder, MappedFolder, Remote
+from pyloader.origins.parquet import ParquetFile
+from pyloader.origins.patterns import expanded, has_braces
+from pyloader.origins.row_groups import CompressedArrowFile, RowGroups
+from pyloader.origins.splits import by_names, spellings
+from pyloader.origins.stored import CompressedFolder, MappedFolder
 from pyloader.origins.tables import Tables, of_files, of_table, open_arrow_file
-from pyloader.readers.formats import PARQUET_SUFFIXES, TABLE_SUFFIXES, in_natural_order, warn_of_splits
+from pyloader.readers.formats import (
+    COMPRESSED_SUFFIXES,
+    PARQUET_SUFFIXES,
+    TABLE_SUFFIXES,
+    data_names,
+    format_of,
+    has_images,
+    in_natural_order,
+    warn_of_splits,
+)
+from pyloader.readers.partitions import PARTITION, in_partitions
 from pyloader.remote.address import is_url, local_path
-from pyloader.remote.chunks import fetch_manifest
-from pyloader.remote.store import Store
 from pyloader.store.manifest import read_manifest
 
-# Without their manifest, these are part of a dataset, or of one that was never published.
-_OUR_CHUNK = re.compile(r"chunk-[0-9a-f]{6,}-[0-9a-f]{12,}\.arrow")
-
-
-@dataclass(frozen=True)
-class Options:
-    cache_dir: Path | None = None
-    cache_bytes: int | None = None
-    storage_options: Mapping[str, Any] | None = None
-    columns: Sequence[str] | None = None
-    access: str = "auto"
-    verify: bool = True
-    memory_bytes: int = 512 * 10**6
-    columns_are_a_hint: bool = False  # As from a loader, which picks its fields from any dataset.
-
-    def allow(self, what: str, *names: str) -> None:
-        allowed = {*names, "verify", "memory_bytes", "columns_are_a_hint", *["columns"] * self.columns_are_a_hint}
-        for option in fields(self):
-            if option.name not in allowed and getattr(self, option.name) != option.default:
-                raise UsageError(f"{option.name} cannot apply to {what}")
+_IN_PLACE = ("parquet", "webdataset", "npy")
 
 
 def is_file_list(source: object) -> bool:
@@ -72,24 +68,30 @@ def find_origin(source: Any, options: Options) -> Origin:
         if odd := [one for one in source if not isinstance(one, str | os.PathLike)]:
             raise UsageError(f"a list holds files, not a {type(odd[0]).__name__}. To join datasets, use mix or concat")
         if all(map(is_url, source)):
-            return _remote_parquet(name, [(Store(url, options.storage_options), "") for url in source], options)
+            return at_urls(name, source, options)
         if any(map(is_url, source)):
             raise UsageError("a list of files holds paths or URLs, and not both")
         return _local_files(name, [str(local_path(path)) for path in source], options)
     if not isinstance(source, str | os.PathLike):
         raise UsageError(
-            "Dataset opens a folder, a URL, Arrow or Parquet files, an Arrow table or a Hugging Face dataset, "
+            "Dataset opens a folder, a URL, files, an Arrow table or a Hugging Face dataset, "
             f"not {type(source).__name__}"
         )
-    return _at_url(str(source), options) if is_url(source) else _at_path(local_path(source), options)
+    return at_url(str(source), options) if is_url(source) else _at_path(local_path(source), options)
 
 
 def _at_path(path: Path, options: Options) -> Origin:
+    if options.split is not None:
+        return _split_at(path, options.split, replace(options, split=None))
     try:
         manifest = read_manifest(path)
     except DatasetNotFoundError:
-        if files := table_files_at(path):
-            return _local_files(str(path), files, options)
+        if (
+            found := _in_folder(path, options)
+            if path.is_dir()
+            else (files := files_at(path)) and _local_files(str(path), files, options)
+        ):
+            return found
         raise
     options.allow("a local dataset in our own format", "access")
     if manifest.compressed:
@@ -97,40 +99,104 @@ def _at_path(path: Path, options: Options) -> Origin:
     return MappedFolder(path, manifest, options.verify, options.access)
 
 
-def table_files_at(path: Path) -> list[str]:
+def _split_at(path: Path, split: str, options: Options) -> Origin:
+    for name in spellings(split):
+        if "/" not in name and name.strip(".") and (path / name).is_dir():
+            return _at_path(path / name, options)
+    if path.is_dir():
+        below = data_names(_below(path), ("",))
+        names = [name for name in below if format_of(name) in _IN_PLACE]
+        if not names:
+            found = ", ".join(sorted({name.partition("/")[0] for name in below if "/" in name})[:20])
+            raise DatasetNotFoundError(f"{path} has no split {split!r}. Its folders are: {found or 'none'}")
+        return _local_files(str(path), [str(path / name) for name in by_names(names, split, str(path))], options)
+    if not (files := files_at(path)):
+        raise DatasetNotFoundError(f"{path} does not exist")
+    root = os.path.commonpath([os.path.dirname(file) for file in files])
+    chosen = by_names([os.path.relpath(file, root) for file in files], split, str(path))
+    return _local_files(str(path), [os.path.join(root, name) for name in chosen], options)
+
+
+def _below(folder: Path) -> Iterator[str]:
+    return (name for name in glob.iglob("**", root_dir=folder, recursive=True) if (folder / name).is_file())
+
+
+def _in_folder(path: Path, options: Options) -> Origin | None:
+    images = Folder(path)
+    if options.partitioning:
+        names = data_names(filter(in_partitions, _below(path)), TABLE_SUFFIXES)
+        return _local_files(str(path), [str(path / name) for name in names], options) if names else None
+    if not options.indexes_anew and (index := cached(images)):  # Before a listing, which may be long.
+        options.allow("an image folder", "columns")
+        return Indexed(images, index, options.only_columns)
+    if files := files_at(path):
+        return _local_files(str(path), files, options)
+    everything = os.listdir(path)
+    names = [
+        name
+        for name in data_names(everything, (".npy", ".tar", ".tgz", *COMPRESSED_SUFFIXES))
+        if format_of(name) in _IN_PLACE
+    ]
+    if names and has_images(path / name for name in everything if (path / name).is_dir()):
+        raise UsageError(
+            f"{path} holds both {names[0]} and folders of images. Name the files with a pattern, or a folder"
+        )
+    if names:
+        return _local_files(str(path), [str(path / name) for name in names], options)
+    if has_images([path]) or has_images(path / name for name in everything):
+        options.allow("an image folder", "columns")
+        return open_indexed(images, options.only_columns, options.memory_bytes, anew=options.indexes_anew)
+    if partition := min(filter(PARTITION.fullmatch, everything), default=None):
+        raise DatasetNotFoundError(f'{path} has its files in folders such as {partition}. Pass partitioning="hive"')
+    return None
+
+
+def files_at(path: Path) -> list[str]:
+    """A file, those that a pattern names, or a folder's tables."""
     if path.is_file():
         return [str(path)]
     if not path.is_dir():
-        return in_natural_order(filter(os.path.isfile, glob.glob(str(path), recursive=True)))
+        patterns = expanded(str(path)) if has_braces(str(path)) else [str(path)]
+        found = [in_natural_order(filter(os.path.isfile, glob.glob(one, recursive=True))) for one in patterns]
+        if len(patterns) > 1:  # What braces name must be there.
+            return [name for one, names in zip(patterns, found, strict=True) for name in names or [one]]
+        return found[0]
     # A folder of Hugging Face's save_to_disk may also hold the cached results of map.
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         listed = json.loads((path / "state.json").read_bytes())["_data_files"]
         return [str(path / Path(file["filename"]).name) for file in listed]
-    return [str(path / name) for name in _table_names(os.listdir(path), TABLE_SUFFIXES)]
-
-
-def _table_names(names: Iterable[str], suffixes: tuple[str, ...]) -> list[str]:
-    found = [name for name in names if name.lower().endswith(suffixes) and not name.startswith((".", "_"))]
-    return [] if any(map(_OUR_CHUNK.fullmatch, found)) else in_natural_order(found)
+    return [str(path / name) for name in data_names(os.listdir(path), TABLE_SUFFIXES)]
 
 
 def _local_files(name: str, paths: list[str], options: Options) -> Origin:
-    options.allow("local Arrow or Parquet files", "columns")
+    kinds = {format_of(path) for path in paths}
+    if kinds in ({"webdataset"}, {"npy"}):
+        if missing := [path for path in paths if not os.path.isfile(path)]:
+            raise DatasetNotFoundError(f"{missing[0]} does not exist, or is not a regular file")
+        warn_of_splits(paths)
+        options.allow(*(("local tars", "columns", "merge") if kinds == {"webdataset"} else (".npy files",)))
+        if kinds == {"npy"} and can_be_mapped(paths):
+            return ArrayFiles(name, paths)
+        files = (OddArrays if kinds == {"npy"} else Files)(name, paths, options.merge or {})
+        return open_indexed(files, options.only_columns, options.memory_bytes, anew=options.indexes_anew)
+    if kinds & {"webdataset", "npy"}:
+        raise UsageError(f"{name} has files of several formats. Name those of one, with a pattern")
+    options.allow("local Arrow or Parquet files", "columns", "partitioning")
     forms = list(map(_form_of, paths))
     warn_of_splits(paths)
     if set(forms) <= {"mapped", "stream"}:
-        return Tables(name, functools.partial(of_files, paths), options.columns)
+        return Tables(name, functools.partial(of_files, paths, bool(options.partitioning)), options.columns)
     if "stream" in forms:
         raise UsageError(
             f"{paths[forms.index('stream')]} is an Arrow stream, which cannot be read with compressed files"
         )
     openers = [
-        functools.partial(ParquetFile, path, options.columns, options.verify)
+        functools.partial(ParquetFile, path, verify=options.verify)
         if form == "parquet"
-        else functools.partial(CompressedArrowFile, path, options.columns)
+        else functools.partial(CompressedArrowFile, path)
         for path, form in zip(paths, forms, strict=True)
     ]
-    return RowGroups(name, openers, options.memory_bytes, remote=False)
+    return RowGroups(name, paths, openers, options, remote=False)
 
 
 def _form_of(path: str) -> str:
@@ -149,43 +215,10 @@ def _form_of(path: str) -> str:
         return "parquet"
     if start != b"ARROW1":
         if not start.startswith(b"\xff\xff\xff\xff") and not path.lower().endswith(TABLE_SUFFIXES):
-            raise DatasetNotFoundError(f"{path} is not a dataset, or an Arrow or Parquet file. Try: pyloader convert")
+            raise DatasetNotFoundError(f"{path} is not in a format that is read in place. Try: pyloader convert")
         return "stream"
     with foreign.reading(path):
         reader, whole = open_arrow_file(path)
         columns = reader.get_batch(0).columns if reader.num_record_batches else []
         buffers = [buffer for column in columns for buffer in column.buffers() if buffer]
         return "mapped" if all(0 <= buffer.address - whole.address < whole.size for buffer in buffers) else "compressed"
-
-
-def _at_url(url: str, options: Options) -> Origin:
-    store = Store(url, options.storage_options)
-    last = store.address.path.rpartition("/")[2]
-    if "*" in last:
-        folder = Store("".join(url.rpartition(f"/{last}")[::2]), options.storage_options)
-        names = in_natural_order(fnmatch.filter(folder.names(), last))
-        return _remote_parquet(str(store), [(folder, name) for name in names], options)
-    if last.lower().endswith(PARQUET_SUFFIXES):
-        with contextlib.suppress(DatasetNotFoundError):  # Spark gives folders such names.
-            return _remote_parquet(str(store), [(store, "")], options)
-    try:
-        manifest = fetch_manifest(store)
-    except DatasetNotFoundError:
-        with contextlib.suppress(DatasetNotFoundError):
-            return _remote_parquet(
-                str(store), [(store, n) for n in _table_names(store.names(), PARQUET_SUFFIXES)], options
-            )
-        raise
-    options.allow("a dataset in our own format", "cache_dir", "cache_bytes", "storage_options", "access")
-    return Remote(
-        store, manifest, options.verify, options.access, options.memory_bytes, options.cache_dir, options.cache_bytes
-    )
-
-
-def _remote_parquet(name: str, places: list[tuple[Store, str]], options: Options) -> Origin:
-    if not places:
-        raise DatasetNotFoundError(f"there is no Parquet file at {name}")
-    options.allow("Parquet files at a URL, which are read in ranges and not cached", "columns", "storage_options")
-    warn_of_splits([store.where(name) for store, name in places])
-    openers = [functools.partial(ParquetFile, place, options.columns, options.verify) for place in places]
-    return RowGroups(name, openers, options.memory_bytes, remote=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from pyloader import _core
@@ -98,31 +98,25 @@ class CompressedFolder(Stored, LoadedOrigin):
             raise StorageError(f"cannot read {path}: {error.strerror}") from None
 
 
-class Remote(Stored, LoadedOrigin):
-    """Compressed chunks are decoded into memory. Others are mapped where they lie in the cache, and stay locked."""
+def cache_for(sizes: Sequence[int], cache_dir: Path | None, cache_bytes: int | None) -> DiskCache:
+    """For files of these sizes."""
+    least = room_for(sorted(sizes, reverse=True)[:_FEWEST_CACHED])
+    if cache_bytes is not None and cache_bytes < least and sizes:
+        raise UsageError(
+            f"cache_bytes is too small for the chunks of this dataset: the minimum is {least} bytes. "
+            "A shuffled loop does best with room for two chunks for each lane"
+        )
+    return DiskCache(cache_dir or cache_root() / "chunks", cache_bytes, least)
+
+
+class Downloaded(LoadedOrigin):
+    """Its chunks are decoded into memory; or, if it `maps`, are read where they lie in the cache, and stay locked."""
 
     def __init__(
-        self,
-        store: Store,
-        manifest: Manifest,
-        verify: bool,
-        access: str,
-        memory_bytes: int,
-        cache_dir: Path | None,
-        cache_bytes: int | None,
+        self, sizes: Sequence[int], file_sizes: Sequence[int], memory_bytes: int, disk: DiskCache, *, maps: bool
     ) -> None:
-        Stored.__init__(self, str(store), manifest, verify, access)
-        LoadedOrigin.__init__(self, [chunk.decoded for chunk in manifest.chunks], memory_bytes, remote=True)
-        sizes = sorted((chunk.bytes for chunk in manifest.chunks), reverse=True)
-        least = room_for(sizes[:_FEWEST_CACHED])
-        if cache_bytes is not None and cache_bytes < least:
-            raise UsageError(
-                f"cache_bytes is too small for the chunks of this dataset: the minimum is {least} bytes. "
-                "A shuffled loop does best with room for two chunks for each lane"
-            )
-        self._store, self._disk = store, DiskCache(cache_dir or cache_root() / "chunks", cache_bytes, least)
-        self._maps = not manifest.compressed
-        self._keeps_all = room_for(sizes) <= self._disk.bound
+        LoadedOrigin.__init__(self, sizes, memory_bytes, remote=True)
+        self._disk, self._maps, self._keeps_all = disk, maps, room_for(file_sizes) <= disk.bound
 
     @property
     def decoded_bytes(self) -> int:
@@ -142,24 +136,45 @@ class Remote(Stored, LoadedOrigin):
         share = self._disk.bound // local_ranks()
         return self._keeps_all * sum(self._sizes), self.chunks_ahead(share // self.traits.loaded_bytes - window, window)
 
-    def load(self, number: int, is_cancelled: Callable[[], bool]) -> Loaded:
-        item = RemoteChunk(self._store, self.manifest.chunks[number], self._read, self._verify)
+    def _room_maker(self) -> Callable[[], None]:
+        """For the cache to call. Datasets that each fit in it may not fit together."""
+
+        def make_room() -> None:
+            for origin in _keeping_all:
+                if origin._keeps_all and origin._disk.folder == self._disk.folder:
+                    origin._keeps_all = False
+                    origin.apply_limits()
+
         if self._maps and self._keeps_all:
             _keeping_all.add(self)
-        loaded, holder = self._disk.obtain(item, is_cancelled, self._make_room)
+        return make_room
+
+
+class Remote(Stored, Downloaded):
+    def __init__(
+        self,
+        store: Store,
+        manifest: Manifest,
+        verify: bool,
+        access: str,
+        memory_bytes: int,
+        cache_dir: Path | None,
+        cache_bytes: int | None,
+    ) -> None:
+        Stored.__init__(self, str(store), manifest, verify, access)
+        self._store, sizes = store, [chunk.bytes for chunk in manifest.chunks]
+        decoded, disk = [chunk.decoded for chunk in manifest.chunks], cache_for(sizes, cache_dir, cache_bytes)
+        Downloaded.__init__(self, decoded, sizes, memory_bytes, disk, maps=not manifest.compressed)
+
+    def load(self, number: int, is_cancelled: Callable[[], bool]) -> Loaded:
+        item = RemoteChunk(self._store, self.manifest.chunks[number], self._read, self._verify)
+        loaded, holder = self._disk.obtain(item, is_cancelled, self._room_maker())
         return (loaded[0], holder) if self._maps else loaded
 
     def _read(self, file: ChunkFile, verify: bool) -> Loaded:
         if not self._maps:
             return self._decoded(file, verify)
         return _core.file_chunk(self.compiled(), file.native, _core.Access.__members__[self._access], verify), None
-
-    def _make_room(self) -> None:
-        """Datasets that each fit in the cache do not fit together."""
-        for origin in _keeping_all:
-            if origin._keeps_all and origin._disk.folder == self._disk.folder:
-                origin._keeps_all = False
-                origin.apply_limits()
 
     def _whole(self, entry: ChunkEntry) -> pa.Buffer:
         return fetch_chunk(self._store, entry)
@@ -194,4 +209,4 @@ class SomeColumns(Stored, LoadedOrigin):
         return self._all.with_ranges(entry := self.manifest.chunks[number], use)
 
 
-_keeping_all: Living[Remote] = Living()
+_keeping_all: Living[Downloaded] = Living()

@@ -17,13 +17,19 @@ from pyloader.base.arrow import pa
 from pyloader.errors import CorruptDataError
 from pyloader.origins import foreign
 from pyloader.origins.origin import Origin, Traits
+from pyloader.readers.partitions import Partitions
 from pyloader.schema import moments
 from pyloader.schema.arrow import describe, element_counts
 from pyloader.schema.layout import lay_out
 from pyloader.schema.survey import Feature, features_of
+from pyloader.schema.types import Nothing, Struct
 
 # The windowed order goes by runs of this many rows, and not by record batches, which differ between copies of a table.
 _RUN_ROWS = 1 << 14
+
+
+def runs_of(rows: int) -> list[int]:
+    return [min(_RUN_ROWS, rows - start) for start in range(0, rows, _RUN_ROWS)]
 
 
 @dataclass(frozen=True)
@@ -62,7 +68,7 @@ class Tables(Origin):
         if self._chosen is not None and len(self._chosen) and self._chosen.max() >= stored:
             raise CorruptDataError(f"{self.name} selects row {self._chosen.max()}, and its table has {stored}")
         rows = stored if self._chosen is None else len(self._chosen)
-        self.chunk_rows = [min(_RUN_ROWS, rows - start) for start in range(0, rows, _RUN_ROWS)]
+        self.chunk_rows = runs_of(rows)
         first = self._batches[0][1] if self._batches else None
         self.traits = Traits(len(self.chunk_rows), first.nbytes / len(first) if first else 0)
 
@@ -117,12 +123,15 @@ def of_table(table: pa.Table | pa.RecordBatch) -> Content:
     return Content([("the table", table if isinstance(table, pa.Table) else pa.Table.from_batches([table]))])
 
 
-def of_files(paths: Sequence[str]) -> Content:
+def of_files(paths: Sequence[str], partitioned: bool = False) -> Content:
     tables, files = [], []
     for path in paths:
         with foreign.reading(path):
             files.append((path, os.stat(path)))
             tables.append((path, open_arrow_file(path)[0].read_all()))
+    if partitioned:
+        partitions = Partitions(paths, Struct(dict.fromkeys(tables[0][1].schema.names, Nothing())), [])
+        tables = [(path, partitions.extend_table(table, path)) for path, table in tables]
     return Content(tables, files=files)
 
 

@@ -16,22 +16,22 @@ from pyloader.readers.source import Advance, Options, Report, Sample, SampleSour
 class Arrays(SampleSource):
     """Files whose names differ only in their numbers are shards, and follow one another. Others are fields."""
 
-    takes = ("allow_pickle",)
+    takes = ("allow_pickle", "on_error")
     unit = " rows"
 
     def __init__(self, paths: list[Path], options: Options, report: Report) -> None:
         super().__init__(paths, options, report)
-        self._rows = {path: len(self._load(path)) for path in paths}
-        self._are_shards = len({re.sub(r"\d+", "0", path.stem) for path in paths}) == 1
-        if self._are_shards and len(paths) > 1:
+        self._rows = {path: len(self.load(path)) for path in paths}
+        self.are_shards = len({re.sub(r"\d+", "0", path.stem) for path in paths}) == 1
+        if self.are_shards and len(paths) > 1:
             report.notes.append(f"the {len(paths)} files are joined along their first axis")
-        if not self._are_shards and (
+        if not self.are_shards and (
             len(set(self._rows.values())) > 1 or len({path.stem for path in paths}) < len(paths)
         ):
             sizes = ", ".join(f"{path.name} has {rows}" for path, rows in list(self._rows.items())[:10])
             raise SchemaError(f"each file becomes a field, so all need names of their own and the same rows: {sizes}")
 
-    def _load(self, path: Path) -> Any:
+    def load(self, path: Path) -> Any:
         with decoding(path):
             try:
                 array = np.lib.format.open_memmap(path, "r").view(np.ndarray)
@@ -46,15 +46,15 @@ class Arrays(SampleSource):
 
     @property
     def total(self) -> int:
-        return sum(self._rows.values()) if self._are_shards else self._rows[self.paths[0]]
+        return sum(self._rows.values()) if self.are_shards else self._rows[self.paths[0]]
 
     def samples(self, advance: Advance, *, surveying: bool) -> Iterator[Sample]:
-        for paths in [[path] for path in self.paths] if self._are_shards else [self.paths]:
+        for paths in [[path] for path in self.paths] if self.are_shards else [self.paths]:
             names = [path.stem for path in paths]
-            for number, rows in enumerate(zip(*map(self._load, paths), strict=True)):
+            for number, rows in enumerate(zip(*map(self.load, paths), strict=True)):
                 with decoding(place := f"{paths[0]}, row {number}"):
                     values = list(map(_plain, rows))
-                yield place, values[0] if self._are_shards else dict(zip(names, values, strict=True))
+                yield place, values[0] if self.are_shards else dict(zip(names, values, strict=True))
                 advance(1)
 
 

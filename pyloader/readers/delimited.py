@@ -32,7 +32,7 @@ def _long_cells() -> Iterator[None]:
 
 
 class Delimited(Source):
-    takes = ("encoding", "separator", "header_line", "decimal", "no_quotes", "missing", "text")
+    takes = ("on_error", "encoding", "separator", "header_line", "decimal", "no_quotes", "missing", "text")
 
     def __init__(self, paths: list[Path], options: Options, report: Report) -> None:
         super().__init__(paths, options, report)

@@ -64,7 +64,7 @@ class Table:
     """One file."""
 
     def __init__(self, file: TextFile, options: Options, report: Report) -> None:
-        self.path, self._file, self._report = file.path, file, report
+        self.path, self._file, self._options, self._report = file.path, file, options, report
         lines, size = [], 0
         for text in itertools.islice(file.lines(), _SAMPLED_LINES + (options.header_line or 0)):
             lines.append(text)
@@ -163,11 +163,13 @@ class Table:
                 if _is_fence(cells):
                     continue
                 if len(cells) < needed or _filled(cells[width:]):
-                    raise SplitError(
+                    error = SplitError(
                         f"{self.path}, line {line} has {len(cells)} cells, and line {self._skip + 1} has {width}. "
                         f"A value that holds {self.dialect.separator!r} needs quotes. See also --separator and "
                         "--header-line"
                     )
+                    self._report.bad(error, self._options, counts=noting)
+                    continue
                 cells = [*cells, *[""] * width][:width]
             yield line, cells
 

@@ -6,47 +6,55 @@ import os
 import random
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from pyloader.errors import DatasetNotFoundError, UsageError
+from pyloader.errors import CorruptDataError, DatasetNotFoundError, UsageError
 from pyloader.readers.formats import IMAGE_SUFFIXES, SPLIT
-from pyloader.readers.source import Advance, Options, Report, Sample, SampleSource, decoding, is_stray
-from pyloader.schema.images import open_image
+from pyloader.readers.source import Advance, Options, Report, Sample, SampleSource, decoding, is_stray, stored_image
 
 
 class ImageFolder(SampleSource):
-    takes = ("shuffle",)
+    takes = ("shuffle", "on_error")
     unit = " images"
 
     def __init__(self, paths: list[Path], options: Options, report: Report) -> None:
         super().__init__(paths, options, report)
         (root,) = paths
+        with report.bar("scanning", None, self.unit) as self._advance:
+            self._find(root)
+        if options.shuffle:
+            random.Random(0).shuffle(self._images)
+
+    def _find(self, root: Path) -> None:
         loose, classes = self._list(root)
         self._images: list[tuple[str, int | None]] = []
         if classes and all(SPLIT.fullmatch(folder.name.lower()) for folder in classes):
-            raise UsageError(f"{root} holds splits, and not classes. Convert each, as in {classes[0]}")
+            raise UsageError(f"{root} holds splits, and not classes. Take each by itself, as in {classes[0]}")
         for label, folder in enumerate(classes):
             found = self._walk(folder, {os.path.realpath(root)})
             self._images += [(path, label) for _, paths in sorted(found) for path in paths]
         if self._images:
             self.metadata = {"classes": {"label": [folder.name for folder in classes]}}
             for path in loose:
-                report.skip("unclassed image", path)
+                self.report.skip("unclassed image", path)
         else:
             self._images = [(path, None) for path in loose]
         if not self._images:
             raise DatasetNotFoundError(f"there is nothing to convert in {root}")
-        if options.shuffle:
-            random.Random(0).shuffle(self._images)
+
+    def _entries(self, folder: Path) -> list[os.DirEntry[str]]:
+        return sorted(os.scandir(folder), key=lambda entry: entry.name)
 
     def _list(self, folder: Path) -> tuple[list[str], list[Path]]:
         images, folders = [], []
-        for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        for entry in self._entries(folder):
             if not is_stray(entry.name) and entry.is_dir():
                 folders.append(Path(entry.path))
             elif not is_stray(entry.name) and entry.name.lower().endswith(IMAGE_SUFFIXES):
                 images.append(entry.path)
             else:
                 self.report.skip("stray file", entry.path)
+        self._advance(len(images))
         return images, folders
 
     def _walk(self, folder: Path, above: set[str]) -> Iterator[tuple[str, list[str]]]:
@@ -64,9 +72,16 @@ class ImageFolder(SampleSource):
 
     def samples(self, advance: Advance, *, surveying: bool) -> Iterator[Sample]:
         for path, label in self._images:
-            with decoding(path):
-                if not os.path.isfile(path):
-                    raise ValueError("it is not a regular file")
-                image = open_image(Path(path).read_bytes())  # Not decoded, so the writer stores the file's own bytes.
-            yield path, {"image": image} if label is None else {"image": image, "label": label}
+            try:
+                image = self._image(path)
+            except CorruptDataError as error:
+                self.report.bad(error, self.options)
+            else:
+                yield path, {"image": image} if label is None else {"image": image, "label": label}
             advance(1)
+
+    def _image(self, path: str) -> Any:
+        with decoding(path):
+            if not os.path.isfile(path):
+                raise ValueError("it is not a regular file")
+            return stored_image(Path(path).read_bytes(), self.options)

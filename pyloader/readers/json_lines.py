@@ -52,7 +52,7 @@ def _invalid(error: Exception, place: str) -> CorruptDataError:
 
 
 class JsonLines(SampleSource):
-    takes = ("encoding", "text", "records")
+    takes = ("encoding", "text", "records", "on_error")
 
     def __init__(self, paths: list[Path], options: Options, report: Report) -> None:
         super().__init__(paths, options, report)
@@ -86,8 +86,12 @@ class JsonLines(SampleSource):
                     "--records KEY"
                 )
             elif line:
-                count, value = count + 1, parse_json(line.removesuffix(","), place)
-                yield place, value
+                try:
+                    count, value = count + 1, parse_json(line.removesuffix(","), place)
+                except CorruptDataError as error:
+                    self.report.bad(error, self.options, counts=not surveying)
+                else:
+                    yield place, value
         if count == 1 and isinstance(value, dict):
             for key in [key for key, member in value.items() if _are_records(member)][:1]:
                 self.report.notes.append(

@@ -6,7 +6,7 @@ import abc
 import collections
 import contextlib
 import pickle
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -14,6 +14,7 @@ from typing import Any, ClassVar
 from pyloader.base.progress import progress_bar
 from pyloader.errors import CorruptDataError, PyloaderError, SchemaError
 from pyloader.readers.shapes import Shapes
+from pyloader.schema.images import open_image
 from pyloader.write.writer import Writer
 
 Sample = tuple[str, Any]  # Where it comes from, and its value.
@@ -35,6 +36,8 @@ class Options:
     records: str | None = None
     allow_pickle: bool = False
     shuffle: bool = False
+    on_error: str | None = None
+    merge: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
 
 @dataclass
@@ -42,6 +45,8 @@ class Report:
     """What the user should know of a conversion that succeeded."""
 
     progress: bool = True
+    title: str = ""  # For all its bars.
+    delay: float = 0  # The seconds before a bar shows.
     notes: list[str] = field(default_factory=list)
     skipped: collections.Counter[str] = field(default_factory=collections.Counter)
     _first_skipped: dict[str, str] = field(default_factory=dict)
@@ -57,9 +62,18 @@ class Report:
         ]
         return [*dict.fromkeys(self.notes), *counted]
 
+    def bad(self, error: PyloaderError, options: Options, *, counts: bool = True) -> None:
+        """For a sample that cannot be read or stored. It is left out if this returns."""
+        if options.on_error != "skip":
+            raise error from None
+        if counts:
+            self.skip("bad sample", error)
+
     @contextlib.contextmanager
-    def bar(self, title: str, total: int, unit: str = "B") -> Iterator[Advance]:
-        with progress_bar(total, unit, shown=self.progress, desc=title, unit_scale=True) as bar:
+    def bar(self, title: str, total: int | None, unit: str = "B") -> Iterator[Advance]:
+        with progress_bar(
+            total, unit, shown=self.progress, desc=self.title or title, unit_scale=True, delay=self.delay
+        ) as bar:
             yield bar.update
 
 
@@ -87,7 +101,7 @@ class Source(abc.ABC):
     def require_pickle(self, what: str) -> None:
         if not self.options.allow_pickle:
             raise SchemaError(
-                f"{what} is pickled, and reading a pickle runs code. If you trust it, pass --allow-pickle"
+                f"{what} is pickled, and reading a pickle runs code. If you trust it, convert it with --allow-pickle"
             )
 
 
@@ -124,7 +138,7 @@ class SampleSource(Source):
                 try:
                     writer.write(self.finished(sample))
                 except SchemaError as error:
-                    raise SchemaError(f"{place}: {error}") from None
+                    self.report.bad(SchemaError(f"{place}: {error}"), self.options)
 
 
 @contextlib.contextmanager
@@ -136,6 +150,13 @@ def decoding(place: object) -> Iterator[None]:
         raise
     except Exception as error:
         raise CorruptDataError(f"{place} cannot be read: {str(error) or type(error).__name__}") from None
+
+
+def stored_image(content: bytes, options: Options) -> Any:
+    """Not decoded, so the writer stores the file's own bytes."""
+    if options.on_error == "skip":
+        open_image(content).load()
+    return open_image(content)
 
 
 def is_stray(name: str) -> bool:

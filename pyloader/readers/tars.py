@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import gzip
 import io
 import itertools
@@ -16,20 +17,22 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from pyloader.errors import CorruptDataError
+from pyloader.errors import CorruptDataError, UsageError
 from pyloader.readers.formats import IMAGE_SUFFIXES
 from pyloader.readers.json_lines import parse_json
-from pyloader.readers.source import Advance, Options, Report, Sample, SampleSource, decoding, is_stray
+from pyloader.readers.source import Advance, Options, Report, Sample, SampleSource, decoding, is_stray, stored_image
 from pyloader.readers.text import decompressed
-from pyloader.schema.images import open_image
 
 KEY = "__key__"
-_INTEGERS, _TEXT, _JSON = (
-    ("cls", "cls2", "class", "count", "index", "inx", "id"),
-    ("txt", "text", "transcript"),
-    ("json", "jsn"),
-)
-_PICKLED, _TORCH = ("pkl", "pickle", "pyd"), ("pth", "pt")
+_MEANINGS = {
+    **dict.fromkeys(("cls", "cls2", "class", "count", "index", "inx", "id"), "integer"),
+    **dict.fromkeys(("txt", "text", "transcript"), "text"),
+    **dict.fromkeys(("json", "jsn"), "json"),
+    **dict.fromkeys(("pkl", "pickle", "pyd"), "pickle"),
+    **dict.fromkeys(("pth", "pt"), "torch"),
+    "npy": "npy",
+    "npz": "npz",
+}
 _LEFT_AS_BYTES = ("ten", "tb", "mp", "msg", "cbor")  # WebDataset decodes these with code that we do not have.
 _LARGEST_MEMBER = 1 << 30
 _METADATA = re.compile(r"__[^/]*__($|/)")
@@ -61,25 +64,40 @@ class _Whole(tarfile.TarInfo):
         return member
 
 
-class _Member(NamedTuple):
+class Member(NamedTuple):
     name: str
     key: str
     field: str
     content: bytes
     archive: int  # It differs between the archives of one file.
+    offset: int | None  # Of its content, if that lies in one piece.
+
+
+@functools.lru_cache(1024)
+def meaning_of(field: str) -> str:
+    """By its last extension."""
+    suffix = field.lower().removesuffix(".gz").rpartition(".")[2]
+    return "image" if f".{suffix}" in IMAGE_SUFFIXES else _MEANINGS.get(suffix, "bytes")
 
 
 class Tars(SampleSource):
-    takes = ("allow_pickle", "text")
+    takes = ("allow_pickle", "text", "on_error", "merge")
 
     def __init__(self, paths: list[Path], options: Options, report: Report) -> None:
         super().__init__(paths, options, report)
         self._spellings: dict[str, set[str]] = collections.defaultdict(set)  # By the field's name in lower case.
         self._told_apart: set[str] = set()  # One sample has two spellings of these.
         self._folded: set[str] = set()
+        self._merged = {field.lower(): name for name, fields in options.merge.items() for field in fields}
+        self._needs_image = False
         self.survey()
+        if absent := [
+            name for name, fields in options.merge.items() if not self._spellings.keys() & map(str.lower, fields)
+        ]:
+            raise UsageError(f"no sample has a member for the merged field {absent[0]!r}")
         self._folded = {name for name, found in self._spellings.items() if len(found) > 1} - self._told_apart
-        if self._folded:
+        self._needs_image = options.on_error == "skip" and "image" in map(meaning_of, self._spellings)
+        if self._folded or self._needs_image:
             self.survey()
 
     def samples(self, advance: Advance, *, surveying: bool) -> Iterator[Sample]:
@@ -88,14 +106,10 @@ class Tars(SampleSource):
             kinds: dict[frozenset[str], frozenset[str]] = {}
             members = self._members(path, advance, surveying)
             for (_, key), group in itertools.groupby(members, lambda member: (member.archive, member.key)):
-                sample: dict[str, Any] = {KEY: key}
-                for name, _, field, content, _ in group:
+                own, name = list(group), ""
+                for name, _, field, *_ in own:  # noqa: B007
                     self._spellings[field.lower()].add(field)
-                    field = field.lower() if field.lower() in self._folded else field
-                    if field in sample:
-                        raise CorruptDataError(f"{path}: the member {name!r} comes twice")
-                    sample[field] = self._decode(field, content, f"{path}, member {name!r}", surveying)
-                lower = [field.lower() for field in sample if field != KEY]
+                lower = [member.field.lower() for member in own]
                 fields = kinds.setdefault(frozenset(lower), frozenset(lower))
                 if len(fields) < len(lower):
                     self._told_apart.update(field for field in fields if lower.count(field) > 1)
@@ -105,12 +119,38 @@ class Tars(SampleSource):
                         "archive in order, as tar --sort=name does"
                     )
                 earlier[key] = fields
-                yield f"{path}, sample {key!r}", sample
+                try:
+                    sample = self._sample(path, key, own, surveying)
+                except CorruptDataError as error:
+                    self.report.bad(error, self.options, counts=not surveying)
+                else:
+                    yield f"{path}, sample {key!r}", sample
 
-    def _members(self, path: Path, advance: Advance, surveying: bool) -> Iterator[_Member]:
+    def _sample(self, path: Path, key: str, members: list[Member], surveying: bool) -> dict[str, Any]:
+        if self._needs_image and not any(meaning_of(member.field) == "image" for member in members):
+            raise CorruptDataError(f"{path}: the sample {key!r} has no image")
+        sample: dict[str, Any] = {KEY: key}
+        for member in members:
+            lower = member.field.lower()
+            name = self._merged.get(lower) or (lower if lower in self._folded else member.field)
+            if name in sample:
+                raise CorruptDataError(f"{path}: the member {member.name!r} comes twice, as the field {name!r}")
+            sample[name] = self._decode(
+                name, member.field, member.content, f"{path}, member {member.name!r}", surveying
+            )
+        return sample
+
+    def _members(self, path: Path, advance: Advance, surveying: bool) -> Iterator[Member]:
+        return self.read(path, str(path), advance, Report() if surveying else self.report)
+
+    @staticmethod
+    def read(
+        path: Path, place: str, advance: Advance | None, report: Report, size: int | None = None
+    ) -> Iterator[Member]:
+        """`place` is what errors call it. Anything past `size` is not the tar's."""
         with (
-            decoding(path),
-            decompressed(path, advance) as file,
+            decoding(place),
+            decompressed(path, advance, size) as file,
             _Archive.open(fileobj=file, mode="r|", tarinfo=_Whole, ignore_zeros=True) as tar,
         ):
             while member := tar.next():
@@ -121,55 +161,54 @@ class Tars(SampleSource):
                 if member.isdir():
                     continue
                 if not field or is_stray(base) or "__MACOSX" in folder or _METADATA.match(name):
-                    None if surveying else self.report.skip("stray file", f"{name} in {path}")
+                    report.skip("stray file", f"{name} in {place}")
                 elif not member.isfile():
                     raise CorruptDataError(
-                        f"{path}: {name!r} is a link. Pack it with tar --dereference --hard-dereference"
+                        f"{place}: {name!r} is a link. Pack it with tar --dereference --hard-dereference"
                     )
                 else:
                     content = tar.extractfile(member)
                     assert content
-                    yield _Member(name, posixpath.join(folder, stem), field, content.read(), tar.ends)
+                    offset = None if member.issparse() else member.offset_data
+                    yield Member(name, posixpath.join(folder, stem), field, content.read(), tar.ends, offset)
             if tar.has_rest:
-                self.report.notes.append(f"{path} has bytes after an end marker that are no archive. They are skipped")
+                report.notes.append(f"{place} has bytes after an end marker that are no archive. They are skipped")
 
-    def _decode(self, field: str, content: bytes, place: str, surveying: bool) -> Any:
-        suffix = field.lower().removesuffix(".gz").rpartition(".")[2]
+    def _decode(self, name: str, field: str, content: bytes, place: str, surveying: bool) -> Any:
+        """`name` is the field's in the sample, and `field` the member's."""
+        meaning = "text" if name in self.options.text else meaning_of(field)
+        content = unzipped(content, place) if f".{field.lower()}".endswith(".gz") else content
         with decoding(place):
-            if field.lower() == "gz" or field.lower().endswith(".gz"):
-                content = _unzipped(content)
-            if (
-                suffix in _LEFT_AS_BYTES
-                and surveying
-                and (note := f"the field {field!r} is stored as bytes") not in self.report.notes
-            ):
+            is_left = field.lower().removesuffix(".gz").rpartition(".")[2] in _LEFT_AS_BYTES
+            if is_left and surveying and (note := f"the field {name!r} is stored as bytes") not in self.report.notes:
                 self.report.notes.append(note)
-            if suffix in _TEXT or field in self.options.text:
+            if meaning == "text":
                 return content.decode("utf-8-sig")
-            if suffix in _JSON:
+            if meaning == "json":
                 return parse_json(content.decode("utf-8-sig"), place)
-            if suffix in _INTEGERS:
+            if meaning == "integer":
                 if not content.strip().lstrip(b"-").isdigit():
-                    raise ValueError(f"{content[:20]!r} is not an integer. To store it as text, pass --text {field}")
+                    raise ValueError(
+                        f"{content[:20]!r} is not an integer. To store it as text, convert it with --text {name}"
+                    )
                 return int(content)
-            if suffix in (*_PICKLED, *_TORCH):
+            if meaning in ("pickle", "torch"):
                 self.require_pickle(place)
             if surveying:
                 return b""
-            if f".{suffix}" in IMAGE_SUFFIXES:
-                return open_image(content)
-            if suffix == "npy":
-                return np.load(io.BytesIO(content), allow_pickle=self.options.allow_pickle)
-            if suffix == "npz":
-                return dict(np.load(io.BytesIO(content), allow_pickle=self.options.allow_pickle))
-            if suffix in _TORCH:
+            if meaning == "image":
+                return stored_image(content, self.options)
+            if meaning in ("npy", "npz"):
+                loaded = np.load(io.BytesIO(content), allow_pickle=self.options.allow_pickle)
+                return dict(loaded) if meaning == "npz" else loaded
+            if meaning == "torch":
                 return torch.load(io.BytesIO(content), "cpu", weights_only=False)
-            return self.unpickle(content, place) if suffix in _PICKLED else content
+            return self.unpickle(content, place) if meaning == "pickle" else content
 
 
-def _unzipped(content: bytes) -> bytes:
+def unzipped(content: bytes, place: str) -> bytes:
     whole = io.BytesIO()
-    with gzip.GzipFile(fileobj=io.BytesIO(content)) as file:
+    with decoding(place), gzip.GzipFile(fileobj=io.BytesIO(content)) as file:
         while whole.write(file.read(1 << 20)):
             if whole.tell() > _LARGEST_MEMBER:
                 raise ValueError(f"it decompresses to more than {_LARGEST_MEMBER} bytes")

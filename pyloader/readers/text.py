@@ -34,32 +34,37 @@ _OTHER_FORMATS = {b"PK\x03\x04": "a zip archive or an Excel workbook", b"\xd0\xc
 
 class _Counted(io.FileIO):
     advance: Advance | None = None
+    size: int | None = None
 
     def readinto(self, buffer: Any, /) -> int | None:
-        count = super().readinto(buffer)
+        count = super().readinto(buffer if self.size is None else memoryview(buffer)[: self.size - self.tell()])
         if self.advance and count:
             self.advance(count)
         return count
 
 
+def opener_for(start: bytes) -> Any:
+    """None for a file that is not compressed."""
+    if start.startswith(b"\x1f\x8b"):
+        return gzip.open
+    if re.match(rb"BZh\d1AY&SY", start):
+        return bz2.open
+    if start.startswith(b"\xfd7zXZ\0"):
+        return lzma.open
+    return (
+        functools.partial(pa.CompressedInputStream, compression="zstd")
+        if start.startswith(b"\x28\xb5\x2f\xfd")
+        else None
+    )
+
+
 @contextlib.contextmanager
-def decompressed(path: Path, advance: Advance | None = None) -> Iterator[IO[bytes]]:
-    """Goes by the content, not the name. `advance` hears of the bytes read from the file."""
+def decompressed(path: Path, advance: Advance | None = None, size: int | None = None) -> Iterator[IO[bytes]]:
+    """Goes by the content, not the name. `advance` hears of the bytes read from the file, which ends at `size`."""
     raw = _Counted(path)
-    raw.advance = advance
-    with io.BufferedReader(raw, _PIECE) as file:
-        start = file.peek(10)
-        opener: Any = contextlib.nullcontext
-        if start.startswith(b"\x1f\x8b"):
-            opener = gzip.open
-        elif re.match(rb"BZh\d1AY&SY", start):
-            opener = bz2.open
-        elif start.startswith(b"\xfd7zXZ\0"):
-            opener = lzma.open
-        elif start.startswith(b"\x28\xb5\x2f\xfd"):
-            opener = functools.partial(pa.CompressedInputStream, compression="zstd")
-        with opener(file) as stream:
-            yield stream
+    raw.advance, raw.size = advance, size
+    with io.BufferedReader(raw, _PIECE) as file, (opener_for(file.peek(10)) or contextlib.nullcontext)(file) as stream:
+        yield stream
 
 
 class TextFile:

@@ -13,7 +13,10 @@ from pyloader.errors import UsageError
 
 # People paste secret keys with their slashes unescaped. A port and a path with an @ in it are not such a key.
 _USER = re.compile(r"(?<=://)(?:[^/@:]+:(?!\d+/)[^@]*|[^/]*)@")
-_SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+HUB_PATH = re.compile(
+    r"datasets/(?P<repository>[^/@]+/[^/@]+)(?:@(?P<revision>refs/convert/\w+|refs/pr/\d+|[^/]+))?(?:/(?P<path>.*))?"
+)
+_SECRET_VARIABLES = ("HF_TOKEN", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 _PUBLIC_OPTIONS = ("region", "region_name", "scheme")
 _SHORTEST_SECRET = 4
 

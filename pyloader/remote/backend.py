@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import re
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 
 class Readable(Protocol):
@@ -13,12 +14,26 @@ class Readable(Protocol):
     def close(self) -> None: ...
 
 
+class Stat(NamedTuple):
+    size: int | None
+    version: str | None = None  # It changes whenever the content does.
+    modified: str | None = None  # It mostly does.
+
+
+class Busy(OSError):
+    """The store has said how long to wait."""
+
+    def __init__(self, message: str, seconds: float) -> None:
+        super().__init__(message)
+        self.seconds = seconds
+
+
 class Backend(abc.ABC):
     """Names are relative to the store's URL. The empty name is that URL itself."""
 
     @abc.abstractmethod
-    def open(self, name: str) -> tuple[Readable, int | None]:
-        """The object, and its size if the store tells it."""
+    def open(self, name: str, expected: int = 0) -> tuple[Readable, int | None]:
+        """The object, and its size if the store tells it. `expected` is that size, if the caller knows it."""
 
     def open_range(self, name: str, start: int, count: int) -> Readable:
         """The object from `start` on. No more than `count` bytes will be read."""
@@ -26,9 +41,18 @@ class Backend(abc.ABC):
         file.seek(start)
         return file
 
+    def stat(self, name: str) -> Stat:
+        file, size = self.open(name)
+        with contextlib.closing(file):
+            return Stat(size)
+
+    def recover(self, error: Exception) -> bool:
+        """Whether it has changed something, so that the call which raised this may now succeed."""
+        return False
+
     @abc.abstractmethod
-    def names(self) -> list[str]:
-        """The objects directly under the URL, if the store can list them."""
+    def names(self, *, below: bool = False) -> list[str]:
+        """The objects directly under the URL, or also `below` that, if the store can list them."""
 
     @abc.abstractmethod
     def write(self, name: str, content: memoryview) -> None:

@@ -95,7 +95,7 @@ class DiskCache:
             self._lock_file = LockFile(self.folder / ".pyloader-ledger")
         return self._lock_file
 
-    def obtain(self, item: Item[T], is_cancelled: IsCancelled, make_room: Callable[[], None]) -> tuple[T, object]:
+    def obtain(self, item: Item[T], is_cancelled: IsCancelled, make_room: Callable[[], object]) -> tuple[T, object]:
         """The opened item, and what keeps its file. `make_room` is asked to let go of files that are not in use.
 
         If readers hold all the room, the file goes to memory: waiting for them could last for ever.
@@ -121,7 +121,7 @@ class DiskCache:
         return item.download(file.descriptor, file.path, is_cancelled), file
 
     def _from_disk(
-        self, item: Item[T], is_cancelled: IsCancelled, make_room: Callable[[], None]
+        self, item: Item[T], is_cancelled: IsCancelled, make_room: Callable[[], object]
     ) -> tuple[T, Lock] | None:
         path, locks = self.folder / f"{item.key}.chunk", self._locks()
         delay, moved, failures = 0.002, time.time(), 0

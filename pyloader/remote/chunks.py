@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -25,6 +25,16 @@ def fetch_manifest(store: Store) -> Manifest:
         return store.read(MANIFEST_NAME, lambda text: decode_manifest(text, where), MAX_MANIFEST_BYTES)
     except DatasetNotFoundError:
         raise DatasetNotFoundError(f"there is no dataset at {store}: {where} does not exist (404)") from None
+
+
+def write_pieces(descriptor: int, path: Path, pieces: Iterable[memoryview], done: int = 0) -> None:
+    for piece in pieces:
+        try:
+            while piece:
+                written = os.pwrite(descriptor, piece, done)
+                piece, done = piece[written:], done + written
+        except OSError as error:
+            raise LocalFailure(error.errno, f"cannot write {path}: {error.strerror}") from None
 
 
 @dataclass(frozen=True)
@@ -52,14 +62,7 @@ class RemoteChunk(Generic[T]):
 
     def download(self, descriptor: int, path: Path, is_cancelled: IsCancelled) -> T:
         def attempt() -> T:
-            done = 0
-            for piece in self.store.pieces(self.entry.name, self.size, is_cancelled):
-                try:
-                    while piece:
-                        written = os.pwrite(descriptor, piece, done)
-                        piece, done = piece[written:], done + written
-                except OSError as error:
-                    raise LocalFailure(error.errno, f"cannot write {path}: {error.strerror}") from None
+            write_pieces(descriptor, path, self.store.pieces(self.entry.name, self.size, is_cancelled))
             return self.read(self._file(path), True)
 
         try:

@@ -8,11 +8,12 @@ import posixpath
 import secrets
 import urllib.parse
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from pyloader.errors import UsageError
 from pyloader.remote.address import Address
-from pyloader.remote.backend import Backend, Readable
+from pyloader.remote.backend import Backend, Readable, Stat, status_of
 
 # The names that s3fs and boto3 have for pyarrow's options.
 _S3_NAMES = {
@@ -27,6 +28,7 @@ _S3_NAMES = {
     "endpoint_url": "endpoint_override",
     "region_name": "region",
 }
+_WRONG_REGION = ("PermanentRedirect", "AuthorizationHeaderMalformed", "the bucket is located in")
 
 
 class ArrowBackend(Backend):
@@ -43,20 +45,42 @@ class ArrowBackend(Backend):
         if address.user == "anonymous":
             settings["anonymous"] = True
         try:
-            self._fs = kind(**settings)
+            self._fs, self._settings, self._timeout = kind(**settings), settings, timeout
         except (TypeError, ValueError) as error:
             raise UsageError(f"storage_options do not fit pyarrow.fs.{kind.__name__}: {error}") from None
 
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}" if name else self._root
 
-    def open(self, name: str) -> tuple[Readable, int | None]:
+    def open(self, name: str, expected: int = 0) -> tuple[Readable, int | None]:
         file = self._fs.open_input_file(self._path(name))
         return file, file.size()
 
-    def names(self) -> list[str]:
-        found = self._fs.get_file_info(self._fs_module.FileSelector(self._root, allow_not_found=True))
-        return [info.base_name for info in found if info.is_file]
+    def stat(self, name: str) -> Stat:
+        with self._fs.open_input_file(self._path(name)) as file:
+            return Stat(file.size(), file.metadata().get("ETag", b"").decode() or None)
+
+    def recover(self, error: Exception) -> bool:
+        """S3 names a bucket's region in a header, which pyarrow does not pass on."""
+        misdirected = status_of(error) in (301, 307) or any(words in str(error) for words in _WRONG_REGION)
+        if not misdirected or not (before := self._settings.get("region")):
+            return False
+        bucket, host = self._root.partition("/")[0], self._settings.get("endpoint_override")
+        if host:
+            from pyloader.remote.web import request
+
+            answer = request("HEAD", f"{self._settings.get('scheme') or 'https'}://{host}/{bucket}", {}, self._timeout)
+            answer.drain_conn()
+            region = answer.headers.get("x-amz-bucket-region")
+        else:
+            region = self._fs_module.resolve_s3_region(bucket)
+        if region and region != before:
+            self._fs = self._fs_module.S3FileSystem(**{**self._settings, "region": region})
+        return bool(region and region != before)
+
+    def names(self, *, below: bool = False) -> list[str]:
+        found = self._fs.get_file_info(self._fs_module.FileSelector(self._root, allow_not_found=True, recursive=below))
+        return [info.path[len(self._root) + 1 :] for info in found if info.is_file]
 
     def write(self, name: str, content: memoryview) -> None:
         with self._fs.open_output_stream(self._path(name), compression=None) as stream:
@@ -109,13 +133,23 @@ class FsspecBackend(Backend):
     def _path(self, name: str) -> str:
         return posixpath.join(self._root, name) if name else self._root
 
-    def open(self, name: str) -> tuple[Readable, int | None]:
+    def open(self, name: str, expected: int = 0) -> tuple[Readable, int | None]:
         self._fs.invalidate_cache()  # A listing that it remembers may hold the size of a manifest since replaced.
         size = self._fs.size(self._path(name))
         return self._fs.open(self._path(name), "rb"), size
 
-    def names(self) -> list[str]:
+    def stat(self, name: str) -> Stat:
         self._fs.invalidate_cache()
+        info = self._fs.info(self._path(name))
+        if info["type"] == "directory":
+            raise IsADirectoryError(name)
+        times = [str(info[key]) for key in ("mtime", "last_modified", "created") if info.get(key)]
+        return Stat(info["size"], None, times[0] if times else None)
+
+    def names(self, *, below: bool = False) -> list[str]:
+        self._fs.invalidate_cache()
+        if below:
+            return [posixpath.relpath(path, self._root) for path in self._fs.find(self._root)]
         found = self._fs.ls(self._root, detail=True) if self._fs.exists(self._root) else []
         return [posixpath.basename(info["name"]) for info in found if info["type"] == "file"]
 
@@ -129,3 +163,25 @@ class FsspecBackend(Backend):
 
     def delete(self, name: str) -> None:
         self._fs.rm_file(self._path(name))
+
+
+class FolderBackend(Backend):
+    """For small files beside local data."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = Path(folder)
+
+    def open(self, name: str, expected: int = 0) -> tuple[Readable, int | None]:
+        if not (path := self._folder / name).is_file():
+            raise FileNotFoundError(name)
+        return path.open("rb"), path.stat().st_size
+
+    def names(self, *, below: bool = False) -> list[str]:
+        return os.listdir(self._folder)
+
+    def write(self, name: str, content: memoryview) -> None:
+        (draft := self._folder / f"{name}.{secrets.token_hex(4)}").write_bytes(content)
+        draft.replace(self._folder / name)
+
+    def delete(self, name: str) -> None:
+        (self._folder / name).unlink()

@@ -48,7 +48,7 @@ class RemoteStaging(Staging):
 
     def has_chunk(self, entry: ChunkEntry) -> bool:
         try:
-            return self._store.size(entry.name) == entry.bytes
+            return self._store.stat(entry.name).size == entry.bytes
         except DatasetNotFoundError:
             return False
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
+import email.utils
 import io
-import os
+import re
 import ssl
+import time
 import urllib.parse
 import urllib.request
 from collections.abc import Mapping
@@ -15,27 +17,40 @@ from typing import Any
 import urllib3
 
 from pyloader.errors import UsageError
+from pyloader.remote import relay
 from pyloader.remote.address import Address
-from pyloader.remote.backend import Backend, Readable
+from pyloader.remote.backend import Backend, Busy, Readable, Stat
 
 _MOST_REDIRECTS = 10
-_KEPT_CONNECTIONS = 64  # For each host.
 _READ_BYTES = 1 << 20  # urllib3 copies what it reads, and holds the GIL meanwhile.
-
-
-@functools.cache
-def _connections(_process: int, proxy: str | None) -> urllib3.PoolManager:
-    """All stores share them, since a list of files has a store for each."""
-    if proxy is None:
-        return urllib3.PoolManager(maxsize=_KEPT_CONNECTIONS)
-    url = urllib3.util.parse_url(proxy if "://" in proxy else f"http://{proxy}")
-    login = urllib3.make_headers(proxy_basic_auth=url.auth and urllib.parse.unquote(url.auth))
-    return urllib3.ProxyManager(url._replace(auth=None).url, proxy_headers=login, maxsize=_KEPT_CONNECTIONS)
 
 
 def _proxy_for(url: str) -> str | None:
     parts = urllib.parse.urlsplit(url)
     return None if urllib.request.proxy_bypass(parts.netloc) else urllib.request.getproxies().get(parts.scheme)
+
+
+def request(
+    method: str, url: str, headers: dict[str, str], timeout: float, *, large: bool = False
+) -> urllib3.BaseHTTPResponse:
+    asked = method, url, headers, timeout, _proxy_for(url)
+    try:
+        return (relay.request_there(*asked) if large and url.startswith("https:") else None) or relay.request_here(
+            *asked
+        )
+    except urllib3.exceptions.SSLError as error:
+        raise error.args[0] if isinstance(error.args[0], ssl.SSLError) else error from None
+
+
+def _wait_asked(response: urllib3.BaseHTTPResponse) -> float:
+    """By Retry-After, or by the Hub's RateLimit."""
+    asked = response.headers.get("Retry-After", "").strip()
+    if asked.isdigit():
+        return int(asked)
+    if date := email.utils.parsedate_tz(asked):
+        return max(0, email.utils.mktime_tz(date) - time.time())
+    spent = re.search(r"\br=0\s*;\s*t=(\d+)", response.headers.get("RateLimit", ""))
+    return int(spent[1]) if spent else 0
 
 
 class WebBackend(Backend):
@@ -50,39 +65,52 @@ class WebBackend(Backend):
             self._headers = {key: value for key, value in self._headers.items() if key.lower() != "authorization"}
             self._headers |= urllib3.make_headers(basic_auth=login)
 
-    def _get(self, name: str, ranges: dict[str, str]) -> _Body:
+    def _url(self, name: str) -> str:
         url = urllib.parse.quote(f"{self._address}/{name}" if name else str(self._address), safe="/:%[]@+=,;")
-        url, headers = f"{url}?{self._address.query}" if self._address.query else url, self._headers | ranges
+        return f"{url}?{self._address.query}" if self._address.query else url
+
+    def _trusts(self, url: str) -> bool:
+        """Whether our headers, which may be credentials, follow a redirect to there."""
+        return False
+
+    def _get(self, name: str, ranges: dict[str, str], *, large: bool = False) -> Body:
+        return self._follow(self._url(name), ranges, trusted=True, large=large)
+
+    def _follow(self, url: str, ranges: dict[str, str], *, trusted: bool, large: bool = False) -> Body:
         for _ in range(_MOST_REDIRECTS + 1):  # Followed here, since each host may have another proxy, or none.
-            body = _Body(self._request(url, headers))
+            body = Body(
+                request("GET", url, (self._headers if trusted else {}) | ranges, self._timeout, large=large), url
+            )
             if body.response.status < HTTPStatus.MULTIPLE_CHOICES:
                 return body
             body.close()
             if not (location := body.response.get_redirect_location()):
                 break
-            url, headers = urllib.parse.urljoin(url, location), ranges  # The others may be credentials.
-        raise OSError(f"HTTP Error {body.response.status}: {body.response.reason}")
+            trusted = self._trusts(url := urllib.parse.urljoin(url, location))
+        message, seconds = f"HTTP Error {body.response.status}: {body.response.reason}", _wait_asked(body.response)
+        raise Busy(message, seconds) if seconds else OSError(message)
 
-    def _request(self, url: str, headers: dict[str, str]) -> urllib3.BaseHTTPResponse:
-        options: dict[str, Any] = dict.fromkeys(("retries", "redirect", "preload_content", "decode_content"), False)
-        try:
-            pool = _connections(os.getpid(), _proxy_for(url))
-            return pool.request("GET", url, headers=headers, timeout=self._timeout, **options)
-        except urllib3.exceptions.SSLError as error:
-            raise error.args[0] if isinstance(error.args[0], ssl.SSLError) else error from None
+    def stat(self, name: str) -> Stat:
+        with contextlib.closing(self._get(name, {"Range": "bytes=0-0"})) as body:
+            headers, size = body.response.headers, body.response.length_remaining
+        if body.response.status == HTTPStatus.PARTIAL_CONTENT:
+            total = headers.get("Content-Range", "").rpartition("/")[2]
+            size = int(total) if total.isdigit() else super().stat(name).size
+        version = headers.get("ETag")
+        return Stat(size, None if not version or version.startswith("W/") else version, headers.get("Last-Modified"))
 
-    def open(self, name: str) -> tuple[Readable, int | None]:
-        body = self._get(name, {})
+    def open(self, name: str, expected: int = 0) -> tuple[Readable, int | None]:
+        body = self._get(name, {}, large=expected >= _READ_BYTES)
         return body, body.response.length_remaining
 
     def open_range(self, name: str, start: int, count: int) -> Readable:
-        body = self._get(name, {"Range": f"bytes={start}-{start + max(count, 1) - 1}"})
+        body = self._get(name, {"Range": f"bytes={start}-{start + max(count, 1) - 1}"}, large=count >= _READ_BYTES)
         if start and body.response.status != HTTPStatus.PARTIAL_CONTENT:
             body.close()
             raise UsageError(f"{self._address} must be read in ranges, and its server does not serve those")
         return body
 
-    def names(self) -> list[str]:
+    def names(self, *, below: bool = False) -> list[str]:
         return []
 
     def write(self, name: str, content: memoryview) -> None:
@@ -92,9 +120,9 @@ class WebBackend(Backend):
         raise UsageError(f"{self._address} is read only. Write to a folder or an object store, and serve that")
 
 
-class _Body(io.RawIOBase):
-    def __init__(self, response: urllib3.BaseHTTPResponse) -> None:
-        self.response = response
+class Body(io.RawIOBase):
+    def __init__(self, response: urllib3.BaseHTTPResponse, url: str) -> None:
+        self.response, self.url = response, url
 
     def readinto(self, buffer: Any, /) -> int:
         return self.response.readinto(memoryview(buffer)[:_READ_BYTES])

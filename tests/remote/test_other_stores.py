@@ -4,17 +4,20 @@ import http.server
 import secrets
 import ssl
 import subprocess
+from unittest import mock
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import trustme
 
 from pyloader import CorruptDataError, Dataset, DatasetNotFoundError, Loader, StorageError, UsageError, Writer
+from pyloader.remote import relay
 from scripts import s3_server
 
 from faulty_proxy import Proxy, Server
-from support import check_records, ids_of, python_command, record
+from support import check_records, ids_of, python_command, record, write
 
 
 @pytest.fixture(autouse=True)
@@ -52,6 +55,27 @@ def test_https(records, tmp_path, monkeypatch):
         assert server.seen == {("signature=abcd", f"Basic {base64.b64encode(b'me:p@ss').decode()}")}
         with pytest.raises(UsageError, match="read only"):
             Writer(url, mode="overwrite")
+
+
+def test_large_downloads_over_https_leave_this_process(tmp_path, monkeypatch):
+    rows = np.random.default_rng(0).integers(0, 256, (40, 100_000), np.uint8)
+    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    authority.cert_pem.write_to_path(tmp_path / "authority.pem")
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "authority.pem"))
+    monkeypatch.setattr(relay, "_helpers", {})
+    with web_server(write(tmp_path / "data", rows, chunk_bytes="2MB")).running() as plain:
+        server = Proxy(plain.port)
+        server.socket = context.wrap_socket(server.socket, server_side=True)
+        with server.running():
+            for number, here in enumerate([0, 1, 0]):  # After it was killed, one request is made here.
+                dataset = Dataset(f"https://127.0.0.1:{server.port}", cache_dir=tmp_path / str(number))
+                server.spoil(".arrow", ["cut", "flip", 503] * (not here))
+                with mock.patch.object(relay, "request_here", wraps=relay.request_here) as asked:
+                    assert np.array_equal(dataset[0], rows[0]) and asked.call_count == here
+                for channel, helper in list(relay._helpers.values()):
+                    channel.close() if number else helper.kill()
+                    assert helper.wait(10) == (0 if number else -9)
 
 
 def test_a_column_from_a_server_without_ranges(records):

@@ -150,5 +150,5 @@ def test_parquet_files_at_a_url(s3):
         dataset = Dataset(source, storage_options=s3.options)
         assert ids_of(Loader(dataset, 64, device="cpu")) == list(range(300))
     assert Dataset(f"{url}/part-5.parquet", storage_options=s3.options)[2] == {"id": 102, "ids": [2, 2]}
-    with pytest.raises(UsageError, match="cache_dir cannot apply"):
-        s3.open(url)
+    with pytest.raises(UsageError, match="access cannot apply"):
+        s3.open(url, access="pread")

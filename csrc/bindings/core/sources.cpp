@@ -49,10 +49,11 @@ ChunkEntry to_entry(const EntryRecord& record) {
 }
 
 std::shared_ptr<Table> file_table(const CompiledSchema& schema, const std::vector<EntryRecord>& records, Access access,
-                                  bool verify) {
+                                  bool verify, std::shared_ptr<Links> links) {
   std::vector<ChunkEntry> entries;
   for (const EntryRecord& record : records) entries.push_back(to_entry(record));
-  return std::make_shared<Table>(std::move(entries), schema.layout, ReadOptions{access, verify});
+  return std::make_shared<Table>(std::move(entries), schema.layout,
+                                 ReadOptions{access, verify, false, std::move(links)});
 }
 
 // So that the engine can remember the error, and skip the rows of a damaged chunk.
@@ -195,9 +196,22 @@ void bind_sources(py::module_& module) {
         cache.set_limits({bytes, fewest, ahead});
       });
   py::class_<Chunk, std::shared_ptr<Chunk>>(module, "Chunk");
-  module.def("memory_chunk", [](const CompiledSchema& schema, const std::string& name, const ColumnRecords& columns) {
-    return std::make_shared<Chunk>(std::make_shared<Bytes>(name), to_columns(columns), schema.layout);
-  });
+  py::class_<Links, std::shared_ptr<Links>>(module, "Links")
+      .def(py::init([](std::vector<size_t> columns, std::string folder, uint64_t first,
+                       const std::vector<std::pair<std::string, std::string>>& archives) {
+        Links links{std::move(columns), std::move(folder), first, {}};
+        for (const auto& [path, name] : archives) links.archives.push_back({path, name});
+        return links;
+      }));
+  module.def(
+      "memory_chunk",
+      [](const CompiledSchema& schema, const std::string& name, const ColumnRecords& columns,
+         std::shared_ptr<Links> links) {
+        const auto chunk = std::make_shared<Chunk>(std::make_shared<Bytes>(name), to_columns(columns), schema.layout);
+        if (links) chunk->link(links);
+        return chunk;
+      },
+      py::arg(), py::arg(), py::arg(), py::arg("links") = py::none());
   module.def("file_chunk", [](const CompiledSchema& schema, const EntryRecord& record, Access access, bool verify) {
     WithoutGil released;
     return std::shared_ptr<Chunk>(open_chunk(to_entry(record), schema.layout, {access, verify, true}));
@@ -237,7 +251,7 @@ void bind_sources(py::module_& module) {
     }
     return to_numpy(std::move(whole));
   });
-  module.def("file_table", &file_table);
+  module.def("file_table", &file_table, py::arg(), py::arg(), py::arg(), py::arg(), py::arg("links") = py::none());
   module.def("memory_table", &memory_table, py::keep_alive<0, 3>());
 
   module.def("encode_index", [](const py::buffer& body, const ColumnRecords& columns) {
@@ -251,6 +265,8 @@ void bind_sources(py::module_& module) {
   });
   module.def("crc32c", [](const py::buffer& data) {
     const py::buffer_info buffer = data.request();
+    std::optional<WithoutGil> released;
+    if (to_span(buffer).size() >= size_t{1} << 20) released.emplace();
     return crc32c(to_span(buffer).data(), to_span(buffer).size());
   });
 }
