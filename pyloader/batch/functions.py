@@ -15,6 +15,8 @@ from pyloader.errors import TransformError, UsageError
 from pyloader.schema.dtypes import DTYPES, find_dtype
 from pyloader.transforms.tensors import AsList, Cast, Pad
 
+_UNTYPED = torch.empty(0, dtype=torch.bool, device="cpu")
+
 
 @dataclass(frozen=True)
 class RowFunctions:
@@ -83,11 +85,11 @@ class RowFunctions:
         if self.cast:
             return tensor.to(DTYPES[self.cast.dtype].torch)
         # An empty list has no type, and must not turn the other rows' integers into floats.
-        return tensor.bool() if isinstance(row, list | tuple) and not row else tensor
+        return _UNTYPED if isinstance(row, list | tuple) and not row else tensor
 
     def _padded(self, rows: list[torch.Tensor], indices: Sequence[Any], pad: Pad) -> Any:
         filled = [row for row in rows if row.shape != (0,)]
-        typed = [row for row in rows if row.shape != (0,) or row.dtype != torch.bool or self.cast]
+        typed = [row for row in rows if row is not _UNTYPED]
         dtype = (typed[0] if typed else torch.from_numpy(np.array(pad.value))).dtype
         model = (filled or rows)[0]
         try:

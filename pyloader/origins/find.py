@@ -31,6 +31,7 @@ from pyloader.origins.tables import Tables, of_files, of_table, open_arrow_file
 from pyloader.readers.formats import (
     COMPRESSED_SUFFIXES,
     PARQUET_SUFFIXES,
+    SPLIT,
     TABLE_SUFFIXES,
     data_names,
     format_of,
@@ -85,14 +86,16 @@ def _at_path(path: Path, options: Options) -> Origin:
         return _split_at(path, options.split, replace(options, split=None))
     try:
         manifest = read_manifest(path)
-    except DatasetNotFoundError:
-        if (
-            found := _in_folder(path, options)
-            if path.is_dir()
-            else (files := files_at(path)) and _local_files(str(path), files, options)
-        ):
-            return found
-        raise
+    except DatasetNotFoundError as error:
+        manifest, absent = None, error
+    if manifest is None:
+        if path.is_dir():
+            found = _in_folder(path, options)
+        else:
+            found = _local_files(str(path), files, options) if (files := files_at(path)) else None
+        if found is None:
+            raise absent
+        return found
     options.allow("a local dataset in our own format", "access")
     if manifest.compressed:
         return CompressedFolder(path, manifest, options.verify, options.access, options.memory_bytes)
@@ -137,15 +140,16 @@ def _in_folder(path: Path, options: Options) -> Origin | None:
         for name in data_names(everything, (".npy", ".tar", ".tgz", *COMPRESSED_SUFFIXES))
         if format_of(name) in _IN_PLACE
     ]
-    if names and has_images(path / name for name in everything if (path / name).is_dir()):
-        raise UsageError(
-            f"{path} holds both {names[0]} and folders of images. Name the files with a pattern, or a folder"
-        )
+    pictured = has_images([path]) or has_images(path / name for name in everything)  # The second follows links.
+    if names and pictured:
+        raise UsageError(f"{path} holds both {names[0]} and images. Name the files with a pattern, or a folder")
     if names:
         return _local_files(str(path), [str(path / name) for name in names], options)
-    if has_images([path]) or has_images(path / name for name in everything):
+    if pictured:
         options.allow("an image folder", "columns")
         return open_indexed(images, options.only_columns, options.memory_bytes, anew=options.indexes_anew)
+    if split := min((name for name in everything if SPLIT.fullmatch(name) and (path / name).is_dir()), default=None):
+        raise DatasetNotFoundError(f"{path} is not a dataset, and holds splits. Pick one, as in split={split!r}")
     if partition := min(filter(PARTITION.fullmatch, everything), default=None):
         raise DatasetNotFoundError(f'{path} has its files in folders such as {partition}. Pass partitioning="hive"')
     return None
@@ -201,9 +205,7 @@ def _local_files(name: str, paths: list[str], options: Options) -> Origin:
 
 def _form_of(path: str) -> str:
     if os.path.isdir(path):
-        raise UsageError(
-            f"{path} is a folder, and a list holds Arrow or Parquet files. To join datasets, use mix or concat"
-        )
+        raise UsageError(f"{path} is a folder, and a list holds files. To join datasets, use mix or concat")
     if not os.path.isfile(path):
         raise DatasetNotFoundError(f"{path} does not exist, or is not a regular file")
     try:

@@ -45,6 +45,7 @@ class Index:
     links: list[str]  # The fields whose values are links.
     images: list[str]  # Those among them that are images.
     remote: bool  # Whether the stamps are a store's.
+    bytes: int  # About the size of the data.
 
     @classmethod
     def parse(cls, folder: Path, manifest: Manifest) -> Index:
@@ -52,17 +53,12 @@ class Index:
             about = manifest.metadata["index"]
             if about["version"] > VERSION:
                 raise FormatVersionError("a later release has made it")
-            index = cls(
-                folder,
-                manifest,
-                [Part(*part) for part in about["parts"]],
-                about["links"],
-                about["images"],
-                about["remote"],
-            )
+            parts = [Part(*part) for part in about["parts"]]
+            index = cls(folder, manifest, parts, about["links"], about["images"], about["remote"], about["bytes"])
             fields = members(manifest.schema.root) or {}
             sound = all(isinstance(required(fields[name]), Bytes) for name in index.links) and not manifest.compressed
             sound &= set(index.images) <= set(index.links) and sum(part.rows for part in index.parts) == manifest.rows
+            sound &= type(index.bytes) is int and 0 <= index.bytes < 2**63
             for name, _, content, rows in index.parts:
                 sound &= (
                     type(name) is str and [type(n) for n in (*content, rows)] == [int] * 3 and min(*content, rows) >= 0
@@ -79,6 +75,7 @@ class Scan(NamedTuple):
     parts: list[Part]
     links: list[str]
     images: list[str]
+    bytes: int | None = None  # Of the data, if the parts do not tell.
 
 
 class Indexable(abc.ABC):
@@ -191,9 +188,10 @@ def _imported(data: Indexable) -> Index | None:
 
 def _scanned(data: Indexable) -> Index:
     report = Report(title="indexing", delay=1)
-    source, parts, links, images = data.scan(report, data.cache)
+    source, parts, links, images, size = data.scan(report, data.cache)
     about = {
         "version": VERSION,
+        "bytes": sum(part.content[0] for part in parts) if size is None else size,
         "parts": list(map(list, parts)),
         "links": links,
         "images": images,

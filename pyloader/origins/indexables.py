@@ -66,6 +66,10 @@ class _LinkedFolder(ImageFolder):
         self.parts.append(Part(str(folder)[self._prefix :], _stamp(status), _digest_of(entries), 0))
         return entries
 
+    def estimated_bytes(self) -> int:
+        some = [path for path, _ in self._images[:: 1 + self.total // 64]]
+        return sum(map(os.path.getsize, filter(os.path.isfile, some))) * self.total // len(some)
+
     def _image(self, path: str) -> bytes:
         return b"F" + os.fsencode(path[self._prefix :])
 
@@ -82,7 +86,8 @@ class Folder(Indexable):
     def scan(self, report: Report, scratch: Path) -> Scan:
         with foreign.reading(self.name):
             source = _LinkedFolder(Path(self.place), report)
-        return Scan(source, [source.parts[0]._replace(rows=source.total), *source.parts[1:]], ["image"], ["image"])
+        parts = [source.parts[0]._replace(rows=source.total), *source.parts[1:]]
+        return Scan(source, parts, ["image"], ["image"], source.estimated_bytes())
 
     def restamped(self, index: Index, *, compares: bool = True) -> list[Part] | None:
         parts = []

@@ -24,8 +24,6 @@ from pyloader.schema.types import Image, Optional, Schema, Struct, Type, members
 from pyloader.store.chunk_file import ChunkFile
 from pyloader.store.manifest import digest
 
-_USUAL_FILE_BYTES = 100_000
-
 
 class Indexed(Origin):
     """Local files. For tars at a URL, the fields that lie in the index itself."""
@@ -38,8 +36,7 @@ class Indexed(Origin):
         self.metadata = {key: value for key, value in index.manifest.metadata.items() if key != "index"}
         rows, by_tar = index.manifest.rows, type(data) in (Files, RemoteTars)
         self.chunk_rows = [part.rows for part in index.parts if part.rows] if by_tar else runs_of(rows)
-        size = rows * _USUAL_FILE_BYTES if isinstance(data, Folder) else sum(part.content[0] for part in index.parts)
-        self.traits = Traits(len(self.chunk_rows), size / max(1, rows))
+        self.traits = Traits(len(self.chunk_rows), index.bytes / max(1, rows))
 
     @functools.cached_property
     def identity(self) -> str:

@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
+from pyloader import _core
 from pyloader.base.locks import Lock, LockFile
 from pyloader.errors import CorruptDataError, StorageError
 from pyloader.remote.store import IsCancelled, pause
@@ -61,7 +62,7 @@ class MemoryFile:
     """A file with no name on any disk, which is gone once it is dropped and unmapped."""
 
     def __init__(self) -> None:
-        self._file = open(os.memfd_create("pyloader"), "r+b", buffering=0)  # noqa: SIM115
+        self._file = open(_core.memory_file(), "r+b", buffering=0)  # noqa: SIM115
         self.descriptor = self._file.fileno()
         self.path = Path(f"/proc/self/fd/{self.descriptor}")
 

@@ -145,7 +145,7 @@ def test_no_pickle_is_loaded_unless_the_user_asks(tmp_path):
 def test_usage(tmp_path):
     path = file(tmp_path, "a.data", "a,b\n1,2\n")
     assert "--format" in refusal(path, status=2)
-    assert "--shuffle cannot apply" in refusal(path, "--format", "csv", "--shuffle", status=2)
+    assert "--merge cannot apply" in refusal(path, "--format", "csv", "--merge", "a=b", status=2)
     assert "does not exist" in refusal(tmp_path / "absent.csv")
     command = [
         sys.executable,

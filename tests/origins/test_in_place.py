@@ -66,6 +66,7 @@ def test_an_image_folder(folder, scans):
     expected = [{"image": image, "label": label} for image, label in theirs]
     stored = converted(folder)
     assert plain(ours) == plain(stored) == plain(expected) and ours.classes == stored.classes
+    assert ours._traits.row_bytes == sum(os.path.getsize(path) for path, _ in theirs.samples) / 7
     steps = {"image": T.RandomResizedCrop(5)}
     assert_same(first_batch(folder, steps, 7, shuffle=True), first_batch(stored, steps, 7, shuffle=True))
     assert plain(save(pickle.loads(pickle.dumps(ours)), folder.parent / "saved")) == plain(ours) and len(scans) == 1
@@ -267,9 +268,14 @@ def test_splits(tmp_path, names, split, chosen):
 def test_options_that_cannot_apply(folder, tmp_path):
     shutil.copytree(folder, tmp_path / "both/train"), shutil.copytree(folder, tmp_path / "both/test")
     assert len(Dataset(tmp_path / "both", split="test")) == 7
-    tars = shards(tmp_path / "shards")
+    (tmp_path / "sets").mkdir()
+    tars = shards(tmp_path / "sets/train")
+    with pytest.raises(DatasetNotFoundError, match="split='train'"):
+        Dataset(tars.parent)
+    np.save(tmp_path / "both/test/mean.npy", NUMBERS)
     for source, options in [
         (tmp_path / "both", {}),
+        (tmp_path / "both", {"split": "test"}),
         (folder, {"merge": {"a": ["b"]}}),
         (folder, {"cache_bytes": 9}),
         (tars / "*.tar", {"partitioning": "hive"}),

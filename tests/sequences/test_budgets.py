@@ -77,6 +77,7 @@ def test_each_sample_comes_once_on_any_ranks(stored, budget, order, size, multip
     assert sorted(seen) == list(range(size))
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(BUDGETS, ORDERS, st.integers(0, 5), st.integers(0, 5))
 def test_the_order_is_that_of_the_specification(stored, budget, order, seed, epoch):

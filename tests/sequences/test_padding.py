@@ -52,6 +52,11 @@ def test_arrays(data, rank, side, dtype):
         assert_same(batch["x"], expected["x"].double())
 
 
+def test_empty_booleans_keep_their_dtype():
+    (batch,) = Loader([{"x": np.zeros(0, bool)}], 1, transforms={"x": Pad(1)}, device="cpu")
+    assert batch["x"].dtype == torch.bool
+
+
 def test_lists_of_arrays(tmp_path):
     rows = [np.ones((n, 4), "f4") * n for n in (2, 0, 3)]
     stored = write(tmp_path, ({"x": list(row)} for row in rows), schema={"x": List(Array("float32", (4,)))})

@@ -1,5 +1,7 @@
 """Masks and boxes, beside torchvision's v2."""
 
+import importlib
+import inspect
 import random
 import warnings
 
@@ -39,11 +41,12 @@ def fixed_step(t, draw, size):
         draw.uniform(-20, 20),
         draw.randint(9, 70),
     )
-    fill = {"others": 3, t.tv_tensors.Mask: 255} if hasattr(t, "tv_tensors") else 3
+    fill = {"others": 3, importlib.import_module("torchvision.tv_tensors").Mask: 255}
+    exact = "interpolation" in inspect.signature(t.functional.resize_mask).parameters  # Older releases ignore it.
     return draw.choice(
         [
             lambda: t.Resize((side, draw.randint(9, 70))),
-            lambda: t.Resize(side, t.InterpolationMode.NEAREST_EXACT),
+            lambda: t.Resize(side, t.InterpolationMode.NEAREST_EXACT if exact else t.InterpolationMode.NEAREST),
             lambda: t.RandomResize(side, side + 1),
             lambda: t.RandomShortestSize(side, 80),
             lambda: t.ScaleJitter((side, 50), (1.37, 1.37)),
@@ -61,10 +64,9 @@ def fixed_step(t, draw, size):
 
 
 @pytest.mark.parametrize("format", ["xyxy", "xywh", "cxcywh"])
-def test_random_chains_match_torchvision(theirs, tmp_path, monkeypatch, format):
+def test_random_chains_match_torchvision(theirs, tmp_path, format):
     from torchvision import ops, tv_tensors
 
-    monkeypatch.setattr(theirs, "tv_tensors", tv_tensors, raising=False)
     samples = [scene(n) for n in range(4, 8)]
     for sample in samples:
         sample["boxes"] = ops.box_convert(torch.from_numpy(sample["boxes"]), "xyxy", format).numpy()

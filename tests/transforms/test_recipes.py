@@ -179,6 +179,7 @@ def test_an_object_that_is_changed_between_epochs(photos, theirs):
     )
 
 
+@pytest.mark.slow
 def test_torchvision_is_not_imported():
     run_python(
         "import sys, pyloader.transforms; pyloader.Loader([1], 1).describe(); assert 'torchvision' not in sys.modules"

@@ -263,6 +263,11 @@ void bind_sources(py::module_& module) {
     }
     return py::bytes(index);
   });
+  module.def("memory_file", [] {  // Some builds of Python lack os.memfd_create.
+    const int descriptor = memfd_create("pyloader", MFD_CLOEXEC);
+    if (descriptor < 0) throw StorageError("cannot make a file in memory: " + std::generic_category().message(errno));
+    return descriptor;
+  });
   module.def("crc32c", [](const py::buffer& data) {
     const py::buffer_info buffer = data.request();
     std::optional<WithoutGil> released;
