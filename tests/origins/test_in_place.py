@@ -160,7 +160,7 @@ def test_a_tar_that_is_replaced_with_its_size_and_time(tmp_path, scans):
     before, status = Dataset(source), (source / "000.tar").stat()
     os.utime(source / "001.tar")
     assert Dataset(source).identity == before.identity and len(scans) == 1
-    shards(source, members=lambda n: {"png": picture(n + 1), "cls": b"7"}.items())
+    shards(source, 1, members=lambda n: {"png": picture(n + 1), "cls": b"7"}.items())
     os.utime(source / "000.tar", ns=(status.st_atime_ns, status.st_mtime_ns))
     with pytest.raises(CorruptDataError, match=r"000.tar has changed"):
         before[0]

@@ -83,11 +83,11 @@ def lagging():
         RUNTIME.simcuda_lag(before)
 
 
-def read_all(batches, stalled):
+def read_all(batches, stalled, seconds=0.003):
     """Queues a read of each batch at once, and holds up one stream at every step."""
     reads = []
     for batch in batches:
-        stall(0.003, stalled)
+        stall(seconds, stalled)
         reads.append(batch.clone())
     return reads
 
@@ -124,9 +124,14 @@ def test_rules_1_to_3_hold_with_a_stream_stalled(deliver, stalled, depth):
 @pytest.mark.control
 @pytest.mark.parametrize(("omit", "stalled"), [(1, side_stream), (2, current_stream), (3, side_stream)])
 def test_without_one_of_them_the_data_is_wrong(omit, stalled):
-    sound, unsafe = fresh_values(40), fresh_values(40)
-    assert count_wrong(read_all(by_hand(sound, None), stalled()), sound) == 0
-    assert count_wrong(read_all(by_hand(unsafe, omit), stalled()), unsafe) > 0
+    def wrong(omitted, seconds):
+        values = fresh_values(40)
+        return count_wrong(read_all(by_hand(values, omitted), stalled(), seconds), values)
+
+    # The simulator shares the cores. On busy ones, the loop can be slower than a short stall, and nothing then lags.
+    stalls = (0.003, 0.03, 0.2) if SIMULATED else (0.003,)
+    enough = next((seconds for seconds in stalls if wrong(omit, seconds)), None)
+    assert enough and wrong(None, enough) == 0
 
 
 @pytest.mark.control
