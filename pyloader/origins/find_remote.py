@@ -21,8 +21,9 @@ from pyloader.readers.formats import PARQUET_SUFFIXES, data_names, format_of, in
 from pyloader.readers.partitions import in_partitions
 from pyloader.remote.address import HUB_PATH
 from pyloader.remote.chunks import fetch_manifest
+from pyloader.remote.sealed import SEAL_BYTES
 from pyloader.remote.store import Store
-from pyloader.store.manifest import MANIFEST_NAME
+from pyloader.store.manifest import MANIFEST_NAME, Manifest
 
 Place = tuple[Store, str]
 _CACHED = ("cache_dir", "cache_bytes", "storage_options", "columns")
@@ -71,6 +72,10 @@ def at_url(url: str, options: Options) -> Origin:
             if store.commit:
                 return _below(store, card, options)
         raise
+    return _own(store, manifest, options)
+
+
+def _own(store: Store, manifest: Manifest, options: Options) -> Origin:
     options.allow("a dataset in our own format", "cache_dir", "cache_bytes", "storage_options", "access")
     return Remote(
         store, manifest, options.verify, options.access, options.memory_bytes, options.cache_dir, options.cache_bytes
@@ -93,9 +98,7 @@ def _below(store: Store, card: object, options: Options) -> Origin:
     chosen, options = by_names(names, options.split, where) if chosen is None else chosen, replace(options, split=None)
     if chosen and chosen[0].endswith(MANIFEST_NAME):
         inner = store.at(store.where(chosen[0].rpartition("/")[0]))
-        options.allow("a dataset in our own format", "cache_dir", "cache_bytes", "storage_options", "access")
-        settings = (options.verify, options.access, options.memory_bytes, options.cache_dir, options.cache_bytes)
-        return Remote(inner, fetch_manifest(inner), *settings)
+        return _own(inner, fetch_manifest(inner), options)
     return _files(where, [(store, name) for name in chosen], options)
 
 
@@ -109,7 +112,9 @@ def _files(name: str, places: list[Place], options: Options) -> Origin:
     if True in forms:
         options.allow("tars at a URL", *_CACHED, "merge")
         tars = RemoteTars(name, places, options.merge or {}, cache_for([], options.cache_dir, options.cache_bytes))
-        tars.disk = cache_for([(stat.size or 0) + 4 for stat in tars.stats], options.cache_dir, options.cache_bytes)
+        tars.disk = cache_for(
+            [(stat.size or 0) + SEAL_BYTES for stat in tars.stats], options.cache_dir, options.cache_bytes
+        )
         return open_indexed(tars, options.only_columns, options.memory_bytes, anew=options.indexes_anew)
     options.allow("Parquet files at a URL", *_CACHED, "partitioning")
     try:

@@ -23,7 +23,7 @@ from pyloader.readers.arrays import Arrays
 from pyloader.readers.formats import IMAGE_SUFFIXES, format_of
 from pyloader.readers.image_folder import ImageFolder
 from pyloader.readers.source import Advance, Options, Report, Sample, is_stray
-from pyloader.readers.tars import Member, Tars, meaning_of, unzipped
+from pyloader.readers.tars import Member, Tars, is_zipped, meaning_of, unzipped
 from pyloader.readers.text import opener_for
 from pyloader.remote.backend import Stat
 from pyloader.remote.cache import DiskCache
@@ -247,7 +247,7 @@ class _LinkedTars(Tars):
     def _linked(number: int, member: Member) -> tuple[Any, ...]:
         if meaning_of(member.field) in ("image", "bytes"):
             content = member.content
-            inline = member.offset is None or f".{member.field.lower()}".endswith(".gz")
+            inline = member.offset is None or is_zipped(member.field)
             link = (
                 b"I" + content
                 if inline
@@ -276,4 +276,4 @@ class _LinkedTars(Tars):
         if (meaning := meaning_of(field)) not in ("image", "bytes"):
             return super()._decode(name, field, content, place, surveying)
         self.links.setdefault(name, set()).add(meaning)
-        return b"I" + unzipped(content[1:], place) if f".{field.lower()}".endswith(".gz") else content
+        return b"I" + unzipped(content[1:], place) if is_zipped(field) else content

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import itertools
 import os
@@ -17,6 +16,7 @@ from pyloader.origins.indexables import Files, Folder, RemoteTars
 from pyloader.origins.origin import Loaded, Origin, Traits
 from pyloader.origins.stored import Downloaded
 from pyloader.origins.tables import runs_of
+from pyloader.remote.sealed import SEAL_BYTES
 from pyloader.schema.arrow import describe
 from pyloader.schema.layout import Node, lay_out
 from pyloader.schema.projection import copier, projection
@@ -95,7 +95,7 @@ class IndexedAtUrl(Indexed, Downloaded):
         self._numbers = [number for number, part in enumerate(index.parts) if part.rows]
         self._starts = [0, *itertools.accumulate(self.chunk_rows)]
         sizes = [index.parts[number].content[0] for number in self._numbers]
-        Downloaded.__init__(self, sizes, [size + 4 for size in sizes], memory_bytes, data.disk, maps=True)
+        Downloaded.__init__(self, sizes, [size + SEAL_BYTES for size in sizes], memory_bytes, data.disk, maps=True)
 
     def open(self) -> _core.Source:
         return Downloaded.open(self)
@@ -106,17 +106,16 @@ class IndexedAtUrl(Indexed, Downloaded):
         rows = copier(self._stored, kind)(
             self._table(None), np.arange(*self._starts[number : number + 2], dtype=np.uint64)
         )
-        name, links = self.data.where(own), self._links(kind, own, [(found.path, self.data.where(own))])
-        return _core.memory_chunk(self.compiled(), os.fsencode(name), describe(rows, lay_out(kind)), links), (
-            rows,
-            holder,
-        )
+        name = self.data.where(own)
+        links = self._links(kind, own, [(found.path, name)])
+        chunk = _core.memory_chunk(self.compiled(), os.fsencode(name), describe(rows, lay_out(kind)), links)
+        return chunk, (rows, holder)
 
     def narrowed(self, kind: Type) -> Origin:
         wanted = list(members(kind) or ())
         if set(wanted) & set(self.index.links):
             return self
-        return Indexed(copy.copy(self.data), self.index, wanted or list(self.schema)[:1])
+        return Indexed(self.data, self.index, wanted or list(self.schema)[:1])
 
     def checks(self) -> list[Callable[[], object]]:
         return [functools.partial(self.load, number, bool) for number in range(len(self._numbers))]

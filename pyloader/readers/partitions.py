@@ -60,11 +60,13 @@ class Partitions:
     def values(self, path: str) -> dict[str, Any]:
         return self._values[path]
 
+    def _column(self, path: Path | str, key: str, rows: int) -> pa.Array:
+        return pa.repeat(pa.scalar(self._values[str(path)][key], arrow_type(lay_out(self.added[key]))), rows)
+
     def extend_table(self, table: pa.Table, path: str, only: Collection[str] | None = None) -> pa.Table:
-        for key, kind in self.added.items():
+        for key in self.added:
             if only is None or key in only:
-                value = pa.scalar(self._values[path][key], arrow_type(lay_out(kind)))
-                table = table.append_column(key, pa.repeat(value, len(table)))
+                table = table.append_column(key, self._column(path, key, len(table)))
         return table
 
     def extend_sample(self, sample: Any, path: Path) -> Any:
@@ -73,6 +75,5 @@ class Partitions:
     def extend(self, samples: pa.StructArray, path: Path | str) -> pa.StructArray:
         if not self.added:
             return samples
-        values = self._values[str(path)]
-        added = [pa.repeat(pa.scalar(values[k], arrow_type(lay_out(t))), len(samples)) for k, t in self.added.items()]
+        added = [self._column(path, key, len(samples)) for key in self.added]
         return pa.StructArray.from_arrays([*samples.flatten(), *added], [*(f.name for f in samples.type), *self.added])

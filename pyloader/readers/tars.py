@@ -73,10 +73,18 @@ class Member(NamedTuple):
     offset: int | None  # Of its content, if that lies in one piece.
 
 
+def is_zipped(field: str) -> bool:
+    return f".{field.lower()}".endswith(".gz")
+
+
+def _suffix_of(field: str) -> str:
+    return field.lower().removesuffix(".gz").rpartition(".")[2]
+
+
 @functools.lru_cache(1024)
 def meaning_of(field: str) -> str:
     """By its last extension."""
-    suffix = field.lower().removesuffix(".gz").rpartition(".")[2]
+    suffix = _suffix_of(field)
     return "image" if f".{suffix}" in IMAGE_SUFFIXES else _MEANINGS.get(suffix, "bytes")
 
 
@@ -106,17 +114,17 @@ class Tars(SampleSource):
             kinds: dict[frozenset[str], frozenset[str]] = {}
             members = self._members(path, advance, surveying)
             for (_, key), group in itertools.groupby(members, lambda member: (member.archive, member.key)):
-                own, name = list(group), ""
-                for name, _, field, *_ in own:  # noqa: B007
-                    self._spellings[field.lower()].add(field)
+                own = list(group)
+                for member in own:
+                    self._spellings[member.field.lower()].add(member.field)
                 lower = [member.field.lower() for member in own]
                 fields = kinds.setdefault(frozenset(lower), frozenset(lower))
                 if len(fields) < len(lower):
                     self._told_apart.update(field for field in fields if lower.count(field) > 1)
                 if key in earlier and fields.isdisjoint(earlier[key]):  # Else it is another sample of that name.
                     raise CorruptDataError(
-                        f"{path}: the sample {key!r} is split: its member {name!r} is not next to the others. Pack the "
-                        "archive in order, as tar --sort=name does"
+                        f"{path}: the sample {key!r} is split: its member {own[-1].name!r} is not next to the others. "
+                        "Pack the archive in order, as tar --sort=name does"
                     )
                 earlier[key] = fields
                 try:
@@ -177,9 +185,9 @@ class Tars(SampleSource):
     def _decode(self, name: str, field: str, content: bytes, place: str, surveying: bool) -> Any:
         """`name` is the field's in the sample, and `field` the member's."""
         meaning = "text" if name in self.options.text else meaning_of(field)
-        content = unzipped(content, place) if f".{field.lower()}".endswith(".gz") else content
+        content = unzipped(content, place) if is_zipped(field) else content
         with decoding(place):
-            is_left = field.lower().removesuffix(".gz").rpartition(".")[2] in _LEFT_AS_BYTES
+            is_left = _suffix_of(field) in _LEFT_AS_BYTES
             if is_left and surveying and (note := f"the field {name!r} is stored as bytes") not in self.report.notes:
                 self.report.notes.append(note)
             if meaning == "text":

@@ -15,7 +15,7 @@ from pyloader.remote.chunks import write_pieces
 from pyloader.remote.store import IsCancelled, Store
 from pyloader.store.manifest import digest
 
-_SEAL_BYTES = 4
+SEAL_BYTES = 4
 
 
 class Copy(NamedTuple):
@@ -42,17 +42,17 @@ class Sealed:
 
     @property
     def size(self) -> int:
-        return self.content_bytes + _SEAL_BYTES
+        return self.content_bytes + SEAL_BYTES
 
     def _mapped(self, path: Path) -> tuple[Copy, int]:
         with open(path, "rb") as file:
             if os.fstat(file.fileno()).st_size != self.size:
                 raise CorruptDataError(f"{path} is not whole")
             whole = memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
-        copy = Copy(path, whole[:-_SEAL_BYTES], _core.crc32c(whole[:-_SEAL_BYTES]))
+        copy = Copy(path, whole[:-SEAL_BYTES], _core.crc32c(whole[:-SEAL_BYTES]))
         if self.checksum not in (None, copy.checksum):
             raise CorruptDataError(f"{self.store.where(self.name)} {self.advice}")
-        return copy, int.from_bytes(whole[-_SEAL_BYTES:], "little")
+        return copy, int.from_bytes(whole[-SEAL_BYTES:], "little")
 
     def open(self, path: Path) -> Copy:
         copy, seal = self._mapped(path)
@@ -63,9 +63,9 @@ class Sealed:
     def download(self, descriptor: int, path: Path, is_cancelled: IsCancelled) -> Copy:
         def attempt() -> Copy:
             write_pieces(descriptor, path, self.fetch(is_cancelled))
-            write_pieces(descriptor, path, [memoryview(bytes(_SEAL_BYTES))], self.content_bytes)
+            write_pieces(descriptor, path, [memoryview(bytes(SEAL_BYTES))], self.content_bytes)
             copy, _ = self._mapped(path)
-            seal = (copy.checksum ^ 0xFFFFFFFF).to_bytes(_SEAL_BYTES, "little")
+            seal = (copy.checksum ^ 0xFFFFFFFF).to_bytes(SEAL_BYTES, "little")
             write_pieces(descriptor, path, [memoryview(seal)], self.content_bytes)
             return copy
 
