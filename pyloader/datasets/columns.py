@@ -75,6 +75,27 @@ def _numbers(dataset: NativeDataset, field: Column, dtype: np.dtype[Any], shape:
     return result
 
 
+def unique(dataset: NativeDataset, path: str | int) -> list[Any]:
+    field = find_column(dataset.schema.root, path, "unique")
+    kind = required(field.type)
+    while isinstance(kind, List):
+        kind = required(kind.item)
+    if isinstance(kind, Number) or (isinstance(kind, Array) and (kind.fixed or kind.ragged)):
+        fits = DTYPES[kind.dtype].kind in "biu"
+    else:
+        fits = isinstance(kind, Text | Bytes | Nothing)
+    if not fits:
+        raise UsageError(f"unique needs integers, text or bytes, or lists of them, and {path!r} is {field.type}")
+    dataset._class_names([str(path)])
+    found: set[Any] = set()
+    for _, samples in scan(dataset, narrowed(dataset.schema.root, [field])):
+        values = field.of(samples)
+        while pa.types.is_large_list(values.type) or pa.types.is_fixed_size_list(values.type):
+            values = values.flatten()
+        found.update(values.unique().to_pylist())
+    return sorted(found - {None})
+
+
 def remembered(dataset: NativeDataset, what: Any, compute: Callable[[], NDArray[Any]]) -> NDArray[Any]:
     """Kept on the disk if it takes downloading or decoding."""
     stamps = [stored._origin.stamp for stored, _ in dataset._stored()] if dataset._traits.loaded_bytes else [None]

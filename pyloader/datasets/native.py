@@ -164,6 +164,11 @@ class NativeDataset(torch.utils.data.Dataset[Any], abc.ABC):
         check_native(self, "lengths")
         return columns.lengths(self, path)
 
+    def unique(self, path: str | int) -> list[Any]:
+        """The different integers or strings in one field, or in its lists: sorted, and without nulls. For `Lookup`."""
+        check_native(self, "unique")
+        return columns.unique(self, path)
+
     def _position(self, index: SupportsIndex) -> int:
         position, size = operator.index(index), len(self)
         if not -size <= position < size:

@@ -171,3 +171,23 @@ def test_a_packs_column_is_also_its_name(records):
     packed = pack(records, "ids", 8)
     assert packed.column == "ids" and packed.column("ids").shape == (len(packed), 8)
     assert packed.lengths("seq_lens").tolist() == [len(row["seq_lens"]) for row in packed]
+
+
+def test_unique_values(tmp_path):
+    samples = [
+        {"name": [None, "b", "é", "a"][i % 4], "n": None if i < 90 else 7 - i % 3, "x": 0.5, "nothing": None}
+        | {
+            "tags": [[str(i % 2), None]] * (i % 3),
+            "ids": np.full(i % 2, i // 50, "uint8"),
+            "pair": np.array([i % 2, 9]),
+        }
+        for i in range(100)
+    ]
+    dataset = write(tmp_path, samples, chunk_bytes=500)
+    expected = {"name": ["a", "b", "é"], "n": [5, 6, 7], "tags": ["0", "1"], "ids": [0, 1], "pair": [0, 1, 9]}
+    assert {name: dataset.unique(name) for name in expected} == expected
+    assert dataset.unique("nothing") == dataset.select(range(90)).unique("n") == dataset.select([]).unique("name") == []
+    coded = pa.DictionaryArray.from_arrays([2, None, 0], ["z", "never used", "y"])
+    assert Dataset(pa.table({"city": coded})).unique("city") == ["y", "z"]
+    with pytest.raises(UsageError, match=r"unique needs integers.*'x' is float"):
+        dataset.unique("x")
