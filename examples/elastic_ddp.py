@@ -27,11 +27,9 @@ def make_sample(index: int) -> dict:
 
 
 def train(folder: Path, die_after: int | None) -> None:
-    if dist.get_rank() == 0:
-        pyloader.optimize(make_sample, range(SAMPLES), folder / "data", mode="resume", num_workers=0, progress=False)
-    dist.barrier()
+    data = pyloader.optimize(make_sample, range(SAMPLES), folder / "data", mode="resume", num_workers=0, progress=False)
     batch_size = GLOBAL_BATCH // dist.get_world_size()
-    loader = pyloader.Loader(folder / "data", batch_size, shuffle=True, index_key="index", device="cpu")
+    loader = pyloader.Loader(data, batch_size, shuffle=True, index_key="index", device="cpu")
 
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 1)).double()

@@ -12,6 +12,7 @@ import errno
 import fcntl
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -132,3 +133,16 @@ def try_to_own(path: Path) -> Callable[[], None] | None:
                 lock.release()
 
     return release
+
+
+def own(path: Path) -> Callable[[], None]:
+    """As `try_to_own`, but waits."""
+    while not (release := try_to_own(path)):
+        time.sleep(0.05)
+    return release
+
+
+def is_ours(path: Path) -> bool:
+    """Whether this process holds a lock on the file."""
+    with _process.table_guard:
+        return any(descriptor == _descriptors.get(_identity(path)) for descriptor, _ in list(_process.holders))

@@ -55,7 +55,8 @@ def optimize(
 
     Args:
         num_workers: Processes to fork, by default one for each core. With 0, `fn` runs in this process.
-        mode: As for `Writer`; or "resume", which finishes an interrupted call and redoes only unfinished inputs.
+        mode: As for `Writer`; or "resume", which finishes an interrupted call and redoes only unfinished inputs. In a
+            local folder, "resume" waits for a process that is writing there, so all ranks of a job can make the call.
         executor: Runs the work in place of forked processes. Its workers must see `output_dir` at the same path or URL.
         progress: Whether to show a progress bar.
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pyloader.base.locks import try_to_own
+from pyloader.base.locks import own
 from pyloader.base.native import cache_root
 from pyloader.errors import CorruptDataError, DatasetNotFoundError, FormatVersionError, StorageError
 from pyloader.readers.source import Report, Source
@@ -130,8 +130,7 @@ def cached(data: Indexable) -> Index | None:
 def _owning(folder: Path) -> Iterator[None]:
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
-        while not (release := try_to_own(folder / ".indexing")):
-            time.sleep(0.05)
+        release = own(folder / ".indexing")
     except OSError as error:
         raise StorageError(f"cannot keep an index in {folder}: {error}. Set XDG_CACHE_HOME to another folder") from None
     try:

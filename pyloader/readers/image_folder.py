@@ -40,7 +40,7 @@ class ImageFolder(SampleSource):
         else:
             self._images = [(path, None) for path in loose]
         if not self._images:
-            raise DatasetNotFoundError(f"there is nothing to convert in {root}")
+            raise DatasetNotFoundError(f"there are no images in {root}")
 
     def _entries(self, folder: Path) -> list[os.DirEntry[str]]:
         return sorted(os.scandir(folder), key=lambda entry: entry.name)

@@ -13,11 +13,12 @@ import json
 import os
 import secrets
 import shutil
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from pyloader.base.locks import try_to_own
+from pyloader.base.locks import is_ours, own, try_to_own
 from pyloader.errors import DatasetExistsError, DatasetNotFoundError, PyloaderError, StorageError
 from pyloader.store.manifest import CHUNK_NAME, MANIFEST_NAME, ChunkEntry, Manifest, read_manifest
 from pyloader.store.staging import Staging, StagingFolder, flush
@@ -69,7 +70,10 @@ class FolderTransaction(Transaction):
         self._durable, self._owner = durable, os.getpid()
         with storage_errors(folder):
             folder.mkdir(parents=True, exist_ok=True)
-            self._unlock = try_to_own(folder.resolve() / _LOCK_NAME)
+            self._unlock = try_to_own(lock := folder.resolve() / _LOCK_NAME)
+            if self._unlock is None and mode == "resume" and not is_ours(lock):  # As when all ranks of a job ask.
+                print(f"pyloader: waiting for the process that is writing {folder}", file=sys.stderr)
+                self._unlock = own(lock)
             if self._unlock is None:
                 raise StorageError(f"another writer is at work in {folder}. Wait for it, or write to another folder")
             try:

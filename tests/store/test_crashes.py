@@ -148,3 +148,16 @@ def test_chunk_names_are_never_reused(tmp_path):
     assert chunk_files(tmp_path) != before
     with pytest.raises(pyloader.CorruptDataError, match="missing"):
         stale[0]
+
+
+@pytest.mark.slow
+def test_a_resume_waits_for_another_process_but_not_for_its_own(tmp_path):
+    script = "import pyloader; print(list(pyloader.optimize(abs, [5], sys.argv[1], mode='resume', progress=False)))"
+    with Writer(tmp_path) as writer:
+        with pytest.raises(StorageError, match="another writer"):
+            pyloader.optimize(abs, [5], tmp_path, mode="resume")
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        other = subprocess.Popen(python_command(script, tmp_path), text=True, **pipes)
+        assert "waiting for the process that is writing" in other.stderr.readline()
+        writer.write(1)
+    assert other.communicate(timeout=60) == ("[1]\n", "")
