@@ -14,7 +14,7 @@ MINIMUM_PINS = ROOT / "constraints" / "minimum.txt"
 TEST_NEEDS = ["pytest", "pytest-timeout", "hypothesis", "scikit-learn", "polars", "google-crc32c"]
 TEST_NEEDS += ["torchvision", "webdataset", "pytest-xdist", "nvidia-cuda-crt"]
 # These need other libraries, whose releases do not go back as far, or are run by the GPU check.
-_LEFT_OUT = ["integrations", "remote", "origins/test_hugging_face.py", "convert/test_other_loaders.py"]
+_LEFT_OUT = ["integrations", "recipes", "remote", "origins/test_hugging_face.py", "convert/test_other_loaders.py"]
 _LEFT_OUT += ["origins/test_hugging_face_features.py", "origins/test_joining.py"]
 _LEFT_OUT += ["test_docs.py", "test_examples.py", "test_fuzz.py", "device/test_simulated.py"]
 

@@ -20,7 +20,15 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 # Most of their tests start servers, jobs or other Pythons.
-_SLOW_THROUGHOUT = ["integrations", "remote", "test_docs.py", "test_examples.py", "test_fuzz.py", "test_simulated.py"]
+_SLOW_THROUGHOUT = [
+    "integrations",
+    "recipes",
+    "remote",
+    "test_docs.py",
+    "test_examples.py",
+    "test_fuzz.py",
+    "test_simulated.py",
+]
 
 
 def pytest_addoption(parser):

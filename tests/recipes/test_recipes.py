@@ -1,0 +1,234 @@
+"""Each recipe runs on two ranks, on files as people have them, and is killed and resumed."""
+
+import collections
+import contextlib
+import json
+import pickle
+import re
+import shutil
+
+import numpy as np
+import PIL.Image
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import soundfile
+import tokenizers
+import torch
+import transformers
+
+from pictures import PHOTOS
+from support import TESTS, assert_same, run_python, torchrun, unavailable
+
+RECIPES, WATCHED = TESTS.parent / "examples" / "recipes", TESTS / "recipes" / "watched.py"
+SMALL_NETWORK = ["--model=shufflenet_v2_x0_5", "--size=80"]
+
+
+class Run:
+    def __init__(self, folder, recipe, *arguments):
+        self.folder, self.recipe, self.arguments = folder, RECIPES / recipe, arguments
+        folder.mkdir(exist_ok=True)
+
+    def go(self, *more, killed_at=0, ranks=2):
+        """Returns each step's batches."""
+        for old in self.folder.glob("log-*"):
+            old.unlink()
+        command = [
+            self.folder / "log",
+            killed_at,
+            self.recipe,
+            *self.arguments,
+            f"--out={self.folder}",
+            "--save-every=2",
+        ]
+        if ranks == 1:
+            self.output = run_python(WATCHED.read_text(), *command, *more).stdout
+        else:
+            self.output = torchrun(ranks, WATCHED, *command, *more, check=not killed_at)
+        logs = [[] for _ in range(ranks)]
+        for rank, log in enumerate(logs):
+            with open(self.folder / f"log-{rank}", "rb") as file, contextlib.suppress(EOFError):
+                while True:
+                    batch, self.places = pickle.load(file)
+                    log.append(batch)
+        return list(zip(*logs, strict=not killed_at))
+
+    def killed_and_resumed(self):
+        """The batches that the final model has learnt from. The third step is lost with the job, and made again."""
+        before, after = self.go(killed_at=4), self.go()
+        assert_same(comparable(after[0]), comparable(before[2]))
+        return [batch for step in before[:2] + after for batch in step]
+
+    def checkpoint(self):
+        return torch.load(self.folder / "checkpoint.pt")
+
+
+def comparable(batches):
+    return [
+        {key: value.tolist() if hasattr(value, "offsets") else value for key, value in one.items()} for one in batches
+    ]
+
+
+def assert_each_once(batches, size, epochs=1):
+    indices = torch.cat([batch["index"] for batch in batches]).tolist()
+    assert len(indices) == size * epochs
+    for epoch in range(epochs):
+        assert sorted(indices[epoch * size :][:size]) == list(range(size))
+
+
+@pytest.fixture
+def vision():
+    try:
+        import torchvision  # noqa: F401
+    except ImportError:
+        unavailable("these recipes need torchvision")
+
+
+def save_photos(folder, count):
+    folder.mkdir(parents=True)
+    for n in range(count):
+        PHOTOS[n % 2].crop((9 * n, 0, 120 + 11 * n, 100)).convert("RGB" if n else "L").save(folder / f"{n}.jpg")
+
+
+def test_classifying(vision, tmp_path):
+    for name in ("cats", "dogs", "foxes"):
+        save_photos(tmp_path / "photos" / name, 10)
+    run = Run(tmp_path / "run", "classify.py", tmp_path / "photos", *SMALL_NETWORK, "--batch-size=4", "--epochs=2")
+    batches = run.killed_and_resumed()
+    assert_each_once(batches, 27, epochs=2)
+    assert all(batch["image"].shape[1:] == (3, 80, 80) and batch["label"].shape[1:] == (3,) for batch in batches)
+    assert torch.cat([batch["label"] for batch in batches]).sum(0).tolist() == pytest.approx([18] * 3)
+    assert "python" not in run.places and len(re.findall("accuracy .* on 3 held-out rows", run.output)) == 2
+
+
+def test_self_supervised_views(vision, tmp_path):
+    save_photos(tmp_path / "photos", 21)
+    run = Run(
+        tmp_path / "run", "self_supervised.py", tmp_path / "photos", *SMALL_NETWORK, "--batch-size=2", "--epochs=1"
+    )
+    batches = run.killed_and_resumed()
+    assert_each_once(batches, 21)
+    assert [view.shape[-1] for view in batches[0]["image"]] == [80, 80, 34, 34, 34, 34]
+    assert not torch.equal(*batches[0]["image"][:2]) and "python" not in run.places
+
+
+def test_detection(vision, tmp_path):
+    """Each picture is black, with a white square where it has a box."""
+    coco = {"images": [], "annotations": [], "categories": [{"id": 18}, {"id": 90}]}
+    for n in range(16):
+        picture = PIL.Image.new("RGB", (90 + n, 70))
+        coco["images"].append({"id": 100 - n, "file_name": f"{n}.png"})
+        for box in [[10 + n, 15, 25, 30], [55, 20, 30.0, 35]][: n % 3]:
+            picture.paste("white", (box[0], box[1], int(box[0] + box[2]), box[1] + box[3]))
+            coco["annotations"].append({"image_id": 100 - n, "bbox": box, "category_id": 90 if n % 2 else 18})
+        picture.save(tmp_path / f"{n}.png")
+    (tmp_path / "instances.json").write_text(json.dumps(coco))
+    options = ["--model=fasterrcnn_mobilenet_v3_large_320_fpn", "--size=64", "--batch-size=2", "--epochs=1"]
+    run = Run(tmp_path / "run", "detect.py", tmp_path, tmp_path / "instances.json", *options)
+    batches, looked_at = run.killed_and_resumed(), 0
+    assert_each_once(batches, 16)
+    for batch in batches:
+        for index, image, boxes, labels in zip(*map(batch.get, ["index", "image", "boxes", "labels"]), strict=True):
+            assert len(boxes) <= index % 3 and labels.tolist() == [1 + index % 2] * len(boxes)
+            for x, y, width, height in boxes[(boxes[:, 2:] > 4).all(1)].round().int().tolist():
+                assert image[:, y + 2 : y + height - 2, x + 2 : x + width - 2].min() > 0.5
+                looked_at += 1
+    assert looked_at > 8 and "python" not in run.places
+
+
+@pytest.fixture
+def llama(tmp_path):
+    """Its words are the numbers below 3,000."""
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=3000, attention_dropout=0.1, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path / "llama")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(3000)}, "0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    template = "{% for m in messages %}{{ 1 if m.role == 'user' else 2 }} {{ m.content }} {% endfor %}"
+    template += "{% if add_generation_prompt %}2{% endif %}"
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template).save_pretrained(
+        tmp_path / "llama"
+    )
+    return tmp_path / "llama"
+
+
+def test_pretraining_with_annealing(llama, tmp_path):
+    """No token comes twice in the files, but for the separators."""
+    arguments = [llama, "--dtype=uint16", "--separator=0", "--length=16", "--batch-size=2", "--tokens", 192, 256]
+    for name, first, weights in (("web", 1000, (3, 1)), ("maths", 2000, (1, 3))):
+        tokens = np.arange(first, first + 15 * 16, dtype="uint16")
+        tokens[6::7] = 0
+        tokens.tofile(tmp_path / f"{name}.bin")
+        arguments += ["--source", name, tmp_path / f"{name}.bin", *weights]
+    run, unbroken = (Run(tmp_path / name, "pretrain.py", *arguments) for name in ("run", "unbroken"))
+    steps = run.go(killed_at=3)[:2] + run.go(killed_at=4)[:2] + run.go()  # Once in each phase.
+    rows = torch.cat([batch["input_ids"] for step in steps for batch in step])
+    assert len(rows) == 28 and set(collections.Counter(rows[rows > 0].tolist()).values()) == {1}
+    sources = (rows.amax(1) // 1000).tolist()
+    assert sorted(sources[:12]) == [1] * 9 + [2] * 3 and sorted(sources[12:]) == [1] * 4 + [2] * 12
+    assert_same(steps, unbroken.go())
+    assert_same(dict(run.checkpoint()["model"]), dict(unbroken.checkpoint()["model"]))
+
+
+def test_chat_fine_tuning(llama, tmp_path):
+    answers = [[100 + n] * (1 + n % 9) for n in range(70)] + [[99] * 40]
+    with open(tmp_path / "chats.jsonl", "w") as file:
+        for answer in answers:
+            turns = {"user": "7 8", "assistant": " ".join(map(str, answer))}
+            messages = [{"role": role, "content": text} for role, text in turns.items()]
+            file.write(json.dumps({"messages": messages}) + "\r\n\r\n")
+    run = Run(
+        tmp_path / "run", "chat.py", llama, tmp_path / "chats.jsonl", "--length=32", "--batch-size=2", "--epochs=1"
+    )
+    labels = torch.cat([batch["labels"] for batch in run.killed_and_resumed()])
+    assert sorted(labels[labels != -100].tolist()) == [token for answer in answers[:70] for token in answer]
+    assert "71 conversations in 20 rows; 1 are too long" in run.output
+
+
+def test_speech_by_duration(tmp_path):
+    clips = [np.random.default_rng(n).integers(-9000, 9000, 4000 + 500 * n, "int16") for n in range(30)]
+    with open(tmp_path / "manifest.jsonl", "w") as file:
+        for n, clip in enumerate(clips):
+            soundfile.write(tmp_path / f"{n}.flac", clip, 16_000)
+            print(
+                json.dumps({"audio_filepath": f"{n}.flac", "duration": len(clip) / 16_000, "text": f"né {n}"}),
+                file=file,
+            )
+    run = Run(tmp_path / "run", "speech.py", tmp_path / "manifest.jsonl", "--seconds=2.5", "--workers=1", "--epochs=1")
+    batches = run.killed_and_resumed()
+    assert_each_once(batches, 30)
+    for batch in batches:
+        assert batch["audio"].numel() <= 2.5 * 16_000
+        for row, n in enumerate(batch["index"].tolist()):
+            assert bytes(batch["letters"][row, : batch["spelled"][row]].tolist()).decode() == f"né {n}"
+            assert batch["audio"][row, : batch["samples"][row]].sign().tolist() == np.sign(clips[n]).tolist()
+
+
+def test_a_table_also_on_another_number_of_ranks(tmp_path):
+    rows = [
+        {
+            "id": n + 1,
+            "price": None if n % 5 == 0 else n / 4,
+            "city": [None, "Oslo", "Lima"][n % 3],
+            "zone": [7, None, 3, 3][n % 4],
+            "sold": None if n >= 200 else "yes" if n % 3 == 1 else "no",
+        }
+        for n in range(210)
+    ]
+    (tmp_path / "sales").mkdir()
+    for part in range(3):
+        pq.write_table(pa.Table.from_pylist(rows[70 * part :][:70]), tmp_path / "sales" / f"part-{part}.parquet", 16)
+    columns = ["--target=sold", "--numbers", "id", "price", "--categories", "city", "zone", "--lr=0.01"]
+    run, alone = (Run(tmp_path / name, "table.py", tmp_path / "sales", *columns, "--epochs=2") for name in "ab")
+    before = run.go("--batch-size=8", killed_at=4)[:2]
+    shutil.copy(run.folder / "checkpoint.pt", alone.folder)
+    for one, after in ((run, run.go("--batch-size=8")), (alone, alone.go("--batch-size=16", ranks=1))):
+        assert_each_once(batches := [batch for step in before + after for batch in step], 180, epochs=2)
+        assert one.output.endswith("accuracy 1.0000 on 20 held-out rows\n")
+        for batch in batches:
+            source = [rows[int(number) - 1] for number in batch["id"]]
+            assert batch["price"].tolist() == [row["price"] or 0 for row in source]
+            assert batch["has price"].tolist() == [row["price"] is not None for row in source]
+            assert batch["city"].tolist() == [["Lima", "Oslo", None].index(row["city"]) for row in source]
+            assert batch["zone"].tolist() == [[3, 7, None].index(row["zone"]) for row in source]
+    torch.testing.assert_close(run.checkpoint()["model"], alone.checkpoint()["model"], rtol=0, atol=1e-3)
