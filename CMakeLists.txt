@@ -55,7 +55,8 @@ if(PYLOADER_PYTHON)
   endfunction()
   ask_python(pybind11_include "import pybind11; print(pybind11.get_include())")
   ask_python(torch_root "import torch; print(torch.__path__[0])")
-  ask_python(transfer "import runpy; print(runpy.run_path('pyloader/base/build.py')['transfer_module_name']())")
+  ask_python(transfer
+             "import runpy, torch; print(runpy.run_path('pyloader/base/build.py')['transfer_module_name'](torch.__version__))")
 
   sources_in(core_sources "bindings/core")
   Python_add_library(_core MODULE WITH_SOABI ${core_sources})

@@ -1,4 +1,8 @@
-"""Builds the two native modules. The project's metadata is in pyproject.toml."""
+"""Builds the two native modules. The project's metadata is in pyproject.toml.
+
+PYLOADER_TORCHES lists the folders of the torch packages to build for, in place of the one that is installed.
+PYLOADER_REQUIRE_CODECS=1 makes it an error if libjpeg-turbo or libpng is missing.
+"""
 
 import os
 import runpy
@@ -8,9 +12,10 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import torch
 from setuptools import Extension, setup
 from setuptools.command.build_py import build_py
-from torch.utils.cpp_extension import BuildExtension, CppExtension, include_paths
+from torch.utils.cpp_extension import BuildExtension, include_paths
 
 build = runpy.run_path("pyloader/base/build.py")
 csrc = Path("csrc")
@@ -40,7 +45,23 @@ def image_libraries() -> dict[str, list]:
             command = [*compiler, "-x", "c++", "-", f"-l{name}", "-o", f"{folder}/probe"]
             if subprocess.run(command, input=program, text=True, capture_output=True).returncode == 0:
                 found.append(name)
+    if (missing := [name for name in probes if name not in found]) and os.environ.get("PYLOADER_REQUIRE_CODECS") == "1":
+        raise SystemExit(f"pyloader: cannot build with lib{missing[0]}. Run: apt install libjpeg-dev libpng-dev")
     return {"libraries": found, "define_macros": [(f"PYLOADER_{name.upper()}", "1") for name in found]}
+
+
+def transfer_module(folder: str) -> Extension:
+    """For the torch in this folder, which is not imported: its own dependencies need not be there."""
+    return Extension(
+        "pyloader." + build["transfer_module_name"](runpy.run_path(f"{folder}/version.py")["__version__"]),
+        build["sources"](csrc, torch_facing=True),
+        include_dirs=[str(csrc.resolve()), f"{folder}/include", f"{folder}/include/torch/csrc/api/include"],
+        library_dirs=[f"{folder}/lib"],
+        libraries=["c10", "torch", "torch_cpu", "torch_python"],
+        extra_compile_args=list(build["COMPILE_FLAGS"]),
+        language="c++",
+        **common,
+    )
 
 
 class BuildPy(build_py):
@@ -63,13 +84,7 @@ setup(
             **image_libraries(),
             **common,
         ),
-        CppExtension(
-            "pyloader." + build["transfer_module_name"](),
-            build["sources"](csrc, torch_facing=True),
-            include_dirs=[str(csrc.resolve())],
-            extra_compile_args=list(build["COMPILE_FLAGS"]),
-            **common,
-        ),
+        *map(transfer_module, (os.environ.get("PYLOADER_TORCHES") or torch.__path__[0]).split(os.pathsep)),
     ],
     cmdclass={"build_ext": BuildExtension, "build_py": BuildPy},
 )

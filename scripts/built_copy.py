@@ -21,9 +21,13 @@ def refresh() -> Path:
     name = f"{sys.implementation.cache_tag}-torch-{importlib.metadata.version('torch')}"
     place = ROOT / "build" / name / "copy"
     shutil.rmtree(place, ignore_errors=True)
-    return shutil.copytree(
-        ROOT, place, ignore=shutil.ignore_patterns(".*", "build", "*.so", "*.egg-info", "__pycache__")
-    )
+    return copy_to(place)
+
+
+def copy_to(place: Path) -> Path:
+    """The checkout, without what was built in it."""
+    built = shutil.ignore_patterns(".*", "build", "dist", "*.so", "*.egg-info", "__pycache__")
+    return shutil.copytree(ROOT, place, ignore=built)
 
 
 def environment(place: Path) -> dict[str, str]:

@@ -5,8 +5,6 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-import torch
-
 # Without fused multiply-adds, every processor gives the same pixels. Without traps, comparisons vectorise.
 _FLOAT_FLAGS = ["-ffp-contract=off", "-fno-trapping-math"]
 COMPILE_FLAGS = ["-std=c++20", "-O3", "-g0", "-fvisibility=hidden", "-pthread", *_FLOAT_FLAGS]
@@ -20,6 +18,6 @@ def sources(csrc: Path, *, torch_facing: bool) -> list[str]:
     return [str(csrc / name) for name in names if (name == _TORCH_SOURCE) == torch_facing]
 
 
-def transfer_module_name() -> str:
+def transfer_module_name(version: str) -> str:
     """The torch-facing module carries its torch version in its name, so it is never loaded beside another."""
-    return "_transfer_" + re.sub(r"\W", "_", torch.__version__)
+    return "_transfer_" + re.sub(r"\W", "_", version)

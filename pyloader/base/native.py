@@ -38,7 +38,7 @@ def cache_root() -> Path:
 
 @functools.cache
 def transfer() -> ModuleType:
-    name = build.transfer_module_name()
+    name = build.transfer_module_name(torch.__version__)
     if importlib.util.find_spec(f"pyloader.{name}"):
         try:
             return importlib.import_module(f"pyloader.{name}")
@@ -98,11 +98,20 @@ def _compile(name: str, csrc: Path, library: Path) -> None:
         os.replace(Path(folder, f"{name}.so"), library)
 
 
+def _built_for() -> list[str]:
+    """The releases of torch that this installation has a module for."""
+    names = (path.name.partition(".")[0] for path in Path(__file__).parents[1].glob("_transfer_*.so"))
+    return sorted({name.removeprefix("_transfer_").replace("_", ".", 2).replace("_", "+", 1) for name in names})
+
+
 def _build_error(reason: str) -> BuildError:
+    others = " or ".join(release for release in _built_for() if release != torch.__version__)
     return BuildError(
         f"pyloader has no native module for torch {torch.__version__}, and {reason} run this where there is a "
         'compiler, with the same torch: pip install "setuptools>=70.1" pybind11 && pip install --no-build-isolation '
         f"--no-deps --force-reinstall --no-cache-dir {_installed_from()}"
+        + f"\nOr install torch {others}, which this pyloader was built for"
+        * bool(others)
     )
 
 
