@@ -53,5 +53,5 @@ job = Job(Encoder(), options)
 if job.place:
     loader.load_state_dict(job.place)
 for _ in range(loader.epoch, options.epochs):
-    job.train(loader, loss)
+    job.train(loader, loss, weight=lambda batch: len(batch["image"][0]))
 job.close()

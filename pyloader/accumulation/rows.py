@@ -36,8 +36,8 @@ def _is_constant_tuple(value: Any) -> bool:
     return type(value) is tuple and all(isinstance(item, int | float | None) for item in value)
 
 
-class Rows:
-    """A batch's fields, and how each is cut."""
+class _Counted:
+    """How many rows a batch has."""
 
     def __init__(
         self,
@@ -46,26 +46,13 @@ class Rows:
         dims: Mapping[Any, int] | None = None,
         per_sample: Iterable[str | int] = (),
         counts: Mapping[Any, Any] | None = None,
-        trim: Mapping[Any, Any] | None = None,
     ) -> None:
         self._shared, self._per_sample = paths(shared), paths(per_sample)
         self._dims = {str(path): integer(f"dims[{path!r}]", dim, -64, 63) for path, dim in (dims or {}).items()}
         self._ends = {str(path): _ends(batch, str(path), given) for path, given in (counts or {}).items()}
         self._declared = {*self._shared, *self._per_sample, *self._dims, *self._ends}
         self._seen: set[str] = set()
-        self.count, self._witness = self._find_count(batch)
-        self._tree = Tree(batch, self._is_field)
-        if unknown := self._declared - self._seen:
-            known = ", ".join(path for path in self._tree.paths[:50] if path)
-            raise UsageError(f"{min(unknown)!r} is not a field of this batch. Its fields are: {known}")
-        self._cuts = list(map(self._cut_of, self._tree.paths, self._tree.leaves))
-        self._trims = [Trim(self._tree, self.count, str(mask), fields) for mask, fields in _by_mask(trim).items()]
-
-    def piece(self, start: int, stop: int) -> Any:
-        leaves = [cut(start, stop) for cut in self._cuts]
-        for trim in self._trims:
-            trim.apply(leaves, start, stop)
-        return self._tree.rebuild(leaves)
+        self.count, self._witness, self.agreed = self._find_count(batch)
 
     def _is_settled(self, path: str, value: Any) -> bool:
         """Whether this value is one field, whatever the number of rows."""
@@ -105,7 +92,8 @@ class Rows:
         known = [sizes for member in self._members(path, value) if (sizes := self._sizes(*member)) is not None]
         return set.intersection(*known) if known else None
 
-    def _find_count(self, batch: Any) -> tuple[int, str]:
+    def _find_count(self, batch: Any) -> tuple[int, str, bool]:
+        """With a field that has so many rows, and whether all do."""
         fields = {path: sizes for path, value in self._members("", batch) if (sizes := self._sizes(path, value))}
         if not fields:
             raise UsageError("this batch has no tensor, array or list with rows. A top-level list is a set of fields")
@@ -114,8 +102,53 @@ class Rows:
             raise _ambiguous(next(iter(fields)))
         # If the fields disagree, go by most of them, so that the error names the odd one.
         votes = collections.Counter(size for sizes in fields.values() for size in sorted(sizes))
-        count = common.pop() if common else votes.most_common(1)[0][0]
-        return count, next(path for path, sizes in fields.items() if count in sizes)
+        count = min(common) if common else votes.most_common(1)[0][0]
+        return count, next(path for path, sizes in fields.items() if count in sizes), bool(common)
+
+    def _entries(self, path: str, value: Any) -> int:
+        if not _is_sequence(value) and not _is_array(value):
+            raise UsageError(f"per_sample names {path!r}, which is a {type(value).__name__} and not a list")
+        return len(value)
+
+    def _length(self, path: str, value: Any) -> int:
+        dim = _nearest(self._dims, path) or 0
+        uneven = isinstance(value, Ragged) or getattr(value, "is_nested", False)
+        if dim and (uneven or not -value.ndim <= dim < value.ndim):
+            raise UsageError(f"dims gives {path!r} the axis {dim}, along which it cannot be cut")
+        if isinstance(value, torch.Tensor):
+            if value.layout not in (torch.strided, torch.jagged, torch.sparse_coo):
+                raise UsageError(
+                    f"{path!r} has the layout {value.layout}, which cannot be cut. Use sparse_coo, or name it in shared"
+                )
+            return value.size(dim)
+        return len(value) if uneven else int(value.shape[dim])
+
+
+class Rows(_Counted):
+    """A batch's fields, and how each is cut."""
+
+    def __init__(
+        self,
+        batch: Any,
+        shared: Iterable[str | int] = (),
+        dims: Mapping[Any, int] | None = None,
+        per_sample: Iterable[str | int] = (),
+        counts: Mapping[Any, Any] | None = None,
+        trim: Mapping[Any, Any] | None = None,
+    ) -> None:
+        super().__init__(batch, shared, dims, per_sample, counts)
+        self._tree = Tree(batch, self._is_field)
+        if unknown := self._declared - self._seen:
+            known = ", ".join(path for path in self._tree.paths[:50] if path)
+            raise UsageError(f"{min(unknown)!r} is not a field of this batch. Its fields are: {known}")
+        self._cuts = list(map(self._cut_of, self._tree.paths, self._tree.leaves))
+        self._trims = [Trim(self._tree, self.count, str(mask), fields) for mask, fields in _by_mask(trim).items()]
+
+    def piece(self, start: int, stop: int) -> Any:
+        leaves = [cut(start, stop) for cut in self._cuts]
+        for trim in self._trims:
+            trim.apply(leaves, start, stop)
+        return self._tree.rebuild(leaves)
 
     def _is_field(self, path: str, value: Any) -> bool:
         if self._is_settled(path, value):
@@ -160,23 +193,11 @@ class Rows:
             return lambda start, stop: _slice(value, dim, start, stop)
         return lambda start, stop: _slice(value, dim, ends[start], ends[stop])
 
-    def _entries(self, path: str, value: Any) -> int:
-        if not _is_sequence(value) and not _is_array(value):
-            raise UsageError(f"per_sample names {path!r}, which is a {type(value).__name__} and not a list")
-        return len(value)
 
-    def _length(self, path: str, value: Any) -> int:
-        dim = _nearest(self._dims, path) or 0
-        uneven = isinstance(value, Ragged) or getattr(value, "is_nested", False)
-        if dim and (uneven or not -value.ndim <= dim < value.ndim):
-            raise UsageError(f"dims gives {path!r} the axis {dim}, along which it cannot be cut")
-        if isinstance(value, torch.Tensor):
-            if value.layout not in (torch.strided, torch.jagged, torch.sparse_coo):
-                raise UsageError(
-                    f"{path!r} has the layout {value.layout}, which cannot be cut. Use sparse_coo, or name it in shared"
-                )
-            return value.size(dim)
-        return len(value) if uneven else int(value.shape[dim])
+def count_rows(batch: Any) -> int:
+    """A field that could be cut in two ways is no error here, since both have the same count."""
+    counted = _Counted(batch)
+    return counted.count if counted.agreed else Rows(batch).count
 
 
 def _by_mask(trim: Mapping[Any, Any] | None) -> Mapping[Any, Any]:

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from pyloader.accumulation.parallel import Parallel, Totals
-from pyloader.accumulation.rows import Rows
+from pyloader.accumulation.rows import Rows, count_rows
 from pyloader.accumulation.split import Weight, spans, weigh
 from pyloader.base.arguments import integer
 from pyloader.errors import UsageError
@@ -135,7 +135,7 @@ def accumulate_batches(
 
 def _row_count(batch: Any) -> int:
     try:
-        return Rows(batch).count
+        return count_rows(batch)
     except UsageError as error:
         raise UsageError(f"cannot count this batch's rows, so pass a weight function. {error}") from None
 

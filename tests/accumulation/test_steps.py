@@ -110,3 +110,11 @@ def test_the_manuals_recipe_gives_fillers_no_weight(tmp_path):
     for micro in accumulate_batches(loader, 3, weight=lambda batch: batch["real"].sum()):
         micro.backward((weight * micro.batch["x"])[micro.batch["real"]].mean())
     assert weight.grad == pytest.approx(x.mean())
+
+
+def test_a_batch_with_as_many_views_as_rows_is_counted():
+    batches = [{"views": [torch.zeros(rows, 5)] * 2, "label": torch.zeros(rows)} for rows in (4, 2)]
+    assert [micro.weight for micro in accumulate_batches(batches, 2)] == [4, 2]
+    for unclear in ({"views": batches[0]["views"]}, {**batches[0], "label": torch.zeros(3)}):
+        with pytest.raises(UsageError, match="pass a weight function"):
+            next(accumulate_batches([unclear], 1))

@@ -24,7 +24,7 @@ def logged(loader):
             file.write(pickle.dumps((batch, loader.describe())))
         if next(steps) == int(last_step) and rank == 0:
             os.kill(os.getpid(), signal.SIGKILL)
-        yield batch
+        yield {key: value for key, value in batch.items() if key != "index"}
 
 
 pyloader.Loader.__init__.__kwdefaults__["index_key"] = "index"
