@@ -90,8 +90,11 @@ class Feed(producer.Producer):
 
     def peek(self, closings: int) -> Entry:
         """Waits for the next entry, and leaves it in the queue. `closings` is as it was when the loop began."""
+        entry: Entry | None = self.queue.peek() if self._mover else None
+        if entry:  # Even a fast range would add a sixth to the cost of taking it.
+            return entry
         with _Range("pyloader::wait"):
-            return (self._mover and self.queue.peek()) or self._wait(closings)
+            return self._wait(closings)
 
     def _wait(self, closings: int) -> Entry:
         start = time.perf_counter()

@@ -22,7 +22,7 @@ def test_the_stages_are_named_ranges(tmp_path, depth, all_threads):
     found = ranges(Loader(images, 2, depth=depth, device="cpu"), all_threads=all_threads)
     assert [found[name] for name in ("gather", "locate", "decode", "hand_over")] == [5] * 4
     found = ranges(prefetch([torch.ones(2)] * 5, "cpu", depth=depth), all_threads=all_threads)
-    assert (found["source"], found["stage"], found["wait"]) == (6, 5, 6)
+    assert (found["source"], found["stage"]) == (6, 5) and (6 if depth == 0 else 1) <= found["wait"] <= 6
 
 
 def test_a_plain_profile_has_the_consumers_side(records):
