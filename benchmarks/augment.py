@@ -19,7 +19,7 @@ from torchvision.io import ImageReadMode, decode_image
 from torchvision.transforms import v2
 
 import pyloader
-from benchmarks.harness import CORES, DATA, isolated, print_machine, print_table, warm
+from benchmarks.harness import CORES, DATA, isolated, print_machine, print_table, record, warm
 from benchmarks.own_code import FOLDER, store_images
 from pyloader import _core
 from pyloader import transforms as ours
@@ -223,6 +223,7 @@ def main() -> None:
             [isolated(rate, name, workload, one, 3) for name, one in settings.items()] for _ in range(options.rounds)
         ]
         rates = [statistics.median(own) for own in zip(*runs, strict=True)]
+        record(workload, dict(zip(settings, rates, strict=True)))
         rows = [
             [name, f"{own:,.0f}", f"{rates[0] / own:.2f}x", label(setting)]
             for (name, setting), own in zip(settings.items(), rates, strict=True)

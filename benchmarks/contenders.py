@@ -106,8 +106,40 @@ class MemoryMapped(torch.utils.data.Dataset):
         ids = self.ids[self.ends[i] : self.ends[i + 1]]
         return {"id": self.id[i], "score": self.score[i], "ids": ids, "name": str(self.name[i])}
 
+    def batch(self, rows: np.ndarray) -> Any:
+        """With no Python for each sample."""
+        if self.workload == "tokens":
+            return torch.from_numpy(self.rows[rows])
+        if self.workload == "arrays":
+            return {"x": torch.from_numpy(self.rows[rows]), "y": torch.from_numpy(self.y[rows])}
+        lengths, ends = self.ends[rows + 1] - self.ends[rows], self.ends[rows + 1]
+        ids = self.ids[np.repeat(ends - lengths.cumsum(), lengths) + np.arange(lengths.sum())]
+        columns = {"id": self.id[rows], "score": self.score[rows], "ids": ids, "lengths": lengths}
+        return {key: torch.from_numpy(one) for key, one in columns.items()} | {"name": self.name[rows].tolist()}
 
-def read_memory_map(workload: str, folder: Path, workers: int) -> Iterable[Any]:
+
+@dataclass
+class WholeBatches:
+    """DataLoader at its best: the dataset makes each batch in one call, and nothing is collated."""
+
+    size: int
+    batch: Callable[[np.ndarray], Any]
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitems__(self, indices: list[int]) -> Any:
+        return self.batch(np.array(indices))
+
+    def loader(self, batch_size: int, workers: int) -> Iterable[Any]:
+        options = {"num_workers": workers, "persistent_workers": workers > 0}
+        return DataLoader(self, batch_size, shuffle=True, collate_fn=lambda batch: batch, **options)
+
+
+def read_memory_map(workload: str, folder: Path, workers: int, by: str) -> Iterable[Any]:
+    if by == "batch":
+        rows = MemoryMapped(workload, folder)
+        return WholeBatches(len(rows), rows.batch).loader(WORKLOADS[workload].batch_size, workers)
     return DataLoader(MemoryMapped(workload, folder), shuffle=True, **loader_options(workload, workers))
 
 
@@ -172,13 +204,17 @@ class SpdlRows:
     """The memory map, through SPDL's threads."""
 
     def __init__(self, workload: str, folder: Path, threads: int) -> None:
-        self.rows, self.threads, self.options = MemoryMapped(workload, folder), threads, loader_options(workload, 0)
+        self.rows, self.threads, self.batch_size = (
+            MemoryMapped(workload, folder),
+            threads,
+            WORKLOADS[workload].batch_size,
+        )
 
     def __iter__(self) -> Iterator[Any]:
-        yield from spdl_epoch(len(self.rows), self.options["batch_size"], self.batch, self.threads)
+        yield from spdl_epoch(len(self.rows), self.batch_size, self.batch, self.threads)
 
     def batch(self, indices: list[int]) -> Any:
-        return self.options["collate_fn"]([self.rows[i] for i in indices])
+        return self.rows.batch(np.array(indices))
 
 
 def spdl_epoch(size: int, batch_size: int, load: Callable[[list[int]], Any], threads: int) -> Iterator[Any]:
@@ -227,7 +263,11 @@ def _threads(*counts: int) -> Callable[[str], list[dict[str, Any]]]:
 
 OURS = Contender(store_pyloader, read_pyloader, lambda _: [{}])
 ROW_PEERS = {
-    "DataLoader": Contender(store_memory_map, read_memory_map, lambda _: [{"workers": n} for n in WORKER_COUNTS]),
+    "DataLoader": Contender(
+        store_memory_map,
+        read_memory_map,
+        lambda _: [{"workers": n, "by": by} for n in WORKER_COUNTS for by in ("sample", "batch")],
+    ),
     "Arrow take": Contender(store_arrow, ArrowTake, _threads(0, CORES)),
     "SPDL": Contender(store_memory_map, SpdlRows, _threads(1, CORES)),
     "DALI": Contender(store_row_files, DaliRows, _threads(1, CORES)),

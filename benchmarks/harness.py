@@ -1,10 +1,11 @@
-"""What the benchmarks share: a process for each measurement, and tables."""
+"""What the benchmarks share: a process for each measurement, a record of the figures, and tables."""
 
 from __future__ import annotations
 
 import importlib.metadata
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -16,6 +17,7 @@ from scripts import s3_server
 
 CORES = len(os.sched_getaffinity(0))
 DATA = Path(os.environ.get("PYLOADER_BENCH_DIR") or Path(tempfile.gettempdir(), "pyloader-bench"))
+FIGURES = Path("build/bench/figures.json")
 
 _MARK = "result: "
 
@@ -35,6 +37,23 @@ def isolated(function: Callable[..., Any], *arguments: Any) -> Any:
     if done.returncode:
         raise RuntimeError(f"{function.__name__}{arguments} failed:\n{done.stdout[-2000:]}{done.stderr[-4000:]}")
     return json.loads(done.stdout.rpartition(_MARK)[2].splitlines()[0])
+
+
+def record(workload: str, figures: dict[str, float]) -> None:
+    """Keeps each contender's figure, for the targets and the plot."""
+    FIGURES.parent.mkdir(parents=True, exist_ok=True)
+    earlier = json.loads(FIGURES.read_text()) if FIGURES.exists() else {}
+    FIGURES.write_text(json.dumps(earlier | {workload: figures}, indent=1) + "\n")
+
+
+def side_by_side(
+    workload: str, function: Callable[..., float], names: list[str], rounds: int, *arguments: Any
+) -> list[str]:
+    """Each contender's median over rounds in which they take turns, with its ratio to the first's."""
+    runs = [[isolated(function, name, *arguments) for name in names] for _ in range(rounds)]
+    rates = [statistics.median(own) for own in zip(*runs, strict=True)]
+    record(workload, dict(zip(names, rates, strict=True)))
+    return [f"{rate:,.0f} ({rate / rates[0]:.2f}x)" for rate in rates]
 
 
 def warm(folder: Path) -> None:

@@ -18,10 +18,10 @@ from torchvision.io import ImageReadMode, decode_image
 from torchvision.transforms import v2
 
 import pyloader
-from benchmarks.contenders import WORKER_COUNTS
-from benchmarks.harness import CORES, DATA, isolated, print_machine, print_table, warm
+from benchmarks.contenders import WORKER_COUNTS, WholeBatches
+from benchmarks.harness import CORES, DATA, isolated, print_machine, print_table, side_by_side, warm
 from benchmarks.own_code import FOLDER, store_images
-from benchmarks.views import TOKENS, rate, side_by_side
+from benchmarks.views import TOKENS, rate
 from pyloader.cli import main as command
 from pyloader.origins.find import find_origin
 from pyloader.origins.options import Options
@@ -93,8 +93,8 @@ def read_photos(name: str) -> float:
 def read_tokens(name: str) -> float:
     if name == "DataLoader":
         rows = np.load(HERE / "tokens.npy", mmap_mode="c").view(np.ndarray)
-        settings = [{"num_workers": count, "persistent_workers": bool(count)} for count in WORKER_COUNTS]
-        return max(rate(torch.utils.data.DataLoader(rows, TOKENS.batch_size, True, **one), 1) for one in settings)
+        whole = WholeBatches(len(rows), lambda indices: torch.from_numpy(rows[indices]))
+        return max(rate(whole.loader(TOKENS.batch_size, workers), 1) for workers in WORKER_COUNTS)
     source = HERE / ("tokens.npy" if name == ".npy" else "tokens")
     return rate(pyloader.Loader(source, TOKENS.batch_size, shuffle=True, device="cpu"), 1)
 
@@ -138,7 +138,8 @@ def main() -> None:
     ]:
         if part in options.parts:
             print_table(
-                [part, "samples/s"], list(zip(names, side_by_side(function, names, options.rounds), strict=True))
+                [part, "samples/s"],
+                list(zip(names, side_by_side(f"{part} in place", function, names, options.rounds), strict=True)),
             )
     if "opening" in options.parts:
         names = ["million files", "million in tars"]

@@ -18,7 +18,7 @@ from torchvision.io import ImageReadMode, decode_image
 from torchvision.transforms import v2
 
 import pyloader
-from benchmarks.harness import CORES, DATA, isolated, print_machine, print_table, warm
+from benchmarks.harness import CORES, DATA, isolated, print_machine, print_table, record, warm
 from benchmarks.workloads import photographs
 
 FOLDER = DATA / "image-folder"
@@ -168,6 +168,7 @@ def main() -> None:
             for _ in range(options.rounds)
         ]
         first, rate = ({name: statistics.median(one[name][n] for one in rounds) for name in CONTENDERS} for n in (0, 1))
+        record(workload, rate)
         speeds.append([workload, *(f"{rate[name]:,.0f} ({rate[name] / rate['torch']:.2f}x)" for name in CONTENDERS)])
         firsts.append([workload, *(f"{first[name] * 1000:.0f}" for name in CONTENDERS)])
         print(*speeds[-1], *firsts[-1][1:], "on tensors, and workers:", best, flush=True)

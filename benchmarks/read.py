@@ -6,7 +6,6 @@ import argparse
 import collections
 import functools
 import itertools
-import json
 import os
 import shutil
 import statistics
@@ -17,10 +16,9 @@ from typing import Any
 
 from benchmarks.checks import check_epoch
 from benchmarks.contenders import OURS, ROW_PEERS, Contender
-from benchmarks.harness import CORES, DATA, isolated, print_machine, print_table, warm
+from benchmarks.harness import CORES, DATA, isolated, print_machine, print_table, record, warm
 from benchmarks.jpeg_peers import JPEG_PEERS
 from benchmarks.library_peers import LIBRARY_PEERS
-from benchmarks.plot import draw
 from benchmarks.workloads import WORKLOADS
 
 LIMIT_EPOCHS, RUNS = 20, 3
@@ -33,13 +31,6 @@ PEERS = {
     "Arrow take": "pyarrow",
     "SPDL": "spdl",
     "DALI": "nvidia-dali-cuda130",
-}
-# What pyloader is held against, and by what factor. No names stand for all peers.
-TARGETS = {
-    "tokens": [(["the limit"], 0.8), ([], 6)],
-    "records": [(["litdata", "Streaming", "datasets"], 50), (["Arrow take"], 3)],
-    "arrays": [(["the limit"], 0.8), ([], 1.2)],
-    "jpeg": [([], 2.5)],
 }
 
 
@@ -135,11 +126,10 @@ def run(workload: str, names: list[str]) -> dict[str, Any]:
 
     def result(name: str) -> dict[str, Any]:
         size, ordered = WORKLOADS[workload].size, sorted(runs[name], key=steady)
-        middle, all_rates = ordered[len(ordered) // 2], [round(size / steady(one)) for one in ordered]
+        middle = ordered[len(ordered) // 2]
         return {
             "rate": round(size / steady(middle)),
             "first": round(size / middle[0]),
-            "runs": all_rates,
             "setting": settings.get(name, {}),
         }
 
@@ -167,28 +157,17 @@ def report(workload: str, found: dict[str, Any]) -> None:
         for name, one in everyone.items()
     ]
     print_table([workload, "samples/s", "first epoch", "pyloader is", "best setting"], rows)
-    for names, factor in TARGETS[workload]:
-        if rivals := [name for name in names or PEERS if name in everyone]:
-            best = max(rivals, key=lambda name: everyone[name]["rate"])
-            ratio = ours / everyone[best]["rate"]
-            print(
-                f"{'met' if ratio >= factor else 'MISSED'}: {ratio:.2f}x {best}, for a target of {factor}x", flush=True
-            )
+    record(workload, {name: one["rate"] for name, one in everyone.items()})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
-    parser.add_argument("--out", type=Path, default=Path("build/bench"), help="the folder for read.json and read.png")
     options = parser.parse_args()
-    results: dict[str, Any] = {"machine": print_machine(*(PEERS[peer] for peer in options.peers)), "workloads": {}}
-    options.out.mkdir(parents=True, exist_ok=True)
+    print_machine(*(PEERS[peer] for peer in options.peers))
     for workload in options.workloads:
-        results["workloads"][workload] = run(workload, ["pyloader", *options.peers])
-        report(workload, results["workloads"][workload])
-        (options.out / "read.json").write_text(json.dumps(results, indent=1) + "\n")
-    draw(results, options.out / "read.png")
+        report(workload, run(workload, ["pyloader", *options.peers]))
 
 
 if __name__ == "__main__":

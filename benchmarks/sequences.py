@@ -15,8 +15,8 @@ import torch
 
 import pyloader
 from benchmarks.contenders import WORKER_COUNTS
-from benchmarks.harness import DATA, isolated, print_machine, print_table, warm
-from benchmarks.views import TOKENS, rate, side_by_side
+from benchmarks.harness import DATA, isolated, print_machine, print_table, record, side_by_side, warm
+from benchmarks.views import TOKENS, rate
 from pyloader.transforms import Pad
 
 FOLDER = DATA / "sequences"
@@ -126,16 +126,21 @@ def main() -> None:
     warm(FOLDER)
     total = int(pyloader.Dataset(FOLDER / "chat").lengths("labels").sum())
     if "waste" in options.parts:
-        rows = []
+        rows, shares = [], {"all": 1.0}
         for kind in ("whole packing", "a budget", "batches of 32"):
             sizes = [batch["labels"].numel() for batch in loader_for(kind)]
-            used = f"{sum(sizes) / len(sizes) / BUDGET:.1%}" * (kind == "a budget")
-            rows.append([kind, f"{1 - total / sum(sizes):.2%}", used])
+            shares[kind], used = total / sum(sizes), ""
+            if kind == "a budget":
+                shares["budget used"] = sum(sizes) / len(sizes) / BUDGET
+                used = f"{shares['budget used']:.1%}"
+            rows.append([kind, f"{1 - shares[kind]:.2%}", used])
+        record("chat, share of real tokens", shares)
         print_table(["chat", "padding", "of the budget used"], rows)
     if "ready" in options.parts:
         cases = [(kind, name) for kind in ("whole packing", "a budget") for name in ("chat", "chat x10")]
         runs = [[*(isolated(ready, *case) for case in cases), *isolated(ready_with_trl)] for _ in range(options.rounds)]
         *ours, theirs, their_rows = map(statistics.median, zip(*runs, strict=True))
+        record("chat, made ready", {"whole packing": EXAMPLES / ours[0], "TRL": EXAMPLES / theirs})
         rows = [[kind, f"{ours[n]:.3f}", f"{ours[n + 1]:.3f}"] for n, (kind, _) in enumerate(cases) if n % 2 == 0]
         trl = [
             f"TRL, with {1 - total / their_rows / LENGTH:.2%} padding",
@@ -145,12 +150,13 @@ def main() -> None:
         print_table(["seconds until ready", "chat", "ten times as much"], [*rows, trl])
     if "speed" in options.parts:
         kinds = ["tokens", "whole packing", "packed beforehand", "packed, one column", "a budget"]
-        found = side_by_side(tokens_a_second, kinds, options.rounds)
+        found = side_by_side("chat", tokens_a_second, kinds, options.rounds)
         print_table(["", "tokens/s"], list(zip(kinds, found, strict=True)))
     if "files" in options.parts:
         names = ["converted", "Megatron's files", "tokens", "DataLoader"]
         print_table(
-            ["", "samples/s"], list(zip(names, side_by_side(read_in_place, names, options.rounds), strict=True))
+            ["", "samples/s"],
+            list(zip(names, side_by_side("token files", read_in_place, names, options.rounds), strict=True)),
         )
 
 

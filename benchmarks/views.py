@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 import torch
 
 import pyloader
-from benchmarks.harness import DATA, isolated, print_machine, print_table, warm
+from benchmarks.harness import DATA, isolated, print_machine, print_table, side_by_side, warm
 from benchmarks.scale import anonymous_bytes
 from benchmarks.workloads import WORKLOADS
 from pyloader.transforms import Cast, FillNull, Lookup
@@ -116,15 +116,6 @@ def save_shuffled() -> list[float]:
     return [time.perf_counter() - start, peak_bytes() - before]
 
 
-def side_by_side(function: Callable[..., float], names: list[str], rounds: int, *arguments: Any) -> list[str]:
-    runs = [[isolated(function, name, *arguments) for name in names] for _ in range(rounds)]
-    ratios = [statistics.median(run[n] / run[0] for run in runs) for n in range(len(names))]
-    return [
-        f"{statistics.median(one):,.0f} ({ratio:.2f}x)"
-        for one, ratio in zip(zip(*runs, strict=True), ratios, strict=True)
-    ]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["tokens", "tables", "making", "saving"])
@@ -137,11 +128,14 @@ def main() -> None:
                 writer.write(sample)
     if "tokens" in options.parts:
         warm(FOLDER / "tokens")
-        found = side_by_side(read_view, list(VIEWS), options.rounds)
+        found = side_by_side("views of data", read_view, list(VIEWS), options.rounds)
         print_table(["tokens", "samples/s"], list(zip(VIEWS, found, strict=True)))
     if "tables" in options.parts:
         store_tables()
-        found = [side_by_side(read_table, TABLES, options.rounds, memory) for memory in ("1GB", "40MB")]
+        found = [
+            side_by_side(f"a table in {memory}", read_table, TABLES, options.rounds, memory)
+            for memory in ("1GB", "40MB")
+        ]
         print_table(["rows/s", "kept in memory", "decoded in each epoch"], list(zip(TABLES, *found, strict=True)))
     if "making" in options.parts:
         with pyloader.Writer(FOLDER / "many", mode="overwrite", chunk_bytes="100kB", durable=False) as writer:
