@@ -1,10 +1,9 @@
-"""Speed away from the easy case: more data, a cold page cache, too little memory, and other thread counts."""
+"""Speed away from the easy case: more data, a cold page cache, and other thread counts."""
 
 from __future__ import annotations
 
 import argparse
 import itertools
-import mmap
 import os
 import shutil
 import statistics
@@ -12,16 +11,13 @@ import time
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 import pyloader
-from benchmarks.contenders import WholeBatches, read_pyloader
-from benchmarks.harness import CORES, DATA, isolated, print_machine, print_table, warm
+from benchmarks.contenders import read_pyloader
+from benchmarks.harness import DATA, isolated, print_machine, print_table, warm
 from benchmarks.read import stored
 from benchmarks.workloads import WORKLOADS
-
-ROOM, LARGE_ROWS, CRAMPED_SECONDS = 3 << 30, 3_000_000, 20
 
 
 def rates(workload: str, folder: str, options: dict[str, Any]) -> list[float]:
@@ -78,58 +74,6 @@ def sizes() -> None:
     print_table(["samples/s", "rows", "steady", "first epoch", "first, cold", "the files in order, cold"], rows)
 
 
-def kernel_bytes(file: str, name: str) -> int:
-    return 1024 * int(Path("/proc", file).read_text().split(name)[1].split()[0])
-
-
-def cramped_rates(name: str, workers: int) -> list[float]:
-    """Samples/s, and the bytes read for each byte delivered. This process takes all the memory but ROOM."""
-    folder = DATA / ("too large.npy" if name == "DataLoader" else "too large")
-    evict(folder)
-    ballast = np.ones(kernel_bytes("meminfo", "MemAvailable:") - ROOM, np.uint8)
-    if name == "DataLoader":
-        rows = np.load(folder / "rows.npy", mmap_mode="r")
-        rows.base.madvise(mmap.MADV_RANDOM)
-        loader = WholeBatches(len(rows), lambda indices: torch.from_numpy(rows[indices])).loader(64, workers)
-    else:
-        dataset = pyloader.Dataset(folder, verify="unchecked" not in name)
-        loader = read_pyloader("tokens", dataset, order=name.partition(",")[0])
-    batches = itertools.chain.from_iterable(itertools.repeat(loader))
-    for _ in range(2):  # The first stretch fills what room there is.
-        start, before, count = time.perf_counter(), kernel_bytes("vmstat", "pgpgin"), 0
-        while (seconds := time.perf_counter() - start) < CRAMPED_SECONDS:
-            next(batches)
-            count += 64
-    del ballast
-    return [count / seconds, (kernel_bytes("vmstat", "pgpgin") - before) / (4096 * count)]
-
-
-def memory() -> None:
-    """For a machine with no swap, no memory limit below its size, and nothing else to do."""
-    ours, theirs = DATA / "too large", DATA / "too large.npy"
-    theirs.mkdir(parents=True, exist_ok=True)
-    try:
-        block = np.stack(list(WORKLOADS["tokens"].samples(10_000)))
-        with pyloader.Writer(ours, mode="overwrite") as writer, open(theirs / "rows.npy", "wb") as file:
-            header = np.lib.format.header_data_from_array_1_0(block) | {"shape": (LARGE_ROWS, 1024)}
-            np.lib.format.write_array_header_1_0(file, header)
-            for _ in range(LARGE_ROWS // len(block)):
-                writer.write_batch({"tokens": block})
-                file.write(block)
-        cases = [("windowed", 0), ("full", 0), ("full, unchecked", 0), *(("DataLoader", n) for n in (CORES, 8 * CORES))]
-        rows = [
-            [name + f", {workers} workers" * bool(workers), f"{rate:,.0f}", f"{read:.1f}"]
-            for name, workers in cases
-            for rate, read in [isolated(cramped_rates, name, workers)]
-        ]
-    finally:
-        for folder in (ours, theirs):
-            shutil.rmtree(folder, ignore_errors=True)
-    print_table(
-        [f"{4096 * LARGE_ROWS / 1e9:.1f} GB in {ROOM / 1e9:.1f} GB", "samples/s", "bytes read for each used"], rows
-    )
-
-
 def hand_over_seconds(workload: str, folder: str) -> float:
     """What a ready batch costs the consumer's thread, whatever the number of cores."""
     warm(Path(folder))
@@ -163,9 +107,9 @@ def threads() -> None:
 
 
 def main() -> None:
-    parts = {"sizes": sizes, "threads": threads, "memory": memory}
+    parts = {"sizes": sizes, "threads": threads}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=parts, default=["sizes", "threads"])
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     print_machine()
     for name in parser.parse_args().only:
         parts[name]()
