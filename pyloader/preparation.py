@@ -27,12 +27,15 @@ def prepare(
 ) -> Any:
     """Returns the objects in order, with the loaders among them delivering to the device. One object comes back alone.
 
-    Our loaders come back themselves. torch `DataLoader`s and instances of `custom_classes` are wrapped by `prefetch`,
-    with `prefetch_options`. The rest pass through.
-
-    With an `accelerator`, the rest and plain `DataLoader`s go to it in one call, and its device is the default.
-    Our loaders, `DataLoader`s with our samplers and `custom_classes` are sharded already, and never go to it.
-    A `pyloader.DataLoader` is sharded as Accelerate shards torch's, unless its sampler does that.
+    Args:
+        *objects: pyloader's own loaders come back themselves. torch's `DataLoader`s are wrapped by `prefetch`. The rest
+            pass through.
+        device: By default the `accelerator`'s, else as for `prefetch`.
+        custom_classes: Classes of your own iterables, which are also to be wrapped by `prefetch`.
+        accelerator: Accelerate's. It gets the rest, and torch's `DataLoader`s unless they have a sampler of pyloader's,
+            all in one call. What it does not get is taken to be sharded already; only a `pyloader.DataLoader` is
+            sharded here, as Accelerate shards torch's, unless its sampler does that.
+        **prefetch_options: Passed to `prefetch`.
     """
     classes = (custom_classes,) if isinstance(custom_classes, type) else tuple(custom_classes)
     if not all(isinstance(kind, type) for kind in classes):

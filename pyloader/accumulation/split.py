@@ -33,15 +33,17 @@ def split_batch(
 
     Args:
         n: How many pieces. Their sizes differ by one at most, and there are fewer if there are fewer rows.
-        max_rows: In place of `n`: the most rows in a piece.
-        max_weight: In place of `n`: the most weight in a piece, where `weight(piece)` is a sum over its rows.
+        max_rows: In place of `n`: gives the fewest even pieces of at most this many rows.
+        max_weight: In place of `n`: the most weight in a piece. A row that has more by itself is an error.
+        weight: For `max_weight`: a function of a piece, which must be a sum over its rows.
         shared: Paths that go whole to each piece.
-        dims: For a path, the axis along which its rows lie.
+        dims: For a path, the axis along which its rows lie. On a list, it says that each entry has all the rows.
         per_sample: Paths of lists that have one entry a row, where that is ambiguous.
         counts: For a path indexed by image or patch, how many each row owns: numbers, the path of a field that has
             them, or a function of the batch.
-        trim: For the path of a mask, the fields that are padded like it. A piece has them as wide as its own longest
-            row, as copies.
+        trim: Maps the path of a mask to the fields that are padded like it. A piece has copies of them that are only as
+            wide as its own longest row. A dict in place of the list of fields gives each one's padded axis, which is
+            otherwise 1.
     """
     if weight is not None and max_weight is None:
         raise UsageError("weight only matters to split_batch together with max_weight")

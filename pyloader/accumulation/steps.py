@@ -23,6 +23,7 @@ class Micro:
     """One piece of a step.
 
     Attributes:
+        batch: The rows of this piece.
         weight: What its loss is a mean over. It is 0 for a filler, which only keeps this rank in step with the others.
         scale: What its loss is multiplied by: the number of ranks, times its share of the global weight.
         index: Its place in the step.
@@ -81,11 +82,14 @@ def accumulate(
     """Splits a batch as `split_batch` does. Call `micro.backward(loss)` with the mean loss over each `micro.batch`.
 
     Args:
-        model: So that DDP or FSDP reduces gradients only when `sync` says.
-        weight: Gives what a piece's mean ran over; by default its rows. Weightless pieces are skipped.
-        scaler: A `GradScaler`.
+        model: Lets DDP or FSDP reduce gradients only when `sync` says. It may be compiled. Its sync state is restored
+            after an exception or a `break`.
+        weight: A function of a piece that counts what its loss is a mean over; by default its rows. Pieces of weight 0
+            are skipped.
+        scaler: A `GradScaler`. Call its `step` and `update` as usual.
         group: The data-parallel ranks, all of which must make this call. By default DDP's group, else all ranks.
-        sync: "last" reduces gradients once a step. "each" does so after every piece, and keeps FSDP's sharded.
+        sync: "last" reduces gradients once a step; under FSDP2 that keeps whole gradients in memory between pieces.
+            "each" reduces after every piece, and keeps them sharded.
     """
     parallel, rows = Parallel(model, group, sync), Rows(batch, **split_options)
     cuts = spans(rows, n, max_rows, max_weight, weight)

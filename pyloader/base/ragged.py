@@ -16,9 +16,10 @@ _SAME_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Ragged:
-    """Rows laid end to end: row `i` is `values[offsets[i]:offsets[i + 1]]`.
+    """Rows of different lengths, laid end to end: row `i` is `values[offsets[i]:offsets[i + 1]]`.
 
-    A loader also keeps the offsets on the host, so that padding and slicing need not wait for the device.
+    It has a `len`, and can be indexed, sliced and looped over. A loader also keeps the offsets on the host, so that
+    padding and slicing need not wait for the device.
     """
 
     __module__ = "pyloader.read.ragged"  # What saved files call it, and so what torch.load's safe list must.
@@ -38,6 +39,7 @@ class Ragged:
 
     @property
     def lengths(self) -> torch.Tensor:
+        """Each row's length."""
         return self.offsets.diff()
 
     @property
@@ -52,7 +54,12 @@ class Ragged:
         return int(self.host_offsets.diff().max()) if len(self) else 0
 
     def to_padded(self, value: float = 0, length: int | None = None) -> torch.Tensor:
-        """One tensor, rows first, with each row filled up to `length`, by default the longest row's."""
+        """One tensor, rows first.
+
+        Args:
+            value: Fills the end of each row.
+            length: By default the longest row's. A smaller one is an error.
+        """
         longest = self._longest()
         length = longest if length is None else integer("length", length)
         if length < longest:
@@ -73,6 +80,7 @@ class Ragged:
         return torch.nested.nested_tensor_from_jagged(self.values, self.offsets, max_seqlen=self._longest())
 
     def tolist(self) -> list[list[Any]]:
+        """A list for each row."""
         values = self.values.tolist()
         return [values[start:end] for start, end in itertools.pairwise(self.host_offsets.tolist())]
 

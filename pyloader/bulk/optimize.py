@@ -51,16 +51,18 @@ def optimize(
     metadata: Mapping[str, Any] | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Dataset:
-    """Stores what `fn` returns, or yields, for each input. Samples keep the order of `inputs`.
+    """Stores what `fn` returns, or yields, for each input, and opens the result. Samples keep the order of `inputs`.
+
+    The options that are not described here are those of `Writer`.
 
     Args:
         num_workers: Processes to fork, by default one for each core. With 0, `fn` runs in this process.
-        mode: As for `Writer`; or "resume", which finishes an interrupted call and redoes only unfinished inputs. In a
-            local folder, "resume" waits for a process that is writing there, so all ranks of a job can make the call.
-        executor: Runs the work in place of forked processes. Its workers must see `output_dir` at the same path or URL.
+        mode: As for `Writer`, or "resume". That finishes an interrupted call, in that call's mode. If there is none, it
+            opens the dataset that is there, or creates one. In a local folder it waits for a process that is writing
+            there, so all ranks of a job can make the call.
+        executor: Any `concurrent.futures.Executor`, to run the work in place of forked processes. Its workers need
+            pyloader, and must see `output_dir` at the same path or URL.
         progress: Whether to show a progress bar.
-
-    The other options are those of `Writer`.
     """
     one_of("mode", mode, ("create", "append", "overwrite", "resume"))
     if not callable(fn) or isinstance(inputs, str | bytes) or not (isinstance(inputs, Iterable) or _is_indexed(inputs)):

@@ -36,9 +36,13 @@ def save(
 ) -> Dataset:
     """Writes a dataset, a view or a pack, with its schema and metadata, and opens the result.
 
-    `shuffle` puts the rows in a uniformly random order that depends on `seed` alone. It needs a few hundred MB of
-    memory for any amount of data, and temporary files as large as the uncompressed rows: beside the output, or for a
-    URL in the folder for temporary files. Other options are `Writer`'s.
+    Further options are those of `Writer`.
+
+    Args:
+        dataset: Of a `mix` or of `weighted`, the draws of epoch 0 are saved.
+        output: A folder or a URL.
+        shuffle: Whether to put the rows in a uniformly random order.
+        seed: With the number of rows, it decides that order.
     """
     if isinstance(dataset, Mapped):
         raise UsageError(

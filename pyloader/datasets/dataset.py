@@ -26,15 +26,18 @@ from pyloader.schema.types import Schema, Type
 class Dataset(FixedRows):
     """Rows that the engine reads natively. `dataset[i]` equals what was written, in the same types.
 
+    It has a `len`, gives a list for a slice, can be pickled, and works in torch's `DataLoader` too.
+
     Args:
         source: The folder or URL of a dataset; an image folder; Arrow, Parquet, tar or .npy files, as a path, a folder,
             a pattern or a list; an Arrow table; or a Hugging Face dataset.
-        cache_dir: For a URL: where chunks are kept. The processes of a machine can share it.
+        cache_dir: For a URL: where chunks are kept. The processes of a machine can share it. By default
+            `$XDG_CACHE_HOME/pyloader/chunks`, else under `~/.cache`.
         cache_bytes: For a URL: the most that this folder holds. By default half the room on its disk, up to 100 GB.
         storage_options: For a URL: credentials, endpoint, timeout and attempts.
-        verify: Whether to check each block of a chunk against its checksum when it is first read.
-        access: "mmap" maps the chunks and "pread" reads them by system calls. "auto" maps, except on network mounts.
-            If another program cuts a mapped file short, the reader dies of SIGBUS; with "pread" that is an error.
+        verify: Whether to check each 64 KiB block against its checksum when it is first read. Later reads pay nothing.
+        access: "mmap" maps the chunks and "pread" reads them by system calls. "auto" maps, except on network mounts. If
+            another program cuts a mapped file short, the reader dies of SIGBUS; with "pread" that is an error.
         memory_bytes: The most memory that decompressed chunks keep, unless a windowed shuffle needs more. The sources
             of a mix share the largest of theirs.
         columns: For another program's data: the only columns to open.
@@ -89,6 +92,7 @@ class Dataset(FixedRows):
 
     @property
     def schema(self) -> Schema:
+        """The type of its samples."""
         return self._origin.schema
 
     @property
@@ -97,6 +101,7 @@ class Dataset(FixedRows):
 
     @property
     def identity(self) -> str:
+        """A digest of the content. Copies of a dataset share it, and a resume state is matched to it."""
         return self._origin.identity
 
     @property

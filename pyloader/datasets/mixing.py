@@ -31,10 +31,14 @@ def mix(
     *,
     length: int | None = None,
 ) -> Mix:
-    """Draws rows by weight, by default in proportion to size, for `length` rows an epoch, by default the sum.
+    """Draws rows from several datasets by weight. A source that runs out starts a new, reshuffled pass.
 
-    A source that runs out starts a new, reshuffled pass. To weight by tokens, mix packed datasets. In a dict, sources
-    have names, and a `Loader` can then carry its state over to other weights and sources.
+    Args:
+        datasets: A list, or a dict that names them. With names, a `Loader` can carry its state over to other weights
+            and sources.
+        weights: One for each dataset, by default in proportion to its size. They count rows: to weight by tokens, mix
+            packed datasets.
+        length: The rows in an epoch, by default those of all the datasets.
     """
     given, names = several(datasets, "mix"), None
     if isinstance(datasets, Mapping) and not _keyed_by_datasets(datasets):

@@ -36,16 +36,21 @@ def pack(
     pad: float | Mapping[str, float] = 0,
     too_long: str = "raise",
 ) -> Packed:
-    """Joins documents, each followed by `separator`, into rows of `length` tokens.
+    """Joins documents into rows of `length` tokens.
 
     A row is `{column: [length], "position_ids": [length], "seq_lens": List}`.
 
     Args:
-        column: Or several of equal lengths, such as tokens and labels. `separator` and `pad` may then be dicts.
+        dataset: One whose rows are the same in every epoch, or anything that `Dataset` opens.
+        column: A field of lists or 1-D arrays of numbers. Or several of equal lengths, such as tokens and labels;
+            `separator` and `pad` may then be dicts by column.
+        length: The tokens in a row.
+        separator: A token to put after each document.
         split: Whether a document may be cut. It then goes on in the next row as a sequence of its own, from position 0,
-            and only the last partial row is dropped. If not, a row ends in `pad`: that is a last sequence, and the
-            field `padding` counts it.
-        too_long: With `split=False`, for a document longer than a row: "raise", "truncate" or "drop".
+            and only the last partial row is dropped.
+        pad: With `split=False`, what a row ends in; by default 0. The padding is a last sequence, and the field
+            `padding` counts it.
+        too_long: With `split=False`, what to do about a document longer than a row: "raise", "truncate" or "drop".
     """
     if not (names := paths(column if isinstance(column, Iterable) else str(column))):
         raise UsageError("pack needs a column")

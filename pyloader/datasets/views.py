@@ -42,9 +42,13 @@ class FixedRows(NativeDataset):
         return View(self, filtering.matching(self, expression))
 
     def split(self, fractions: Iterable[float], *, seed: int = 0, stratify: Any = None) -> list[View]:
-        """Random views that have each row once between them. `fractions` add up to 1, or are counts of rows.
+        """Random views that have each row once between them.
 
-        `stratify` names a column, or holds a label for each row. Each of its values is then shared out by itself.
+        Args:
+            fractions: Shares that add up to 1, or counts of rows that add up to the length.
+            seed: Decides which rows go where.
+            stratify: A column's name, or a label for each row. Each part then has its share of each value, rounded up
+                or down, and its size may be off by a row or two. Null is a value.
         """
         check_native(self, "split")
         return [View(self, rows) for rows in splitting.parts(self, self._runs.counts, fractions, seed, stratify)]

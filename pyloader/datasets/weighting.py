@@ -24,11 +24,13 @@ from pyloader.store.manifest import digest
 
 
 def weighted(dataset: Any, weights: Any = None, *, by: Any = None, length: int | None = None) -> Weighted:
-    """In each epoch of `length` rows, by default the dataset's, each row comes its share of times, rounded up or down.
+    """Draws rows by weight. In each epoch a row comes its share of times, rounded up or down at random.
 
     Args:
+        dataset: One whose rows are the same in every epoch.
         weights: One for each row.
-        by: In their place, a column whose values are to come equally often; or a label for each row.
+        by: In place of `weights`: a column whose values are to come equally often, or a label for each row.
+        length: The rows in an epoch, by default the dataset's.
     """
     rows = fixed_rows(dataset, "weighted")
     if (weights is None) == (by is None):

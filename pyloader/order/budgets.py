@@ -23,11 +23,13 @@ _SAMPLED_EPOCHS = 8
 
 
 class Budget:
-    """In place of a batch size: a batch has rows of like length, and its rows times its longest are within `total`.
+    """Stands in place of a batch size. A batch then has rows of like length, as many as fit in `total`.
 
     Args:
-        column: A list, an array whose length varies, or a number such as a duration. Or each sample's length.
-        total: For each rank. It counts the rounding of the column's `Pad`.
+        column: Gives each row's length: a list, an array whose length varies, or a number such as a duration. For a
+            dataset of your own, pass each sample's length in place of a name.
+        total: The most that a batch's rows times its longest row may be, on each rank. That counts the rounding of the
+            column's `Pad`.
         max_rows: The most rows in a batch.
         window: How many rows are sorted together. More pad less, and fewer mix better.
     """

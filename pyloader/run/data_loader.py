@@ -26,9 +26,11 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     """Takes the arguments of torch's `DataLoader`, and yields the batches that it would. It can resume an epoch.
 
     Args:
-        device: Where the batches go, through pinned memory and ahead of time. By default they stay on the host.
-        keep_on_host: The dotted paths that stay there all the same.
-        keyed: Keys the random draws to each sample, and not to the worker. Workers then share batches.
+        device: Where the batches go, through pinned memory and ahead of time. `pin_memory` is then not needed. By
+            default they stay on the host as they are.
+        keep_on_host: Dotted paths that stay on the host even with a `device`.
+        keyed: Whether random draws depend on the sample, and not on the worker. Workers can then share a batch. The
+            seed is drawn as torch draws its workers' seed.
         ahead_bytes: Lowers the number of batches made ahead, as far as all workers still have work.
     """
 

@@ -45,35 +45,55 @@ from pyloader.schema.projection import columns_of
 
 
 class Loader(DeviceIterable):
-    """Batches of a dataset. They are the same for any number of threads or workers.
+    """Shuffles, shards and batches a dataset, and delivers the batches to a device.
 
-    Our datasets are gathered natively. Any other map-style dataset, `map` or a `collate_fn` selects the per-sample
-    path, which has the same order, state and transfer.
+    Native threads make the batches of pyloader's own datasets. Any other dataset, a `map` or a `collate_fn` selects the
+    per-sample path, on which Python makes each sample. Both paths have the same order, state and transfer, and the
+    batches do not depend on the number of threads or workers.
 
     Args:
-        source: A `Dataset` or what it opens, a view, a `mix`, a `pack`, or any object with `__len__` and `__getitem__`.
-        batch_size: For each rank. Or a `Budget`, for batches of like length.
-        shuffle: Whether each epoch has an order of its own, which depends on `seed` and the epoch alone.
-        device: By default the current accelerator, else the CPU.
-        drop_last: Whether to drop the last step if it has fewer samples than `batch_size` on all ranks.
-        rank, world_size: By default from torch.distributed, else from torchrun's variables.
-        columns: The fields to read, as dotted paths.
-        transforms: For each field's path, a list of steps: ours, torchvision's, or functions of one row.
+        source: A `Dataset` or anything that it opens, a view, a `mix`, a `pack`, or any object that has `__len__` and
+            `__getitem__`.
+        batch_size: The samples in each rank's batch. A `Budget` in its place makes batches of like length.
+        shuffle: Whether each epoch has an order of its own.
+        seed: Decides the order and all random draws. Give every rank the same.
+        device: By default the current accelerator, else the CPU. Under torchrun, a rank that has selected no device
+            gets that of `LOCAL_RANK`. The first loop fixes the choice, and a later change is an error. `len` starts no
+            device, so a launcher may still fork after it.
+        drop_last: Whether to drop an epoch's last step unless it is full on all ranks.
+        rank: By default from torch.distributed, else from torchrun's `RANK`.
+        world_size: By default from torch.distributed, else from torchrun's `WORLD_SIZE`.
+        columns: The fields to read, as dotted paths such as "meta.scale". A tuple's fields are numbered.
+        transforms: Maps a field's path to its steps: pyloader's, torchvision's, or functions of one row. The path of a
+            sample that is one bare value is "value".
         keep_on_host: The fields that stay on the CPU.
-        num_threads: By default this rank's share of the cores, up to 8, or 32 with images.
-        depth: How many batches are made ahead. With 0, the caller's thread makes each.
-        ahead_bytes: Lowers `depth`, though not below 2, so that those batches stay within this size.
-        order: "full" is a uniform shuffle. "windowed" reads `lanes` chunks at a time, and is what "auto" picks for
-            URLs and compressed data. It mixes sorted data poorly: store that again with `save(..., shuffle=True)`.
-        pad_last: Whether to fill every rank's last batch up to `batch_size` with repeated samples.
+        num_threads: By default this rank's share of the cores, up to 8, or up to 32 with images. The share respects the
+            affinity mask, the cgroup's quota, and the ranks that torchrun, Slurm, Open MPI or Lightning put on the
+            machine.
+        depth: How many batches are made ahead. By default the threads plus 2, or up to 64 if those stay within 2 MB.
+            With 0, your thread makes each batch, and no chunk is loaded ahead.
+        order: "full" is a uniform shuffle. "windowed" reads a few chunks at a time, and mixes sorted data poorly.
+            "auto" picks the second for URLs and compressed data.
+        lanes: How many chunks the windowed order reads at a time: a power of two up to 4,096. By default 32, or 16 if
+            there are fewer than 128 chunks.
+        pad_last: Whether to fill every rank's last batch up to `batch_size` with repeats of other samples.
         mask_key: Adds a bool field of this name that is false for such fillers.
         index_key: Adds a field of this name with the rows' indices in the dataset.
-        on_error: "skip" puts a filler in a bad row's place, and lists the row in `skipped`, up to `max_errors` rows.
-        num_workers: Runs your dataset and functions in this many processes, with random draws keyed to each sample.
-        collate_fn, persistent_workers, worker_init_fn: As for torch's `DataLoader`.
-        batch_transforms: Functions of a whole batch. They run after the transfer, on your thread and stream.
+        on_error: "raise", or "skip" to put a filler in a bad row's place and list the row in `skipped`.
+        max_errors: More different bad rows than this are an error, even with "skip".
+        num_workers: Runs your dataset and functions in this many processes. With 0 they run on threads, which share the
+            GIL with your training.
+        collate_fn: Joins a list of samples into a batch, as for torch's `DataLoader`.
         check_ranks: Whether to compare data, seed and batch size with the other ranks, if there is a process group.
-        after_break: Whether the loop after one that was left early "restart"s its epoch, or "continue"s it.
+        ahead_bytes: Lowers `depth`, though not below 2, so that the batches made ahead stay within this size.
+        after_break: What a loop does if the one before it was left early: "restart" that epoch, or "continue" it.
+        persistent_workers: Whether workers live until `close`. They then do not see later changes to the dataset.
+        worker_init_fn: Is called with its number in each new worker, as for torch's `DataLoader`.
+        batch_transforms: Functions of a whole batch. They run in order after the transfer, on your thread and your
+            current stream.
+
+    Attributes:
+        skipped: The indices of the rows that `on_error="skip"` has left out. Each has a `reason`.
     """
 
     # Lightning and Accelerate read these from whatever they take for a DataLoader.

@@ -46,23 +46,25 @@ class DeviceIterable(abc.ABC):
 
     @property
     def device(self) -> torch.device:
+        """Where the batches go."""
         return self._target.resolve()
 
     def stats(self) -> dict[str, Any]:
-        """Where the time of all loops so far went.
+        """Says where the time of all loops so far went.
 
-        `wait_seconds` of `elapsed_seconds` were spent waiting for a batch. If that is under 5%, faster input would gain
-        nothing, and `bottleneck` is "consumer". Waiting for the device to finish earlier steps does not count.
-        Otherwise it names the stage with the most time, summed over threads:
+        Of `elapsed_seconds` inside loops, your thread spent `wait_seconds` waiting for one of the `batches`. Waiting
+        for the device to finish earlier steps does not count. If the wait is under 5%, faster input would gain nothing,
+        and `bottleneck` is "consumer". Otherwise it names the stage with the most time, summed over threads:
 
         - `source_seconds`: inside your own code: the iterable, dataset, functions or `collate_fn`.
-        - `transport_seconds`: stacking samples, and bringing batches from worker processes.
+        - `transport_seconds`: stacking samples, seeding generators, and bringing batches from worker processes.
         - `stage_seconds`: taking items apart and copying them on the host.
         - `load_seconds`: held up by chunks that are being downloaded or decompressed.
         - `gather_seconds`: reading, checking and copying stored rows.
         - `copy_seconds`: held up by copies to the device.
 
-        Where your code runs for each sample, `slowest` has the index and seconds of the ten that took longest.
+        Where your code runs for each sample, `slowest` has the index and seconds of the ten that took longest. A sample
+        from `__getitems__` or from an iterable has no time of its own.
         """
         return self._stopwatch.report()
 

@@ -37,14 +37,17 @@ def prefetch(
     The result has `len`, and `state_dict` with `load_state_dict`, only if the source does.
 
     Args:
-        device: By default the current accelerator, else the CPU.
-        depth: How many items a thread prepares ahead. With 0, the caller's thread pulls each.
+        iterable: Anything that a `for` loop takes.
+        device: By default the current accelerator, else the CPU. A device that is not there is an error.
+        depth: How many items a thread prepares ahead. With 0 there is no thread, and yours pulls each item.
         batch_size: Groups this many items, as `DataLoader` does.
         collate_fn: Joins a group, in place of torch's `default_collate`. Without `batch_size`, it maps each item.
-        keep_on_host: Dotted paths that stay where they are.
-        copy: False promises that the source never overwrites what it has yielded, which saves a copy.
-        track_state: False hides the source's `state_dict`, which saves a snapshot of it for each item.
-        ahead_bytes: Lowers `depth`, though not below 2, so that the tensors prepared ahead stay within this size.
+        keep_on_host: Dotted paths that stay where they are. Each must exist in the first item.
+        copy: False promises that the source never overwrites what it has yielded. That saves the copy of data that is
+            already pinned, or already on the device.
+        track_state: False hides the source's `state_dict`, which saves a deep copy of it for each item.
+        ahead_bytes: Lowers `depth`, though not below 2, so that the tensors and arrays prepared ahead stay within this
+            size. Each item counts as much as the largest so far.
         rewinds: For a source whose `__iter__` returns itself: whether that starts it over. True drops the items read
             ahead at a new loop, and False keeps them. Without it, only generators, built-in iterators and the iterators
             of torch's loaders are read ahead.

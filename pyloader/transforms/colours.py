@@ -43,7 +43,7 @@ class Tone(ImageStep):
 
 
 class RandomGrayscale(Tone):
-    """The image keeps its channels."""
+    """Turns the image grey, with the chance `p`. It keeps its channels."""
 
     def __init__(self, p: float = 0.1) -> None:
         super().__init__("grey", p=p)
@@ -58,7 +58,10 @@ class RandomSolarize(Tone):
 
 
 class ColorJitter(ImageStep):
-    """Each is a (lowest, highest) pair, or how far to go to either side. They are applied in a random order."""
+    """Changes brightness, contrast, saturation and hue, in a random order.
+
+    Each argument is a (lowest, highest) pair, or says how far to go to either side.
+    """
 
     def __init__(self, brightness: Any = None, contrast: Any = None, saturation: Any = None, hue: Any = None) -> None:
         self.brightness = _around("brightness", brightness, 1, 0, 1e6)
@@ -81,7 +84,10 @@ def _around(name: str, value: Any, middle: float, lowest: float, highest: float)
 
 
 class GaussianBlur(ImageStep):
-    """`kernel_size` is odd, or a pair for x and y. The image is reflected at its edges."""
+    """Blurs the image, which is reflected at its edges.
+
+    `kernel_size` is an odd number up to 255, or a pair of them for x and y.
+    """
 
     def __init__(self, kernel_size: int | Sequence[int], sigma: float | Sequence[float] = (0.1, 2.0)) -> None:
         self.kernel_size = (integers("kernel_size", kernel_size, (1, 2), 1, 255) * 2)[:2]

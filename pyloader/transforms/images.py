@@ -21,15 +21,17 @@ _EDGES = ("constant", "edge", "reflect", "symmetric")
 
 
 class Decode:
-    """Says how an image is decoded. If it is given, it comes first.
+    """Says how an image is decoded. If it is given, it comes first among the field's steps.
 
     Args:
-        mode: One of Pillow's, with 8 bits a channel. By default the schema's, else "RGB".
+        mode: One of Pillow's, with 8 bits a channel. By default the schema's, else "RGB". So an all-grey dataset keeps
+            its one channel, and a palette dataset gives its indices, which are resized without blending.
         exif: Whether to turn the image as its EXIF orientation says. By default only Hugging Face's images are.
-        dct_scaling: Whether a JPEG that is about to shrink by half or more may be decoded at a smaller scale. By
-            default it may, unless the resize is torchvision's.
-        channels_last: Whether the batch has that memory format. Its shape is N x C x H x W all the same.
-        max_pixels: A larger image is refused before anything is allocated for it.
+        dct_scaling: Whether a JPEG that is about to shrink by half or more may be decoded at 1/2, 1/4 or 1/8 of its
+            size. By default it may, unless the resize is one of torchvision's objects.
+        channels_last: Whether the batch has that memory format, also after your functions. Its shape is N x C x H x W
+            all the same.
+        max_pixels: A larger image, or result of a step, is refused before anything is allocated for it.
         scale: Whether 16-bit pixels are scaled to bytes. Otherwise a `mode` clips them.
     """
 
@@ -109,7 +111,10 @@ def _size(size: int | Sequence[int]) -> tuple[int, int]:
 
 
 class Resize(Geometric):
-    """To (height, width); or, given one number, so that the shorter side has it and the longer at most `max_size`."""
+    """Resizes to (height, width). Given one number, the shorter side gets it, and the longer at most `max_size`.
+
+    `interpolation` is nearest, nearest-exact, bilinear or bicubic.
+    """
 
     _kind, resizes = "resize", True
 
@@ -131,7 +136,7 @@ class Resize(Geometric):
 
 
 class CenterCrop(Geometric):
-    """A smaller image is padded with zeros."""
+    """Cuts out the middle. A smaller image is padded with zeros."""
 
     _kind = "center crop"
 
@@ -140,6 +145,8 @@ class CenterCrop(Geometric):
 
 
 class RandomCrop(Geometric):
+    """Cuts out a part of this size at a random place, after any padding."""
+
     _kind = "random crop"
 
     def __init__(
@@ -155,6 +162,8 @@ class RandomCrop(Geometric):
 
 
 class RandomResizedCrop(Geometric):
+    """Cuts out a part whose share of the area is within `scale` and whose shape is within `ratio`, and resizes it."""
+
     _kind, resizes = "random resized crop", True
 
     def __init__(
@@ -174,6 +183,8 @@ class RandomResizedCrop(Geometric):
 
 
 class RandomHorizontalFlip(Geometric):
+    """Swaps left and right, with the chance `p`."""
+
     _kind = "flip"
 
     def __init__(self, p: float = 0.5) -> None:
@@ -181,6 +192,8 @@ class RandomHorizontalFlip(Geometric):
 
 
 class RandomVerticalFlip(Geometric):
+    """Swaps top and bottom, with the chance `p`."""
+
     _kind = "vertical flip"
 
     def __init__(self, p: float = 0.5) -> None:
@@ -211,7 +224,7 @@ class Rescale(Geometric):
 
 
 class Normalize:
-    """`(pixels / 255 - mean) / std`. Unless a function follows, it runs after the transfer, which is of bytes."""
+    """Gives `(pixels / 255 - mean) / std`. It runs on the device, unless a function follows it."""
 
     def __init__(
         self,

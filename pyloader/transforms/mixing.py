@@ -58,7 +58,7 @@ def _blend(values: torch.Tensor, share: float) -> torch.Tensor:
 
 
 class MixUp(_Mixing):
-    """Blends whole images. Bytes stay bytes."""
+    """For `batch_transforms`: blends each image with another of its batch. Bytes stay bytes."""
 
     def _mix(self, images: torch.Tensor, share: float) -> tuple[torch.Tensor, float]:
         if images.is_floating_point():
@@ -67,7 +67,7 @@ class MixUp(_Mixing):
 
 
 class CutMix(_Mixing):
-    """Pastes a rectangle of the other image."""
+    """For `batch_transforms`: pastes a rectangle of another image of the batch into each."""
 
     def _mix(self, images: torch.Tensor, share: float) -> tuple[torch.Tensor, float]:
         spans, area = [], 1.0

@@ -135,7 +135,7 @@ class Policy(ImageStep):
 
 
 class RandAugment(Policy):
-    """`num_ops` operations, each one of 14, all of one magnitude."""
+    """Applies `num_ops` operations, each drawn from 14, all of one magnitude."""
 
     def __init__(
         self,
@@ -154,7 +154,7 @@ class RandAugment(Policy):
 
 
 class TrivialAugmentWide(Policy):
-    """One of 14 operations, of any magnitude."""
+    """Applies one of 14 operations, with a random magnitude."""
 
     _shear, _shift, _degrees, _colour, _bits_lost, _shift_unit = 0.99, 32.0, 135.0, 0.99, 6, "pixels"
 

@@ -84,11 +84,13 @@ class Mask:
 
 
 class Boxes:
-    """Moves boxes, in pixels, as the image `of` is moved, and clips them to it.
+    """Moves boxes as their image is moved, and clips them to it. A box is a row of four numbers, in pixels.
 
     Args:
+        of: The image's field.
         format: "xyxy", "xywh" or "cxcywh". They come back in the same.
-        labels: Fields with an entry for each box. A box that is left empty is dropped with its entries.
+        labels: Fields that are lists or arrays of numbers, with an entry for each box. A box that is left empty is
+            dropped with its entries.
     """
 
     def __init__(self, of: str | int, format: Any = "xyxy", labels: Iterable[str | int] | str | int = ()) -> None:

@@ -31,9 +31,12 @@ def as_element(value: Any, dtype: DType, what: str) -> bytes:
 
 
 class Cast:
-    """Converts a field as `Tensor.to(dtype)` would: between booleans, integers, and real floats of 16 bits or more.
+    """Converts a field as `Tensor.to(dtype)` would. Integers that do not fit wrap around.
 
-    Dates, times and durations are counted first: in their own unit, or rounded down to `unit`, such as "s" or "D".
+    Args:
+        dtype: A bool, an integer, or a real float of 16 bits or more.
+        unit: For dates, times and durations: "W", "D", "h", "m", "s", "ms", "us" or "ns". They are counted in it,
+            rounded down. By default they are counted in their own unit.
     """
 
     unit: str | None = None
@@ -53,9 +56,12 @@ class Cast:
 
 
 class Pad:
-    """Makes rows of unequal size one tensor, as large as the batch's largest, rounded up to `multiple_of`.
+    """Makes one tensor of lists, arrays or images that differ in size. It is as large as the batch's largest.
 
     Args:
+        value: Fills the rest. With a `Cast`, it need only fit the new dtype.
+        multiple_of: Rounds the size up.
+        side: Where the padding goes: "right" or "left".
         mask_key: Adds a bool field beside this one that is false for the padding. It has the padded dimensions alone.
         length: The size to pad to in every batch, or one for each dimension. A larger row is an error.
         dim: The dimension of a row that varies, or several. An image is padded in its height and width.

@@ -53,7 +53,10 @@ def _angles(name: str, degrees: Any) -> tuple[float, float]:
 
 
 class RandomRotation(Affine):
-    """Turns anticlockwise. With `expand`, the result is large enough to show all of the image."""
+    """Turns the image anticlockwise. `interpolation` is nearest or bilinear.
+
+    With `expand`, the result is large enough to show all of the image.
+    """
 
     def __init__(
         self,
@@ -70,7 +73,10 @@ class RandomRotation(Affine):
 
 
 class RandomAffine(Affine):
-    """`translate` gives the largest shares of the width and the height. `shear` has 1, 2 or 4 angles."""
+    """Turns, shifts, scales and shears the image. `interpolation` is nearest or bilinear.
+
+    `translate` gives the largest shares of the width and the height. `shear` has 1, 2 or 4 angles.
+    """
 
     def __init__(
         self,

@@ -32,11 +32,14 @@ class Writer:
     Args:
         output_dir: The dataset's folder, which is created if need be, or its URL.
         schema: A `Schema` or a plain dict of types. Without one, it is inferred from all samples.
-        chunk_bytes: The size at which a chunk file ends.
-        compression: None, "zstd" or "lz4".
-        mode: "create" refuses an existing dataset; "append" adds to it; "overwrite" replaces it.
+        chunk_bytes: A chunk file ends with the sample that brings it to this size, before compression. A sample that is
+            this large by itself gets a chunk of its own. About three chunks are in memory at most.
+        compression: None, "zstd" or "lz4". Compressed chunks are read whole, in the windowed order.
+        mode: "create" refuses an existing dataset. "append" adds samples that fit its schema. "overwrite" replaces it,
+            and deletes only the files that its manifest lists.
         durable: Whether to flush to disk before publishing, so that the dataset also survives a power cut.
-        metadata: A dict that JSON can hold, kept as `Dataset.metadata`. An append adds to the one that is there.
+        metadata: A dict that JSON can hold, kept as `Dataset.metadata`. An append adds to it, but may not change
+            "classes", which maps a field to the names of its values.
         storage_options: For a URL: credentials, endpoint, timeout and attempts.
     """
 
