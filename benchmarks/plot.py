@@ -9,7 +9,7 @@ TITLES = {
     "augment": "JPEGs, through a full training recipe",
     "views": "Ten augmented views of each JPEG",
     "own-images": "An unchanged ImageFolder",
-    "chat, made ready": "Chat examples, packed whole",
+    "chat, made ready": "Packing chat examples, before training",
     "jpeg": "JPEGs, through RandomResizedCrop(224)",
     "tokens": "Rows of 1,024 tokens",
     "records": "Records with a list and a string",
@@ -20,6 +20,7 @@ YARDSTICKS = ("the limit", "whole decoding")
 
 
 def in_words(rate: float) -> str:
+    rate = float(f"{rate:.3g}")
     return f"{rate / 1e6:.3g} M" if rate >= 1e6 else f"{rate / 1e3:.3g} k" if rate >= 1e3 else f"{rate:.0f}"
 
 
