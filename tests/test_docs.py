@@ -1,4 +1,4 @@
-"""Runs each page's Python and shell examples, in order, after the README's."""
+"""Runs each page's Python and shell examples, in order, in an empty folder. `./run docs` checks the manual's links."""
 
 import re
 import shlex
@@ -6,10 +6,12 @@ import sys
 
 import pytest
 
+import pyloader
+
 from support import TESTS, run_python
 
 README = TESTS.parent / "README.md"
-PAGES = sorted((TESTS.parent / "docs").glob("*.md"))
+PAGES = [README, *sorted((TESTS.parent / "docs").glob("*.md"))]
 
 
 # A line that runs our own command, or prints, on nothing but relative paths.
@@ -34,8 +36,7 @@ def in_a_shell(commands):
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.stem)
 def test_examples_run(page, tmp_path):
-    run_python(examples(README) + examples(page), cwd=tmp_path)
-    assert (tmp_path / "data" / "manifest.json").exists()
+    assert run_python(examples(page) + "print('the end')", cwd=tmp_path).stdout.endswith("the end\n")
 
 
 def test_only_shell_blocks_that_stay_in_their_folder_run():
@@ -47,9 +48,12 @@ def test_only_shell_blocks_that_stay_in_their_folder_run():
     assert ours and all(map(stays_inside, ours))
 
 
-def test_links_lead_somewhere():
-    for page in (README, *PAGES):
-        for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
-            text = (page.parent / path if path else page).read_text(errors="replace")  # It may be a picture.
-            headings = [title.lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", text, re.MULTILINE)]
-            assert not anchor or anchor in headings, (page.name, path, anchor)
+def test_the_readme_links_to_every_page_and_to_nothing_that_is_missing():
+    linked = {README.parent / path for path in re.findall(r"\]\(([^)#]*)", README.read_text())}
+    assert linked >= set(PAGES[1:]) and all(path.exists() for path in linked)
+
+
+@pytest.mark.parametrize("module", [pyloader, pyloader.transforms])
+def test_the_reference_has_every_public_name(module):
+    listed = re.findall(rf"^::: {module.__name__}\.(\w+)$", "".join(page.read_text() for page in PAGES), re.MULTILINE)
+    assert sorted(listed) == sorted(set(module.__all__) - {"transforms"})
