@@ -20,7 +20,6 @@ plugins:
             heading_level: 3
             members: false
             merge_init_into_class: true
-            inherited_members: true
             docstring_section_style: list
             separate_signature: true
             show_bases: false

@@ -44,6 +44,10 @@ class Dataset(FixedRows):
         split: For a folder or a dataset on the Hub that has several, such as "train".
         partitioning: "hive" reads the files in folders such as day=1 too, and gives those as columns.
         merge: For tars: the extensions that make one field, as in {"image": ["jpg", "png"]}.
+
+    Attributes:
+        metadata: The dict that the writer was given.
+        classes: The name of each value of `label`, or of the only field that has names. `metadata["classes"]` has all.
     """
 
     def __init__(
