@@ -47,6 +47,8 @@ class Job:
             model.load_state_dict(saved["model"])
             self.optimizer.load_state_dict(saved["optimizer"])
             self.place, self.epoch, self.steps = saved["loader"], saved["epoch"], saved["steps"]
+            if dist.get_rank() == 0:
+                print(f"resuming after step {self.steps}, with {self.epoch} epochs done", flush=True)
         self.parallel = nn.parallel.DistributedDataParallel(model)
 
     def train(
