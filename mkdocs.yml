@@ -16,7 +16,7 @@ plugins:
         python:
           options:
             allow_inspection: false
-            docstring_options: {ignore_init_summary: true, warn_missing_types: false}
+            docstring_options: {warn_missing_types: false}
             heading_level: 3
             members: false
             merge_init_into_class: true
