@@ -1,6 +1,8 @@
 """What pyloader must leave as the process has it: the devices started, the current ones, and torch's settings."""
 
+import contextlib
 import os
+import time
 from pathlib import Path
 
 import numpy as np
@@ -95,7 +97,11 @@ def test_staging_has_its_share_of_the_cores_whatever_torch_has(monkeypatch):
     rows = list(np.random.default_rng(0).integers(0, 256, (24, MIB // 2 + 1), np.uint8))
 
     def helpers():
-        return [path.read_text() for path in Path("/proc/self/task").glob("*/comm")].count("pyloader-stage\n")
+        names = []
+        for thread in os.listdir("/proc/self/task"):
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # It has just ended.
+                names.append(Path("/proc/self/task", thread, "comm").read_text())
+        return names.count("pyloader-stage\n")
 
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
@@ -106,5 +112,9 @@ def test_staging_has_its_share_of_the_cores_whatever_torch_has(monkeypatch):
         loop.close()
     finally:
         torch.set_num_threads(threads)
+    for _ in range(1000):  # The kernel lists a thread for a moment after it was joined.
+        if not helpers():
+            break
+        time.sleep(0.01)
     assert helpers() == 0
     assert all(np.array_equal(row.cpu(), sent) for batch in batches for row, sent in zip(batch, rows, strict=True))
