@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # If torch imported it later, it would keep the process group from ending.
 from torch import nn
 
 import pyloader

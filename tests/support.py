@@ -128,13 +128,20 @@ def process_counts():
     return int(status["Threads"]), len(os.listdir("/proc/self/fd")), maps, int(status["RssAnon"].split()[0]) * 1024
 
 
-def torchrun(ranks, script, *arguments, check=True):
-    """Runs a real job on loopback, with gloo."""
+def environment_of_ranks(ends_its_group=False):
+    """For a job on loopback, with gloo. in_ranks/sitecustomize.py says what the rest is for."""
+    path = os.pathsep.join(filter(None, [str(TESTS / "in_ranks"), os.environ.get("PYTHONPATH")]))
+    ending = {"PYTHONPATH": path, "GLOO_MUST_END": "1" if ends_its_group else ""}
+    return {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", **ending}
+
+
+def torchrun(ranks, script, *arguments, check=True, ends_its_group=False):
+    """Runs a real job, and returns what it printed."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    environment = environment_of_ranks(ends_its_group)
     command += [f"--master-port={port}", script, *map(str, arguments)]
     result = subprocess.run(command, capture_output=True, text=True, timeout=240, env=environment)
     assert (result.returncode == 0) == check, result.stdout + result.stderr

@@ -18,8 +18,8 @@ def test_a_job_killed_twice_ends_as_an_unbroken_one(tmp_path):
     script, broken, unbroken = EXAMPLES / "elastic_ddp.py", tmp_path / "broken", tmp_path / "unbroken"
     torchrun(3, script, broken, "--die-after=7", check=False)
     torchrun(2, script, broken, "--die-after=28", check=False)
-    assert torchrun(4, script, broken).startswith("epoch 1 ended on 4 ranks")
-    torchrun(1, script, unbroken)
+    assert torchrun(4, script, broken, ends_its_group=True).startswith("epoch 1 ended on 4 ranks")
+    torchrun(1, script, unbroken, ends_its_group=True)
     found, expected = (torch.load(folder / "checkpoint.pt") for folder in (broken, unbroken))
     for epoch in (found["trained_on"][:20], found["trained_on"][20:]):
         assert sorted(i for step in epoch for i in step) == list(range(480))

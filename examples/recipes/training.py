@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # If torch imported it later, it would keep the process group from ending.
 from torch import nn
 
 import pyloader
@@ -98,5 +99,7 @@ class Job:
             print(f"{name} {total.item() / len(loader.dataset):.4f} on {len(loader.dataset)} held-out rows", flush=True)
 
     def close(self) -> None:
+        """Ends the process group. If gloo's threads outlived the script, it could abort as it exits."""
         dist.barrier()
+        del self.parallel  # It holds the group.
         dist.destroy_process_group()

@@ -1,14 +1,13 @@
 """Each example runs to its end; then again from a checkpoint in the middle of its second epoch."""
 
 import json
-import os
 import re
 import subprocess
 import sys
 
 import pytest
 
-from support import TESTS, torchrun
+from support import TESTS, environment_of_ranks, torchrun
 
 SAMPLES, STEPS = 53, 7  # Of an epoch.
 
@@ -17,7 +16,7 @@ def launch(name, *arguments):
     script = TESTS.parent / "examples" / f"with_{name}.py"
     if name != "lightning":
         return torchrun(2, script, *arguments)
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}  # It starts its own ranks.
+    environment = environment_of_ranks()  # It starts its own ranks.
     done = subprocess.run([sys.executable, script, *arguments], capture_output=True, text=True, env=environment)
     assert done.returncode == 0, done.stderr
     return done.stdout

@@ -44,7 +44,7 @@ class Run:
         if ranks == 1:
             self.output = run_python(WATCHED.read_text(), *command, *more).stdout
         else:
-            self.output = torchrun(ranks, WATCHED, *command, *more, check=not killed_at)
+            self.output = torchrun(ranks, WATCHED, *command, *more, check=not killed_at, ends_its_group=True)
         logs = [[] for _ in range(ranks)]
         for rank, log in enumerate(logs):
             with open(self.folder / f"log-{rank}", "rb") as file, contextlib.suppress(EOFError):
