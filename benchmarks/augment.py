@@ -19,7 +19,7 @@ from torchvision.io import ImageReadMode, decode_image
 from torchvision.transforms import v2
 
 import pyloader
-from benchmarks.harness import CORES, DATA, isolated, print_machine, print_table, record, warm
+from benchmarks.harness import CORES, DATA, in_turns, isolated, print_machine, print_table, record, warm
 from benchmarks.own_code import FOLDER, store_images
 from pyloader import _core
 from pyloader import transforms as ours
@@ -219,14 +219,11 @@ def main() -> None:
         settings = {
             name: best_setting(name, workload) for name in list(CONTENDERS)[: 3 if workload == "augment" else 2]
         }
-        runs = [
-            [isolated(rate, name, workload, one, 3) for name, one in settings.items()] for _ in range(options.rounds)
-        ]
-        rates = [statistics.median(own) for own in zip(*runs, strict=True)]
-        record(workload, dict(zip(settings, rates, strict=True)))
+        rates = in_turns(rate, {name: (name, workload, one, 3) for name, one in settings.items()}, options.rounds)
+        record(workload, rates)
         rows = [
-            [name, f"{own:,.0f}", f"{rates[0] / own:.2f}x", label(setting)]
-            for (name, setting), own in zip(settings.items(), rates, strict=True)
+            [name, f"{own:,.0f}", f"{rates['pyloader'] / own:.2f}x", label(settings[name])]
+            for name, own in rates.items()
         ]
         print_table([workload, "samples/s", "pyloader is", "best setting"], rows)
     if "steps" in options.parts:

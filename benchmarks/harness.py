@@ -5,13 +5,14 @@ from __future__ import annotations
 import importlib.metadata
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from scripts import s3_server
 
@@ -46,14 +47,18 @@ def record(workload: str, figures: dict[str, float]) -> None:
     FIGURES.write_text(json.dumps(earlier | {workload: figures}, indent=1) + "\n")
 
 
+def in_turns(function: Callable[..., Any], arguments: dict[str, Sequence[Any]], rounds: int) -> dict[str, Any]:
+    """Each contender's median, or list of medians, over rounds in which they take turns."""
+    runs = [[isolated(function, *own) for own in arguments.values()] for _ in range(rounds)]
+    return dict(zip(arguments, np.median(runs, axis=0).tolist(), strict=True))
+
+
 def side_by_side(
     workload: str, function: Callable[..., float], names: list[str], rounds: int, *arguments: Any
 ) -> list[str]:
-    """Each contender's median over rounds in which they take turns, with its ratio to the first's."""
-    runs = [[isolated(function, name, *arguments) for name in names] for _ in range(rounds)]
-    rates = [statistics.median(own) for own in zip(*runs, strict=True)]
-    record(workload, dict(zip(names, rates, strict=True)))
-    return [f"{rate:,.0f} ({rate / rates[0]:.2f}x)" for rate in rates]
+    """Each contender's rate, with its ratio to the first's."""
+    record(workload, rates := in_turns(function, {name: (name, *arguments) for name in names}, rounds))
+    return [f"{rate:,.0f} ({rate / rates[names[0]]:.2f}x)" for rate in rates.values()]
 
 
 def warm(folder: Path) -> None:

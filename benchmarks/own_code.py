@@ -18,7 +18,7 @@ from torchvision.io import ImageReadMode, decode_image
 from torchvision.transforms import v2
 
 import pyloader
-from benchmarks.harness import CORES, DATA, isolated, print_machine, print_table, record, warm
+from benchmarks.harness import CORES, DATA, in_turns, isolated, print_machine, print_table, record, warm
 from benchmarks.workloads import photographs
 
 FOLDER = DATA / "image-folder"
@@ -163,11 +163,8 @@ def main() -> None:
     for workload in filter(WORKLOADS.__contains__, options.workloads):
         store_images()
         best = {name: isolated(best_setting, workload, name) for name in CONTENDERS}
-        rounds = [
-            {name: isolated(measure, EPOCHS, workload, name, *best[name]) for name in CONTENDERS}
-            for _ in range(options.rounds)
-        ]
-        first, rate = ({name: statistics.median(one[name][n] for one in rounds) for name in CONTENDERS} for n in (0, 1))
+        found = in_turns(measure, {name: (EPOCHS, workload, name, *best[name]) for name in CONTENDERS}, options.rounds)
+        first, rate = ({name: found[name][n] for name in CONTENDERS} for n in (0, 1))
         record(workload, rate)
         speeds.append([workload, *(f"{rate[name]:,.0f} ({rate[name] / rate['torch']:.2f}x)" for name in CONTENDERS)])
         firsts.append([workload, *(f"{first[name] * 1000:.0f}" for name in CONTENDERS)])
@@ -178,13 +175,9 @@ def main() -> None:
     if "busy" in options.workloads:
         rows = []
         for workload in ("own-small", "own-large"):
-            rounds = [
-                [isolated(beside_python, workload, name, False, max(1, CORES - 1)) for name in CONTENDERS]
-                for _ in range(options.rounds)
-            ]
-            rows.append(
-                [workload, *(f"{statistics.median(column) * 1000:.2f}" for column in zip(*rounds, strict=True))]
-            )
+            settings = {name: (workload, name, False, max(1, CORES - 1)) for name in CONTENDERS}
+            found = in_turns(beside_python, settings, options.rounds)
+            rows.append([workload, *(f"{seconds * 1000:.2f}" for seconds in found.values())])
         print_table(["a 25 ms step takes, ms", *CONTENDERS], rows)
 
 
