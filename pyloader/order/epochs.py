@@ -35,6 +35,7 @@ class Subject:
     redraws: bool = False  # Whether each epoch holds other samples.
     sources: tuple[Source, ...] = ()  # Those of a named mix, whose recipe takes the first item of each.
     row_bytes: float = 0
+    advice: str = ""  # Ends the error for a state of other data: how the data that it was saved on may be had.
 
 
 @dataclass(eq=False)
@@ -88,6 +89,7 @@ class Epochs:
         self.seed = integer("seed", seed, 0, MAX_SEED)
         self.drop_last, self.pad_last = bool(drop_last), bool(pad_last)
         self.ranks = Ranks(rank, world_size)
+        self.handles_fillers = False  # Whether the user or an adapter keeps fillers out of the results.
         self._subject, self._sources = subject, subject.sources
         self.order, self.lanes = _choose_order(subject, bool(shuffle), order, lanes)
         self._order_is_free, self._lanes_are_free = shuffle and order == "auto" and lanes is None, lanes is None
@@ -283,6 +285,7 @@ class Epochs:
                 f"{state['dataset']!r}, and these are {size} samples with identity {identity!r}"
                 + ". To go on with other weights or sources, pass carry_over=True"
                 * bool(named and "sources" in state)
+                + self._subject.advice
             )
         orders = {self.order}
         if self._order_is_free and self._subject.recipe:
