@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -36,6 +37,7 @@ def check(*arguments: str) -> int:
     """Runs in that environment."""
     from scripts import gpu_check
 
+    os.environ["TESTS_LACK"] = "transformers albumentations"  # Single tests that need these skip, even in CI.
     status, place = gpu_check.main(["--simulated", "--seconds=1500"]), built_copy.refresh()
     tests = ["-m", "pytest", "-q", *(f"--ignore=tests/{name}" for name in _LEFT_OUT)]
     tests += ["-k", "not accelerate and not dask and not (views and slow)", *arguments]

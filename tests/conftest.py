@@ -1,4 +1,5 @@
 import os
+import re
 import tempfile
 
 import hypothesis
@@ -43,6 +44,27 @@ def pytest_collection_modifyitems(config, items):
     if config.option.quick:
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    return _unless_a_package_is_missing(report)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    report = yield
+    return _unless_a_package_is_missing(report)
+
+
+def _unless_a_package_is_missing(report):
+    """In CI, `importorskip` fails, but for the packages that ./run minimums leaves out on purpose."""
+    reason = report.longrepr[-1] if report.skipped and isinstance(report.longrepr, tuple) else ""
+    missing = re.search(r"could not import '(\w+)", reason)
+    if missing and os.environ.get("CI") and missing[1] not in os.environ.get("TESTS_LACK", "").split():
+        report.outcome, report.longrepr = "failed", f"CI may not skip this test: {reason}"
+    return report
 
 
 @pytest.fixture(scope="session")

@@ -1,10 +1,14 @@
 """Helpers that the tests share."""
 
+import atexit
+import functools
+import importlib.util
 import json
 import os
 import socket
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 
@@ -16,6 +20,7 @@ import pyloader
 from pyloader.store.manifest import digest
 
 TESTS = Path(__file__).parent
+_FIRST_ENVIRONMENT = dict(os.environ)  # No test has patched it yet.
 
 
 def write(folder, samples, **options):
@@ -96,20 +101,41 @@ def edit_manifest(folder, change):
     path.write_text(json.dumps({**data, "checksum": digest(data)}))
 
 
-def python_command(code, *arguments):
-    return [
-        sys.executable,
-        "-c",
-        f"import sys; sys.path += {[str(TESTS), str(TESTS.parent)]!r}\n{textwrap.dedent(code)}",
-        *map(str, arguments),
-    ]
+TORCH = ("numpy", "torch", "torch.distributed.run")
+MODELS = (*TORCH, "torch._dynamo", "torchvision", "transformers.trainer", "transformers.models.llama.modeling_llama")
+FRAMEWORKS = (*MODELS, "lightning")
 
 
-def run_python(code, *arguments, timeout=120, **options):
-    """Runs a script in a new process, which must succeed. Returns the result."""
-    result = subprocess.run(
-        python_command(code, *arguments), capture_output=True, text=True, timeout=timeout, **options
-    )
+def python(imported=TORCH):
+    """A command that stands in for Python, and has these modules imported already. Its process is not the Python's."""
+    if not imported or "LD_PRELOAD" in os.environ:  # A preloaded runtime must be there from the start.
+        return [sys.executable]
+    return [sys.executable, "-S", str(TESTS / "fork_server.py"), "run", _fork_server(imported)[0]]
+
+
+@functools.cache
+def _fork_server(imported):
+    folder = tempfile.TemporaryDirectory(prefix="pyloader-forks-")
+    present = [name for name in imported if importlib.util.find_spec(name.partition(".")[0])]
+    command = [sys.executable, TESTS / "fork_server.py", "serve", address := f"{folder.name}/socket", *present]
+    server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=_FIRST_ENVIRONMENT)
+    assert server.stdout.readline() == b"listening\n"
+    atexit.register(server.communicate)
+    return address, folder
+
+
+def python_command(code, *arguments, imported=()):
+    program = f"import sys; sys.path += {[str(TESTS), str(TESTS.parent)]!r}\n{textwrap.dedent(code)}"
+    return [*python(imported), "-c", program, *map(str, arguments)]
+
+
+def run_python(code, *arguments, timeout=120, imported=TORCH, **options):
+    """Runs a script in a new process, which must succeed. Returns the result.
+
+    With an `env`, which Python or torch may read as they start, nothing is imported beforehand.
+    """
+    command = python_command(code, *arguments, imported=() if "env" in options else imported)
+    result = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
     assert result.returncode == 0, result.stdout + result.stderr
     return result
 
@@ -135,14 +161,14 @@ def environment_of_ranks(ends_its_group=False):
     return {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", **ending}
 
 
-def torchrun(ranks, script, *arguments, check=True, ends_its_group=False):
+def torchrun(ranks, script, *arguments, check=True, ends_its_group=False, imported=TORCH):
     """Runs a real job, and returns what it printed."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
+    command = [*python(), "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
     environment = environment_of_ranks(ends_its_group)
-    command += [f"--master-port={port}", script, *map(str, arguments)]
+    command += [f"--master-port={port}", "--no-python", *python(imported), script, *map(str, arguments)]
     result = subprocess.run(command, capture_output=True, text=True, timeout=240, env=environment)
     assert (result.returncode == 0) == check, result.stdout + result.stderr
     return result.stdout

@@ -1,14 +1,18 @@
-"""The pins that ./run installs under, and the runner of the GPU check."""
+"""The pins that ./run installs under, the runner of the GPU check, and what the tests themselves rest on."""
 
 import importlib.metadata
 import json
 import os
 import re
+import shutil
+import subprocess
 
 import pytest
 
 from scripts import environment, gpu_check, minimums
 from scripts.gpu_check import Part, Verdict
+
+from support import TESTS, python, run_python
 
 
 def names(pins):
@@ -61,3 +65,24 @@ def test_the_gpu_check_goes_on_and_writes_each_result_as_it_ends(tmp_path):
 @pytest.mark.parametrize(("verdict", "status"), [(Verdict.SKIPPED, 0), (Verdict.MISSED, 3), (Verdict.WRONG, 1)])
 def test_its_exit_status_tells_a_missed_target_from_a_wrong_result(tmp_path, verdict, status):
     assert checked({"one": part(f"exit({verdict.value})"), "other": part("")}, tmp_path)[0] == status
+
+
+def test_in_ci_a_test_cannot_skip_for_a_missing_package(tmp_path):
+    shutil.copy(TESTS / "conftest.py", tmp_path)
+    (tmp_path / "test_a.py").write_text("import pytest\npytest.importorskip('no_such_package')")
+    (tmp_path / "test_b.py").write_text("import pytest\ndef test(): pytest.importorskip('no_such_package')")
+    command = [*python(), "-m", "pytest", "-q", "--continue-on-collection-errors", f"-o=pythonpath={TESTS}"]
+    for variables, ending in [({"CI": ""}, "2 skipped"), ({"CI": "1"}, "1 failed, 1 error")]:
+        done = subprocess.run(command, cwd=tmp_path, env={**os.environ, **variables}, capture_output=True, text=True)
+        assert done.stdout.splitlines()[-1].startswith(ending), done.stdout
+
+
+def test_a_forked_python_starts_and_ends_as_a_new_one():
+    draws = """
+        import atexit, numpy, random, torch
+        atexit.register(print, torch.rand(1).item(), numpy.random.rand(), random.random())
+    """
+    first, second = (run_python(draws).stdout.split() for _ in range(2))
+    assert len({*first, *second}) == 6
+    for code, status in [("1 / 0", 1), ("exit(7)", 7), ("import os; os.abort()", -6)]:
+        assert subprocess.run([*python(), "-c", code], capture_output=True).returncode == status

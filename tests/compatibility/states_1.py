@@ -4,7 +4,6 @@
 """
 
 import itertools
-import json
 import pathlib
 
 import numpy as np
@@ -13,12 +12,11 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import torch
 import torch.utils.data as data
+from shards import picture, shards
 
 import pyloader
 from pyloader import Budget, DataLoader, Dataset, ElasticSampler, Loader
 from pyloader.transforms import RandomCrop, RandomHorizontalFlip
-
-from shards import picture, shards
 
 FOLDER = pathlib.Path(__file__).with_name("states-1")
 COUNT = 48
