@@ -105,18 +105,38 @@ def gigabytes_a_second(batches: Iterable[torch.Tensor]) -> float:
 def bandwidth(folder: str, judge: Judge) -> None:
     rows = stored_rows(folder)
     pageable, pinned = rows.split(BATCH), rows.pin_memory().split(BATCH)
-    bare = gigabytes_a_second(Copied(pinned))
-    table = [["a bare copy from pinned memory", f"{bare:.1f}", "1.00", ""]]
-    for name, batches in {
+    contenders = {
         "Loader, shuffled": pyloader.Loader(folder, BATCH, shuffle=True),
         "prefetch, pageable source": pyloader.prefetch(pageable),
         "prefetch, pinned source": pyloader.prefetch(pinned),
         "prefetch, pinned source, copy=False": pyloader.prefetch(pinned, copy=False),
-    }.items():
+    }
+    print_rates(f"torch has {torch.get_num_threads()} threads", contenders, rows, pinned, judge)
+
+
+def workers(folder: str, judge: Judge) -> None:
+    """The way from worker processes, which index a tensor by sample, through shared memory to the device."""
+    rows, count = stored_rows(folder), min(CORES, 12)
+    options = {"shuffle": True, "num_workers": count, "persistent_workers": True}
+    contenders = {
+        "torch's DataLoader(pin_memory=True)": Copied(DataLoader(rows, BATCH, pin_memory=True, **options)),
+        "pyloader.DataLoader": pyloader.DataLoader(rows, BATCH, device="cuda", **options),
+        "Loader": pyloader.Loader(rows, BATCH, **options),
+    }
+    print_rates(f"{count} worker processes", contenders, rows, rows.pin_memory().split(BATCH), judge)
+
+
+def print_rates(
+    title: str, contenders: dict[str, Any], rows: torch.Tensor, pinned: Iterable[torch.Tensor], judge: Judge
+) -> None:
+    bare = gigabytes_a_second(Copied(pinned))
+    table = [["a bare copy from pinned memory", f"{bare:.1f}", "1.00", ""]]
+    for name, batches in contenders.items():
         rate = gigabytes_a_second(batches)
-        table.append([name, f"{rate:.1f}", f"{rate / bare:.2f}", judge.speed(rate >= 0.9 * bare)])
+        verdict = "" if isinstance(batches, Copied) else judge.speed(rate >= 0.9 * bare)
+        table.append([name, f"{rate:.1f}", f"{rate / bare:.2f}", verdict])
         judge.data(name, holds_each_row_once(batches, rows))
-    print_table([f"torch has {torch.get_num_threads()} threads", "GB/s", "of the bare copy", "target 0.9"], table)
+    print_table([title, "GB/s", "of the bare copy", "target 0.9"], table)
 
 
 def step_seconds(batches: Iterable[Any], step: Callable[[Any], object], warm_up: int, limit: float = 60) -> float:
@@ -137,11 +157,11 @@ def step_seconds(batches: Iterable[Any], step: Callable[[Any], object], warm_up:
 
 
 def steps(folder: str, judge: Judge) -> None:
-    rows, workers = stored_rows(folder), {"num_workers": min(CORES, 8), "persistent_workers": True}
-    usual = Copied(DataLoader(rows, BATCH, shuffle=True, pin_memory=True, **workers))
+    rows, options = stored_rows(folder), {"num_workers": min(CORES, 8), "persistent_workers": True}
+    usual = Copied(DataLoader(rows, BATCH, shuffle=True, pin_memory=True, **options))
     contenders = {
         "DataLoader(pin_memory=True)": usual,
-        "prefetch(DataLoader)": pyloader.prefetch(DataLoader(rows, BATCH, shuffle=True, **workers)),
+        "prefetch(DataLoader)": pyloader.prefetch(DataLoader(rows, BATCH, shuffle=True, **options)),
         "Loader": pyloader.Loader(folder, BATCH, shuffle=True),
     }
     for name, batches in contenders.items():  # This epoch also pays for workers, page faults and checksums.
@@ -169,8 +189,8 @@ def resnet(folder: str, judge: Judge) -> None:
     from benchmarks import gpu_vision as vision
 
     # The first steps use up what DataLoader's workers made ahead. The rest are whole rounds of theirs.
-    workers = min(CORES, 16)
-    warm_up, count = 2 * workers, 5 * workers
+    processes = min(CORES, 16)
+    warm_up, count = 2 * processes, 5 * processes
     photographs, train = vision.Photographs(folder, count * BATCH), vision.training_step()
     ready = vision.ready_batch(BATCH)
     step_seconds([ready] * 5, train, 0)
@@ -178,7 +198,7 @@ def resnet(folder: str, judge: Judge) -> None:
     table = [["a batch that is on the device", "", f"{BATCH / alone:,.0f}", "1.00", ""]]
     for workload, contender in itertools.product(vision.RECIPES, ("DataLoader(pin_memory=True)", "Loader")):
         ours, labels = contender == "Loader", list[torch.Tensor]()
-        batches = photographs.ours(workload, BATCH) if ours else Copied(photographs.torchs(workload, BATCH, workers))
+        batches = photographs.ours(workload, BATCH) if ours else Copied(photographs.torchs(workload, BATCH, processes))
 
         def step(batch: dict[str, torch.Tensor], labels: list[torch.Tensor] = labels) -> None:
             labels.append(batch["y"].clone())
@@ -196,5 +216,6 @@ def resnet(folder: str, judge: Judge) -> None:
 if __name__ == "__main__":
     torch.cuda.set_device(torch.cuda.device_count() - 1)
     with tempfile.TemporaryDirectory() as temporary:
-        {part.__name__: part for part in (machine, bandwidth, steps, resnet)}[sys.argv[1]](temporary, judged := Judge())
+        parts = {part.__name__: part for part in (machine, bandwidth, workers, steps, resnet)}
+        parts[sys.argv[1]](temporary, judged := Judge())
     sys.exit(int(judged.verdict))

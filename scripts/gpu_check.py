@@ -20,7 +20,8 @@ from pathlib import Path
 from scripts import built_copy
 
 NEEDS = ("torch", "numpy", "pyarrow", "PIL", "tqdm", "cloudpickle", "setuptools", "pytest", "hypothesis")
-SECONDS = 470
+SECONDS = 570  # With the build, and the start before it, a call stays within ten minutes.
+SECOND_CALL = ("compile", "resnet")  # These would not fit in the first.
 _SHOWN_LINES = 40
 
 
@@ -69,11 +70,12 @@ PARTS = {
     "one-thread": Part(
         "the same under torchrun's setting", 60, [*_SPEED, "bandwidth"], variables={"OMP_NUM_THREADS": "1"}
     ),
+    "workers": Part("GB/s from worker processes to the device", 80, [*_SPEED, "workers"]),
     "steps": Part("waiting beside a step of 20 ms", 80, [*_SPEED, "steps"]),
     "malloc-async": _allocator("the cudaMallocAsync backend", "backend:cudaMallocAsync"),
     "expandable": _allocator("expandable segments", "expandable_segments:True"),
-    "compile": _training('torch.compile(mode="reduce-overhead")', 120, "compiled"),
-    "resnet": Part("ResNet-50 from JPEGs", 150, [*_SPEED, "resnet"]),
+    "compile": _training('torch.compile(mode="reduce-overhead")', 200, "compiled"),
+    "resnet": Part("ResNet-50 from JPEGs", 240, [*_SPEED, "resnet"]),
 }
 _BUILD = Part("pyloader, for this torch", 300, built_copy.BUILD)
 _MACHINE = Part("what is being checked", 60, [*_SPEED, "machine"])
@@ -150,7 +152,7 @@ def check(
 
 def main(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser("./run gpu-check", description=__doc__, epilog=f"parts: {', '.join(PARTS)}")
-    parser.add_argument("parts", nargs="*", help="by default, all")
+    parser.add_argument("parts", nargs="*", help=f"by default, all but {' and '.join(SECOND_CALL)}")
     parser.add_argument("--output", type=Path, default=built_copy.ROOT / "build" / "gpu-check", help="for the results")
     parser.add_argument("--seconds", type=float, default=SECONDS, help="for the whole; each part's limit follows it")
     parser.add_argument("--simulated", action="store_true", help="use simulated CUDA, with one device")
@@ -171,8 +173,12 @@ def main(arguments: Sequence[str]) -> int:
     environment = built_copy.environment(place)
     if options.simulated:
         environment = {**simulated_cuda.build(place, environment), "SIMCUDA_DEVICES": "1"}
-    parts = {"build": _BUILD, "machine": _MACHINE, **{name: PARTS[name] for name in options.parts or PARTS}}
-    return check(parts, place, environment, Report(options.output), options.seconds)
+    names = options.parts or [name for name in PARTS if name not in SECOND_CALL]
+    parts = {"build": _BUILD, "machine": _MACHINE, **{name: PARTS[name] for name in names}}
+    status = check(parts, place, environment, Report(options.output), options.seconds)
+    if not options.parts:
+        print(f"The rest is a second call: ./run gpu-check {' '.join(SECOND_CALL)}")
+    return status
 
 
 if __name__ == "__main__":

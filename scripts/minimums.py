@@ -38,7 +38,7 @@ def check(*arguments: str) -> int:
     from scripts import gpu_check
 
     os.environ["TESTS_LACK"] = "transformers albumentations"  # Single tests that need these skip, even in CI.
-    status, place = gpu_check.main(["--simulated", "--seconds=1500"]), built_copy.refresh()
+    status, place = gpu_check.main([*gpu_check.PARTS, "--simulated", "--seconds=1800"]), built_copy.refresh()
     tests = ["-m", "pytest", "-q", *(f"--ignore=tests/{name}" for name in _LEFT_OUT)]
     tests += ["-k", "not accelerate and not dask and not (views and slow)", *arguments]
     for command in (built_copy.BUILD, tests):
