@@ -50,7 +50,8 @@ class Ragged:
     def device(self) -> torch.device:
         return self.values.device
 
-    def _longest(self) -> int:
+    def longest(self) -> int:
+        """The length of the longest row."""
         return int(self.host_offsets.diff().max()) if len(self) else 0
 
     def to_padded(self, value: float = 0, length: int | None = None) -> torch.Tensor:
@@ -60,7 +61,7 @@ class Ragged:
             value: Fills the end of each row.
             length: By default the longest row's. A smaller one is an error.
         """
-        longest = self._longest()
+        longest = self.longest()
         length = longest if length is None else integer("length", length)
         if length < longest:
             raise UsageError(f"cannot pad to {length}: a row has {longest} items. To cut it, slice the padded tensor")
@@ -77,7 +78,7 @@ class Ragged:
 
     def to_nested(self) -> torch.Tensor:
         """A nested tensor with the jagged layout, which shares the values."""
-        return torch.nested.nested_tensor_from_jagged(self.values, self.offsets, max_seqlen=self._longest())
+        return torch.nested.nested_tensor_from_jagged(self.values, self.offsets, max_seqlen=self.longest())
 
     def tolist(self) -> list[list[Any]]:
         """A list for each row."""

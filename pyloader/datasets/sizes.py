@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pyloader.base.ragged import Ragged
 from pyloader.datasets import columns
 from pyloader.datasets.dataset import Dataset
 from pyloader.datasets.native import NativeDataset, changes_samples
@@ -53,6 +54,33 @@ def sizes_for(budget: Budget, data: Any, transforms: Mapping[str, Sequence[Any]]
             f"{budget.total:.12g}. {len(over)} in all are: raise the budget, or leave them out with select or filter"
         )
     return counted
+
+
+def check_batch(budget: Budget, stored: NativeDataset | None, batch: Any) -> None:
+    """Raises if the user's code has made the budget's column longer than the rows that were counted."""
+    for name in budget.column.split("."):
+        is_tuple = isinstance(batch, list | tuple) and name.isdigit() and int(name) < len(batch)
+        batch = batch[int(name)] if is_tuple else batch.get(name) if isinstance(batch, Mapping) else None
+    kind = None if stored is None else required(find_column(stored.schema.root, budget.column, "Budget").type)
+    shape = getattr(kind, "shape", None) or ()
+    dimension = shape.index(None) if None in shape else 0
+    if isinstance(batch, Ragged):
+        longest = batch.longest()
+    elif isinstance(batch, list):
+        longest = max((_extent(row, dimension) for row in batch), default=0)
+    elif not (longest := _extent(batch, dimension + 1) if hasattr(batch, "shape") else 0):
+        return
+    if len(batch) * longest > budget.total:
+        raise UsageError(
+            f"a batch has {len(batch)} rows of up to {longest} items in {budget.column!r}, which is over the budget of "
+            f"{budget.total:.12g}. A Budget counts the stored lengths, and your function has lengthened them. Give it "
+            "each sample's final length, as in Budget(lengths, total), or store the function's results with optimize"
+        )
+
+
+def _extent(value: Any, dimension: int) -> int:
+    shape = getattr(value, "shape", (len(value),) if isinstance(value, list | tuple | str | bytes) else ())
+    return int(shape[dimension]) if dimension < len(shape) else 0
 
 
 def _stored(dataset: NativeDataset, path: str, pad: Pad | None) -> NDArray[Any]:

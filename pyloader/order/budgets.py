@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -55,6 +54,7 @@ class BudgetEpochs(Epochs):
     """A position counts rows along the epoch's sequence of batches, which is the same for any number of ranks."""
 
     _planned: tuple[Any, _core.BudgetPlan] | None = None  # And what it follows from.
+    _cut_short: Pass | None = None  # A loop that was left at the `len` of another epoch.
     _told: tuple[int, int] | None = None  # The epoch and the answer of the last `len`.
 
     def __init__(self, subject: Subject, budget: Budget, sizes: NDArray[np.float64], **options: Any) -> None:
@@ -98,7 +98,11 @@ class BudgetEpochs(Epochs):
     def _schedule(self, epoch: int, start: int) -> _core.Schedule:
         return self._plan(epoch).schedule(start, *self.ranks.resolve(), self.drop_last)
 
-    def __len__(self) -> int:
+    def _needs_fillers(self, epoch: int, start: int, world_size: int) -> bool:
+        last_rank = self._plan(epoch).schedule(start, world_size - 1, world_size, False)
+        return last_rank.steps > 0 and last_rank.deal(last_rank.steps - 1)[2] == 0
+
+    def _epoch_steps(self) -> int:
         self._told = self.epoch, self._schedule(self.epoch, 0).steps
         return self._told[1]
 
@@ -120,11 +124,16 @@ class BudgetEpochs(Epochs):
     def end(self, loop: Pass) -> None:
         super().end(loop)
         if self._told and loop.epoch != self._told[0] and loop.done == self._told[1] < loop.schedule.steps:
-            warnings.warn(
-                f"a loop was left after {loop.done} of its {loop.schedule.steps} batches, which was the len of another "
-                "epoch, so samples were lost. With a Budget, ask for len in each epoch; under Lightning, add the "
-                "callback pyloader.integrations.lightning.ExactResume",
-                stacklevel=1,
+            self._cut_short = loop
+
+    def _check_loop(self, coming: Pass) -> None:
+        super()._check_loop(coming)
+        cut, self._cut_short = self._cut_short, None
+        if cut and not coming.loaded and (coming.epoch, coming.start) != (cut.epoch, cut.position):
+            raise UsageError(
+                f"the last loop was left after {cut.done} of its {cut.schedule.steps} batches, which was the len of "
+                "another epoch, so its other samples would be lost. Under a Budget, ask for len in each epoch, or call "
+                "loader.sampler.even_out() before the first len"
             )
 
     @property
@@ -157,4 +166,4 @@ class BudgetEpochs(Epochs):
             self._batches = int(saved["batches"]) or (0 if midway else self._batches)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_planned": None}
+        return {**super().__getstate__(), "_planned": None, "_cut_short": None}

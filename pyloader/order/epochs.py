@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import json
-import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +11,7 @@ from pyloader import _core
 from pyloader.base.arguments import integer, one_of
 from pyloader.errors import FormatVersionError, StateError, UsageError
 from pyloader.order import named_sources
-from pyloader.order.agreement import call_site, check_agreement
+from pyloader.order.agreement import Agreement, SharedLoop
 from pyloader.order.named_sources import Source
 from pyloader.order.ranks import Ranks, has_process_group
 
@@ -20,6 +19,7 @@ STATE_VERSION = 1
 MAX_SEED = 2**64 - 1
 # It ends the state's order, so that no loader can take a budget's position for its own, even if it drops unknown keys.
 BY_BUDGET = " by budget"
+_MOST_LOOKS = 100  # At one loaded position. A program that takes more is training on them.
 _LANE_COUNTS = [2**power for power in range(13)]
 
 
@@ -49,20 +49,28 @@ class Pass:
     running: bool = False  # The loop sets it inside a `try`, and clears it with no call that an interrupt could end.
     moves: int = 0  # How often the user had set the position when it began.
     outer: Pass | None = None  # The loop that was running then.
+    loaded: bool = False  # Whether it starts at a position that the user has loaded.
+    looks: int = 0  # The loops just before it that took one batch each.
+    waiting: Sized = ()  # The batches that it has handed to a DataLoader's workers, and the user has yet to get.
+    exhausted: bool = False  # Whether it was asked for a batch after its last.
+    shared: SharedLoop | None = None
 
     @property
     def position(self) -> int:
         return self.schedule.position_after(self.done)
 
+    @property
+    def taken(self) -> int:
+        """The batches that have reached the user."""
+        return self.done - len(self.waiting)
+
+    def reached(self) -> int:
+        return self.schedule.position_after(self.taken) if self.taken else self.start
+
 
 class Epochs:
     """The sample at each position depends on the seed and the epoch alone, so the whole state is a few integers."""
 
-    # These also serve an object that was pickled without them.
-    _continues = _epoch_was_set = _warned = False
-    _moves = 0
-    _promised: tuple[int, int, int] | None = None
-    _sources: Sequence[Source] = ()
     _carried: Sequence[Source] = ()  # The places that were carried over, until a loop has begun there.
 
     def __init__(
@@ -79,10 +87,10 @@ class Epochs:
         drop_last: bool,
         pad_last: bool = False,
         check_ranks: bool = True,
-        after_break: str = "restart",
+        after_break: str | None = None,
     ) -> None:
-        one_of("after_break", after_break, ("restart", "continue"))
-        self._continues = after_break == "continue"
+        one_of("after_break", after_break, (None, "restart", "continue"))
+        self._after_break = after_break if shuffle or after_break else "restart"
         if drop_last and pad_last:
             raise UsageError("pad_last fills the short last batch that drop_last drops: pass only one of them")
         self.batch_size = integer("batch_size", batch_size, 1, 2**31)
@@ -90,16 +98,22 @@ class Epochs:
         self.drop_last, self.pad_last = bool(drop_last), bool(pad_last)
         self.ranks = Ranks(rank, world_size)
         self.handles_fillers = False  # Whether the user or an adapter keeps fillers out of the results.
-        self._subject, self._sources = subject, subject.sources
+        self._subject = subject
+        self._sources: Sequence[Source] = subject.sources
         self.order, self.lanes = _choose_order(subject, bool(shuffle), order, lanes)
         self._order_is_free, self._lanes_are_free = shuffle and order == "auto" and lanes is None, lanes is None
-        self._site, self._agreed = call_site() if check_ranks else None, False
+        self._agreement = Agreement() if check_ranks else None
+        self._moves = 0
+        self._promised: tuple[int, int, int] | None = None
         self._move_to(0, 0)
 
-    def _move_to(self, epoch: int, position: int) -> None:
+    def _move_to(self, epoch: int, position: int, *, loaded: bool = False) -> None:
         self._epoch, self._start = epoch, position  # Where the next loop starts, if none has begun since.
+        self._loaded = loaded
         self._stay = False  # Whether the user asked for this epoch by name, even if nothing is left of it.
+        self._anew = False  # Whether they have done so since the latest loop began.
         self._pass: Pass | None = None  # The loop that the state follows.
+        self._inner: Pass | None = None  # The latest that began inside another.
         self._moves += 1
 
     @property
@@ -108,6 +122,9 @@ class Epochs:
 
     @property
     def _ended(self) -> bool:
+        left = self._pass
+        if left and self._after_break is None and left.loaded and left.start and left.done == 1:
+            return left.schedule.steps == 1 and (left.running or left.exhausted)  # Else that was a look.
         return self._position == self._subject.size > 0
 
     @property
@@ -116,15 +133,17 @@ class Epochs:
         return self._epoch + (self._ended and not self._stay)
 
     def set_epoch(self, epoch: int) -> None:
-        """Picks the epoch of the next loop. A loaded position survives if it lies in that epoch."""
+        """Picks the epoch of the next loop, and starts it anew. A loaded position survives if it lies in that epoch."""
         epoch, promised, self._promised = integer("epoch", epoch), self._promised, None
         if self._carried:  # A new phase may number its epochs anew.
             self._sources = named_sources.going_on(self._subject.sources, self._carried, epoch)
         if promised and promised[0] == epoch:
-            self._move_to(*promised[1:])
+            self._move_to(*promised[1:], loaded=True)
         elif epoch != self._epoch or (self._pass and self._ended):
             self._move_to(epoch, 0)
-        self._stay, self._epoch_was_set = self._pass is None, True
+        elif not (self._pass or self._loaded or self._after_break == "continue"):  # This is a copy.
+            self._start = 0
+        self._stay, self._anew, self._inner = self._pass is None, True, None
 
     def seek(self, epoch: int, steps: int, *, alias: int | None = None) -> None:
         """Makes the next loop go on after this many steps of an epoch.
@@ -132,7 +151,7 @@ class Epochs:
         If the next call of `set_epoch` names `alias`, it leads to this place too.
         """
         self._move_to(integer("epoch", epoch), 0)
-        self._move_to(epoch, self.next_schedule().position_after(integer("steps", steps)))
+        self._move_to(epoch, self.next_schedule().position_after(integer("steps", steps)), loaded=True)
         self._promised = None if alias is None else (alias, self._epoch, self._start)
 
     def next_schedule(self) -> _core.Schedule:
@@ -157,22 +176,57 @@ class Epochs:
 
     def __len__(self) -> int:
         """The steps of a whole epoch."""
+        self._check_fillers()
+        return self._epoch_steps()
+
+    def _epoch_steps(self) -> int:
         whole, rest = divmod(self._subject.size, self.global_batch)
         return whole + (rest > 0 and not self.drop_last)
 
-    @property
-    def _next_start(self) -> int:
-        """Where the next loop starts, if it is of this epoch. A look at one batch does not cost a loaded position."""
-        if self._pass is None:
-            return self._start
-        if self._continues or self._ended:
-            return self._position
-        return self._pass.start if self._pass.done <= 1 else 0
+    def _check_fillers(self) -> None:
+        """An unshuffled loop is taken for an evaluation, in which a repeated sample gives a wrong figure."""
+        world_size = self.ranks.resolve()[1]
+        if self.order != "stored" or world_size == 1 or self.handles_fillers or self.pad_last or self.drop_last:
+            return
+        epoch, start, _, _ = self._next_place()
+        if self._needs_fillers(epoch, start, world_size):
+            raise UsageError(
+                f"the last step of these {self._subject.size - start} samples has too few for {world_size} "
+                "ranks, so some would get a repeat, and nothing would mark it. Pass mask_key to mark repeats, or "
+                "drop_last=True to leave that step out, or pad_last=True to accept them"
+            )
+
+    def _needs_fillers(self, epoch: int, start: int, world_size: int) -> bool:
+        """Larger batches lend samples to the last step, if there is a step before it."""
+        left = self._subject.size - start
+        return 0 < left < world_size or (self.batch_size == 1 and left % world_size > 0)
 
     def _next_pass(self) -> Pass:
-        epoch = self.epoch
-        start = self._next_start if epoch == self._epoch else 0
-        return Pass(self._schedule(epoch, start), epoch, start, moves=self._moves)
+        epoch, start, loaded, looks = self._next_place()
+        return Pass(self._schedule(epoch, start), epoch, start, moves=self._moves, loaded=loaded, looks=looks)
+
+    def _next_place(self) -> tuple[int, int, bool, int]:
+        """The next loop's epoch and start, whether the user has loaded those, and the looks before it."""
+        if self.epoch != self._epoch:
+            return self.epoch, 0, self._loaded and self._pass is None, 0
+        return self._epoch, *(self._start_after(self._pass) if self._pass else (self._start, self._loaded, 0))
+
+    def _start_after(self, left: Pass) -> tuple[int, bool, int]:
+        """The same, for a loop in the epoch of `left`."""
+        if self._after_break == "continue":
+            return left.position, False, 0
+        if left.running and left.taken > 1 and self._after_break is None:
+            # Nothing was left. Loops inside another go on from each other, so that none repeats the same few samples.
+            inner = self._inner
+            if inner is None or inner.done == inner.schedule.steps:
+                return 0, False, 0
+            left = inner
+        is_look = left.taken <= 1
+        if is_look and left.loaded:
+            return left.start, True, left.looks + left.taken
+        if self._after_break == "restart" or self._anew:
+            return 0, False, 0
+        return left.start if is_look and not left.looks else left.reached(), False, is_look * (left.looks + left.taken)
 
     def _recipe(self) -> _core.Recipe:
         subject = self._subject
@@ -197,24 +251,49 @@ class Epochs:
 
     def begin(self) -> Pass:
         """Starts a loop, which the state then follows."""
-        current, world_size = self._next_pass(), self.ranks.resolve()[1]
-        if self._site is not None and not self._agreed and world_size > 1 and has_process_group():
+        self._check_fillers()
+        current, world_size, left = self._next_pass(), self.ranks.resolve()[1], self._pass
+        self._check_loop(current)
+        inside = left if left and left.running else None
+        if self._agreement and world_size > 1 and has_process_group():
             facts = {**Epochs.state_dict(self), "epoch": current.epoch, "position": current.start}
             facts |= {name: getattr(self, name) for name in ("batch_size", "drop_last", "pad_last")}
-            check_agreement(self._site, {**facts, "world_size": world_size}, world_size)
-        self._agreed, self._carried = True, ()
-        if self._pass and self._pass.running:
-            current.outer = self._pass
-        elif self._pass and current.epoch == self._epoch and not self._continues:
-            self._warn_of_repeats(self._pass, current)
-        self._epoch_was_set = False
-        self.follow(current)
+            continues = bool(left and not inside and left.taken > 1 and current.start and not current.loaded)
+            current.shared = self._agreement.begin({**facts, "world_size": world_size}, continues=continues)
+        self._carried, self._anew, current.outer = (), False, inside
+        self._inner = current if inside and inside.epoch == current.epoch else None
+        self._follow(current)
         return current
 
-    def follow(self, loop: Pass) -> None:
-        """A loop calls this before each batch. One that began before the user last set the position is ignored."""
+    def _check_loop(self, coming: Pass) -> None:
+        if not coming.schedule.steps and not coming.start:
+            size = self._subject.size
+            raise UsageError(
+                f"an epoch has no batch, since drop_last drops all {size} samples: they do not fill one step on "
+                f"{self.ranks.resolve()[1]} rank(s). Lower the batch size, or leave drop_last out"
+                if size
+                else "an epoch has no batch, since this data has no samples"
+            )
+        if coming.loaded and coming.looks >= _MOST_LOOKS and self._after_break is None:
+            raise UsageError(
+                f"{coming.looks} loops in a row have each taken the same one batch, since a look does not use up a "
+                'loaded position. Keep one iterator and call next on it, or pass after_break="continue"'
+            )
+
+    def before_batch(self, loop: Pass) -> None:
+        if loop.shared:
+            loop.shared.before_batch(loop.done + 1, loop.schedule.steps, loop.reached)
+        self._follow(loop)
+
+    def _follow(self, loop: Pass) -> None:
+        """A loop that began before the user last set the position is ignored."""
         if loop is not self._pass and loop.moves == self._moves:
             self._pass, self._epoch, self._start, self._stay = loop, loop.epoch, loop.start, False
+
+    def after_batches(self, loop: Pass) -> None:
+        loop.exhausted = True
+        if loop.shared:
+            loop.shared.after_batches()
 
     def end(self, loop: Pass) -> None:
         """After a short look from inside another loop, the state is that one's again."""
@@ -222,19 +301,9 @@ class Epochs:
         if outer and outer.running and loop is self._pass and loop.epoch == outer.epoch:
             finished = loop.done == loop.schedule.steps
             if loop.done <= 1 or (not finished and loop.position <= outer.position):
-                self.follow(outer)
-
-    def _warn_of_repeats(self, left: Pass, current: Pass) -> None:
-        repeats = self.order != "stored" and left.done > 1 and not self._epoch_was_set
-        if (repeats or current.start < left.start) and not self._warned:
-            self._warned = True
-            loaded = f", not from the loaded position {left.start}" if current.start < left.start else ""
-            warnings.warn(
-                f"the last loop was left after {left.done} batches, and this one starts epoch {current.epoch} anew"
-                f"{loaded}, so the same samples repeat. Call set_epoch before each loop, or give the Loader "
-                'after_break="continue"',
-                stacklevel=4,
-            )
+                self._follow(outer)
+        if loop.shared:
+            loop.shared.leave()
 
     def chunks_at_a_time(self) -> int:
         """How many chunks of one source this rank reads side by side, with room for those that take their place."""
@@ -283,8 +352,7 @@ class Epochs:
             raise StateError(
                 f"this state is of other data: it was saved on {state['size']} samples with identity "
                 f"{state['dataset']!r}, and these are {size} samples with identity {identity!r}"
-                + ". To go on with other weights or sources, pass carry_over=True"
-                * bool(named and "sources" in state)
+                + ". To go on with other weights or sources, pass carry_over=True" * bool(named and "sources" in state)
                 + self._subject.advice
             )
         orders = {self.order}
@@ -306,15 +374,18 @@ class Epochs:
         elif [source[:3] for source in sources if source.quota is not None] != [source[:3] for source in named]:
             raise StateError("this state is damaged: its 'sources' are not those of its mix")
         self._take_batching(budget, 0 < position < size)
-        self.order, self.lanes, self.seed, self._agreed = state["order"], state["lanes"], state["seed"], False
+        self.order, self.lanes, self.seed = state["order"], state["lanes"], state["seed"]
+        if self._agreement:
+            self._agreement.forget()
         self._sources, self._carried = sorted(sources, key=lambda source: source.quota is None), carried
-        self._move_to(epoch, position)
+        self._move_to(epoch, position, loaded=True)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy's next loop is the one that the original would run next."""
         if self._pass is None:
             return vars(self)
-        return {**vars(self), "_pass": None, "_start": self._next_start}
+        start, loaded, _ = (self._position, False, 0) if self._ended else self._start_after(self._pass)
+        return {**vars(self), "_pass": None, "_inner": None, "_start": start, "_loaded": loaded}
 
 
 def _choose_order(subject: Subject, shuffle: bool, order: str, lanes: int | None) -> tuple[str, int]:

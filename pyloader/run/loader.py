@@ -29,14 +29,14 @@ from pyloader.datasets.dataset import Dataset
 from pyloader.datasets.loop_setup import Allowed, reading
 from pyloader.datasets.mapping import Mapped
 from pyloader.datasets.native import NativeDataset, changes_samples, is_native
-from pyloader.datasets.sizes import sizes_for
+from pyloader.datasets.sizes import check_batch, sizes_for
 from pyloader.device.target import DeviceLike, Target
 from pyloader.errors import SchemaError, UsageError
 from pyloader.order.budgets import Budget, BudgetEpochs
 from pyloader.order.epochs import Epochs, Pass, Subject
 from pyloader.origins import hugging_face
 from pyloader.origins.find import is_file_list
-from pyloader.run.loops import AHEAD_BYTES, DeviceIterable, Offers
+from pyloader.run.loops import DeviceIterable, Offers
 from pyloader.run.producer import Producer
 from pyloader.run.refusals import NoBatchSampler, refuse_arguments
 from pyloader.run.running import Run, Workers
@@ -77,7 +77,8 @@ class Loader(DeviceIterable):
         lanes: How many chunks the windowed order reads at a time: a power of two up to 4,096. By default 32, or 16 if
             there are fewer than 128 chunks.
         pad_last: Whether to fill every rank's last batch up to `batch_size` with repeats of other samples.
-        mask_key: Adds a bool field of this name that is false for such fillers.
+        mask_key: Adds a bool field of this name that is false for such fillers. An unshuffled loader that needs
+            fillers to give every rank a last batch is refused without this, `pad_last` or `drop_last`.
         index_key: Adds a field of this name with the rows' indices in the dataset.
         on_error: "raise", or "skip" to put a filler in a bad row's place and list the row in `skipped`.
         max_errors: More different bad rows than this are an error, even with "skip".
@@ -86,7 +87,8 @@ class Loader(DeviceIterable):
         collate_fn: Joins a list of samples into a batch, as for torch's `DataLoader`.
         check_ranks: Whether to compare data, seed and batch size with the other ranks, if there is a process group.
         ahead_bytes: Lowers `depth`, though not below 2, so that the batches made ahead stay within this size.
-        after_break: What a loop does if the one before it was left early: "restart" that epoch, or "continue" it.
+        after_break: What a loop does if the one before it was left early: "restart" that epoch, or "continue" it. By
+            default a shuffled loader continues, though a single look at one batch is free, and any other restarts.
         persistent_workers: Whether workers live until `close`. They then do not see later changes to the dataset.
         worker_init_fn: Is called with its number in each new worker, as for torch's `DataLoader`.
         batch_transforms: Functions of a whole batch. They run in order after the transfer, on your thread and your
@@ -98,11 +100,6 @@ class Loader(DeviceIterable):
 
     # Lightning and Accelerate read these from whatever they take for a DataLoader.
     batch_sampler, prefetch_factor = NoBatchSampler(), None
-    # These also serve an object that was pickled without them.
-    _ahead_bytes = AHEAD_BYTES
-    _batch_transforms: tuple[Callable[[Any], Any], ...] = ()
-    _workers = Workers(0)
-    budget: Budget | None = None
 
     def __init__(
         self,
@@ -131,7 +128,7 @@ class Loader(DeviceIterable):
         collate_fn: Callable[[list[Any]], Any] | None = None,
         check_ranks: bool = True,
         ahead_bytes: int | str = "1GB",
-        after_break: str = "restart",
+        after_break: str | None = None,
         persistent_workers: bool = False,
         worker_init_fn: Callable[[int], object] | None = None,
         batch_transforms: Iterable[Callable[[Any], Any]] | Callable[[Any], Any] = (),
@@ -169,6 +166,7 @@ class Loader(DeviceIterable):
             check_ranks=check_ranks,
             after_break=after_break,
         )
+        self.sampler.handles_fillers = mask_key is not None
         self._num_threads = None if num_threads is None else integer("num_threads", num_threads, 1, 1024)
         self._depth = None if depth is None else integer("depth", depth, 0, 1 << 16)
         self._ahead_bytes = byte_count("ahead_bytes", ahead_bytes)
@@ -211,6 +209,8 @@ class Loader(DeviceIterable):
         if self._stored is not None:
             self._stored._class_names(None if isinstance(self._data, Mapped) else columns)
         runs_python = not self._plan or bool(self._plan.functions)
+        changes_rows = not is_native(self._data) or bool(self._plan and self._plan.functions)
+        self._may_lengthen = bool(measured) and changes_rows
         if num_workers:
             stages = [*["gather"] * is_native(self._data), "source", "transport", "stage", "copy"]
         elif runs_python:
@@ -280,7 +280,7 @@ class Loader(DeviceIterable):
 
     def _offers(self, announce_last: Callable[[], None] | None) -> Offers:
         self._target.resolve()
-        # An older pickle may have no plan; and torchvision's objects may have been changed, as for a larger crop.
+        # torchvision's objects may have been changed, as for a larger crop.
         lasts = self._plan and (self.persistent_workers or not (self._plan.has_images or self._plan.functions))
         plan, sampler = self._plan if lasts else self._new_plan(), self.sampler
         current = sampler.begin()
@@ -306,15 +306,18 @@ class Loader(DeviceIterable):
                     if skipped:
                         note_skipped(self.skipped, skipped, self._request.max_skipped or 0)
                     batch = finish(batch)
+                    if self._may_lengthen and self.budget:
+                        check_batch(self.budget, self._stored, batch)
                     if self._batch_transforms:
                         batch = self._transformed(batch, current, step)
                     if step == steps:  # Trainers stop at len(), and never ask for more.
                         running.close()
                         if announce_last:
                             announce_last()
-                    sampler.follow(current)
+                    sampler.before_batch(current)
                     yield batch, functools.partial(setattr, current, "done", step)
                     del batch  # If the user has dropped it too, its memory can hold the next one.
+            sampler.after_batches(current)
         finally:
             current.running = False
             sampler.end(current)

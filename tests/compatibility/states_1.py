@@ -1,6 +1,6 @@
-"""A loader of every kind, and how the folder states-1 was written. That folder is what users have: never write it again.
+"""A loader of every kind, and how the folder states-1 was written. Users have such files: never write them again.
 
-`exact` holds the upgrade step for `split` that CHANGELOG.md gives. The release that wrote the states took no such thing.
+`exact` holds the upgrade step for `split` that CHANGELOG.md gives. The states were written without it.
 """
 
 import itertools

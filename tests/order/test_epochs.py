@@ -1,10 +1,11 @@
+import contextlib
 import itertools
 import json
 import pickle
 
 import pytest
 
-from pyloader import FormatVersionError, Loader, StateError, UsageError
+from pyloader import Budget, ElasticSampler, FormatVersionError, Loader, StateError, UsageError
 
 from support import ids_of, write
 
@@ -41,24 +42,106 @@ def test_epochs_advance_when_the_last_batch_is_handed_over(small):
     assert epoch_ids(small, 0) != epoch_ids(small, 1) != ids_of(make(small, seed=4))
 
 
-def test_after_a_break_the_state_stays_and_a_new_loop_restarts(small):
+def looks(loader, count):
+    return [ids_of([next(iter(loader))]) for _ in range(count)]
+
+
+def batches_of(dataset, epoch, numbers):
+    return [epoch_ids(dataset, epoch)[5 * number :][:5] for number in numbers]
+
+
+@pytest.mark.parametrize("options", [{"after_break": "restart"}, {"shuffle": False}])
+def test_after_a_break_the_state_stays_and_a_new_loop_can_restart(small, options):
+    loader, first = make(small, **options), ids_of(make(small, **options))[:10]
+    for _ in range(3):
+        assert ids_of(itertools.islice(loader, 2)) == first
+        assert (loader.epoch, loader.state_dict()["position"]) == (0, 10)
+    assert looks(loader, 3) == [first[:5]] * 3
+
+
+def test_a_shuffled_loader_continues_after_a_break(small):
     loader = make(small)
-    for _ in itertools.islice(loader, 2):
-        pass
-    assert (loader.epoch, loader.state_dict()["position"]) == (0, 10)
-    with pytest.warns(UserWarning, match="the same samples repeat") as heard:
-        for _ in range(3):
-            assert ids_of(itertools.islice(loader, 2)) == epoch_ids(small, 0)[:10]
-    assert len(heard) == 1 and heard[0].filename.endswith("support.py")
+    seen = [i for steps in (2, 9, 3, 2) for i in ids_of(itertools.islice(loader, steps))]
+    assert seen == epoch_ids(small, 0) + epoch_ids(small, 1)
 
 
-def test_a_restart_that_was_asked_for_or_repeats_little_is_not_warned_of(small):
-    shuffled, stored = make(small), make(small, shuffle=False)
-    for _ in range(2):
-        shuffled.set_epoch(0)
-        assert len([*itertools.islice(shuffled, 2), *itertools.islice(stored, 2)]) == 4
-    next(iter(peeked := make(small)))
-    assert ids_of(peeked) == epoch_ids(small, 0)
+def test_looks_move_on_but_a_single_one_is_free(small):
+    assert looks(make(small), 9) == batches_of(small, 0, [0, 0, 1, 2, 3, 4]) + batches_of(small, 1, [0, 0, 1])
+    looks(loader := make(small), 1)
+    assert ids_of(itertools.islice(loader, 2)) == epoch_ids(small, 0)[:10]
+    assert looks(loader, 1) == batches_of(small, 0, [2])
+    assert ids_of(pickle.loads(pickle.dumps(loader))) == ids_of(loader) == epoch_ids(small, 0)[10:]
+
+
+@pytest.mark.parametrize("copied", [False, True])
+def test_set_epoch_starts_its_epoch_anew(small, copied):
+    loader = make(small)
+    for loops in ([2], [1, 1, 1]):
+        for steps in loops:
+            list(itertools.islice(loader, steps))
+        loader = pickle.loads(pickle.dumps(loader)) if copied else loader
+        loader.set_epoch(0)
+        assert ids_of(itertools.islice(loader, 3)) == epoch_ids(small, 0)[:15]
+        loader.set_epoch(0)
+
+
+def test_set_epoch_inside_a_loop_leaves_its_state_alone(small):
+    loader = make(small)
+    for step, _ in enumerate(loader, 1):
+        loader.set_epoch(0) if step < 5 else None
+        assert loader.state_dict()["position"] == min(5 * step, 23)
+
+
+@pytest.mark.parametrize("steps", range(6))
+def test_looks_never_use_up_a_loaded_position(small, steps):
+    list(itertools.islice(saved := make(small), steps))
+    rest = epoch_ids(small, 0)[5 * steps :] or epoch_ids(small, 1)
+    assert looks(loader := resumed(small, saved), 4) == [rest[:5]] * 4
+    assert ids_of(loader) == rest and loader.epoch == 1 + (steps == 5)
+
+
+def test_training_by_looks_at_a_loaded_position_is_refused(small):
+    with pytest.raises(UsageError, match=r'100 loops in a row.*after_break="continue"'):
+        looks(resumed(small, make(small)), 101)
+
+
+def test_loops_inside_another_are_whole_and_short_ones_move_on(small):
+    loader = make(small)
+    outer = iter(loader)
+    list(itertools.islice(outer, 2))
+    assert [ids_of(itertools.islice(loader, 2)) for _ in range(2)] == [epoch_ids(small, 0)[n:][:10] for n in (0, 10)]
+    assert ids_of(outer) == epoch_ids(small, 0)[10:]
+    list(itertools.islice(outer := iter(loader), 2))
+    assert ids_of(loader) == epoch_ids(small, 1)
+
+
+def test_an_epoch_with_no_batch_is_refused(small):
+    for loader, cause in [(make(small, 24, drop_last=True), "drop_last"), (make(small.select([])), "no samples")]:
+        assert len(loader) == 0
+        with pytest.raises(UsageError, match=f"an epoch has no batch.*{cause}"):
+            next(iter(loader))
+
+
+@pytest.mark.parametrize("rank", [0, 7])
+@pytest.mark.parametrize(("size", "batch_size"), [(9, 1), (5, 4), (5, Budget([1] * 5, 2))])
+def test_an_unshuffled_loader_has_no_unmarked_repeats(size, batch_size, rank):
+    def loader(**options):
+        return Loader(range(size), batch_size, rank=rank, world_size=8, device="cpu", **options)
+
+    for use in (len, list):
+        with pytest.raises(UsageError, match=f"these {size} samples has too few for 8 ranks.*mask_key"):
+            use(loader())
+    assert len(loader(mask_key="real")) == len(loader(shuffle=True)) == len(loader(drop_last=True)) + 1
+    assert len(Loader(range(9), 1, rank=rank, world_size=8, pad_last=True)) == 2
+    assert len(Loader(range(9), 2, rank=rank, world_size=8)) == 1
+
+
+def test_exactly_the_loaders_that_have_fillers_are_refused():
+    for size, batch_size, ranks in itertools.product(range(1, 14), (1, 2, 3), (2, 3, 5)):
+        options = {"rank": ranks - 1, "world_size": ranks}
+        has_fillers = ElasticSampler(size, batch_size, shuffle=False, **options).padding > 0
+        with pytest.raises(UsageError, match="too few") if has_fillers else contextlib.nullcontext():
+            len(Loader(range(size), batch_size, **options))
 
 
 @pytest.mark.parametrize("path", [{}, {"depth": 0}, {"num_workers": 1}])
@@ -127,8 +210,11 @@ def test_a_loaded_position_serves_one_loop_of_its_own_epoch(small):
     loader = resumed(small, saved)
     assert loader.state_dict() == saved.state_dict()
     assert ids_of(itertools.islice(loader, 2)) == epoch_ids(small, 0)[5:15]
-    with pytest.warns(UserWarning, match="not from the loaded position 5"):
-        assert ids_of(loader) == epoch_ids(small, 0)
+    copy = pickle.loads(pickle.dumps(loader))
+    assert ids_of(itertools.islice(copy, 1)) == epoch_ids(small, 0)[15:20]
+    for one in (loader, copy):
+        one.set_epoch(0)
+        assert ids_of(one) == epoch_ids(small, 0)
     loader = resumed(small, saved)
     loader.set_epoch(1)
     assert ids_of(loader) == epoch_ids(small, 1)

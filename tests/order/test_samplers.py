@@ -8,7 +8,8 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.elastic.utils import data as theirs
 from torch.utils.data import DataLoader
 
-from pyloader import ElasticDistributedSampler, ElasticSampler, Loader, StateError, UsageError
+import pyloader
+from pyloader import ElasticDistributedSampler, ElasticSampler, Loader, StateError, UsageError, prefetch
 
 from support import ids_of
 
@@ -84,6 +85,29 @@ def test_steps_done_undoes_the_read_ahead_of_workers():
             assert list(resumed) == seen[step:]
     with pytest.raises(UsageError, match="steps_done must be an integer from 0 to 10"):
         sampler.state_dict(steps_done=11)
+
+
+def test_a_state_needs_steps_done_while_batches_are_drawn_ahead():
+    sampler = ElasticSampler(40, 4)
+    for step, _ in enumerate(DataLoader(range(40), batch_sampler=sampler, num_workers=2), 1):
+        if step < 10:
+            with pytest.raises(UsageError, match="steps_done"):
+                sampler.state_dict()
+    assert sampler.state_dict()["position"] == 40
+    for step, _ in enumerate(DataLoader(range(40), batch_sampler=sampler), 1):
+        assert sampler.state_dict()["position"] == 4 * step
+    next(loop := iter(prefetch(DataLoader(range(40), batch_sampler=sampler), "cpu")))
+    with pytest.raises(UsageError, match="steps_done"):
+        sampler.state_dict()
+    loop.close()
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}])
+@pytest.mark.parametrize("kind", [DataLoader, pyloader.DataLoader])
+def test_after_a_break_the_sampler_goes_on_where_the_user_was(kind, options):
+    batches, whole = kind(range(80), batch_sampler=ElasticSampler(80, 4), **options), list(ElasticSampler(80, 4))
+    seen = [batch.tolist() for steps in (1, 3, 2, 99) for batch in itertools.islice(batches, steps)]
+    assert seen == whole[:1] + whole
 
 
 @pytest.mark.parametrize(

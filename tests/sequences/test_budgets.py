@@ -1,6 +1,7 @@
 """Batches of like length."""
 
 import functools
+import itertools
 import json
 import pickle
 
@@ -13,7 +14,7 @@ from hypothesis import strategies as st
 
 from pyloader import Array, Budget, Dataset, Loader, StateError, UsageError, concat, mix, pack, weighted
 from pyloader.origins.stored import CompressedFolder
-from pyloader.transforms import Pad
+from pyloader.transforms import AsList, Pad
 
 import order_specification
 from loops import real, run_ranks
@@ -116,13 +117,35 @@ def test_len_is_the_next_loops(stored):
     assert len(set(counts)) > 1 and loader.batch_size is None
 
 
-def test_a_loop_that_stops_at_another_epochs_len_is_warned_of(stored):
-    loader = Loader(stored, Budget("text", 64, window=50), shuffle=True)
-    with pytest.warns(UserWarning, match="len of another epoch"):
-        count = len(loader)
+def test_a_loop_that_stops_at_another_epochs_len_loses_nothing(stored):
+    loader, going_on = (Loader(stored, Budget("text", 64, window=50), shuffle=True) for _ in range(2))
+    count = len(loader)
+    assert count == len(going_on)
+    with pytest.raises(UsageError, match="len of another epoch"):
         for epoch in range(9):
             loader.set_epoch(epoch)
-            list(zip(range(count), loader, strict=False))
+            list(itertools.islice(loader, count))
+    seen = []
+    while going_on.epoch < 9:
+        seen += ids_of(itertools.islice(going_on, count))
+    assert sorted(seen) == sorted([*range(600)] * 9)
+
+
+def doubled(sample):
+    return {**sample, "text": np.tile(sample["text"], 2)}
+
+
+def test_a_function_may_not_lengthen_rows_past_the_budget(stored):
+    for data, options in [
+        (stored.map(doubled), PADDED),
+        (stored.map(doubled), {"transforms": {"text": AsList()}, "num_workers": 1}),
+        (stored, {"transforms": {"text": [lambda text: np.tile(text, 2), Pad(-1)]}}),
+    ]:
+        with pytest.raises(UsageError, match=r"over the budget of 96.*Budget\(lengths, total\)"):
+            list(Loader(data, Budget("text", 96), **options))
+    for data, budget in [(stored.map(doubled), Budget(2 * LENGTHS, 96)), (stored.map(dict), Budget("text", 96))]:
+        batches = list(Loader(data, budget, **PADDED))
+        assert sorted(ids_of(batches)) == list(range(600)) and max(batch["text"].numel() for batch in batches) <= 96
 
 
 @pytest.mark.parametrize("order", [{}, {"shuffle": True}, {"shuffle": True, "lanes": 4}])
