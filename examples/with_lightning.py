@@ -8,7 +8,6 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 import pyloader
-from pyloader.integrations.lightning import ExactResume
 
 from toy_job import arguments, log_batch, make_data
 
@@ -34,7 +33,7 @@ saving = ModelCheckpoint(
     options.folder, "step-{step}", auto_insert_metric_name=False, every_n_train_steps=1, save_top_k=-1
 )
 trainer = lightning.Trainer(
-    devices=2, max_epochs=options.epochs, callbacks=[ExactResume(), saving], logger=False, enable_progress_bar=False
+    devices=2, max_epochs=options.epochs, callbacks=[saving], logger=False, enable_progress_bar=False
 )
 trainer.fit(model := Regression(), loader, ckpt_path=options.resume and f"{options.resume}.ckpt")
 trainer.print("weights", model.linear.weight.tolist())

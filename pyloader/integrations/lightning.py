@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import functools
+import json
+import math
 from typing import Any
+from unittest import mock
 
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import IterableDataset
 
 from pyloader.errors import StateError
+from pyloader.integrations.lightning_metrics import ExactLogs
+from pyloader.order.epochs import BY_BUDGET
 from pyloader.run.data_loader import DataLoader
 from pyloader.run.loader import Loader
 from pyloader.run.places import MIDDLE
+from pyloader.run.prefetcher import Prefetcher
 
 try:
     from lightning.pytorch import Callback
@@ -20,30 +26,44 @@ except ImportError:
 
 
 class ExactResume(Callback):  # type: ignore[misc]
-    """Lightning ends a resumed epoch by its own count of batches, and does not always load a loader's state.
+    """Puts each loader where an unbroken run has it, and keeps the values of `self.log` exact over the ranks.
 
-    This puts each loader where an unbroken run has it at that count. It refuses a resume at which the count means
-    something else, as it does mid-epoch after a change of the global batch.
+    Lightning adds it to every `Trainer` by itself. It does nothing in a job that has none of our loaders.
+
+    Lightning ends a resumed epoch by its own count of batches, and does not always load a loader's state. This refuses
+    a resume at which that count means something else, as it does mid-epoch after a change of the global batch.
     """
 
     def __init__(self) -> None:
-        self._global_batches: list[int] = []
         self._has_trained = False
         self._states: list[Any] = []  # The loaders', in the checkpoint that is being resumed.
+        self._global_batches: list[int] = []  # From that checkpoint too.
+        self._is_uneven = False  # Whether a Budget is finishing an epoch that it began without this callback.
+        self._logs: ExactLogs | None = None  # Of the latest evaluation.
+        self._filler_steps: list[int | None] = []  # For each of its loaders.
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         """Lightning asks for a loader's length once, as soon as it has the loader."""
+        self._has_trained = False
         for source in _sources(trainer):
-            source.dataloader = functools.partial(_evened_out, source)
+            source.dataloader = functools.partial(self._request, trainer, source)
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"global_batches": self._global_batches}
+    def _request(self, trainer: Any, source: Any) -> Any:
+        given = type(source).dataloader(source)
+        self._adopt(trainer, source, given)
+        return given
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._global_batches = list(state_dict["global_batches"])
+    def _adopt(self, trainer: Any, source: Any, given: Any) -> None:
+        for loader in _among(given.flattened if hasattr(given, "flattened") else tree_leaves(given)):
+            if source is trainer.fit_loop._data_source:
+                loader.sampler.handles_fillers = True  # To train on a sample twice does no harm.
+                ExactLogs(trainer.fit_loop.epoch_loop._results, trainer.world_size)
+            loader.sampler.even_out()
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         """Lightning takes a batch ahead from a loader with no length, and a step may have been cut short."""
+        if global_batches := [loader.sampler.global_batch for loader in _loaders(trainer)]:
+            checkpoint["callbacks"][self.state_key] = {"global_batches": global_batches}
         states, count = _states_in(checkpoint), trainer.fit_loop.epoch_loop.batch_progress
         trained = count.current.processed
         for number, loader in enumerate(_stateful(trainer) if states else ()):
@@ -53,11 +73,16 @@ class ExactResume(Callback):  # type: ignore[misc]
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         self._states = _states_in(checkpoint)
+        self._global_batches = checkpoint.get("callbacks", {}).get(self.state_key, {}).get("global_batches", [])
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         fit, states, self._states = trainer.fit_loop, self._states, []
         were_loaded = not fit._combined_loader_states_to_load
-        self._resume_loaders(trainer)
+        if loaders := _loaders(trainer):
+            _check_sharding(trainer, loaders)
+            if trainer.ckpt_path:
+                self._resume(trainer, loaders, states)
+                were_loaded &= not _has_uneven_budget(states)
         saved = [pair for pair in zip(_stateful(trainer), states, strict=False) if isinstance(pair[0], DataLoader)]
         epochs = fit.epoch_progress.current
         if epochs.processed == epochs.started and any(state["phase"] == MIDDLE for _, state in saved):
@@ -74,78 +99,127 @@ class ExactResume(Callback):  # type: ignore[misc]
             fit._combined_loader_states_to_load = []
             iter(fit._data_fetcher)
 
-    def _resume_loaders(self, trainer: Any) -> None:
-        loaders = _loaders(trainer)
-        shares = trainer.distributed_sampler_kwargs or {}
-        for loader in loaders if shares.get("num_replicas", trainer.world_size) < trainer.world_size else ():
-            loader.sampler.ranks.require_data_parallel(shares["rank"], shares["num_replicas"])
-        saved, self._global_batches = self._global_batches, [loader.sampler.global_batch for loader in loaders]
-        if not trainer.ckpt_path or not loaders:
-            return
-        if len(saved) != len(loaders):
-            saved = self._global_batches
+    def _resume(self, trainer: Any, loaders: list[Loader], states: list[Any]) -> None:
+        fit, count = trainer.fit_loop, trainer.fit_loop.epoch_loop.batch_progress
+        epoch, trained = fit.epoch_progress.current.processed, count.current.processed
+        is_over = count.is_last_batch and trained == count.current.ready
         # Lightning has not loaded these if estimated_stepping_batches had the loaders set up early, or after max_steps.
-        states, trainer.fit_loop._combined_loader_states_to_load = trainer.fit_loop._combined_loader_states_to_load, []
-        count = trainer.fit_loop.epoch_loop.batch_progress
-        trained = count.current.processed
-        if count.is_last_batch and trained == count.current.ready:
-            if saved != self._global_batches:  # It tells a finished epoch by comparing with the new length.
-                for name, value in vars(count.current).items():
-                    setattr(count.current, name, value + trainer.num_training_batches - trained)
+        waiting, fit._combined_loader_states_to_load = fit._combined_loader_states_to_load, []
+        if trained and not is_over:
+            fit._combined_loader._load_state_dicts(waiting)
+            self._check_global_batches(loaders, trained)
+            if states:
+                epoch = _unfinished_epoch(trainer, max(loaders, key=len), trained)
+        else:
             for loader in loaders:
                 loader.sampler.seek(0, 0)  # Lightning sets the epoch.
+        if _has_uneven_budget(states):
+            self._even_out(trainer)
+        if is_over and trainer.num_training_batches != math.inf:
+            # It tells a finished epoch by comparing its count with the length, which may have changed.
+            more = trainer.num_training_batches - count.current.processed
+            for name, value in vars(count.current).items():
+                setattr(count.current, name, value + more)
+        cycles = fit._combined_loader._mode == "max_size_cycle"
+        for loader in () if is_over else loaders:
+            passes, steps = divmod(trained, len(loader)) if cycles else (0, min(trained, len(loader)))
+            loader.sampler.seek(epoch + passes, steps, alias=epoch)
+
+    def _check_global_batches(self, loaders: list[Loader], trained: int) -> None:
+        if len(self._global_batches) != len(loaders):  # It was saved without this callback.
             return
-        for loader, before, now in zip(loaders, saved, self._global_batches, strict=True):
-            if before != now and trained and loader.budget:
+        for loader, before in zip(loaders, self._global_batches, strict=True):
+            now = loader.sampler.global_batch
+            if before != now and loader.budget:
                 raise StateError(
                     f"this checkpoint is {trained} steps into an epoch, on {before} ranks, and there are now {now}. "
                     "Lightning would go on from that count of steps. Keep the ranks, or resume at an epoch's end"
                 )
-            if before != now and trained:
+            if before != now:
                 raise StateError(
                     f"this checkpoint is {trained} batches of {before} samples into an epoch, and the global batch is "
                     f"now {now}. Lightning would go on from that count of batches, and lose samples or stop early. "
                     "Keep batch_size times the number of ranks as it was, or resume at an epoch's end"
                 )
-        if trained:
-            trainer.fit_loop._combined_loader._load_state_dicts(states)
-        for loader in loaders:
-            loader.sampler.even_out()  # It refuses a state from a run that lacked this callback.
-        epoch = _unfinished_epoch(trainer, max(loaders, key=len), trained)
-        cycles = trainer.fit_loop._combined_loader._mode == "max_size_cycle"
-        for loader in loaders:
-            passes, steps = divmod(trained, len(loader)) if cycles else (0, min(trained, len(loader)))
-            loader.sampler.seek(epoch + passes, steps, alias=epoch)
+
+    def _even_out(self, trainer: Any) -> None:
+        """Evens out each Budget that is not in the middle of an epoch, and has Lightning ask for the lengths again."""
+        self._is_uneven = False
+        for loader in _loaders(trainer):
+            try:
+                loader.sampler.even_out()
+            except StateError:
+                self._is_uneven = True
+        fit = trainer.fit_loop
+        combined, fit._combined_loader = fit._combined_loader, None
+        with mock.patch.object(fit._data_source, "dataloader", lambda: combined):
+            fit.setup_data()
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        # A short loader may have cycled into this epoch already, and would keep a place in it.
-        if self._has_trained:
-            for loader in _loaders(trainer):
-                loader.sampler.seek(loader.epoch, 0)
+        if not self._has_trained:
+            return
+        for loader in _loaders(trainer):  # A short one may have cycled into this epoch, and would keep a place in it.
+            loader.sampler.seek(loader.epoch, 0)
+        if self._is_uneven:
+            self._even_out(trainer)
 
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
         self._has_trained = True
 
-    def teardown(self, trainer: Any, *_: Any, **__: Any) -> None:
-        self._has_trained = False
-        for source in _sources(trainer):
-            vars(source).pop("dataloader", None)
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._logs:
+            self._logs.is_filler = False
+        loop = trainer._evaluation_loop
+        iterables = loop._combined_loader.flattened
+        self._logs = ExactLogs(loop._results, trainer.world_size) if _among(iterables) else None
+        # In any other mode, a step has a batch of each.
+        apart = len(iterables) == 1 or loop._combined_loader._mode == "sequential"
+        self._filler_steps = [_filler_step(one) if apart else None for one in iterables]
+
+    def on_validation_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._logs:
+            self._logs.is_filler = batch_idx == self._filler_steps[dataloader_idx]
+
+    on_test_start, on_test_batch_start = on_validation_start, on_validation_batch_start
 
 
 def _sources(trainer: Any) -> list[Any]:
+    """Those of the loops that use a loader's length for many epochs."""
     return [trainer.fit_loop._data_source, trainer.fit_loop.epoch_loop.val_loop._data_source]
 
 
-def _evened_out(source: Any) -> Any:
-    given = type(source).dataloader(source)
-    for loader in given.flattened if hasattr(given, "flattened") else tree_leaves(given):
-        if isinstance(loader, Loader):
-            loader.sampler.even_out()
-    return given
+def _among(iterables: list[Any]) -> list[Loader]:
+    """The `Loader`s, also those inside a `prefetch` that passes their batches on one by one."""
+    inner = (one.source if isinstance(one, Prefetcher) and not one._options.batch_size else one for one in iterables)
+    return [one for one in inner if isinstance(one, Loader)]
 
 
 def _loaders(trainer: Any) -> list[Loader]:
-    return [loader for loader in trainer.fit_loop._combined_loader.flattened if isinstance(loader, Loader)]
+    combined = trainer.fit_loop._combined_loader
+    return [] if combined is None else _among(combined.flattened)
+
+
+def _filler_step(iterable: Any) -> int | None:
+    """The step of the next loop at which this rank gets only fillers. It can only be the last."""
+    for loader in _among([iterable]):
+        schedule = loader.sampler.next_schedule()
+        if schedule.steps and not schedule.deal(schedule.steps - 1)[2]:
+            return schedule.steps - 1
+    return None
+
+
+def _check_sharding(trainer: Any, loaders: list[Loader]) -> None:
+    shares = trainer.distributed_sampler_kwargs or {}
+    if shares.get("num_replicas", trainer.world_size) < trainer.world_size:
+        for loader in loaders:
+            loader.sampler.ranks.require_data_parallel(shares["rank"], shares["num_replicas"])
+
+
+def _has_uneven_budget(states: list[Any]) -> bool:
+    ours = (state for state in states if isinstance(state, dict) and str(state.get("order")).endswith(BY_BUDGET))
+    return any(not json.loads(state["budget"])["batches"] for state in ours)
 
 
 def _stateful(trainer: Any) -> list[Any]:
@@ -170,10 +244,10 @@ def _reopen_epoch(trainer: Any) -> None:
 def _unfinished_epoch(trainer: Any, longest: Loader, trained: int) -> int:
     progress = trainer.fit_loop.epoch_progress
     epoch, reached = int(progress.current.processed), longest.state_dict()["epoch"]
-    if trained and reached == epoch - 1:
+    if reached == epoch - 1:
         _reopen_epoch(trainer)
         return epoch - 1
-    if trained and reached != epoch and len(longest) > trained:
+    if reached != epoch and len(longest) > trained:
         raise StateError(
             f"this checkpoint is {trained} batches into Lightning's epoch {epoch}, and the Loader was in its epoch "
             f"{reached}. Leave set_epoch to Lightning"
