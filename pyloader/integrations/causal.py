@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,7 +20,7 @@ def causal_inputs(
     """With these arguments, no token attends to, or is trained to predict, another document or padding.
 
     It takes the rows of a `pack`, rows that were padded with `mask_key="attention_mask"`, or a `Ragged`. The labels are
-    the batch's `labels`, or else its tokens.
+    the batch's `labels`, or else its tokens. `check_isolation` tests whether a model obeys the arguments for a pack.
 
     Args:
         mask_key: The `Loader`'s. Rows that are only fillers then have no labels.
@@ -38,13 +37,13 @@ def causal_inputs(
     places = torch.arange(ids.shape[1], device=ids.device)
     if isinstance(tokens, Ragged):
         mask, positions = places < tokens.lengths.to(ids.device)[:, None], None
-    elif positions is None and "seq_lens" in batch:
+    elif positions is None and ("seq_lens" in batch or "padding" in batch):
         raise UsageError("causal_inputs needs a packed batch's position_ids: add them to columns")
     elif positions is None and mask is None and "labels" not in batch:
-        warnings.warn(
-            "causal_inputs takes each row for one whole document, since the batch has no position_ids, attention_mask "
-            'or labels. If rows are padded, pass mask_key="attention_mask" to Pad; if packed, read position_ids',
-            stacklevel=2,
+        raise UsageError(
+            "causal_inputs cannot tell documents or padding in a batch with no position_ids, attention_mask or labels. "
+            'If rows are padded, pass mask_key="attention_mask" to Pad; if they are packed, read position_ids. If each '
+            f'is one whole document, pass {{**batch, "labels": batch["{column}"]}}'
         )
     real = torch.ones_like(ids, dtype=torch.bool) if mask is None else _dense(mask).to(ids.device) != 0
     if "padding" in batch:

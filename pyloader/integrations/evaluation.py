@@ -16,28 +16,32 @@ from pyloader.accumulation.rows import Rows
 from pyloader.device.target import Target
 from pyloader.errors import UsageError
 from pyloader.integrations.accelerate import announcing
+from pyloader.integrations.gathering import gather_uneven, gathering_with
+from pyloader.integrations.trainer_inputs import TrainerInputs
 from pyloader.run.loader import Loader
 
 
 class Evaluation:
     """What the trainer loops over. It also gathers the ranks' results, in the trainer's place."""
 
-    def __init__(self, loader: Loader, trainer: Any, to_inputs: Callable[[Any], Any] | None) -> None:
-        self._ranks = trainer.accelerator.num_processes
+    def __init__(self, loader: Loader, trainer: Any, inputs: TrainerInputs) -> None:
+        ranks = trainer.accelerator.num_processes
         for applies, reason in [
             (loader.sampler.drop_last, "drop_last would lose some"),
             (loader._request.max_skipped is not None, 'on_error="skip" would put others in their place'),
             (
-                loader.sampler.ranks.resolve()[1] != self._ranks,
-                f"its world_size is not the trainer's {self._ranks}. If ranks share a model, pass a Dataset",
+                loader.sampler.ranks.resolve()[1] != ranks,
+                f"its world_size is not the trainer's {ranks}. If ranks share a model, pass a Dataset",
             ),
             (trainer.is_in_train and loader is trainer.train_dataset, "this one is being trained from. Make another"),
-            (trainer.args.eval_use_gather_object and self._ranks > 1, "eval_use_gather_object cannot tell fillers"),
+            (trainer.args.eval_use_gather_object and ranks > 1, "eval_use_gather_object cannot tell fillers"),
         ]:
             if applies:
                 raise UsageError(f"evaluation from a Loader counts each sample once, and {reason}")
+        inputs.check(loader)
+        loader.sampler.handles_fillers = True
         loader._target = Target(trainer.args.device)
-        self._loader, self.dataset, self._trainer, self._to_inputs = loader, loader.dataset, trainer, to_inputs
+        self._loader, self.dataset, self._trainer, self._convert = loader, loader.dataset, trainer, inputs.convert
         self._indices: list[torch.Tensor] = []  # Of all ranks' samples so far.
         self._rows = 0  # This rank's, in this step.
         self._loss_is_next = False
@@ -55,21 +59,20 @@ class Evaluation:
         for step, batch in enumerate(self._loader):
             indices, _, self._rows = schedule.deal(step)
             if 0 < self._rows < len(indices):
-                batch = Rows(batch).piece(0, self._rows)
+                rows = Rows(batch)
+                if rows.count != len(indices):
+                    raise UsageError(
+                        f"a batch of {len(indices)} samples has {rows.count} rows, so its fillers cannot be told. "
+                        "Leave pad_last off"
+                    )
+                batch = rows.piece(0, self._rows)
             self._indices.append(self._of_all_ranks(torch.tensor(indices[: self._rows or None])).cpu())
             if announce_last and step + 1 == schedule.steps:
                 announce_last()
-            yield self._to_inputs(batch) if self._to_inputs else batch
+            yield self._convert(self._loader, batch)
 
     def _of_all_ranks(self, own: torch.Tensor) -> torch.Tensor:
-        own, accelerator = torch.atleast_1d(own)[: None if self._rows else 0], self._trainer.accelerator
-        if self._ranks == 1:
-            return own
-        counts = accelerator.gather(torch.tensor([len(own)], device=accelerator.device)).tolist()
-        padded = own.new_zeros(max(counts), *own.shape[1:], device=accelerator.device)
-        padded[: len(own)] = own
-        parts = accelerator.gather(padded).tensor_split(self._ranks)
-        return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+        return gather_uneven(self._trainer.accelerator, torch.atleast_1d(own)[: None if self._rows else 0])
 
     def _gather(self, results: Any) -> Any:
         if self._loss_is_next:  # The trainer has repeated it for its own batch size.
@@ -91,7 +94,8 @@ class Evaluation:
             return compute(transformers.EvalPrediction(**self.in_order(parts)))
 
         def step(*arguments: Any, **options: Any) -> Any:
-            results = predict(*arguments, **options)
+            with gathering_with(trainer, self._of_all_ranks):
+                results = predict(*arguments, **options)
             self._loss_is_next = results[0] is not None
             return results
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import inspect
-import sys
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
+import torch
 import transformers
 
 from pyloader.device.target import Target
@@ -15,9 +15,13 @@ from pyloader.errors import StateError, UsageError
 from pyloader.integrations.accelerate import check_sharding
 from pyloader.integrations.causal import causal_inputs
 from pyloader.integrations.evaluation import Evaluation
+from pyloader.integrations.gathering import gather_uneven, gathering_with
+from pyloader.integrations.isolation import check_isolation
+from pyloader.integrations.other_trainers import check_batching, is_ready, with_stand_in
+from pyloader.integrations.trainer_inputs import TrainerInputs
 from pyloader.run.loader import Loader
 
-__all__ = ["LoaderMixin", "Trainer", "causal_inputs"]
+__all__ = ["LoaderMixin", "Trainer", "causal_inputs", "check_isolation"]
 
 _KEY = "pyloader"  # Among the callbacks' states, so that it is saved in one file with the step count.
 
@@ -25,8 +29,9 @@ _KEY = "pyloader"  # Among the callbacks' states, so that it is saved in one fil
 class _Batches:
     """What the trainer loops over. It is not given to Accelerate, which would shard it again."""
 
-    def __init__(self, loader: Loader, to_inputs: Callable[[Any], Any] | None) -> None:
-        self.loader, self.dataset, self.set_epoch, self._to_inputs = loader, loader.dataset, loader.set_epoch, to_inputs
+    def __init__(self, loader: Loader, inputs: TrainerInputs) -> None:
+        self.loader, self.dataset, self.set_epoch = loader, loader.dataset, loader.set_epoch
+        self._convert = functools.partial(inputs.convert, loader)
         self.resumes_at: tuple[int, int] | None = None  # Until a step has ended, since a callback may look at a batch.
 
     def __len__(self) -> int:
@@ -35,7 +40,7 @@ class _Batches:
     def __iter__(self) -> Iterator[Any]:
         if self.resumes_at:
             self.loader.sampler.seek(*self.resumes_at)
-        return map(self._to_inputs, self.loader) if self._to_inputs else iter(self.loader)
+        return map(self._convert, self.loader)
 
 
 class _KeepState(transformers.TrainerCallback):  # type: ignore[misc]
@@ -78,23 +83,18 @@ class LoaderMixin:
     """Put it before any `Trainer` class, and pass a `Loader` as `train_dataset`, and for evaluation if you like.
 
     Args:
-        to_inputs: Turns a batch into the model's keyword arguments. For TRL's `SFTTrainer`, by default `causal_inputs`.
+        to_inputs: Turns a batch into the model's keyword arguments. By default that is `causal_inputs` for a pack
+            and a causal model, and for any batch of TRL's `SFTTrainer`. Other batches are passed on as they are.
     """
 
     _batches: _Batches | None = None
 
     def __init__(self: Any, *arguments: Any, to_inputs: Callable[[Any], Any] | None = None, **options: Any) -> None:
-        sft = getattr(sys.modules.get("trl.trainer.sft_trainer"), "SFTTrainer", None)
-        if sft and isinstance(self, sft):
-            given = inspect.signature(sft.__init__).bind_partial(self, *arguments[:4]).arguments | options
-            if isinstance(loader := given.get("train_dataset"), Loader):
-                arguments, options = _with_stand_in(arguments, options, given)
-            to_inputs = to_inputs or causal_inputs
-            super().__init__(*arguments, **options)
+        loader, arguments, options = with_stand_in(self, arguments, options)
+        super().__init__(*arguments, **options)
+        if loader is not None:
             self.train_dataset = loader
-        else:
-            super().__init__(*arguments, **options)
-        self._to_inputs = to_inputs
+        self._loader_inputs = TrainerInputs(self, to_inputs)
         if self.train_dataset is not None:
             self._adopt(self.train_dataset)
 
@@ -113,11 +113,14 @@ class LoaderMixin:
                 f"the Loader makes batches of {loader.budget or loader.batch_size}: set per_device_train_batch_size to "
                 "match, and leave auto_find_batch_size off"
             )
+        check_batching(self, loader)
+        self._loader_inputs.check(loader)
         tensor_parallel = self.get_tp_size() if hasattr(self, "get_tp_size") else 1
         check_sharding(loader, self.accelerator, tensor_parallel)
         loader._target = Target(self.args.device)
+        loader.sampler.handles_fillers = True  # To train on a sample twice does no harm.
         loader.sampler.even_out()
-        self._batches = _Batches(loader, self._to_inputs)
+        self._batches = _Batches(loader, self._loader_inputs)
         self.add_callback(_KeepState(self._batches))
 
     def get_train_dataloader(self: Any) -> Any:
@@ -128,12 +131,12 @@ class LoaderMixin:
     def get_eval_dataloader(self: Any, eval_dataset: Any = None) -> Any:
         named = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
         if isinstance(data := self.eval_dataset if named is None else named, Loader):
-            return Evaluation(data, self, self._to_inputs)
+            return Evaluation(data, self, self._loader_inputs)
         return super().get_eval_dataloader(eval_dataset)  # type: ignore[misc]
 
     def get_test_dataloader(self: Any, test_dataset: Any) -> Any:
         if isinstance(test_dataset, Loader):
-            return Evaluation(test_dataset, self, self._to_inputs)
+            return Evaluation(test_dataset, self, self._loader_inputs)
         return super().get_test_dataloader(test_dataset)  # type: ignore[misc]
 
     def evaluation_loop(self: Any, dataloader: Any, *arguments: Any, **options: Any) -> Any:
@@ -146,15 +149,36 @@ class LoaderMixin:
             **dataloader.in_order({"predictions": output.predictions, "label_ids": output.label_ids})
         )
 
-    # TRL's SFTTrainer calls these two for each dataset. A Loader's is ready.
+    def training_step(self: Any, *arguments: Any, **options: Any) -> Any:
+        accelerator = self.accelerator
+
+        def gather(own: torch.Tensor) -> Any:
+            return gather_uneven(accelerator, own) if own.ndim else type(accelerator).gather(accelerator, own)
+
+        with gathering_with(self, gather):
+            return super().training_step(*arguments, **options)  # type: ignore[misc]
+
+    # TRL's trainers call the next two for each dataset. A Loader's is ready.
     def _prepare_dataset(self: Any, dataset: Any, *arguments: Any, **options: Any) -> Any:
-        if isinstance(dataset, Loader) or getattr(dataset, "_stands_in", False):
+        if is_ready(dataset):
             return dataset
         return super()._prepare_dataset(dataset, *arguments, **options)  # type: ignore[misc]
 
     def _reject_skip_prepare_without_labels(self: Any, datasets: dict[str, Any], *arguments: Any) -> None:
         others = {name: one for name, one in datasets.items() if not isinstance(one, Loader)}
         super()._reject_skip_prepare_without_labels(others, *arguments)  # type: ignore[misc]
+
+    # Sentence Transformers calls the next two.
+    def preprocess_dataset(self: Any, dataset: Any = None, *arguments: Any, **options: Any) -> Any:
+        if is_ready(dataset):
+            return dataset
+        return super().preprocess_dataset(dataset, *arguments, **options)  # type: ignore[misc]
+
+    def add_model_card_callback(self: Any, *arguments: Any, **options: Any) -> None:
+        """The card can describe only a Hugging Face dataset."""
+        evaluated = None if is_ready(self.eval_dataset) else self.eval_dataset
+        with mock.patch.multiple(self, train_dataset=None, eval_dataset=evaluated):
+            super().add_model_card_callback(*arguments, **options)  # type: ignore[misc]
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         return dataloader  # It is at its place already.
@@ -163,26 +187,6 @@ class LoaderMixin:
         # Releases that lack the method above rebuild the loader with this function.
         with mock.patch("transformers.trainer.skip_first_batches", self.get_resumed_dataloader):
             return super().train(*arguments, **options)  # type: ignore[misc]
-
-
-def _with_stand_in(
-    arguments: tuple[Any, ...], options: dict[str, Any], given: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """`SFTTrainer` insists on a Hugging Face dataset, and looks at its first sample."""
-    import datasets
-
-    settings = ("packing", "padding_free", "assistant_only_loss", "completion_only_loss")
-    refused = [name for name in settings if getattr(given.get("args"), name, None)]
-    if refused := refused + ["formatting_func"] * bool(given.get("formatting_func")):
-        raise UsageError(
-            f"{refused[0]} belongs to TRL's own preparation of data, and cannot apply to a Loader. Store tokens, with "
-            "-100 in labels for those that are not trained on, and pack them with pyloader.pack(..., split=False)"
-        )
-    stand_in = datasets.Dataset.from_dict({"input_ids": [[0]], "labels": [[0]]})
-    stand_in._stands_in = True
-    if "train_dataset" in options:
-        return arguments, {**options, "train_dataset": stand_in}
-    return (*arguments[:3], stand_in, *arguments[4:]), options
 
 
 class Trainer(LoaderMixin, transformers.Trainer):  # type: ignore[misc]
