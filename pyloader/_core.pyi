@@ -171,7 +171,7 @@ def image_decoder(
     wide_fill: bool = False,
 ) -> RowDecoder: ...
 def box_decoder(
-    image: Spec, steps: Sequence[Spec], boxes: Any, format: int, labels: Any, dtype: Any, /
+    image: Spec, steps: Sequence[Spec], boxes: Any, format: int, labels: Any, dtype: Any, normalized: bool, /
 ) -> RowDecoder: ...
 
 class Form(Enum):

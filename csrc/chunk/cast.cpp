@@ -1,10 +1,14 @@
 #include "chunk/cast.h"
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
+#include <limits>
+#include <sstream>
 #include <type_traits>
 
 #include "common/buffer.h"
+#include "common/error.h"
 
 namespace pyloader {
 namespace {
@@ -44,27 +48,94 @@ struct Brain {
   float get() const { return std::bit_cast<float>(uint32_t{bits} << 16); }
 };
 
-template <class To, class From>
-To convert(From value) {
-  if constexpr (std::is_class_v<From>) {
-    return convert<To>(value.get());
-  } else if constexpr (std::is_class_v<To>) {
-    return To::from(static_cast<float>(value));
-  } else if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To> && !std::is_same_v<To, bool>) {
-    // Out of range, C++ leaves the result undefined.
-    if (std::is_same_v<To, uint64_t> && value >= 0x1p63 && value < 0x1p64)
-      return static_cast<To>(static_cast<uint64_t>(value));
-    return static_cast<To>(std::abs(value) < 0x1p63 ? static_cast<int64_t>(value) : INT64_MIN);
+template <class T>
+using Limits = std::numeric_limits<T>;
+
+template <class T>
+constexpr bool kIsInteger = std::is_integral_v<T> && !std::is_same_v<T, bool>;
+
+// The largest finite value.
+template <class T>
+constexpr double kLargest = Limits<T>::max();
+template <>
+constexpr double kLargest<Half> = 65504;
+template <>
+constexpr double kLargest<Brain> = 0x1.fep127;
+
+template <class T>
+auto as_number(T value) {
+  if constexpr (std::is_class_v<T>) {
+    return value.get();
   } else {
-    return static_cast<To>(value);
+    return value;
   }
+}
+
+template <class T>
+bool is_infinite(T value) {
+  if constexpr (std::is_class_v<T>) {
+    return (value.bits & 0x7fff) == (std::is_same_v<T, Half> ? 0x7c00 : 0x7f80);
+  } else if constexpr (std::is_floating_point_v<T>) {
+    return std::abs(value) == Limits<T>::infinity();
+  } else {
+    return false;
+  }
+}
+
+// Gives something other than 0 if To cannot hold the value. It has no branch, so that a loop over it is vectorised, and
+// it gives a constant if To holds every From.
+template <class From, class To>
+auto convert(From value, To& result) {
+  if constexpr (kIsInteger<From> && kIsInteger<To>) {
+    using Bits = std::make_unsigned_t<From>;
+    constexpr Bits kLowest = std::max<int64_t>(Limits<From>::min(), Limits<To>::min());
+    constexpr Bits kHighest = std::min<uint64_t>(Limits<From>::max(), Limits<To>::max());
+    result = static_cast<To>(value);
+    return static_cast<Bits>((static_cast<Bits>(value) - kLowest) & ~(kHighest - kLowest));
+  } else if constexpr (!std::is_integral_v<From> && kIsInteger<To>) {
+    const auto number = as_number(value);
+    using Real = decltype(number);
+    constexpr Real kLowest = Limits<To>::min(), kEnd = 2.0 * (Limits<To>::max() / 2 + 1);
+    const bool fits = (number - kLowest > -1) & (number < kEnd);
+    result = static_cast<To>(fits ? number : 0);  // Out of range, C++ leaves the result undefined.
+    return int{!fits};
+  } else {
+    if constexpr (std::is_class_v<To>) {
+      result = To::from(static_cast<float>(as_number(value)));
+    } else {
+      result = static_cast<To>(as_number(value));
+    }
+    return int{kLargest<From> > kLargest<To>} & is_infinite(result) & !is_infinite(value);
+  }
+}
+
+template <class T>
+std::string name_of() {
+  const char* kind = std::is_same_v<T, Brain> ? "bfloat"
+                     : !kIsInteger<T>         ? "float"
+                     : std::is_signed_v<T>    ? "int"
+                                              : "uint";
+  return kind + std::to_string(8 * sizeof(T));
+}
+
+template <class Number>
+[[noreturn]] void refuse(Number value, const std::string& dtype) {
+  std::ostringstream text;
+  text << "it has the value " << value << ", which " << dtype << " cannot hold. Cast it to a dtype that can";
+  throw StepError(text.str());
 }
 
 template <class From, class To>
 void cast_all(const uint8_t* source, uint8_t* target, size_t count) {
+  const auto load = [source](size_t i) { return load_unaligned<From>(source + i * sizeof(From)); };
+  To result;
+  decltype(convert(load(0), result)) misfits = 0;
   for (size_t i = 0; i < count; ++i) {
-    const To value = convert<To>(load_unaligned<From>(source + i * sizeof(From)));
-    std::memcpy(target + i * sizeof(To), &value, sizeof(To));
+    misfits |= convert(load(i), result);
+    std::memcpy(target + i * sizeof(To), &result, sizeof(To));
+  }
+  for (size_t i = 0; misfits && i < count; ++i) {
+    if (convert(load(i), result)) refuse(+as_number(load(i)), name_of<To>());
   }
 }
 

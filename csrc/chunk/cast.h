@@ -7,8 +7,9 @@
 
 namespace pyloader {
 
-// Converts elements as torch does: integers wrap, floats round to the nearest even, and floats become integers by
-// dropping their fraction. Booleans are a byte each. Neither side need be aligned.
+// Converts elements as torch does: floats round to the nearest even, and become integers by dropping their fraction.
+// Throws StepError where torch would wrap around, or overflow to infinity. Booleans are a byte each. Neither side need
+// be aligned.
 using Cast = void (*)(const uint8_t* source, uint8_t* target, size_t count);
 
 // Null unless both are booleans, integers or real floats. Of the kind 'x', the one of two bytes is taken as bfloat16.

@@ -17,14 +17,16 @@ bool holds(const Extent& extent, Wide bits) { return Wide{extent.size} * 8 >= bi
 Chunk::Chunk(std::shared_ptr<const Bytes> bytes, std::vector<Column> columns, const Layout& layout)
     : bytes_(std::move(bytes)), columns_(std::move(columns)) {
   if (columns_.size() != layout.end_column()) damaged("its columns do not match the schema");
-  validate(layout);
+  adopt(layout);
   for (Column& at : columns_) {
     if (at.spelling == Column::kCoded && at.entries() <= at.rows && !at.memo) at.memo = std::make_shared<Memo>();
   }
 }
 
-void Chunk::validate(const Layout& node) const {
-  const Column& at = column(node);
+// Checks the node's columns, and notes in them what the layout says.
+void Chunk::adopt(const Layout& node) {
+  Column& at = columns_[node.column];
+  at.upright |= node.upright;
   bool sound = at.rows < kMostRows && (at.validity.size == 0 || holds(at.validity, Wide{at.validity_shift} + at.rows));
   if (at.has_codes()) {
     sound &= holds(at.codes, Wide{at.rows} * at.code_bytes * 8);
@@ -39,7 +41,7 @@ void Chunk::validate(const Layout& node) const {
   }
   for (const Layout& child : node.children) {
     sound &= node.has_offsets() || column(child).rows >= at.rows;
-    validate(child);
+    adopt(child);
   }
   if (!sound) damaged("a column is shorter than its rows need");
 }

@@ -46,6 +46,7 @@ struct Column {
   uint64_t code_bytes = 0, tick_nanos = 0;
   std::shared_ptr<Memo> memo = {};          // For a dictionary that is no longer than its column.
   std::shared_ptr<const Links> links = {};  // For an index, all of whose values are links.
+  bool upright = false;  // Its own layout's. It stays set when a mixture sees the column under another.
 
   bool has_codes() const { return spelling >= kCoded; }
   bool has_ticks() const { return spelling > kCoded; }
@@ -151,7 +152,7 @@ class Chunk {
   [[noreturn]] void damaged(const std::string& reason) const;
 
  private:
-  void validate(const Layout& node) const;
+  void adopt(const Layout& node);
   Range coded_range(const Layout& node, uint64_t row) const;
   // Turns what read_value() has appended into the value.
   void spell(const Column& at, Range range, Buffer& target) const;

@@ -78,6 +78,11 @@ bool point_at(Layout& node, const std::vector<const Layout*>& stored, const std:
   return differs;
 }
 
+void keep_upright(const Chunk& chunk, const Layout& from, Layout& to) {
+  to.upright |= chunk.column(from).upright;
+  for (size_t i = 0; i < to.children.size(); ++i) keep_upright(chunk, from.children[i], to.children[i]);
+}
+
 Extent extent_of(const Buffer& buffer) { return {reinterpret_cast<uintptr_t>(buffer.data()), buffer.size()}; }
 
 }  // namespace
@@ -130,7 +135,9 @@ void copy_rows(std::span<const Row> rows, const Layout& from, const Layout& to, 
 std::shared_ptr<const Chunk> excerpt(std::span<const Row> rows, const Layout& from, const Layout& to) {
   ColumnBuilder builder(to);
   copy_rows(rows, from, to, builder);
-  return to_chunk(std::move(builder), to, std::make_shared<const Bytes>(rows.front().chunk->bytes().name()));
+  Layout own = to;
+  keep_upright(*rows.front().chunk, from, own);
+  return to_chunk(std::move(builder), own, std::make_shared<const Bytes>(rows.front().chunk->bytes().name()));
 }
 
 }  // namespace pyloader

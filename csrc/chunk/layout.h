@@ -28,6 +28,7 @@ struct Layout {
   DType dtype;
   std::vector<int64_t> shape;  // For kShaped: what a writer accepts, with -1 for any extent; empty for any rank.
   std::vector<Layout> children;
+  bool upright = false;  // For images: whether they are turned as their EXIF says.
 
   // Set by number().
   size_t column = 0;

@@ -47,7 +47,8 @@ class Cleaner {
   void look_up_numbers(const Lookup& lookup, int64_t* target) {
     Buffer stored;
     read_numbers(stored.extend(rows_.size() * node_.dtype.size));
-    find_cast(node_.dtype, {'i', 8, 0})(stored.data(), reinterpret_cast<uint8_t*>(target), rows_.size());
+    const DType wide{node_.dtype.kind == 'u' ? 'u' : 'i', 8};
+    find_cast(node_.dtype, wide)(stored.data(), reinterpret_cast<uint8_t*>(target), rows_.size());
     each_valid(target, [&](size_t i, const Chunk&, const Column&, uint64_t) {
       const int64_t value = target[i];
       const int64_t* const found = lookup.find({reinterpret_cast<const char*>(&value), sizeof value});
@@ -217,7 +218,14 @@ void Cleaning::run(const Layout& node, std::span<const Row> rows, Buffer& target
     } else {
       unit_nanos ? cleaner.count_units(unit_nanos, rounds, numbers) : cleaner.read_numbers(made);
     }
-    if (cast) cast(made, result, count);
+    try {
+      if (cast) cast(made, result, count);
+    } catch (const StepError&) {  // What lies under a null need not fit.
+      const size_t each = node.row_elements, made_size = lookup || unit_nanos ? sizeof(int64_t) : node.dtype.size;
+      for (next = 0; next < rows.size(); ++next) {
+        if (valid[next]) cast(made + next * each * made_size, result + next * each * size, each);
+      }
+    }
   }
   for (auto null = valid.begin(); (null = std::find(null, valid.end(), 0)) != valid.end(); ++null) {
     next = null - valid.begin();

@@ -13,6 +13,7 @@ namespace {
 using Shape = RowDecoder::Shape;
 
 constexpr size_t kMostInputs = 4;
+constexpr uint64_t kReviewedRows = 16;
 
 size_t bytes_of(const RowDecoder::Output& output, const Shape& shape) {
   return std::accumulate(shape.begin(), shape.end(), size_t{output.dtype.size}, std::multiplies());
@@ -77,6 +78,7 @@ void Gatherer::decode_rows(const Field& field, const Hand& hand, const Holds& ho
       const Layout& node = field.layout.at(decoder.inputs[i]);
       if (node.optional && !rows_[row].chunk->is_valid(node, rows_[row].number)) throw DataError("it has no image");
       values.at(i) = value_of(rows_[row], node, ranges[i][row], decoder.inner_length, scratch.at(i));
+      values[i].upright = rows_[row].chunk->column(node).upright;
     }
     try {
       decoder.decode(std::span(values).first(ranges.size()), hand.keys.at(row), [&](size_t output, const Shape& shape) {
@@ -91,6 +93,31 @@ void Gatherer::decode_rows(const Field& field, const Hand& hand, const Holds& ho
       throw DataError(std::string(error.what()) + " (in " + rows_[row].chunk->bytes().name() + ")");
     }
   });
+}
+
+// The rows are the same whichever batch asks, and so is the verdict. It is the whole field's, so it cannot be skipped.
+void Gatherer::review(const Field& field, const Holds& holds) const {
+  const Layout& node = field.layout.at(field.decoder->inputs[0]);
+  const uint64_t count = std::min(kReviewedRows, source_.size()), variant = 0;
+  std::vector<Buffer> values;
+  for (uint64_t i = 0; i < count; ++i) {
+    const uint64_t index = i * source_.size() / count;
+    try {
+      Holds briefly{{}, holds.cancelled};
+      Row row;
+      source_.locate({&index, 1}, {&variant, 1}, &row, briefly);
+      if (node.optional && !row.chunk->is_valid(node, row.number)) continue;
+      Buffer value;
+      row.chunk->read_value(node, row.chunk->range(node, row.number), value);
+      values.push_back(std::move(value));
+    } catch (const DataError&) {  // Its own batch reports it.
+    }
+  }
+  try {
+    field.decoder->review(values);
+  } catch (const StepError& error) {
+    throw StepError((field.name.empty() ? "" : "field " + field.name + ": ") + error.what());
+  }
 }
 
 void Gatherer::decode_into(const Field& field, const Hand& hand, const Holds& holds, Parcel& parcel,

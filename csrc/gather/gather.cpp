@@ -28,7 +28,8 @@ void record_string(const Chunk& chunk, const Layout& node, Range range, Buffer& 
   tape.push(range.count);
   const size_t start = tape.size();
   chunk.read_value(node, range, tape);
-  const uint64_t size = tape.size() - start;  // A link's file has another.
+  uint64_t size = tape.size() - start;  // A link's file has another.
+  if (chunk.column(node).upright && !node.upright) size |= kUprightBit;
   std::memcpy(tape.data() + start - sizeof size, &size, sizeof size);
 }
 
@@ -99,6 +100,9 @@ void Gatherer::attempt(const Hand& hand, Batch& batch) {
                  "sample " + std::to_string(hand.indices[place_.row]) + (name.empty() ? "" : ", field " + name) + ": " +
                      error.what(),
                  dynamic_cast<const StepError*>(&error) != nullptr};
+  }
+  for (const Field& field : plan_.fields) {
+    if (field.decoder && field.decoder->wants_review()) review(field, holds);
   }
   last_tape_size_ = batch.tape.size();
   storage_.after_batch(now_ns() - start);

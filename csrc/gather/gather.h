@@ -13,11 +13,14 @@
 
 namespace pyloader {
 
+inline constexpr uint64_t kUprightBit = uint64_t{1} << 63;
+
 // Tensors come in the order of the plan's outputs.
 //
 // The tape holds what must become Python objects, field by field and row by row. An optional value starts with a byte
 // that is 0 for None. A number is its bytes. Text and bytes are a 64-bit length and the content; a list or map is a
 // 64-bit length and the items; a struct or tuple is its members. An array takes the parcel's next tensor.
+// The length of an image has kUprightBit if its source turns it as its EXIF says, and the plan's layout does not.
 struct Batch {
   std::unique_ptr<Parcel> parcel;
   Buffer tape;
@@ -51,6 +54,7 @@ class Gatherer {
   void list_decoded(const Field& field, const Hand& hand, const Holds& holds, Batch& batch);
   void decode_into(const Field& field, const Hand& hand, const Holds& holds, Parcel& parcel, size_t first_tensor);
   void decode_rows(const Field& field, const Hand& hand, const Holds& holds, const Allocate& allocate);
+  void review(const Field& field, const Holds& holds) const;
   void list_dense(const Field& field);
   void list_ragged(const Field& field, const Layout& node);
   void list_padded(const Field& field, const Layout& node);

@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "common/buffer.h"
 #include "common/delivery.h"
 
 namespace pyloader {
@@ -15,8 +16,15 @@ class RowDecoder {
  public:
   using Path = std::vector<size_t>;  // Child numbers, from the decoder's field down to a column.
   using Shape = std::vector<int64_t>;
-  using Value = std::span<const uint8_t>;  // Text or bytes; or the elements of a number, an array or a list of them.
   using Allocate = std::function<uint8_t*(size_t output, const Shape&)>;
+
+  // Text or bytes; or the elements of a number, an array or a list of them.
+  struct Value : std::span<const uint8_t> {
+    using span::span;
+    Value(span bytes) : span(bytes) {}
+
+    bool upright = false;  // For an image: whether its source turns it as its EXIF says.
+  };
 
   struct Output {
     DType dtype;
@@ -30,6 +38,11 @@ class RowDecoder {
   // Gets a value for each input, and allocates and fills each output. All that is random follows from `key`. Throws
   // DataError for values that it cannot decode.
   virtual void decode(std::span<const Value> values, uint64_t key, const Allocate& allocate) const = 0;
+
+  // Whether the rows so far suggest that the field is not what it is decoded as. If so, `review` gets the first input
+  // of some rows from all over the source, and throws StepError if they confirm that.
+  virtual bool wants_review() const { return false; }
+  virtual void review(std::span<const Buffer> /*values*/) const {}
 
   const std::vector<Path> inputs;  // A null in one makes the row bad. Booleans come as bytes.
   const std::vector<Output> outputs;

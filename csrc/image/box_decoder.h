@@ -23,7 +23,8 @@ class BoxDecoder final : public RowDecoder {
     Column boxes;
     Format format;
     std::optional<Column> labels;
-    DType dtype;  // The output's.
+    DType dtype;              // The output's.
+    bool normalized = false;  // Whether boxes are fractions of the image, and not pixels.
   };
 
   explicit BoxDecoder(Options options);

@@ -47,6 +47,8 @@ std::vector<RowDecoder::Output> outputs_of(const Options& options) {
   return outputs;
 }
 
+int palette_vote(Content content) { return (content == Content::kPalette) - (content == Content::kColours); }
+
 std::string text_of(Size size) { return std::to_string(size.first) + " x " + std::to_string(size.second); }
 
 }  // namespace
@@ -83,40 +85,67 @@ Region ImageDecoder::choose_region(std::span<Drawn> views) const {
   return region;
 }
 
+void ImageDecoder::check_against_leader(std::span<const Value> values, Size size, int orientation) const {
+  const ImageSource::Header image = options_.leader->measure(values.subspan(options_.source.columns.size()));
+  if (options_.leader->exif_by_source && image.orientation != orientation) {
+    const bool size_tells = is_transposed(image.orientation) && orientation == 1 && size.first != size.second;
+    if (!size_tells || image.size != size) refuse_turned();
+  }
+  if (image.size != size) {
+    throw StepError("the mask has " + text_of(size) + " pixels, and its image " + text_of(image.size));
+  }
+}
+
+void ImageDecoder::review(std::span<const Buffer> files) const {
+  int palettes_ahead = 0;
+  for (const Buffer& file : files) {
+    try {
+      const Value value(file.data(), file.size());
+      palettes_ahead += palette_vote(options_.source.measure({&value, 1}).content);
+    } catch (const DataError&) {  // Its own batch reports it.
+    }
+  }
+  if (palettes_ahead > 0) {
+    throw StepError(
+        "its images have palettes, and may be labels or colours. Start its steps with Mask(of=...) or Decode('P') for "
+        "the labels, or with Decode('RGB') for the colours");
+  }
+  reviewed_ = true;
+}
+
 // Also draws for each view.
 Pixels ImageDecoder::read(std::span<const Value> values, uint64_t key, Scratch& scratch) const {
   const ImageSource& source = options_.source;
   const std::span<Drawn> views = std::span(scratch.views).first(options_.views.size());
-  const auto draw_all = [&](int width, int height) {
+  const auto draw_all = [&](int width, int height, int orientation) {
     scratch.size = {width, height};
-    if (const auto& leader = options_.leader) {
-      if (const Size size = leader->measure(values.subspan(source.columns.size())); size != scratch.size) {
-        throw StepError("the mask has " + text_of(scratch.size) + " pixels, and its image " + text_of(size));
-      }
-    }
+    if (options_.leader) check_against_leader(values, scratch.size, orientation);
     for (size_t i = 0; i < views.size(); ++i)
       draw(options_.views[i], scratch.size, key, source.decode.max_pixels, views[i]);
   };
   Pixels pixels;
   if (!source.axes.empty()) {
     pixels.planes = source.read_array(values, scratch.array);
-    draw_all(pixels.planes.width, pixels.planes.height);
+    draw_all(pixels.planes.width, pixels.planes.height, 1);
     return pixels;
   }
 
   Region region;
   const auto choose = [&](int width, int height, int orientation) {
-    (pixels.transposed = is_transposed(orientation)) ? draw_all(height, width) : draw_all(width, height);
+    (pixels.transposed = is_transposed(orientation)) ? draw_all(height, width, orientation)
+                                                     : draw_all(width, height, orientation);
     for (Drawn& view : views) unturn(first_window(view), orientation, width, height);
     return region = choose_region(views);
   };
   Picture& picture = scratch.picture;
-  if (int left = 0; decode_jpeg(values[0], source.decode, choose, picture, left)) {
+  const DecodeOptions decode = source.options_for(values[0]);
+  if (int left = 0; decode_jpeg(values[0], decode, choose, picture, left)) {
     for (Drawn& view : views) first_window(view).x.shift(left), first_window(view).y.shift(region.top);
   } else {
-    source.decode_whole(values[0], source.decode, picture);
-    draw_all(picture.width, picture.height);
+    source.decode_whole(values[0], decode, picture);
+    draw_all(picture.width, picture.height, picture.orientation);
   }
+  if (source.assumes_colours) palettes_ahead_ += palette_vote(picture.content);
   pixels.picture = &picture;
   pixels.planes.channels = source.decode.mode == Mode::kLabels ? picture.pixel_bytes : source.channels;
   return pixels;
@@ -127,19 +156,8 @@ void ImageDecoder::render_labels(const Pixels& pixels, const Drawn& drawn, uint8
   const bool wide = pixels.planes.channels > options_.source.channels;
   const Planes labels = planes_in(memory, drawn.size, pixels.planes.channels);
   render(pixels, drawn.edits, labels, wide);
-  const DType dtype = options_.dtype;
-  const size_t count = labels.pixels() * options_.source.channels;
-  if ((dtype.kind == 'i' || dtype.kind == 'u') && (wide || (dtype.kind == 'i' && dtype.size == 1))) {
-    const int64_t top = int64_t{1} << std::min(8 * dtype.size - (dtype.kind == 'i'), 32);
-    for (size_t i = 0; i < count; ++i) {
-      const int32_t label = wide ? load_unaligned<int32_t>(labels.data + 4 * i) : labels.data[i];
-      if (label >= top || label < (dtype.kind == 'i' ? -top : 0)) {
-        throw StepError("it has the label " + std::to_string(label) +
-                        ", which the mask's dtype cannot hold. Add a Cast to a wider one");
-      }
-    }
-  }
-  find_cast(wide ? DType{'i', 4} : DType{}, dtype)(labels.data, target, count);
+  find_cast(wide ? DType{'i', 4} : DType{}, options_.dtype)(labels.data, target,
+                                                            labels.pixels() * options_.source.channels);
 }
 
 void ImageDecoder::decode(std::span<const Value> values, uint64_t key, const Allocate& allocate) const {

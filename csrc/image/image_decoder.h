@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <optional>
 #include <vector>
 
@@ -30,14 +31,22 @@ class ImageDecoder final : public RowDecoder {
 
   void decode(std::span<const Value> values, uint64_t key, const Allocate& allocate) const override;
 
+  // A palette's indices may be labels. So a field that is assumed to be colours is refused if it has more palettes than
+  // images in full colour. A GIF among photographs is decoded as they are.
+  bool wants_review() const override { return palettes_ahead_ > 0 && !reviewed_; }
+  void review(std::span<const Buffer> files) const override;
+
  private:
   struct Scratch;
 
   Pixels read(std::span<const Value> values, uint64_t key, Scratch& scratch) const;
+  void check_against_leader(std::span<const Value> values, Size size, int orientation) const;
   Region choose_region(std::span<Drawn> views) const;
   void render_labels(const Pixels& pixels, const Drawn& drawn, uint8_t* target, Buffer& memory) const;
 
   Options options_;
+  mutable std::atomic<int64_t> palettes_ahead_ = 0;  // Among the images so far.
+  mutable std::atomic<bool> reviewed_ = false;
 };
 
 // Five numbers for each.

@@ -7,16 +7,28 @@
 
 namespace pyloader {
 
-Size ImageSource::measure(Values values) const {
+void refuse_turned() {
+  throw StepError(
+      "it may not line up with its image, because of an EXIF orientation. Start the image's steps with "
+      "Decode(exif=True) if it was drawn on the upright image, or with Decode(exif=False) if on the stored pixels");
+}
+
+DecodeOptions ImageSource::options_for(const RowDecoder::Value& file) const {
+  DecodeOptions options = decode;
+  options.exif |= exif_by_source && file.upright;
+  return options;
+}
+
+ImageSource::Header ImageSource::measure(Values values) const {
   if (axes.empty()) {
-    DecodeOptions options{Mode::kRgb, decode.exif, decode.max_pixels, true};
+    DecodeOptions options{Mode::kRgb, options_for(values[0]).exif, decode.max_pixels, true};
     Picture picture;
     const auto note = [&](int width, int height, int orientation) {
       std::tie(picture.width, picture.height) = is_transposed(orientation) ? Size(height, width) : Size(width, height);
       return Region{};
     };
     if (int left; !decode_jpeg(values[0], options, note, picture, left)) decode_whole(values[0], options, picture);
-    return {picture.width, picture.height};
+    return {{picture.width, picture.height}, picture.orientation, picture.content};
   }
   int64_t extents[3] = {1, 1, 1};
   const uint64_t count = values[columns.size() - 1].size() / elements.size;
@@ -34,7 +46,7 @@ Size ImageSource::measure(Values values) const {
       count != static_cast<uint64_t>(width * height * channels)) {
     throw DataError("its array's shape does not match its elements");
   }
-  return Size(width, height);
+  return {Size(width, height)};
 }
 
 void ImageSource::decode_whole(std::span<const uint8_t> file, const DecodeOptions& options, Picture& picture) const {
@@ -46,7 +58,7 @@ void ImageSource::decode_whole(std::span<const uint8_t> file, const DecodeOption
 Planes ImageSource::read_array(Values values, Buffer& memory) const {
   const RowDecoder::Value data = values[columns.size() - 1];
   const bool is_bytes = elements.size == 1 && elements.kind != 'i';
-  const Size found = measure(values);
+  const Size found = measure(values).size;
   if (is_bytes && axes != "HWC") return {const_cast<uint8_t*>(data.data()), found.first, found.second, channels};
   const Planes planes = planes_in(memory, found, is_bytes ? channels : 4);
   if (is_bytes) return split(data.data(), channels, planes), planes;

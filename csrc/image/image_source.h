@@ -25,12 +25,25 @@ struct ImageSource {
   RowDecoder::Shape shape = {};  // With -1 for an extent that varies.
   DType elements = {};
 
+  bool exif_by_source = false;   // No Decode says whether to follow EXIF, so each row's source does.
+  bool assumes_colours = false;  // Neither the schema nor a Decode gives a mode.
+
+  struct Header {
+    Size size;  // As it is shown.
+    int orientation = 1;
+    Content content = Content::kColours;
+  };
+
   // Without decoding it.
-  Size measure(Values values) const;
+  Header measure(Values values) const;
+  DecodeOptions options_for(const RowDecoder::Value& file) const;
   // For a file that `decode_jpeg` has left.
   void decode_whole(std::span<const uint8_t> file, const DecodeOptions& options, Picture& picture) const;
   // The result must not be written to. Labels that are not bytes come as the four planes of 32-bit integers.
   Planes read_array(Values values, Buffer& memory) const;
 };
+
+// For a mask or boxes whose image is turned, when nothing says whether they were drawn before that or after.
+[[noreturn]] void refuse_turned();
 
 }  // namespace pyloader

@@ -160,6 +160,7 @@ bool decode_jpeg(std::span<const uint8_t> file, const DecodeOptions& options, co
   if (jpeg.lacks_end_marker && !has_all_pixels(file)) throw DataError("the JPEG is cut short");
   const int orientation = jpeg.orientation();
   if (orientation == 0) return false;
+  picture.orientation = orientation, picture.content = Content::kColours;
 
   const Region region = choose(info.image_width, info.image_height, orientation);
   if (options.size_only) return true;

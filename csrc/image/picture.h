@@ -8,6 +8,9 @@
 
 namespace pyloader {
 
+// What a file's pixels are. A JPEG counts as colours, since it never holds labels.
+enum class Content { kColours, kGreys, kPalette };
+
 // Pixels, row by row. One channel takes a byte a pixel; two to four take four bytes, of which the spare ones are
 // unused.
 struct Picture {
@@ -16,6 +19,8 @@ struct Picture {
 
   int width = 0, height = 0, pixel_bytes = 4;
   Buffer bytes;
+  Content content = Content::kColours;
+  int orientation = 1;  // The EXIF orientation that was followed.
 
   void resize(int new_width, int new_height, int new_pixel_bytes) {
     width = new_width, height = new_height, pixel_bytes = new_pixel_bytes;

@@ -104,6 +104,10 @@ bool decode_png(std::span<const uint8_t> file, const DecodeOptions& options, Pic
   const int width = png_get_image_width(png, reader.info), height = png_get_image_height(png, reader.info);
   const int type = png_get_color_type(png, reader.info), depth = png_get_bit_depth(png, reader.info);
   check_pixels(width, height, options.max_pixels);
+  picture.orientation = 1;
+  picture.content = type == PNG_COLOR_TYPE_PALETTE ? Content::kPalette
+                    : type & PNG_COLOR_MASK_COLOR  ? Content::kColours
+                                                   : Content::kGreys;
   if (options.size_only) return picture.width = width, picture.height = height, true;
   if (options.mode == Mode::kLabels) return read_labels(reader, width, height, picture);
   // Pillow has rules of its own for these.

@@ -218,13 +218,20 @@ class Planner {
   }
 
   void random_crop(const Step& step, Draws& draws) {
-    pad(step.border);
-    const int wide = std::max(0, step.width - width()), high = std::max(0, step.height - height());
+    const auto [left, above, right, below, edge, fill] = step.border;
+    const int64_t padded_width = int64_t{width()} + left + right, padded_height = int64_t{height()} + above + below;
+    const int wide = std::max<int64_t>(0, step.width - padded_width),
+              high = std::max<int64_t>(0, step.height - padded_height);
     if ((wide || high) && !step.pad_if_needed) {
-      throw DataError("an image of " + std::to_string(width()) + " x " + std::to_string(height()) +
+      throw DataError("an image of " + std::to_string(padded_width) + " x " + std::to_string(padded_height) +
                       " pixels is smaller than its RandomCrop. Pass pad_if_needed=True, or Resize it first");
     }
-    pad({wide, high, wide, high, step.border.edge, step.border.fill});
+    if (step.pads_twice) {
+      pad(step.border);
+      pad({wide, high, wide, high, edge, fill});
+    } else {
+      pad({left + wide, above + high, right + wide, below + high, edge, fill});
+    }
     const int top = draws.up_to(height() - step.height);
     crop(draws.up_to(width() - step.width), top, step.width, step.height);
   }

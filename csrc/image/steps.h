@@ -44,6 +44,7 @@ struct Step {
   int short_side = 0, long_side = 0;  // For a kResize that keeps the aspect ratio. 0 for no such demand.
   Filter filter = Filter::kBilinear;
   bool antialias = true, pad_if_needed = false;
+  bool pads_twice = false;  // As torchvision's v1: the border first, and then what the crop still needs.
   std::array<double, 2> scale{}, ratio{};
   double chance = 0;
   Border border{};

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from pyloader.batch.functions import RowFunctions
-from pyloader.batch.image_rows import OnRow, array_as_image, as_tensor, each_view, keeping_size
+from pyloader.batch.image_rows import OnRow, array_as_image, as_tensor, each_view
 from pyloader.batch.image_tail import Tail
 from pyloader.batch.remaining import DEVICE, NATIVE, PYTHON, Place, too_late
 from pyloader.errors import UsageError
@@ -39,10 +39,12 @@ class Chain:
         *,
         channels_last: bool = False,
         followed: bool = False,
+        independent: bool = False,
         max_pixels: int = MAX_PIXELS,
     ) -> None:
         """`held` is None if no engine decodes it. `followed` says that a mask or boxes go by its geometry."""
-        self.name, self.numbering, self._followed, self._max_pixels = name, Numbering(), followed, max_pixels
+        self.name, self.independent, self._followed, self._max_pixels = name, independent, followed, max_pixels
+        self.begin_view(None)
         self._held, self._mode = held, held.mode if held else ""
         self._native: list[Numbered] = []
         self._marks: list[Spec] = []
@@ -52,11 +54,14 @@ class Chain:
         self.as_list = False
         self.places: list[Place] = []
         self.borrows = False  # Whether any of torchvision's objects has become native.
-        self.first_resize_is_borrowed: bool | None = None
-        self.unknown: list[Any] = []  # The functions that a follower takes on trust.
+        self.first_resize: Any = None  # The engine's, as the user gave it.
         self._before_tail = held
         self._tail_on_rows: list[Any] = []
         self._rest: list[Any] = []
+
+    def begin_view(self, view: int | None) -> None:
+        """The steps from here on get this view's draws."""
+        self.numbering = Numbering(view, self.name if self.independent else None)
 
     @property
     def in_engine(self) -> bool:
@@ -111,8 +116,8 @@ class Chain:
             return None
         self._native.append(numbered := self.numbering(made))
         self.geometry += [numbered] * made.moves
-        if made.resizes and self.first_resize_is_borrowed is None:
-            self.first_resize_is_borrowed = made is not step
+        if made.resizes and self.first_resize is None:
+            self.first_resize = step
         held = held if torchvisions.class_name(step) else replace(held, type="tensor")
         self._held = replace(held, mode="L") if torchvisions.makes_grey(made) else held
         return NATIVE
@@ -144,10 +149,12 @@ class Chain:
                 f"{held.dtype}, or use torchvision's Normalize"
             )
         if type(step) is Cast and step.unit is None and (dtype := DTYPES[step.dtype].torch):
+            self._before_tail = self._before_tail if self._tail_on_rows else replace(held, type="tensor")
             if held.dtype != torch.uint8 and not (dtype.is_floating_point and held.dtype.is_floating_point):
                 return None
+            if not tail.fits_in(dtype):  # The device does not check values, so Python casts each row.
+                return None
             after, on_row = Held("tensor", held.mode, dtype), operator.methodcaller("to", dtype)
-            self._before_tail = self._before_tail if self._tail_on_rows else replace(held, type="tensor")
         elif found := torchvisions.conversion(step, held):
             (after, scaling), on_row = found, step
         else:
@@ -191,33 +198,39 @@ class Chain:
             functions.append(functools.partial(array_as_image, step.layout))
         elif isinstance(step, Views):
             raise UsageError(f"{self.name!r} takes one Views at most, and not inside another step")
-        elif self._followed and (torchvisions.may_move_pixels(step) or (isinstance(step, Choice) and step.moves)):
-            raise UsageError(
-                f"a Mask or Boxes cannot follow {self.name!r} through {step!r}, which would run in Python. "
-                "torchvision's steps are native only before any function, and on bytes"
-            )
         elif isinstance(step, Choice) and type(step).__call__ is Choice.__call__:
+            if self._followed and step.moves:
+                raise self._cannot_follow(step)
             branches: list[list[Any]] = [[] for _ in step.branches]
             for given, branch in zip(step.branches, branches, strict=True):
                 for member in flattened(given):
                     self._on_rows(member, branch, in_choice=True)
             functions.append(step.with_branches([_callable(branch) for branch in branches]))
-        elif self._followed and callable(step) and not isinstance(step, Normalize | AsPIL):
-            self.unknown += [step] * (torchvisions.class_name(step) in (None, "Lambda"))
-            functions.append(functools.partial(keeping_size, step))
+        elif self._followed and callable(step) and torchvisions.may_move_pixels(step):
+            raise self._cannot_follow(step)
         else:
             functions.append(step)
+
+    def _cannot_follow(self, step: Any) -> UsageError:
+        return UsageError(
+            f"a Mask or Boxes cannot follow {self.name!r} through {step!r}, which would run in Python. Wrap a function "
+            "that moves no pixel in Photometric(...). To move pixels, use pyloader's steps, or torchvision's before "
+            "any function and on bytes; or transform the whole sample with dataset.map"
+        )
 
     def branch_on_rows(self, views: Sequence[Sequence[Any]]) -> list[Chain]:
         """For views of what a function has made. Gives a chain for each."""
         chains = []
         for number, steps in enumerate(views):
-            chains.append(chain := Chain(self.name, None, followed=self._followed, max_pixels=self._max_pixels))
-            chain.numbering, chain.geometry = Numbering(number), list(self.geometry)
+            chain = Chain(
+                self.name, None, followed=self._followed, independent=self.independent, max_pixels=self._max_pixels
+            )
+            chain.begin_view(number)
+            chain.geometry = list(self.geometry)
+            chains.append(chain)
             if strays := [step for step in chain.extend(steps)._rest if not callable(step)]:
                 raise UsageError(f"{strays[0]!r} cannot stand in or after Views that run in Python")
             self.places += [Place(step, where, number) for step, where, _ in chain.places]
-            self.unknown += chain.unknown
         self._rest.append(functools.partial(each_view, [_callable(chain._rest) for chain in chains]))
         return chains
 
@@ -233,10 +246,10 @@ def around_views(steps: Iterable[Any]) -> tuple[list[Any], list[list[Any]] | Non
     return (steps, None) if at is None else (steps[:at], [[view, *steps[at + 1 :]] for view in steps[at].views])
 
 
-def on_rows(name: str, steps: Iterable[Any]) -> Chain:
+def on_rows(name: str, steps: Iterable[Any], *, independent: bool = False) -> Chain:
     """For a value that the engine does not decode."""
     shared, views = around_views(steps)
-    chain = Chain(name, None).extend(shared)
+    chain = Chain(name, None, independent=independent).extend(shared)
     if views:
         chain.branch_on_rows(views)
     return chain

@@ -37,11 +37,13 @@ def form_of(node: Node) -> Form:
 
 
 def fit_steps(
-    target: Field, label: str, kind: Type, node: Node, steps: Sequence[Any], time_type: str | None
+    target: Field, label: str, kind: Type, node: Node, steps: Sequence[Any], time_type: str | None, *, independent: bool
 ) -> Remaining:
     """Sets in `target` what the engine does."""
     name, native = target.name, list(itertools.takewhile(_is_native, steps))
-    chain = on_rows(label, steps[len(native) :])
+    if independent and native and not node.elements.image:
+        raise UsageError(f"Independent is for an image's random steps, and cannot apply to {native[0]!r} of {label!r}")
+    chain = on_rows(label, steps[len(native) :], independent=independent)
     functions, normalize = chain.functions()
     if cleans(kind, native) and not functions and not normalize:
         remaining = _cleaned(target, label, kind, native, time_type)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import struct
 from collections.abc import Sequence
 from dataclasses import replace
@@ -21,6 +22,7 @@ from pyloader.transforms.images import Decode
 from pyloader.transforms.roles import BOX_FORMATS, Boxes, Mask
 from pyloader.transforms.step import ImageStep
 from pyloader.transforms.tensors import AsList, Cast, Pad, as_element, can_cast
+from pyloader.transforms.torchvisions import moves_at_random
 
 _DEEP_MODES = {"I;16": "uint16", "I;16B": "uint16", "I;16L": "uint16", "I": "int32", "F": "int32"}
 
@@ -29,7 +31,9 @@ class _Own:
     """A follower's own steps: a Cast and a Pad or AsList, which are native, or else functions."""
 
     def __init__(self, name: str, first: Any, steps: Sequence[Any], dtype: DType) -> None:
-        if strays := [step for step in steps if isinstance(step, ImageStep) and not callable(step)]:
+        if strays := [
+            step for step in steps if (isinstance(step, ImageStep) and not callable(step)) or moves_at_random(step)
+        ]:
             raise UsageError(f"{name!r} takes its geometry from its image, so {strays[0]!r} cannot apply")
         self.pad: Pad | None = None
         self.dtype, self.as_list, count = dtype, False, 0
@@ -55,6 +59,9 @@ class _Own:
 def fit_mask(target: Field, name: str, leaf: Leaf, steps: Sequence[Any], image: ImagePlan) -> Remaining:
     decode, mask, *rest = steps if isinstance(steps[0], Decode) else (Decode(), *steps)
     assert isinstance(mask, Mask)
+    if decode.exif is None and not image.column.exif_by_source:
+        decode = copy.copy(decode)
+        decode.exif = image.column.decode.exif
     column = ImageColumn(name, leaf, decode, labels=True)
     stored = column.elements or DTYPES[_DEEP_MODES.get(getattr(leaf.kind, "mode", None) or "", "uint8")]
     own = _Own(name, mask, rest, stored)
@@ -96,6 +103,8 @@ def fit_boxes(
             )
         labels, made = (leaf.path, found, entry), found
     own = _Own(name, step, steps, made)
+    if step.normalized and not labels and own.dtype.kind in "biu":
+        raise UsageError(f"{step!r} gives fractions, which {own.dtype.name} cannot hold. Cast {name!r} to a float")
     target.form, target.path = Form.decoded if own.as_list or own.functions[0] else Form.ragged, []
     target.decoder = _core.box_decoder(
         image.column.source(),
@@ -104,6 +113,7 @@ def fit_boxes(
         BOX_FORMATS.index(step.format),
         labels,
         own.dtype,
+        step.normalized,
     )
     return own.finish(padded(target, own.pad, own.dtype, 1 + len(entry) if labels else 2) if own.pad else Remaining())
 

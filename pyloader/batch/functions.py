@@ -12,7 +12,7 @@ import torch
 from pyloader.base.tree import Tree
 from pyloader.batch.jobs import Desk
 from pyloader.errors import TransformError, UsageError
-from pyloader.schema.dtypes import DTYPES, find_dtype
+from pyloader.schema.dtypes import find_dtype
 from pyloader.transforms.tensors import AsList, Cast, Pad
 
 _UNTYPED = torch.empty(0, dtype=torch.bool, device="cpu")
@@ -83,7 +83,10 @@ class RowFunctions:
                 f"one length, and got the {type(row).__name__} {repr(row)[:100]}"
             ) from None
         if self.cast:
-            return tensor.to(DTYPES[self.cast.dtype].torch)
+            try:
+                return self.cast.convert(tensor)
+            except OverflowError as error:
+                raise TransformError(f"sample {index}, field {self.name}: {error}") from None
         # An empty list has no type, and must not turn the other rows' integers into floats.
         return _UNTYPED if isinstance(row, list | tuple) and not row else tensor
 

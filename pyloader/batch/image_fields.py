@@ -29,6 +29,7 @@ FAST_PATH_ADVICE = (
     "conda install libjpeg-turbo libpng), then build pyloader again"
 )
 _LABELS = "labels"  # In place of a mode: the stored values.
+_COLOURS, _GREYS, _PALETTE = range(3)  # As `Content` in csrc/image/picture.h.
 
 
 class Leaf(NamedTuple):
@@ -44,6 +45,7 @@ class ImageColumn:
         self._name, self._leaf, self.first_step = name, leaf, first_step
         given = first_step if isinstance(first_step, Decode) else Decode(channels_last=first_step.channels_last)
         self.decode = copy.copy(given)  # With what it leaves to the schema filled in.
+        self.exif_by_source = given.exif is None
         self.elements: DType | None = None  # An array's.
         self.size: tuple[int, int] | None = None  # The width and height, if the schema fixes them.
         if isinstance(kind := leaf.kind, Image) and isinstance(first_step, Decode):
@@ -60,7 +62,7 @@ class ImageColumn:
 
     def _of_files(self, kind: Image, labels: bool) -> None:
         decode, asked = self.decode, self.decode.mode
-        decode.mode, decode.exif = asked or kind.mode, kind.upright if decode.exif is None else decode.exif
+        decode.mode, decode.exif = asked or kind.mode, kind.upright if self.exif_by_source else decode.exif
         self.mode = decode.mode or "RGB"
         if labels and (not decode.mode or Material(self.mode).channels == 1):
             self.mode = _LABELS
@@ -94,6 +96,8 @@ class ImageColumn:
         return spec | {
             "mode": mode if mode in ("L", "RGB", "RGBA", "P", _LABELS) else "other",
             "exif": bool(decode.exif),
+            "exif_by_source": self.exif_by_source,
+            "assumes_colours": not decode.mode and mode != _LABELS,
             "other_formats": functools.partial(_decode_with_pillow, mode, decode),
         }
 
@@ -138,22 +142,45 @@ def _warn_once(name: str) -> None:
     )
 
 
+class Decoded(NamedTuple):
+    """A `Picture` of csrc/image/picture.h."""
+
+    width: int
+    height: int
+    pixel_bytes: int
+    pixels: bytes
+    orientation: int
+    content: int
+
+
+def _orientation(image: PIL.Image.Image) -> int:
+    found = image.getexif().get(PIL.ExifTags.Base.Orientation, 1)
+    return int(found) if found in range(1, 9) else 1
+
+
+def _content(image: PIL.Image.Image) -> int:
+    if image.mode in ("P", "PA"):
+        return _PALETTE
+    return _GREYS if PIL.ImageMode.getmode(image.mode).basemode == "L" and image.format != "JPEG" else _COLOURS
+
+
 def _decode_with_pillow(
-    mode: str, decode: Decode, data: bytes, size_only: bool = False
-) -> tuple[int, int, int, bytes] | str:
-    """Runs on the engine's threads. Gives the width, the height, a pixel's bytes and the pixels; or why it cannot."""
+    mode: str, decode: Decode, data: bytes, size_only: bool = False, exif: bool = False
+) -> Decoded | str:
+    """Runs on the engine's threads. A string says why it cannot."""
     try:
         image: PIL.Image.Image = open_image(data)
         name = image.format
         if image.width * image.height > decode.max_pixels:
             return f"an image of size {image.size} is past the limit of {decode.max_pixels} (Decode's max_pixels)"
+        orientation, content = _orientation(image) if exif else 1, _content(image)
         if size_only:
-            turned = decode.exif and image.getexif().get(PIL.ExifTags.Base.Orientation) in (5, 6, 7, 8)
-            return (image.height, image.width, 0, b"") if turned else (image.width, image.height, 0, b"")
-        image = PIL.ImageOps.exif_transpose(image) if decode.exif else image
+            width, height = (image.height, image.width) if orientation >= 5 else image.size
+            return Decoded(width, height, 0, b"", orientation, content)
+        image = PIL.ImageOps.exif_transpose(image) if exif else image
         if mode == _LABELS:
             labels = _labels_of(image)
-            return image.width, image.height, labels.itemsize, labels.tobytes()
+            return Decoded(*image.size, labels.itemsize, labels.tobytes(), orientation, content)
         if not fits_in_bytes(image.mode) and (decode.scale or not decode.mode):
             image = _as_bytes(image, decode.scale)
         if image.mode == "P" and mode in ("RGB", "L"):
@@ -167,4 +194,4 @@ def _decode_with_pillow(
         _warn_once(name)
     if pixels.ndim == 3:
         pixels = np.pad(pixels, ((0, 0), (0, 0), (0, 4 - pixels.shape[2])))
-    return image.width, image.height, 4 if pixels.ndim == 3 else 1, pixels.tobytes()
+    return Decoded(*image.size, 4 if pixels.ndim == 3 else 1, pixels.tobytes(), orientation, content)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,22 +17,23 @@ from pyloader.schema.dtypes import DTYPES
 from pyloader.schema.fields import Field
 from pyloader.schema.types import Array, Image, required
 from pyloader.transforms import torchvisions
-from pyloader.transforms.images import Decode, fits_in_bytes
+from pyloader.transforms.images import Decode, RandomResizedCrop, fits_in_bytes
 from pyloader.transforms.roles import AsImage, Views
-from pyloader.transforms.step import Material, Numbering, Spec, specs
+from pyloader.transforms.step import Material, Spec, specs
 from pyloader.transforms.torchvisions import Held, flattened
 
 _BYTE = DTYPES["uint8"]
-_FIXED_MOVES = ("resize", "center crop", "pad")
 
 
 class ImagePlan:
-    def __init__(self, name: str, column: ImageColumn, held: Held, steps: Sequence[Any], *, followed: bool) -> None:
+    def __init__(
+        self, name: str, column: ImageColumn, held: Held, steps: Sequence[Any], *, followed: bool, independent: bool
+    ) -> None:
         self.name, self.column = name, column
         shared, views = around_views(steps)
 
         def begun() -> Chain:
-            options = {"channels_last": column.decode.channels_last, "followed": followed}
+            options = {"channels_last": column.decode.channels_last, "followed": followed, "independent": independent}
             return Chain(name, held, max_pixels=column.decode.max_pixels, **options).extend(shared)
 
         first = begun()
@@ -44,25 +45,21 @@ class ImagePlan:
         elif views:
             self._decoded = self.chains = [begun() for _ in views]
             for number, (chain, own) in enumerate(zip(self.chains, views, strict=True)):
-                chain.numbering = Numbering(number)
+                chain.begin_view(number)
                 if chain.extend(own).pad:
                     raise UsageError(f"{chain.pad} cannot apply to Views: give each view of {name!r} a size")
         fixed = _core.ImageSteps(first.specs(), 1).size_after(column.size) is not None
         # As functions, torchvision's objects had their results stacked.
         self.stacks = first.borrows and first.in_engine and not (fixed or views or first.pad or first.as_list)
 
-    @property
-    def unknown(self) -> list[Any]:
-        return [function for chain in self._decoded for function in chain.unknown]
-
     def fit(self, target: Field) -> Remaining:
         decode, chains = self.column.decode, self._decoded
-        exact = any(chain.first_resize_is_borrowed for chain in chains) and not decode.asks_for_dct_scaling
+        dct_scaling = decode.dct_scaling
+        if dct_scaling is None:  # Beside a random crop its error is nothing, but it would change an evaluation.
+            dct_scaling = all(isinstance(chain.first_resize, RandomResizedCrop) for chain in chains)
         views = [chain.specs() for chain in chains]
         target.form, target.path = Form.decoded, []
-        target.decoder = _core.image_decoder(
-            self.column.source(), views, _BYTE, decode.dct_scaling and not exact, decode.channels_last
-        )
+        target.decoder = _core.image_decoder(self.column.source(), views, _BYTE, dct_scaling, decode.channels_last)
         parts, marks = [], itertools.accumulate((chain.tail.marks for chain in chains), initial=0)
         for chain, first_mark in zip(chains, marks, strict=False):
             part = padded(target, chain.pad.for_images(decode.channels_last), _BYTE, 3) if chain.pad else Remaining()
@@ -87,7 +84,7 @@ class ImagePlan:
         return [specs(chain.geometry, Material("L", fill)) for chain in self.chains]
 
 
-def image_plan(name: str, leaf: Leaf, steps: Sequence[Any], *, followed: bool) -> ImagePlan | None:
+def image_plan(name: str, leaf: Leaf, steps: Sequence[Any], *, followed: bool, independent: bool) -> ImagePlan | None:
     """None if the engine does not decode this field."""
     steps, kind = list(flattened(steps)), leaf.kind
     first = steps[0] if steps else None
@@ -106,7 +103,7 @@ def image_plan(name: str, leaf: Leaf, steps: Sequence[Any], *, followed: bool) -
     else:
         return None
     held = Held("PIL" if is_pil else "tensor", column.mode)
-    return ImagePlan(name, column, held, steps[declared:], followed=followed)
+    return ImagePlan(name, column, held, steps[declared:], followed=followed, independent=independent)
 
 
 def _needs_an_image(first: Any) -> bool:
@@ -127,33 +124,3 @@ def _implied_layout(kind: Any, first: Any) -> str | None:
     if kind.tensor:
         return "CHW" if torchvisions.native_step(first, held) or torchvisions.conversion(first, held) else None
     return "HWC" if name in ("ToPILImage", "ToTensor", "ToImage") and torchvisions.conversion(first, held) else None
-
-
-def doubts_about(plans: Mapping[str, ImagePlan]) -> list[str]:
-    """Warnings for images that share a random step, but are not moved alike."""
-    moves = {name: _moves(plan.geometry()[0]) for name, plan in plans.items() if not plan.has_views}
-    doubts = []
-    for (name, own), (other, theirs) in itertools.combinations([item for item in moves.items() if item[1]], 2):
-        if own != theirs and any(step in theirs and step["kind"] not in _FIXED_MOVES for step in own):
-            doubts.append(
-                f"{name!r} and {other!r} share a random step, but their crops, flips and turns differ, so they will "
-                f"not line up. If {other!r} is a mask, give it Mask(of={name!r}) in place of its steps"
-            )
-    return doubts
-
-
-def _moves(steps: list[Spec]) -> list[Spec]:
-    """Up to the last random one, and without what leaves the shown area as it is."""
-    sized = any(step["kind"] == "random crop" for step in steps)
-    ignored = {"label", "filter", "antialias", "edge"}
-    kept = [
-        {
-            key: value
-            for key, value in step.items()
-            if key not in ignored and (sized or key != "size" or step["kind"] == "center crop")
-        }
-        for step in steps
-    ]
-    while kept and kept[-1]["kind"] in _FIXED_MOVES:
-        kept.pop()
-    return kept

@@ -81,18 +81,3 @@ def each_view(views: Sequence[Sequence[Function]], image: Any) -> list[Any]:
             value = function(value)
         results.append(value)
     return results
-
-
-def keeping_size(function: Function, image: Any) -> Any:
-    """For an image that a mask or boxes follow."""
-
-    def sides(one: Any) -> set[tuple[int, ...]]:
-        if isinstance(one, PIL.Image.Image):
-            return {(one.height, one.width)}
-        shape = tuple(getattr(one, "shape", ()))
-        return {shape[-2:]} if isinstance(one, torch.Tensor) else {shape[-2:], shape[:2]}
-
-    before, result = sides(image), function(image)
-    if not before & sides(result):
-        raise UsageError(f"{function!r} has changed the image's size, which a Mask or Boxes cannot follow")
-    return result

@@ -32,6 +32,13 @@ class Tail:
     def marks(self) -> int:
         return len(self.erasings) + (self.padding is not None)
 
+    def fits_in(self, dtype: torch.dtype) -> bool:
+        """Whether this dtype's range holds what any byte has become so far."""
+        if not (self.normalize and dtype.is_floating_point):
+            return dtype != torch.int8
+        ends = (torch.tensor([0, 1], device="cpu") - self.normalize.mean) / self.normalize.std
+        return bool(ends.abs().max() <= torch.finfo(dtype).max)
+
     def __call__(self, pixels: Any, marks: torch.Tensor | None) -> Any:
         if self.dtype == torch.uint8 and not self.channels_last:
             return pixels

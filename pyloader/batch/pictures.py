@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 from pyloader.base.arguments import join_path
 from pyloader.batch.followers import fit_boxes, fit_mask
 from pyloader.batch.image_fields import Leaf
-from pyloader.batch.image_plans import ImagePlan, doubts_about, image_plan
+from pyloader.batch.image_pairs import check_lined_up
+from pyloader.batch.image_plans import ImagePlan, image_plan
 from pyloader.batch.remaining import Remaining
 from pyloader.errors import UsageError
 from pyloader.schema.arrow import BARE_COLUMN
@@ -19,7 +20,8 @@ from pyloader.transforms.torchvisions import flattened
 
 
 class Pictures:
-    def __init__(self, root: Leaf, transforms: Mapping[str, Sequence[Any]]) -> None:
+    def __init__(self, root: Leaf, transforms: Mapping[str, Sequence[Any]], independent: Container[str]) -> None:
+        self._independent = independent
         self._leaves = dict(_leaves("", root))
         self._steps = {name: list(flattened(steps)) for name, steps in transforms.items()}
         self._plans: dict[str, ImagePlan] = {}
@@ -31,6 +33,8 @@ class Pictures:
                     continue
                 if number > (isinstance(step, Mask) and isinstance(steps[0], Decode)):
                     raise UsageError(f"{step!r} cannot stand there: it comes first among the steps of {name!r}")
+                if name in independent:
+                    raise UsageError(f"{step!r} takes its image's draws, so Independent cannot apply to {name!r}")
                 self._followers[name] = step
         for name, follower in self._followers.items():
             for label in follower.labels if isinstance(follower, Boxes) else ():
@@ -47,7 +51,8 @@ class Pictures:
     def _plan(self, name: str) -> ImagePlan | None:
         if name not in self._plans and name not in self._followers:
             followed = any(follower.of == name for follower in self._followers.values())
-            if plan := image_plan(name, self._leaves[name], self._steps.get(name, ()), followed=followed):
+            leaf, steps = self._leaves[name], self._steps.get(name, ())
+            if plan := image_plan(name, leaf, steps, followed=followed, independent=name in self._independent):
                 self._plans[name] = plan
         return self._plans.get(name)
 
@@ -68,14 +73,9 @@ class Pictures:
             target, name, leaf, steps[owner == name :], image, (owner, self._leaf(owner, follower), follower)
         )
 
-    def doubts(self) -> list[str]:
-        """What to warn of, once all fields have been fitted."""
-        return doubts_about(self._plans) + [
-            f"a Mask or Boxes follows {name!r} through our steps alone. If {plan.unknown[0]!r} moves pixels, they will "
-            "not line up"
-            for name, plan in self._plans.items()
-            if plan.unknown
-        ]
+    def check(self) -> None:
+        """Once all fields have been fitted."""
+        check_lined_up(plan.chains[0] for plan in self._plans.values() if not plan.has_views)
 
 
 def _leaves(name: str, leaf: Leaf) -> Iterator[tuple[str, Leaf]]:

@@ -25,6 +25,7 @@ from pyloader.schema.arrow import BARE_COLUMN
 from pyloader.schema.fields import Field
 from pyloader.schema.layout import Node, lay_out
 from pyloader.schema.types import Type
+from pyloader.transforms.roles import unwrapped
 
 Assemble = Callable[[list[Any]], Any]  # From the engine's outputs to a part of the batch.
 
@@ -53,7 +54,8 @@ class BatchPlan:
         self.functions: dict[int, RowFunctions] = {}  # By the number of the output that each takes and replaces.
         self._grouped: dict[int, list[str]] = {}  # For an output that becomes a batch, its mask and sizes: which stay.
         self.places: dict[str, list[Place]] = {}  # For each field that can have steps.
-        self._pictures = Pictures(Leaf(kind, self._root, []), request.transforms)
+        self._steps, self._independent = unwrapped(request.transforms)
+        self._pictures = Pictures(Leaf(kind, self._root, []), self._steps, self._independent)
         if (request.index_key, request.mask_key) != (None, None) and (
             self._root.kind != "struct" or self._root.optional
         ):
@@ -64,7 +66,9 @@ class BatchPlan:
         _check_known("transforms", request.transforms, list(self.places))
         if assemble is None:
             raise UsageError("columns selects no field")
-        self.assemble, self.doubts = assemble, self._pictures.doubts()
+        self._pictures.check()
+        self.assemble = assemble
+        self.doubts: Sequence[str] = ()
         for form in (Form.indices, Form.keys) if self.functions else ():  # A filler's are not those that were dealt.
             self.compiled.add(Field("", form, None, False))
 
@@ -110,8 +114,10 @@ class BatchPlan:
     def _leaf(self, kind: Type, node: Node, name: str, path: list[int], beside: _Group | None) -> Assemble:
         field = Field(name, form_of(node), path, self._on_host(name))
         label = name if path else BARE_COLUMN
-        steps, time_type = self._request.transforms.get(label, ()), (self._request.time_types or {}).get(label)
-        remaining = self._pictures.fit(field, label) or fit_steps(field, label, kind, node, steps, time_type)
+        steps, time_type = self._steps.get(label, ()), (self._request.time_types or {}).get(label)
+        remaining = self._pictures.fit(field, label) or fit_steps(
+            field, label, kind, node, steps, time_type, independent=label in self._independent
+        )
         self.places[label] = remaining.places
         if remaining.views:
             return self._views(field, remaining.views)

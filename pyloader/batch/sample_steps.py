@@ -9,13 +9,14 @@ from pyloader.base.arguments import join_path
 from pyloader.base.tree import Tree, lies_in
 from pyloader.batch.chains import on_rows
 from pyloader.batch.functions import RowFunctions
+from pyloader.batch.image_pairs import check_lined_up
 from pyloader.batch.jobs import Desk
 from pyloader.batch.plan import to_each
 from pyloader.batch.remaining import Place
 from pyloader.errors import UsageError
 from pyloader.schema.arrow import BARE_COLUMN
 from pyloader.transforms.images import Decode, Normalize
-from pyloader.transforms.roles import Boxes, Mask
+from pyloader.transforms.roles import Boxes, Mask, unwrapped
 from pyloader.transforms.tables import FillNull, Lookup
 from pyloader.transforms.tensors import Cast
 
@@ -29,19 +30,23 @@ class SampleSteps:
         self._fields: dict[str, RowFunctions] = {}
         self._normalized: dict[str, Normalize] = {}
         self.places: dict[str, list[Place]] = {}
-        for name, steps in transforms.items():
+        own_steps, independent = unwrapped(transforms)
+        chains = []
+        for name, steps in own_steps.items():
             natives = [step for step in steps if _needs_stored_columns(step)]
             if natives or (steps and type(steps[0]) is Cast and not mapped):
                 raise UsageError(
                     f"{(natives or steps)[0]} cannot apply: it works on stored columns, and another library's dataset, "
                     "map, a subclass with a __getitem__ of its own or a collate_fn selects the per-sample path"
                 )
-            functions, normalize = (chain := on_rows(name, steps)).functions()
+            chains.append(chain := on_rows(name, steps, independent=name in independent))
+            functions, normalize = chain.functions()
             self.places[name] = chain.places
             if functions:
                 self._fields[name] = functions
             if normalize:
                 self._normalized[name] = normalize
+        check_lined_up(chains)
         # Their values are kept out of the samples' collation.
         self._apart = [name for name, one in self._fields.items() if one.as_list or one.cast or one.pad]
         if not collates and (names := [*self._apart, *self._normalized]):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,8 +13,7 @@ from pyloader.origins.origin import Traits
 from pyloader.schema.features import ClassNames, common_names
 from pyloader.schema.infer import join, settle
 from pyloader.schema.misfit import Misfit
-from pyloader.schema.projection import projection, with_common_integers, within
-from pyloader.schema.serial import UPRIGHT, from_json, to_json
+from pyloader.schema.projection import projection, with_common_integers, with_common_turning, within
 from pyloader.schema.types import Schema, Type
 
 
@@ -38,7 +36,7 @@ class Joined(NativeDataset):
                 kind = settle(join(kind, own))
             except Misfit as misfit:
                 raise SchemaError(f"{misfit.at(self._called(number))}") from None
-        self._schema = Schema(kind := _turned_alike(kind, kinds))
+        self._schema = Schema(kind := with_common_turning(kind, kinds))
         for number, source in enumerate(sources):
             try:
                 projection(kind, source.schema.root)
@@ -99,10 +97,3 @@ class Joined(NativeDataset):
 
     def _class_names(self, columns: Sequence[str] | None) -> ClassNames:
         return common_names((self._called(n), one._class_names(columns)) for n, one in enumerate(self.sources))
-
-
-def _turned_alike(kind: Type, sources: list[Type]) -> Type:
-    """One decoder serves all sources, so images are turned by their EXIF only if those of each are."""
-    if len({json.dumps(to_json(source)).count(UPRIGHT) for source in sources}) == 1:
-        return kind
-    return from_json(json.loads(json.dumps(to_json(kind)).replace(UPRIGHT, "")))

@@ -15,6 +15,7 @@ import PIL.ImageFile
 import PIL.ImageOps
 import PIL.PngImagePlugin
 
+from pyloader.schema.codecs import Stored
 from pyloader.schema.misfit import Misfit, sketch
 
 # Not all of Pillow's: some of those start other programs.
@@ -40,15 +41,23 @@ def open_image(data: bytes) -> PIL.ImageFile.ImageFile:
         raise ValueError(f"it is not an image in a format that we read: it starts with {data[:12]!r}") from None
 
 
-def decode(kind: Any, data: bytes) -> PIL.Image.Image:
+def decode(kind: Any, data: bytes, upright: bool = False) -> PIL.Image.Image:
     """`kind` is the field's `Image` type. Another program's image may be stored in another mode than that."""
-    image = _as_stored(data)
-    if kind.upright and image.getexif().get(PIL.ExifTags.Base.Orientation) is not None:
+    image = _loaded(data)
+    if (kind.upright or upright) and image.getexif().get(PIL.ExifTags.Base.Orientation) is not None:
         image = PIL.ImageOps.exif_transpose(image)
     return image if kind.mode in (None, image.mode) else image.convert(kind.mode)
 
 
-def _as_stored(data: bytes) -> PIL.Image.Image:
+def as_stored(kind: Any, data: bytes, upright: bool = False) -> Stored:
+    """With `upright`, its source turns it and `kind` would not. If it needs turning, it is encoded without loss."""
+    with contextlib.suppress(OSError, ValueError, SyntaxError):  # A bad image stays as it is.
+        if upright and open_image(data).getexif().get(PIL.ExifTags.Base.Orientation) in range(2, 9):
+            return Stored(_encode_pixels(kind, decode(kind, data, upright)))
+    return Stored(data)
+
+
+def _loaded(data: bytes) -> PIL.Image.Image:
     image = open_image(data)
     from_memory = data[37:41] == _OUR_CHUNK or getattr(image, "tag_v2", {}).get(_SOFTWARE_TAG) == _OUR_SOFTWARE
     image.load()

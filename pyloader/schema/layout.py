@@ -50,6 +50,7 @@ class Node:
     dtype: DType | None = None
     shape: tuple[int, ...] = ()
     image: bool = False
+    upright: bool = False  # An image's. For a row whose source alone has it, `finish` gets True as a second argument.
     # Reading: turns what the engine read into the user's value.
     finish: Callable[[Any], Any] | None = None
     # Writing: the engine itself takes values of exactly the type `exact`, and Python ints if `takes_ints`; integers
@@ -92,10 +93,11 @@ def _plain_node(kind: Type, purpose: Purpose) -> Node:
             return Node("text", exact=str)
         case Bytes():
             return Node("bytes", exact=bytes)
-        case Image() | Encoded() if purpose in ("stored", "inferring"):
-            return Node("bytes", finish=Stored, image=isinstance(kind, Image))
         case Image():
-            return Node("bytes", finish=functools.partial(images.decode, kind), image=True)
+            finish = functools.partial(images.as_stored if purpose in ("stored", "inferring") else images.decode, kind)
+            return Node("bytes", finish=finish, image=True, upright=bool(kind.upright))
+        case Encoded() if purpose in ("stored", "inferring"):
+            return Node("bytes", finish=Stored)
         case Encoded(codec=name):
             return Node("bytes", finish=lambda data: codec_named(name).decode(data))
         case List():

@@ -17,7 +17,21 @@ from pyloader.schema.arrow import BARE_COLUMN, describe, from_buffers
 from pyloader.schema.dtypes import DTYPES
 from pyloader.schema.layout import Node, lay_out
 from pyloader.schema.misfit import Misfit
-from pyloader.schema.types import Array, Dict, List, Nothing, Number, Optional, Struct, Tuple, Type, members, required
+from pyloader.schema.reader import SampleReader
+from pyloader.schema.types import (
+    Array,
+    Dict,
+    Image,
+    List,
+    Nothing,
+    Number,
+    Optional,
+    Struct,
+    Tuple,
+    Type,
+    members,
+    required,
+)
 
 Indices = NDArray[np.uint64]
 SHAPES_ALONE = Struct({"shape": List(int)})  # What arrays that vary past their first dimension can be seen as.
@@ -82,12 +96,14 @@ def with_common_integers(kinds: Sequence[Type]) -> list[Type]:
     """Where their integers differ, all become int64; or uint64, if one is that and none has a sign."""
     found: dict[tuple[Any, ...], set[str]] = collections.defaultdict(set)
 
-    def note(place: tuple[Any, ...], leaf: Number | Array) -> Type:
-        found[place].add(leaf.dtype)
+    def note(place: tuple[Any, ...], leaf: Type) -> Type:
+        if isinstance(leaf, Number | Array) and DTYPES[leaf.dtype].kind in "iu":
+            found[place].add(leaf.dtype)
         return leaf
 
-    def widen(place: tuple[Any, ...], leaf: Number | Array) -> Type:
-        if len(names := found[place]) == 1:
+    def widen(place: tuple[Any, ...], leaf: Type) -> Type:
+        names = found[place]
+        if not isinstance(leaf, Number | Array) or leaf.dtype not in names or len(names) == 1:
             return leaf
         if "uint64" in names and (signed := [name for name in names if DTYPES[name].kind == "i"]):
             misfit = Misfit("uint64", min(signed), "No integer type holds both")
@@ -100,22 +116,44 @@ def with_common_integers(kinds: Sequence[Type]) -> list[Type]:
         return Number(name, python=name == "int64")
 
     for kind in kinds:
-        _with_integers(kind, (), note)
-    return [_with_integers(kind, (), widen) for kind in kinds]
+        _with_leaves(kind, (), note)
+    return [_with_leaves(kind, (), widen) for kind in kinds]
 
 
-def _with_integers(kind: Type, place: tuple[Any, ...], change: Callable[..., Type]) -> Type:
+def with_common_turning(joined: Type, kinds: Sequence[Type]) -> Type:
+    """Its images follow their EXIF as those of `kinds` do. Where those differ, that is left to each row."""
+    found: dict[tuple[Any, ...], set[bool | None]] = collections.defaultdict(set)
+
+    def note(place: tuple[Any, ...], leaf: Type) -> Type:
+        if isinstance(leaf, Image):
+            found[place].add(leaf.upright)
+        return leaf
+
+    def settle(place: tuple[Any, ...], leaf: Type) -> Type:
+        if isinstance(leaf, Image):
+            leaf = Image(leaf.size, leaf.mode)
+            leaf.upright = next(iter(found[place])) if len(found[place]) == 1 else None
+        return leaf
+
+    for kind in kinds:
+        _with_leaves(kind, (), note)
+    return _with_leaves(joined, (), settle)
+
+
+def _turns_by_row(kind: Type) -> bool:
+    return kind.upright is None if isinstance(kind, Image) else any(map(_turns_by_row, kind.children()))
+
+
+def _with_leaves(kind: Type, place: tuple[Any, ...], change: Callable[..., Type]) -> Type:
     match kind:
         case Optional():
-            return Optional(_with_integers(kind.item, place, change))
+            return Optional(_with_leaves(kind.item, place, change))
         case Struct():
-            return kind.replacing({k: _with_integers(one, (*place, k), change) for k, one in kind.fields.items()})
+            return kind.replacing({k: _with_leaves(one, (*place, k), change) for k, one in kind.fields.items()})
         case List() | Dict() | Tuple():
-            inner = [_with_integers(child, (*place, n), change) for n, child in enumerate(kind.children())]
+            inner = [_with_leaves(child, (*place, n), change) for n, child in enumerate(kind.children())]
             return Tuple(inner) if isinstance(kind, Tuple) else type(kind)(*inner)
-        case Number() | Array() if DTYPES[kind.dtype].kind in "iu":
-            return change(place, kind)
-    return kind
+    return change(place, kind)
 
 
 def projection(wanted: Type, stored: Type) -> _core.Projection:
@@ -152,4 +190,14 @@ def as_source(samples: pa.Array, kind: Type) -> _core.Source:
 def copier(stored: Type, wanted: Type) -> Callable[[_core.Source, Indices], pa.Array]:
     """Copies some rows of a source, into the layout of our own chunks."""
     node, seen = lay_out(wanted), projection(wanted, stored)
+
+    def one_by_one(source: _core.Source, indices: Indices) -> pa.Array:
+        """A copy has no source to say whether it is turned, so this turns the images that need it."""
+        builder = _core.Builder(_core.CompiledSchema(node))
+        for sample in SampleReader(_core.mixture([(source, seen)]), node).read(indices.tolist()):
+            builder.append(sample)
+        return from_buffers(node, iter(builder.finish()))
+
+    if _turns_by_row(wanted):
+        return one_by_one
     return lambda source, indices: from_buffers(node, iter(_core.take(source, seen, indices)))

@@ -131,7 +131,8 @@ class Image(Type):
     """Takes a PIL image, a path or encoded bytes, and reads back as a PIL image. `size` is PIL's (width, height)."""
 
     # Whether it is turned as its EXIF says, as Hugging Face does. That is no part of its equality.
-    upright = False
+    # None in joined datasets that differ in this: each row keeps its source's rule.
+    upright: bool | None = False
 
     def __init__(self, size: Iterable[int] | int | None = None, mode: str | None = None) -> None:
         sides = None if size is None else tuple(size) if isinstance(size, Iterable) else (size, size)

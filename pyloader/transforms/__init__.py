@@ -13,7 +13,7 @@ from pyloader.transforms.images import (
 )
 from pyloader.transforms.mixing import CutMix, MixUp
 from pyloader.transforms.policies import RandAugment, RandomApply, RandomChoice, TrivialAugmentWide
-from pyloader.transforms.roles import AsImage, AsPIL, Boxes, Mask, Views
+from pyloader.transforms.roles import AsImage, AsPIL, Boxes, Independent, Mask, Photometric, Views
 from pyloader.transforms.tables import FillNull, Lookup
 from pyloader.transforms.tensors import AsList, Cast, Pad
 from pyloader.transforms.warps import RandomAffine, RandomRotation
@@ -30,11 +30,13 @@ __all__ = [
     "Decode",
     "FillNull",
     "GaussianBlur",
+    "Independent",
     "Lookup",
     "Mask",
     "MixUp",
     "Normalize",
     "Pad",
+    "Photometric",
     "RandAugment",
     "RandomAffine",
     "RandomApply",

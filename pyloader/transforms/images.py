@@ -25,17 +25,20 @@ class Decode:
 
     Args:
         mode: One of Pillow's, with 8 bits a channel. By default the schema's, else "RGB". So an all-grey dataset keeps
-            its one channel, and a palette dataset gives its indices, which are resized without blending.
+            its one channel, and a palette dataset gives its indices, which are resized without blending. If the
+            schema has no mode and the images have palettes, you must say "P" or "RGB", or use a `Mask`.
         exif: Whether to turn the image as its EXIF orientation says. By default only Hugging Face's images are.
+            If you give it, masks and boxes are taken to be drawn on the image as it is decoded.
         dct_scaling: Whether a JPEG that is about to shrink by half or more may be decoded at 1/2, 1/4 or 1/8 of its
-            size. By default it may, unless the resize is one of torchvision's objects.
+            size, which is faster and gives slightly different pixels. By default it may only if its first resize is
+            pyloader's `RandomResizedCrop`.
         channels_last: Whether the batch has that memory format, also after your functions. Its shape is N x C x H x W
             all the same.
         max_pixels: A larger image, or result of a step, is refused before anything is allocated for it.
         scale: Whether 16-bit pixels are scaled to bytes. Otherwise a `mode` clips them.
     """
 
-    scale = asks_for_dct_scaling = False
+    scale = False
 
     def __init__(
         self,
@@ -52,13 +55,13 @@ class Decode:
                 f"Decode's mode must be one of Pillow's with 8 bits a channel, such as 'RGB' or 'L', not {mode!r}"
             )
         self.mode, self.exif = mode, None if exif is None else bool(exif)
-        self.dct_scaling, self.asks_for_dct_scaling = dct_scaling is None or bool(dct_scaling), bool(dct_scaling)
+        self.dct_scaling = None if dct_scaling is None else bool(dct_scaling)
         self.channels_last, self.scale = bool(channels_last), bool(scale)
         self.max_pixels = integer("max_pixels", max_pixels, 1, 2**31 - 1)
 
     def __repr__(self) -> str:
         changed = (f"{name}={value!r}" for name, value in vars(self).items() if value != getattr(Decode(), name))
-        return f"Decode({', '.join(changed).replace('asks_for_', '')})"
+        return f"Decode({', '.join(changed)})"
 
 
 def fits_in_bytes(mode: str) -> bool:
@@ -148,6 +151,7 @@ class RandomCrop(Geometric):
     """Cuts out a part of this size at a random place, after any padding."""
 
     _kind = "random crop"
+    pads_twice = False  # As torchvision's v1, which reflects the `padding` too if it needs more.
 
     def __init__(
         self,
@@ -159,6 +163,9 @@ class RandomCrop(Geometric):
     ) -> None:
         self.size, self.pad_if_needed = _size(size), bool(pad_if_needed)
         self._set_border(padding, fill, padding_mode)
+
+    def spec(self, material: Material) -> Spec:
+        return {**super().spec(material), "pads_twice": self.pads_twice}
 
 
 class RandomResizedCrop(Geometric):

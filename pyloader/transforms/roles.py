@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -84,18 +84,79 @@ class Mask:
 
 
 class Boxes:
-    """Moves boxes as their image is moved, and clips them to it. A box is a row of four numbers, in pixels.
+    """Moves boxes as their image is moved, and clips them to it. A box is a row of four numbers.
 
     Args:
         of: The image's field.
         format: "xyxy", "xywh" or "cxcywh". They come back in the same.
         labels: Fields that are lists or arrays of numbers, with an entry for each box. A box that is left empty is
             dropped with its entries.
+        normalized: Whether the numbers are fractions of the image's width and height, as YOLO's are, and not pixels.
+            They come back as fractions of the moved image. Boxes that are plainly in the other unit are an error.
     """
 
-    def __init__(self, of: str | int, format: Any = "xyxy", labels: Iterable[str | int] | str | int = ()) -> None:
+    def __init__(
+        self,
+        of: str | int,
+        format: Any = "xyxy",
+        labels: Iterable[str | int] | str | int = (),
+        *,
+        normalized: bool = False,
+    ) -> None:
+        self.normalized = bool(normalized)
         self.of, self.format, self.labels = str(of), str(getattr(format, "value", format)).lower(), paths(labels)
         one_of("format", self.format, BOX_FORMATS)
 
     def __repr__(self) -> str:
-        return f"Boxes(of={self.of!r}, format={self.format!r}, labels={list(self.labels)})"
+        unit = ", normalized=True" if self.normalized else ""
+        return f"Boxes(of={self.of!r}, format={self.format!r}, labels={list(self.labels)}{unit})"
+
+
+class Photometric:
+    """Marks a function as one that moves no pixel, such as a change of colour, noise or a blur.
+
+    An image that a `Mask` or `Boxes` follows takes no other functions, since they could not follow a flip or a crop.
+    """
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        if not callable(function):
+            raise UsageError(f"Photometric takes a function, not {function!r}")
+        self.function = function
+
+    def __call__(self, image: Any) -> Any:
+        before, result = _possible_sizes(image), self.function(image)
+        if not before & _possible_sizes(result):
+            raise UsageError(f"{self!r} has changed the image's size, which a Mask or Boxes cannot follow")
+        return result
+
+    def __repr__(self) -> str:
+        return f"Photometric({getattr(self.function, '__qualname__', None) or repr(self.function)})"
+
+
+def _possible_sizes(image: Any) -> set[tuple[int, ...]]:
+    """Heights and widths. An array may have its channels first or last."""
+    if isinstance(image, PIL.Image.Image):
+        return {(image.height, image.width)}
+    shape = tuple(getattr(image, "shape", ()))
+    return {shape[-2:]} if isinstance(image, torch.Tensor) else {shape[-2:], shape[:2]}
+
+
+class Independent:
+    """Gives a field random draws of its own. Without it, fields that have the same steps get the same draws.
+
+    It wraps all of the field's steps: `{"query": steps, "key": Independent(steps)}`.
+    """
+
+    def __init__(self, steps: Any) -> None:
+        self.steps = list(steps) if isinstance(steps, list | tuple) else [steps]
+
+    def __repr__(self) -> str:
+        return f"Independent({self.steps!r})"
+
+
+def unwrapped(transforms: Mapping[str, Sequence[Any]]) -> tuple[dict[str, Sequence[Any]], set[str]]:
+    """Each field's steps, taken out of any `Independent`; and the fields that had one."""
+    names = {name for name, steps in transforms.items() if any(isinstance(step, Independent) for step in steps)}
+    if strays := [name for name in names if len(transforms[name]) > 1]:
+        raise UsageError(f"Independent wraps all of a field's steps, and {min(strays)!r} has others beside it")
+    return {name: steps[0].steps if name in names else steps for name, steps in transforms.items()}, names

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -63,8 +64,11 @@ class Numbered(NamedTuple):
 class Numbering:
     """Steps that move pixels are counted apart, so that adding one of colour changes no crop."""
 
-    def __init__(self, view: int | None = None) -> None:
+    def __init__(self, view: int | None = None, field: str | None = None) -> None:
+        """`field` is the name of one that has draws of its own."""
         first = 0 if view is None else (view + 1) << 22
+        if field is not None:
+            first += (zlib.crc32(field.encode(errors="surrogatepass")) | 1 << 31) << 32
         self._next = {True: first, False: first + (1 << 21)}
 
     def __call__(self, step: ImageStep) -> Numbered:

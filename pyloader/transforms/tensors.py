@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 
 from pyloader.base.arguments import integer, one_of
 from pyloader.errors import UsageError
-from pyloader.schema.dtypes import DType, find_dtype
+from pyloader.schema.dtypes import DTYPES, DType, find_dtype
 from pyloader.schema.moments import UNITS
 
 
@@ -30,8 +31,21 @@ def as_element(value: Any, dtype: DType, what: str) -> bytes:
     return element.view(torch.uint8).numpy().tobytes()
 
 
+@functools.cache
+def _narrows(source: torch.dtype, target: torch.dtype) -> bool:
+    """Whether some values of the source lie outside the target's range."""
+    if torch.bool in (source, target):
+        return False
+    if source.is_floating_point and not target.is_floating_point:
+        return True
+    given, held = (torch.finfo(one) if one.is_floating_point else torch.iinfo(one) for one in (source, target))
+    return given.min < held.min or given.max > held.max
+
+
 class Cast:
-    """Converts a field as `Tensor.to(dtype)` would. Integers that do not fit wrap around.
+    """Converts a field as `Tensor.to(dtype)` would. A value outside the dtype's range is an error.
+
+    A float dtype rounds the values, and an integer dtype drops their fractions.
 
     Args:
         dtype: A bool, an integer, or a real float of 16 bits or more.
@@ -50,6 +64,25 @@ class Cast:
                 f"Cast converts to bool, an integer type or a real float of 16 bits or more, not {dtype!r}"
             )
         self.dtype = found.name
+
+    def convert(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Raises `OverflowError` for the values that the engine refuses: see csrc/chunk/cast.h."""
+        dtype = DTYPES[self.dtype].torch
+        assert dtype
+        result = tensor.to(dtype)
+        if tensor.is_complex() or not tensor.numel() or not _narrows(tensor.dtype, dtype):
+            return result
+        values = (tensor.double() if tensor.is_floating_point() else tensor).numpy(force=True)
+        if dtype.is_floating_point:
+            misfits = values[result.isinf().numpy(force=True) & np.isfinite(values)][:1].tolist()
+        else:
+            limits, ends = torch.iinfo(dtype), (values.min().item(), values.max().item())
+            misfits = [end for end in ends if not limits.min - 1 < end < limits.max + 1]
+        if misfits:
+            raise OverflowError(
+                f"it has the value {misfits[0]}, which {self.dtype} cannot hold. Cast it to a dtype that can"
+            )
+        return result
 
     def __repr__(self) -> str:
         return f"Cast(torch.{self.dtype}{f', unit={self.unit!r}' if self.unit else ''})"

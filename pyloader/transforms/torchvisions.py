@@ -12,6 +12,7 @@ import torch
 from pyloader.errors import UsageError
 from pyloader.transforms import colours, images, policies, warps
 from pyloader.transforms.colours import Tone
+from pyloader.transforms.roles import AsPIL, Photometric
 from pyloader.transforms.step import MODES, ImageStep, Material, among, between, number
 
 _PACKAGE = "torchvision.transforms"
@@ -50,11 +51,22 @@ def flattened(steps: Iterable[Any]) -> Iterator[Any]:
 
 
 def may_move_pixels(step: Any) -> bool:
-    """For one that stays a function."""
-    if not (name := class_name(step)):
-        return False
-    members = getattr(step, "transforms", ())
-    return any(part in name for part in (*_MOVERS, "Augment", "AugMix")) or any(map(may_move_pixels, members))
+    """For one that stays a function. The user's own may, unless it is wrapped in `Photometric`."""
+    if (name := class_name(step)) in (None, "Lambda"):
+        return not isinstance(step, Photometric | images.Normalize) and type(step) is not AsPIL
+    return _is_geometric(name) or any(map(may_move_pixels, getattr(step, "transforms", ())))
+
+
+def moves_at_random(step: Any) -> bool:
+    """Whether it is one of torchvision's that draws its geometry."""
+    name = class_name(step) or ""
+    if name in ("Compose", "RandomApply", "RandomChoice", "RandomOrder"):
+        return any(map(moves_at_random, step.transforms))
+    return _is_geometric(name) and name not in ("Resize", "CenterCrop", "Pad", "FiveCrop", "TenCrop")
+
+
+def _is_geometric(name: str | None) -> bool:
+    return any(part in (name or "") for part in (*_MOVERS, "Augment", "AugMix"))
 
 
 def as_tv_tensor(pixels: torch.Tensor) -> Any:
@@ -150,10 +162,12 @@ def _warping(step: Any, held: Held) -> dict[str, Any]:
 
 
 def _crop(step: Any, held: Held) -> ImageStep:
-    padding = step.padding
-    if padding and ".v2" in type(step).__module__:
+    padding, is_v2 = step.padding, ".v2" in type(step).__module__
+    if padding and is_v2:
         padding = [padding[n] for n in (0, 2, 1, 3)]
-    return images.RandomCrop(step.size, padding, step.pad_if_needed, _for(held, step.fill) or 0, step.padding_mode)
+    crop = images.RandomCrop(step.size, padding, step.pad_if_needed, _for(held, step.fill) or 0, step.padding_mode)
+    crop.pads_twice = not is_v2
+    return crop
 
 
 def _erasing(step: Any, held: Held) -> ImageStep | None:

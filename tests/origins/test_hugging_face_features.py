@@ -108,6 +108,7 @@ def test_batches_of_its_images(mode, tmp_path):
     assert images(rows, transforms={"image": Decode("RGB", exif=False)}) == images(plain)
     if mode is None:
         assert images(mix([rows, plain], [0, 1], length=5)) == images(plain)
+        assert images(mix([rows, plain], [1, 0], length=5)) == images(rows)
 
 
 def test_batches_of_its_json():

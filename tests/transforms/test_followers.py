@@ -3,10 +3,10 @@
 import importlib
 import inspect
 import random
-import warnings
 
 import numpy as np
 import PIL.Image
+import PIL.ImageOps
 import pyarrow as pa
 import pytest
 import torch
@@ -248,9 +248,8 @@ def test_a_sample_that_cannot_follow_is_named(tmp_path, change, message):
 def test_a_filler_stays_lined_up_through_a_function(tmp_path):
     samples = [{"image": (mask := encoded(scene(n)["mask"], "PNG")), "mask": mask} for n in range(4)]
     samples[1]["image"] = samples[1]["image"][:-40]
-    steps = {"image": [ours.Decode("L"), ours.AsPIL(), pixels, ours.RandomCrop(9)], "mask": MASK}
-    with pytest.warns(UserWarning, match="If .*pixels.* moves pixels"):
-        batch = first_batch(write(tmp_path, samples, schema=FILES), steps, on_error="skip")
+    steps = {"image": [ours.Decode("L"), ours.AsPIL(), ours.Photometric(pixels), ours.RandomCrop(9)], "mask": MASK}
+    batch = first_batch(write(tmp_path, samples, schema=FILES), steps, on_error="skip")
     assert torch.equal(batch["image"][:, 0], batch["mask"])
 
 
@@ -279,16 +278,90 @@ def test_what_cannot_be_followed(theirs, tmp_path):
             Loader(dataset, 1, transforms=transforms)
     with pytest.raises(UsageError, match="stored columns"):
         Loader([scene(1)], 1, transforms={"mask": MASK})
-    with pytest.warns(UserWarning), pytest.raises(TransformError, match="changed the image's size"):
-        first_batch(dataset, {"mask": MASK, "image": [lambda image: image.reduce(2), pixels]})
+    with pytest.raises(TransformError, match="changed the image's size"):
+        first_batch(dataset, {"mask": MASK, "image": ours.Photometric(lambda image: image.reduce(2))})
 
 
-def test_fields_that_will_not_line_up_are_warned_of(tmp_path):
+@pytest.mark.parametrize("follower", [{"mask": MASK}, {"boxes": BOXES}])
+def test_a_function_that_may_flip_the_image_is_refused(theirs, tmp_path, follower):
+    dataset, mirror = write(tmp_path, [scene(3)]), PIL.ImageOps.mirror
+    hidden = [theirs.Lambda(mirror), theirs.RandomApply([mirror]), theirs.RandomOrder([theirs.Compose([mirror])])]
+    for step in (mirror, ours.RandomChoice([mirror]), *hidden):
+        with pytest.raises(UsageError, match=r"cannot follow 'image'.*Photometric"):
+            Loader(dataset, 1, transforms={"image": step, **follower})
+    invert, flip = ours.Photometric(PIL.ImageOps.invert), ours.RandomHorizontalFlip(1)
+    for step in (invert, ours.RandomApply([invert], 1), theirs.RandomApply([invert, theirs.RGB()], 1)):
+        batch = first_batch(dataset, {"image": [step, flip], "mask": MASK})
+        assert gap(batch["image"][0], 255 - pixels(mirror(scene(3)["image"]))) == 0
+        assert gap(batch["mask"], pixels(mirror(scene(3)["mask"]))) == 0
+
+
+def test_a_mask_draws_no_geometry_of_its_own(theirs, tmp_path):
+    dataset = write(tmp_path, [scene(3)])
+    with pytest.raises(UsageError, match="geometry from its image"):
+        Loader(dataset, 1, transforms={"mask": [MASK, theirs.Compose([theirs.RandomHorizontalFlip()])]})
+    assert first_batch(dataset, {"mask": [MASK, theirs.CenterCrop(5)]})["mask"].shape == (1, 5, 5)
+
+
+@pytest.mark.parametrize("format", ["xyxy", "xywh", "cxcywh"])
+def test_boxes_that_are_fractions(theirs, tmp_path, format):
+    from torchvision.ops import box_convert
+
+    def stored(name, unit):
+        samples = [scene(n) for n in range(14)]
+        for sample in samples:
+            sample["boxes"] = box_convert(torch.from_numpy(sample["boxes"]), "xyxy", format) / torch.tensor(unit)
+        return write(tmp_path / name, samples)
+
+    def batch(dataset, *more, **options):
+        steps = [ours.RandomResizedCrop((30, 50), (0.2, 1)), ours.RandomHorizontalFlip(), ours.RandomRotation(20)]
+        boxes = ours.Boxes("image", format, "labels", **options)
+        return first_batch(dataset, {"image": steps, "boxes": [boxes, *more]})
+
+    in_pixels, in_fractions = stored("pixels", [1] * 4), stored("fractions", [61, 47] * 2)
+    with pytest.raises(TransformError, match=r"sample 1, field boxes.*normalized=True"):
+        batch(in_fractions)
+    found, expected = batch(in_fractions, normalized=True), batch(in_pixels)
+    assert found["labels"].tolist() == expected["labels"].tolist() and 20 < len(found["labels"].values) < 42
+    torch.testing.assert_close(
+        found["boxes"].values * torch.tensor([50, 30] * 2), expected["boxes"].values, atol=1e-3, rtol=0
+    )
+    with pytest.raises(TransformError, match=r"sample 1, field boxes.*Leave out normalized"):
+        batch(in_pixels, normalized=True)
+    with pytest.raises(UsageError, match="gives fractions"):
+        batch(in_fractions, ours.Cast(torch.int32), normalized=True)
+
+
+def test_a_placeholder_box_is_not_taken_for_fractions(tmp_path):
+    dataset = write(tmp_path, [{**scene(2), "boxes": np.float32([[0, 0, 1, 1], [0, 0, 0, 0]])}])
+    assert first_batch(dataset, {"boxes": BOXES})["boxes"].tolist() == [[[0, 0, 1, 1]]]
+
+
+def test_fields_that_will_not_line_up_are_refused(tmp_path):
     dataset, crop, flip = write(tmp_path, [scene(1)]), ours.RandomResizedCrop(16), ours.RandomHorizontalFlip()
-    for mask in ([crop], [flip, crop], [ours.Resize(50), crop, flip], [ours.RandomResizedCrop(16, (0.5, 1)), flip]):
-        with pytest.warns(UserWarning, match=r"will not line up.*Mask\(of='image'\)"):
-            Loader(dataset, 1, transforms={"image": [crop, flip], "mask": mask})
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        for mask in ([ours.RandomResizedCrop(8, interpolation="nearest"), flip], [ours.Resize(9)], MASK):
-            Loader(dataset, 1, transforms={"image": [crop, ours.ColorJitter(1), flip], "mask": mask})
+    for source in (dataset, [scene(1)]):
+        for mask in ([crop], [flip, crop], [ours.Resize(50), crop, flip], [ours.RandomResizedCrop(16, (0.5, 1)), flip]):
+            with pytest.raises(UsageError, match=r"will not line up.*Mask\(of='image'\).*Independent"):
+                Loader(source, 1, transforms={"image": [crop, flip], "mask": mask})
+            Loader(source, 1, transforms={"image": [crop, flip], "mask": ours.Independent(mask)})
+    for mask in ([ours.RandomResizedCrop(8, interpolation="nearest"), flip], [ours.Resize(9)], MASK):
+        Loader(dataset, 1, transforms={"image": [crop, ours.ColorJitter(1), flip], "mask": mask})
+
+
+def test_an_independent_field_has_draws_of_its_own(tmp_path):
+    samples = [{**dict.fromkeys(["a", "b", "c", "image", "mask"], scene(n)["mask"]), "n": n} for n in range(4)]
+    dataset, crop = write(tmp_path, samples), ours.RandomCrop(9)
+    steps = {"a": crop, "b": crop, "c": ours.Independent([crop]), "image": ours.Independent(crop)}
+    batch = first_batch(dataset, {**steps, "mask": MASK})
+    assert gap(batch["a"], batch["b"]) == gap(batch["image"][:, 0], batch["mask"]) == 0
+    assert gap(batch["a"], batch["c"]) and gap(batch["a"], batch["image"]) and gap(batch["c"], batch["image"])
+    in_python = first_batch(samples, steps, columns=list(steps))
+    assert all(gap(batch[name], in_python[name]) == 0 for name in steps)
+    for wrong in (
+        {"a": [crop, ours.Independent(crop)]},
+        {"a": [[ours.Independent(crop)]]},
+        {"mask": ours.Independent(MASK)},
+        {"n": ours.Independent(ours.Cast("int8"))},
+    ):
+        with pytest.raises(UsageError, match="Independent"):
+            Loader(dataset, 1, transforms=wrong)

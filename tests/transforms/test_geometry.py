@@ -56,6 +56,18 @@ RESIZED = [
 ]
 
 
+@pytest.mark.parametrize("mode", ["reflect", "symmetric", "edge", "constant"])
+def test_a_random_crop_that_needs_more_than_its_padding(theirs, tmp_path, mode):
+    import torchvision.transforms as v1
+
+    image = PHOTOS[0].crop((300, 200, 312, 210))
+    dataset, arguments = store(tmp_path, [encoded(image, "PNG")] * 16), ((15, 18), (1, 2, 3, 1), True, 7, mode)
+    for library, oracle in ((theirs, theirs), (v1, v1), (ours, theirs)):
+        torch.manual_seed(0)
+        possible = {oracle.RandomCrop(*arguments)(pixels(image)).numpy().tobytes() for _ in range(150)}
+        assert {one.numpy().tobytes() for one in load(dataset, library.RandomCrop(*arguments))} <= possible
+
+
 @pytest.mark.parametrize("make", EXACT)
 def test_crops_flips_and_padding_are_exact(theirs, photos, make):
     for found, expected in both(theirs, photos, make):

@@ -159,14 +159,26 @@ def test_what_is_not_understood_stays_a_function(photos, theirs):
         assert first_batch(photos, steps)["image"][0].shape[1:] == (4, 4)
 
 
-def test_torchvisions_resize_decodes_at_full_scale_unless_asked(photos, theirs):
+def test_only_our_random_resized_crop_scales_a_jpeg_unasked(photos, theirs):
     def made(*steps):
-        return first_batch(photos, {"image": steps})["image"]
+        images = first_batch(photos, {"image": steps})["image"]
+        return torch.cat(list(images))
 
-    exact, scaled = made(ours.Decode(dct_scaling=False), ours.Resize((30, 30))), made(ours.Resize((30, 30)))
-    resize = theirs.Resize((30, 30))
-    assert gap(exact, scaled) > 0 == gap(exact, made(resize)) == gap(exact, made(ours.Decode("RGB"), resize))
-    assert gap(scaled, made(ours.Decode(dct_scaling=True), resize)) == 0
+    crop, resize = ours.RandomResizedCrop(30), ours.Resize((30, 30))
+    exact = [
+        [resize],
+        [ours.Resize(40), ours.CenterCrop(30)],
+        [ours.RandomApply([crop]), resize],
+        [ours.Views([[crop], [resize]])],
+    ]
+    exact += [[theirs.Resize((30, 30))], [theirs.RandomResizedCrop(30)]]
+    for steps in (*exact, [crop], [ours.Views([[crop]] * 2)]):
+        full, scaled = (made(ours.Decode(dct_scaling=asked), *steps) for asked in (False, True))
+        default = full if steps in exact else scaled
+        assert gap(full, scaled) > 0 == gap(default, made(*steps)) == gap(default, made(ours.Decode("RGB"), *steps)), (
+            steps
+        )
+    assert gap(made(resize), made(theirs.Resize((30, 30)))) == 0
 
 
 def test_an_object_that_is_changed_between_epochs(photos, theirs):

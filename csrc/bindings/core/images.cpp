@@ -12,13 +12,15 @@
 namespace pyloader {
 namespace {
 
-// `decode(file, size_only)` gives the width, the height, the bytes of a pixel, and the pixels; or why it cannot.
-void decode_in_python(PyObject* decode, std::span<const uint8_t> file, bool size_only, Picture& picture) {
+// `decode(file, size_only, exif)` gives a `Decoded` of pyloader/batch/image_fields.py, or why it cannot.
+void decode_in_python(PyObject* decode, std::span<const uint8_t> file, const DecodeOptions& options, Picture& picture) {
   WithGil held;
-  const py::object result =
-      call_back(decode, py::make_tuple(py::bytes(reinterpret_cast<const char*>(file.data()), file.size()), size_only));
+  const py::bytes data(reinterpret_cast<const char*>(file.data()), file.size());
+  const py::object result = call_back(decode, py::make_tuple(data, options.size_only, options.exif));
   if (py::isinstance<py::str>(result)) throw DataError(result.cast<std::string>());
-  const auto [width, height, pixel_bytes, pixels] = result.cast<std::tuple<int, int, int, py::bytes>>();
+  const auto [width, height, pixel_bytes, pixels, orientation, content] =
+      result.cast<std::tuple<int, int, int, py::bytes, int, int>>();
+  picture.orientation = orientation, picture.content = Content(content);
   const std::string_view bytes = pixels;
   picture.resize(width, height, pixel_bytes);
   if (bytes.size() != picture.row_bytes() * height) throw std::logic_error("Pillow gave pixels of an unexpected size");
@@ -63,7 +65,7 @@ Steps to_steps(py::handle specs) {
     read(spec, "antialias", step.antialias), read(spec, "pad_if_needed", step.pad_if_needed);
     read(spec, "scale", step.scale), read(spec, "ratio", step.ratio), read(spec, "chance", step.chance);
     read(spec, "label", step.label), read(spec, "expands", step.expands), read(spec, "centre", step.centre);
-    read(spec, "amounts", amounts), read(spec, "shares", step.shares);
+    read(spec, "amounts", amounts), read(spec, "shares", step.shares), read(spec, "pads_twice", step.pads_twice);
     std::tie(step.height, step.width) = size;
     std::tie(step.short_side, step.long_side) = sides;
     step.border = {padding[0], padding[1], padding[2], padding[3], step.border.edge, fill.value_or(Colour{})};
@@ -80,11 +82,12 @@ ImageSource to_source(const py::dict& spec) {
   read(spec, "exif", source.decode.exif), read(spec, "max_pixels", source.decode.max_pixels);
   read(spec, "columns", source.columns), read(spec, "channels", source.channels), read(spec, "size", source.size);
   read(spec, "axes", source.axes), read(spec, "shape", source.shape);
+  read(spec, "exif_by_source", source.exif_by_source), read(spec, "assumes_colours", source.assumes_colours);
   if (spec.contains("elements")) source.elements = to_dtype(spec["elements"]);
   if (spec.contains("other_formats")) {
     source.other_formats = [decode = share(py::object(spec["other_formats"]))](
                                std::span<const uint8_t> file, const DecodeOptions& options, Picture& picture) {
-      decode_in_python(decode.get(), file, options.size_only, picture);
+      decode_in_python(decode.get(), file, options, picture);
     };
   }
   return source;
@@ -108,7 +111,7 @@ py::array_t<uint8_t> apply_steps(const CompiledSteps& compiled, const py::array_
                            {},   channels_last ? "HWC" : "CHW",    {image.shape(), image.shape() + 3}};
   const RowDecoder::Value value(image.data(), image.size());
   Drawn drawn;
-  draw(compiled.steps, source.measure({&value, 1}), key, compiled.max_pixels, drawn);
+  draw(compiled.steps, source.measure({&value, 1}).size, key, compiled.max_pixels, drawn);
   const auto [width, height] = drawn.size;
   py::array_t<uint8_t> result({channels_after(compiled.steps, channels), height, width});
   const Planes target{result.mutable_data(), width, height, static_cast<int>(result.shape(0))};
@@ -162,10 +165,10 @@ void bind_images(py::module_& module) {
       "wide_fill"_a = false);
   module.def("box_decoder",
              [](const py::dict& image, py::handle steps, const py::tuple& boxes, int format,
-                std::optional<py::tuple> labels, py::handle dtype) -> std::shared_ptr<RowDecoder> {
-               return std::make_shared<BoxDecoder>(
-                   BoxDecoder::Options{to_source(image), to_steps(steps), to_column(boxes), BoxDecoder::Format(format),
-                                       labels ? std::optional(to_column(*labels)) : std::nullopt, to_dtype(dtype)});
+                std::optional<py::tuple> labels, py::handle dtype, bool normalized) -> std::shared_ptr<RowDecoder> {
+               return std::make_shared<BoxDecoder>(BoxDecoder::Options{
+                   to_source(image), to_steps(steps), to_column(boxes), BoxDecoder::Format(format),
+                   labels ? std::optional(to_column(*labels)) : std::nullopt, to_dtype(dtype), normalized});
              });
 }
 

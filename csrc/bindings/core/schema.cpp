@@ -16,6 +16,7 @@ Layout read_node(py::handle node, std::vector<Hooks>& all_hooks) {
   Layout layout;
   layout.kind = kKinds.at(node.attr("kind").cast<std::string>());
   layout.optional = node.attr("optional").cast<bool>();
+  layout.upright = node.attr("upright").cast<bool>();
   layout.shape = node.attr("shape").cast<std::vector<int64_t>>();
 
   Hooks hooks{node.attr("keys"), node.attr("finish"), node.attr("coerce"), node.attr("exact"), py::none()};

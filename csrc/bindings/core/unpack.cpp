@@ -73,8 +73,10 @@ class Unpacker {
 
   py::object value(const Layout& node) {
     if (node.optional && !read<uint8_t>()) return py::none();
+    const bool upright = node.kind == Kind::kBytes && load_unaligned<uint64_t>(next_) & kUprightBit;
     py::object plain = plain_value(node);
     const py::object& finish = schema_[node].finish;
+    if (upright && !finish.is_none()) return finish(plain, true);
     return finish.is_none() ? plain : checked(PyObject_CallOneArg(finish.ptr(), plain.ptr()));
   }
 
@@ -87,7 +89,7 @@ class Unpacker {
       case Kind::kText:
         return text();
       case Kind::kBytes: {
-        const auto size = read<int64_t>();
+        const uint64_t size = read<uint64_t>() & ~kUprightBit;
         return checked(PyBytes_FromStringAndSize(skip(size), size));
       }
       case Kind::kList: {
