@@ -64,6 +64,8 @@ class _Packer(ForkingPickler):
             return _typed_storage, (value._untyped_storage, value.dtype)
         if kind is torch.UntypedStorage and value.device.type == "cpu":
             return torch.Tensor.untyped_storage, (torch.empty(0, dtype=torch.uint8, device="cpu").set_(value),)
+        if kind is np.ndarray and not value.flags.writeable:  # It would arrive read-only, as torch's never do.
+            return value.copy("A").__reduce_ex__(5)
         if self.is_plain and not (kind is np.ndarray or isinstance(value, _MAKERS) or kind in _FUNCTIONS):
             self.is_plain = is_container(value) and not hasattr(kind, "to")
         return NotImplemented

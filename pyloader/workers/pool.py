@@ -26,6 +26,7 @@ ANY_WORKER = -1
 _MOST_LENT = 16  # Batches that the user holds in shared memory. Further ones are copied out of it.
 _LEAST_PINNED_BYTES = 1 << 20
 _LOOK_MILLISECONDS = 50  # How soon Ctrl-C or a worker's death is noticed.
+_EXIT_POLL_SECONDS = 0.01
 _PATIENCE_SECONDS = {"busy": 1.0, "idle": 5.0}  # An idle worker may be starting, or writing its last words.
 
 
@@ -143,7 +144,7 @@ class Pool:
                 continue
             if at and self._dealer.wait(True, 0) is not None:
                 return
-            process.join(1)
+            _join(process, 1)
             code = process.exitcode
             how = f"exited unexpectedly with exit code {code}"
             if code and code < 0:
@@ -174,6 +175,15 @@ def _received(descriptor: Any) -> int:
     return descriptor.detach()  # type: ignore[no-any-return]
 
 
+def _join(process: Any, seconds: float) -> None:
+    """`join` waits for a pipe to close, which stays open if another thread forked while this process was started."""
+    end = time.monotonic() + seconds
+    while process.exitcode is None and time.monotonic() < end:
+        if multiprocessing.connection.wait([process.sentinel], _EXIT_POLL_SECONDS):
+            process.join()
+            return
+
+
 def _shut_down(dealer: _core.Dealer, processes: list[Any], pinned: dict[int, Any]) -> None:
     if dealer.inherited:
         return
@@ -182,9 +192,11 @@ def _shut_down(dealer: _core.Dealer, processes: list[Any], pinned: dict[int, Any
     for number, process in enumerate(processes):
         if process.pid is not None:
             patience = _PATIENCE_SECONDS["busy" if dealer.held_by(number) else "idle"]
-            process.join(max(0.0, start + patience - time.monotonic()))
+            _join(process, start + patience - time.monotonic())
             process.kill()
-            process.join(_PATIENCE_SECONDS["idle"])
+            _join(process, _PATIENCE_SECONDS["idle"])
+            if process.exitcode is not None:
+                process._popen.close()  # Its pipes. After `process.close()`, even `is_alive` would raise.
     processes.clear()
     pinned.clear()
     dealer.close()
