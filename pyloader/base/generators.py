@@ -9,6 +9,7 @@ import functools
 import inspect
 import json
 import random
+import sys
 import types
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -36,27 +37,31 @@ _LONGEST_SEARCHED = 256
 _MOST_OBJECTS = 100_000
 
 
-def held_by(roots: Mapping[str, Any], *, skip: Any = None) -> Generators:
-    """Those in attributes, containers and closures, at any depth, and in the globals that code names. It runs none."""
+def held_by(roots: Mapping[str, Any], *, skip: Any = None, in_code: bool = True) -> Generators:
+    """Those in attributes and containers, at any depth; and `in_code`, in closures and globals. It runs no code."""
     found: Generators = {}
     seen = {id(value): value for value in (skip, *GLOBAL.values())}
     queue = collections.deque(roots.items())
-    while queue and len(seen) < _MOST_OBJECTS:
-        path, value = queue.popleft()
-        if id(value) in seen:
+    in_modules: collections.deque[tuple[str, Any]] = collections.deque()  # A direct way to a generator comes first.
+    while (queue or in_modules) and len(seen) < _MOST_OBJECTS:
+        path, value = (queue or in_modules).popleft()
+        is_function = type(value) is types.FunctionType
+        if id(value) in seen or (is_function and not in_code):
             continue
         seen[id(value)] = value
         if _can_seed(value):
             found[path] = value
             continue
         with contextlib.suppress(Exception):  # An empty cell, or an object that refuses to be looked at.
-            # Not isinstance, which would wake lazy proxies.
-            queue += (
-                (f"{path}.{key}", member)
-                for key, member in _members(value, seen)
-                if not issubclass(type(member), _DEAD_ENDS)
-            )
+            if is_function:
+                in_modules += _ways(path, _in_modules(value))
+            queue += _ways(path, _members(value, seen))
     return found
+
+
+def _ways(path: str, members: Iterator[tuple[object, Any]]) -> Iterator[tuple[str, Any]]:
+    # Not isinstance, which would wake lazy proxies.
+    return ((f"{path}.{key}", member) for key, member in members if not issubclass(type(member), _DEAD_ENDS))
 
 
 def _can_seed(value: Any) -> bool:
@@ -105,6 +110,24 @@ def _of_function(function: types.FunctionType, seen: dict[int, Any]) -> Iterator
     if id(space) not in seen:
         seen[id(space)] = space
         yield from ((name, value) for name, value in space.copy().items() if _can_seed(value))
+
+
+def _in_modules(function: types.FunctionType) -> Iterator[tuple[object, Any]]:
+    """What it may name as `module.member`, in the user's own modules. Libraries would take long to search."""
+    names = dict.fromkeys(_names(function.__code__))
+    modules = [(name, function.__globals__.get(name)) for name in names]
+    seen = set()
+    for path, module in modules:
+        if type(module) is types.ModuleType and id(module) not in seen and _is_the_users(vars(module)):
+            seen.add(id(module))
+            members = [(f"{path}.{name}", vars(module)[name]) for name in names if name in vars(module)]
+            modules += members
+            yield from members
+
+
+def _is_the_users(space: dict[str, Any]) -> bool:
+    package, file = space["__name__"].partition(".")[0], space.get("__file__") or ""
+    return not (package in sys.stdlib_module_names or package == "pyloader" or "-packages/" in file)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -194,6 +217,15 @@ def restore(generators: Generators, states: States) -> None:
             generator.bit_generator.state = state
         else:
             generator.set_state(state)
+
+
+def seeded_alike(generator: Any, state: Any) -> bool:
+    """Whether a saved state is known to stem from this generator's seed. Only torch's generators remember theirs."""
+    if not isinstance(generator, torch.Generator):
+        return False
+    saved = torch.Generator()
+    restore({"saved": saved}, {"saved": state})
+    return saved.initial_seed() == generator.initial_seed()
 
 
 def to_text(value: Any) -> str:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import random
+import types
 import zlib
 
 import numpy as np
@@ -157,6 +158,21 @@ def test_the_search_for_generators_runs_no_code_and_leaves_long_lists_alone():
     loop += [loop, Touchy(), {"index": [(n, random.Random()) for n in range(300)]}, {"found": generator}]
     assert held_by({"root": loop}) == {"root.3.found": generator}
     assert len(held_by({"root": [Calls(1, random.Random().random) for _ in range(300)]})) == 300
+
+
+def test_a_generator_in_a_module_of_the_users_is_keyed(monkeypatch):
+    source = "import random\nGENERATOR, _own = random.Random(0), random.Random(1)\ndef jitter(): return _own.random()"
+    exec(source, vars(module := types.ModuleType("jitters")))
+    monkeypatch.setitem(globals(), "jitters", module)
+
+    def load(_):
+        return jitters.GENERATOR.random(), jitters.jitter()  # noqa: F821
+
+    def numbers(workers):
+        loader = Loader(Calls(4, load), 2, num_workers=workers, device="cpu")
+        return torch.cat([torch.cat(batch) for _ in range(2) for batch in loader]).tolist()
+
+    assert numbers(1) == numbers(2) and len(set(numbers(2))) == 16
 
 
 def test_the_keys_are_as_the_format_page_says():
