@@ -26,6 +26,7 @@ class Note(NamedTuple):
     has_batch: bool
     ended: bool
     state: bytes | str | None  # Pickled, or why there is none.
+    samples: int
 
 
 class StreamBatches(Job):
@@ -62,7 +63,7 @@ class StreamBatches(Job):
             batch = desk.run(WHOLE_BATCH, None, None, self._collate, group if self._size else group[0])
         elif has_batch:
             batch = desk.collate(group)
-        return batch, Note(has_batch, self._samples is None, self._state())
+        return batch, Note(has_batch, self._samples is None, self._state(), len(group))
 
     def _fill(self) -> None:
         try:

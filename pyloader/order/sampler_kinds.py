@@ -35,6 +35,11 @@ class SamplerChain:
         return all(type(one) in (*_EACH_ONCE, *_EACH_ONCE_OURS, *_RANDOM) for one in self._all)
 
     @property
+    def is_fixed(self) -> bool:
+        """Whether a pass is known to follow from the epoch alone."""
+        return all(type(one) in _EACH_ONCE for one in self._all)
+
+    @property
     def gives_each_once(self) -> bool:
         return all(
             type(one) in (*_EACH_ONCE, *_EACH_ONCE_OURS)

@@ -21,6 +21,7 @@ from pyloader.order.sampler_kinds import SamplerChain, length_of
 
 _MOST_SAVED_INDICES = 1 << 22
 _LONGEST_TAPE = 64
+_EPOCH = "epoch"  # On the tape, beside the generators' names.
 
 
 class Handed(NamedTuple):
@@ -47,7 +48,7 @@ class SamplerPass:
     """It numbers the batches as it draws them. Each change can be repeated after an interrupt."""
 
     def __init__(self, chain: SamplerChain, held: Generators) -> None:
-        self._chain, self._generators = chain, generators.GLOBAL | held
+        self._chain, self._held, self._generators = chain, held, generators.GLOBAL | held
         self._epoch, self._first_state = chain.epoch, chain.own_state()
         # A sampler with a state of its own is left to go at its own pace, since it may adapt to the training.
         self._replays, self._may_drain = chain.replays, chain.is_sized and not chain.is_stateful
@@ -55,17 +56,19 @@ class SamplerPass:
         self.exhausted = self._interrupted = False
         self._numbered: Iterator[tuple[int, Any]] = iter(())
         self.drawn = self._forgotten = self._opens = self._digest = self._batch_size = 0
-        self._opened_in = self._epoch
-        self._tape: dict[int, States] = {}  # For a step: the generators that it used, as it found them.
+        self._left_in = self._epoch  # The sampler's epoch when it last ran.
+        # For a step: the generators that it used, as it found them, and the epoch if the user had just set that.
+        self._tape: dict[int, States] = {}
         self._left: States = {}  # As the sampler last left them.
+        # While only a state has looked for the end: each held generator that this moved, before and after, as text.
+        self._ending: dict[str, list[str]] = {}
         self._saved: tuple[int, Any] = -1, None
 
     def open(self) -> None:
         """torch does this twice for new workers, and a sampler may draw random numbers each time."""
         self._opens += 1
         with self._watched(-self._opens):
-            self._numbered = enumerate(map(_own, self._chain.outermost))
-        self._opened_in = self._chain.epoch
+            self._numbered = enumerate(self._chain.outermost)
 
     def forget(self, handed: Handed) -> None:
         for number in range(self._forgotten, handed.below):
@@ -75,19 +78,37 @@ class SamplerPass:
     def draw(self) -> bool:
         """Whether there was another."""
         if self.exhausted:
+            if self._ending:
+                generators.restore(self._held, self.states_at_end())
+                self._ending = {}
             return False
-        if not self.drawn and self._chain.epoch != self._opened_in:  # Lightning sets it after it has called iter.
-            self._epoch = self._chain.epoch
-        if self.drawn and (self._replays or self._may_drain or len(self._tape) >= _LONGEST_TAPE):
+        if self.drawn in self.batches or (self.drawn and (self._replays or self._may_drain)):
             return self._draw()
-        with self._watched(self.drawn):
-            return self._draw()
+        self._note_epoch()
+        if len(self._tape) < _LONGEST_TAPE:
+            with self._watched(self.drawn):
+                return self._draw()
+        found = self._draw()
+        self._left_in = self._chain.epoch
+        return found
+
+    def _note_epoch(self) -> None:
+        """Lightning sets it after it has called `iter`, and an endless sampler is given one for each of its rounds."""
+        epoch = self._chain.epoch
+        if epoch == self._left_in or self.drawn in self.batches:
+            return
+        if self.drawn:
+            if self._chain.is_sized or self._chain.is_stateful:
+                return
+            self._tape.setdefault(-1, {}).setdefault(_EPOCH, self._epoch)
+            self._tape.setdefault(self.drawn, {})[_EPOCH] = epoch
+        self._epoch, self._left_in, self._saved = epoch, epoch, (-1, None)
 
     def _draw(self) -> bool:
-        number = self.drawn
+        number, step = self.drawn, itertools.islice(self._numbered, 1)
         try:
             if number not in self.batches:
-                self.batches.update(itertools.islice(self._numbered, 1))  # In one step, which no interrupt splits.
+                self.batches.update(step)  # In one call, which no interrupt splits.
         except KeyboardInterrupt:
             self._interrupted |= number not in self.batches
             raise
@@ -97,6 +118,8 @@ class SamplerPass:
             self.exhausted = True
             return False
         batch = self.batches[number]
+        if type(batch) is list:  # Some samplers refill the list that they yield.
+            self.batches[number] = batch.copy()
         self._batch_size = self._batch_size or (len(batch) if isinstance(batch, list) else 1)
         text = repr(batch.tolist() if hasattr(batch, "tolist") else batch)
         self._digest, self.drawn = zlib.crc32(text.encode(errors="replace"), self._digest), number + 1
@@ -105,10 +128,14 @@ class SamplerPass:
     @contextlib.contextmanager
     def _watched(self, step: int) -> Iterator[None]:
         before = generators.states_of(self._generators)
+        epoch = {key: value for key, value in self._tape.get(step, {}).items() if key == _EPOCH}
+        self._tape[step], self._saved = before | epoch, (-1, None)  # All of them, in case an interrupt comes.
         yield
+        self._left_in = self._chain.epoch
         used = {name: now for name, now in generators.states_of(self._generators).items() if now != before[name]}
-        if found := {name: before[name] for name in used if before[name] != self._left.get(name)}:
-            self._tape[step] = found
+        self._tape[step] = {name: before[name] for name in used if before[name] != self._left.get(name)} | epoch
+        if not self._tape[step]:
+            del self._tape[step]
         self._left |= used
 
     @functools.cached_property
@@ -128,17 +155,54 @@ class SamplerPass:
 
     def is_over(self, handed: Handed) -> bool:
         """Trainers stop at the length, and never ask for more."""
-        if handed.total == self.drawn == self._length:
-            self.draw()
+        if not self.exhausted and handed.total == self.drawn == self._length:
+            self._look_past_the_length()
         return self.exhausted and handed.total == self.drawn
 
-    def state(self, handed: Handed) -> dict[str, Any]:
-        if not self._replays and not self.drawn:
+    def _look_past_the_length(self) -> None:
+        """A sampler may draw random numbers as it ends, as torch's does. That counts only once the loop gets there."""
+        before = generators.states_of(self._held)
+        if self._draw():
+            return
+        after = generators.states_of(self._held)
+        moved = [name for name in after if after[name] != before[name]]
+        self._ending = {name: [generators.to_text(before[name]), generators.to_text(after[name])] for name in moved}
+        generators.restore(self._held, before)
+
+    def states_at_end(self) -> States:
+        """What the held generators would change to, if the loop reached the sampler's end now."""
+        now = generators.states_of(self._held)
+        untouched = {
+            name: generators.from_text(after)
+            for name, (before, after) in self._ending.items()
+            if generators.to_text(now.get(name)) == before
+        }
+        if len(untouched) == len(self._ending) or not self._replays:
+            return untouched
+        # Others have drawn from them since, so the pass is run again, to end it from where they are.
+        again = SamplerPass(self._chain, self._held)
+        again._tape = self._tape | {self.drawn: now}
+        try:
+            again._replay({"opens": self._opens, "drawn": self.drawn, "exhausted": True}, Handed(self.drawn))
+            return generators.states_of(self._held)
+        finally:
+            generators.restore(self._held, now)
+
+    def _draw_for_state(self) -> None:
+        if self.drawn in self.batches or not (self._replays or self.drawn or self.exhausted):
             self.draw()
-        if not self._replays and self._can_save_rest and not self.exhausted:
-            with self._watched(self.drawn):
-                while self.drawn <= (self._length or 0) and self._draw():
-                    pass
+        if self._replays or self.exhausted or not self._can_save_rest:
+            return
+        with self._watched(self.drawn):
+            while self.drawn < (self._length or 0) and self._draw():
+                pass
+            if self.drawn == self._length and not self.exhausted:
+                self._look_past_the_length()
+
+    def state(self, handed: Handed) -> dict[str, Any]:
+        self._note_epoch()
+        if not self._interrupted:  # Else it may have lost its place, and a resume runs it again.
+            self._draw_for_state()
         if self._saved[0] != self.drawn:  # `prefetch` asks at every step.
             kept = {} if self._replays else self.batches
             self._saved = self.drawn, {"tape": generators.to_text(self._tape), "batches": _stored(kept)}
@@ -149,7 +213,8 @@ class SamplerPass:
             "also_handed": sorted(handed.above),
         }
         start = {"epoch": self._epoch, "first_state": self._first_state}
-        return {**counts, **start, **self._saved[1], "digest": self._digest, "exhausted": self.exhausted}
+        end = {"exhausted": self.exhausted, "ending": dict(self._ending)}
+        return {**counts, **start, **self._saved[1], "digest": self._digest, **end}
 
     def resume(self, state: Mapping[str, Any], last_state: Any, same_rank: bool) -> Handed:
         """The sampler is as it was at the start of the pass. `last_state` is its own, as it was saved."""
@@ -167,6 +232,7 @@ class SamplerPass:
                     "length must draw from a generator that it holds, or have state_dict and load_state_dict"
                 )
             self._go_on_from(state, saved, last_state)
+        self._ending = dict(state.get("ending", {}))
         return handed
 
     def _replay(self, state: Mapping[str, Any], handed: Handed) -> tuple[int, int]:
@@ -174,26 +240,32 @@ class SamplerPass:
         try:
             while self._opens < state["opens"]:
                 self._opens += 1
-                generators.restore(self._generators, self._tape.get(-self._opens, {}))
-                self._numbered = enumerate(map(_own, self._chain.outermost))
+                self._wind_to(-self._opens)
+                self._numbered = enumerate(self._chain.outermost)
             for step in range(state["drawn"] + state["exhausted"]):
                 if step in self._tape:
-                    generators.restore(self._generators, self._tape[step])
+                    self._wind_to(step)
                 if not self._draw():
                     break
                 if handed.has(step):
                     del self.batches[step]
         finally:
             generators.restore(generators.GLOBAL, outside)
-        self._opened_in = self._chain.epoch
+        self._chain.set_epoch(self._tape.get(self.drawn, {}).get(_EPOCH))
+        self._left_in = self._chain.epoch
         return self.drawn, self._digest
+
+    def _wind_to(self, step: int) -> None:
+        taped = self._tape.get(step, {})
+        generators.restore(self._generators, taped)
+        self._chain.set_epoch(taped.get(_EPOCH))
 
     def _go_on_from(self, state: Mapping[str, Any], batches: dict[int, Any], last_state: Any) -> None:
         self._chain.load_own_state(last_state)
         self._opens, self.drawn, self._digest = state["opens"], state["drawn"], state["digest"]
         self.batches, self.exhausted = batches, state["exhausted"]
         if not self.exhausted:
-            self._numbered = enumerate(map(_own, self._chain.outermost), self.drawn)
+            self._numbered = enumerate(self._chain.outermost, self.drawn)
 
 
 def check_pass(state: Mapping[str, Any]) -> None:
@@ -204,11 +276,6 @@ def check_pass(state: Mapping[str, Any]) -> None:
         raise KeyError(min(missing))
     if not (0 <= state["handed"] <= state["drawn"] and 0 < state["opens"] <= 2):
         raise ValueError("its counts do not fit together")
-
-
-def _own(batch: Any) -> Any:
-    """Some samplers refill the list that they yield."""
-    return batch.copy() if type(batch) is list else batch
 
 
 def _stored(batches: dict[int, Any]) -> Any:

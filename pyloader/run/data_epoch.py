@@ -92,6 +92,10 @@ class Epoch:
     def _times(self) -> dict[str, float]:
         return {"batches": self.place.settle(errors=False).batches - self._first.batches, **self._feed.seconds()}
 
+    @property
+    def is_open(self) -> bool:
+        return not self._feed.closings
+
     def close(self) -> None:
         self._feed.close()
         self._stopwatch.stop(self._times)
@@ -132,7 +136,8 @@ class Epoch:
     def _peek(self) -> Entry | None:
         while self._has_more():
             entry = self._feed.peek(0)
-            if entry.error:
+            if entry.error:  # No batch can follow it, and in the queue its traceback would keep the loop alive.
+                self.stop()
                 raise entry.error
             if not self.place.is_stream or entry.note.error or entry.note.note.has_batch:
                 return entry

@@ -11,6 +11,7 @@ from torch.utils.data import IterableDataset
 
 from pyloader.base.arguments import byte_count, has_state, paths
 from pyloader.batch.jobs import Slowest
+from pyloader.datasets.by_index import check_indexable
 from pyloader.device.target import DeviceLike, Target
 from pyloader.errors import StateError, UsageError
 from pyloader.run.data_loop import DataLoop
@@ -30,10 +31,13 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             default they stay on the host as they are.
         keep_on_host: Dotted paths that stay on the host even with a `device`.
         keyed: Whether random draws depend on the sample, and not on the worker. Workers can then share a batch. The
-            seed is drawn as torch draws its workers' seed.
+            seed is drawn as torch draws its workers' seed: from `generator`, or else from the global one.
         ahead_bytes: Lowers the number of batches made ahead, as far as all workers still have work.
+        shared_state: Says that one rank's state is right for every rank, since your sampler or iterable takes this
+            rank's share by itself. A `DistributedSampler` needs no such word.
     """
 
+    device: DeviceLike
     # Set by `prepare`, for a framework that must hear when a loop starts and ends.
     _around_loop: Callable[[RunLoop], Iterator[Any]] | None = None
 
@@ -62,6 +66,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         keep_on_host: Iterable[str | int] = (),
         keyed: bool = False,
         ahead_bytes: int | str = "1GB",
+        shared_state: bool = False,
     ) -> None:
         super().__init__(
             dataset, batch_size, shuffle, sampler, batch_sampler, num_workers, collate_fn, pin_memory, drop_last,
@@ -70,8 +75,12 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         )  # fmt: skip
         if keyed and isinstance(dataset, IterableDataset):
             raise UsageError("keyed=True keys the draws to each sample's index, and cannot apply to an IterableDataset")
-        self.device, self.keep_on_host, self.keyed, self.ahead_bytes = device, paths(keep_on_host), keyed, ahead_bytes
-        self._target = None if device is None else Target(device)
+        check_indexable(dataset)
+        self.keep_on_host, self.keyed, self.ahead_bytes = paths(keep_on_host), keyed, ahead_bytes
+        self.shared_state = shared_state
+        self._device, self._target = device, None if device is None else Target(device)
+        if not hasattr(type(self), "device"):  # A subclass may have a `device` of its own.
+            vars(self).setdefault("device", device)
         self._ahead_bytes = byte_count("ahead_bytes", ahead_bytes)
         self._loops, self._stopwatch = LiveLoops(), Stopwatch("source", "transport", "stage", "copy")
         self._stopwatch.slowest = Slowest()
@@ -80,15 +89,24 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         if type(self) is DataLoader and _is_stateless(dataset):
             self.__class__ = StatelessDataLoader
 
+    def _deliver_to(self, device: DeviceLike) -> None:
+        """For `prepare`. With None, the batches go to the current accelerator."""
+        if "device" in vars(self) and self.device is self._device:
+            self.device = device
+        self._device, self._target = device, Target(device)
+
     def __iter__(self) -> Any:
         return self._around_loop(self._announcing) if self._around_loop else super().__iter__()
 
     def _announcing(self, announce_last: Callable[[], None] | None) -> Iterator[Any]:
         loop: Any = super().__iter__()
-        for batch in loop:
-            if announce_last and loop.is_over():
-                announce_last()
-            yield batch
+        try:
+            for batch in loop:
+                if announce_last and loop.is_over():
+                    announce_last()
+                yield batch
+        finally:
+            del loop  # A traceback keeps this frame, and must not keep the workers.
 
     def _get_iterator(self) -> Any:
         if self.keep_on_host and self._target is None:
@@ -103,11 +121,11 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         return copy.deepcopy(dict(self._loaded)) if self._loaded else (self._place or Place(self)).state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Makes the next loop go on from there. It loads none of the samples before."""
+        """Makes the next batch the one after that place, even in an open loop. No sample before it is loaded."""
         if _is_stateless(self.dataset):
             raise _CannotResume(self.dataset)
         place = Place(self)
-        place.check(state)
+        place.check(state, shared=self.shared_state)
         place.prepare(state)
         self._loaded = copy.deepcopy(state)
 

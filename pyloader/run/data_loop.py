@@ -6,7 +6,7 @@ import functools
 import pickle
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -21,7 +21,7 @@ from pyloader.batch.streams import StreamBatches, Turn
 from pyloader.errors import UsageError
 from pyloader.run.data_epoch import Epoch, InlineFeed, first_turns
 from pyloader.run.loops import Loop
-from pyloader.run.places import Place
+from pyloader.run.places import MIDDLE, Place
 from pyloader.run.pooled import PoolFeed, Route
 from pyloader.workers.pool import Pool
 from pyloader.workers.worker import Brief
@@ -65,7 +65,7 @@ class _Epochs:
     """It holds the workers. No thread holds it, so an iterator that is dropped stops its epoch."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
-        self.sampler = loader._index_sampler
+        self.sampler, self._loader = loader._index_sampler, weakref.ref(loader)
         self.processes: list[Any] = []
         self.epoch: Epoch
         self._pool: Pool | None = None
@@ -75,13 +75,21 @@ class _Epochs:
         self.begin(loader)
 
     def begin(self, loader: DataLoader[Any]) -> None:
+        try:
+            self._begin(loader)
+        except BaseException:
+            self.close()
+            raise
+
+    def _begin(self, loader: DataLoader[Any]) -> None:
         self._stop()
         place, state, workers = Place(loader, begins=True), loader._loaded, loader.num_workers
         pool = self._pool if self._pool and self._pool.is_open and state is None else None
         if pool:
             place.follow(self.epoch.place)
         pipe_seed = None
-        if not (state and place.resume(state, keyed=loader.keyed, persistent=loader.persistent_workers)):
+        options = {"keyed": loader.keyed, "persistent": loader.persistent_workers, "shared": loader.shared_state}
+        if not (state and place.resume(state, **options)):
             if place.seed is None:
                 pipe_seed = self._open(loader, place)
                 place.seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=loader.generator))
@@ -115,7 +123,23 @@ class _Epochs:
         return self
 
     def __next__(self) -> tuple[Any, Callable[[], object]]:
-        return self.epoch.offer()
+        try:
+            loader = self._loader()
+            if loader is not None and loader._loaded:
+                self._take_up(loader, loader._loaded)
+            return self.epoch.offer()
+        finally:
+            self = loader = None  # type: ignore[assignment]  # A traceback keeps this frame, but not the workers.
+
+    def _take_up(self, loader: DataLoader[Any], state: Mapping[str, Any]) -> None:
+        """A state that is loaded while the latest loop is open applies to that loop, which may be the only one."""
+        place = self.epoch.place
+        if loader._place is not place or not self.epoch.is_open:
+            return
+        if state["phase"] == MIDDLE or not place.settle().batches:
+            self.begin(loader)
+        else:
+            place.finished = True  # The state leads to another epoch, which is the next loop's.
 
 
 def _job(loader: DataLoader[Any], place: Place) -> Job:

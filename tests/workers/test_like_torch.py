@@ -138,6 +138,42 @@ def test_strides_and_rules_of_ones_own_are_kept(monkeypatch):
     assert [batch[0] for batch in pyloader.DataLoader(Calls(6, large), 4, num_workers=2, keyed=True)] == [4, 2]
 
 
+def test_a_read_only_array_arrives_writable():
+    def arrays(_):
+        large = np.frombuffer(bytes(range(256)) * 400, np.uint8)
+        return [large, large[:9], large.reshape(400, 256).T, np.broadcast_to(large[:3], (2, 3))]
+
+    options = {"batch_size": None, "num_workers": 1, "collate_fn": list}
+    (ours,), (theirs,) = (kind(Calls(1, arrays), **options) for kind in (pyloader.DataLoader, data.DataLoader))
+    assert plain(ours) == plain(theirs) and all(array.flags.writeable for array in (*ours, *theirs))
+    assert [array.strides for array in ours[:3]] == [array.strides for array in theirs[:3]]
+
+
+def test_a_subclass_keeps_a_device_of_its_own():
+    class Before(pyloader.DataLoader):
+        def __init__(self, dataset):
+            self.device = "its own"
+            super().__init__(dataset)
+
+    class After(pyloader.DataLoader):
+        def __init__(self, dataset):
+            super().__init__(dataset)
+            self.device = "its own"
+
+    class OfTheClass(pyloader.DataLoader):
+        device = "its own"
+
+    class Property(pyloader.DataLoader):
+        device = property(lambda _: "its own")
+
+    for kind in (Before, After, OfTheClass, Property):
+        loader = kind(range(2))
+        assert loader.device == "its own" and [batch.item() for batch in loader] == [0, 1]
+        loader._deliver_to("cpu")
+        assert loader.device == "its own" and [batch.item() for batch in loader] == [0, 1]
+    assert pyloader.DataLoader(range(2), device="cpu").device == "cpu"
+
+
 @pytest.mark.parametrize("iterable", [False, True])
 def test_out_of_order_passes_a_slow_batch_by(iterable):
     passed = torch.multiprocessing.Event()

@@ -16,9 +16,10 @@ import weakref
 
 import pytest
 import torch
-from interrupts import take_all
+from interrupts import no_collections, take_all
 
 import pyloader
+import pyloader.workers.pool
 from pyloader import WorkerError
 
 from own_code import Calls, Stream, eventually, is_running, large, pid_of, worker
@@ -142,6 +143,88 @@ def test_a_dead_worker_names_its_sample(make, end, message, persistent):
     dying.zero_()
     assert loader.state_dict() and sum(map(len, loader)) == 40
     loader.close()
+
+
+class FailingSampler:
+    def __init__(self, count):
+        self.count = count
+
+    def __iter__(self):
+        yield from range(self.count)
+        raise KeyError("sampler")
+
+
+FAILURES = {
+    "raises": lambda make: make(failing_with(KeyError("label")), 4),
+    "is killed": lambda make: make(Calls(40, lambda i: os.kill(os.getpid(), signal.SIGKILL) if i == 17 else i), 4),
+    "is killed, persistent": lambda make: make(Calls(40, lambda i: os._exit(1)), 4, persistent_workers=True),
+    "sampler, at once": lambda _: data_loader_of(range(40), 2, sampler=FailingSampler(1)),
+    "sampler, later": lambda _: data_loader_of(range(40), 2, sampler=FailingSampler(30)),
+}
+
+
+@pytest.mark.parametrize(
+    ("make", "failure"),
+    [
+        (make, name)
+        for make in (loader_of, data_loader_of)
+        for name in FAILURES
+        if make is data_loader_of or "sampler" not in name
+    ],
+)
+def test_a_loop_that_fails_frees_all_though_its_error_is_kept(make, failure):
+    def train():
+        loader = FAILURES[failure](make)
+        for _ in loader:
+            pass
+
+    gc.collect()
+    before = process_counts()[1]
+    with no_collections():
+        with pytest.raises((KeyError, WorkerError)) as caught:
+            train()
+        assert not children() and process_counts()[1] == before and caught.value.__traceback__
+
+
+def test_a_dead_workers_loop_fails_again_and_is_freed():
+    loop = iter(data_loader_of(Calls(8, lambda _: os._exit(1)), 4))
+    workers, alive = loop._workers, weakref.ref(loop._offers)
+    with pytest.raises(WorkerError):
+        next(loop)
+    with pytest.raises(RuntimeError, match="closed"):
+        next(loop)
+    del loop
+    gc.collect()
+    assert alive() is None and not any(process.is_alive() for process in workers)
+
+
+def test_a_fork_on_another_thread_does_not_hold_up_the_end_of_a_loop(make, monkeypatch):
+    """Two threads start their workers together, so each worker inherits the pipes of the other's."""
+    fork, both, done = os.fork, threading.Barrier(2), threading.Event()
+
+    def fork_together():
+        both.wait(20)
+        pid = fork()
+        if pid:
+            both.wait(20)
+        return pid
+
+    def keep_a_loop_open():
+        for _ in make(range(4), 2, 1):
+            done.wait(60)
+
+    def end_a_loop():
+        list(make(range(4), 2, 1))
+
+    monkeypatch.setattr(os, "fork", fork_together)
+    monkeypatch.setitem(pyloader.workers.pool._PATIENCE_SECONDS, "idle", 600)
+    threads = [threading.Thread(target=target) for target in (keep_a_loop_open, end_a_loop)]
+    for thread in threads:
+        thread.start()
+    threads[1].join(30)
+    has_ended = not threads[1].is_alive()
+    done.set(), threads[0].join()
+    assert has_ended
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from interrupts import at_point
 from torch.utils import data
 
 from pyloader import DataLoader, ElasticSampler, FormatVersionError, Loader, StateError
@@ -191,15 +192,6 @@ def test_rank_0s_state_serves_a_rank_whose_sampler_shards():
     assert plain(list(resumed)) == plain(list(loops[1]))
 
 
-def test_any_other_is_warned_of(monkeypatch):
-    next(iter(loader := DataLoader(range(SIZE), 2, shuffle=True)))
-    monkeypatch.setenv("WORLD_SIZE", "2"), monkeypatch.setenv("RANK", "0")
-    state = loader.state_dict()
-    monkeypatch.setenv("RANK", "1")
-    with pytest.warns(UserWarning, match="save a state for each rank"):
-        loader.load_state_dict(state)
-
-
 @pytest.mark.parametrize(("taken", "epoch", "left"), [(1, 2, 3), (1, 3, 4), (4, 2, 0), (4, 3, 4), (4, None, 4)])
 def test_set_epoch_after_a_load(taken, epoch, left):
     (loader := distributed(0)).sampler.set_epoch(2)
@@ -267,6 +259,144 @@ def test_an_iterable_with_no_state_says_so():
     assert next(iter(loader)) == 0
     with pytest.raises(StateError, match="no disk"):
         loader.state_dict()
+
+
+def test_an_iterable_whose_workers_give_more_batches_than_its_length():
+    class Halves(StatefulStream):
+        def __len__(self):
+            return self.size
+
+        def share(self):
+            return range(self.size)[data.get_worker_info().id :: 2]
+
+    def make():
+        loader = DataLoader(Halves(10), 4, num_workers=2)
+        assert len(loader) == 3
+        return loader
+
+    seen, state = [], None
+    for count in (1, 2):
+        loader = make()
+        if state:
+            loader.load_state_dict(state)
+        seen += itertools.islice(loader, count)
+        state = loader.state_dict()
+    (resumed := make()).load_state_dict(state)
+    assert sorted(torch.cat([*seen, *resumed]).tolist()) == list(range(10))
+
+
+class Wrapped(data.RandomSampler):
+    """torch's, as a sampler that is not known."""
+
+
+@pytest.mark.parametrize(
+    ("kind", "shares"), [(data.RandomSampler, False), (data.RandomSampler, True), (Wrapped, False)]
+)
+@pytest.mark.parametrize("stop", [None, 3], ids=["to the end", "to the length"])
+def test_taking_a_state_changes_no_later_epoch(kind, shares, stop):
+    """With `shares`, each step draws from the loader's generator, as a validation with the same one would."""
+
+    def train(make, saves):
+        generator, seen = torch.Generator().manual_seed(1), []
+        loader = make(range(12), 4, sampler=kind(range(12), generator=generator), generator=generator)
+        for _ in range(3):
+            for batch in itertools.islice(loader, stop):
+                if saves:
+                    loader.state_dict()
+                seen.append((batch.tolist(), shares and torch.rand((), generator=generator).item()))
+        return seen
+
+    assert train(DataLoader, True) == train(data.DataLoader, False)
+
+
+@pytest.mark.parametrize("kind", [data.RandomSampler, Wrapped])
+@pytest.mark.parametrize("taken", [1, 3])
+def test_later_epochs_follow_a_resume_with_a_generator(kind, taken):
+    def make():
+        return DataLoader(range(12), 4, sampler=kind(range(12), generator=torch.Generator().manual_seed(1)))
+
+    unbroken, first, resumed = make(), make(), make()
+    whole = [batch.tolist() for _ in range(3) for batch in unbroken]
+    list(itertools.islice(first, taken))
+    resumed.load_state_dict(json.loads(json.dumps(first.state_dict())))
+    assert [batch.tolist() for _ in range(3 - taken // 3) for batch in resumed] == whole[taken:]
+
+
+class Rounds:
+    def __init__(self, sampler):
+        self.sampler = sampler
+
+    def __iter__(self):
+        while True:
+            yield from self.sampler
+
+
+class NeverReopened(DataLoader):
+    """Its epochs are parts of one endless loop, so that its workers stay."""
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        object.__setattr__(self, "batch_sampler", Rounds(self.batch_sampler))
+        self.iterator = super().__iter__()
+
+    def __iter__(self):
+        return itertools.islice(self.iterator, len(self.batch_sampler.sampler))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("distributes", [False, True])
+def test_a_subclass_that_opens_one_endless_loop(workers, distributes):
+    def make():
+        order = {"sampler": data.DistributedSampler(range(SIZE), 2, 0)} if distributes else {"shuffle": True}
+        dataset = Calls(SIZE, draws if workers else lambda i: {"id": i})
+        return NeverReopened(dataset, 2, num_workers=workers, generator=torch.Generator().manual_seed(1), **order)
+
+    def take(loader, start, stop):
+        for step in range(start, stop):
+            if distributes:
+                loader.sampler.set_epoch(step // 4)
+            yield plain(next(iter(loader)))
+
+    list(take(first := make(), 0, 10))
+    for start in (10, 15):
+        (resumed := make()).load_state_dict(through_a_file(first.state_dict()))
+        assert list(take(resumed, start, start + 5)) == list(take(first, start, start + 5))
+        first = resumed
+
+
+def test_a_state_applies_to_the_loop_that_is_open():
+    loader = DataLoader(range(6), 2)
+    states = [loader.state_dict() for _ in loader]
+    next(loop := iter(loader)), next(loop)
+    loader.load_state_dict(states[0])
+    assert next(loop).tolist() == [2, 3] and loader.state_dict()["batches"] == 2
+    loader.load_state_dict(states[2])
+    assert not list(loop) and len(list(loader)) == 3
+
+
+@pytest.mark.parametrize(
+    "sampler",
+    [
+        SAMPLERS["shuffle"],
+        SAMPLERS["generator"],
+        lambda: {"batch_size": 7, "sampler": Wrapped(range(SIZE))},
+        lambda: {"batch_sampler": ElasticSampler(SIZE, 7)},
+    ],
+    ids=["shuffle", "generator", "unknown", "elastic"],
+)
+def test_a_state_after_ctrl_c_at_any_point_resumes(sampler):
+    for point in itertools.count():
+        loader, seen = DataLoader(range(SIZE), **sampler()), []
+        loop = iter(loader)
+        try:
+            with at_point(point) as fired:
+                seen.extend(itertools.islice(loop, 1))
+        except KeyboardInterrupt:
+            (resumed := DataLoader(range(SIZE), **sampler())).load_state_dict(loader.state_dict())
+            assert sorted(torch.cat([*seen, *resumed]).tolist()) == list(range(SIZE)), fired
+        if not fired:
+            break
+    assert point > 50
 
 
 @pytest.mark.filterwarnings("ignore")
