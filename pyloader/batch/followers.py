@@ -31,10 +31,9 @@ class _Own:
     """A follower's own steps: a Cast and a Pad or AsList, which are native, or else functions."""
 
     def __init__(self, name: str, first: Any, steps: Sequence[Any], dtype: DType) -> None:
-        if strays := [
-            step for step in steps if (isinstance(step, ImageStep) and not callable(step)) or moves_at_random(step)
-        ]:
-            raise UsageError(f"{name!r} takes its geometry from its image, so {strays[0]!r} cannot apply")
+        for step in steps:
+            if (isinstance(step, ImageStep) and not callable(step)) or moves_at_random(step):
+                raise UsageError(f"{name!r} takes its geometry from its image, so {step!r} cannot apply")
         self.pad: Pad | None = None
         self.dtype, self.as_list, count = dtype, False, 0
         for step in steps:

@@ -55,7 +55,7 @@ class ImagePlan:
     def fit(self, target: Field) -> Remaining:
         decode, chains = self.column.decode, self._decoded
         dct_scaling = decode.dct_scaling
-        if dct_scaling is None:  # Beside a random crop its error is nothing, but it would change an evaluation.
+        if dct_scaling is None:  # It changes pixels a little: harmless in augmentation, but not in evaluation.
             dct_scaling = all(isinstance(chain.first_resize, RandomResizedCrop) for chain in chains)
         views = [chain.specs() for chain in chains]
         target.form, target.path = Form.decoded, []
