@@ -53,7 +53,7 @@ class SamplerPass:
         # A sampler with a state of its own is left to go at its own pace, since it may adapt to the training.
         self._replays, self._may_drain = chain.replays, chain.is_sized and not chain.is_stateful
         self.batches: dict[int, Any] = {}
-        self.exhausted = self._interrupted = False
+        self.exhausted = self._interrupted = self._has_raised = False
         self._numbered: Iterator[tuple[int, Any]] = iter(())
         self.drawn = self._forgotten = self._opens = self._digest = self._batch_size = 0
         self._left_in = self._epoch  # The sampler's epoch when it last ran.
@@ -111,6 +111,9 @@ class SamplerPass:
                 self.batches.update(step)  # In one call, which no interrupt splits.
         except KeyboardInterrupt:
             self._interrupted |= number not in self.batches
+            raise
+        except BaseException:
+            self._has_raised = True
             raise
         if number not in self.batches:
             if self._interrupted and number != self._length:
@@ -201,7 +204,7 @@ class SamplerPass:
 
     def state(self, handed: Handed) -> dict[str, Any]:
         self._note_epoch()
-        if not self._interrupted:  # Else it may have lost its place, and a resume runs it again.
+        if not (self._interrupted or self._has_raised):  # Else it may have lost its place, and a resume runs it again.
             self._draw_for_state()
         if self._saved[0] != self.drawn:  # `prefetch` asks at every step.
             kept = {} if self._replays else self.batches

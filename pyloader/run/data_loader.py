@@ -34,7 +34,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             seed is drawn as torch draws its workers' seed: from `generator`, or else from the global one.
         ahead_bytes: Lowers the number of batches made ahead, as far as all workers still have work.
         shared_state: Says that one rank's state is right for every rank, since your sampler or iterable takes this
-            rank's share by itself. A `DistributedSampler` needs no such word.
+            rank's share by itself. A `DistributedSampler` is known to.
     """
 
     device: DeviceLike

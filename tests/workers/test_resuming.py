@@ -177,6 +177,24 @@ def test_a_batch_that_failed_is_not_lost():
     assert torch.cat(list(mended)).tolist() == [2, 3, 4, 5]
 
 
+def test_a_sampler_that_failed_has_not_ended():
+    class Flaky(list):
+        broken = False
+
+        def __iter__(self):
+            for index in range(len(self)):
+                if self.broken and index == 3:
+                    raise OSError
+                yield index
+
+    loader = DataLoader(range(6), 2, sampler=Flaky(range(6)))
+    loader.sampler.broken = True
+    with pytest.raises(OSError):
+        list(loader)
+    (mended := DataLoader(range(6), 2, sampler=Flaky(range(6)))).load_state_dict(loader.state_dict())
+    assert torch.cat(list(mended)).tolist() == [2, 3, 4, 5]
+
+
 def distributed(rank, ranks=2, size=SIZE, batch_size=2):
     return DataLoader(range(size), batch_size, sampler=data.DistributedSampler(range(size), ranks, rank))
 
@@ -374,6 +392,7 @@ def test_a_state_applies_to_the_loop_that_is_open():
     assert not list(loop) and len(list(loader)) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sampler",
     [
