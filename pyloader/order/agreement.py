@@ -150,7 +150,7 @@ class SharedLoop:
     def _join(self, store: Store) -> None:
         last, self._agreement.joined = self._agreement.joined, self
         if last is None or last._key != self._key:
-            store.append(self._key + "ranks", f" {dist.get_rank()}")
+            store.append(self._key + "ranks", f" {dist.get_rank()}")  # type: ignore[attr-defined]
             _arrive(store, self._meeting, self._key, self.facts)
 
     def _finish(self, store: Store) -> None:
