@@ -156,11 +156,12 @@ class ExactResume(Callback):  # type: ignore[misc]
             fit.setup_data()
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        if not self._has_trained:
-            return
-        for loader in _loaders(trainer):  # A short one may have cycled into this epoch, and would keep a place in it.
-            loader.sampler.seek(loader.epoch, 0)
-        if self._is_uneven:
+        for loader in _loaders(trainer):
+            if self._has_trained:  # A short one may have cycled into this epoch, and would keep a place in it.
+                loader.sampler.seek(loader.epoch, 0)
+            else:
+                _hold_start(loader)
+        if self._has_trained and self._is_uneven:
             self._even_out(trainer)
 
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
@@ -171,6 +172,8 @@ class ExactResume(Callback):  # type: ignore[misc]
             self._logs.is_filler = False
         loop = trainer._evaluation_loop
         iterables = loop._combined_loader.flattened
+        for loader in _among(iterables):
+            _hold_start(loader)
         self._logs = ExactLogs(loop._results, trainer.world_size) if _among(iterables) else None
         # In any other mode, a step has a batch of each.
         apart = len(iterables) == 1 or loop._combined_loader._mode == "sequential"
@@ -199,6 +202,13 @@ def _among(iterables: list[Any]) -> list[Loader]:
 def _loaders(trainer: Any) -> list[Loader]:
     combined = trainer.fit_loop._combined_loader
     return [] if combined is None else _among(combined.flattened)
+
+
+def _hold_start(loader: Loader) -> None:
+    """Makes the start of its epoch a loaded position, which no hook uses up by looking at batches."""
+    loader.set_epoch(loader.epoch)
+    if loader.sampler.steps_left == len(loader):
+        loader.sampler.seek(loader.epoch, 0)
 
 
 def _filler_step(iterable: Any) -> int | None:

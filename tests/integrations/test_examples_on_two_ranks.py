@@ -3,21 +3,20 @@
 import json
 import re
 import subprocess
-import sys
 
 import pytest
 
-from support import TESTS, environment_of_ranks, torchrun
+from support import FRAMEWORKS, TESTS, environment_of_ranks, python, torchrun
 
 SAMPLES, STEPS = 53, 7  # Of an epoch.
 
 
 def launch(name, *arguments):
     script = TESTS.parent / "examples" / f"with_{name}.py"
-    if name != "lightning":
-        return torchrun(2, script, *arguments)
-    environment = environment_of_ranks()  # It starts its own ranks.
-    done = subprocess.run([sys.executable, script, *arguments], capture_output=True, text=True, env=environment)
+    if name != "lightning" or "--resume" in arguments:
+        return torchrun(2, script, *arguments, imported=FRAMEWORKS)
+    command = [*python(FRAMEWORKS), script, *arguments]  # Lightning can also start its own ranks.
+    done = subprocess.run(command, capture_output=True, text=True, env=environment_of_ranks())
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -43,4 +42,5 @@ def test_sharding_reshuffling_and_resuming(tmp_path, name, checkpoint):
 
 
 def test_data_loader_under_accelerate_and_lightning(tmp_path):
-    assert torchrun(2, TESTS / "integrations" / "data_loader_on_two_ranks.py", tmp_path).count("passed") == 2
+    script = TESTS / "integrations" / "data_loader_on_two_ranks.py"
+    assert torchrun(2, script, tmp_path, imported=FRAMEWORKS).count("passed") == 2

@@ -1,6 +1,5 @@
 import itertools
 import pickle
-import subprocess
 
 import lightning
 import numpy as np
@@ -16,7 +15,7 @@ from pyloader import Budget, DataLoader, Loader, StateError, UsageError, prefetc
 from pyloader.integrations.lightning import ExactResume
 
 from own_code import StatefulStream, Stream
-from support import python_command, write
+from support import FRAMEWORKS, run_python, write
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -123,7 +122,7 @@ class Real(Recorder):
 
     def look(self):
         for loader in self.trainer.train_dataloader if "look" in self.calls else ():
-            next(iter(loader))
+            next(iter(loader)), next(iter(loader))
 
     on_train_start = on_train_epoch_start = look
 
@@ -159,7 +158,7 @@ def test_real_modules_resume_at_every_step(long_and_short, tmp_path, count, mode
     run = long_and_short[:count], mode, calls
     unbroken = fit_real(*run, [ModelCheckpoint(tmp_path, save_top_k=-1, every_n_train_steps=1)], **options)
     paths = sorted(tmp_path.iterdir())
-    assert len(paths) >= 6
+    assert len(paths) >= 6 and unbroken == fit_real(*run[:2], "", **options)
     for path in paths:
         assert fit_real(*run, resume=path, **options) == unbroken, path.name
 
@@ -231,10 +230,11 @@ def test_an_iterable_with_no_state_is_checkpointed_as_torchs_is(tmp_path):
 
 
 def test_a_budget_trains_whole_epochs_and_resumes_exactly(tmp_path):
-    data, budget = write(tmp_path / "data", range(1, 31)), Budget("value", 70, window=6)
+    data, budget = write(tmp_path / "data", range(1, 31)), Budget("value", 60, window=6)
     saving = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=7, save_top_k=-1)
     natural = Loader(data, budget, shuffle=True)
-    assert len({sum(1 for _ in natural) for _ in range(3)}) > 1
+    first, *later = (sum(1 for _ in natural) for _ in range(3))
+    assert first < max(later)
     unbroken = fit(data, budget, callback=saving, validates=True)
     seen = list(itertools.chain(*unbroken))
     assert [sorted(seen[start:][:30]) for start in range(0, 120, 30)] == [list(range(1, 31))] * 3 + [[]]
@@ -278,12 +278,12 @@ def test_a_budget_finishes_an_epoch_that_it_began_without_the_callback(tmp_path,
 
     def run(how, folder=None, resume=None):
         saving = folder and ModelCheckpoint(tmp_path / folder, "{step}", save_top_k=-1, every_n_train_steps=1)
-        loader = Loader(data, Budget("value", 70, window=6), shuffle=True)
+        loader = Loader(data, Budget("value", 60, window=6), shuffle=True)
         return fit_with(how, loader, saving, resume and tmp_path / f"{resume}.ckpt", module)
 
-    natural, before = Loader(data, Budget("value", 70, window=6), shuffle=True), run("none", "old")
+    natural, before = Loader(data, Budget("value", 60, window=6), shuffle=True), run("none", "old")
     steps = len(natural)
-    for step in (steps, steps - 3):
+    for step in (steps, steps + 5, steps - 3):
         resumed = run("auto", f"from {step}", f"old/step={step}")
         seen = list(itertools.chain(*resumed))
         assert [sorted(seen[start:][:30]) for start in range(0, 120, 30)] == [list(range(1, 31))] * 3 + [[]]
@@ -355,8 +355,7 @@ def test_a_job_imports_pyloader_only_when_it_chooses_to(tmp_path):
     """
     saving = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=2)
     unbroken = fit_data_loader(Loader(range(20), 4, shuffle=True), saving, max_epochs=1)
-    done = subprocess.run(python_command(script, tmp_path), capture_output=True, text=True)  # It starts with nothing.
-    assert f"seen {unbroken[2:]}" in done.stdout, done.stderr
+    assert f"seen {unbroken[2:]}" in run_python(script, tmp_path, imported=FRAMEWORKS).stdout
     assert "ExactResume" not in torch.load(tmp_path / "other" / "step=2.ckpt")["callbacks"]
 
 

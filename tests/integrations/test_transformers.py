@@ -7,7 +7,7 @@ import pyloader
 from pyloader import Loader, StateError, UsageError
 from pyloader.integrations.transformers import Trainer, causal_inputs
 
-from support import TESTS, run_python, torchrun, write
+from support import FRAMEWORKS, TESTS, run_python, torchrun, write
 
 
 class Recorder(torch.nn.Linear):
@@ -95,7 +95,8 @@ def test_a_budget_trains_whole_epochs_and_resumes_exactly(tmp_path):
 
 
 def test_evaluation_counts_each_sample_once_on_three_ranks(tmp_path):
-    assert torchrun(3, TESTS / "integrations" / "evaluation_on_three_ranks.py", tmp_path).count("agrees") == 3
+    script = TESTS / "integrations" / "evaluation_on_three_ranks.py"
+    assert torchrun(3, script, tmp_path, imported=FRAMEWORKS).count("agrees") == 3
 
 
 def test_a_language_model_on_packed_rows(tmp_path):
