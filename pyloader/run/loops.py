@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import itertools
+import sys
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 
 from pyloader import _core
 from pyloader.device.target import Target
+from pyloader.errors import UsageError
 from pyloader.run.producer import LiveLoops
 from pyloader.run.stats import Stopwatch
 
@@ -37,12 +39,34 @@ class Loop(map):  # type: ignore[type-arg]
         self._offers.close()
 
 
+def is_prepared(loader: Any) -> bool:
+    """Whether its loops tell Accelerate how far they are."""
+    accelerates = getattr(sys.modules.get("accelerate.data_loader"), "DataLoaderStateMixin", ())
+    return issubclass(type(loader), accelerates) or getattr(loader, "__dict__", {}).get("_around_loop") is not None
+
+
 class DeviceIterable(abc.ABC):
     # Set by `prepare`, for a framework that must hear when a loop starts and ends.
     _around_loop: Callable[[RunLoop], Iterator[Any]] | None = None
 
     def __init__(self, target: Target, *stages: str) -> None:
         self._target, self._loops, self._stopwatch = target, LiveLoops(), Stopwatch(*stages)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Accelerate's `prepare` asks only for the class of an object that it does not know, and lets it pass."""
+        caller = sys._getframe().f_back
+        if (
+            caller
+            and (caller.f_globals.get("__name__"), caller.f_code.co_name) == ("accelerate.accelerator", "prepare")
+            and caller.f_locals["self"].num_processes > 1
+            and not is_prepared(self)
+        ):
+            raise UsageError(
+                f"accelerator.prepare does not know a {type(self).__name__}, so schedulers and gather_for_metrics "
+                "would be wrong. Call pyloader.prepare(..., accelerator=accelerator) with the same objects"
+            )
+        return type(self)
 
     @property
     def device(self) -> torch.device:

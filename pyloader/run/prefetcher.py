@@ -13,10 +13,13 @@ from pyloader import _core
 from pyloader.base.arguments import byte_count, integer, paths
 from pyloader.device.target import DeviceLike, Target
 from pyloader.errors import UsageError
+from pyloader.order.epochs import Epochs
+from pyloader.run import producer
 from pyloader.run.feed import Feed
-from pyloader.run.loops import DeviceIterable, Offers
+from pyloader.run.loops import DeviceIterable, Offers, is_prepared
 from pyloader.run.puller import Options, Puller
 from pyloader.run.reuse import Reuse, check_rewinds, never_rewinds, reuse_of
+from pyloader.run.rollback import History, rollback_for
 
 
 def prefetch(
@@ -45,12 +48,13 @@ def prefetch(
         keep_on_host: Dotted paths that stay where they are. Each must exist in the first item.
         copy: False promises that the source never overwrites what it has yielded. That saves the copy of data that is
             already pinned, or already on the device.
-        track_state: False hides the source's `state_dict`, which saves a deep copy of it for each item.
+        track_state: False hides the source's `state_dict`, which saves a deep copy of it for each item. The source is
+            then not rolled back after a `break`.
         ahead_bytes: Lowers `depth`, though not below 2, so that the tensors and arrays prepared ahead stay within this
             size. Each item counts as much as the largest so far.
-        rewinds: For a source whose `__iter__` returns itself: whether that starts it over. True drops the items read
-            ahead at a new loop, and False keeps them. Without it, only generators, built-in iterators and the iterators
-            of torch's loaders are read ahead.
+        rewinds: For a source that gives every loop the same iterator, such as itself: whether `__iter__` starts it
+            over. True drops the items read ahead at a new loop, and False keeps them. Generators, built-in iterators
+            and the iterators of torch's loaders do not need it.
     """
     if not hasattr(type(iterable), "__iter__") and not hasattr(type(iterable), "__getitem__"):
         raise UsageError(f"prefetch needs something to loop over, not {type(iterable).__name__}")
@@ -61,6 +65,8 @@ def prefetch(
     depth, ahead_bytes = integer("depth", depth, 0, 1 << 16), byte_count("ahead_bytes", ahead_bytes)
     options = Options(depth, batch_size, collate_fn, paths(keep_on_host), bool(copy), ahead_bytes, rewinds)
     stateful = track_state and all(callable(getattr(iterable, name, None)) for name in _STATE_METHODS)
+    if is_prepared(iterable):  # Accelerate's loaders have those methods even where they fail.
+        stateful = stateful and getattr(iterable, "use_stateful_dataloader", True)
     return _CLASSES[isinstance(iterable, Sized), bool(stateful)](iterable, Target(device), options)
 
 
@@ -73,9 +79,25 @@ class _Stream:
     reuse: Reuse
     loops: set[object] = field(default_factory=set)
     dropped: bool = False  # Whether items were pulled and not handed over.
+    left_at: History = ()  # Where a loop was left early, until the source has been rolled back to there.
 
     def drop(self) -> None:
         self.dropped |= self.feed.drop()
+
+    def leave(self) -> None:
+        """For a loop that has not reached its end."""
+        if note := self.feed.queue.note:
+            self.left_at = note.history
+            self.roll_back()
+
+    def roll_back(self) -> None:
+        """It has to wait if the thread is still inside the source."""
+        if self.left_at and self.puller.rollback and self._is_idle():
+            self.puller.rollback.apply(self.left_at, self.puller.history[-1])
+            self.left_at = ()
+
+    def _is_idle(self) -> bool:
+        return not (self.feed.queue.inherited or producer.exiting or any(seat.locked() for seat in self.feed._seats))
 
 
 class Prefetcher(DeviceIterable):
@@ -85,12 +107,13 @@ class Prefetcher(DeviceIterable):
         super().__init__(target, "source", "stage", "copy")
         self.source, self._options = source, options
         self._stream: _Stream | None = None  # The latest.
-        self._warned: set[str] = set()
+        self._rollback = rollback_for(source, tracks_state=isinstance(self, StatefulPrefetcher))
+        self._warned = False
 
     def _offers(self, announce_last: Callable[[], None] | None) -> Offers:
         stream = self._next_stream()
         feed, take = stream.feed, stream.feed.queue.take
-        closings, before, batches = feed.closings, feed.seconds(), 0
+        closings, before, batches, ended = feed.closings, feed.seconds(), 0, False
 
         def times() -> dict[str, float]:
             return {"batches": batches} | {name: total - before[name] for name, total in feed.seconds().items()}
@@ -108,6 +131,7 @@ class Prefetcher(DeviceIterable):
                 batches += 1
                 yield entry.item, commit
                 del entry, commit  # If the user has dropped the item too, its memory can hold the next one.
+            ended = True
             feed.pause()
             take(entry, feed.queue.note if entry.error else None)
             if entry.error:
@@ -120,19 +144,30 @@ class Prefetcher(DeviceIterable):
                 if stream.reuse is not Reuse.GOES_ON or stream is not self._stream:
                     stream.drop()
             self._stopwatch.stop(times)
+            if not (ended or stream.loops) and stream is self._stream and feed.closings == closings:
+                stream.leave()
+
+    def close(self) -> None:
+        """Stops any loop in progress, as a `break` would, and frees the memory kept for reuse. It can be used again."""
+        stream = self._stream
+        is_running = stream and stream.loops and not stream.feed.closings
+        super().close()
+        if stream and is_running:
+            stream.leave()
 
     def _next_stream(self) -> _Stream:
         stream = self._stream if self._stream and not self._stream.feed.queue.inherited else None
         if not (stream and never_rewinds(self.source)):
-            if stream and not (stream.reuse is Reuse.NONE and stream.loops):
+            if stream and (stream.left_at or not (stream.reuse is Reuse.NONE and stream.loops)):
                 stream.feed.quiet()
+                stream.roll_back()
             iterator, alone = _core.open_iterator(self.source)  # On this thread, since it may fork.
             if stream is None or iterator is not stream.puller.iterator:
                 stream = self._open(iterator, reuse_of(self.source, iterator, self._options.rewinds, alone=alone))
             elif stream.reuse is not Reuse.GOES_ON:
                 self._start_over(stream)
         if stream.feed.queue.note is None:
-            stream.feed.queue.note = stream.puller.read_state()
+            stream.feed.queue.note = stream.puller.begin()
         self._stream = stream
         return stream
 
@@ -140,28 +175,33 @@ class Prefetcher(DeviceIterable):
         depth = self._options.depth
         if depth and reuse is Reuse.UNKNOWN and iterator is self.source:
             depth = 0
-            self._warn(
-                "is not read ahead, since its __iter__ returns itself and may or may not start it over. "
-                "Pass rewinds=True if it does, and rewinds=False if it goes on where it was"
+            self._warn_once(
+                f"this {type(self.source).__name__} is not read ahead, since its __iter__ returns itself and may or "
+                f"may not start it over. {_SAY_WHICH}"
             )
-        puller = Puller(iterator, self._options, self._state_reader(), closes=reuse is Reuse.NONE)
+        if is_prepared(self.source):  # It would announce its last batch too early.
+            depth = 0
+        needs_none = reuse is Reuse.GOES_ON or self._options.rewinds or not (depth or self._around_loop)
+        rollback = None if needs_none else self._rollback
+        puller = Puller(iterator, self._options, self._state_reader(), rollback, closes=reuse is Reuse.NONE)
         feed = Feed(puller, self._target, threads=1, depth=depth, ahead_bytes=self._options.ahead_bytes)
         self._loops.add(feed)
         return _Stream(puller, feed, reuse)
 
     def _start_over(self, stream: _Stream) -> None:
         stream.drop()
-        if (stream.puller.forget(stream.feed.queue.taken) or stream.dropped) and stream.reuse is Reuse.UNKNOWN:
-            self._warn(
-                "gave the same iterator again, and items that were taken from it and not handed over are dropped. "
-                "Unless it started over, they are lost: give prefetch the iterator itself, with rewinds=False"
+        stream.dropped |= stream.puller.forget(stream.feed.queue.taken)
+        if stream.dropped and stream.reuse is Reuse.UNKNOWN and not stream.puller.rollback:
+            raise UsageError(
+                f"this {type(self.source).__name__} gave the same iterator again, so the items that were read ahead "
+                f"would be lost unless its __iter__ starts it over. {_SAY_WHICH}"
             )
         stream.feed.queue.note, stream.dropped = None, False
 
-    def _warn(self, text: str) -> None:
-        if text not in self._warned:
-            self._warned.add(text)
-            warnings.warn(f"this {type(self.source).__name__} {text}", stacklevel=5)
+    def _warn_once(self, text: str) -> None:
+        if not self._warned:
+            self._warned = True
+            warnings.warn(text, stacklevel=5)
 
     def _state_reader(self) -> Callable[[], Any] | None:
         return None
@@ -185,8 +225,8 @@ class SizedPrefetcher(Prefetcher):
 class StatefulPrefetcher(Prefetcher):
     def state_dict(self) -> Any:
         """The source's state as of the last item handed over."""
-        state = self._stream.feed.queue.note if self._stream else None
-        return self.source.state_dict() if state is None else copying.deepcopy(state[0])
+        note = self._stream.feed.queue.note if self._stream else None
+        return self._state_reader()() if note is None else copying.deepcopy(note.state)
 
     def load_state_dict(self, state: Any, **options: Any) -> None:
         """Drops the items read ahead, and gives the state and any options to the source."""
@@ -194,9 +234,11 @@ class StatefulPrefetcher(Prefetcher):
             self._stream.feed.close()
             self._stream.feed.quiet()
         self.source.load_state_dict(state, **options)
-        self._stream = None
+        self._stream, self._rollback = None, rollback_for(self.source, tracks_state=True)
 
-    def _state_reader(self) -> Callable[[], Any] | None:
+    def _state_reader(self) -> Callable[[], Any]:
+        if isinstance(self.source, Epochs):  # Nothing stands between it and us, so it need not be told the steps done.
+            return functools.partial(Epochs.state_dict, self.source)
         return self.source.state_dict  # type: ignore[no-any-return]
 
 
@@ -204,6 +246,7 @@ class SizedStatefulPrefetcher(SizedPrefetcher, StatefulPrefetcher):
     pass
 
 
+_SAY_WHICH = "Pass rewinds=True if it does, and rewinds=False if it goes on where it was"
 _STATE_METHODS = ("state_dict", "load_state_dict")
 _CLASSES = {
     (False, False): Prefetcher,

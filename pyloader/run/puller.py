@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from pyloader.base import native
 from pyloader.batch import collation
 from pyloader.device.mover import check_paths, snapshot
 from pyloader.run.feed import Work
 from pyloader.run.loops import AHEAD_BYTES
+from pyloader.run.rollback import History, Position, Rollback
 
-Snapshot = tuple[Any] | None  # A state may itself be None.
+# A rollback takes the last two items again, since a loader may treat a loop of one item as a mere look.
+_POSITIONS_KEPT = 3
+
+
+class Snapshot(NamedTuple):
+    state: Any
+    history: History
 
 
 @dataclass(frozen=True)
@@ -34,8 +42,19 @@ class Puller(Work):
     What it has pulled stays here until it is in the queue, so an interrupt on the way loses nothing.
     """
 
-    def __init__(self, iterator: Iterator[Any], options: Options, state: Callable[[], Any] | None, *, closes: bool):
+    def __init__(
+        self,
+        iterator: Iterator[Any],
+        options: Options,
+        state: Callable[[], Any] | None,
+        rollback: Rollback | None,
+        *,
+        closes: bool,
+    ) -> None:
         self.iterator, self._options, self._state, self._closes = iterator, options, state, closes
+        self.rollback = rollback
+        self.history: History = ()
+        self._count = 0  # The items of this loop that are in the queue, or have been.
         self.keep_on_host = self._unchecked_paths = options.keep_on_host
         # A group is made of copies already, but a collate_fn may return a buffer that it refills.
         self.copy = options.copy and not (options.batch_size and options.collate_fn is None)
@@ -44,18 +63,44 @@ class Puller(Work):
         self._pulled: list[Any] = []  # For that number.
         self._ending: Exception | None = None  # What cut the last group short. It is raised after that group.
 
-    def read_state(self) -> Snapshot:
-        return (copy.deepcopy(self._state()),) if self._state else None
+    def begin(self) -> Snapshot | None:
+        """At the start of a loop."""
+        self.history, self._count = (), 0
+        return self._snapshot(0)
 
-    def make(self, number: int) -> tuple[Any, Snapshot] | None:
-        size, collate = self._options.batch_size, self._options.collate_fn
+    def _snapshot(self, pulled: int) -> Snapshot | None:
+        if not self._state and not self.rollback:
+            return None
+        state = copy.deepcopy(self._state()) if self._state else None
+        if self.rollback:
+            position = Position(self._count + pulled, self.rollback.read(state))
+            self.history = (*self.history, position)[-_POSITIONS_KEPT:]
+        return Snapshot(state, self.history)
+
+    def make(self, number: int) -> tuple[Any, Snapshot | None] | None:
+        size = self._options.batch_size
         if number != self._number:
             self._number, self._pulled = number, []
         pulled = self._pull(size or 1, copies=bool(size and self._options.copy))
         if not pulled:
+            self._note_end()
             if isinstance(self._ending, StopIteration | None):
                 return None
             raise self._ending
+        try:
+            item = self._item_of(pulled)
+        except Exception:
+            self._note_end()
+            raise
+        return item, self._snapshot(len(pulled))
+
+    def _note_end(self) -> None:
+        if self.rollback:
+            with contextlib.suppress(Exception):  # A source that has ended or failed may have no state to give.
+                self._snapshot(len(self._pulled))
+
+    def _item_of(self, pulled: list[Any]) -> Any:
+        size, collate = self._options.batch_size, self._options.collate_fn
         if collate:
             item = collate(pulled.copy() if size else pulled[0])
         elif size:
@@ -65,7 +110,7 @@ class Puller(Work):
         if self._unchecked_paths:
             check_paths(item, self._unchecked_paths)
             self._unchecked_paths = ()
-        return item, self.read_state()
+        return item
 
     def _pull(self, size: int, *, copies: bool) -> list[Any]:
         pulled, items, own_last = self._pulled, self._items, native.transfer().own_last
@@ -85,7 +130,7 @@ class Puller(Work):
     def queued(self) -> None:
         if not self._pulled:
             self._ending = None
-        self._pulled = []
+        self._count, self._pulled = self._count + len(self._pulled), []
 
     def forget(self, number: int) -> bool:
         """For an iterator that starts over. Returns whether items were pulled for this number."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import inspect
 import io
 from typing import Any
 
@@ -31,7 +32,9 @@ def check_rewinds(source: Any, rewinds: bool | None) -> None:
         return
     if not isinstance(rewinds, bool):
         raise UsageError(f"rewinds must be True, False or None, not {rewinds!r}")
-    if not hasattr(type(source), "__next__"):
+    method = getattr(type(source), "__iter__", None)
+    makes_new = not inspect.isfunction(method) or inspect.isgeneratorfunction(method)
+    if makes_new and not hasattr(type(source), "__next__"):
         raise _cannot_apply(source)
     if rewinds and never_rewinds(source):
         raise UsageError(f"rewinds=True cannot apply: a new loop never rewinds a {type(source).__name__}")
@@ -40,7 +43,7 @@ def check_rewinds(source: Any, rewinds: bool | None) -> None:
 def reuse_of(source: Any, iterator: Any, rewinds: bool | None, *, alone: bool) -> Reuse:
     """For the result of `iter(source)`. `alone` says that nothing else refers to it."""
     if rewinds is not None:
-        if iterator is not source:
+        if alone:
             raise _cannot_apply(source)
         return Reuse.REWINDS if rewinds else Reuse.GOES_ON
     if alone:
@@ -55,5 +58,5 @@ def reuse_of(source: Any, iterator: Any, rewinds: bool | None, *, alone: bool) -
 
 def _cannot_apply(source: Any) -> UsageError:
     return UsageError(
-        f"rewinds is for a source whose __iter__ returns itself, and that of this {type(source).__name__} does not"
+        f"rewinds is for a source that gives every loop the same iterator, and this {type(source).__name__} does not"
     )
