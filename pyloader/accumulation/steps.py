@@ -10,12 +10,16 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, default_collate
 
 from pyloader.accumulation.parallel import Parallel, Totals
 from pyloader.accumulation.rows import Rows, count_rows
 from pyloader.accumulation.split import Weight, spans, weigh
 from pyloader.base.arguments import integer
+from pyloader.device.mover import snapshot
 from pyloader.errors import UsageError
+from pyloader.run.data_loader import DataLoader as OurDataLoader
+from pyloader.run.loops import DeviceIterable
 
 
 @dataclass(frozen=True)
@@ -122,9 +126,11 @@ def accumulate_batches(
 
     def run() -> Iterator[Micro]:
         batches = (batch for batch in iterable)
+        copies = size - 1 if _may_refill(iterable) else 0  # A step's last batch is used before the next is asked for.
         latest: list[Any] = []
         while True:
-            window = list(itertools.islice(batches, size))
+            window = list(map(snapshot, itertools.islice(batches, copies)))
+            window += itertools.islice(batches, size - copies)
             latest, weights = window[-1:] or latest, weigh(window, weight or _row_count)
             totals = parallel.totals(sum(weights), sum(map(bool, weights)), bool(window), bool(latest))
             if not totals.with_data:
@@ -135,6 +141,13 @@ def accumulate_batches(
             del window
 
     return run()
+
+
+def _may_refill(iterable: Iterable[Any]) -> bool:
+    """Whether it may overwrite a batch once the next is asked for."""
+    if type(iterable) is DataLoader or isinstance(iterable, OurDataLoader):
+        return not iterable.num_workers and iterable.collate_fn is not default_collate
+    return not isinstance(iterable, list | tuple | DeviceIterable)
 
 
 def _row_count(batch: Any) -> int:

@@ -118,3 +118,11 @@ def test_a_batch_with_as_many_views_as_rows_is_counted():
     for unclear in ({"views": batches[0]["views"]}, {**batches[0], "label": torch.zeros(3)}):
         with pytest.raises(UsageError, match="pass a weight function"):
             next(accumulate_batches([unclear], 1))
+
+
+def test_batches_of_a_source_that_refills_one_buffer():
+    buffer = torch.zeros(2)
+    loader = torch.utils.data.DataLoader(range(7), collate_fn=lambda rows: buffer.fill_(rows[0]))
+    for source in (({"x": buffer.fill_(i)} for i in range(7)), loader):
+        batches = (micro.batch for micro in accumulate_batches(source, 3))
+        assert [(batch if source is loader else batch["x"])[0].item() for batch in batches] == list(range(7))
