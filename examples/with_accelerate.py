@@ -9,7 +9,6 @@ import torch
 from accelerate import Accelerator
 
 import pyloader
-from pyloader.integrations.accelerate import once_per_step
 
 from toy_job import arguments, log_batch, make_data
 
@@ -25,7 +24,6 @@ optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
 steps = options.epochs * math.ceil(len(loader) / accelerator.gradient_accumulation_steps)
 scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
 model, optimizer, loader, scheduler = pyloader.prepare(model, optimizer, loader, scheduler, accelerator=accelerator)
-once_per_step(scheduler)
 
 accelerator.register_for_checkpointing(loader)
 if options.resume:

@@ -28,6 +28,12 @@ def test_options_go_to_prefetch_or_raise(records):
         prepare(Loader(records, 4), depth=3)
 
 
+@pytest.mark.parametrize("sharded", [True, "yes"])
+def test_sharded_is_refused_where_it_cannot_apply(sharded):
+    with pytest.raises(UsageError, match="sharded"):
+        prepare(DataLoader(range(4)), sharded=sharded)
+
+
 @pytest.mark.slow
 def test_with_accelerate(tmp_path):
     write(tmp_path, range(7))
@@ -55,5 +61,28 @@ def test_with_accelerate(tmp_path):
                 with accelerator.accumulate(model):
                     steps += [batch.item()] * accelerator.sync_gradients
             assert steps == [2, 5, 6] and not accelerator.gradient_state.in_dataloader, steps
+
+        class Epochs(torch.utils.data.IterableDataset):
+            epoch = start = 0
+
+            def set_epoch(self, epoch):
+                self.epoch = epoch
+
+            def __iter__(self):
+                start, self.start = self.start, 0
+                for self.taken in range(start + 1, 4):
+                    yield 10 * self.epoch + self.taken
+
+            def state_dict(self):
+                return self.taken
+
+            def load_state_dict(self, taken):
+                self.start = taken
+
+        loader = pyloader.prepare(pyloader.DataLoader(Epochs()), accelerator=accelerator)
+        states = [loader.state_dict() for _ in range(2) for _ in loader]
+        (resumed := pyloader.DataLoader(Epochs())).load_state_dict(states[3])
+        resumed = pyloader.prepare(resumed, accelerator=accelerator)
+        assert [batch.item() for _ in range(2) for batch in resumed] == [12, 13, 21, 22, 23]
     """
     run_python(script, tmp_path)

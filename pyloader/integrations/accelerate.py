@@ -3,83 +3,114 @@
 from __future__ import annotations
 
 import functools
-import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.utils.data import IterableDataset
-
 from pyloader.errors import UsageError
-from pyloader.order.sampler_kinds import SamplerChain
-from pyloader.run.data_loader import DataLoader
+from pyloader.integrations.real_rows import RealRows, gather_real_rows, real_rows_of
 from pyloader.run.loader import Loader
 from pyloader.run.loops import RunLoop
 
-_BATCHING = ("batch_size", "drop_last", "sampler", "batch_sampler")
 
-
-class _Progress:
-    """What Accelerate's `GradientState` reads from the loader in use."""
+class Progress:
+    """What Accelerate's `GradientState` reads from the loader in use, and what we read there."""
 
     end_of_dataloader = False
 
-    def __init__(self, remainder: int) -> None:
-        self.remainder = remainder  # What `gather_for_metrics` keeps of the last batch, or -1 for all.
+    def __init__(self, remainder: int = -1, *, own_length: bool = False) -> None:
+        self.remainder = remainder  # What Accelerate's `gather_for_metrics` keeps of the last batch, or -1 for all.
+        self.own_length = own_length  # Whether the loader's length was one rank's steps before it was prepared.
+        self.real_rows: Callable[[], RealRows | None] | None = None  # Of the latest batch. It replaces `remainder`.
+
+    def run(self, gradient_state: Any, loop: RunLoop) -> Iterator[Any]:
+        gradient_state._add_dataloader(self)
+        try:
+            for batch in loop(lambda: setattr(self, "end_of_dataloader", True)):
+                if gradient_state.active_dataloader is not self:  # Accelerate's own stay active after a `break`.
+                    gradient_state._remove_dataloader(self)
+                    gradient_state._add_dataloader(self)
+                yield batch
+                del batch  # If the user has dropped it too, its memory can hold the next one.
+        finally:
+            gradient_state._remove_dataloader(self)
 
 
 def announcing(gradient_state: Any, loop: RunLoop, remainder: int = -1) -> Iterator[Any]:
     """Runs `loop(announce_last)`, so that `accelerator.accumulate` steps on the last batch of a short window."""
-    progress = _Progress(remainder)
-    gradient_state._add_dataloader(progress)
-    try:
-        yield from loop(lambda: setattr(progress, "end_of_dataloader", True))
-    finally:
-        gradient_state._remove_dataloader(progress)
+    return Progress(remainder).run(gradient_state, loop)
 
 
-def sharded(loader: DataLoader[Any], accelerator: Any) -> DataLoader[Any]:
-    """One of ours, with the batches that Accelerate gives this rank of torch's. A sampler that shards is left to."""
-    if SamplerChain(loader._index_sampler).shards:
-        loader._around_loop = functools.partial(announcing, accelerator.gradient_state)
-        return loader
-    if accelerator.dispatch_batches:
-        raise UsageError("dispatch_batches has one rank load for all, which cannot apply to a pyloader.DataLoader")
-    theirs = accelerator.prepare_data_loader(loader, device_placement=False)
-    accelerator._dataloaders.pop()
-    names = inspect.signature(DataLoader.__init__).parameters.keys() - {"self", "dataset", "shuffle", *_BATCHING}
-    options = {name: getattr(loader, name) for name in names}
-    if isinstance(theirs.dataset, IterableDataset):
-        options |= {"batch_size": theirs.batch_size, "drop_last": theirs.drop_last}
-    elif theirs.batch_sampler is None:
-        options |= {"batch_size": None, "sampler": theirs.sampler}
-    else:
-        options["batch_sampler"] = theirs.batch_sampler
-    ours: DataLoader[Any] = DataLoader(theirs.dataset, **options)
-    ours._around_loop = functools.partial(
-        _in_step, theirs, SamplerChain(ours._index_sampler), accelerator.gradient_state
-    )
-    ours.set_epoch = theirs.set_epoch
-    return ours
+def adopt(loader: Any, accelerator: Any) -> None:
+    """For a loader that gives each rank its share by itself."""
+    real_rows = real_rows_of(loader)
+
+    def around_loop(loop: RunLoop) -> Iterator[Any]:
+        progress = Progress(own_length=True)
+        progress.real_rows = lambda: real_rows(progress.end_of_dataloader)
+        return progress.run(accelerator.gradient_state, loop)
+
+    if isinstance(loader, Loader):
+        check_sharding(loader, accelerator)
+    loader._around_loop = around_loop
 
 
-def _in_step(theirs: Any, chain: SamplerChain, gradient_state: Any, loop: RunLoop) -> Iterator[Any]:
-    """As Accelerate's own loader. But it sets the next epoch after a loop, since a state may have set this one."""
-    from accelerate.utils import synchronize_rng_states
+def extend(accelerator: Any, *, shards_a_loader: bool) -> None:
+    """Makes this accelerator's schedulers and `gather_for_metrics` right for our loaders. For its own, they stay."""
+    if "_pyloader_shards" not in vars(accelerator):
+        accelerator._pyloader_shards = False  # Whether it has sharded one of ours, which it keeps no list of.
+        accelerator.gather_for_metrics = functools.partial(_gather_for_metrics, accelerator)
+        accelerator.prepare_scheduler = functools.partial(_prepare_scheduler, accelerator)
+        for scheduler in accelerator._schedulers:
+            _follow_loader(scheduler, accelerator)
+    accelerator._pyloader_shards |= shards_a_loader
 
-    if theirs.rng_types:
-        synchronize_rng_states(theirs.rng_types, theirs.synchronized_generator)
-    theirs.begin()  # It works out the remainder.
-    theirs.end()
-    epoch = theirs.iteration if chain.epoch is None else chain.epoch
-    yield from announcing(gradient_state, loop, theirs.remainder)
-    theirs.set_epoch(epoch + 1)
+
+def _gather_for_metrics(accelerator: Any, input_data: Any, use_gather_object: bool = False) -> Any:
+    active = accelerator.gradient_state.active_dataloader
+    real_rows = active.real_rows if isinstance(active, Progress) else None
+    if active is None or real_rows:
+        real = real_rows() if real_rows else None
+        return gather_real_rows(accelerator, input_data, real, as_objects=use_gather_object)
+    return type(accelerator).gather_for_metrics(accelerator, input_data, use_gather_object)
+
+
+def _prepare_scheduler(accelerator: Any, scheduler: Any) -> Any:
+    return _follow_loader(type(accelerator).prepare_scheduler(accelerator, scheduler), accelerator)
+
+
+def _follow_loader(scheduler: Any, accelerator: Any) -> Any:
+    if getattr(scheduler, "split_batches", None) is False:
+        scheduler.split_batches = _StepsOnce(accelerator)
+    return scheduler
+
+
+class _StepsOnce:
+    """A scheduler's `split_batches`, which decides whether it advances once a step, or once for each process.
+
+    The answer goes by the loader that is trained from, and a job may have both kinds. So it waits for the first step.
+    """
+
+    def __init__(self, accelerator: Any) -> None:
+        self._accelerator = accelerator
+        self._answer: bool | None = None
+
+    def __bool__(self) -> bool:
+        accelerator = self._accelerator
+        if self._answer is None and (active := accelerator.gradient_state.active_dataloader) is not None:
+            self._answer = isinstance(active, Progress) and active.own_length
+        if self._answer is None:
+            return not (accelerator._dataloaders or accelerator._pyloader_shards)
+        return self._answer
+
+
+def partners_of(accelerator: Any, tensor_parallel: int = 1) -> int:
+    """How many neighbouring ranks need the same batches, under tensor and context parallelism."""
+    config = getattr(accelerator, "parallelism_config", None)
+    return int(max(tensor_parallel, getattr(config, "tp_size", 1)) * getattr(config, "cp_size", 1))
 
 
 def check_sharding(loader: Loader, accelerator: Any, tensor_parallel: int = 1) -> None:
-    """Under tensor and context parallelism, neighbouring ranks are partners."""
-    config = getattr(accelerator, "parallelism_config", None)
-    partners = max(tensor_parallel, getattr(config, "tp_size", 1)) * getattr(config, "cp_size", 1)
-    if partners > 1:
+    if (partners := partners_of(accelerator, tensor_parallel)) > 1:
         size = accelerator.num_processes // partners
         if loader.sampler.ranks.resolve()[1] != size:  # With the right size, its mesh may be another.
             loader.sampler.ranks.require_data_parallel(accelerator.process_index // partners, size)
@@ -88,8 +119,9 @@ def check_sharding(loader: Loader, accelerator: Any, tensor_parallel: int = 1) -
 def once_per_step(scheduler: Any) -> Any:
     """Makes a prepared scheduler advance once for each optimizer step, and returns it.
 
-    Accelerate advances it once for each *process*, since its own loaders are measured before they are sharded. The
-    length of ours is the steps of one rank already, and a count of steps also holds on another number of ranks.
+    Accelerate advances it once for each *process*, since its own loaders are measured before they are sharded.
+    `pyloader.prepare` changes that for loaders that shard themselves. Call this if you measured a loader after
+    Accelerate had sharded it, or if you count the steps yourself.
     """
     if not hasattr(scheduler, "split_batches"):
         raise UsageError(

@@ -1,0 +1,149 @@
+"""One rank reads an `IterableDataset` for all, since the ranks' own copies of it need not agree."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from pyloader.accumulation.rows import count_rows
+from pyloader.accumulation.split import split_batch
+from pyloader.base.arguments import has_state
+from pyloader.errors import StateError, UsageError
+from pyloader.integrations.accelerate import Progress, partners_of
+from pyloader.integrations.real_rows import RealRows
+from pyloader.run.data_loader import DataLoader, StatelessDataLoader
+from pyloader.run.loops import RunLoop
+from pyloader.run.places import MIDDLE
+from pyloader.run.prefetcher import prefetch
+
+
+class _Share(NamedTuple):
+    batch: Any
+    is_filler: bool
+    is_last: bool
+
+
+def dispatcher(loader: DataLoader[Any], options: dict[str, Any], accelerator: Any) -> Dispatcher:
+    options = {**options, "batch_size": loader.batch_size, "drop_last": loader.drop_last}
+    ours = (Dispatcher if has_state(loader.dataset) else StatelessDispatcher)(loader.dataset, **options)
+    options |= {"device": None, "keep_on_host": (), "pin_memory": False}
+    ours._reader = DataLoader(loader.dataset, **options)
+    ours._accelerator, ours._partners = accelerator, partners_of(accelerator)
+    ours._shares = accelerator.num_processes // ours._partners
+    ours._batches_a_step = 1 if accelerator.split_batches else ours._shares
+    return ours
+
+
+class Dispatcher(DataLoader[Any]):
+    """Rank 0 sends each rank a batch for each step. Its state serves all ranks, and any number of them."""
+
+    _reader: DataLoader[Any]
+    _accelerator: Any
+    _partners: int
+    _shares: int
+    _batches_a_step: int
+    _is_filler = _is_midway = False  # At the latest batch.
+    _state: dict[str, Any] | Exception | None = None  # The reader's, before it read a step ahead.
+
+    def __len__(self) -> int:
+        whole, rest = divmod(len(self._reader), self._batches_a_step)
+        return whole + (rest > 0 and not self.drop_last)
+
+    def in_step(self, loop: RunLoop) -> Iterator[Any]:
+        progress = Progress()
+        progress.real_rows = lambda: RealRows([], 1) if self._is_filler else None
+        return progress.run(self._accelerator.gradient_state, loop)
+
+    def _announcing(self, announce_last: Callable[[], None] | None) -> Iterator[Any]:
+        batches = self._received(announce_last)
+        if self._target is None:
+            return batches
+        return iter(prefetch(batches, self._target.resolve(), depth=0, keep_on_host=self.keep_on_host, copy=False))
+
+    def _received(self, announce_last: Callable[[], None] | None) -> Iterator[Any]:
+        ranks = self._accelerator.num_processes
+        steps = self._steps() if self._accelerator.is_main_process else None
+        received: list[Any] = [None]
+        while True:
+            dist.scatter_object_list(received, next(steps, [None] * ranks) if steps else None, src=0)
+            if (share := received[0]) is None:
+                return
+            self._is_filler, self._is_midway = share.is_filler, not share.is_last
+            if share.is_last and announce_last:
+                announce_last()
+            yield share.batch
+            if share.is_last:
+                return
+
+    def _steps(self) -> Iterator[list[Any]]:
+        """For each step, what each rank is sent."""
+        loop, size = iter(self._reader), self._batches_a_step
+
+        def read() -> list[Any]:
+            batches = list(itertools.islice(loop, size))
+            return [] if len(batches) < size and self.drop_last else batches
+
+        self._state, batches = None, read()
+        while batches:
+            state = self._reader_state() if has_state(self.dataset) else None
+            following = read()
+            self._state = state if following else None
+            real = self._spread(batches)
+            numbers = (rank // self._partners for rank in range(self._accelerator.num_processes))
+            yield [_Share(real[number % len(real)], number >= len(real), not following) for number in numbers]
+            batches = read() if self._reader._loaded else following  # A state may have been loaded meanwhile.
+
+    def _spread(self, batches: list[Any]) -> list[Any]:
+        """Cuts too few batches into more, so that a rank needs a filler only if there are fewer rows than ranks."""
+        if len(batches) == self._shares or self.batch_size is None:
+            return batches
+        try:
+            pieces = [1] * len(batches)
+            rows = list(map(count_rows, batches))
+            for _ in range(self._shares - len(batches)):
+                pieces[max(range(len(batches)), key=lambda number: rows[number] / pieces[number])] += 1
+            return [piece for batch, count in zip(batches, pieces, strict=True) for piece in split_batch(batch, count)]
+        except UsageError:
+            if self._accelerator.split_batches:
+                raise
+            return batches
+
+    def _reader_state(self) -> dict[str, Any] | Exception:
+        try:
+            return self._reader.state_dict()
+        except StateError as error:  # It matters only if a state is asked for.
+            return error
+
+    def state_dict(self) -> dict[str, Any]:
+        if isinstance(self._state, Exception):
+            raise self._state
+        state = copy.deepcopy(self._state or self._reader.state_dict())
+        return state | {"world_size": 1} | ({"phase": MIDDLE} if self._is_midway else {})
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if not isinstance(state, Mapping):
+            raise StateError(f"a state is the dict that state_dict() returned, not {type(state).__name__}")
+        if state.get("phase") == MIDDLE and state.get("world_size") != 1:
+            raise StateError(
+                "this state was saved while each rank read the stream for itself, and here rank 0 reads for all. To "
+                "finish that epoch, give the Accelerator DataLoaderConfiguration(dispatch_batches=False)"
+            )
+        if self._accelerator.is_main_process:
+            if state.get("rank"):
+                raise StateError(f"rank 0 reads this stream for all, so it needs its own state, not {state['rank']}'s")
+            self._reader.load_state_dict({**state, "world_size": self._accelerator.num_processes})
+        self._state, self._is_midway = None, False
+
+    def stats(self) -> dict[str, Any]:
+        return self._reader.stats()
+
+    def close(self) -> None:
+        self._reader.close()
+
+
+class StatelessDispatcher(StatelessDataLoader[Any], Dispatcher):  # type: ignore[misc]
+    pass

@@ -1,0 +1,101 @@
+"""Finds signs that a `DataLoader` has only this rank's share of the data, which sharding would halve again."""
+
+from __future__ import annotations
+
+import collections
+import re
+import zlib
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+
+from pyloader.datasets.native import NativeDataset
+from pyloader.errors import UsageError
+from pyloader.order.agreement import _PATIENCE_SECONDS, _group_store, _until
+from pyloader.order.ranks import has_process_group
+from pyloader.order.sampler_kinds import length_of
+from pyloader.origins import hugging_face
+
+_MOST_PARTS = 16
+_SAMPLED = 16
+_compared: collections.Counter[str] = collections.Counter()  # For each call site.
+
+
+def refuse_if_sharded(loader: DataLoader[Any], ranks: int, site: str) -> None:
+    """`site` is the user's line, which pairs the ranks' loaders even if some rank has extra ones."""
+    parts = _parts(loader)
+    sign = next(filter(None, (_sign_in(part, ranks) for part in parts)), None) or _difference(loader, parts, site)
+    if sign:
+        raise UsageError(
+            f"this DataLoader seems to have only this rank's share of the data: {sign}. Sharding it again would lose "
+            "samples. If it has, call pyloader.prepare with sharded=True. If every rank has the same data in the same "
+            "order, pass sharded=False"
+        )
+
+
+def _parts(loader: DataLoader[Any]) -> list[Any]:
+    """Its sampler and its dataset, and those that they wrap."""
+    parts = [loader._index_sampler, loader.dataset]
+    for part in parts:
+        members = getattr(part, "__dict__", {})
+        inner = [members.get(name) for name in ("batch_sampler", "sampler", "dataset")]
+        inner += members["datasets"] if isinstance(members.get("datasets"), list | tuple) else []
+        parts += [one for one in inner if one is not None][: _MOST_PARTS - len(parts)]
+    return parts
+
+
+def _sign_in(part: Any, ranks: int) -> str | None:
+    members, name = getattr(part, "__dict__", {}), type(part).__name__
+    if getattr(members.get("_distributed"), "world_size", 1) > 1:
+        return "split_dataset_by_node has split it"
+    for key in ("num_replicas", "world_size", "_num_replicas", "_world_size"):
+        if type(members.get(key)) is int and members[key] == ranks:
+            return f"its {name} has {key}={ranks}"
+    code = getattr(getattr(type(part), "__iter__", None), "__code__", None)
+    if code and "get_world_size" in code.co_names:
+        return f"its {name} asks for the world size"
+    return None
+
+
+def _difference(loader: DataLoader[Any], parts: list[Any], site: str) -> str | None:
+    """Through the group's store, since a collective would hang if the ranks prepare one after another."""
+    if isinstance(loader.dataset, IterableDataset) or not has_process_group():
+        return None
+    _compared[site] += 1
+    store, key = _group_store(), f"prepared/{site}/{_compared[site]}/"
+    own = str(zlib.crc32(repr([length_of(loader.dataset), *map(_outline, parts)]).encode(errors="replace")))
+    if store.compare_set(key + "first", "", own).decode() != own:
+        store.set(key + "differs", "")
+    if store.add(key + "arrived", 1) == dist.get_world_size():
+        store.set(key + "all", "")
+    collections.deque(_until(store, key + "all", _PATIENCE_SECONDS), 0)
+    if store.check([key + "differs"]):
+        return "the ranks have other samples or indices, as they also do after a random split with a seed for each rank"
+    return None
+
+
+def _outline(part: Any) -> Any:
+    """What is the same on ranks that have the same data, as far as that is known without running the user's code."""
+    if isinstance(part, NativeDataset):
+        return part._subject().identity
+    if hugging_face.is_dataset(part):
+        columns = part.with_format("arrow")[:1].columns
+        return [
+            column.to_pylist() for column in columns if re.search(r"(int\d+>*|^(large_)?string)$", str(column.type))
+        ]
+    members = getattr(part, "__dict__", {})
+    values = members.get("indices", part.tensors[0] if type(part) is TensorDataset and part.tensors else part)
+    if isinstance(values, range | list | tuple | np.ndarray | torch.Tensor) and length_of(values):
+        sampled = (values[number] for number in range(0, len(values), -(-len(values) // _SAMPLED)))
+        return list(map(_as_index, sampled))
+    return None
+
+
+def _as_index(value: Any) -> int | None:
+    """Other values may be noise that each rank has drawn for itself."""
+    if isinstance(value, np.generic | torch.Tensor) and not value.ndim:
+        value = value.item()
+    return value if isinstance(value, int) else None
