@@ -62,21 +62,28 @@ def rollback_for(source: Any, *, tracks_state: bool) -> Rollback | None:
 
 
 class _StepBack(Rollback):
-    """Our own epochs count the steps of a loop, so that count is all there is to undo."""
+    """Our own epochs count the steps of a loop, so that count is set back."""
 
     def __init__(self, epochs: Epochs) -> None:
         self._epochs = epochs
 
     def read(self, source_state: Any) -> Any:
-        current = self._epochs._pass
-        return current, current and current.done
+        loop = self._epochs._pass
+        return (loop, loop.done, len(loop.waiting)) if loop else (None, 0, 0)
 
     def apply(self, handed: History, pulled: Position) -> None:
-        (current, done), (latest, _) = handed[-1].state, pulled.state
-        if latest and latest is current:
-            latest.done = done
-        elif latest and not handed[-1].items:
-            latest.done = 0
+        (current, done, waiting), loop = handed[-1].state, pulled.state[0]
+        if loop is None or (loop is not current and handed[-1].items):
+            return
+        loop.done, loop.waiting = (done, range(waiting)) if loop is current else (0, ())
+        loop.exhausted = False
+        if loop.shared and self._epochs._agreement and loop.taken < loop.schedule.steps:
+            # The ranks' threads have got more or less far, and what the ranks do next must not depend on that.
+            if self._epochs._next_pass().start != loop.start:
+                self._epochs._agreement.forget()
+            elif loop.schedule.steps > 2:
+                loop.shared.finished = False
+                loop.shared.before_batch(2, loop.schedule.steps, loop.reached)
 
 
 class _Replay(Rollback):

@@ -145,6 +145,9 @@ SOURCES = {
     "DataLoader of a stream that restarts": lambda: pyloader.DataLoader(Restarts(), 2),
     "DataLoader with our sampler": lambda: pyloader.DataLoader(range(SIZE), batch_sampler=ElasticSampler(SIZE, 1)),
     "torch's with our sampler": lambda: torch.utils.data.DataLoader(range(SIZE), batch_sampler=ElasticSampler(SIZE, 1)),
+    "torch's with our sampler and a worker": lambda: torch.utils.data.DataLoader(
+        range(SIZE), batch_sampler=ElasticSampler(SIZE, 1), num_workers=1
+    ),
     "another prefetch": lambda: prefetch(Keeps(), "cpu"),
 }
 
@@ -160,10 +163,9 @@ def take(source, count):
     return items
 
 
-@pytest.mark.filterwarnings("ignore:the last loop was left")
 @pytest.mark.parametrize("name", SOURCES)
 def test_the_next_loop_is_that_of_a_plain_loop(name):
-    for counts in COUNTS:
+    for counts in COUNTS[2:4] if "worker" in name else COUNTS:
         batches, plain = prefetch(SOURCES[name](), "cpu", depth=3), SOURCES[name]()
         assert [take(batches, count) for count in counts] == [take(plain, count) for count in counts], counts
 

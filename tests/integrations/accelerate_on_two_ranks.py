@@ -303,6 +303,15 @@ def prefetch_of_a_prepared_loader_keeps_the_last_batch_last():
         assert gathered(accelerator, batches) == list(range(37))
 
 
+def prefetch_is_rolled_back_however_far_each_rank_has_read():
+    for shuffle in (True, False):
+        batches = pyloader.prefetch(numbers(40, 2, shuffle=shuffle), depth=1 + 15 * RANK)
+        plain = numbers(40, 2, shuffle=shuffle)
+        counts = 1, 1, 1, 3, 2, 99, 8, 99
+        found, expected = ([own_ids(itertools.islice(one, count)) for count in counts] for one in (batches, plain))
+        assert found == expected
+
+
 for name in sys.argv[1:]:
     try:
         globals()[name]()

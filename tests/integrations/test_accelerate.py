@@ -15,6 +15,7 @@ CHECKS = [
     "sharded_data_is_not_sharded_again",
     "accelerates_own_prepare_refuses_our_loaders",
     "prefetch_of_a_prepared_loader_keeps_the_last_batch_last",
+    "prefetch_is_rolled_back_however_far_each_rank_has_read",
 ]
 
 
