@@ -19,7 +19,7 @@ from pyloader.run.feed import Feed
 from pyloader.run.loops import DeviceIterable, Offers, is_prepared
 from pyloader.run.puller import Options, Puller
 from pyloader.run.reuse import Reuse, check_rewinds, never_rewinds, reuse_of
-from pyloader.run.rollback import History, rollback_for
+from pyloader.run.rollback import rollback_for
 
 
 def prefetch(
@@ -79,25 +79,23 @@ class _Stream:
     reuse: Reuse
     loops: set[object] = field(default_factory=set)
     dropped: bool = False  # Whether items were pulled and not handed over.
-    left_at: History = ()  # Where a loop was left early, until the source has been rolled back to there.
+    is_ahead: bool = False  # From a loop's start until its end, or until the source has been rolled back.
 
     def drop(self) -> None:
         self.dropped |= self.feed.drop()
 
-    def leave(self) -> None:
-        """For a loop that has not reached its end."""
-        if note := self.feed.queue.note:
-            self.left_at = note.history
-            self.roll_back()
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self.loops) and not self.feed.closings
 
     def roll_back(self) -> None:
-        """It has to wait if the thread is still inside the source."""
-        if self.left_at and self.puller.rollback and self._is_idle():
-            self.puller.rollback.apply(self.left_at, self.puller.history[-1])
-            self.left_at = ()
-
-    def _is_idle(self) -> bool:
-        return not (self.feed.queue.inherited or producer.exiting or any(seat.locked() for seat in self.feed._seats))
+        """After a loop that was left early. It is put off while the thread is still inside the source."""
+        feed, rollback = self.feed, self.puller.rollback
+        if not (rollback and self.is_ahead and feed.queue.note) or self.is_in_use:
+            return
+        if not (feed.queue.inherited or producer.exiting or any(seat.locked() for seat in feed._seats)):
+            rollback.apply(feed.queue.note.history, self.puller.history[-1])
+            self.is_ahead = False
 
 
 class Prefetcher(DeviceIterable):
@@ -113,13 +111,14 @@ class Prefetcher(DeviceIterable):
     def _offers(self, announce_last: Callable[[], None] | None) -> Offers:
         stream = self._next_stream()
         feed, take = stream.feed, stream.feed.queue.take
-        closings, before, batches, ended = feed.closings, feed.seconds(), 0, False
+        closings, before, batches = feed.closings, feed.seconds(), 0
 
         def times() -> dict[str, float]:
             return {"batches": batches} | {name: total - before[name] for name, total in feed.seconds().items()}
 
         try:
             stream.loops.add(times)
+            stream.is_ahead = True
             self._stopwatch.start(times)
             while not (entry := feed.peek(closings)).final:
                 entry.shipment.receive()
@@ -131,9 +130,9 @@ class Prefetcher(DeviceIterable):
                 batches += 1
                 yield entry.item, commit
                 del entry, commit  # If the user has dropped the item too, its memory can hold the next one.
-            ended = True
             feed.pause()
             take(entry, feed.queue.note if entry.error else None)
+            stream.is_ahead = False
             if entry.error:
                 raise entry.error
         finally:
@@ -144,21 +143,19 @@ class Prefetcher(DeviceIterable):
                 if stream.reuse is not Reuse.GOES_ON or stream is not self._stream:
                     stream.drop()
             self._stopwatch.stop(times)
-            if not (ended or stream.loops) and stream is self._stream and feed.closings == closings:
-                stream.leave()
+            if stream is self._stream:
+                stream.roll_back()
 
     def close(self) -> None:
         """Stops any loop in progress, as a `break` would, and frees the memory kept for reuse. It can be used again."""
-        stream = self._stream
-        is_running = stream and stream.loops and not stream.feed.closings
         super().close()
-        if stream and is_running:
-            stream.leave()
+        if self._stream:
+            self._stream.roll_back()
 
     def _next_stream(self) -> _Stream:
         stream = self._stream if self._stream and not self._stream.feed.queue.inherited else None
         if not (stream and never_rewinds(self.source)):
-            if stream and (stream.left_at or not (stream.reuse is Reuse.NONE and stream.loops)):
+            if stream and not (stream.reuse is Reuse.NONE and stream.is_in_use):
                 stream.feed.quiet()
                 stream.roll_back()
             iterator, alone = _core.open_iterator(self.source)  # On this thread, since it may fork.

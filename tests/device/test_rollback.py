@@ -7,6 +7,7 @@ import time
 import datasets
 import pytest
 import torch
+from interrupts import take_all
 
 import pyloader
 from pyloader import ElasticSampler, Loader, UsageError, prefetch
@@ -210,6 +211,23 @@ def test_a_source_that_was_busy_at_the_break_is_rolled_back_later(monkeypatch):
             break
     release.set()
     assert list(batches) == list(range(3, SIZE))
+
+
+def test_ctrl_c_at_any_point_loses_nothing():
+    class Once(Keeps):
+        def __init__(self):
+            self.state = {"epoch": 0, "next": 0}  # An interrupt in the copy of a tensor leaves gradients off.
+
+        def set_epoch(self, epoch):
+            pass
+
+    take_all(prefetch(Once(), "cpu"), [], -1)
+    for point in itertools.count(0, 3):
+        place = take_all(prefetch(Once(), "cpu"), seen := [], point)
+        assert seen == list(range(SIZE)), place
+        if place is None:
+            break
+    assert point > 50
 
 
 @pytest.mark.parametrize("rewinds", [False, True])
