@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 from pyloader.device.target import DeviceLike, Target
 from pyloader.errors import UsageError
@@ -102,6 +102,8 @@ def prepare(
 
 def _sampler_shards(loader: DataLoader[Any], *, said: bool | None) -> bool:
     chain = SamplerChain(loader._index_sampler)
+    if type(loader.sampler) is DistributedSampler and not isinstance(loader, OurDataLoader) and chain.ranks[1] == 1:
+        return False  # It only shuffles.
     if chain.shards and said is False:
         raise UsageError("sharded=False cannot apply: the sampler of this DataLoader gives each rank its share")
     return chain.shards

@@ -286,6 +286,8 @@ def sharded_data_is_not_sharded_again():
         once = pyloader.prepare(kind(rows, 4, shuffle=True), accelerator=accelerator)
         for again in (pyloader.prepare(once, accelerator=accelerator), accelerator.prepare(once)):
             assert all_ids(again) == list(range(32))
+    shuffles = KINDS[1](range(32), 4, sampler=DistributedSampler(range(32), num_replicas=1, rank=0))
+    assert all_ids(pyloader.prepare(shuffles, accelerator=accelerator)) == list(range(32))
 
 
 def accelerates_own_prepare_refuses_our_loaders():
