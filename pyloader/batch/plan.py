@@ -68,7 +68,6 @@ class BatchPlan:
             raise UsageError("columns selects no field")
         self._pictures.check()
         self.assemble = assemble
-        self.doubts: Sequence[str] = ()
         for form in (Form.indices, Form.keys) if self.functions else ():  # A filler's are not those that were dealt.
             self.compiled.add(Field("", form, None, False))
 

@@ -13,6 +13,9 @@ from pyloader.cli.common import add_dataset, open_dataset, say
 from pyloader.datasets.dataset import Dataset
 from pyloader.errors import PyloaderError
 from pyloader.run.loader import Loader
+from pyloader.schema.projection import columns_of
+from pyloader.schema.types import Image, Type
+from pyloader.transforms import Decode
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,8 +53,17 @@ def _fault(check: Callable[[], object]) -> str:
     return ""
 
 
+def _lacks_a_mode(kind: Type) -> bool:
+    return isinstance(kind, Image) and kind.mode is None
+
+
 def _list_bad_samples(dataset: Dataset) -> int:
-    loader = Loader(dataset, 16, on_error="skip", max_errors=len(dataset), device="cpu", rank=0, world_size=1)
+    # Whether a palette is labels or colours makes no difference here.
+    modeless = [name for name, column in columns_of(dataset.schema.root).items() if _lacks_a_mode(column.type)]
+    steps = dict.fromkeys(modeless, Decode("RGB"))
+    loader = Loader(
+        dataset, 16, transforms=steps, on_error="skip", max_errors=len(dataset), device="cpu", rank=0, world_size=1
+    )
     with progress_bar(len(loader), " batches", shown=sys.stderr.isatty(), leave=False) as bar:
         for _ in loader:
             bar.update()

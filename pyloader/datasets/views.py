@@ -6,12 +6,13 @@ import abc
 import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any, NoReturn, SupportsIndex
 
 import numpy as np
 
 from pyloader import _core
 from pyloader.datasets import filtering, splitting
+from pyloader.datasets.by_index import check_caller
 from pyloader.datasets.native import NativeDataset, check_native
 from pyloader.datasets.rows import Rows, Runs, as_rows, choice, described, listed, simplest
 from pyloader.errors import UsageError
@@ -56,6 +57,10 @@ class FixedRows(NativeDataset):
 
 class Redrawn(NativeDataset):
     """A dataset that draws other rows in each epoch, and so has none to choose from."""
+
+    def _samples(self, indices: Iterable[SupportsIndex]) -> list[Any]:
+        check_caller(self._redrawn_by)
+        return super()._samples(indices)
 
     def select(self, rows: Any) -> NoReturn:
         refuse_redrawn(self, "select")

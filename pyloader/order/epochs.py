@@ -62,7 +62,7 @@ class Pass:
     @property
     def taken(self) -> int:
         """The batches that have reached the user."""
-        return self.done - len(self.waiting)
+        return max(0, self.done - len(self.waiting))
 
     def reached(self) -> int:
         return self.schedule.position_after(self.taken) if self.taken else self.start
@@ -115,6 +115,10 @@ class Epochs:
         self._pass: Pass | None = None  # The loop that the state follows.
         self._inner: Pass | None = None  # The latest that began inside another.
         self._moves += 1
+
+    @property
+    def latest_loop(self) -> Pass | None:
+        return self._pass
 
     @property
     def _position(self) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils import data
 
 from pyloader.base.arguments import has_state
-from pyloader.order.epochs import Epochs
+from pyloader.order.epochs import Epochs, Pass
 from pyloader.order.ranks import Ranks
 from pyloader.order.samplers import ElasticDistributedSampler, ElasticSampler
 
@@ -77,6 +77,11 @@ class SamplerChain:
     @property
     def is_stateful(self) -> bool:
         return self._stateful is not None
+
+    @property
+    def latest_loop(self) -> Pass | None:
+        """That of an `ElasticSampler`."""
+        return self._stateful.latest_loop if isinstance(self._stateful, Epochs) else None
 
     def own_state(self) -> Any:
         if isinstance(self._stateful, Epochs):  # A copy is where the next loop would start.

@@ -15,6 +15,7 @@ from pyloader import _core
 from pyloader.batch.jobs import Desk, Hand, Job
 from pyloader.batch.streams import Turn
 from pyloader.device.target import Target
+from pyloader.order.epochs import Pass
 from pyloader.run.feed import Entry, Feed
 from pyloader.run.places import Mark, Place
 from pyloader.run.pooled import PoolFeed, Report, Route, RoutedWork
@@ -83,6 +84,7 @@ class Epoch:
         self._first = mark = place.settle()
         self._dealt: dict[int, int] = {}  # The worker of each batch that is out.
         self._next, self._turn = mark.handed.below, mark.turn
+        self._sampler_loop: Pass | None = None  # An `ElasticSampler` must know how far its user has come.
         place.queue = feed.queue
 
     def start(self) -> None:
@@ -100,6 +102,8 @@ class Epoch:
         self._feed.close()
         self._stopwatch.stop(self._times)
         self._feed.drop()
+        if self._sampler_loop:
+            self._sampler_loop.running = False
 
     def offer(self) -> tuple[Any, Callable[[], object]]:
         """The next batch, and the function that records its hand-over."""
@@ -149,6 +153,8 @@ class Epoch:
         sampler, end = self.place.sampler, mark.handed.total + ahead
         while sampler and sampler.drawn < end and sampler.draw():
             pass
+        if sampler and sampler.drawn and (loop := self.place.chain.latest_loop):
+            self._sampler_loop, loop.waiting = loop, range(sampler.drawn - mark.handed.total if self._feed.ahead else 0)
         if mark.report:
             self._dealt.pop(mark.report.number, None)
         while (number := self._next) < (sampler.drawn if sampler else end) and not self._feed.closings:

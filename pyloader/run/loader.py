@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from typing import Any, NoReturn
 
@@ -23,6 +22,7 @@ from pyloader.batch.plan import BatchPlan, Request
 from pyloader.batch.sample_steps import SampleSteps
 from pyloader.batch.skipping import Skipped, note_skipped
 from pyloader.batch.table_steps import cleans
+from pyloader.datasets.by_index import check_indexable
 from pyloader.datasets.columns import time_type
 from pyloader.datasets.concatenating import could_be_a_view, native_rows
 from pyloader.datasets.dataset import Dataset
@@ -204,8 +204,6 @@ class Loader(DeviceIterable):
             raise UsageError("with depth=0 the caller's thread makes the batches, so num_threads cannot apply")
         if not self._plan:
             self._sample_steps()
-        for doubt in self._plan.doubts if self._plan else ():
-            warnings.warn(doubt, stacklevel=2)
         if self._stored is not None:
             self._stored._class_names(None if isinstance(self._data, Mapped) else columns)
         runs_python = not self._plan or bool(self._plan.functions)
@@ -392,6 +390,7 @@ def _subject(dataset: Any) -> Subject:
             "For an IterableDataset, use pyloader.DataLoader, and for a plain iterable, use pyloader.prefetch; "
             "pass a data frame as an Arrow table"
         )
+    check_indexable(dataset)
     return Subject(len(dataset))
 
 

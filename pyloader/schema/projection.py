@@ -140,8 +140,11 @@ def with_common_turning(joined: Type, kinds: Sequence[Type]) -> Type:
     return _with_leaves(joined, (), settle)
 
 
-def _turns_by_row(kind: Type) -> bool:
-    return kind.upright is None if isinstance(kind, Image) else any(map(_turns_by_row, kind.children()))
+def _has_rule(kind: Type, upright: bool | None) -> bool:
+    """Whether any of its images has this rule for EXIF."""
+    return (
+        kind.upright is upright if isinstance(kind, Image) else any(_has_rule(one, upright) for one in kind.children())
+    )
 
 
 def _with_leaves(kind: Type, place: tuple[Any, ...], change: Callable[..., Type]) -> Type:
@@ -198,6 +201,13 @@ def copier(stored: Type, wanted: Type) -> Callable[[_core.Source, Indices], pa.A
             builder.append(sample)
         return from_buffers(node, iter(builder.finish()))
 
-    if _turns_by_row(wanted):
+    if _has_rule(wanted, None):
         return one_by_one
     return lambda source, indices: from_buffers(node, iter(_core.take(source, seen, indices)))
+
+
+def turned_for(kind: Type, samples: pa.Array, own: Type) -> pa.Array:
+    """Samples of the type `own`, with those images stored upright that it turns and `kind` would not."""
+    if _has_rule(own, True) and _has_rule(both := with_common_turning(own, [own, kind]), None):
+        return copier(own, both)(as_source(samples, own), np.arange(len(samples), dtype=np.uint64))
+    return samples

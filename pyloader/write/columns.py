@@ -19,6 +19,7 @@ from pyloader.schema.from_arrow import adopt
 from pyloader.schema.infer import join, settle, type_of
 from pyloader.schema.layout import lay_out
 from pyloader.schema.misfit import Misfit, key_misfit
+from pyloader.schema.projection import turned_for
 from pyloader.schema.types import Array, FreeDict, Nothing, Struct, Type
 from pyloader.write.encoder import Encoder
 from pyloader.write.widen import RowMisfit, rebuild, widen
@@ -132,6 +133,7 @@ def _row_by_row(values: Iterable[Any], kind: Type, inferring: bool) -> Column:
 
 def fit(found: Column, kind: Type, inferring: bool) -> Column:
     array, own = found
+    array = turned_for(kind, array, own)
     try:
         wider = join(kind, own)
     except Misfit as misfit:

@@ -147,3 +147,8 @@ def test_the_stubs_name_what_the_modules_have(stub, module):
     text = (TESTS.parent / "pyloader" / f"{stub}.pyi").read_text()
     stubbed = {name for name in re.findall(r"^(?:def |class |(?=\w+:))(\w+)", text, re.MULTILINE) if name[0] != "_"}
     assert stubbed == {name for name in dir(module()) if name[0] != "_"}
+
+
+def test_verify_decodes_palettes_of_no_declared_mode(cli, tmp_path):
+    write(tmp_path, [{"mask": PIL.Image.new("P", (4, 4))}], schema={"mask": pyloader.Image()})
+    assert "ok" in cli("verify", tmp_path, "--decode")

@@ -195,6 +195,14 @@ CASTABLE = [
 CASTABLE += [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
 
+def within_range(values, dtype):
+    """The others are refused: see transforms/test_casting.py."""
+    exact = values.double()
+    if dtype.is_floating_point or dtype is torch.bool:
+        return values.to(dtype).double().isfinite() | ~exact.isfinite()
+    return (exact > float(torch.iinfo(dtype).min - 1)) & (exact < float(torch.iinfo(dtype).max + 1))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("source", CASTABLE, ids=str)
 def test_cast_equals_torchs(tmp_path, source):
@@ -202,16 +210,11 @@ def test_cast_equals_torchs(tmp_path, source):
     values = bits % 2 == 0 if source is torch.bool else bits.view(source)
     if source.is_floating_point:
         values = torch.cat([values, (torch.randn(9999) * 10.0 ** torch.randint(-9, 6, (9999,))).to(source)])
-    dataset = write(tmp_path, [{"x": values}])
     for target in CASTABLE:
+        given = values[within_range(values, target)]
+        dataset = write(tmp_path / str(target), [{"x": given}])
         (batch,) = Loader(dataset, 1, transforms={"x": Cast(target)}, device="cpu")
-        to_integer = source.is_floating_point and not target.is_floating_point and target is not torch.bool
-        defined = (
-            (values.double() > -1) & (values.double() < 127)
-            if to_integer
-            else torch.ones(len(values), dtype=torch.bool)
-        )
-        found, expected = (tensor.double()[defined] for tensor in (batch["x"][0], values.to(target)))
+        found, expected = batch["x"][0].double(), given.to(target).double()
         assert batch["x"].dtype == target
         torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
 

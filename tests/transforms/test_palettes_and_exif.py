@@ -110,3 +110,10 @@ def test_each_joined_source_keeps_its_own_rule(tmp_path):
         assert shown(joined.column("image")) == shown(load(save(joined, tmp_path / str(number)))) == expected
         assert shown(load(joined, Decode(exif=False))) == stored * (len(joined) // 3)
         assert shown(load(joined, Decode(exif=True))) == upright * (len(joined) // 3)
+
+
+def test_images_stay_turned_when_appended_to_others(tmp_path):
+    stored = opened(file := oriented(PHOTO, 6))
+    store(tmp_path, [file])
+    first, appended = load(save(hugging_face(image=[file]), tmp_path, mode="append"))
+    assert gap(first, pixels(stored)) == gap(appended, pixels(PIL.ImageOps.exif_transpose(stored))) == 0

@@ -7,6 +7,7 @@ from torch.utils import data
 import pyloader
 from pyloader import Dataset, Loader, UsageError, mix, weighted
 
+from own_code import Calls
 from support import ids_of
 
 ROWS = Dataset(pa.table({"id": list(range(20))}))
@@ -27,6 +28,24 @@ def test_our_data_loader_refuses_at_once(maker, wrapper):
     with pytest.raises(UsageError, match=f"{maker} {ADVICE}"):
         pyloader.DataLoader(WRAPPERS[wrapper](REDRAWN[maker]), 2)
     assert len(list(pyloader.DataLoader(WRAPPERS[wrapper](ROWS), 2))) > 1
+
+
+@pytest.mark.parametrize("maker", REDRAWN)
+def test_any_loader_that_indexes_it_is_refused(maker):
+    dataset = REDRAWN[maker]
+    own = Calls(len(dataset), dataset.__getitem__)
+    for batches in (
+        *(data.DataLoader(wrap(dataset), 2) for wrap in WRAPPERS.values()),
+        data.DataLoader(dataset, None),
+        data.DataLoader(own, 2, num_workers=1),
+        pyloader.DataLoader(own, 2),
+        Loader(own, 2, device="cpu", num_workers=1),
+        pyloader.prefetch(dataset, "cpu", batch_size=2),
+    ):
+        with pytest.raises(UsageError, match=ADVICE):
+            next(iter(batches))
+    with pytest.raises(UsageError, match=ADVICE):
+        Loader(data.Subset(dataset, range(4)), 2)
 
 
 @pytest.mark.parametrize("maker", REDRAWN)
