@@ -37,7 +37,7 @@ def tokenize(line: bytes) -> dict:
     return {"input_ids": tokens, "labels": [-100] * len(prompt) + tokens[len(prompt) :]}
 
 
-# One rank tokenizes while the others wait. Later runs find the tokens there.
+# One rank tokenizes while the others wait. Later runs find the tokens there, and refuse other conversations.
 with options.conversations.open("rb") as lines:
     examples = pyloader.optimize(tokenize, filter(bytes.strip, lines), options.out / "data", mode="resume")
 rows = pyloader.pack(examples, ["input_ids", "labels"], options.length, split=False, too_long="drop")

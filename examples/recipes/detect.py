@@ -28,22 +28,24 @@ options = parser.parse_args()
 coco, objects = json.loads(options.annotations.read_bytes()), collections.defaultdict(list)
 for one in coco["annotations"]:
     if not one.get("iscrowd"):
-        objects[one["image_id"]].append(one)
+        objects[one["image_id"]].append((one["bbox"], one["category_id"]))
 # The label 0 is the background's.
 labels = {category["id"]: label for label, category in enumerate(coco["categories"], 1)}
 
 
-def sample(image: dict) -> dict:
+def sample(scene: tuple) -> dict:
+    name, found = scene
     return {
-        "image": options.images / image["file_name"],
-        "boxes": [one["bbox"] for one in objects[image["id"]]],
-        "labels": [labels[one["category_id"]] for one in objects[image["id"]]],
+        "image": options.images / name,
+        "boxes": [box for box, _ in found],
+        "labels": [labels[category] for _, category in found],
     }
 
 
-# One rank stores the samples while the others wait. Later runs find them there.
+# One rank stores the samples while the others wait. Later runs find them there, and refuse other annotations.
+inputs = [(image["file_name"], objects[image["id"]]) for image in coco["images"]]
 schema = {"image": pyloader.Image(), "boxes": pyloader.Array("float64", (None, 4)), "labels": list[int]}
-scenes = pyloader.optimize(sample, coco["images"], options.out / "data", schema=schema, mode="resume")
+scenes = pyloader.optimize(sample, inputs, options.out / "data", schema=schema, mode="resume")
 
 steps = [
     v2.ScaleJitter((options.size, options.size), (0.5, 2.0)),

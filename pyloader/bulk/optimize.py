@@ -2,35 +2,34 @@
 
 from __future__ import annotations
 
-import json
+import contextlib
+import functools
 import math
 import os
-import secrets
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
-from pathlib import Path
 from typing import Any
 
 from pyloader.base.arguments import integer, one_of
 from pyloader.base.cores import usable_cores
 from pyloader.base.progress import progress_bar
 from pyloader.base.randomness import Streams
-from pyloader.bulk.task import History, Job, Refusal, conflict
+from pyloader.batch.skipping import Skipped
+from pyloader.bulk.resuming import Call
+from pyloader.bulk.task import Done, History, Job, Refusal, conflict
 from pyloader.bulk.workers import Workers, split_inputs
 from pyloader.datasets.dataset import Dataset
-from pyloader.errors import SchemaError, UsageError
+from pyloader.errors import SchemaError, UsageError, WorkerError
 from pyloader.schema.codecs import user_codecs
 from pyloader.schema.infer import join, settle
 from pyloader.schema.misfit import Misfit
-from pyloader.schema.serial import to_json
 from pyloader.schema.types import Nothing, Schema, Type
 from pyloader.store.manifest import Manifest
-from pyloader.store.staging import Staging
 from pyloader.store.transaction import Transaction, storage_errors
 from pyloader.write.chunker import Shelf, Staged
 from pyloader.write.destination import Destination
 
-_JOB_NAME = "job.json"
 # The sizes, as shares of chunk_bytes, that are near enough for a task's chunk to be published as it is.
 _NEAR = 0.85, 1.1
 
@@ -50,6 +49,8 @@ def optimize(
     progress: bool = True,
     metadata: Mapping[str, Any] | None = None,
     storage_options: Mapping[str, Any] | None = None,
+    version: Any = None,
+    on_error: str = "raise",
 ) -> Dataset:
     """Stores what `fn` returns, or yields, for each input, and opens the result. Samples keep the order of `inputs`.
 
@@ -59,12 +60,15 @@ def optimize(
         num_workers: Processes to fork, by default one for each core. With 0, `fn` runs in this process.
         mode: As for `Writer`, or "resume". That finishes an interrupted call, in that call's mode. If there is none, it
             opens the dataset that is there, or creates one. In a local folder it waits for a process that is writing
-            there, so all ranks of a job can make the call.
+            there, so all ranks of a job can make the call. It raises if other inputs or another function made the data.
         executor: Any `concurrent.futures.Executor`, to run the work in place of forked processes. Its workers need
             pyloader, and must see `output_dir` at the same path or URL.
         progress: Whether to show a progress bar.
+        version: Stands for `fn` when mode="resume" compares two calls. Change it whenever the samples change.
+        on_error: "raise", or "skip" to leave a failing input out and list it in the result's `skipped`.
     """
     one_of("mode", mode, ("create", "append", "overwrite", "resume"))
+    one_of("on_error", on_error, ("raise", "skip"))
     if not callable(fn) or isinstance(inputs, str | bytes) or not (isinstance(inputs, Iterable) or _is_indexed(inputs)):
         raise UsageError("optimize takes a function, and a list or other iterable of its inputs")
     if executor is not None and num_workers is not None:
@@ -74,27 +78,53 @@ def optimize(
     indexed = _is_indexed(inputs)
     total = len(inputs) if indexed else None  # type: ignore[arg-type]
 
+    call, tasks, skips = Call(fn, version, inputs, total, to), split_inputs(inputs, indexed=indexed), on_error == "skip"
+
     transaction = to.begin(mode)
     try:
         with storage_errors(transaction.place):
-            work = _open_work(transaction, mode, to)
+            work = call.open_work(transaction, mode)
         if work is not None:
-            shelf = Shelf(to.chunk_bytes, to.compression, work)
-            job = Job(fn, Streams(fn), user_codecs(), to.declared_type(transaction), shelf)
+            shelf, declared = Shelf(to.chunk_bytes, to.compression, work), to.declared_type(transaction)
+            job = Job(fn, Streams(fn), user_codecs(), declared, shelf, transaction.place, skips)
             workers = Workers(job, inputs, count if total is None else min(count, total), executor)
             try:
                 with progress_bar(total, " inputs", shown=progress) as bar:
-                    kind, parts = _run_tasks(workers, split_inputs(inputs, indexed=indexed), bar)
+                    kind, finished = _run_tasks(workers, tasks, functools.partial(_note, call, transaction, bar))
                 kind = job.declared or kind
-                chunks = _assemble(workers, job.shelf, parts, kind)
+                chunks = _assemble(workers, shelf, [chunk for done in finished for chunk in done.chunks], kind)
             finally:
                 workers.close()
-            transaction.commit(Manifest(Schema(kind), (), to.metadata), [chunk.entry for chunk in chunks], work)
+            record = call.record(finished)
+            if 0 < record["inputs"] == len(record["skipped"]):
+                raise WorkerError(f"fn failed on all {record['inputs']} inputs. The first: {record['skipped'][0][1]}")
+            manifest = Manifest(Schema(kind), (), to.metadata, record)
+            transaction.commit(manifest, [chunk.entry for chunk in chunks], work)
     except BaseException:
+        with contextlib.suppress(OSError):
+            call.note_interruption(transaction.staging)
         transaction.close(keep_staging=True)
         raise
     transaction.close()
-    return Dataset(output_dir, storage_options=storage_options)
+    if work is None:  # With the folder unlocked, so that ranks compare their inputs side by side.
+        assert transaction.old
+        call.check_finished(manifest := transaction.old, transaction.place, tasks, skips=skips)
+    dataset = Dataset(output_dir, storage_options=storage_options)
+    dataset.skipped = left_out = [_skipped(*pair) for pair in manifest.made_by.get("skipped", ())]
+    if left_out:
+        print(
+            f"pyloader: {transaction.place} lacks {len(left_out)} inputs that failed, which the result lists in "
+            f"`skipped`. The first is input {left_out[0]:d}: {left_out[0].reason}",
+            file=sys.stderr,
+        )
+    return dataset
+
+
+def _note(call: Call, transaction: Transaction, bar: Any, done: Done) -> None:
+    bar.update(done.inputs)
+    if len(done.skipped) < done.inputs:
+        with storage_errors(transaction.place):
+            call.note_progress(transaction.staging)
 
 
 def _is_indexed(inputs: Any) -> bool:
@@ -108,41 +138,15 @@ def _is_indexed(inputs: Any) -> bool:
     )
 
 
-def _open_work(transaction: Transaction, mode: str, to: Destination) -> Staging | None:
-    """The place for this job's tasks: the interrupted job's, or a new one. None if nothing is left to do."""
-    staging, old = transaction.staging, transaction.old and transaction.old.identity
-    options = {
-        "chunk_bytes": to.chunk_bytes,
-        "compression": to.compression,
-        "schema": to.schema and to_json(to.schema.root),
-    }
-    try:
-        job = json.loads(staging.read_note(_JOB_NAME) or b"") if mode == "resume" else None
-    except ValueError:
-        job = None
-    if job and job["old"] == old:
-        if changed := [name for name, value in options.items() if job[name] != value]:
-            raise UsageError(f"the interrupted call had {changed[0]}={job[changed[0]]!r}: resume it with the same")
-        transaction.base = transaction.old if job["mode"] == "append" else None
-        return staging.for_job(Path(job["work"]).name)
-    if mode == "resume" and old:
-        return None
-    name = f"job-{secrets.token_hex(6)}"
-    staging.write_note(
-        _JOB_NAME, json.dumps({**options, "mode": mode, "old": old, "work": name}).encode(), lasting=True
-    )
-    return staging.for_job(name)
-
-
-def _run_tasks(workers: Workers, tasks: Iterable[Any], bar: Any) -> tuple[Type, list[Staged]]:
-    chunks: dict[int, list[Staged]] = {}
+def _run_tasks(workers: Workers, tasks: Iterable[Any], on_done: Callable[[Done], None]) -> tuple[Type, list[Done]]:
+    finished: dict[int, Done] = {}
     histories: dict[int, History] = {}
     kind: Type = Nothing()
     refusal = ""
     try:
         for start, done in workers.run_tasks(tasks):
-            chunks[start], histories[start] = done.chunks, done.history
-            bar.update(done.inputs)
+            finished[start], histories[start] = done, done.history
+            on_done(done)
             kind = join(kind, done.history[-1][1]) if done.history else kind
     except Misfit:
         pass  # Found again below, in the order of the inputs and with both samples' names.
@@ -151,7 +155,13 @@ def _run_tasks(workers: Workers, tasks: Iterable[Any], bar: Any) -> tuple[Type, 
     kind = _join_all([step for start in sorted(histories) for step in histories[start]])
     if refusal:
         raise SchemaError(refusal)
-    return settle(kind), [chunk for start in sorted(chunks) for chunk in chunks[start]]
+    return settle(kind), [finished[start] for start in sorted(finished)]
+
+
+def _skipped(number: int, reason: str) -> Skipped:
+    skipped = Skipped(number)
+    skipped.reason = reason
+    return skipped
 
 
 def _join_all(history: History) -> Type:

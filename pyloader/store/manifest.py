@@ -42,6 +42,7 @@ class Manifest:
     schema: Schema
     chunks: tuple[ChunkEntry, ...] = ()
     metadata: dict[str, Any] = field(default_factory=dict)
+    made_by: dict[str, Any] = field(default_factory=dict)  # What `optimize` records of its call.
 
     @functools.cached_property
     def rows(self) -> int:
@@ -60,6 +61,7 @@ class Manifest:
     def encode(self) -> bytes:
         head = {"format": FORMAT_NAME, "version": FORMAT_VERSION, "schema": to_json(self.schema.root)}
         head |= {"metadata": self.metadata} if self.metadata else {}
+        head |= {"made_by": self.made_by} if self.made_by else {}
         chunks = [vars(chunk) for chunk in self.chunks]
         lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in head.items()]
         lines.append('"chunks": [\n' + ",\n".join(map(json.dumps, chunks)) + "\n]")
@@ -103,10 +105,12 @@ def decode_manifest(text: bytes, name: str) -> Manifest:
         )
     if version != FORMAT_VERSION or not isinstance(data.get("chunks"), list):
         raise damaged("it lacks its format version or its list of chunks")
-    if not isinstance(metadata := data.get("metadata", {}), dict):
-        raise damaged("its metadata is not an object")
+    notes = {name: data.get(name, {}) for name in ("metadata", "made_by")}
+    for name, note in notes.items():
+        if not isinstance(note, dict):
+            raise damaged(f"its {name} is not an object")
     try:
-        manifest = Manifest(Schema(from_json(data.get("schema"))), tuple(map(_chunk_entry, data["chunks"])), metadata)
+        manifest = Manifest(Schema(from_json(data.get("schema"))), tuple(map(_chunk_entry, data["chunks"])), **notes)
     except SchemaError as error:
         raise damaged(f"its schema is invalid: {error}") from None
     except ValueError as error:

@@ -52,7 +52,8 @@ class Transaction(abc.ABC):
 
     def _extended(self, manifest: Manifest, new: Sequence[ChunkEntry]) -> Manifest:
         base = self.base or Manifest(manifest.schema)
-        return Manifest(manifest.schema, (*base.chunks, *new), base.metadata | manifest.metadata)
+        metadata, made_by = base.metadata | manifest.metadata, manifest.made_by or base.made_by
+        return Manifest(manifest.schema, (*base.chunks, *new), metadata, made_by)
 
     @abc.abstractmethod
     def commit(self, manifest: Manifest, staged: Sequence[ChunkEntry], staging: Staging) -> None:

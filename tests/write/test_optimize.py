@@ -153,7 +153,7 @@ def test_resume_redoes_only_unfinished_inputs(tmp_path):
 
     write(tmp_path, [make(-1)])
     with pytest.raises(WorkerError):
-        optimize(make, range(100), tmp_path, num_workers=0, mode="append")
+        optimize(make, range(100), tmp_path, num_workers=0, mode="append", version=1)
     assert len(Dataset(tmp_path)) == 1
     with pytest.raises(UsageError, match="chunk_bytes=64000000"):
         optimize(make, range(100), tmp_path, mode="resume", chunk_bytes=5)
@@ -161,10 +161,10 @@ def test_resume_redoes_only_unfinished_inputs(tmp_path):
     os.truncate(spoilt.parent / spoilt.read_text().split('"name": "')[1].split('"')[0], 10)
 
     calls, broken = [], False
-    inputs = [1000 if i == 3 else i for i in range(100)]
+    inputs = [1000 if i == 70 else i for i in range(100)]  # No data has been made from that one.
     for _ in range(2):
-        dataset = optimize(make, inputs, tmp_path, num_workers=0, mode="resume")
-        assert [sample["id"] for sample in dataset] == [-1, *inputs] and calls == [1000, 7, *range(60, 100)]
+        dataset = optimize(make, inputs, tmp_path, num_workers=0, mode="resume", version=1)
+        assert [sample["id"] for sample in dataset] == [-1, *inputs] and calls == [7, *inputs[60:]]
     assert len(os.listdir(tmp_path)) == 3
 
 
