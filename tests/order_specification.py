@@ -1,7 +1,10 @@
 """The orders as docs/format.md gives them, written for clarity and not for speed."""
 
 import functools
+import itertools
 import math
+import struct
+from fractions import Fraction
 
 MASK = 2**64 - 1
 
@@ -92,7 +95,89 @@ def mixed_with_passes(sources, quotas, lanes, seed, epoch):
     return order
 
 
-def split(chunks, sizes, seed):
+def value_hash(value):
+    if value is None or value != value:
+        return 2**63
+    if isinstance(value, float):
+        whole = value.is_integer() and abs(value) < 2**63
+        value = int(value) if whole else struct.unpack("<Q", struct.pack("<d", value))[0]
+    if isinstance(value, int):
+        return value & MASK
+    if isinstance(value, list):
+        return sum(derive(place, value_hash(item)) for place, item in enumerate(value)) & MASK
+    if isinstance(value, dict):
+        return sum(derive(value_hash(name), value_hash(item)) for name, item in value.items()) & MASK
+    data = value.encode() if isinstance(value, str) else value
+    words = (int.from_bytes(data[at : at + 8], "little") for at in range(0, len(data), 8))
+    return functools.reduce(derive, words, len(data))
+
+
+def split_key(seed, depth):
+    return derive(derive(seed, 2**35), 3 + depth)
+
+
+def _weights(fractions):
+    return [Fraction(fraction).limit_denominator(10**9) for fraction in fractions]
+
+
+def parts_of_numbers(count, fractions, key):
+    """The part of each number below `count`."""
+    weights, parts = _weights(fractions), [None] * count
+
+    def deal(numbers, low, high):
+        if high - low == 1:
+            for number in numbers:
+                parts[number] = low
+            return
+        middle = (low + high) // 2
+        left = (sum(weights[low:middle]) / sum(weights[low:high])).limit_denominator(10**9)
+        (share, whole), own, picked = min(left, 1 - left).as_integer_ratio(), derive(key, middle), set()
+        for stratum in itertools.count():
+            begin, end = ((j * whole + derive(own, 0) % share) // share for j in (stratum, stratum + 1))
+            if begin >= len(numbers):
+                break
+            picked.add(begin + (derive(derive(own, 1), stratum) * (end - begin) >> 64))
+        goes_left = [(place in picked) == (2 * left < 1) for place in range(len(numbers))]
+        deal([number for number, yes in zip(numbers, goes_left, strict=True) if yes], low, middle)
+        deal([number for number, yes in zip(numbers, goes_left, strict=True) if not yes], middle, high)
+
+    deal(range(count), 0, len(weights))
+    return parts
+
+
+def _part_at(place, fractions):
+    ends = list(itertools.accumulate(_weights(fractions)))
+    return sum(float(end / ends[-1]) <= place for end in ends[:-1])
+
+
+def keyed_split(keys, fractions, seed, depth=0, values=None):
+    """Each row's part. A key is a value that is hashed, or a tuple of a source and a number in it."""
+    key = split_key(seed, depth)
+    draws = [None if isinstance(one, tuple) else derive(derive(key, 1), value_hash(one)) for one in keys]
+    if values is None:
+        count = max((one[1] + 1 for one in keys if isinstance(one, tuple)), default=0)
+        dealt = parts_of_numbers(count, fractions, derive(key, 0))
+        return [
+            dealt[one[1]] if draw is None else _part_at((draw >> 11) / 2**53, fractions)
+            for one, draw in zip(keys, draws, strict=True)
+        ]
+    runs, parts = {}, [None] * len(keys)
+    for row, (one, draw, value) in enumerate(zip(keys, draws, values, strict=True)):
+        source, order = one if draw is None else (None, draw)
+        runs.setdefault((value_hash(value), source), {}).setdefault(order, []).append(row)
+    for (value, source), units in runs.items():
+        own = derive(derive(key, 2), value)
+        if source is None:
+            dealt = [_part_at((rank + (own >> 44) / 2**20) / len(units), fractions) for rank in range(len(units))]
+        else:
+            dealt = parts_of_numbers(len(units), fractions, own)
+        for order, part in zip(sorted(units), dealt, strict=True):
+            for row in units[order]:
+                parts[row] = part
+    return parts
+
+
+def exact_split(chunks, sizes, seed):
     key, left, parts = derive(seed, 2**35), list(chunks), []
     for number, size in enumerate(sizes):
         total, taken = sum(left), {}

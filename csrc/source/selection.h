@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "order/number_split.h"
 #include "order/numbers.h"
 #include "source/source.h"
 
@@ -27,6 +28,10 @@ class Choice {
 
 std::shared_ptr<Choice> choose_listed(Numbers rows);
 std::shared_ptr<Choice> choose_range(uint64_t first, int64_t step, uint64_t count);
+// Row i is chosen if bit i % 64 of word i / 64 is set.
+std::shared_ptr<Choice> choose_marked(Numbers words);
+// Among the first `rows`.
+std::shared_ptr<Choice> choose_part(NumberPart part, uint64_t rows);
 
 // The rows of a chunk that lie, once it is shuffled, from `skipped` on.
 struct Share {

@@ -139,27 +139,40 @@ def _where_valid(size: int | None, arrays: pa.Array) -> pa.Array:
 
 def group_numbers(dataset: NativeDataset, by: Any, option: str) -> Labels:
     """For a column, or a label for each row: its values, numbered as they first come. Null is a value too."""
+    return numbered(labels(dataset, by, option))
+
+
+def labels(
+    dataset: NativeDataset,
+    by: Any,
+    option: str,
+    convert: Callable[[pa.Array], Any] = lambda values: values,
+    *,
+    any_type: bool = False,
+) -> pa.ChunkedArray:
+    """A column, or a label for each row, converted a piece at a time."""
     if isinstance(by, Sized) and not isinstance(by, str):
         if len(by) != len(dataset):
             raise UsageError(f"{option} names a column, or has a label for each of {len(dataset)} rows, not {len(by)}")
         try:
-            return _numbered(pa.chunked_array([pa.array(as_array(by, option))]))
-        except pa.ArrowException as error:
+            return pa.chunked_array([convert(pa.array(as_array(by, option)))])
+        except (pa.ArrowException, OverflowError) as error:
             raise UsageError(f"{option} needs labels that are numbers or text: {error}") from None
     field = find_column(dataset.schema.root, by, option)
     kind = required(field.type)
-    if not isinstance(kind, Number | Text | Bytes | Encoded | Nothing) and getattr(kind, "shape", None) != ():
+    is_label = isinstance(kind, Number | Text | Bytes | Encoded | Nothing) or getattr(kind, "shape", None) == ()
+    if not (is_label or any_type):
         raise UsageError(f"{option} needs a column with one label a row, and {by!r} is {field.type}")
     dataset._class_names([str(by)])
     by_chunk, pieces, places = goes_by_chunk(dataset), [], []
     for indices, samples in scan(dataset, narrowed(dataset.schema.root, [field])):
-        pieces.append(field.of(samples))
+        pieces.append(convert(field.of(samples)))
         places += [indices] * by_chunk
-    values = pa.chunked_array(pieces, arrow_type(lay_out(kind)))
-    return _numbered(values.take(np.argsort(np.concatenate(places))) if by_chunk else values)
+    values = pa.chunked_array(pieces or [convert(pa.nulls(0, arrow_type(lay_out(kind))))])
+    return values.take(np.argsort(np.concatenate(places))) if by_chunk else values
 
 
-def _numbered(values: pa.ChunkedArray) -> Labels:
+def numbered(values: pa.ChunkedArray) -> Labels:
     if pa.types.is_null(values.type) or not len(values):
         return np.zeros(len(values), np.uint8)
     coded = (values.cast(pa.float32()) if values.type == pa.float16() else values).dictionary_encode("encode").chunks

@@ -10,6 +10,7 @@ from typing import Any
 from pyloader import _core
 from pyloader.base.arguments import byte_count, one_of, paths
 from pyloader.base.tree import lies_in
+from pyloader.datasets import row_keys
 from pyloader.datasets.native import NativeDataset
 from pyloader.datasets.rows import Runs
 from pyloader.datasets.views import FixedRows
@@ -39,7 +40,7 @@ class Dataset(FixedRows):
         access: "mmap" maps the chunks and "pread" reads them by system calls. "auto" maps, except on network mounts. If
             another program cuts a mapped file short, the reader dies of SIGBUS; with "pread" that is an error.
         memory_bytes: The most memory that decompressed chunks keep, unless a windowed shuffle needs more. The sources
-            of a mix share the largest of theirs.
+            of a mix share the largest of theirs. If you lower it below the data's size, shuffle with order="windowed".
         columns: For another program's data: the only columns to open.
         split: For a folder or a dataset on the Hub that has several, such as "train".
         partitioning: "hive" reads the files in folders such as day=1 too, and gives those as columns.
@@ -48,7 +49,10 @@ class Dataset(FixedRows):
     Attributes:
         metadata: The dict that the writer was given.
         classes: The name of each value of `label`, or of the only field that has names. `metadata["classes"]` has all.
+        skipped: On the result of `optimize`: the numbers of the inputs that it left out. Each has a `reason`.
     """
+
+    skipped: Sequence[int] = ()
 
     def __init__(
         self,
@@ -122,6 +126,14 @@ class Dataset(FixedRows):
     @property
     def _runs(self) -> Runs:
         return Runs(self._origin.chunk_rows)
+
+    @property
+    def _inputs(self) -> Sequence[NativeDataset]:
+        return ()
+
+    def _row_keys(self) -> row_keys.KeysOf:
+        names = self._origin.row_names()
+        return super()._row_keys() if names is None else row_keys.named(names)
 
     def _narrowed(self, kind: Type) -> NativeDataset:
         origin = self._origin.narrowed(kind)

@@ -14,6 +14,9 @@ from pyloader.origins.origin import LoadedOrigin, Window
 if TYPE_CHECKING:
     from pyloader.datasets.native import NativeDataset
 
+FULL_ORDER_BYTES = (
+    512_000_000  # Up to this size, "auto" shuffles loaded chunks fully. They fit the default memory_bytes.
+)
 _DOWNLOAD_THREADS = 8  # They mostly wait.
 _WORTH_A_WARNING = 8  # Times the bound. The default lanes of default chunks stay below it.
 
@@ -34,11 +37,15 @@ def reading(dataset: NativeDataset, chunks: int, order: str) -> Iterator[Allowed
             windows[stored._origin] = windows.get(stored._origin, 0) + chunks * dataset._traits.reach + more
     decoded = [origin for origin in windows if origin.decoded_bytes]
     bound = max((origin.memory_bytes for origin in decoded), default=0)
-    fits = sum(origin.decoded_bytes for origin in decoded) <= bound
-    allowed = Allowed()
+    allowed, needed_chunks = Allowed(), _needed_chunks(dataset)
     largest = max((origin.largest_bytes for origin in decoded), default=1)
-    fits |= 2 * dataset._traits.chunks * dataset._traits.reach * largest <= bound  # A view may need few of them.
-    if order in ("full", *dataset._traits.leaps) and not (fits and all(origin.keeps_all_files for origin in windows)):
+    fits = _largest_sum(decoded, needed_chunks) <= bound
+    too_large = [origin for origin in windows if not origin.keeps_all_files]  # For the cache on the disk.
+    fits_on_disk = all(2 * _largest_sum(too_large, needed_chunks) <= origin.room for origin in too_large)
+    scattered = order in ("full", *dataset._traits.leaps)
+    if scattered and fits and fits_on_disk:
+        windows |= {origin: min(len(origin.chunk_rows), needed_chunks) for origin in (*decoded, *too_large)}
+    elif scattered:
         remedy = "pack or select rows in their stored order" if order == "windowed" else 'use order="windowed"'
         warnings.warn(
             f'under order="{order}", a batch loads a whole chunk for each of its rows, and these chunks do not all fit '
@@ -59,6 +66,22 @@ def reading(dataset: NativeDataset, chunks: int, order: str) -> Iterator[Allowed
         for origin, count in windows.items():
             stack.enter_context(origin.window(Window(count, shares.get(origin, 0))))
         yield allowed
+
+
+def bytes_to_load(dataset: NativeDataset) -> int:
+    """At most, to have all its rows at hand. It follows from the data alone, and not from how that was opened."""
+    origins = {stored._origin for one in dataset._lineage() if not one._inputs for stored, _ in one._stored()}
+    return _largest_sum([one for one in origins if isinstance(one, LoadedOrigin)], _needed_chunks(dataset))
+
+
+def _needed_chunks(dataset: NativeDataset) -> int:
+    """The most stored chunks that its rows lie in. For a view, these may be few."""
+    more = max((more for _, more in dataset._stored()), default=0)
+    return dataset._traits.chunks * dataset._traits.reach * (1 + more)
+
+
+def _largest_sum(origins: Sequence[LoadedOrigin], chunks: int) -> int:
+    return sum(sorted((size for origin in origins for size in origin.chunk_bytes), reverse=True)[:chunks])
 
 
 def load_threads(dataset: NativeDataset, allowed: Allowed) -> int:

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from pyloader import _core
 from pyloader.base.arguments import overridden
 from pyloader.datasets import columns
+from pyloader.datasets.loop_setup import FULL_ORDER_BYTES, bytes_to_load
 from pyloader.datasets.mapping import Mapped
 from pyloader.errors import UsageError
 from pyloader.order.epochs import Subject
@@ -26,6 +27,8 @@ from pyloader.schema.reader import SampleReader
 from pyloader.schema.types import Schema, Type
 
 T = TypeVar("T")
+
+_EXACT_ADVICE = ". If it was saved on an exact split, as is every split of an earlier release, give split exact=True"
 
 
 class _Settable(Generic[T]):
@@ -42,6 +45,8 @@ class NativeDataset(torch.utils.data.Dataset[Any], abc.ABC):
     _opened: tuple[int, _core.Source, SampleReader, _core.Schedule | None] | None = None
     _labels_agree = False
     _redrawn_by = ""  # The function that made it, if each epoch has other rows. Indexing then gives those of epoch 0.
+    _rows_overlap = ""  # If its rows share data, why a split would leak, and what to do instead.
+    _splits: tuple[str, ...] = ()  # "exact" or "keyed", for each split between its inputs and its rows.
 
     @property
     @abc.abstractmethod
@@ -78,6 +83,18 @@ class NativeDataset(torch.utils.data.Dataset[Any], abc.ABC):
         return {}
 
     @property
+    def _inputs(self) -> Sequence[NativeDataset]:
+        """The datasets that it was made from."""
+        return vars(self).get("sources", ())  # type: ignore[no-any-return]
+
+    def _lineage(self) -> Iterator[NativeDataset]:
+        """Itself, and its inputs at any depth."""
+        waiting = [self]
+        while waiting:
+            yield (dataset := waiting.pop())
+            waiting += dataset._inputs
+
+    @property
     def _index_range(self) -> int:
         """The indices that its order gives lie below this."""
         return len(self)
@@ -91,10 +108,16 @@ class NativeDataset(torch.utils.data.Dataset[Any], abc.ABC):
         return {}
 
     def _subject(self) -> Subject:
-        traits = self._traits
-        loaded, redraws = traits.loaded_bytes > 0, bool(self._redrawn_by)
+        traits, keyed = self._traits, any("keyed" in one._splits for one in self._lineage())
         return Subject(
-            len(self), self.identity, self._recipe, traits.chunks, loaded, redraws, row_bytes=traits.row_bytes
+            len(self),
+            self.identity,
+            self._recipe,
+            traits.chunks,
+            prefers_windows=bytes_to_load(self) > FULL_ORDER_BYTES,
+            redraws=bool(self._redrawn_by),
+            row_bytes=traits.row_bytes,
+            advice=_EXACT_ADVICE if keyed else "",
         )
 
     def _native(self) -> tuple[int, _core.Source, SampleReader, _core.Schedule | None]:

@@ -74,6 +74,10 @@ class Packed(FixedRows):
     def schema(self) -> Schema:
         return self._schema
 
+    @property
+    def _inputs(self) -> Sequence[NativeDataset]:
+        return [self.dataset]
+
     def _narrowed(self, kind: Type) -> NativeDataset:
         return self
 
@@ -93,7 +97,7 @@ class Packed(FixedRows):
                 )
         return sizes + (self.separator is not None)
 
-    def _packing(self, longest: int) -> _core.Packing:
+    def _packing(self) -> _core.Packing:
         def element(given: Any, name: str) -> bytes:
             dtype = found[name][1].dtype
             value = given[name] if isinstance(given, dict) else given
@@ -102,7 +106,7 @@ class Packed(FixedRows):
         found = self._packable()
         fields = [(found[name][0], element(self.separator, name), element(self.pad, name)) for name in self.columns]
         stored, row = (_core.CompiledSchema(lay_out(schema.root)) for schema in (self.dataset.schema, self._schema))
-        return _core.Packing(stored, fields, row, longest)
+        return _core.Packing(stored, fields, row, self.length)
 
     @property
     def _named(self) -> Any:

@@ -33,7 +33,7 @@ def pack(
     *,
     separator: float | Mapping[str, float] | None = None,
     split: bool = True,
-    pad: float | Mapping[str, float] = 0,
+    pad: float | Mapping[str, float] | None = None,
     too_long: str = "raise",
 ) -> Packed:
     """Joins documents into rows of `length` tokens.
@@ -48,8 +48,8 @@ def pack(
         separator: A token to put after each document.
         split: Whether a document may be cut. It then goes on in the next row as a sequence of its own, from position 0,
             and only the last partial row is dropped.
-        pad: With `split=False`, what a row ends in; by default 0. The padding is a last sequence, and the field
-            `padding` counts it.
+        pad: With `split=False`, what a row ends in; by default 0. A column named `labels` ends in -100, unless a dict
+            names it. The padding is a last sequence, and the field `padding` counts it.
         too_long: With `split=False`, what to do about a document longer than a row: "raise", "truncate" or "drop".
     """
     if not (names := paths(column if isinstance(column, Iterable) else str(column))):
@@ -57,7 +57,7 @@ def pack(
     rows = fixed_rows(dataset, "pack", names)
     if not split:
         return WholePack(rows, names, length, separator, pad, too_long)
-    if pad != 0 or too_long != "raise":
+    if pad not in (None, 0) or too_long != "raise":
         raise UsageError("pad and too_long cannot apply to rows that are cut from joined documents: pass split=False")
     return Pack(rows, names, length, separator)
 
@@ -65,6 +65,10 @@ def pack(
 class Pack(Packed):
     """What `pack` returns by default. Its views have the rows that indexing gives, under any order."""
 
+    _rows_overlap = (
+        "pack cuts documents across rows, so a split of those rows would put one document in two parts. Split first, "
+        "and pack each part, as in [pack(part, ...) for part in dataset.split(fractions)]"
+    )
     _starts: Indices | None = None  # The tokens before each document, where no chunk's offsets tell.
 
     def __init__(self, dataset: FixedRows, column: str | Sequence[str], length: int, separator: Any) -> None:
@@ -84,6 +88,11 @@ class Pack(Packed):
                 for rows, tokens in counts
             ]
         self._rows = sum(self._tokens) // self.length
+        if not self._rows:
+            raise UsageError(
+                f"this pack would be empty: {dataset} has {sum(self._tokens)} tokens in {self.columns[0]!r}, and a row "
+                f"takes {self.length}. Lower length, or pass split=False to pad the row"
+            )
 
     @functools.cached_property
     def identity(self) -> str:
@@ -115,9 +124,7 @@ class Pack(Packed):
         return [self]
 
     def _open(self) -> _core.Source:
-        return _core.packer(
-            self.dataset._source, self._packing(self.length * bool(self._rows)), self._tokens, self._starts
-        )
+        return _core.packer(self.dataset._source, self._packing(), self._tokens, self._starts)
 
     def _stored(self) -> Iterator[tuple[Dataset, int]]:
         return ((stored, more + 2) for stored, more in self.dataset._stored())

@@ -30,7 +30,30 @@ class Shares:
         return sum(taken for _, _, taken in self.chunks)
 
 
-Rows = range | Shares | Indices
+@dataclass(frozen=True)
+class NumberPart:
+    """One part of a split by number, of a whole dataset. It needs no table of rows."""
+
+    cuts: Sequence[tuple[int, int]]
+    key: int
+    part: int
+    among: int  # The dataset's rows.
+
+    def __len__(self) -> int:
+        return choice(self).size
+
+
+@dataclass(frozen=True, eq=False)
+class Marked:
+    """A bit for each row of the dataset, which is set if the view has that row."""
+
+    words: Indices
+
+    def __len__(self) -> int:
+        return choice(self).size
+
+
+Rows = range | Shares | NumberPart | Marked | Indices
 
 
 class _NoSuchRow(UsageError, IndexError):
@@ -83,7 +106,7 @@ def as_array(values: Any, user: str) -> NDArray[Any]:
 
 def simplest(rows: Rows) -> Rows:
     """So that equal rows have one identity, however they were given."""
-    if isinstance(rows, Shares):
+    if isinstance(rows, Shares | NumberPart | Marked):
         return rows
     if len(rows) < 2:
         return range(int(rows[0]), int(rows[0]) + 1) if len(rows) else range(0)
@@ -97,6 +120,10 @@ def simplest(rows: Rows) -> Rows:
 def choice(rows: Rows) -> _core.Choice:
     if isinstance(rows, range):
         return _core.choose_range(rows.start, rows.step, len(rows))
+    if isinstance(rows, NumberPart):
+        return _core.choose_part(rows.cuts, rows.key, rows.part, rows.among)
+    if isinstance(rows, Marked):
+        return _core.choose_marked(rows.words)
     return _core.choose_shares(rows.chunks, rows.key) if isinstance(rows, Shares) else _core.choose_listed(rows)
 
 
@@ -107,7 +134,20 @@ def listed(rows: Rows) -> Indices:
 def described(rows: Rows) -> Any:
     if isinstance(rows, range):
         return ["range", rows.start, rows.step, len(rows)]
+    if isinstance(rows, NumberPart):
+        return ["part", rows.cuts, rows.key, rows.part]
+    if isinstance(rows, Marked):
+        return ["marked", described(rows.words)]
     return ["shares", rows.key, rows.chunks] if isinstance(rows, Shares) else hashlib.sha256(rows.data).hexdigest()
+
+
+def _counts_below(rising: _core.Choice, ends: Sequence[int]) -> Indices:
+    """For each end, how many of the chosen rows lie below it."""
+    limits, counts = np.array(ends, np.uint64), np.zeros(len(ends), np.uint64)
+    for power in reversed(range(rising.size.bit_length())):
+        tried = np.minimum(counts + np.uint64(2**power), np.uint64(rising.size))
+        counts = np.where(rising.apply(tried - np.uint64(1)) < limits, tried, counts)
+    return counts
 
 
 @dataclass(frozen=True)
@@ -135,6 +175,8 @@ class Runs:
             rising = rows if rows.step > 0 else rows[::-1]
             below = [0, *(len(range(rising.start, min(end, rising.stop), rising.step)) for end in ends)]
             return Runs([b - a for a, b in itertools.pairwise(below) if b > a][:: 1 if rows.step > 0 else -1])
+        if self.numbers is None and isinstance(rows, NumberPart | Marked):
+            return Runs([count for count in np.diff(_counts_below(choice(rows), [0, *ends])).tolist() if count])
         table = listed(rows).view(np.int64)
         if self.numbers is None and (table[1:] >= table[:-1]).all():
             return Runs([count for count in np.diff(np.searchsorted(table, [0, *ends])).tolist() if count])

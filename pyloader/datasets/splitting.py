@@ -4,24 +4,28 @@ from __future__ import annotations
 
 import math
 import numbers
-import warnings
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from pyloader import _core
 from pyloader.base.arguments import integer
+from pyloader.datasets import row_keys
 from pyloader.datasets.columns import Labels, group_numbers
+from pyloader.datasets.keyed_split import KeyedSplit, group_hashes, strata
 from pyloader.datasets.native import NativeDataset
 from pyloader.datasets.rows import Rows, Shares
 from pyloader.errors import UsageError
 from pyloader.order.epochs import MAX_SEED
 from pyloader.schema.projection import Indices
 
+if TYPE_CHECKING:
+    from pyloader.datasets.views import FixedRows
+
 _LABEL = 2**35
-_ROWS, _GROUPS, _PHASES = range(3)
+_ROWS, _GROUPS, _PHASES, _KEYED = range(4)
 
 
 def quotas(weights: Sequence[Fraction], total: int) -> list[int]:
@@ -34,19 +38,52 @@ def quotas(weights: Sequence[Fraction], total: int) -> list[int]:
     return found
 
 
-def parts(dataset: NativeDataset, chunks: Sequence[int], fractions: Any, seed: int, stratify: Any) -> Sequence[Rows]:
-    weights, key = _weights(fractions, len(dataset)), _core.derive(integer("seed", seed, 0, MAX_SEED), _LABEL)
+def parts(
+    dataset: FixedRows, fractions: Any, seed: int, stratify: Any, by: Any, exact: bool
+) -> tuple[list[Rows], bool]:
+    """The rows of each part, and whether the split is exact."""
+    size, (weights, are_counts) = len(dataset), _weights(fractions, len(dataset))
+    key, exact = _core.derive(integer("seed", seed, 0, MAX_SEED), _LABEL), bool(exact) or are_counts
+    if exact and by is not None:
+        raise UsageError("by keeps groups whole, so the sizes cannot be exact: pass fractions, and not exact=True")
     found: Sequence[Rows]
-    if stratify is None:
-        found = _by_chunk(chunks, quotas(weights, len(dataset)), key)
+    if not exact:
+        some = iter(_by_key(dataset, [weight for weight in weights if weight], key, stratify, by))
+        found = [next(some) if weight else range(0) for weight in weights]
+    elif stratify is None:
+        found = _by_chunk(dataset._runs.counts, quotas(weights, size), key)
     else:
         found = _by_group(group_numbers(dataset, stratify, "stratify"), weights, key)
-    if empty := [number for number, weight in enumerate(weights) if weight and not len(found[number])]:
-        warnings.warn(f"part {empty[0]} of this split is empty: there are only {len(dataset)} rows", stacklevel=3)
-    return found
+    for number, weight in enumerate(weights):
+        if weight and not len(found[number]):
+            counts = "" if by is not None else ", counts of rows"
+            seeds = "" if exact else ", or another seed"
+            raise UsageError(
+                f"part {number} of this split would be empty, with {float(weight / sum(weights)):g} of "
+                f"{'the groups in ' * (by is not None)}{size} rows. Pass a larger fraction{counts}{seeds}"
+            )
+    return list(found), exact
 
 
-def _weights(fractions: Any, size: int) -> list[Fraction]:
+def _by_key(dataset: FixedRows, weights: list[Fraction], key: int, stratify: Any, by: Any) -> Sequence[Rows]:
+    if len(weights) > 1 and (overlap := next(filter(None, (one._rows_overlap for one in dataset._lineage())), "")):
+        raise UsageError(f"{overlap}. To split these rows all the same, pass exact=True")
+    split, size = KeyedSplit(weights, _core.derive(key, _KEYED + _depth(dataset))), len(dataset)
+    groups = None if by is None else group_hashes(dataset, by)
+    keys_of = dataset._row_keys() if groups is None else row_keys.hashed(groups)
+    if stratify is not None:
+        codes, values = strata(dataset, stratify, groups)
+        return split.stratified(keys_of(np.arange(size, dtype=np.uint64)), codes, values)
+    return split.of_whole(size) if isinstance(keys_of, row_keys.Numbered) else split.of_keys(keys_of, size)
+
+
+def _depth(dataset: NativeDataset) -> int:
+    """The most splits that a row has gone through. With their key, another would give all its rows to few parts."""
+    return len(dataset._splits) + max(map(_depth, dataset._inputs), default=0)
+
+
+def _weights(fractions: Any, size: int) -> tuple[list[Fraction], bool]:
+    """And whether they are counts."""
     fractions = fractions.tolist() if hasattr(fractions, "tolist") else fractions
     if isinstance(fractions, str | dict) or not isinstance(fractions, Iterable):
         raise UsageError(f"split takes a list of fractions, such as [0.9, 0.1], not {fractions!r}")
@@ -55,10 +92,10 @@ def _weights(fractions: Any, size: int) -> list[Fraction]:
         if isinstance(fraction, bool) or not isinstance(fraction, numbers.Real) or not 0 <= float(fraction) < math.inf:
             raise UsageError(f"split takes fractions from 0 to 1, or counts of rows, and got {fraction!r}")
     if all(isinstance(count, numbers.Integral) for count in given) and sum(given) == size > 0:
-        return [Fraction(int(count)) for count in given]
+        return [Fraction(int(count)) for count in given], True
     if abs(sum(given) - 1) > 1e-6:
         raise UsageError(f"the fractions {given} add up to {sum(given)}, and not to 1 or, as counts, to {size} rows")
-    return [Fraction(float(fraction)).limit_denominator(10**9) for fraction in given]
+    return [Fraction(float(fraction)).limit_denominator(10**9) for fraction in given], False
 
 
 def _shuffled(size: int, key: int) -> Indices:

@@ -11,8 +11,9 @@ from typing import Any, NoReturn, SupportsIndex
 import numpy as np
 
 from pyloader import _core
-from pyloader.datasets import filtering, splitting
+from pyloader.datasets import filtering, row_keys, splitting
 from pyloader.datasets.by_index import check_caller
+from pyloader.datasets.joining import Joined
 from pyloader.datasets.native import NativeDataset, check_native
 from pyloader.datasets.rows import Rows, Runs, as_rows, choice, described, listed, simplest
 from pyloader.errors import UsageError
@@ -42,17 +43,30 @@ class FixedRows(NativeDataset):
         check_native(self, "filter")
         return View(self, filtering.matching(self, expression))
 
-    def split(self, fractions: Iterable[float], *, seed: int = 0, stratify: Any = None) -> list[View]:
-        """Random views that have each row once between them.
+    def split(
+        self, fractions: Iterable[float], *, seed: int = 0, stratify: Any = None, by: Any = None, exact: bool = False
+    ) -> list[View]:
+        """Random views that have each row once between them, with sizes close to the fractions.
+
+        A row's part follows from the seed and its key: its value of `by`, else its file's path or its key in a tar,
+        else its number in the source. So it keeps its part when the data grows or is rewritten in other chunks.
 
         Args:
-            fractions: Shares that add up to 1, or counts of rows that add up to the length.
+            fractions: Shares that add up to 1. Or counts of rows that add up to the length, which imply `exact`.
             seed: Decides which rows go where.
-            stratify: A column's name, or a label for each row. Each part then has its share of each value, rounded up
-                or down, and its size may be off by a row or two. Null is a value.
+            stratify: A column's name, or a label for each row. Each part then has about its share of each value. Null
+                is a value.
+            by: A column's name, or a label for each row. Rows that have the same value go to the same part.
+            exact: Whether to meet the sizes exactly. Any change to the data or its chunks then moves rows.
         """
         check_native(self, "split")
-        return [View(self, rows) for rows in splitting.parts(self, self._runs.counts, fractions, seed, stratify)]
+        parts, exact = splitting.parts(self, fractions, seed, stratify, by, exact)
+        return [View(self, rows, split="exact" if exact else "keyed") for rows in parts]
+
+    def _row_keys(self) -> row_keys.KeysOf:
+        if isinstance(self, Joined):
+            return row_keys.joined([one._row_keys() for one in self.sources], list(map(len, self.sources)))
+        return row_keys.Numbered(self.identity)
 
 
 class Redrawn(NativeDataset):
@@ -93,6 +107,10 @@ class OverOne(NativeDataset):
     def _metadata(self) -> dict[str, Any]:
         return self.dataset._metadata
 
+    @property
+    def _inputs(self) -> Sequence[NativeDataset]:
+        return [self.dataset]
+
     def _stored(self) -> Iterator[tuple[Any, int]]:
         return self.dataset._stored()
 
@@ -109,7 +127,8 @@ class View(OverOne, FixedRows):
 
     _rows: Rows
 
-    def __init__(self, dataset: FixedRows, rows: Rows) -> None:
+    def __init__(self, dataset: FixedRows, rows: Rows, *, split: str = "") -> None:
+        self._splits = (split,) if split else ()
         # A view of a view reads straight from the dataset behind it, unless that would take a table where none is.
         while isinstance(dataset, View):
             outer = dataset._rows
@@ -122,6 +141,7 @@ class View(OverOne, FixedRows):
                 rows = choice(outer).apply(listed(simplest(rows)))
             else:
                 break
+            self._splits += dataset._splits
             dataset = dataset.dataset
         self.dataset, self._rows, self._size = dataset, simplest(rows), len(rows)
 
@@ -146,6 +166,9 @@ class View(OverOne, FixedRows):
         whole = self.dataset._traits
         leaps = whole.leaps if "windowed" in whole.leaps else ("stored",) * self._runs.leaps
         return replace(whole, chunks=len(self._runs.counts), leaps=leaps)
+
+    def _row_keys(self) -> row_keys.KeysOf:
+        return row_keys.selected(self.dataset._row_keys(), self._rows)
 
     def _open(self) -> _core.Source:
         return _core.selection(self.dataset._source, choice(self._rows))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -24,6 +24,7 @@ from pyloader.store.manifest import digest
 # Small chunks are packed together, until they fill this many rows or would pass this size.
 _ENOUGH_ROWS, _MOST_BYTES = 1024, 32 << 20
 _MOST_DOCUMENTS = 1 << 16
+_LABELS, _IGNORED = "labels", -100
 
 
 class WholePack(Packed):
@@ -38,6 +39,8 @@ class WholePack(Packed):
     ) -> None:
         one_of("too_long", too_long, ("raise", "truncate", "drop"))
         super().__init__(dataset, names, length, separator, 0 if pad is None else pad)
+        self._pad_in_identity = self.pad  # Stored states have it, without the padding that labels get by default.
+        self._ignore_padded_labels(pad)
         sizes = self._document_sizes()
         self.too_long, self.overlong = too_long, np.flatnonzero(sizes > self.length)
         if too_long == "raise" and len(self.overlong):
@@ -48,6 +51,13 @@ class WholePack(Packed):
                 f'{len(self.overlong)} in all are too long: raise length, or pass too_long="truncate" or "drop"'
             )
         sizes[self.overlong] = self.length if too_long == "truncate" else 0
+        if not sizes.any():
+            raise UsageError(
+                f"this pack would be empty: all {len(sizes)} samples of {dataset} are longer than {self.length}. "
+                'Raise length, or pass too_long="truncate"'
+                if len(self.overlong) == len(sizes) > 0
+                else f"this pack would be empty: {dataset} has no sample of 1 to {self.length} tokens in {names[0]!r}"
+            )
 
         runs = dataset._runs
         indices = np.arange(len(sizes), dtype=np.uint64) if runs.by_chunk is None else runs.by_chunk
@@ -62,6 +72,21 @@ class WholePack(Packed):
         self._documents, self._blocks = np.concatenate(documents), list(map(len, counts))
         self._starts = np.cumsum(np.concatenate([[0], *counts]), dtype=np.uint64)
 
+    def _ignore_padded_labels(self, given: Any) -> None:
+        """Keeps a loss from counting the padding. One number is meant for the tokens, if labels can do without it."""
+        if _LABELS not in self.columns or (isinstance(given, Mapping) and _LABELS in given):
+            return
+        dtype, has_number = self._packable()[_LABELS][1].dtype, given is not None and not isinstance(given, Mapping)
+        assert dtype
+        if dtype.kind not in "ub" and (self._beside or not has_number):
+            pads = self.pad if isinstance(self.pad, dict) else dict.fromkeys(self.columns, self.pad)
+            self.pad = {**pads, _LABELS: _IGNORED} if self._beside else _IGNORED
+        elif not has_number:
+            raise UsageError(
+                f"pack pads {_LABELS!r} with {_IGNORED}, which a loss ignores, and these are {dtype.name}. Store them "
+                f'with a signed type, or say what to pad them with, as in pad={{"{_LABELS}": 0}}'
+            )
+
     def __len__(self) -> int:
         return len(self._starts) - 1
 
@@ -73,7 +98,7 @@ class WholePack(Packed):
     @functools.cached_property
     def identity(self) -> str:
         tables = [hashlib.sha256(table.data).hexdigest() for table in (self._documents, self._starts)]
-        constants = repr([self.separator, self.pad])
+        constants = repr([self.separator, self._pad_in_identity])
         return digest(["whole", self.dataset.identity, self.columns, self.length, constants, tables, self._blocks])[:32]
 
     @property
@@ -88,7 +113,7 @@ class WholePack(Packed):
         return Runs(self._blocks)
 
     def _open(self) -> _core.Source:
-        packing, truncates = self._packing(self.length * bool(self._blocks)), self.too_long == "truncate"
+        packing, truncates = self._packing(), self.too_long == "truncate"
         return _core.whole_packer(self.dataset._source, packing, self._documents, self._starts, truncates)
 
     def _stored(self) -> Iterator[tuple[Any, int]]:

@@ -5,17 +5,19 @@ from __future__ import annotations
 import functools
 import itertools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from pyloader import _core
+from pyloader.base.arrow import pa, pc
 from pyloader.errors import UsageError
 from pyloader.origins.index import Index, Indexable, index_of
 from pyloader.origins.indexables import Files, Folder, RemoteTars
 from pyloader.origins.origin import Loaded, Origin, Traits
 from pyloader.origins.stored import Downloaded
 from pyloader.origins.tables import runs_of
+from pyloader.readers.tars import KEY
 from pyloader.remote.sealed import SEAL_BYTES
 from pyloader.schema.arrow import describe
 from pyloader.schema.layout import Node, lay_out
@@ -67,6 +69,19 @@ class Indexed(Origin):
         if self.schema.root == self._stored:
             return table
         return _core.mixture([(table, projection(self.schema.root, self._stored))])
+
+    def row_names(self) -> Iterator[pa.Array] | None:
+        if isinstance(self.data, Folder):  # A link's first byte says that a path follows.
+            return (pc.binary_slice(links, 1, 2**31 - 1) for links in self._unlinked("image"))
+        return self._unlinked(KEY) if type(self.data) in (Files, RemoteTars) else None
+
+    def _unlinked(self, field: str) -> Iterator[pa.Array]:
+        """One field as the index itself holds it, in pieces."""
+        assert isinstance(self._stored, Struct)
+        table, rows = self._table(None), self.index.manifest.rows
+        take = copier(self._stored, Struct({field: self._stored.fields[field]}))
+        for first in range(0, rows, 1 << 16):
+            yield take(table, np.arange(first, min(rows, first + (1 << 16)), dtype=np.uint64)).field(0)
 
     def counts(self, column: str | None) -> None:
         return None

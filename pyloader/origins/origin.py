@@ -70,6 +70,10 @@ class Origin(abc.ABC):
         """Something JSON-safe that changes whenever the content does, which an identity need not. None if unknown."""
         return None
 
+    def row_names(self) -> Iterator[pa.Array] | None:
+        """Each row's path below its folder or its key in a tar, in pieces. None if its rows have only numbers."""
+        return None
+
     def counts_are_content(self) -> bool:
         """Whether the identity covers where the source's chunks end."""
         return True
@@ -97,6 +101,11 @@ class LoadedOrigin(Origin):
     @property
     def memory_bytes(self) -> int:
         return self._memory_bytes
+
+    @property
+    def chunk_bytes(self) -> Sequence[int]:
+        """The size of each chunk once it is loaded, in memory or in the cache."""
+        return self._sizes
 
     @property
     def decoded_bytes(self) -> int:

@@ -48,6 +48,10 @@ class Pooled(LoadedOrigin):
         return sum(origin.decoded_bytes for origin in self.origins)
 
     @property
+    def room(self) -> int:
+        return max(origin.room for origin in self.origins)
+
+    @property
     def keeps_all_files(self) -> bool:
         return self.decoded_bytes > 0
 

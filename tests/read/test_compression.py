@@ -33,7 +33,7 @@ def test_round_trip(tmp_path, compression):
     assert polars.read_ipc(chunk_files(tmp_path)[0])["name"][3] == "sample 3"
     dataset = write(tmp_path, [record(1000)], mode="append")
     assert_same(Dataset(tmp_path, memory_bytes=1)[::37], [record(i) for i in range(0, 1001, 37)])
-    for order, used in (("auto", "windowed"), ("full", "full")):
+    for order, used in (("auto", "full"), ("windowed", "windowed")):
         loader = Loader(dataset, 64, shuffle=True, order=order, num_threads=4, device="cpu")
         assert sorted(i for batch in loader for i in check_records(batch)) == list(range(1001))
         assert loader.state_dict()["order"] == used
@@ -57,7 +57,9 @@ def test_ranks_decompress_little_more_than_the_dataset(many_chunks, tmp_path, lo
     for rank in range(world_size):
         dataset, twin = (Dataset(folder, memory_bytes=1) for folder in (many_chunks, tmp_path / "twin"))
         source = {"plain": dataset, "mix": mix([dataset, twin]), "pack": pack(dataset, "tokens", 30)}[kind]
-        list(Loader(source, 32, shuffle=True, rank=rank, world_size=world_size, depth=0, device="cpu"))
+        list(
+            Loader(source, 32, shuffle=True, order="windowed", rank=rank, world_size=world_size, depth=0, device="cpu")
+        )
     assert len(loads) > 300 and loads.total() <= most * len(loads)
 
 
@@ -71,7 +73,7 @@ def test_the_cache_is_bounded(many_chunks, loads):
 
 
 def test_resume_loads_nothing_that_lies_behind_it(many_chunks, loads):
-    loader = Loader(many_chunks, 100, shuffle=True)
+    loader = Loader(many_chunks, 100, shuffle=True, order="windowed")
     loader.load_state_dict({**loader.state_dict(), "position": 27_000})
     assert len(ids_of(loader)) == 3000 and loads.total() <= len(chunk_files(many_chunks)) // 10 + 2 * 32
 
@@ -92,7 +94,7 @@ def test_exit_while_chunks_are_loading(many_chunks):
         warnings.simplefilter("ignore")  # That this order is slow.
         dataset = pyloader.Dataset(sys.argv[1], memory_bytes=1)
         next(loop := iter(pyloader.Loader(dataset, 300, shuffle=True, order="full")))
-        next(other := iter(pyloader.Loader(dataset, 300, shuffle=True)))
+        next(other := iter(pyloader.Loader(dataset, 300, shuffle=True, order="windowed")))
     """
     assert run_python(script, many_chunks).stderr == ""
 

@@ -8,7 +8,7 @@ import tempfile
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch.nn.utils.rnn import pad_sequence
 
@@ -55,6 +55,7 @@ def rows_of(batches):
     st.sampled_from([None, "lz4"]),
 )
 def test_pack(lengths, length, separator, chunk_bytes, kind, compression):
+    assume(sum(lengths) + len(lengths) * (separator is not None) >= length)
     texts = documents(lengths)
     with tempfile.TemporaryDirectory() as folder:
         options = {"schema": {"n": int, "text": kind}, "chunk_bytes": chunk_bytes, "compression": compression}

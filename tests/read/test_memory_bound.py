@@ -92,7 +92,9 @@ def test_a_sparse_view_does_not_hold_every_chunk_of_a_batch(folder, most_open):
 
 def test_a_window_far_past_the_bound_is_warned_of(folder):
     with pytest.warns(UserWarning, match="Lower lanes"):
-        next(iter(Loader(mix([Dataset(folder, memory_bytes=20 * CHUNK) for _ in range(30)]), 10, shuffle=True)))
+        next(
+            iter(Loader(mix([Dataset(folder, memory_bytes=20 * CHUNK) for _ in range(30)]), 10, shuffle=True, lanes=16))
+        )
 
 
 def test_rows_from_all_over_are_copied_out_whatever_their_types(tmp_path, folder, most_open):

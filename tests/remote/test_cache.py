@@ -21,7 +21,7 @@ READER = """
     dataset = pyloader.Dataset(url, storage_options=storage, cache_dir=cache, cache_bytes=bound)
     print("ready", flush=True)
     sys.stdin.readline()
-    for batch in pyloader.Loader(dataset, 20, shuffle=True, device="cpu", **options):
+    for batch in pyloader.Loader(dataset, 20, shuffle=True, order="windowed", device="cpu", **options):
         print(*check_records(batch), flush=True)
         time.sleep(0.005)
 """
@@ -143,7 +143,7 @@ def test_datasets_that_each_fit_but_not_together(s3, forty_chunks):
 def test_what_does_not_fit_is_kept_in_memory_with_a_warning(s3, forty_chunks):
     dataset = s3.open(forty_chunks, cache_bytes=minimum(s3, forty_chunks), access="pread")
     with pytest.warns(UserWarning, match="Raise cache_bytes"):
-        assert sorted(ids_of(Loader(dataset, 50, shuffle=True, device="cpu"))) == list(range(4000))
+        assert sorted(ids_of(Loader(dataset, 50, shuffle=True, order="windowed", device="cpu"))) == list(range(4000))
     assert len(s3.proxy.downloads()) <= 1.1 * len(s3.sizes(forty_chunks))
 
 

@@ -15,7 +15,7 @@ from support import assert_same, check_records, ids_of, record, write
 
 
 @pytest.mark.parametrize("compression", [None, "zstd"])
-@pytest.mark.parametrize("options", [{}, {"depth": 0}, {"num_workers": 2}, {"order": "full"}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"depth": 0}, {"num_workers": 2}, {"order": "windowed"}], ids=str)
 def test_the_batches_are_those_of_a_local_copy(s3, tmp_path, compression, options):
     writing = {"chunk_bytes": 4000, "compression": compression}
     remote = s3.open(s3.write(map(record, range(1000)), **writing))
@@ -23,7 +23,7 @@ def test_the_batches_are_those_of_a_local_copy(s3, tmp_path, compression, option
     loader = Loader(remote, 32, shuffle=True, device="cpu", **options)
     twin = Loader(local, 32, shuffle=True, device="cpu")
     twin.load_state_dict(state := loader.state_dict())
-    assert state["order"] == options.get("order", "windowed")
+    assert state["order"] == options.get("order", "full")
     for _ in range(2):
         assert [i for batch in loader for i in check_records(batch)] == ids_of(twin)
     assert set(collections.Counter(s3.proxy.downloads()).values()) == {1}
@@ -132,7 +132,7 @@ def test_ranks_download_little_more_than_the_dataset(s3, documents, tmp_path, mo
         source = mix(parts) if kind == "mix" else parts[0]
         source = pack(source, "tokens", 32, split=kind == "pack") if kind in ("pack", "whole") else source
         size = Budget("tokens", 160, window=143) if kind == "budget" else 16
-        loader = Loader(source, size, shuffle=True, rank=rank, world_size=world_size, device="cpu")
+        loader = Loader(source, size, shuffle=True, order="windowed", rank=rank, world_size=world_size, device="cpu")
         rows += sum(len(batch["tokens"]) for batch in loader)
     scans = kind in ("whole", "budget")  # One for the machine, for the lengths.
     ratio = sum(size for _, size in s3.proxy.downloads()) / sum(sizes) - scans

@@ -13,7 +13,7 @@ def downloaded(s3):
     return sorted(names)
 
 
-@pytest.mark.parametrize("options", [{}, {"shuffle": True}, {"shuffle": True, "order": "full"}])
+@pytest.mark.parametrize("options", [{}, {"shuffle": True}, {"shuffle": True, "order": "windowed"}])
 def test_a_view_downloads_only_its_chunks_once(s3, forty_chunks, tmp_path, options):
     rows = [3999, 5, 2000, 6, 3998, 2001]
     for number, (make, ids) in enumerate(
@@ -50,7 +50,9 @@ def test_ranks_share_out_the_chunks_of_a_shuffled_selection(s3, forty_chunks, tm
     rows, seen = np.random.default_rng(0).permutation(4000)[:3000], []
     for rank in range(4):
         whole = s3.open(forty_chunks, cache_dir=tmp_path / str(rank))
-        seen += ids_of(Loader(whole.select(rows), 16, shuffle=True, rank=rank, world_size=4, device="cpu"))
+        seen += ids_of(
+            Loader(whole.select(rows), 16, shuffle=True, order="windowed", rank=rank, world_size=4, device="cpu")
+        )
     assert sorted(seen) == sorted(rows) and len(downloaded(s3)) < 1.2 * len(whole._origin.chunk_rows)
 
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import pyloader
@@ -64,6 +64,7 @@ def numbers_in(row):
 )
 def test_rows_are_those_of_the_specification(lengths, length, separated, too_long, chunk_bytes, compression):
     sizes = [n + separated if n + separated <= length else length * (too_long == "truncate") for n in lengths]
+    assume(any(sizes))
     expected = []
     for members in order_specification.best_fit(sizes, length):
         padding = length - sum(sizes[d] for d in members)
@@ -171,8 +172,39 @@ def test_errors_name_the_sample(tmp_path):
             pack(even, columns, 8, **{"split": False} | options)
 
 
-def test_nothing_to_pack(tmp_path):
-    for lengths in ([], [0, 0], [9]):
-        packed = pack(examples(tmp_path / str(len(lengths)), lengths), "ids", 4, split=False, too_long="drop")
-        assert len(packed) == 0 and list(Loader(packed, 2, shuffle=True)) == []
-    assert list(Loader(pack(Dataset(tmp_path / "1"), "ids", 2**31 - 1), 1)) == []
+def test_a_pack_without_a_row_is_refused(tmp_path):
+    for lengths, message in [([], "no sample of 1 to 4"), ([0, 0], "no sample of 1 to 4"), ([9], '"truncate"')]:
+        with pytest.raises(UsageError, match=f"would be empty.*{message}"):
+            pack(examples(tmp_path / str(len(lengths)), lengths), "ids", 4, split=False, too_long="drop")
+    for length in (10, 2**31 - 1):
+        with pytest.raises(UsageError, match=f"would be empty.* 9 tokens in 'ids', and a row takes {length}. Lower"):
+            pack(Dataset(tmp_path / "1"), "ids", length)
+    assert len(pack(Dataset(tmp_path / "1"), "ids", 10, separator=0)) == 1
+
+
+@pytest.mark.parametrize(
+    ("columns", "options", "ends", "identity"),
+    [
+        (["ids", "labels"], {}, [0, -100], "f76c3ca8d7c5b6236f3b94394f960858"),
+        (["ids", "labels"], {"pad": 7}, [7, -100], "34134195985f8ec1870f57dc707bd90e"),
+        (["ids", "labels"], {"pad": {"ids": 7}}, [7, -100], "dc3b9c94f6d11e01908e3ea7f4a9923d"),
+        (["ids", "labels"], {"pad": {"labels": -1}}, [0, -1], "82a77197f8097cec7700b806088e74dd"),
+        (["labels"], {}, [-100], "dc180948a0269d22d776b7ebf8ea05a2"),
+        (["labels"], {"pad": 7}, [7], "4fe155b697d52ff22121174111814b5e"),
+    ],
+)
+def test_labels_are_padded_with_what_a_loss_ignores(tmp_path, columns, options, ends, identity):
+    packed = pack(examples(tmp_path, [3, 2]), columns, 8, split=False, **options)
+    assert packed.identity == identity  # Stored states rely on it.
+    (batch,) = Loader(packed, 1, device="cpu")
+    assert [batch[name][0, 5:].tolist() for name in columns] == [[end] * 3 for end in ends]
+
+
+def test_unsigned_labels_need_a_pad(tmp_path):
+    stored = write(tmp_path, [{"ids": [1, 2], "labels": np.array([1, 2], "uint16")}])
+    for options in ({}, {"pad": {"ids": 3}}):
+        with pytest.raises(UsageError, match=r'uint16.*pad=\{"labels": 0\}'):
+            pack(stored, ["ids", "labels"], 3, split=False, **options)
+    for pad in (9, {"labels": 9}):
+        assert pack(stored, ["ids", "labels"], 3, split=False, pad=pad)[0]["labels"].tolist() == [1, 2, 9]
+    assert pack(stored, ["ids", "labels"], 2)[0]["labels"].tolist() == [1, 2]

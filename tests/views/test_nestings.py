@@ -52,7 +52,17 @@ def origins(tmp_path_factory):
     return list(zip(datasets, map(list, ids), strict=True))
 
 
-def chosen(draw, dataset, model):
+def split(draw, dataset, fractions, exact=None, **options):
+    """With too few rows for each part to get one, the first gets all."""
+    options |= {"seed": draw.randrange(9), "exact": exact or draw.random() < 0.5}
+    try:
+        return dataset.split(fractions, **options)
+    except UsageError as error:
+        assert "would be empty" in str(error) and len(dataset) < 60
+        return [dataset.select(slice(None)), dataset.select([])]
+
+
+def chosen(draw, dataset, model, exact=None):
     size = len(model)
     if (form := draw.randrange(4)) == 0:
         rows = slice(*(draw.choice([None, draw.randint(-size, size)]) for _ in "ab"), draw.choice([1, 1, 2, -1, -3]))
@@ -63,7 +73,7 @@ def chosen(draw, dataset, model):
     if form == 2:
         rows = [draw.randrange(-size, size) for _ in range(size and draw.randrange(2 * size))]
         return dataset.select(rows), [model[row] for row in rows]
-    parts = dataset.split([0.6, 0.1, 0.3], seed=draw.randrange(9))
+    parts = split(draw, dataset, [0.6, 0.1, 0.3], exact)
     indices = [part.indices.tolist() if part.dataset is dataset else None for part in parts]
     if None not in indices:
         assert sorted(itertools.chain(*indices)) == list(range(size))
@@ -81,7 +91,7 @@ def documents(draw, origins, depth):
         other, rows = documents(draw, origins, draw.randrange(depth))
         return concat([dataset, other]), model + rows
     if form == 2:
-        parts = dataset.split([0.75, 0.25], seed=draw.randrange(9), stratify=draw.choice([None, "label"]))
+        parts = split(draw, dataset, [0.75, 0.25], stratify=draw.choice([None, "label"]))
         ids = [[int(row["id"]) for row in part] for part in parts]
         assert sorted(ids[0] + ids[1]) == sorted(model)
         return parts[0], ids[0]
@@ -91,6 +101,8 @@ def documents(draw, origins, depth):
 def packed(draw, origins):
     dataset, model = documents(draw, origins, draw.randrange(3))
     tokens = [token for i in model for token in (*sample(i)["tokens"], 9)]
+    if len(tokens) < 5:
+        return packed(draw, origins)
     return pack(dataset, "tokens", 5, separator=9), [tokens[n : n + 5] for n in range(0, len(tokens) - 4, 5)], tokens
 
 
@@ -115,9 +127,6 @@ def seeds(count):
     return [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= count // 8)) for seed in range(count)]
 
 
-pytestmark = pytest.mark.filterwarnings("ignore:part . of this split is empty")
-
-
 @pytest.mark.parametrize("seed", seeds(80))
 def test_views_of_views(origins, seed):
     draw = random.Random(seed)
@@ -136,7 +145,7 @@ def test_views_of_views(origins, seed):
 def test_packs_of_views_and_views_of_packs(origins, seed):
     draw = random.Random(seed)
     dataset, rows, tokens = packed(draw, origins)
-    view, some = chosen(draw, dataset, rows)
+    view, some = chosen(draw, dataset, rows, exact=True)
     assert dataset.column("tokens").tolist() == rows and view.column("tokens").tolist() == some
     for options in orders(draw):
         found = epoch_with_resumes(draw, dataset, "tokens", options)

@@ -1,5 +1,7 @@
 #include <pybind11/stl.h>
 
+#include <cstring>
+
 #include "bindings/core/bind.h"
 #include "bindings/core/numbers.h"
 #include "order/best_fit.h"
@@ -7,13 +9,50 @@
 #include "order/fixed_batches.h"
 #include "order/hash.h"
 #include "order/mix.h"
+#include "order/number_split.h"
 #include "order/weighted.h"
 
 namespace pyloader {
+namespace {
+
+using ByteArray = py::array_t<uint8_t, py::array::c_style>;
+
+// Calls `change(key, value)` for each value. One key may stand for all.
+template <class Change>
+NumberArray with_keys(const NumberArray& keys, const NumberArray& values, Change change) {
+  if (keys.size() != 1 && keys.size() != values.size()) throw std::invalid_argument("each value needs a key");
+  return changed(values, [&, keys = entries_of(keys)](std::span<uint64_t> copy) {
+    for (size_t i = 0; i < copy.size(); ++i) copy[i] = change(keys[keys.size() > 1 ? i : 0], copy[i]);
+  });
+}
+
+// As docs/format.md specifies it.
+uint64_t hash_bytes(std::span<const uint8_t> bytes) {
+  uint64_t hash = bytes.size();
+  for (size_t at = 0; at < bytes.size(); at += 8) {
+    uint64_t word = 0;
+    std::memcpy(&word, &bytes[at], std::min<size_t>(8, bytes.size() - at));
+    hash = derive(hash, word);
+  }
+  return hash;
+}
+
+}  // namespace
 
 void bind_order(py::module_& module) {
   using namespace py::literals;
   module.def("derive", &derive);
+  module.def("derive_each",
+             [](const NumberArray& keys, const NumberArray& labels) { return with_keys(keys, labels, derive); });
+  module.def("hash_bytes", [](const ByteArray& data, const NumberArray& begins, const NumberArray& ends) {
+    return with_keys(begins, ends, [all = std::span(data.data(), data.size())](uint64_t begin, uint64_t end) {
+      if (begin > end || end > all.size()) throw std::out_of_range("an offset is out of range");
+      return hash_bytes(all.subspan(begin, end - begin));
+    });
+  });
+  module.def("parts_of_numbers", [](const std::vector<Cut>& cuts, const NumberArray& keys, const NumberArray& numbers) {
+    return with_keys(keys, numbers, [&](uint64_t key, uint64_t number) { return part_of_number(cuts, key, number); });
+  });
 
   py::class_<Recipe, std::shared_ptr<Recipe>>(module, "Recipe");
   module.def(

@@ -217,11 +217,16 @@ void bind_sources(py::module_& module) {
     return std::shared_ptr<Chunk>(open_chunk(to_entry(record), schema.layout, {access, verify, true}));
   });
   py::class_<Choice, std::shared_ptr<Choice>>(module, "Choice")
+      .def_property_readonly("size", &Choice::size)
       .def("apply", [](const Choice& choice, const NumberArray& indices) {
         return changed(indices, [&](std::span<uint64_t> copy) { choice.apply(copy); });
       });
   module.def("choose_listed", [](const NumberArray& rows) { return choose_listed(to_numbers(rows)); });
   module.def("choose_range", &choose_range);
+  module.def("choose_marked", [](const NumberArray& words) { return choose_marked(to_numbers(words)); });
+  module.def("choose_part", [](const std::vector<Cut>& cuts, uint64_t key, size_t part, uint64_t rows) {
+    return choose_part(NumberPart(cuts, key, part), rows);
+  });
   module.def("choose_shares", [](const std::vector<std::array<uint64_t, 3>>& records, uint64_t key) {
     std::vector<Share> shares;
     for (const auto& [rows, skipped, taken] : records) shares.push_back({rows, skipped, taken});
