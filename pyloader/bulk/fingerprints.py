@@ -33,6 +33,7 @@ from pyloader.datasets.native import NativeDataset
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _PLAIN = 2  # The last version of marshal that does not record which values are shared.
 _DEEPEST = 50
+_LARGEST_MAP, _SAMPLES = 64 << 20, 1024  # To read all of a larger mapped file could take as long as the work.
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _CLASS_MEMBERS = (types.FunctionType, staticmethod, classmethod, property)
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
@@ -94,6 +95,8 @@ class _Encoder:
             yield from self._unordered(value.items())
         elif issubclass(kind, np.ndarray) and not value.dtype.hasobject and not np.ma.isMaskedArray(value):
             yield repr((value.dtype, value.shape)).encode()
+            if isinstance(value, np.memmap) and value.nbytes > _LARGEST_MAP:
+                value = value.flat[:: value.size // _SAMPLES + 1]
             yield np.ascontiguousarray(value).reshape(-1).view(np.uint8)
         elif issubclass(kind, torch.Tensor):
             yield repr((value.dtype, value.shape)).encode()

@@ -78,7 +78,8 @@ def optimize(
     indexed = _is_indexed(inputs)
     total = len(inputs) if indexed else None  # type: ignore[arg-type]
 
-    call, tasks, skips = Call(fn, version, inputs, total, to), split_inputs(inputs, indexed=indexed), on_error == "skip"
+    call = Call(fn, version, inputs, total, to, forks=count > 0 and executor is None)
+    tasks, skips = split_inputs(inputs, indexed=indexed), on_error == "skip"
 
     transaction = to.begin(mode)
     try:

@@ -28,7 +28,10 @@ class Call:
     recorded are those before and after the work.
     """
 
-    def __init__(self, fn: Callable[[Any], Any], version: Any, inputs: Any, total: int | None, to: Destination) -> None:
+    def __init__(
+        self, fn: Callable[[Any], Any], version: Any, inputs: Any, total: int | None, to: Destination, *, forks: bool
+    ) -> None:
+        self._forks = forks
         self._fn, self._version, self._total, self._to = fn, version, total, to
         self._function = self._current_version()
         self._job: dict[str, Any] = {}
@@ -40,6 +43,10 @@ class Call:
         if self._version is None:
             return fingerprints.of_function(self._fn)
         return self._version if type(self._version) in (str, int) else fingerprints.of_value(self._version)
+
+    def _versions(self) -> list[str | int]:
+        known = self._job.get("versions", [self._function])
+        return list(dict.fromkeys([*known, self._function if self._forks else self._current_version()]))
 
     def open_work(self, transaction: Transaction, mode: str) -> Staging | None:
         """The place for this job's tasks: the interrupted job's, or a new one. None if nothing is left to do."""
@@ -76,9 +83,8 @@ class Call:
             self._write_job(staging)
 
     def note_interruption(self, staging: Staging) -> None:
-        known = self._job.get("versions")
-        if known and (version := self._current_version()) not in known:
-            known.append(version)
+        if (known := self._job.get("versions")) and (versions := self._versions()) != known:
+            self._job["versions"] = versions
             self._write_job(staging)
 
     def _write_job(self, staging: Staging) -> None:
@@ -87,7 +93,7 @@ class Call:
     def record(self, tasks: Sequence[Done]) -> dict[str, Any]:
         """For the manifest."""
         return {
-            "versions": list(dict.fromkeys([*self._job.get("versions", [self._function]), self._current_version()])),
+            "versions": self._versions(),
             "inputs": sum(task.inputs for task in tasks),
             "digest": f"{sum(task.digest for task in tasks):x}",
             "whole": self._whole,

@@ -129,6 +129,15 @@ def test_what_the_function_reads_counts_and_nothing_else(tmp_path):
             resume(made_by(SCRIPT.replace(old, new)), range(3), tmp_path)
 
 
+def test_a_large_mapped_array_counts_by_a_sample(tmp_path):
+    tokens = np.memmap(tmp_path / "tokens", np.uint16, "w+", shape=1 << 26)
+    for _ in range(2):
+        assert list(resume(lambda i: int(tokens[i]), range(2), tmp_path / "data")) == [0, 0]
+    tokens[0] = 1
+    with pytest.raises(UsageError, match="another function"):
+        resume(lambda i: int(tokens[i]), range(2), tmp_path / "data")
+
+
 def test_a_function_that_fills_a_cache_is_still_the_same(tmp_path):
     seen = {}
     for _ in range(2):
