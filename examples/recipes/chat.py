@@ -12,7 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import pyloader
-from pyloader.integrations.transformers import causal_inputs
+from pyloader.integrations.transformers import causal_inputs, check_isolation
 
 from training import Job, arguments
 
@@ -55,7 +55,9 @@ def targets(inputs: dict) -> torch.Tensor:
     return (inputs["labels"] != -100).sum()
 
 
-job = Job(AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32), options)
+model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+check_isolation(model)
+job = Job(model, options)
 if job.place:
     loader.load_state_dict(job.place)
 for _ in range(loader.epoch, options.epochs):
