@@ -24,7 +24,7 @@ PIP = ["-m", "pip", "--disable-pip-version-check", "--quiet"]
 ALONE = ["--no-build-isolation", "--no-deps", "--no-cache-dir"]
 WHEEL = [sys.executable, "-m", "scripts.wheel", "--output"]
 JOB = """
-import pathlib, sys, tempfile
+import importlib.metadata, pathlib, sys, tempfile
 import pyloader
 
 package = pathlib.Path(pyloader.__file__).parent
@@ -34,6 +34,9 @@ with tempfile.TemporaryDirectory() as folder:
     pyloader.optimize(lambda i: {"id": i, "tags": [i] * (i % 3)}, range(100), folder, progress=False)
     ids = [i for batch in pyloader.Loader(folder, 8, shuffle=True) for i in batch["id"].tolist()]
 assert ids != sorted(ids) == list(range(100))
+for group in ("lightning.pytorch", "pytorch_lightning"):
+    factory = importlib.metadata.entry_points(group=f"{group}.callbacks_factory")["pyloader"].load()
+    assert pathlib.Path(sys.modules[factory.__module__].__file__).is_relative_to(sys.prefix)
 """
 OWN_CODECS = """
 import pathlib, re, sys
