@@ -82,6 +82,8 @@ def test_with_accelerate(tmp_path):
         loader = pyloader.prepare(pyloader.DataLoader(Epochs()), accelerator=accelerator)
         states = [loader.state_dict() for _ in range(2) for _ in loader]
         (resumed := pyloader.DataLoader(Epochs())).load_state_dict(states[3])
+        (unprepared := pyloader.DataLoader(Epochs())).load_state_dict(states[0])
+        assert [batch.item() for batch in unprepared] == [2, 3]
         resumed = pyloader.prepare(resumed, accelerator=accelerator)
         assert [batch.item() for _ in range(2) for batch in resumed] == [12, 13, 21, 22, 23]
     """

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
@@ -38,7 +39,9 @@ def shard(loader: DataLoader[Any], accelerator: Any) -> Any:
         ours = dispatcher(loader, options, accelerator)
         around_loop = ours.in_step
     else:
-        theirs = accelerator.prepare_data_loader(loader, device_placement=False)
+        twin = copy.copy(loader)
+        twin._is_accelerate_prepared = False
+        theirs = accelerator.prepare_data_loader(twin, device_placement=False)
         accelerator._dataloaders.pop()
         if isinstance(theirs.dataset, IterableDataset):
             options |= {"batch_size": theirs.batch_size, "drop_last": theirs.drop_last}

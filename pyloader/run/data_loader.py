@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ from pyloader.batch.jobs import Slowest
 from pyloader.datasets.by_index import check_indexable
 from pyloader.device.target import DeviceLike, Target
 from pyloader.errors import StateError, UsageError
+from pyloader.order.sampler_kinds import SamplerChain
 from pyloader.run.data_loop import DataLoop
 from pyloader.run.loops import RunLoop
 from pyloader.run.places import Place
@@ -94,6 +96,17 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         if "device" in vars(self) and self.device is self._device:
             self.device = device
         self._device, self._target = device, Target(device)
+
+    @functools.cached_property
+    def _is_accelerate_prepared(self) -> bool:
+        """Accelerate's own `prepare` asks this before it rebuilds a loader as torch's, and shards it."""
+        if self.keyed or SamplerChain(self._index_sampler).shards:
+            harm = "lose keyed=True" if self.keyed else "shard it again, though its sampler has done that"
+            raise UsageError(
+                f"accelerator.prepare would rebuild this DataLoader as torch's, and {harm}. Call "
+                "pyloader.prepare(..., accelerator=accelerator) with the same objects"
+            )
+        return False
 
     def __iter__(self) -> Any:
         return self._around_loop(self._announcing) if self._around_loop else super().__iter__()

@@ -192,7 +192,7 @@ class Place:
         rank, saved_pass = self.chain.ranks[0], dict(state["pass"])
         same_rank = state["rank"] == saved_pass.get("rank", rank) == rank
         saved_epoch = saved_pass.get("epoch", state["epoch"])
-        is_that_epoch = self.chain.epoch == saved_epoch
+        is_that_epoch = self.chain.epoch in (None, saved_epoch)  # `prepare` saves a dataset's epoch there too.
         goes_on: bool = state["phase"] == MIDDLE and is_that_epoch
         saved, mark = [(worker, one) for worker, one in enumerate(state["streams"]) if one], Mark()
         if state["seed"] is not None and (goes_on or persistent):
@@ -206,7 +206,7 @@ class Place:
             handed = self.sampler.resume(saved_pass, state["sampler"], same_rank) if self.sampler else Handed()
             samples = saved_pass.get("samples", state["batches"] * self._batch_size)
             mark = Mark(handed, state["batches"], state["turn"], frozenset(state["ended"]), mark.streams, None, samples)
-        elif self.sampler and state["epoch_is_done"] and is_that_epoch and saved_epoch is not None:
+        elif self.sampler and state["epoch_is_done"] and is_that_epoch and self.chain.epoch is not None:
             self.sampler.exhausted = goes_on = True  # The user has asked for that epoch by name.
             self.seed = state["seed"]
         self._marks = [mark]

@@ -292,10 +292,14 @@ def sharded_data_is_not_sharded_again():
 
 def accelerates_own_prepare_refuses_our_loaders():
     accelerator = new_accelerator()
-    for loader in (numbers(8, 2), pyloader.prefetch(KINDS[1](range(8)))):
+    sharded = pyloader.DataLoader(range(8), sampler=DistributedSampler(range(8)))
+    for loader in (numbers(8, 2), pyloader.prefetch(KINDS[1](range(8))), sharded):
         with pytest.raises(UsageError, match=r"Call pyloader\.prepare"):
             accelerator.prepare(loader)
         assert accelerator.prepare(pyloader.prepare(loader, accelerator=accelerator)) is loader
+    with pytest.raises(UsageError, match="lose keyed=True"):
+        accelerator.prepare(keyed := pyloader.DataLoader(range(8), keyed=True))
+    assert all_ids(pyloader.prepare(keyed, accelerator=accelerator)) == list(range(8))
 
 
 def prefetch_of_a_prepared_loader_keeps_the_last_batch_last():
