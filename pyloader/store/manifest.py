@@ -105,10 +105,10 @@ def decode_manifest(text: bytes, name: str) -> Manifest:
         )
     if version != FORMAT_VERSION or not isinstance(data.get("chunks"), list):
         raise damaged("it lacks its format version or its list of chunks")
-    notes = {name: data.get(name, {}) for name in ("metadata", "made_by")}
-    for name, note in notes.items():
+    notes = {key: data.get(key, {}) for key in ("metadata", "made_by")}
+    for key, note in notes.items():
         if not isinstance(note, dict):
-            raise damaged(f"its {name} is not an object")
+            raise damaged(f"its {key} is not an object")
     try:
         manifest = Manifest(Schema(from_json(data.get("schema"))), tuple(map(_chunk_entry, data["chunks"])), **notes)
     except SchemaError as error:
