@@ -21,7 +21,7 @@ READER = """
     dataset = pyloader.Dataset(url, storage_options=storage, cache_dir=cache, cache_bytes=bound)
     print("ready", flush=True)
     sys.stdin.readline()
-    for batch in pyloader.Loader(dataset, 20, shuffle=True, order="windowed", device="cpu", **options):
+    for batch in pyloader.Loader(dataset, 20, shuffle=True, device="cpu", **{"order": "windowed", **options}):
         print(*check_records(batch), flush=True)
         time.sleep(0.005)
 """

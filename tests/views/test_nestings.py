@@ -114,6 +114,10 @@ def orders(draw):
 
 def epoch_with_resumes(draw, dataset, field, options):
     """On other ranks each time, and from a copy. It must have what an unbroken one has."""
+    if not len(dataset):
+        with pytest.raises(UsageError, match="no batch"):
+            run_ranks(dataset, 1, 16, **options)
+        return []
     whole, state, seen = real(run_ranks(dataset, 1, 16, **options)[0], field), None, []
     while len(seen) < len(whole):
         copy = pickle.loads(pickle.dumps(dataset)) if draw.random() < 0.2 else dataset
@@ -136,7 +140,7 @@ def test_views_of_views(origins, seed):
     for options in orders(draw):
         found = epoch_with_resumes(draw, dataset, "id", options)
         assert sorted(found) == sorted(model) if options else found == model
-        steps = run_ranks(dataset, 1, 50, index_key="index", **options)[0]
+        steps = run_ranks(dataset, 1, 50, index_key="index", **options)[0] if model else []
         assert sorted(real(steps, "index")) == list(range(len(model)))
         assert [model[index] for index in real(steps, "index")] == real(steps, "id")
 
@@ -252,7 +256,7 @@ def test_a_view_keeps_its_own_table(records):
 def test_torchs_wrappers_become_views_for_native_options(records):
     train, _ = torch.utils.data.random_split(records, [0.5, 0.5], torch.Generator().manual_seed(0))
     wrapped, ids = ConcatDataset([Subset(train, range(9)), Subset(records, [7, -1])]), [*train.indices[:9], 7, 1002]
-    for options in ({"transforms": {"x": Cast(torch.int8)}}, {"num_threads": 2}):
+    for options in ({"transforms": {"x": Cast(torch.int16)}}, {"num_threads": 2}):
         (batch,) = loader = Loader(wrapped, 11, device="cpu", **options)
         assert batch["ids"].tolist() == [[i] * (i % 5) for i in ids] and loader.dataset is wrapped
     assert sorted(ids_of(Loader(wrapped, 4, shuffle=True, order="windowed", device="cpu"))) == sorted(ids)
