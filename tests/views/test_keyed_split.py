@@ -204,9 +204,7 @@ def test_photos_keep_their_parts(tmp_path, stratify):
     folder, fractions = tmp_path / "photos", [0.8, 0.1, 0.1]
     add_photos(folder, names := [f"{kind}/{n:03}.png" for kind in ("cats", "dogs", "eels") for n in range(1, 68)])
     before, kinds = parts_of_photos(folder, fractions, stratify=stratify), [name[:4] for name in names]
-    assert [before[name] for name in names] == order_specification.keyed_split(
-        names, fractions, 0, values=kinds if stratify else None
-    )
+    first = [before[name] for name in names]
     if stratify:
         counts = collections.Counter((name[:4], part) for name, part in before.items())
         assert all(abs(counts[kind, part] - 67 * share) < 1 for kind in kinds for part, share in enumerate(fractions))
@@ -218,6 +216,7 @@ def test_photos_keep_their_parts(tmp_path, stratify):
         assert all(row[:4] == name[:4] for row in moved(before, after))
         before = after
     assert parts_of_photos(shutil.copytree(folder, tmp_path / "elsewhere"), fractions, stratify=stratify) == before
+    assert first == order_specification.keyed_split(names, fractions, 0, values=kinds if stratify else None)
 
 
 @pytest.mark.parametrize("stratify", [None, "cls"])
