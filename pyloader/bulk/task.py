@@ -83,8 +83,8 @@ def conflict(misfit: Misfit, sample: str, kind: Type, earlier: Iterable[tuple[st
 
 def refuse_other_inputs(place: str, difference: str) -> NoReturn:
     raise UsageError(
-        f"the data in {place} was made by a call with other inputs: {difference}. To make it anew, call optimize once "
-        'with mode="overwrite". To add inputs to a finished dataset, pass only the new ones, with mode="append"'
+        f"the data in {place} was made by a call with other inputs: {difference}. Call optimize once with "
+        'mode="overwrite" to replace all of the data, or with mode="append" to add inputs to what is published there'
     )
 
 
