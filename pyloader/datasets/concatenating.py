@@ -10,6 +10,7 @@ from typing import Any
 from torch.utils.data import ConcatDataset, Subset
 
 from pyloader.base.arrow import is_table
+from pyloader.datasets import row_keys
 from pyloader.datasets.dataset import Dataset
 from pyloader.datasets.joining import Joined
 from pyloader.datasets.mapping import check_unmapped
@@ -64,6 +65,9 @@ class Concat(Joined, FixedRows):
     @functools.cached_property
     def _runs(self) -> Runs:
         return Runs.joined([source._runs for source in self.sources])
+
+    def _row_keys(self) -> row_keys.KeysOf:
+        return row_keys.joined([one._row_keys() for one in self.sources], list(map(len, self.sources)))
 
     def __repr__(self) -> str:
         return f"concat({self.sources})"

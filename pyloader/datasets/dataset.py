@@ -127,10 +127,6 @@ class Dataset(FixedRows):
     def _runs(self) -> Runs:
         return Runs(self._origin.chunk_rows)
 
-    @property
-    def _inputs(self) -> Sequence[NativeDataset]:
-        return ()
-
     def _row_keys(self) -> row_keys.KeysOf:
         names = self._origin.row_names()
         return super()._row_keys() if names is None else row_keys.named(names)

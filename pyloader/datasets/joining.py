@@ -66,6 +66,10 @@ class Joined(NativeDataset):
         )
 
     @property
+    def _inputs(self) -> Sequence[NativeDataset]:
+        return self.sources
+
+    @property
     def _index_range(self) -> int:
         return sum(source._index_range for source in self.sources)
 

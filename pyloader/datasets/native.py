@@ -85,7 +85,7 @@ class NativeDataset(torch.utils.data.Dataset[Any], abc.ABC):
     @property
     def _inputs(self) -> Sequence[NativeDataset]:
         """The datasets that it was made from."""
-        return vars(self).get("sources", ())  # type: ignore[no-any-return]
+        return ()
 
     def _lineage(self) -> Iterator[NativeDataset]:
         """Itself, and its inputs at any depth."""

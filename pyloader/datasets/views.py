@@ -13,7 +13,6 @@ import numpy as np
 from pyloader import _core
 from pyloader.datasets import filtering, row_keys, splitting
 from pyloader.datasets.by_index import check_caller
-from pyloader.datasets.joining import Joined
 from pyloader.datasets.native import NativeDataset, check_native
 from pyloader.datasets.rows import Rows, Runs, as_rows, choice, described, listed, simplest
 from pyloader.errors import UsageError
@@ -64,8 +63,6 @@ class FixedRows(NativeDataset):
         return [View(self, rows, split="exact" if exact else "keyed") for rows in parts]
 
     def _row_keys(self) -> row_keys.KeysOf:
-        if isinstance(self, Joined):
-            return row_keys.joined([one._row_keys() for one in self.sources], list(map(len, self.sources)))
         return row_keys.Numbered(self.identity)
 
 

@@ -374,7 +374,7 @@ class Epochs:
                 sources, state["lanes"], epoch, budget.get("reach", 0) if budget else position
             )
             epoch, position = epoch + (position == state["size"]), 0
-            sources = named_sources.going_on(named, carried, epoch)
+            sources = named_sources.going_on(named, carried, epoch, self._subject.advice)
         elif [source[:3] for source in sources if source.quota is not None] != [source[:3] for source in named]:
             raise StateError("this state is damaged: its 'sources' are not those of its mix")
         self._take_batching(budget, 0 < position < size)

@@ -48,7 +48,7 @@ def places(sources: Sequence[Source], lanes: int, epoch: int, position: int) -> 
     return [one._replace(quota=None, first=one.first + reached.get(one.name, 0)) for one in sources]
 
 
-def going_on(wanted: Sequence[Source], left: Sequence[Source], epoch: int) -> list[Source]:
+def going_on(wanted: Sequence[Source], left: Sequence[Source], epoch: int, advice: str = "") -> list[Source]:
     """The sources of a mix whose epoch of this number begins at the places that were left."""
     before, sources = {source.name: source for source in left}, []
     for source in wanted:
@@ -56,7 +56,7 @@ def going_on(wanted: Sequence[Source], left: Sequence[Source], epoch: int) -> li
         if old.identity != source.identity:
             raise StateError(
                 f"the source {source.name!r} is not the data that this state was saved on, so its place means nothing. "
-                "Give it a new name to start it from its beginning"
+                f"Give it a new name to start it from its beginning{advice}"
             )
         sources.append(source._replace(first=old.first - epoch * (source.quota or 0)))
     return [*sources, *before.values()]

@@ -73,7 +73,7 @@ class Loader(DeviceIterable):
         depth: How many batches are made ahead. By default the threads plus 2, or up to 64 if those stay within 2 MB.
             With 0, your thread makes each batch, and no chunk is loaded ahead.
         order: "full" is a uniform shuffle. "windowed" reads a few chunks at a time, and mixes sorted data poorly.
-            "auto" picks the second for URLs and compressed data.
+            "auto" picks the second for URLs and compressed data that decode to more than 512 MB.
         lanes: How many chunks the windowed order reads at a time: a power of two up to 4,096. By default 32, or 16 if
             there are fewer than 128 chunks.
         pad_last: Whether to fill every rank's last batch up to `batch_size` with repeats of other samples.

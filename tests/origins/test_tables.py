@@ -101,7 +101,7 @@ def test_every_type_in_every_form(tmp_path, form, nulls):
     dataset = Dataset(source)
     assert plain(dataset[:]) == rows == plain(pickle.loads(pickle.dumps(dataset))[:])
     loader = Loader(source, 100, shuffle=True, index_key="index", device="cpu")
-    assert loader.state_dict()["order"] == ("full" if form in FORMS[:3] else "windowed")
+    assert loader.state_dict()["order"] == "full"
     (batch,) = loader
     expected = [rows[i] for i in batch["index"]]
     assert batch["text"] == [row["text"] for row in expected] and sorted(batch["index"]) == list(range(100))

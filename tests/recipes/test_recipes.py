@@ -223,8 +223,8 @@ def test_a_table_also_on_another_number_of_ranks(tmp_path):
     before = run.go("--batch-size=8", killed_at=4)[:2]
     shutil.copy(run.folder / "checkpoint.pt", alone.folder)
     for one, after in ((run, run.go("--batch-size=8")), (alone, alone.go("--batch-size=16", ranks=1))):
-        assert_each_once(batches := [batch for step in before + after for batch in step], 180, epochs=2)
-        assert one.output.endswith("accuracy 1.0000 on 20 held-out rows\n")
+        assert_each_once(batches := [batch for step in before + after for batch in step], 181, epochs=2)
+        assert one.output.endswith("accuracy 1.0000 on 19 held-out rows\n")
         for batch in batches:
             source = [rows[int(number) - 1] for number in batch["id"]]
             assert batch["price"].tolist() == [row["price"] or 0 for row in source]

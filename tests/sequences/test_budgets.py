@@ -293,7 +293,8 @@ def test_a_rank_reads_its_own_share_of_the_chunks(tmp_path, monkeypatch, ranks):
     for rank in range(ranks):
         loaded.clear()
         data = Dataset(tmp_path)
-        list(Loader(data, Budget("text", 256, window=200), shuffle=True, rank=rank, world_size=ranks))
+        options = {"shuffle": True, "order": "windowed", "rank": rank, "world_size": ranks}
+        list(Loader(data, Budget("text", 256, window=200), **options))
         assert len(loaded) < (0.4 if ranks == 4 else 0.75) * data._traits.chunks
 
 

@@ -273,3 +273,9 @@ def test_the_state_of_an_exact_split_names_the_option(records, over, stratify):
         keyed.load_state_dict(exact.state_dict())
     with pytest.raises(StateError, match=r"of other data.*'$"):
         exact.load_state_dict(keyed.state_dict())
+
+
+def test_so_does_a_state_that_is_carried_over(records):
+    exact, keyed = (Loader(mix({"a": records.split([0.9, 0.1], exact=one)[1]}), 4, device="cpu") for one in (1, 0))
+    with pytest.raises(StateError, match=r"source 'a' is not the data.*give split exact=True"):
+        keyed.load_state_dict(exact.state_dict(), carry_over=True)
