@@ -118,12 +118,8 @@ def main() -> None:
     os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
-        # The same sources are compiled three times, in different folders, and their speed is not the point.
-        compiler = " ".join(filter(None, [shutil.which("ccache"), os.environ.get("CXX") or shutil.which("c++")]))
-        (work / "c++").write_text(f'#!/bin/sh\nexec {compiler} "$@" -O0\n')
-        (work / "c++").chmod(0o755)
-        caching = {"CCACHE_DIR": f"{work}/ccache", "CCACHE_BASEDIR": name, "CCACHE_NOHASHDIR": "1"}
-        os.environ.update(caching, CXX=f"{work}/c++", TMPDIR=name)
+        # The same sources are compiled several times, in different folders.
+        os.environ.update(CXX=os.environ.get("CXX") or str(ROOT / "scripts/cached/c++"), TMPDIR=name)
         source = snapshot(work / "source")
         run(sys.executable, "-c", "import setuptools.build_meta as m; m.build_sdist('..')", folder=source)
         (sdist,) = work.glob("pyloader_torch-*.tar.gz")

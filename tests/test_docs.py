@@ -1,14 +1,12 @@
 """Runs each page's Python and shell examples, in order, in an empty folder. `./run docs` checks the manual's links."""
 
 import re
-import shlex
-import sys
 
 import pytest
 
 import pyloader
 
-from support import TESTS, run_python
+from support import FRAMEWORKS, TESTS, TORCH, python, run_python
 
 README = TESTS.parent / "README.md"
 PAGES = [README, *sorted((TESTS.parent / "docs").glob("*.md"))]
@@ -30,13 +28,15 @@ def examples(page):
 
 
 def in_a_shell(commands):
-    script = f'pyloader() {{ {shlex.quote(sys.executable)} -m pyloader "$@"; }}\n{commands}'
+    script = f'pyloader() {{ $PYTHON_COMMAND -m pyloader "$@"; }}\n{commands}'
     return f"import subprocess; subprocess.run(['bash', '-ec', {script!r}], check=True)\n"
 
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.stem)
-def test_examples_run(page, tmp_path):
-    assert run_python(examples(page) + "print('the end')", cwd=tmp_path).stdout.endswith("the end\n")
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHON_COMMAND", " ".join(python()))
+    imported = FRAMEWORKS if page.stem == "frameworks" else TORCH
+    assert run_python(examples(page) + "print('the end')", cwd=tmp_path, imported=imported).stdout.endswith("the end\n")
 
 
 def test_only_shell_blocks_that_stay_in_their_folder_run():

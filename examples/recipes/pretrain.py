@@ -8,7 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import pyloader
-from pyloader.integrations.transformers import causal_inputs
+from pyloader.integrations.transformers import causal_inputs, check_isolation
 
 from training import Job, arguments
 
@@ -44,7 +44,9 @@ def falling() -> float:
     return 1 - place["position"] / place["size"]
 
 
-job = Job(AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(options.model), dtype=torch.float32), options)
+model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(options.model), dtype=torch.float32)
+check_isolation(model)
+job = Job(model, options)
 for phase in range(job.epoch, 2):  # A phase is one epoch of its own mix.
     loader = pyloader.Loader(
         pyloader.mix(sources, weights[phase], length=int(options.tokens[phase]) // options.length),

@@ -37,10 +37,6 @@ class _Column(str):
 class Packed(FixedRows):
     """`separator` and `pad` are None, a number, or a dict with a number for each column."""
 
-    # These also serve an object that was pickled without them.
-    pad: Any = None
-    _beside: Sequence[str] = ()
-
     def __init__(self, dataset: FixedRows, names: Sequence[str], length: int, separator: Any, pad: Any) -> None:
         self.dataset, self.length = dataset, integer("length", length, 1, 2**31 - 1)
         vars(self)["column"], *self._beside = names

@@ -16,8 +16,6 @@ from pyloader.errors import UsageError
 from pyloader.run.producer import LiveLoops
 from pyloader.run.stats import Stopwatch
 
-AHEAD_BYTES = 10**9  # The default, "1GB", for an object that was pickled without one.
-
 # Runs one loop. If it is given a function, it calls that just before it yields its last batch.
 RunLoop = Callable[[Callable[[], None] | None], Iterator[Any]]
 

@@ -13,7 +13,6 @@ from pyloader.base import native
 from pyloader.batch import collation
 from pyloader.device.mover import check_paths, snapshot
 from pyloader.run.feed import Work
-from pyloader.run.loops import AHEAD_BYTES
 from pyloader.run.rollback import History, Position, Rollback
 
 # A rollback takes the last two items again, since a loader may treat a loop of one item as a mere look.
@@ -32,8 +31,8 @@ class Options:
     collate_fn: Callable[[Any], Any] | None
     keep_on_host: tuple[str, ...]
     copy: bool
-    ahead_bytes: int = AHEAD_BYTES
-    rewinds: bool | None = None
+    ahead_bytes: int
+    rewinds: bool | None
 
 
 class Puller(Work):

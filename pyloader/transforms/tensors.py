@@ -101,11 +101,6 @@ class Pad:
         size_key: Adds an int64 field with each row's own size, or its sizes in several dimensions.
     """
 
-    # These also serve an object that was pickled without them.
-    length: int | tuple[int, ...] | None = None
-    dim: int | tuple[int, ...] = 0
-    size_key: str | None = None
-
     def __init__(
         self,
         value: float,

@@ -1,7 +1,6 @@
 """The bound on what is made ahead, and the sharing of a batch among threads."""
 
 import itertools
-import pickle
 import time
 
 import numpy as np
@@ -68,12 +67,6 @@ def test_a_bad_bound_is_refused(records, ahead_bytes):
         Loader(records, 1, ahead_bytes=ahead_bytes)
     with pytest.raises(UsageError, match="ahead_bytes must be"):
         prefetch([], ahead_bytes=ahead_bytes)
-
-
-def test_a_loader_pickled_without_a_bound_has_the_default(records):
-    loader, batches = Loader(records, 500), prefetch([1, 2])
-    del vars(loader)["_ahead_bytes"], vars(batches._options)["ahead_bytes"]
-    assert [len(list(pickle.loads(pickle.dumps(one)))) for one in (loader, batches)] == [3, 2]
 
 
 @pytest.mark.parametrize("access", ["mmap", "pread"])

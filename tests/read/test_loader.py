@@ -39,7 +39,7 @@ def test_batches_are_the_same_for_any_threads_and_depth(records):
 def test_stored_order_and_drop_last(records):
     assert ids_of(Loader(records, 10)) == list(range(1003))
     assert ids_of(Loader(records, 10, drop_last=True)) == list(range(1000))
-    assert len(loader := Loader(records, 2000, drop_last=True)) == len(list(loader)) == 0
+    assert len(Loader(records, 2000, drop_last=True)) == 0
 
 
 def test_columns(records):

@@ -18,15 +18,15 @@ import torch
 import transformers
 
 from pictures import PHOTOS
-from support import TESTS, assert_same, run_python, torchrun, unavailable
+from support import MODELS, TESTS, TORCH, assert_same, run_python, torchrun, unavailable
 
 RECIPES, WATCHED = TESTS.parent / "examples" / "recipes", TESTS / "recipes" / "watched.py"
 SMALL_NETWORK = ["--model=shufflenet_v2_x0_5", "--size=80"]
 
 
 class Run:
-    def __init__(self, folder, recipe, *arguments):
-        self.folder, self.recipe, self.arguments = folder, RECIPES / recipe, arguments
+    def __init__(self, folder, recipe, *arguments, imported=MODELS):
+        self.folder, self.recipe, self.arguments, self.imported = folder, RECIPES / recipe, arguments, imported
         folder.mkdir(exist_ok=True)
 
     def go(self, *more, killed_at=0, ranks=2):
@@ -42,9 +42,14 @@ class Run:
             "--save-every=2",
         ]
         if ranks == 1:
-            self.output = run_python(WATCHED.read_text(), *command, *more).stdout
+            self.output = run_python(WATCHED.read_text(), *command, *more, imported=MODELS).stdout
         else:
-            self.output = torchrun(ranks, WATCHED, *command, *more, check=not killed_at, ends_its_group=True)
+            options = {
+                "check": not killed_at,
+                "ends_its_group": True,
+                "imported": MODELS if killed_at else self.imported,
+            }
+            self.output = torchrun(ranks, WATCHED, *command, *more, **options)
         logs = [[] for _ in range(ranks)]
         for rank, log in enumerate(logs):
             with open(self.folder / f"log-{rank}", "rb") as file, contextlib.suppress(EOFError):
@@ -219,7 +224,9 @@ def test_a_table_also_on_another_number_of_ranks(tmp_path):
     for part in range(3):
         pq.write_table(pa.Table.from_pylist(rows[70 * part :][:70]), tmp_path / "sales" / f"part-{part}.parquet", 16)
     columns = ["--target=sold", "--numbers", "id", "price", "--categories", "city", "zone", "--lr=0.01"]
-    run, alone = (Run(tmp_path / name, "table.py", tmp_path / "sales", *columns, "--epochs=2") for name in "ab")
+    # Here torch imports the rest only after the process group has begun, as it does for a user.
+    arguments = ["table.py", tmp_path / "sales", *columns, "--epochs=2"]
+    run, alone = (Run(tmp_path / name, *arguments, imported=TORCH) for name in "ab")
     before = run.go("--batch-size=8", killed_at=4)[:2]
     shutil.copy(run.folder / "checkpoint.pt", alone.folder)
     for one, after in ((run, run.go("--batch-size=8")), (alone, alone.go("--batch-size=16", ranks=1))):

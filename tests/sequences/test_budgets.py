@@ -66,7 +66,7 @@ def test_each_sample_comes_once_on_any_ranks(stored, budget, order, size, multip
             break
         taken, state = run_ranks(data, ranks, budget, state, steps, **options)  # It insists on equal steps and states.
         if left == size and steps is None:
-            assert len(taken) == len(Loader(data, budget, rank=ranks - 1, world_size=ranks, **options))
+            assert len(taken) == len(Loader(data, budget, rank=ranks - 1, world_size=ranks, mask_key="real", **options))
         for number, step in enumerate(taken):
             for batch in step:
                 assert 0 < len(batch["id"]) <= (budget.max_rows or size) and batch["text"].numel() <= budget.total
@@ -281,7 +281,8 @@ def test_bad_budgets(stored):
     ]:
         with pytest.raises(UsageError, match=message):
             call()
-    assert list(Loader(stored.select([]), Budget("text", 9), shuffle=True)) == []
+    with pytest.raises(UsageError, match="an epoch has no batch"):
+        list(Loader(stored.select([]), Budget("text", 9), shuffle=True))
 
 
 @pytest.mark.filterwarnings("error")

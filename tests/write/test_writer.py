@@ -61,7 +61,7 @@ def test_a_refilled_array_keeps_each_sample(tmp_path):
 
 def test_no_samples(tmp_path):
     dataset = write(tmp_path, [])
-    assert (len(dataset), list(pyloader.Loader(dataset, 4))) == (0, [])
+    assert (len(dataset), list(dataset), len(pyloader.Loader(dataset, 4))) == (0, [], 0)
     assert list(write(tmp_path, [{"a": 1}], mode="append")) == [{"a": 1}]
 
 
