@@ -13,6 +13,8 @@ set(PYLOADER_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address
 option(PYLOADER_PYTHON "Also build the two Python modules" OFF)
 
 add_compile_options(-Wall -Wextra -Werror -ffp-contract=off -fno-trapping-math)
+# libstdc++ silences these false alarms with pragmas, which GCC 12 drops from a precompiled header.
+add_compile_options("$<$<CXX_COMPILER_ID:GNU>:-Wno-array-bounds;-Wno-stringop-overflow;-Wno-stringop-overread>")
 if(PYLOADER_SANITIZE)
   add_compile_options(-fsanitize=${PYLOADER_SANITIZE} -fno-sanitize-recover=all -O1 -g1 -D_GLIBCXX_ASSERTIONS)
   add_link_options(-fsanitize=${PYLOADER_SANITIZE})
