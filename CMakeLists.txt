@@ -62,7 +62,7 @@ if(PYLOADER_PYTHON)
   ask_python(pybind11_include "import pybind11; print(pybind11.get_include())")
   ask_python(torch_root "import torch; print(torch.__path__[0])")
   ask_python(transfer
-             "import runpy, torch; print(runpy.run_path('pyloader/base/build.py')['transfer_module_name'](torch.__version__))")
+             "import runpy, torch; print(runpy.run_path('pyloader/_util/build.py')['transfer_module_name'](torch.__version__))")
 
   sources_in(core_sources "bindings/core")
   Python_add_library(_core MODULE WITH_SOABI ${core_sources})

@@ -17,7 +17,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_py import build_py
 from torch.utils.cpp_extension import BuildExtension, include_paths
 
-build = runpy.run_path("pyloader/base/build.py")
+build = runpy.run_path("pyloader/_util/build.py")
 csrc = Path("csrc")
 common = {"depends": [str(path) for path in csrc.rglob("*.*")], "extra_link_args": ["-pthread"]}
 

@@ -23,8 +23,8 @@ from benchmarks.harness import CORES, DATA, isolated, print_machine, print_table
 from benchmarks.own_code import FOLDER, store_images
 from benchmarks.views import TOKENS, rate
 from pyloader.cli import main as command
-from pyloader.origins.find import find_origin
-from pyloader.origins.options import Options
+from pyloader.formats.find import open_source
+from pyloader.formats.options import Options
 from pyloader.transforms import RandomResizedCrop
 
 HERE = DATA / "in-place"
@@ -115,7 +115,7 @@ def store_millions() -> None:
 def opening(name: str, anew: bool) -> float:
     start = time.perf_counter()
     rows = (
-        sum(find_origin(HERE / name, Options(indexes_anew=True)).chunk_rows)
+        sum(open_source(HERE / name, Options(indexes_anew=True)).chunk_rows)
         if anew
         else len(pyloader.Dataset(HERE / name))
     )

@@ -1,15 +1,13 @@
 """A fast data loader for PyTorch that resumes exactly, on any number of ranks."""
 
-from pyloader.base import check as _check  # noqa: F401  (First, so that a missing engine is explained.)
+from pyloader._util import engine_check as _check  # noqa: F401  (First, so that a missing engine is explained.)
 
 # isort: split
-from pyloader import _moved, transforms  # noqa: F401
+from pyloader import transforms
+from pyloader._util.ragged import Ragged
+from pyloader._util.randomness import rng
 from pyloader.accumulation.split import split_batch
 from pyloader.accumulation.steps import Micro, accumulate, accumulate_batches
-from pyloader.base.ragged import Ragged
-from pyloader.base.randomness import rng
-from pyloader.bulk.optimize import optimize
-from pyloader.bulk.saving import save
 from pyloader.datasets.concatenating import concat
 from pyloader.datasets.dataset import Dataset, token_files
 from pyloader.datasets.mixing import mix
@@ -29,15 +27,17 @@ from pyloader.errors import (
     UsageError,
     WorkerError,
 )
-from pyloader.order.budgets import Budget
-from pyloader.order.samplers import ElasticDistributedSampler, ElasticSampler
-from pyloader.preparation import prepare
-from pyloader.run.data_loader import DataLoader
-from pyloader.run.loader import Loader
-from pyloader.run.prefetcher import Prefetcher, prefetch
+from pyloader.integrations.prepare import prepare
+from pyloader.loaders.data_loader import DataLoader
+from pyloader.loaders.loader import Loader
+from pyloader.loaders.prefetch import Prefetcher, prefetch
+from pyloader.sampling.budgets import Budget
+from pyloader.sampling.samplers import ElasticDistributedSampler, ElasticSampler
 from pyloader.schema.codecs import register_codec
 from pyloader.schema.types import Array, Dict, Image, List, Nothing, Optional, Schema
-from pyloader.write.writer import Writer
+from pyloader.storage.writer import Writer
+from pyloader.writing.optimize import optimize
+from pyloader.writing.save import save
 
 __all__ = [
     "Array",

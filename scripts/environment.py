@@ -122,7 +122,7 @@ def main(extras: str) -> None:
         stamp.touch()
     project = ROOT / "pyproject.toml"
     if stamp := is_new(
-        "build", project, PINS, ROOT / "setup.py", ROOT / "pyloader/base/build.py", *sorted(ROOT.glob("csrc/**/*.*"))
+        "build", project, PINS, ROOT / "setup.py", ROOT / "pyloader/_util/build.py", *sorted(ROOT.glob("csrc/**/*.*"))
     ):
         print("Building pyloader, which takes a few minutes", flush=True)
         install("--no-build-isolation", "--no-deps", "--editable", ".")

@@ -47,7 +47,7 @@ class Part:
 
 
 def _tests(files: str, *selection: str) -> list[str]:
-    paths = [f"tests/device/contract/test_{name}.py" for name in files.split()]
+    paths = [f"tests/execution/transfer/contract/test_{name}.py" for name in files.split()]
     return ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *paths, *selection]
 
 

@@ -15,9 +15,9 @@ MINIMUM_PINS = ROOT / "constraints" / "minimum.txt"
 TEST_NEEDS = ["pytest", "pytest-timeout", "hypothesis", "scikit-learn", "polars", "google-crc32c"]
 TEST_NEEDS += ["torchvision", "webdataset", "pytest-xdist", "nvidia-cuda-crt"]
 # These need other libraries, whose releases do not go back as far, or are run by the GPU check.
-_LEFT_OUT = ["integrations", "recipes", "remote", "origins/test_hugging_face.py", "convert/test_other_loaders.py"]
-_LEFT_OUT += ["origins/test_hugging_face_features.py", "origins/test_joining.py"]
-_LEFT_OUT += ["test_docs.py", "test_examples.py", "test_fuzz.py", "device/test_simulated.py"]
+_LEFT_OUT = ["integrations", "recipes", "storage/remote", "writing/convert/test_other_loaders.py"]
+_LEFT_OUT += ["formats/test_hugging_face.py", "formats/test_hugging_face_features.py", "formats/test_joining.py"]
+_LEFT_OUT += ["test_docs.py", "test_examples.py", "test_fuzz.py", "execution/transfer/test_simulated.py"]
 
 
 def prepare() -> Path:
@@ -37,10 +37,10 @@ def check(*arguments: str) -> int:
     """Runs in that environment."""
     from scripts import gpu_check
 
-    os.environ["TESTS_LACK"] = "transformers albumentations"  # Single tests that need these skip, even in CI.
+    os.environ["TESTS_LACK"] = "transformers albumentations datasets"  # Single tests that need these skip, even in CI.
     status, place = gpu_check.main([*gpu_check.PARTS, "--simulated", "--seconds=1800"]), built_copy.refresh()
     tests = ["-m", "pytest", "-q", *(f"--ignore=tests/{name}" for name in _LEFT_OUT)]
-    tests += ["-k", "not accelerate and not dask and not (views and slow)", *arguments]
+    tests += ["-k", "not accelerate and not dask and not (datasets and slow)", *arguments]
     for command in (built_copy.BUILD, tests):
         status |= subprocess.run([sys.executable, *command], cwd=place, env=built_copy.environment(place)).returncode
     return status

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-SOURCES = Path(__file__).resolve().parent.parent / "tests" / "device" / "simulated"
+SOURCES = Path(__file__).resolve().parent.parent / "tests" / "execution" / "transfer" / "simulated"
 RUNTIME = ctypes.CDLL(None)
 SIMULATED = hasattr(RUNTIME, "simcuda_counter")  # Whether this process runs under it.
 

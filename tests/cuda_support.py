@@ -6,8 +6,8 @@ import ctypes
 import pytest
 import torch
 
-from pyloader.base import native as _native
-from pyloader.device.target import Target
+from pyloader._util import native as _native
+from pyloader.execution.transfer.target import Target
 from scripts.simulated_cuda import RUNTIME, SIMULATED, stall
 
 DEVICE = torch.device("cuda", torch.cuda.device_count() - 1)
@@ -42,7 +42,7 @@ def current_stream():
 
 def side_stream():
     """The one that pyloader copies on."""
-    stream = Target(DEVICE).native().open_stager(_native.transfer().Traffic(1, 1), 1, True).side_stream
+    stream = Target(DEVICE).native().open_stager(_native.transfer().TransferState(1, 1), 1, True).side_stream
     return torch.cuda.Stream(
         stream_id=stream.stream_id, device_index=stream.device_index, device_type=stream.device_type
     )

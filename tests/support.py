@@ -17,7 +17,7 @@ import pytest
 import torch
 
 import pyloader
-from pyloader.store.manifest import digest
+from pyloader.storage.manifest import digest
 
 TESTS = Path(__file__).parent
 _FIRST_ENVIRONMENT = dict(os.environ)  # No test has patched it yet.

@@ -22,7 +22,7 @@ from shards import picture, shards
 
 from pyloader import Array, Budget, Dataset, Image, List, Loader, PyloaderError, _core, mix, pack
 from pyloader.cli import main
-from pyloader.store.manifest import digest
+from pyloader.storage.manifest import digest
 from pyloader.transforms import AsImage, Boxes, Cast, Lookup, Mask, RandAugment, RandomResizedCrop
 
 from support import TESTS, edit_manifest, write
@@ -312,9 +312,9 @@ def test_saved_indexes(tmp_path, draw, monkeypatch, kind):
     assert main(["index", str(source)]) == 0
     saved, chunk = sorted(source.glob(".pyloader-index*"))
     manifest, content = json.loads(saved.read_text()), chunk.read_bytes()
-    monkeypatch.setattr("pyloader.origins.index._scanned", mock.Mock(side_effect=PyloaderError))
+    monkeypatch.setattr("pyloader.formats.index._scanned", mock.Mock(side_effect=PyloaderError))
     for round_ in range(ROUNDS):
-        monkeypatch.setattr("pyloader.origins.index.cache_root", lambda own=tmp_path / str(round_): own)
+        monkeypatch.setattr("pyloader.formats.index.cache_root", lambda own=tmp_path / str(round_): own)
         changed, index = copy.deepcopy(manifest), manifest["chunks"][0]["index"]
         if round_ % 2:
             mutate_json(draw, changed["metadata"])
@@ -334,7 +334,7 @@ def test_saved_indexes(tmp_path, draw, monkeypatch, kind):
 
 
 def test_mds(tmp_path, draw):
-    folder, outcomes = shutil.copytree(TESTS / "convert" / "mds" / "types", tmp_path / "source"), set()
+    folder, outcomes = shutil.copytree(TESTS / "writing" / "convert" / "mds" / "types", tmp_path / "source"), set()
     index, shard = json.loads((folder / "index.json").read_text()), (folder / "shard.00000.mds").read_bytes()
     index["shards"][0]["raw_data"]["hashes"] = {}
     for round_ in range(ROUNDS // 3):

@@ -11,11 +11,11 @@ namespace pyloader {
 
 // What the torch-facing module hands to the core module, in a capsule. They share no other type.
 struct Outlet {
-  static constexpr const char* kCapsuleName = "pyloader.outlet.4";
+  static constexpr const char* kCapsuleName = "pyloader.outlet.5";
 
   std::shared_ptr<Delivery> delivery;
-  // A new reference to one tensor of a received parcel, or null with an exception set.
-  PyObject* (*take)(Parcel& parcel, size_t tensor);
+  // A new reference to one tensor of a received batch, or null with an exception set.
+  PyObject* (*take)(BatchBuffers& batch_buffers, size_t tensor);
   // If the error is one of torch's, sets the matching Python exception and returns true.
   bool (*translate)(const std::exception_ptr& error);
 };

@@ -2,12 +2,12 @@
 
 #include "bindings/torch/module.cpp"
 #include "bindings/torch/plain_items.cpp"
+#include "transfer/borrowed_buffers.cpp"
 #include "transfer/copier.cpp"
 #include "transfer/forks.cpp"
 #include "transfer/host_pool.cpp"
 #include "transfer/lead.cpp"
 #include "transfer/link.cpp"
-#include "transfer/loans.cpp"
 #include "transfer/pinned_pool.cpp"
 #include "transfer/registration.cpp"
 #include "transfer/stager.cpp"

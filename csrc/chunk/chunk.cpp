@@ -1,6 +1,6 @@
 #include "chunk/chunk.h"
 
-#include "chunk/moments.h"
+#include "chunk/datetimes.h"
 #include "common/error.h"
 
 namespace pyloader {
@@ -61,7 +61,7 @@ Range Chunk::coded_range(const Layout& node, uint64_t row) const {
 }
 
 void Chunk::spell(const Column& at, Range range, Buffer& target) const {
-  if (at.has_ticks()) return spell_moment(ticks(at, range.begin), at.tick_nanos, at.spelling, target);
+  if (at.has_ticks()) return format_datetime(ticks(at, range.begin), at.tick_nanos, at.spelling, target);
   const size_t start = target.size() - range.count;
   if (at.links) return at.links->follow(start, target);
   const std::string_view value(reinterpret_cast<const char*>(target.data()) + start, range.count);

@@ -21,9 +21,9 @@ struct TensorSpec {
 };
 
 // The tensors of one batch. One thread fills and sends them; the consumer then receives them.
-class Parcel {
+class BatchBuffers {
  public:
-  virtual ~Parcel() = default;
+  virtual ~BatchBuffers() = default;
   virtual uint8_t* data(size_t tensor) = 0;
   virtual void send() = 0;
   virtual void receive() = 0;
@@ -37,7 +37,7 @@ class Stage {
   virtual ~Stage() = default;
 };
 
-// Any number of threads may open parcels at once.
+// Any number of threads may open batches at once.
 class Delivery {
  public:
   virtual ~Delivery() = default;
@@ -46,8 +46,9 @@ class Delivery {
   virtual void enter_thread() = 0;
   // How many batches may be made ahead, now that one has these tensors and so many other bytes. It never rises.
   virtual size_t room_for(std::span<const TensorSpec> /*tensors*/, size_t /*other_bytes*/) { return SIZE_MAX; }
-  // `spent` is null, or an earlier parcel for the host that has given all its tensors away, and may serve again.
-  virtual std::unique_ptr<Parcel> open(std::span<const TensorSpec> tensors, std::unique_ptr<Parcel> spent) = 0;
+  // `spent` is null, or an earlier batch for the host that has given all its tensors away, and may serve again.
+  virtual std::unique_ptr<BatchBuffers> open(std::span<const TensorSpec> tensors,
+                                             std::unique_ptr<BatchBuffers> spent) = 0;
   // Null unless a profiler is watching this thread. `name` is a literal.
   virtual std::unique_ptr<Stage> begin_stage(const char* /*name*/) { return nullptr; }
 };

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "chunk/moments.h"
+#include "chunk/datetimes.h"
 #include "common/error.h"
 #include "order/hash.h"
 
@@ -78,8 +78,8 @@ class Cleaner {
     prefetch_values();
     each_valid(target, [&](size_t i, const Chunk& chunk, const Column& at, uint64_t row) -> int64_t {
       if (at.tick_nanos == unit_nanos) return chunk.ticks(at, row);
-      const std::optional<Moment> moment = at.has_ticks() ? Moment{chunk.ticks(at, row), at.tick_nanos}
-                                                          : read_moment(text_of(chunk, chunk.range(node_, row)));
+      const std::optional<DateTime> moment = at.has_ticks() ? DateTime{chunk.ticks(at, row), at.tick_nanos}
+                                                            : parse_datetime(text_of(chunk, chunk.range(node_, row)));
       if (!moment) return valid_[i] = false;
       if (moment->tick_nanos == unit_nanos) return moment->ticks;
       const auto nanos = __int128{moment->ticks} * moment->tick_nanos, rest = nanos % unit_nanos;

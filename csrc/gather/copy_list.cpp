@@ -90,7 +90,7 @@ void CopyList::prefetch_long(const Piece& piece) {
 
 // Copies the first kRows of these pieces, if they are that many, mapped, and of one size.
 template <size_t kRows>
-bool CopyList::copy_long(std::span<const Piece> pieces, uint8_t* target, bool bypass_cache, Place& place) {
+bool CopyList::copy_long(std::span<const Piece> pieces, uint8_t* target, bool bypass_cache, ErrorLocation& place) {
   const uint64_t size = pieces.front().size;
   const auto differs = [&](const Piece& piece) { return !piece.bytes || piece.size != size; };
   if (pieces.size() < kRows || std::ranges::any_of(pieces.first(kRows), differs)) return false;
@@ -110,14 +110,14 @@ bool CopyList::copy_long(std::span<const Piece> pieces, uint8_t* target, bool by
 
 // A loop so short that the processor has many rows in flight, and of a constant size, which compiles to one move.
 template <size_t kSize>
-void CopyList::copy_numbers(std::span<const Piece> pieces, uint8_t* target, Place& place) {
+void CopyList::copy_numbers(std::span<const Piece> pieces, uint8_t* target, ErrorLocation& place) {
   for (const Piece& piece : pieces) {
     place.row = piece.row;
     piece.bytes->copy(piece.offset, kSize, std::exchange(target, target + kSize));
   }
 }
 
-void CopyList::fill(const Part& part, Scratch& scratch, Place& place) const {
+void CopyList::fill(const Part& part, Scratch& scratch, ErrorLocation& place) const {
   const Tensor& tensor = tensors_[part.tensor];
   const TensorSpec& spec = specs_[part.tensor];
   const std::span<const Piece> pieces = part.pieces;
@@ -173,23 +173,23 @@ std::span<const TensorSpec> CopyList::finish() {
   return specs_;
 }
 
-void CopyList::run(Parcel& parcel, Team& team, Place& place) {
+void CopyList::run(BatchBuffers& batch_buffers, RowSharing& row_sharing, ErrorLocation& place) {
   size_t bytes = 0;
   for (const TensorSpec& spec : specs_) bytes += spec.bytes;
   // Threads that wait for each other's last parts lose 3% against threads with a batch each.
-  const bool shared = bytes >= kSharedBytes && team.has_spare_hands();
+  const bool shared = bytes >= kSharedBytes && row_sharing.has_idle_threads();
   std::vector<Part> parts;
   Tensor before{};
   for (size_t i = 0; i < tensors_.size(); before = tensors_[i++]) {
     const Tensor& tensor = tensors_[i];
-    const Part whole{i, std::span(pieces_).first(tensor.pieces_end).subspan(before.pieces_end), parcel.data(i)};
+    const Part whole{i, std::span(pieces_).first(tensor.pieces_end).subspan(before.pieces_end), batch_buffers.data(i)};
     if (tensor.literal_end > before.literal_end) {
       std::memcpy(whole.target, literals_.data() + before.literal_end, tensor.literal_end - before.literal_end);
     }
     shared ? cut(whole, parts) : fill(whole, scratch_, place);
   }
   if (parts.empty()) return;
-  team.share(parts.size(), place, [&](size_t part, Place& own) {
+  row_sharing.share(parts.size(), place, [&](size_t part, ErrorLocation& own) {
     Scratch scratch;
     fill(parts[part], scratch, own);
   });

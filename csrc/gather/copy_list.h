@@ -9,7 +9,7 @@
 #include "chunk/cast.h"
 #include "chunk/chunk.h"
 #include "common/delivery.h"
-#include "gather/team.h"
+#include "gather/row_sharing.h"
 
 namespace pyloader {
 
@@ -75,8 +75,8 @@ class CopyList {
   // What has been listed. Nothing may be added after this.
   std::span<const TensorSpec> finish();
 
-  // Fills the tensors of a parcel that was opened for them. After an error, `place` says where it was.
-  void run(Parcel& parcel, Team& team, Place& place);
+  // Fills the tensors of a batch that was opened for them. After an error, `place` says where it was.
+  void run(BatchBuffers& batch_buffers, RowSharing& row_sharing, ErrorLocation& place);
 
  private:
   struct Piece {
@@ -106,13 +106,13 @@ class CopyList {
 
   [[gnu::always_inline]] static inline void prefetch_long(const Piece& piece);
   template <size_t kRows>
-  static bool copy_long(std::span<const Piece> pieces, uint8_t* target, bool bypass_cache, Place& place);
+  static bool copy_long(std::span<const Piece> pieces, uint8_t* target, bool bypass_cache, ErrorLocation& place);
   template <size_t kSize>
-  static void copy_numbers(std::span<const Piece> pieces, uint8_t* target, Place& place);
+  static void copy_numbers(std::span<const Piece> pieces, uint8_t* target, ErrorLocation& place);
   static uint8_t* convert(const Piece& piece, const Tensor& tensor, size_t element_bytes, uint8_t* target,
                           Scratch& scratch);
   void cut(const Part& whole, std::vector<Part>& parts) const;
-  void fill(const Part& part, Scratch& scratch, Place& place) const;
+  void fill(const Part& part, Scratch& scratch, ErrorLocation& place) const;
 
   std::vector<Piece> pieces_;
   std::vector<Tensor> tensors_;

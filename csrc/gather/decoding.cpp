@@ -59,7 +59,8 @@ RowDecoder::Value value_of(const Row& row, const Layout& node, Range range, uint
 }  // namespace
 
 // Any thread may call `allocate`.
-void Gatherer::decode_rows(const Field& field, const Hand& hand, const Holds& holds, const Allocate& allocate) {
+void Gatherer::decode_rows(const Field& field, const BatchIndices& batch_rows, const Holds& holds,
+                           const Allocate& allocate) {
   const std::unique_ptr<Stage> stage = delivery_.begin_stage("pyloader::decode");
   const RowDecoder& decoder = *field.decoder;
   std::vector<std::vector<Range>> ranges;
@@ -69,7 +70,7 @@ void Gatherer::decode_rows(const Field& field, const Hand& hand, const Holds& ho
     if (node.has_offsets()) node.children.empty() ? find_values(node) : find_ranges(node);
     ranges.push_back(ranges_);
   }
-  team_.share(rows_.size(), place_, [&](size_t row, Place& place) {
+  row_sharing_.share(rows_.size(), place_, [&](size_t row, ErrorLocation& place) {
     place.row = row;
     holds.check();
     std::array<Buffer, kMostInputs> scratch;
@@ -81,12 +82,13 @@ void Gatherer::decode_rows(const Field& field, const Hand& hand, const Holds& ho
       values[i].upright = rows_[row].chunk->column(node).upright;
     }
     try {
-      decoder.decode(std::span(values).first(ranges.size()), hand.keys.at(row), [&](size_t output, const Shape& shape) {
-        if (const std::optional<Shape>& fixed = decoder.outputs[output].shape; fixed && shape != *fixed) {
-          throw DataError("its size is not the one that the schema and the transforms give");
-        }
-        return allocate(row, output, shape);
-      });
+      decoder.decode(
+          std::span(values).first(ranges.size()), batch_rows.keys.at(row), [&](size_t output, const Shape& shape) {
+            if (const std::optional<Shape>& fixed = decoder.outputs[output].shape; fixed && shape != *fixed) {
+              throw DataError("its size is not the one that the schema and the transforms give");
+            }
+            return allocate(row, output, shape);
+          });
     } catch (const StepError&) {
       throw;
     } catch (const DataError& error) {
@@ -120,11 +122,12 @@ void Gatherer::review(const Field& field, const Holds& holds) const {
   }
 }
 
-void Gatherer::decode_into(const Field& field, const Hand& hand, const Holds& holds, Parcel& parcel,
-                           size_t first_tensor) {
+void Gatherer::decode_into(const Field& field, const BatchIndices& batch_rows, const Holds& holds,
+                           BatchBuffers& batch_buffers, size_t first_tensor) {
   std::vector<uint8_t*> targets;
-  while (targets.size() < field.decoder->outputs.size()) targets.push_back(parcel.data(first_tensor + targets.size()));
-  decode_rows(field, hand, holds, [&](size_t row, size_t output, const Shape& shape) {
+  while (targets.size() < field.decoder->outputs.size())
+    targets.push_back(batch_buffers.data(first_tensor + targets.size()));
+  decode_rows(field, batch_rows, holds, [&](size_t row, size_t output, const Shape& shape) {
     return targets[output] + row * bytes_of(field.decoder->outputs[output], shape);
   });
 }
@@ -144,7 +147,7 @@ void Gatherer::join(const Field& field, DType dtype, std::span<const CopyList::E
 }
 
 // If all shapes are fixed, the rows are decoded later, straight into the batch. Else now, to learn their sizes.
-void Gatherer::list_decoded(const Field& field, const Hand& hand, const Holds& holds, Batch& batch) {
+void Gatherer::list_decoded(const Field& field, const BatchIndices& batch_rows, const Holds& holds, Batch& batch) {
   const std::vector<RowDecoder::Output>& outputs = field.decoder->outputs;
   const size_t rows = rows_.size();
   const auto count = static_cast<int64_t>(rows);
@@ -170,7 +173,7 @@ void Gatherer::list_decoded(const Field& field, const Hand& hand, const Holds& h
     whole.insert(whole.begin(), count);
     make_room(buffers[i * rows], bytes_of(outputs[i], whole));
   }
-  decode_rows(field, hand, holds, [&](size_t row, size_t i, const Shape& shape) {
+  decode_rows(field, batch_rows, holds, [&](size_t row, size_t i, const Shape& shape) {
     if (is_fixed(outputs[i])) return buffers[i * rows].data() + row * bytes_of(outputs[i], shape);
     make_room(buffers[i * rows + row], bytes_of(outputs[i], shapes[i * rows + row] = shape));
     return buffers[i * rows + row].data();

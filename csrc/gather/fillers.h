@@ -13,13 +13,13 @@ namespace pyloader {
 class Fillers {
  public:
   // `size` is the dataset's. `most` rows may be bad.
-  Fillers(Hand dealt, uint64_t size, uint64_t most);
+  Fillers(BatchIndices dealt, uint64_t size, uint64_t most);
 
   // The filler is the batch's next row that is not known to be bad, or else the dataset's. It stands in wherever the
   // bad sample is. Throws DataError once too many are bad.
   void replace(size_t row, const std::string& reason);
 
-  Hand hand;
+  BatchIndices batch_rows;
   std::vector<uint8_t> mask;                              // False for fillers.
   std::vector<std::pair<uint64_t, std::string>> skipped;  // The batch's own bad samples, and why.
 

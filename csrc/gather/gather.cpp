@@ -35,70 +35,70 @@ void record_string(const Chunk& chunk, const Layout& node, Range range, Buffer& 
 
 }  // namespace
 
-Batch Gatherer::gather(const Hand& hand, Batch batch) {
-  mask_.assign(hand.real, 1);
-  mask_.resize(hand.indices.size(), 0);
+Batch Gatherer::gather(const BatchIndices& batch_rows, Batch batch) {
+  mask_.assign(batch_rows.real, 1);
+  mask_.resize(batch_rows.indices.size(), 0);
   batch.skipped.clear();
   for (std::optional<Fillers> fillers;;) {
     try {
-      attempt(fillers ? fillers->hand : hand, batch);
+      attempt(fillers ? fillers->batch_rows : batch_rows, batch);
       if (fillers) batch.skipped = std::move(fillers->skipped);
       return batch;
     } catch (const BadRow& error) {
       if (!plan_.max_skipped) error.is_sound ? throw StepError(error.message) : throw DataError(error.message);
-      if (!fillers) fillers.emplace(hand, source_.size(), *plan_.max_skipped);
+      if (!fillers) fillers.emplace(batch_rows, source_.size(), *plan_.max_skipped);
       fillers->replace(error.row, error.message);
       mask_ = fillers->mask;
     }
   }
 }
 
-void Gatherer::locate(const Hand& hand, Holds& holds) {
+void Gatherer::locate(const BatchIndices& batch_rows, Holds& holds) {
   const std::unique_ptr<Stage> stage = delivery_.begin_stage("pyloader::locate");
-  rows_.resize(hand.indices.size());
+  rows_.resize(batch_rows.indices.size());
   try {
-    source_.locate(hand.indices, hand.variants, rows_.data(), holds);
+    source_.locate(batch_rows.indices, batch_rows.variants, rows_.data(), holds);
   } catch (const DataError&) {
     for (size_t row = 0; plan_.max_skipped && row < rows_.size(); ++row) {
       try {
-        source_.locate({&hand.indices[row], 1}, {&hand.variants[row], 1}, &rows_[row], holds);
+        source_.locate({&batch_rows.indices[row], 1}, {&batch_rows.variants[row], 1}, &rows_[row], holds);
       } catch (const DataError& error) {
-        throw BadRow{row, "sample " + std::to_string(hand.indices[row]) + ": " + error.what()};
+        throw BadRow{row, "sample " + std::to_string(batch_rows.indices[row]) + ": " + error.what()};
       }
     }
     throw;
   }
 }
 
-void Gatherer::attempt(const Hand& hand, Batch& batch) {
+void Gatherer::attempt(const BatchIndices& batch_rows, Batch& batch) {
   const int64_t start = now_ns();
   // Rows in their stored order are better left to the kernel, which reads on past the batch.
-  announcing_ = storage_.busy() && std::ranges::adjacent_find(hand.indices, leaps) != hand.indices.end();
-  batch.indices = hand.indices;
+  announcing_ = storage_.busy() && std::ranges::adjacent_find(batch_rows.indices, leaps) != batch_rows.indices.end();
+  batch.indices = batch_rows.indices;
   batch.tape.truncate(0);
   batch.tape.reserve(last_tape_size_ + last_tape_size_ / 8);
   Holds holds{{}, cancelled_};
-  locate(hand, holds);
+  locate(batch_rows, holds);
   copies_.clear();
   undecoded_.clear();
   decoded_buffers_ = 0;
   try {
     for (place_.field = 0; place_.field < plan_.fields.size(); ++place_.field) {
-      list_field(plan_.fields[place_.field], hand, holds, batch);
+      list_field(plan_.fields[place_.field], batch_rows, holds, batch);
     }
     if (announcing_) copies_.announce();
     const std::span<const TensorSpec> tensors = copies_.finish();
-    team_.wait_for_room(delivery_.room_for(tensors, batch.tape.size()));
-    batch.parcel = delivery_.open(tensors, std::move(batch.parcel));
-    copies_.run(*batch.parcel, team_, place_);
+    row_sharing_.wait_for_room(delivery_.room_for(tensors, batch.tape.size()));
+    batch.batch_buffers = delivery_.open(tensors, std::move(batch.batch_buffers));
+    copies_.run(*batch.batch_buffers, row_sharing_, place_);
     for (const auto& [field, tensor] : undecoded_) {
-      decode_into(plan_.fields[place_.field = field], hand, holds, *batch.parcel, tensor);
+      decode_into(plan_.fields[place_.field = field], batch_rows, holds, *batch.batch_buffers, tensor);
     }
   } catch (const DataError& error) {
     const std::string& name = plan_.fields[place_.field].name;
     throw BadRow{place_.row,
-                 "sample " + std::to_string(hand.indices[place_.row]) + (name.empty() ? "" : ", field " + name) + ": " +
-                     error.what(),
+                 "sample " + std::to_string(batch_rows.indices[place_.row]) + (name.empty() ? "" : ", field " + name) +
+                     ": " + error.what(),
                  dynamic_cast<const StepError*>(&error) != nullptr};
   }
   for (const Field& field : plan_.fields) {
@@ -108,9 +108,9 @@ void Gatherer::attempt(const Hand& hand, Batch& batch) {
   storage_.after_batch(now_ns() - start);
 }
 
-void Gatherer::list_field(const Field& field, const Hand& hand, Holds& holds, Batch& batch) {
+void Gatherer::list_field(const Field& field, const BatchIndices& batch_rows, Holds& holds, Batch& batch) {
   if (field.cleaning) return list_cleaned(field, holds, batch);
-  if (field.decoder) return list_decoded(field, hand, holds, batch);
+  if (field.decoder) return list_decoded(field, batch_rows, holds, batch);
   const int64_t count = std::ssize(rows_);
   switch (field.form) {
     case Form::kDense:
@@ -124,9 +124,10 @@ void Gatherer::list_field(const Field& field, const Hand& hand, Holds& holds, Ba
     case Form::kObjects:
       return list_objects(field, batch.tape);
     case Form::kIndex:
-      return copies_.add_tensor(plan_.offset_dtype, hand.indices.data(), {count}, field.on_host);
+      return copies_.add_tensor(plan_.offset_dtype, batch_rows.indices.data(), {count}, field.on_host);
     case Form::kKeys:
-      return copies_.add_tensor(plan_.offset_dtype, hand.keys.data(), {std::ssize(hand.keys)}, field.on_host);
+      return copies_.add_tensor(plan_.offset_dtype, batch_rows.keys.data(), {std::ssize(batch_rows.keys)},
+                                field.on_host);
     case Form::kMask:
       return copies_.add_tensor(plan_.mask_dtype, mask_.data(), {count}, field.on_host);
   }

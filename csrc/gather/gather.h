@@ -19,10 +19,10 @@ inline constexpr uint64_t kUprightBit = uint64_t{1} << 63;
 //
 // The tape holds what must become Python objects, field by field and row by row. An optional value starts with a byte
 // that is 0 for None. A number is its bytes. Text and bytes are a 64-bit length and the content; a list or map is a
-// 64-bit length and the items; a struct or tuple is its members. An array takes the parcel's next tensor.
+// 64-bit length and the items; a struct or tuple is its members. An array takes the batch's next tensor.
 // The length of an image has kUprightBit if its source turns it as its EXIF says, and the plan's layout does not.
 struct Batch {
-  std::unique_ptr<Parcel> parcel;
+  std::unique_ptr<BatchBuffers> batch_buffers;
   Buffer tape;
   std::vector<uint64_t> indices;
   std::vector<std::pair<uint64_t, std::string>> skipped = {};  // Their indices, and why.
@@ -32,12 +32,12 @@ struct Batch {
 // Makes batches. It keeps scratch memory between them, so each thread has its own.
 class Gatherer {
  public:
-  Gatherer(const Source& source, const Plan& plan, Delivery& delivery, Team& team = alone_,
+  Gatherer(const Source& source, const Plan& plan, Delivery& delivery, RowSharing& row_sharing = alone_,
            const std::atomic<bool>* cancelled = nullptr)
-      : source_(source), plan_(plan), delivery_(delivery), team_(team), cancelled_(cancelled) {}
+      : source_(source), plan_(plan), delivery_(delivery), row_sharing_(row_sharing), cancelled_(cancelled) {}
 
-  // The batch's parcel is filled but not yet sent. `batch` only lends its memory.
-  Batch gather(const Hand& hand, Batch batch = {});
+  // The batch's buffers are filled but not yet sent. `batch` only lends its memory.
+  Batch gather(const BatchIndices& batch_rows, Batch batch = {});
 
  private:
   struct BadRow {
@@ -48,12 +48,13 @@ class Gatherer {
 
   using Allocate = std::function<uint8_t*(size_t row, size_t output, const RowDecoder::Shape&)>;
 
-  void attempt(const Hand& hand, Batch& batch);
-  void locate(const Hand& hand, Holds& holds);
-  void list_field(const Field& field, const Hand& hand, Holds& holds, Batch& batch);
-  void list_decoded(const Field& field, const Hand& hand, const Holds& holds, Batch& batch);
-  void decode_into(const Field& field, const Hand& hand, const Holds& holds, Parcel& parcel, size_t first_tensor);
-  void decode_rows(const Field& field, const Hand& hand, const Holds& holds, const Allocate& allocate);
+  void attempt(const BatchIndices& batch_rows, Batch& batch);
+  void locate(const BatchIndices& batch_rows, Holds& holds);
+  void list_field(const Field& field, const BatchIndices& batch_rows, Holds& holds, Batch& batch);
+  void list_decoded(const Field& field, const BatchIndices& batch_rows, const Holds& holds, Batch& batch);
+  void decode_into(const Field& field, const BatchIndices& batch_rows, const Holds& holds, BatchBuffers& batch_buffers,
+                   size_t first_tensor);
+  void decode_rows(const Field& field, const BatchIndices& batch_rows, const Holds& holds, const Allocate& allocate);
   void review(const Field& field, const Holds& holds) const;
   void list_dense(const Field& field);
   void list_ragged(const Field& field, const Layout& node);
@@ -72,12 +73,12 @@ class Gatherer {
   void find_values(const Layout& node);
   void end_tensor(const Layout& elements, std::span<const int64_t> outer);
 
-  static inline Team alone_;
+  static inline RowSharing alone_;
 
   const Source& source_;
   const Plan& plan_;
   Delivery& delivery_;
-  Team& team_;
+  RowSharing& row_sharing_;
   const std::atomic<bool>* cancelled_;
   std::vector<Row> rows_;
   std::vector<Range> ranges_;
@@ -86,7 +87,7 @@ class Gatherer {
   std::vector<std::pair<uint32_t, size_t>> undecoded_;  // A field, and its first tensor.
   size_t decoded_buffers_ = 0;
   CopyList copies_;
-  Place place_;
+  ErrorLocation place_;
   size_t last_tape_size_ = 0;
   StorageWatch storage_;
   bool announcing_ = false;

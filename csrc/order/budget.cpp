@@ -156,7 +156,7 @@ uint64_t BudgetBatches::position_after(uint64_t steps) const {
   return steps >= steps_ ? plan_->batches().total() : edge(steps * world_size_);
 }
 
-void BudgetBatches::deal(uint64_t step, Hand& hand, bool keyed) const {
+void BudgetBatches::deal(uint64_t step, BatchIndices& batch_rows, bool keyed) const {
   if (step >= steps_) throw std::out_of_range("the epoch has no such step");
   const uint64_t first = step * world_size_, count = std::min(world_size_, uncut_ + cut_.size() - first);
   const std::vector<uint32_t>& positions = plan_->positions_;
@@ -169,9 +169,9 @@ void BudgetBatches::deal(uint64_t step, Hand& hand, bool keyed) const {
     std::ranges::nth_element(by_lane, by_lane.begin() + rank_ % count);
     batch = by_lane[rank_ % count].second;
   }
-  hand.indices.assign(positions.begin() + edge(batch), positions.begin() + edge(batch + 1));
-  hand.real = rank_ < count ? hand.indices.size() : 0;
-  hand.resolve(*plan_->order_, plan_->key_, keyed);
+  batch_rows.indices.assign(positions.begin() + edge(batch), positions.begin() + edge(batch + 1));
+  batch_rows.real = rank_ < count ? batch_rows.indices.size() : 0;
+  batch_rows.resolve(*plan_->order_, plan_->key_, keyed);
 }
 
 }  // namespace pyloader

@@ -48,7 +48,7 @@ class BudgetBatches final : public Schedule {
 
   uint64_t steps() const override { return steps_; }
   uint64_t position_after(uint64_t steps) const override;
-  void deal(uint64_t step, Hand& hand, bool keyed = false) const override;
+  void deal(uint64_t step, BatchIndices& batch_rows, bool keyed = false) const override;
 
  private:
   // Where one of this loop's batches begins; past the last, where that ends.

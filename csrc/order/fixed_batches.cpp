@@ -38,14 +38,14 @@ uint64_t FixedBatches::rotation(uint64_t begin, uint64_t modulus) const {
   return order_->is_periodic() ? derive(derive(key_, uint64_t{1} << 33), begin) % modulus : 0;
 }
 
-void FixedBatches::deal_in_runs(uint64_t begin, uint64_t count, Hand& hand) const {
+void FixedBatches::deal_in_runs(uint64_t begin, uint64_t count, BatchIndices& batch_rows) const {
   const uint64_t rank =
       (dealing_.rank + (count == global_ ? rotation(begin, dealing_.world_size) : 0)) % dealing_.world_size;
   const uint64_t each = count / dealing_.world_size, extra = count % dealing_.world_size;
-  hand.real = each + (rank < extra);
-  hand.indices.resize(hand.real);
-  std::iota(hand.indices.begin(), hand.indices.end(), begin + rank * each + std::min(rank, extra));
-  if (hand.real == 0) hand.indices.push_back(begin + rank % count);
+  batch_rows.real = each + (rank < extra);
+  batch_rows.indices.resize(batch_rows.real);
+  std::iota(batch_rows.indices.begin(), batch_rows.indices.end(), begin + rank * each + std::min(rank, extra));
+  if (batch_rows.real == 0) batch_rows.indices.push_back(begin + rank % count);
 }
 
 // This rank's slice, `each` long, of the next `each` positions for every rank, once they are sorted by lane.
@@ -63,29 +63,30 @@ void FixedBatches::add_slice(uint64_t begin, uint64_t each, bool whole_step, std
 }
 
 // A rank keeps to the same few lanes from step to step, and so to the same few chunks.
-void FixedBatches::deal_by_lane(uint64_t begin, uint64_t count, Hand& hand) const {
+void FixedBatches::deal_by_lane(uint64_t begin, uint64_t count, BatchIndices& batch_rows) const {
   const uint64_t extra = count % dealing_.world_size, end = begin + count, lanes = order_->lanes();
-  hand.indices.clear();
-  add_slice(begin, count / dealing_.world_size, count == global_, hand.indices);
-  if (extra) add_slice(end - extra, 1, false, hand.indices);
-  hand.real = hand.indices.size() - (extra && hand.indices.back() >= end);
-  if (hand.real == 0) {
-    uint64_t& filler = hand.indices.back();
+  batch_rows.indices.clear();
+  add_slice(begin, count / dealing_.world_size, count == global_, batch_rows.indices);
+  if (extra) add_slice(end - extra, 1, false, batch_rows.indices);
+  batch_rows.real = batch_rows.indices.size() - (extra && batch_rows.indices.back() >= end);
+  if (batch_rows.real == 0) {
+    uint64_t& filler = batch_rows.indices.back();
     const uint64_t back = ((filler - end) / lanes + 1) * lanes;
     filler = filler >= back ? filler - back : filler % end;  // The latest sample of the same lane, if it has any.
   } else {
-    hand.indices.resize(hand.real);
+    batch_rows.indices.resize(batch_rows.real);
   }
 }
 
-void FixedBatches::deal(uint64_t step, Hand& hand, bool keyed) const {
+void FixedBatches::deal(uint64_t step, BatchIndices& batch_rows, bool keyed) const {
   if (step >= steps_) throw std::out_of_range("the epoch has no such step");
   const uint64_t begin = begin_of(step), count = begin_of(step + 1) - begin;
-  order_->lanes() ? deal_by_lane(begin, count, hand) : deal_in_runs(begin, count, hand);
+  order_->lanes() ? deal_by_lane(begin, count, batch_rows) : deal_in_runs(begin, count, batch_rows);
   if (dealing_.pad_last) {
-    for (size_t i = 0; hand.indices.size() < dealing_.batch_size; ++i) hand.indices.push_back(hand.indices[i]);
+    for (size_t i = 0; batch_rows.indices.size() < dealing_.batch_size; ++i)
+      batch_rows.indices.push_back(batch_rows.indices[i]);
   }
-  hand.resolve(*order_, key_, keyed);
+  batch_rows.resolve(*order_, key_, keyed);
 }
 
 }  // namespace pyloader

@@ -9,7 +9,7 @@
 namespace pyloader {
 
 // One rank's samples for one step. Fillers repeat other samples, and come last.
-struct Hand {
+struct BatchIndices {
   std::vector<uint64_t> indices, variants;
   size_t real = 0;
   std::vector<uint64_t> keys = {};  // What each row's random draws follow from.
@@ -34,7 +34,7 @@ class Schedule {
   virtual uint64_t position_after(uint64_t steps) const = 0;
 
   // The keys stay empty unless `keyed`.
-  virtual void deal(uint64_t step, Hand& hand, bool keyed = false) const = 0;
+  virtual void deal(uint64_t step, BatchIndices& batch_rows, bool keyed = false) const = 0;
 };
 
 }  // namespace pyloader

@@ -103,14 +103,14 @@ void Lookahead::request(uint64_t step, Need need, Track& track) {
 }
 
 void Lookahead::scout_steps() {
-  Hand hand;
+  BatchIndices batch_rows;
   std::vector<Need> needs;
   for (uint64_t step = 0; (step = std::max<uint64_t>(step, done_)) < schedule_->steps() && !stopping_; ++step) {
     if (std::ranges::all_of(tracks_, [](const auto& track) { return track.second.complete(); })) return;
     if (oldest_ < done_) release_until([] { return true; });
-    schedule_->deal(step, hand);
+    schedule_->deal(step, batch_rows);
     needs.clear();
-    source_->list_needs(hand.indices, hand.variants, needs);
+    source_->list_needs(batch_rows.indices, batch_rows.variants, needs);
     for (const Need& need : needs) {
       Track& track = tracks_.at(need.cache);
       uint64_t& seen = track.last_seen[need.number];

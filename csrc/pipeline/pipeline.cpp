@@ -64,11 +64,11 @@ void Pipeline::Maker::make(uint64_t step, std::exception_ptr error) {
   if (!error) {
     try {
       std::unique_ptr<Stage> stage = job.delivery->begin_stage("pyloader::gather");
-      job.schedule->deal(step, hand_, job.plan->draws);
-      outcome.batch = gatherer_.gather(hand_, pipeline_.take_spent());
+      job.schedule->deal(step, batch_rows_, job.plan->draws);
+      outcome.batch = gatherer_.gather(batch_rows_, pipeline_.take_spent());
       stage.reset();
       if (job.delivery->to_device()) stage = job.delivery->begin_stage("pyloader::copy");
-      outcome.batch.parcel->send();
+      outcome.batch.batch_buffers->send();
     } catch (const Cancelled&) {
       return;
     } catch (...) {
@@ -90,17 +90,17 @@ void Pipeline::Maker::wait_for_room(size_t batches) {
   start_ += now_ns() - before;
 }
 
-bool Pipeline::Maker::has_spare_hands() const { return !pipeline_.queue_.keeps_busy(pipeline_.workers_); }
+bool Pipeline::Maker::has_idle_threads() const { return !pipeline_.queue_.keeps_busy(pipeline_.workers_); }
 
 void Pipeline::Maker::run(size_t parts, const std::function<void(size_t)>& task) {
-  if (parts == 1 || pipeline_.quick()) return Team::run(parts, task);
-  pipeline_.crew_.share(parts, task, [&] { pipeline_.queue_.call_for_help(); });
+  if (parts == 1 || pipeline_.quick()) return RowSharing::run(parts, task);
+  pipeline_.shared_work_.share(parts, task, [&] { pipeline_.queue_.call_for_help(); });
 }
 
 void Pipeline::Maker::help() {
   Timed timed(pipeline_.busy_);
   const std::unique_ptr<Stage> stage = pipeline_.job_.delivery->begin_stage("pyloader::help");
-  pipeline_.crew_.help();
+  pipeline_.shared_work_.help();
 }
 
 void Pipeline::note_duration(int64_t nanoseconds) {
@@ -121,7 +121,7 @@ std::optional<Outcome> Pipeline::try_take() {
 }
 
 void Pipeline::recycle(Batch batch) {
-  if (job_.delivery->to_device()) batch.parcel.reset();  // It still refers to the tensors.
+  if (job_.delivery->to_device()) batch.batch_buffers.reset();  // It still refers to the tensors.
   std::lock_guard lock(spent_mutex_);
   spent_.push_back(std::move(batch));
 }

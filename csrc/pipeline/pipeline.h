@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "common/clock.h"
-#include "common/crew.h"
+#include "common/shared_work.h"
 #include "gather/gather.h"
 #include "pipeline/lookahead.h"
 #include "pipeline/ordered_queue.h"
@@ -65,7 +65,7 @@ class Pipeline {
 
  private:
   // One thread's way to make batches, and to help with those of others.
-  class Maker final : public Team {
+  class Maker final : public RowSharing {
    public:
     explicit Maker(Pipeline& pipeline)
         : pipeline_(pipeline),
@@ -74,17 +74,17 @@ class Pipeline {
     // Puts the step's batch in the queue, or `error` if there is one.
     void make(uint64_t step, std::exception_ptr error = nullptr);
 
-    bool pending() const { return pipeline_.crew_.pending(); }
+    bool pending() const { return pipeline_.shared_work_.pending(); }
     void help();
 
    private:
     void wait_for_room(size_t batches) override;
-    bool has_spare_hands() const override;
+    bool has_idle_threads() const override;
     void run(size_t parts, const std::function<void(size_t)>& task) override;
 
     Pipeline& pipeline_;
     Gatherer gatherer_;
-    Hand hand_;
+    BatchIndices batch_rows_;
     uint64_t step_ = 0;
     size_t room_ = 0;    // What this thread last told the queue.
     int64_t start_ = 0;  // Of the batch in hand, moved on by the time spent waiting for room.
@@ -100,7 +100,7 @@ class Pipeline {
   Lookahead lookahead_;
   OrderedQueue<Outcome> queue_;
   std::atomic<bool> stopping_{false};
-  Crew crew_;
+  SharedWork shared_work_;
   Maker consumer_{*this};
   TimeTotal busy_;
   std::atomic<int> quick_score_{0};  // Only a hint, so relaxed.

@@ -38,7 +38,7 @@ void Copier::run() {
   size_t bytes = 0;
   for (const Part& part : parts) bytes += part.bytes;
   const auto copy = [&](size_t part) { std::memcpy(parts[part].target, parts[part].source, parts[part].bytes); };
-  crew_.share(parts.size(), copy, [&] {
+  shared_work_.share(parts.size(), copy, [&] {
     if (bytes >= kWorthSharingBytes) wake_helpers();
   });
 }
@@ -56,11 +56,11 @@ void Copier::wake_helpers() {
 void Copier::help() {
   pthread_setname_np(pthread_self(), "pyloader-stage");
   for (;;) {
-    crew_.help();
-    for (const int64_t until = now_ns() + kStayAwakeNs; !crew_.pending() && now_ns() < until;)
+    shared_work_.help();
+    for (const int64_t until = now_ns() + kStayAwakeNs; !shared_work_.pending() && now_ns() < until;)
       std::this_thread::yield();
     std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return stopping_ || crew_.pending(); });
+    changed_.wait(lock, [&] { return stopping_ || shared_work_.pending(); });
     if (stopping_) return;
   }
 }

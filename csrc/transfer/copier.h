@@ -6,7 +6,7 @@
 #include <thread>
 #include <vector>
 
-#include "common/crew.h"
+#include "common/shared_work.h"
 
 namespace pyloader {
 
@@ -35,7 +35,7 @@ class Copier {
 
   size_t threads_;
   std::vector<Part> parts_;
-  Crew crew_;
+  SharedWork shared_work_;
   std::mutex mutex_;  // Guards `stopping_`.
   bool stopping_ = false;
   std::condition_variable changed_;

@@ -12,7 +12,7 @@ bool Lead::add(size_t most) {
   ++waiting_;
   // The oldest is free once the stream has reached the next one's hand-over.
   while (in_use_.size() > 1 && in_use_.size() + waiting_ > most) {
-    const std::shared_ptr<const Mark> oldest = std::move(in_use_[0]), next = in_use_[1];
+    const std::shared_ptr<const StreamEvent> oldest = std::move(in_use_[0]), next = in_use_[1];
     in_use_.pop_front();
     lock.unlock();
     waited |= next->wait_on_host();
@@ -22,7 +22,7 @@ bool Lead::add(size_t most) {
 }
 
 void Lead::hand_over(c10::Stream consumer) {
-  auto mark = std::make_shared<const Mark>(consumer);
+  auto mark = std::make_shared<const StreamEvent>(consumer);
   port_.handed_over.set(mark);
   std::lock_guard lock(mutex_);
   --waiting_;

@@ -28,11 +28,11 @@ class Lead {
   Port& port_;
 
   std::mutex turn_;  // Held while waiting, so that each batch that the device passes lets one thread go on.
-  std::shared_ptr<const Mark> earlier_;  // The last hand-over before this loop, until its first batch is added.
+  std::shared_ptr<const StreamEvent> earlier_;  // The last hand-over before this loop, until its first batch is added.
 
-  std::mutex mutex_;                                // Guards the two below.
-  size_t waiting_ = 0;                              // Batches added and not yet handed over.
-  std::deque<std::shared_ptr<const Mark>> in_use_;  // The hand-overs of those that the stream may still need.
+  std::mutex mutex_;                                       // Guards the two below.
+  size_t waiting_ = 0;                                     // Batches added and not yet handed over.
+  std::deque<std::shared_ptr<const StreamEvent>> in_use_;  // The hand-overs of those that the stream may still need.
 };
 
 }  // namespace pyloader

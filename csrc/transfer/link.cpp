@@ -7,12 +7,12 @@
 
 namespace pyloader {
 
-void Shipment::add(const at::Tensor& tensor) {
+void PendingCopy::add(const at::Tensor& tensor) {
   leak_in_children(tensor.storage());
   tensors_.push_back(tensor);
 }
 
-void Shipment::receive() {
+void PendingCopy::receive() {
   if (tensors_.empty()) return;
   const c10::Device device = tensors_.front().device();
   OnDevice on(device);
@@ -24,17 +24,17 @@ void Shipment::receive() {
   *this = {};
 }
 
-Link::Link(c10::Device device, size_t threads, std::shared_ptr<Traffic> traffic)
+Link::Link(c10::Device device, size_t threads, std::shared_ptr<TransferState> transfer_state)
     : port_(Port::of(device)),
-      traffic_(std::move(traffic)),
-      pinned_(port_, std::min(threads + 2, traffic_->allowance.depth() + 1), traffic_->allowance),
+      transfer_state_(std::move(transfer_state)),
+      pinned_(port_, std::min(threads + 2, transfer_state_->limit.depth() + 1), transfer_state_->limit),
       lead_(std::make_shared<Lead>(port_)) {}
 
-void Link::admit(Shipment& shipment) {
-  if (shipment.lead_) return;
-  Timed timed(traffic_->held_back);
-  shipment.held_back_ = lead_->add(traffic_->allowance.alive());
-  shipment.lead_ = lead_;
+void Link::admit(PendingCopy& pending_copy) {
+  if (pending_copy.lead_) return;
+  Timed timed(transfer_state_->held_back);
+  pending_copy.held_back_ = lead_->add(transfer_state_->limit.alive());
+  pending_copy.lead_ = lead_;
 }
 
 void Link::start_copy(const uint8_t* pinned, size_t bytes, const at::Tensor& target, size_t offset) {

@@ -6,8 +6,8 @@
 // 4. Every thread selects the target device before any other device call. There is one side stream for each device.
 // 5. Pinned memory is bounded, and goes back to torch's pool when the link is destroyed.
 // 6. The host's lead over the consumer's stream is bounded (Lead).
-// 7. Our calls never break a graph capture (RelaxedCapture), and our threads sleep when they wait (Mark).
-// 8. A source outlives its copy (Loans), and a forked child frees nothing on the device (leak_in_children).
+// 7. Our calls never break a graph capture (RelaxedCapture), and our threads sleep when they wait (StreamEvent).
+// 8. A source outlives its copy (BorrowedBuffers), and a forked child frees nothing on the device (leak_in_children).
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -16,17 +16,17 @@
 #include <vector>
 
 #include "common/clock.h"
-#include "transfer/allowance.h"
 #include "transfer/lead.h"
 #include "transfer/pinned_pool.h"
+#include "transfer/prefetch_limit.h"
 
 namespace pyloader {
 
 // One batch's tensors on one device, whose contents may still be on their way.
-class Shipment {
+class PendingCopy {
  public:
   void add(const at::Tensor& tensor);
-  void arrives_at(std::shared_ptr<const Mark> mark) { marks_.push_back(std::move(mark)); }
+  void arrives_at(std::shared_ptr<const StreamEvent> mark) { marks_.push_back(std::move(mark)); }
 
   // Makes the tensors safe to use, and to drop, on the calling thread's current stream.
   void receive();
@@ -40,16 +40,16 @@ class Shipment {
   friend class Link;
 
   std::vector<at::Tensor> tensors_;
-  std::vector<std::shared_ptr<const Mark>> marks_;
+  std::vector<std::shared_ptr<const StreamEvent>> marks_;
   std::shared_ptr<Lead> lead_;
   bool held_back_ = false;
 };
 
 // What one loop's senders share, for any target.
-struct Traffic {
-  Traffic(size_t depth, size_t ahead_bytes) : allowance(depth, ahead_bytes) {}
+struct TransferState {
+  TransferState(size_t depth, size_t ahead_bytes) : limit(depth, ahead_bytes) {}
 
-  Allowance allowance;
+  PrefetchLimit limit;
   TimeTotal copying;    // Starting copies, and waiting for earlier ones.
   TimeTotal held_back;  // Waiting for the consumer's stream.
 };
@@ -57,23 +57,23 @@ struct Traffic {
 // One loop's side stream and pinned memory.
 class Link {
  public:
-  Link(c10::Device device, size_t threads, std::shared_ptr<Traffic> traffic);
+  Link(c10::Device device, size_t threads, std::shared_ptr<TransferState> transfer_state);
 
   c10::Device device() const { return stream().device(); }
   c10::Stream stream() const { return port_.side_stream; }
   PinnedPool& pinned() { return pinned_; }
 
-  // Comes before a shipment's first allocation on the device, and may sleep. Later calls do nothing.
+  // Comes before a pending copy's first allocation on the device, and may sleep. Later calls do nothing.
   //
   // It comes after any wait for pinned memory. A full bus holds up the consumer's stream too, and so gets the blame.
-  void admit(Shipment& shipment);
+  void admit(PendingCopy& pending_copy);
 
   // Starts to copy pinned bytes into a dense device tensor, from `offset` bytes on. The side stream must be current.
   static void start_copy(const uint8_t* pinned, size_t bytes, const at::Tensor& target, size_t offset = 0);
 
  private:
   Port& port_;
-  std::shared_ptr<Traffic> traffic_;
+  std::shared_ptr<TransferState> transfer_state_;
   PinnedPool pinned_;
   std::shared_ptr<Lead> lead_;
 };

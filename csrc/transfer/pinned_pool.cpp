@@ -44,8 +44,8 @@ PinnedPool::Lease::~Lease() {
   }
 }
 
-std::shared_ptr<const Mark> PinnedPool::Lease::finish() {
-  auto copied = std::make_shared<const Mark>(pool_.port_.side_stream);
+std::shared_ptr<const StreamEvent> PinnedPool::Lease::finish() {
+  auto copied = std::make_shared<const StreamEvent>(pool_.port_.side_stream);
   std::lock_guard lock(pool_.mutex_);
   pool_.idle_.push_back({std::exchange(memory_, {}), capacity_, copied});  // A moved-from DataPtr keeps its address.
   return copied;
@@ -57,7 +57,7 @@ PinnedPool::~PinnedPool() {
     OnDevice on(port_.side_stream.device());
     idle_.back().copied->reached();  // Throws if the device has failed.
     idle_.clear();
-    port_.slabs_returned.set(std::make_shared<const Mark>(port_.side_stream));
+    port_.slabs_returned.set(std::make_shared<const StreamEvent>(port_.side_stream));
   } catch (const c10::Error&) {
     for (Slab& slab : idle_) slab.memory.release_context();  // Freeing one would call the device, and abort.
   }

@@ -7,7 +7,7 @@
 #include <memory>
 #include <mutex>
 
-#include "transfer/allowance.h"
+#include "transfer/prefetch_limit.h"
 #include "transfer/streams.h"
 
 namespace pyloader {
@@ -29,7 +29,7 @@ class PinnedPool {
     size_t capacity() const { return capacity_; }
 
     // Ends the loan. Returns the point after the slab's last copy.
-    std::shared_ptr<const Mark> finish();
+    std::shared_ptr<const StreamEvent> finish();
 
    private:
     PinnedPool& pool_;
@@ -39,9 +39,9 @@ class PinnedPool {
 
   static size_t slab_for(size_t bytes) { return std::bit_ceil(std::max<size_t>(bytes, 64 << 10)); }
 
-  // It keeps to `slabs`, and to as many as the allowance has room for, unless more than that are on loan at once.
-  PinnedPool(Port& port, size_t slabs, const Allowance& allowance)
-      : port_(port), earlier_(port.slabs_returned.get()), limit_(slabs), allowance_(allowance) {}
+  // It keeps to `slabs`, and to as many as the prefetch limit has room for, unless more than that are on loan at once.
+  PinnedPool(Port& port, size_t slabs, const PrefetchLimit& limit)
+      : port_(port), earlier_(port.slabs_returned.get()), limit_(slabs), allowance_(limit) {}
   // Does not wait: torch hands a slab out again only after its copies.
   ~PinnedPool();
 
@@ -49,13 +49,13 @@ class PinnedPool {
   struct Slab {
     c10::DataPtr memory;
     size_t capacity = 0;
-    std::shared_ptr<const Mark> copied;
+    std::shared_ptr<const StreamEvent> copied;
   };
 
   Port& port_;
-  const std::shared_ptr<const Mark> earlier_;  // From here on, torch's cache has the last loop's slabs.
+  const std::shared_ptr<const StreamEvent> earlier_;  // From here on, torch's cache has the last loop's slabs.
   const size_t limit_;
-  const Allowance& allowance_;
+  const PrefetchLimit& allowance_;
   std::mutex mutex_;       // Guards everything below.
   std::deque<Slab> idle_;  // Oldest copy first.
   size_t slabs_ = 0, slab_bytes_ = 0;

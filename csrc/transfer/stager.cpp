@@ -17,9 +17,13 @@ bool is_plain_run(const at::Tensor& tensor) {
 
 }  // namespace
 
-Stager::Stager(std::shared_ptr<HostPool> host, std::shared_ptr<Link> link, std::shared_ptr<Traffic> traffic,
-               size_t threads, bool copy)
-    : host_(std::move(host)), link_(std::move(link)), traffic_(std::move(traffic)), copy_(copy), copier_(threads) {
+Stager::Stager(std::shared_ptr<HostPool> host, std::shared_ptr<Link> link,
+               std::shared_ptr<TransferState> transfer_state, size_t threads, bool copy)
+    : host_(std::move(host)),
+      link_(std::move(link)),
+      transfer_state_(std::move(transfer_state)),
+      copy_(copy),
+      copier_(threads) {
   if (link_) loans_.emplace(link_->stream());
 }
 
@@ -36,9 +40,9 @@ at::Tensor Stager::host_copy(const at::Tensor& source) const {
 }
 
 std::vector<at::Tensor> Stager::send(const std::vector<at::Tensor>& tensors, const std::vector<bool>& stay,
-                                     Shipment& shipment) {
-  for (const at::Tensor& tensor : tensors) shipment.bytes += tensor.nbytes();
-  traffic_->allowance.count(shipment.bytes);
+                                     PendingCopy& pending_copy) {
+  for (const at::Tensor& tensor : tensors) pending_copy.bytes += tensor.nbytes();
+  transfer_state_->limit.count(pending_copy.bytes);
   std::vector<at::Tensor> results = tensors, adopted;
   std::vector<at::Tensor*> crossing;
   size_t host_bytes = 0;
@@ -46,7 +50,7 @@ std::vector<at::Tensor> Stager::send(const std::vector<at::Tensor>& tensors, con
     at::Tensor& tensor = results[i];
     const c10::Device target = stay[i] ? tensor.device() : link_ ? link_->device() : c10::kCPU;
     if (!tensor.is_cpu()) {
-      if (link_ && target == link_->device()) link_->admit(shipment);
+      if (link_ && target == link_->device()) link_->admit(pending_copy);
       OnDevice on(tensor.device());
       // On this thread's current stream, which orders it after the work that wrote the source and before any refill.
       tensor = tensor.to(target, tensor.scalar_type(), /*non_blocking=*/!target.is_cpu(), copy_);
@@ -59,13 +63,13 @@ std::vector<at::Tensor> Stager::send(const std::vector<at::Tensor>& tensors, con
     }
     if (!target.is_cpu()) crossing.push_back(&tensor);
   }
-  host_->keep_up_to(host_bytes * traffic_->allowance.alive() * 5 / 4);
-  adopt(adopted, shipment);
-  if (!crossing.empty()) cross(crossing, shipment);
+  host_->keep_up_to(host_bytes * transfer_state_->limit.alive() * 5 / 4);
+  adopt(adopted, pending_copy);
+  if (!crossing.empty()) cross(crossing, pending_copy);
   return results;
 }
 
-void Stager::cross(const std::vector<at::Tensor*>& tensors, Shipment& shipment) {
+void Stager::cross(const std::vector<at::Tensor*>& tensors, PendingCopy& pending_copy) {
   OnStream on_side_stream(link_->stream());
   std::vector<Crossing> direct, staged;
   size_t staged_bytes = 0;
@@ -76,33 +80,34 @@ void Stager::cross(const std::vector<at::Tensor*>& tensors, Shipment& shipment) 
   }
   std::optional<PinnedPool::Lease> slab;
   {
-    Timed timed(traffic_->copying);
-    loans_->wait_until_at_most(traffic_->allowance.ahead());
+    Timed timed(transfer_state_->copying);
+    loans_->wait_until_at_most(transfer_state_->limit.ahead());
     if (staged_bytes) slab.emplace(link_->pinned(), std::min(staged_bytes, kSlabBytes));
   }
-  link_->admit(shipment);
+  link_->admit(pending_copy);
 
   for (const Crossing& crossing : direct) {
-    allocate(crossing, shipment);
+    allocate(crossing, pending_copy);
     loans_->borrow(crossing.source.storage());
-    Timed timed(traffic_->copying);
+    Timed timed(transfer_state_->copying);
     crossing.result->copy_(crossing.source, /*non_blocking=*/true);
   }
-  for (const Crossing& crossing : staged) allocate(crossing, shipment);
+  for (const Crossing& crossing : staged) allocate(crossing, pending_copy);
   if (slab) send_staged(staged, staged_bytes, slab);
 
-  Timed timed(traffic_->copying);
-  const std::shared_ptr<const Mark> copied = slab ? slab->finish() : std::make_shared<const Mark>(link_->stream());
-  shipment.arrives_at(copied);
+  Timed timed(transfer_state_->copying);
+  const std::shared_ptr<const StreamEvent> copied =
+      slab ? slab->finish() : std::make_shared<const StreamEvent>(link_->stream());
+  pending_copy.arrives_at(copied);
   if (direct.empty()) return;
   loans_->due_at(copied);
   if (copy_) copied->wait_on_host();
 }
 
-void Stager::allocate(const Crossing& crossing, Shipment& shipment) const {
+void Stager::allocate(const Crossing& crossing, PendingCopy& pending_copy) const {
   const at::Tensor& source = crossing.source;
   *crossing.result = at::empty_strided(source.sizes(), source.strides(), source.options().device(link_->device()));
-  shipment.add(*crossing.result);
+  pending_copy.add(*crossing.result);
 }
 
 // Through `slab`, and through further ones as each fills up. `left` is what the tensors take in slabs.
@@ -122,7 +127,7 @@ void Stager::send_staged(const std::vector<Crossing>& staged, size_t left, std::
       if (left > 0 && used < slab->capacity()) continue;
 
       copier_.run();
-      Timed timed(traffic_->copying);
+      Timed timed(transfer_state_->copying);
       for (const Piece& piece : pieces) {
         Link::start_copy(slab->data() + piece.in_slab, piece.bytes, piece.target, piece.offset);
       }
@@ -132,14 +137,14 @@ void Stager::send_staged(const std::vector<Crossing>& staged, size_t left, std::
   }
 }
 
-void Stager::adopt(const std::vector<at::Tensor>& tensors, Shipment& shipment) const {
+void Stager::adopt(const std::vector<at::Tensor>& tensors, PendingCopy& pending_copy) const {
   bool any = false;
   for (const at::Tensor& tensor : tensors) {
-    if (link_ && tensor.device() == link_->device()) shipment.add(tensor), any = true;
+    if (link_ && tensor.device() == link_->device()) pending_copy.add(tensor), any = true;
   }
   if (!any) return;
-  link_->admit(shipment);
-  shipment.arrives_at(std::make_shared<const Mark>(current_stream(link_->device())));
+  link_->admit(pending_copy);
+  pending_copy.arrives_at(std::make_shared<const StreamEvent>(current_stream(link_->device())));
 }
 
 }  // namespace pyloader

@@ -6,10 +6,10 @@
 #include <optional>
 #include <vector>
 
+#include "transfer/borrowed_buffers.h"
 #include "transfer/copier.h"
 #include "transfer/host_pool.h"
 #include "transfer/link.h"
-#include "transfer/loans.h"
 
 namespace pyloader {
 
@@ -22,19 +22,19 @@ class Stager {
   static constexpr size_t kSlabBytes = size_t{8} << 20;
 
   // `link` is null for the host. With `copy`, the caller may overwrite its tensors as soon as send() returns.
-  Stager(std::shared_ptr<HostPool> host, std::shared_ptr<Link> link, std::shared_ptr<Traffic> traffic, size_t threads,
-         bool copy);
+  Stager(std::shared_ptr<HostPool> host, std::shared_ptr<Link> link, std::shared_ptr<TransferState> transfer_state,
+         size_t threads, bool copy);
 
   // Takes strided tensors without gradients. Those that `stay` are at most copied where they are.
   std::vector<at::Tensor> send(const std::vector<at::Tensor>& tensors, const std::vector<bool>& stay,
-                               Shipment& shipment);
+                               PendingCopy& pending_copy);
 
   // Adds device tensors that work on the calling thread's current stream produces.
-  void adopt(const std::vector<at::Tensor>& tensors, Shipment& shipment) const;
+  void adopt(const std::vector<at::Tensor>& tensors, PendingCopy& pending_copy) const;
 
   const std::shared_ptr<Link>& link() const { return link_; }
   // Absent for the host.
-  std::optional<Loans>& loans() { return loans_; }
+  std::optional<BorrowedBuffers>& loans() { return loans_; }
 
  private:
   struct Crossing {
@@ -43,16 +43,16 @@ class Stager {
   };
 
   at::Tensor host_copy(const at::Tensor& source) const;
-  void cross(const std::vector<at::Tensor*>& tensors, Shipment& shipment);
-  void allocate(const Crossing& crossing, Shipment& shipment) const;
+  void cross(const std::vector<at::Tensor*>& tensors, PendingCopy& pending_copy);
+  void allocate(const Crossing& crossing, PendingCopy& pending_copy) const;
   void send_staged(const std::vector<Crossing>& staged, size_t left, std::optional<PinnedPool::Lease>& slab);
 
   std::shared_ptr<HostPool> host_;
   std::shared_ptr<Link> link_;
-  std::shared_ptr<Traffic> traffic_;
+  std::shared_ptr<TransferState> transfer_state_;
   bool copy_;
   Copier copier_;
-  std::optional<Loans> loans_;
+  std::optional<BorrowedBuffers> loans_;
 };
 
 }  // namespace pyloader

@@ -59,13 +59,13 @@ Port& Port::of(c10::Device device) {
   return *port;
 }
 
-Mark::Mark(c10::Stream stream) : device_(stream.device()) {
+StreamEvent::StreamEvent(c10::Stream stream) : device_(stream.device()) {
   OnDevice on(device_);
   event_ = sleeping_event(device_.type());
   Backend(device_.type()).record(&event_, stream, device_.index(), c10::EventFlag::PYTORCH_DEFAULT);
 }
 
-Mark::~Mark() {
+StreamEvent::~StreamEvent() {
   if (fork_.inherited()) return;
   try {
     OnDevice on(device_);
@@ -75,19 +75,19 @@ Mark::~Mark() {
   }
 }
 
-bool Mark::reached() const {
+bool StreamEvent::reached() const {
   OnDevice on(device_);
   return Backend(device_.type()).queryEvent(event_);
 }
 
-bool Mark::wait_on_host() const {
+bool StreamEvent::wait_on_host() const {
   if (reached()) return false;
   OnDevice on(device_);
   Backend(device_.type()).synchronizeEvent(event_);
   return true;
 }
 
-void Mark::hold_back(c10::Stream stream) const {
+void StreamEvent::hold_back(c10::Stream stream) const {
   OnDevice on(device_);
   Backend(device_.type()).block(event_, stream);
 }

@@ -50,11 +50,11 @@ c10::Stream current_stream(c10::Device device);
 // The point that a stream had reached when this was made.
 //
 // torch's event calls end by selecting the thread's former device, which creates a context on it. These methods do not.
-class Mark {
+class StreamEvent {
  public:
-  explicit Mark(c10::Stream stream);
-  Mark(const Mark&) = delete;
-  ~Mark();
+  explicit StreamEvent(c10::Stream stream);
+  StreamEvent(const StreamEvent&) = delete;
+  ~StreamEvent();
 
   bool reached() const;
   // Sleeps. Returns whether there was anything to wait for.
@@ -70,19 +70,19 @@ class Mark {
 class LatestMark {
  public:
   // Null at first.
-  std::shared_ptr<const Mark> get() const {
+  std::shared_ptr<const StreamEvent> get() const {
     std::lock_guard lock(mutex_);
     return mark_;
   }
 
-  void set(std::shared_ptr<const Mark> mark) {
+  void set(std::shared_ptr<const StreamEvent> mark) {
     std::lock_guard lock(mutex_);
     mark_.swap(mark);
   }
 
  private:
   mutable std::mutex mutex_;
-  std::shared_ptr<const Mark> mark_;
+  std::shared_ptr<const StreamEvent> mark_;
 };
 
 // What all loops on one device share, for the life of the process.

@@ -31,45 +31,47 @@ TensorDelivery::Sizes TensorDelivery::sizes_of(std::span<const TensorSpec> tenso
 // Each batch that is being made holds a slab, which may be nearly twice its size.
 size_t TensorDelivery::room_for(std::span<const TensorSpec> tensors, size_t other_bytes) {
   const auto [pinned, host] = sizes_of(tensors);
-  traffic_->allowance.count(std::max(pinned + host + other_bytes, link_ ? PinnedPool::slab_for(pinned) : 0));
-  return traffic_->allowance.ahead();
+  transfer_state_->limit.count(std::max(pinned + host + other_bytes, link_ ? PinnedPool::slab_for(pinned) : 0));
+  return transfer_state_->limit.ahead();
 }
 
-std::unique_ptr<Parcel> TensorDelivery::open(std::span<const TensorSpec> tensors, std::unique_ptr<Parcel> spent) {
-  std::unique_ptr<TensorParcel> parcel(spent ? static_cast<TensorParcel*>(spent.release()) : new TensorParcel);
-  parcel->slots_.clear();
-  parcel->small_.truncate(0);
+std::unique_ptr<BatchBuffers> TensorDelivery::open(std::span<const TensorSpec> tensors,
+                                                   std::unique_ptr<BatchBuffers> spent) {
+  std::unique_ptr<TensorBuffers> batch_buffers(spent ? static_cast<TensorBuffers*>(spent.release())
+                                                     : new TensorBuffers);
+  batch_buffers->slots_.clear();
+  batch_buffers->small_.truncate(0);
   const Sizes sizes = sizes_of(tensors);
-  host_->keep_up_to(sizes.host * traffic_->allowance.alive() * 5 / 4);
+  host_->keep_up_to(sizes.host * transfer_state_->limit.alive() * 5 / 4);
 
-  parcel->link_ = nullptr;
+  batch_buffers->link_ = nullptr;
   if (std::ranges::any_of(tensors, [&](const TensorSpec& spec) { return crosses(spec); })) {
-    Timed timed(traffic_->copying);
-    parcel->link_ = link_.get(), parcel->copying_ = &traffic_->copying;
-    parcel->lease_.emplace(link_->pinned(), sizes.pinned);
+    Timed timed(transfer_state_->copying);
+    batch_buffers->link_ = link_.get(), batch_buffers->copying_ = &transfer_state_->copying;
+    batch_buffers->lease_.emplace(link_->pinned(), sizes.pinned);
   }
-  parcel->slots_.reserve(tensors.size());
+  batch_buffers->slots_.reserve(tensors.size());
   size_t offset = 0;
   for (const TensorSpec& spec : tensors) {
     const at::IntArrayRef shape(spec.shape.data(), spec.shape.size());
     const at::ScalarType dtype = dtypes_.at(spec.dtype.code);
-    TensorParcel::Slot& slot = parcel->slots_.emplace_back(
-        TensorParcel::Slot{nullptr, spec.bytes, dtype, at::DimVector(shape), crosses(spec)});
+    TensorBuffers::Slot& slot = batch_buffers->slots_.emplace_back(
+        TensorBuffers::Slot{nullptr, spec.bytes, dtype, at::DimVector(shape), crosses(spec)});
     if (slot.crosses) {
-      slot.data = parcel->lease_->data() + std::exchange(offset, offset + slab_aligned(spec.bytes));
+      slot.data = batch_buffers->lease_->data() + std::exchange(offset, offset + slab_aligned(spec.bytes));
     } else if (spec.bytes < HostPool::kSmallestPooled &&
-               parcel->small_.size() + slab_aligned(spec.bytes) <= TensorParcel::kSmallBytes) {
-      parcel->small_.reserve(TensorParcel::kSmallBytes);
-      slot.data = parcel->small_.extend(slab_aligned(spec.bytes));
+               batch_buffers->small_.size() + slab_aligned(spec.bytes) <= TensorBuffers::kSmallBytes) {
+      batch_buffers->small_.reserve(TensorBuffers::kSmallBytes);
+      slot.data = batch_buffers->small_.extend(slab_aligned(spec.bytes));
     } else {
       slot.on_host = host_->allocate(spec.bytes);
       slot.data = static_cast<uint8_t*>(slot.on_host.get());
     }
   }
-  return parcel;
+  return batch_buffers;
 }
 
-at::Tensor TensorParcel::take(size_t tensor) {
+at::Tensor TensorBuffers::take(size_t tensor) {
   Slot& slot = slots_[tensor];
   if (slot.on_device.defined()) return std::move(slot.on_device);
   if (!slot.on_host) {
@@ -80,7 +82,7 @@ at::Tensor TensorParcel::take(size_t tensor) {
 }
 
 // Device memory is taken only now, so a batch is gathered while the device catches up.
-void TensorParcel::send() {
+void TensorBuffers::send() {
   if (!link_) return;
   link_->admit(shipment_);
   Timed timed(*copying_);

@@ -18,14 +18,17 @@ class TensorDelivery final : public Delivery {
  public:
   // `link` is null for the host.
   TensorDelivery(std::vector<at::ScalarType> dtypes, std::shared_ptr<HostPool> host, std::shared_ptr<Link> link,
-                 std::shared_ptr<Traffic> traffic)
-      : dtypes_(std::move(dtypes)), host_(std::move(host)), link_(std::move(link)), traffic_(std::move(traffic)) {}
+                 std::shared_ptr<TransferState> transfer_state)
+      : dtypes_(std::move(dtypes)),
+        host_(std::move(host)),
+        link_(std::move(link)),
+        transfer_state_(std::move(transfer_state)) {}
 
   bool to_device() const override { return link_ != nullptr; }
   void enter_thread() override;
   size_t room_for(std::span<const TensorSpec> tensors, size_t other_bytes) override;
-  // The parcel must not outlive this object.
-  std::unique_ptr<Parcel> open(std::span<const TensorSpec> tensors, std::unique_ptr<Parcel> spent) override;
+  // The batch must not outlive this object.
+  std::unique_ptr<BatchBuffers> open(std::span<const TensorSpec> tensors, std::unique_ptr<BatchBuffers> spent) override;
   std::unique_ptr<Stage> begin_stage(const char* name) override;
 
  private:
@@ -39,12 +42,12 @@ class TensorDelivery final : public Delivery {
   std::vector<at::ScalarType> dtypes_;
   std::shared_ptr<HostPool> host_;
   std::shared_ptr<Link> link_;
-  std::shared_ptr<Traffic> traffic_;
+  std::shared_ptr<TransferState> transfer_state_;
 };
 
 // The thread that will free a host tensor also allocates it, and so never needs the lock of a worker's heap. Large ones
-// have pooled memory. Small ones wait inside the parcel, and are copied out.
-class TensorParcel final : public Parcel {
+// have pooled memory. Small ones wait inside the batch, and are copied out.
+class TensorBuffers final : public BatchBuffers {
  public:
   uint8_t* data(size_t tensor) override { return slots_[tensor].data; }
   void send() override;
@@ -74,7 +77,7 @@ class TensorParcel final : public Parcel {
   Link* link_ = nullptr;  // Null if no tensor crosses.
   TimeTotal* copying_ = nullptr;
   std::optional<PinnedPool::Lease> lease_;
-  Shipment shipment_;
+  PendingCopy shipment_;
 };
 
 }  // namespace pyloader

@@ -13,10 +13,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from pyloader.base.arguments import one_of
-from pyloader.device.target import Target
+from pyloader._util.arguments import one_of
 from pyloader.errors import UsageError
-from pyloader.order.ranks import has_process_group
+from pyloader.execution.transfer.target import Target
+from pyloader.sampling.ranks import has_process_group
 
 
 class Totals(NamedTuple):

@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+from pyloader._util.arguments import integer, join_path, paths
+from pyloader._util.ragged import Ragged
+from pyloader._util.tree import Tree, is_container, lies_in
 from pyloader.accumulation.trimming import Trim
-from pyloader.base.arguments import integer, join_path, paths
-from pyloader.base.ragged import Ragged
-from pyloader.base.tree import Tree, is_container, lies_in
-from pyloader.device.own_to import has_own_to
 from pyloader.errors import UsageError
+from pyloader.execution.transfer.custom_to import has_own_to
 
 Cut = Callable[[int, int], Any]
 Sizes = set[int] | None  # The numbers of rows that a value could have. None if it fits any.

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from pyloader._util.arguments import integer
 from pyloader.accumulation.rows import Rows
-from pyloader.base.arguments import integer
 from pyloader.errors import UsageError
 
 Weight = Callable[[Any], Any]

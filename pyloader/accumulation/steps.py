@@ -12,14 +12,14 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, default_collate
 
+from pyloader._util.arguments import integer
 from pyloader.accumulation.parallel import Parallel, Totals
 from pyloader.accumulation.rows import Rows, count_rows
 from pyloader.accumulation.split import Weight, spans, weigh
-from pyloader.base.arguments import integer
-from pyloader.device.mover import snapshot
 from pyloader.errors import UsageError
-from pyloader.run.data_loader import DataLoader as OurDataLoader
-from pyloader.run.loops import DeviceIterable
+from pyloader.execution.loop import DeviceIterable
+from pyloader.execution.transfer.to_device import snapshot
+from pyloader.loaders.data_loader import DataLoader as OurDataLoader
 
 
 @dataclass(frozen=True)

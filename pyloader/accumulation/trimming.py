@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from pyloader.base.arguments import integer, paths
-from pyloader.base.tree import Tree
+from pyloader._util.arguments import integer, paths
+from pyloader._util.tree import Tree
 from pyloader.errors import UsageError
 
 

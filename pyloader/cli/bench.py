@@ -23,8 +23,8 @@ from pyloader.cli.common import (
 )
 from pyloader.datasets.dataset import Dataset
 from pyloader.errors import UsageError
-from pyloader.run.loader import Loader
-from pyloader.write.writer import Writer
+from pyloader.loaders.loader import Loader
+from pyloader.storage.writer import Writer
 
 _ADVICE = {
     "download": "the chunks arrive too slowly. Later epochs come from the cache, if cache_bytes holds the dataset",

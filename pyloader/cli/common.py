@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from pyloader import transforms
-from pyloader.base.arguments import join_path
+from pyloader._util.arguments import join_path
 from pyloader.datasets.dataset import Dataset
 from pyloader.errors import UsageError
 from pyloader.schema.arrow import BARE_COLUMN

@@ -8,15 +8,15 @@ import sys
 import tempfile
 from typing import Any
 
-from pyloader.base.arguments import byte_count, integer
-from pyloader.bulk.saving import save
+from pyloader._util.arguments import byte_count, integer
 from pyloader.cli.common import add_merge, add_storage_options, say
-from pyloader.convert.formats import FORMATS, open_source
 from pyloader.datasets.dataset import Dataset
 from pyloader.errors import UsageError
-from pyloader.readers.source import Options, Report, Source
-from pyloader.remote.address import is_url, local_path
-from pyloader.write.writer import Writer
+from pyloader.formats.conversion import Options, Report, Source
+from pyloader.storage.remote.urls import is_url, local_path
+from pyloader.storage.writer import Writer
+from pyloader.writing.convert import FORMATS, open_source
+from pyloader.writing.save import save
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

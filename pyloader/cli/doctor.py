@@ -11,12 +11,12 @@ import PIL.features
 import torch
 
 from pyloader import _core
-from pyloader.base import native
-from pyloader.base.arrow import pa
-from pyloader.base.cores import usable_cores
-from pyloader.batch.image_fields import FAST_PATH_ADVICE
+from pyloader._util import native
+from pyloader._util.arrow import pa
+from pyloader._util.cores import usable_cores
 from pyloader.cli.common import say
 from pyloader.errors import BuildError
+from pyloader.plan.image_fields import FAST_PATH_ADVICE
 
 _FULL_ARROW = "this pyarrow lacks it. Run: pip install --force-reinstall pyarrow"
 

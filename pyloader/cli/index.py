@@ -6,10 +6,10 @@ import argparse
 
 from pyloader.cli.common import add_merge, add_storage_options, say
 from pyloader.errors import UsageError
-from pyloader.origins.find import find_origin
-from pyloader.origins.index import save_beside
-from pyloader.origins.indexed import Indexed
-from pyloader.origins.options import Options
+from pyloader.formats.find import open_source
+from pyloader.formats.index import save_beside
+from pyloader.formats.indexed import Indexed
+from pyloader.formats.options import Options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     options = Options(storage_options=arguments.storage_options, merge=dict(arguments.merge) or None, indexes_anew=True)
-    if not isinstance(origin := find_origin(arguments.source, options), Indexed):
-        raise UsageError(f"{origin.name} is read without an index")
-    say(f"{sum(origin.chunk_rows):,} samples: {save_beside(origin.data, origin.index)}")
+    if not isinstance(provider := open_source(arguments.source, options), Indexed):
+        raise UsageError(f"{provider.name} is read without an index")
+    say(f"{sum(provider.chunk_rows):,} samples: {save_beside(provider.data, provider.index)}")
     return 0

@@ -12,12 +12,12 @@ import numpy as np
 import PIL.Image
 import torch
 
-from pyloader.base.arguments import integer
+from pyloader._util.arguments import integer
 from pyloader.cli.common import add_dataset, add_transforms, open_dataset, say, size_in_words
 from pyloader.cli.sheet import save_sheet
 from pyloader.datasets.dataset import Dataset
 from pyloader.errors import SchemaError, UsageError
-from pyloader.origins.stored import Stored
+from pyloader.formats.chunk_files import Stored
 from pyloader.schema.layout import lay_out
 from pyloader.schema.reader import SampleReader
 from pyloader.schema.serial import to_json
@@ -55,9 +55,13 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _facts(dataset: Dataset) -> dict[str, Any]:
-    facts: dict[str, Any] = {"source": dataset._origin.name, "samples": len(dataset), "chunks": dataset._traits.chunks}
-    if isinstance(dataset._origin, Stored):
-        chunks = dataset._origin.manifest.chunks
+    facts: dict[str, Any] = {
+        "source": dataset._provider.name,
+        "samples": len(dataset),
+        "chunks": dataset._traits.chunks,
+    }
+    if isinstance(dataset._provider, Stored):
+        chunks = dataset._provider.manifest.chunks
         facts["bytes"] = sum(chunk.bytes for chunk in chunks)
         facts["compression"] = sorted({chunk.compression for chunk in chunks if chunk.compression})
     facts["decoded_bytes"] = round(dataset._traits.row_bytes * len(dataset))

@@ -8,11 +8,11 @@ from typing import Any
 import PIL.Image
 import PIL.ImageDraw
 
-from pyloader.base.tree import lies_in
+from pyloader._util.tree import lies_in
 from pyloader.cli.common import escaped, image_field, parse_transforms
 from pyloader.datasets.dataset import Dataset
 from pyloader.errors import UsageError
-from pyloader.run.loader import Loader
+from pyloader.loaders.loader import Loader
 from pyloader.schema.types import Number, Struct
 from pyloader.transforms import Decode
 

@@ -7,12 +7,12 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from pyloader.base.cores import usable_cores
-from pyloader.base.progress import progress_bar
+from pyloader._util.cores import usable_cores
+from pyloader._util.progress import progress_bar
 from pyloader.cli.common import add_dataset, open_dataset, say
 from pyloader.datasets.dataset import Dataset
 from pyloader.errors import PyloaderError
-from pyloader.run.loader import Loader
+from pyloader.loaders.loader import Loader
 from pyloader.schema.projection import columns_of
 from pyloader.schema.types import Image, Type
 from pyloader.transforms import Decode
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     dataset = open_dataset(arguments)
-    checks, damaged = dataset._origin.checks(), 0
+    checks, damaged = dataset._provider.checks(), 0
     threads = ThreadPoolExecutor(8 if dataset._traits.remote else min(8, usable_cores()))
     try:
         with progress_bar(len(checks), " chunks", shown=sys.stderr.isatty(), leave=False) as bar:

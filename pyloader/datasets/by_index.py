@@ -12,7 +12,9 @@ from pyloader.datasets.native import NativeDataset
 from pyloader.errors import UsageError
 
 # The modules from which torch's DataLoader, our loaders and `prefetch` call a dataset.
-_LOADERS = frozenset(["torch.utils.data._utils.fetch", "pyloader.batch.jobs", "pyloader.run.puller"])
+_LOADERS = frozenset(
+    ["torch.utils.data._utils.fetch", "pyloader.execution.jobs.job", "pyloader.loaders.prefetch_source"]
+)
 
 
 def check_indexable(dataset: Any) -> None:

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pyloader.base.arrow import pa, pc
+from pyloader._util.arrow import pa, pc
 from pyloader.datasets.rows import as_array
 from pyloader.datasets.scanning import goes_by_chunk, scan
 from pyloader.errors import CorruptDataError, UsageError
-from pyloader.schema import moments
+from pyloader.schema import datetimes
 from pyloader.schema.arrow import arrow_type
 from pyloader.schema.codecs import codec_named
 from pyloader.schema.dtypes import DTYPES
@@ -22,7 +22,7 @@ from pyloader.schema.layout import lay_out
 from pyloader.schema.projection import SHAPES_ALONE, Column, as_source, find_column, narrowed
 from pyloader.schema.reader import SampleReader
 from pyloader.schema.types import Array, Bytes, Dict, Encoded, List, Nothing, Number, Optional, Text, required
-from pyloader.store.derived import derived
+from pyloader.storage.derived import derived
 
 if TYPE_CHECKING:
     from pyloader.datasets.native import NativeDataset
@@ -43,7 +43,7 @@ def column(dataset: NativeDataset, path: str | int) -> NDArray[Any]:
     kind = required(field.type)
     dataset._class_names([str(path)])
     if isinstance(kind, Encoded) and (unit := time_type(dataset, str(path))):
-        return _fill(np.empty(size, unit), dataset, field, lambda one: moments.to_numpy(one, kind, unit, str(path)))
+        return _fill(np.empty(size, unit), dataset, field, lambda one: datetimes.to_numpy(one, kind, unit, str(path)))
     if (isinstance(kind, Number) or (isinstance(kind, Array) and kind.fixed)) and DTYPES[kind.dtype].kind != "x":
         return _numbers(dataset, field, DTYPES[kind.dtype].carrier, lay_out(kind).shape)
 
@@ -98,7 +98,7 @@ def unique(dataset: NativeDataset, path: str | int) -> list[Any]:
 
 def remembered(dataset: NativeDataset, what: Any, compute: Callable[[], NDArray[Any]]) -> NDArray[Any]:
     """Kept on the disk if it takes downloading or decoding."""
-    stamps = [stored._origin.stamp for stored, _ in dataset._stored()] if dataset._traits.loaded_bytes else [None]
+    stamps = [stored._provider.stamp for stored, _ in dataset._stored()] if dataset._traits.loaded_bytes else [None]
     return compute() if None in stamps else derived([what, dataset.identity, stamps], compute)
 
 
@@ -183,20 +183,20 @@ def numbered(values: pa.ChunkedArray) -> Labels:
 def time_type(dataset: NativeDataset, path: str) -> str | None:
     """The numpy dtype of a column of dates, times or durations, in the finest unit of the datasets behind it."""
     field = find_column(dataset.schema.root, path, "column")
-    if (codec := moments.time_codec(field.type)) is None:
+    if (codec := datetimes.time_codec(field.type)) is None:
         return None
     found = [
-        moments.known_time_type(stored._metadata, path, codec) or _first_time_type(stored, path)
+        datetimes.known_time_type(stored._metadata, path, codec) or _first_time_type(stored, path)
         for stored, _ in dataset._stored()
     ]
-    return moments.finest(filter(None, found)) if any(found) else None
+    return datetimes.finest(filter(None, found)) if any(found) else None
 
 
 def _first_time_type(dataset: NativeDataset, path: str) -> str | None:
     """numpy's scalars each have their own, but NaT may have no unit."""
-    names = (value.dtype.name for value in decoded_values(dataset, path, moments.NUMPY_SCALAR))
+    names = (value.dtype.name for value in decoded_values(dataset, path, datetimes.NUMPY_SCALAR))
     name = next((name for name in names if name not in ("datetime64", "timedelta64")), None)
-    return name if moments.is_time_type(name) else None
+    return name if datetimes.is_time_type(name) else None
 
 
 def decoded_values(dataset: NativeDataset, path: str, codec: str) -> Iterator[Any]:

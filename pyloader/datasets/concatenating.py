@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
 
-from pyloader.base.arrow import is_table
+from pyloader._util.arrow import is_table
 from pyloader.datasets import row_keys
 from pyloader.datasets.dataset import Dataset
 from pyloader.datasets.joining import Joined
@@ -18,10 +18,10 @@ from pyloader.datasets.native import NativeDataset, check_native, is_native
 from pyloader.datasets.rows import Runs, as_rows
 from pyloader.datasets.views import FixedRows, View, refuse_redrawn
 from pyloader.errors import UsageError
-from pyloader.origins.hugging_face import is_dataset
-from pyloader.origins.origin import Origin
-from pyloader.origins.pooled import pools_for
-from pyloader.store.manifest import digest
+from pyloader.formats.hugging_face import is_dataset
+from pyloader.formats.pooled import pools_for
+from pyloader.formats.provider import ChunkProvider
+from pyloader.storage.manifest import digest
 
 
 def concat(datasets: Iterable[Any]) -> Concat:
@@ -39,11 +39,11 @@ class Concat(Joined, FixedRows):
 
     def __init__(self, sources: Sequence[FixedRows]) -> None:
         super().__init__(sources)
-        shared: dict[Origin, FixedRows] = {}
-        for pool in pools_for(stored._origin for source in sources for stored in _behind(source)):
+        shared: dict[ChunkProvider, FixedRows] = {}
+        for pool in pools_for(stored._provider for source in sources for stored in _behind(source)):
             whole, end = Dataset._over(pool), 0
-            for origin in pool.origins:
-                shared[origin] = View(whole, range(end, end := end + sum(origin.chunk_rows)))
+            for provider in pool.providers:
+                shared[provider] = View(whole, range(end, end := end + sum(provider.chunk_rows)))
         self._stand_ins = [_reading_from(source, shared) for source in sources]
 
     def _stored(self) -> Iterator[tuple[Any, int]]:
@@ -80,14 +80,14 @@ def _behind(rows: FixedRows) -> list[Dataset]:
     return [rows] if isinstance(rows, Dataset) else []
 
 
-def _reading_from(rows: FixedRows, shared: Mapping[Origin, FixedRows]) -> Any:
+def _reading_from(rows: FixedRows, shared: Mapping[ChunkProvider, FixedRows]) -> Any:
     if not shared:
         return rows
     if isinstance(rows, View):
         return rows._with(dataset=_reading_from(rows.dataset, shared))
     if isinstance(rows, Concat):
         return rows._with(_stand_ins=[_reading_from(source, shared) for source in rows.sources])
-    return shared.get(rows._origin, rows) if isinstance(rows, Dataset) else rows
+    return shared.get(rows._provider, rows) if isinstance(rows, Dataset) else rows
 
 
 def several(datasets: Any, user: str) -> list[Any]:

@@ -8,20 +8,20 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from pyloader import _core
-from pyloader.base.arguments import byte_count, one_of, paths
-from pyloader.base.tree import lies_in
+from pyloader._util.arguments import byte_count, one_of, paths
+from pyloader._util.tree import lies_in
 from pyloader.datasets import row_keys
 from pyloader.datasets.native import NativeDataset
 from pyloader.datasets.rows import Runs
 from pyloader.datasets.views import FixedRows
 from pyloader.errors import UsageError
-from pyloader.origins.find import find_origin
-from pyloader.origins.options import Options
-from pyloader.origins.origin import Origin, Traits
-from pyloader.origins.token_files import TokenFiles
-from pyloader.remote.address import local_path
+from pyloader.formats.find import open_source
+from pyloader.formats.options import Options
+from pyloader.formats.provider import ChunkProvider, StorageTraits
+from pyloader.formats.token_files import TokenFiles
 from pyloader.schema.features import ClassNames, in_metadata
 from pyloader.schema.types import Schema, Type
+from pyloader.storage.remote.urls import local_path
 
 
 class Dataset(FixedRows):
@@ -85,68 +85,68 @@ class Dataset(FixedRows):
             partitioning=partitioning,
             merge={str(name): list(paths(ends)) for name, ends in merge.items()} if merge else None,
         )
-        self._origin = find_origin(source, options)
+        self._provider = open_source(source, options)
 
     @classmethod
     def _for_columns(cls, source: Any, columns: Sequence[str] | None) -> Dataset:
         """It has these columns, and others too unless those would cost time."""
-        return cls._over(find_origin(source, Options(columns=columns, columns_are_a_hint=True)))
+        return cls._over(open_source(source, Options(columns=columns, columns_are_a_hint=True)))
 
     @classmethod
-    def _over(cls, origin: Origin) -> Dataset:
+    def _over(cls, provider: ChunkProvider) -> Dataset:
         dataset = cls.__new__(cls)
-        dataset._origin = origin
+        dataset._provider = provider
         return dataset
 
     @property
     def schema(self) -> Schema:
         """The type of its samples."""
-        return self._origin.schema
+        return self._provider.schema
 
     @property
     def _metadata(self) -> dict[str, Any]:
-        return self._origin.metadata
+        return self._provider.metadata
 
     @property
     def identity(self) -> str:
         """A digest of the content. Copies of a dataset share it, and a resume state is matched to it."""
-        return self._origin.identity
+        return self._provider.identity
 
     @property
-    def _traits(self) -> Traits:
-        return self._origin.traits
+    def _traits(self) -> StorageTraits:
+        return self._provider.traits
 
     @functools.cached_property
     def _rows(self) -> int:
-        return sum(self._origin.chunk_rows)
+        return sum(self._provider.chunk_rows)
 
     def __len__(self) -> int:
         return self._rows
 
     @property
     def _runs(self) -> Runs:
-        return Runs(self._origin.chunk_rows)
+        return Runs(self._provider.chunk_rows)
 
     def _row_keys(self) -> row_keys.KeysOf:
-        names = self._origin.row_names()
+        names = self._provider.row_names()
         return super()._row_keys() if names is None else row_keys.named(names)
 
     def _narrowed(self, kind: Type) -> NativeDataset:
-        origin = self._origin.narrowed(kind)
-        return self if origin is self._origin else Dataset._over(origin)
+        provider = self._provider.narrowed(kind)
+        return self if provider is self._provider else Dataset._over(provider)
 
     def _open(self) -> _core.Source:
-        return self._origin.open()
+        return self._provider.open()
 
     def _stored(self) -> Iterator[tuple[Dataset, int]]:
         yield self, 0
 
     def _class_names(self, columns: Sequence[str] | None) -> ClassNames:
-        named = in_metadata(self._origin.metadata).items()
+        named = in_metadata(self._provider.metadata).items()
         return {path: names for path, names in named if columns is None or lies_in(path, columns)}
 
     def __repr__(self) -> str:
-        return f"Dataset({self._origin.name!r}, {len(self)} samples, {self.schema})"
+        return f"Dataset({self._provider.name!r}, {len(self)} samples, {self.schema})"
 
 
 def token_files(paths: Any, *, dtype: Any = None, separator: int | None = None) -> Dataset:

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from pyloader.base.arguments import join_path
-from pyloader.base.arrow import pa, pc
-from pyloader.base.forks import without_forks
+from pyloader._util.arguments import join_path
+from pyloader._util.arrow import pa, pc
+from pyloader._util.forks import without_forks
 from pyloader.datasets.columns import decoded_values, time_type
 from pyloader.datasets.native import NativeDataset
 from pyloader.datasets.scanning import goes_by_chunk, scan
 from pyloader.errors import UsageError
-from pyloader.schema import moments
+from pyloader.schema import datetimes
 from pyloader.schema.arrow import arrow_type
 from pyloader.schema.codecs import JSON_CODEC
 from pyloader.schema.layout import lay_out
@@ -90,7 +90,7 @@ class _Test:
                 self._zones[path] = first.tzinfo and "UTC"
         if (name := self._time_types[path]) is None:
             return values.view(pa.large_string()) if kind.codec in _TEXTS else values
-        times = moments.to_numpy(values, kind, name, path)
+        times = datetimes.to_numpy(values, kind, name, path)
         if name != "datetime64[D]":  # Arrow has no other unit above seconds.
             times = times.astype(np.promote_types(name, name.partition("[")[0] + "[s]"))
         found = pa.array(times)

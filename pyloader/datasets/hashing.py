@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from pyloader import _core
-from pyloader.base.arrow import pa, pc
+from pyloader._util.arrow import pa, pc
 from pyloader.schema.projection import Indices
 
 _NULL = np.uint64(2**63)

@@ -9,7 +9,7 @@ from typing import Any
 from pyloader import _core
 from pyloader.datasets.native import NativeDataset
 from pyloader.errors import SchemaError
-from pyloader.origins.origin import Traits
+from pyloader.formats.provider import StorageTraits
 from pyloader.schema.features import ClassNames, common_names
 from pyloader.schema.infer import join, settle
 from pyloader.schema.misfit import Misfit
@@ -54,9 +54,9 @@ class Joined(NativeDataset):
         return self._schema
 
     @functools.cached_property
-    def _traits(self) -> Traits:
+    def _traits(self) -> StorageTraits:
         traits = [source._traits for source in self.sources]
-        return Traits(
+        return StorageTraits(
             sum(t.chunks for t in traits),
             max(t.row_bytes for t in traits),
             max(t.loaded_bytes for t in traits),

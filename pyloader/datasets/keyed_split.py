@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyloader import _core
-from pyloader.base.arrow import pa
+from pyloader._util.arrow import pa
 from pyloader.datasets import columns
 from pyloader.datasets.hashing import hashes
 from pyloader.datasets.native import NativeDataset
@@ -128,7 +128,7 @@ def strata(dataset: NativeDataset, stratify: Any, groups: Indices | None) -> tup
 
 def _by_class_name(dataset: NativeDataset, column: Any, found: Indices) -> Indices:
     """For the labels of an image folder, which one more class renumbers. An integer is its own hash."""
-    in_files = any(stored._origin.row_names() is not None for stored, _ in dataset._stored())
+    in_files = any(stored._provider.row_names() is not None for stored, _ in dataset._stored())
     names = dataset._class_names([column]).get(column) if in_files and isinstance(column, str) else None
     if not names or found.max(initial=0) >= len(names):
         return found

@@ -12,17 +12,17 @@ from fractions import Fraction
 from typing import Any
 
 from pyloader import _core
-from pyloader.base.arguments import integer
+from pyloader._util.arguments import integer
 from pyloader.datasets.concatenating import native_rows, several
 from pyloader.datasets.joining import Joined
 from pyloader.datasets.native import NativeDataset
 from pyloader.datasets.splitting import quotas
 from pyloader.datasets.views import Redrawn
 from pyloader.errors import UsageError
-from pyloader.order.epochs import Subject
-from pyloader.order.named_sources import Source
-from pyloader.remote.address import is_url, local_path
-from pyloader.store.manifest import digest
+from pyloader.sampling.epoch_sampler import DatasetInfo
+from pyloader.sampling.mix_state import Source
+from pyloader.storage.manifest import digest
+from pyloader.storage.remote.urls import is_url, local_path
 
 
 def mix(
@@ -106,7 +106,7 @@ class Mix(Joined, Redrawn):
     def _indexed(self, path: str) -> Sequence[Any]:
         return [inner for source in self.sources for inner in source._indexed(path)]
 
-    def _subject(self) -> Subject:
+    def _subject(self) -> DatasetInfo:
         named = zip(self.names or (), self.sources, self.quotas, strict=False)
         return replace(super()._subject(), sources=tuple(Source(name, one.identity, n) for name, one, n in named))
 

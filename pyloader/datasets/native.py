@@ -14,13 +14,13 @@ import torch.utils.data
 from numpy.typing import NDArray
 
 from pyloader import _core
-from pyloader.base.arguments import overridden
+from pyloader._util.arguments import overridden
 from pyloader.datasets import columns
 from pyloader.datasets.loop_setup import FULL_ORDER_BYTES, bytes_to_load
 from pyloader.datasets.mapping import Mapped
 from pyloader.errors import UsageError
-from pyloader.order.epochs import Subject
-from pyloader.origins.origin import Traits
+from pyloader.formats.provider import StorageTraits
+from pyloader.sampling.epoch_sampler import DatasetInfo
 from pyloader.schema.features import ClassNames
 from pyloader.schema.layout import lay_out
 from pyloader.schema.reader import SampleReader
@@ -59,7 +59,7 @@ class NativeDataset(torch.utils.data.Dataset[Any], abc.ABC):
 
     @property
     @abc.abstractmethod
-    def _traits(self) -> Traits: ...
+    def _traits(self) -> StorageTraits: ...
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -107,9 +107,9 @@ class NativeDataset(torch.utils.data.Dataset[Any], abc.ABC):
         """Raises if the labels of these columns do not mean the same in all its parts."""
         return {}
 
-    def _subject(self) -> Subject:
+    def _subject(self) -> DatasetInfo:
         traits, keyed = self._traits, any("keyed" in one._splits for one in self._lineage())
-        return Subject(
+        return DatasetInfo(
             len(self),
             self.identity,
             self._recipe,

@@ -12,18 +12,18 @@ import numpy as np
 import torch
 
 from pyloader import _core
-from pyloader.base.arguments import paths
-from pyloader.base.ragged import Ragged
+from pyloader._util.arguments import paths
+from pyloader._util.ragged import Ragged
 from pyloader.datasets.concatenating import fixed_rows
 from pyloader.datasets.dataset import Dataset
-from pyloader.datasets.packed import Packed
+from pyloader.datasets.pack_base import Packed
+from pyloader.datasets.pack_whole import WholePack
 from pyloader.datasets.rows import Runs
 from pyloader.datasets.views import FixedRows
-from pyloader.datasets.whole_packing import WholePack
 from pyloader.errors import UsageError
-from pyloader.origins.origin import Traits
+from pyloader.formats.provider import StorageTraits
 from pyloader.schema.projection import Indices
-from pyloader.store.manifest import digest
+from pyloader.storage.manifest import digest
 
 
 def pack(
@@ -75,7 +75,7 @@ class Pack(Packed):
         super().__init__(dataset, paths(column), length, separator, None)
         path, items = self._packable()[self.columns[0]]
         counted = None if items.shape else self.columns[0] if path else ""
-        counts = dataset._origin.counts(counted) if isinstance(dataset, Dataset) else None
+        counts = dataset._provider.counts(counted) if isinstance(dataset, Dataset) else None
         if counts is None:
             self._starts = np.zeros(len(dataset) + 1, np.uint64)
             np.cumsum(self._document_sizes(), out=self._starts[1:].view(np.int64))
@@ -96,13 +96,13 @@ class Pack(Packed):
 
     @functools.cached_property
     def identity(self) -> str:
-        implied = self._starts is not None or all(one._origin.counts_are_content() for one, _ in self._stored())
+        implied = self._starts is not None or all(one._provider.counts_are_content() for one, _ in self._stored())
         cuts = [] if implied else [self._tokens]  # The windowed order goes by them.
         separator = repr(self.separator) if self._beside else self.separator
         return digest(["pack", self.dataset.identity, self._named, self.length, separator, *cuts])[:32]
 
     @property
-    def _traits(self) -> Traits:
+    def _traits(self) -> StorageTraits:
         whole = self.dataset._traits  # Its documents are joined in their own order, wherever they lie.
         return replace(whole, row_bytes=self._row_bytes, leaps=("stored", "windowed") if whole.leaps else ())
 

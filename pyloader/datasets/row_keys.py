@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pyloader.base.arrow import pa
+from pyloader._util.arrow import pa
 from pyloader.datasets.hashing import hashes
 from pyloader.datasets.rows import Rows, choice
 from pyloader.schema.projection import Indices

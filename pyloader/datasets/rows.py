@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from pyloader import _core
-from pyloader.base.arrow import pa
+from pyloader._util.arrow import pa
 from pyloader.errors import UsageError
 from pyloader.schema.projection import Indices
 

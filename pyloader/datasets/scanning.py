@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from pyloader import _core
-from pyloader.base.arrow import pa
+from pyloader._util.arrow import pa
 from pyloader.datasets.loop_setup import load_threads, reading
 from pyloader.schema.layout import Node, lay_out
 from pyloader.schema.projection import Indices, copier

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pyloader import _core
-from pyloader.base.arguments import integer
+from pyloader._util.arguments import integer
 from pyloader.datasets import row_keys
 from pyloader.datasets.columns import Labels, group_numbers
 from pyloader.datasets.keyed_split import KeyedSplit, group_hashes, strata
 from pyloader.datasets.native import NativeDataset
 from pyloader.datasets.rows import Rows, Shares
 from pyloader.errors import UsageError
-from pyloader.order.epochs import MAX_SEED
+from pyloader.sampling.epoch_sampler import MAX_SEED
 from pyloader.schema.projection import Indices
 
 if TYPE_CHECKING:

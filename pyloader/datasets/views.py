@@ -16,10 +16,10 @@ from pyloader.datasets.by_index import check_caller
 from pyloader.datasets.native import NativeDataset, check_native
 from pyloader.datasets.rows import Rows, Runs, as_rows, choice, described, listed, simplest
 from pyloader.errors import UsageError
-from pyloader.origins.origin import Traits
+from pyloader.formats.provider import StorageTraits
 from pyloader.schema.features import ClassNames
 from pyloader.schema.types import Schema, Type
-from pyloader.store.manifest import digest
+from pyloader.storage.manifest import digest
 
 
 class FixedRows(NativeDataset):
@@ -159,7 +159,7 @@ class View(OverOne, FixedRows):
         return self.dataset._runs.of(self._rows)
 
     @property
-    def _traits(self) -> Traits:
+    def _traits(self) -> StorageTraits:
         whole = self.dataset._traits
         leaps = whole.leaps if "windowed" in whole.leaps else ("stored",) * self._runs.leaps
         return replace(whole, chunks=len(self._runs.counts), leaps=leaps)

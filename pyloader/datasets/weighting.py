@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 
 from pyloader import _core
-from pyloader.base.arguments import integer
+from pyloader._util.arguments import integer
 from pyloader.datasets.columns import group_numbers
 from pyloader.datasets.concatenating import fixed_rows
 from pyloader.datasets.rows import as_array
 from pyloader.datasets.views import FixedRows, OverOne, Redrawn
 from pyloader.errors import UsageError
-from pyloader.origins.origin import Traits
+from pyloader.formats.provider import StorageTraits
 from pyloader.schema.projection import Indices
-from pyloader.store.manifest import digest
+from pyloader.storage.manifest import digest
 
 
 def weighted(dataset: Any, weights: Any = None, *, by: Any = None, length: int | None = None) -> Weighted:
@@ -92,7 +92,7 @@ class Weighted(OverOne, Redrawn):
         return digest(["weighted", self.dataset.identity, self._grouped, table, self._length])[:32]
 
     @property
-    def _traits(self) -> Traits:
+    def _traits(self) -> StorageTraits:
         whole = self.dataset._traits
         return whole if "windowed" in whole.leaps else replace(whole, leaps=())  # It goes chunk by chunk.
 

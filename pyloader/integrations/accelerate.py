@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from pyloader.errors import UsageError
+from pyloader.execution.loop import RunLoop
 from pyloader.integrations.real_rows import RealRows, gather_real_rows, real_rows_of
-from pyloader.run.loader import Loader
-from pyloader.run.loops import RunLoop
+from pyloader.loaders.loader import Loader
 
 
 class Progress:

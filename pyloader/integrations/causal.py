@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from pyloader.base.ragged import Ragged
+from pyloader._util.ragged import Ragged
 from pyloader.datasets.packing import cu_seqlens
 from pyloader.errors import UsageError
 

@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from pyloader._util.arguments import has_state
 from pyloader.accumulation.rows import count_rows
 from pyloader.accumulation.split import split_batch
-from pyloader.base.arguments import has_state
 from pyloader.errors import StateError, UsageError
+from pyloader.execution.loop import RunLoop
 from pyloader.integrations.accelerate import Progress, partners_of
 from pyloader.integrations.real_rows import RealRows
-from pyloader.run.data_loader import DataLoader, StatelessDataLoader
-from pyloader.run.loops import RunLoop
-from pyloader.run.places import MIDDLE
-from pyloader.run.prefetcher import prefetch
+from pyloader.loaders.data_loader import DataLoader, StatelessDataLoader
+from pyloader.loaders.data_loader_state import MIDDLE
+from pyloader.loaders.prefetch import prefetch
 
 
 class _Share(NamedTuple):

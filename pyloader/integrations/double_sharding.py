@@ -14,10 +14,10 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from pyloader.datasets.native import NativeDataset
 from pyloader.errors import UsageError
-from pyloader.order.agreement import _PATIENCE_SECONDS, _group_store, _until
-from pyloader.order.ranks import has_process_group
-from pyloader.order.sampler_kinds import length_of
-from pyloader.origins import hugging_face
+from pyloader.formats import hugging_face
+from pyloader.sampling.rank_agreement import _PATIENCE_SECONDS, _group_store, _until
+from pyloader.sampling.ranks import has_process_group
+from pyloader.sampling.sampler_chain import length_of
 
 _MOST_PARTS = 16
 _SAMPLED = 16

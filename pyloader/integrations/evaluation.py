@@ -13,12 +13,12 @@ import transformers
 from torch.utils._pytree import tree_map_only
 
 from pyloader.accumulation.rows import Rows
-from pyloader.device.target import Target
 from pyloader.errors import UsageError
+from pyloader.execution.transfer.target import Target
 from pyloader.integrations.accelerate import announcing
 from pyloader.integrations.gathering import gather_uneven, gathering_with
 from pyloader.integrations.trainer_inputs import TrainerInputs
-from pyloader.run.loader import Loader
+from pyloader.loaders.loader import Loader
 
 
 class Evaluation:

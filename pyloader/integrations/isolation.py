@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from pyloader.base.ragged import Ragged
+from pyloader._util.ragged import Ragged
 from pyloader.errors import UsageError
 from pyloader.integrations.causal import causal_inputs
 

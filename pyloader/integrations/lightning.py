@@ -13,11 +13,11 @@ from torch.utils.data import IterableDataset
 
 from pyloader.errors import StateError
 from pyloader.integrations.lightning_metrics import ExactLogs
-from pyloader.order.epochs import BY_BUDGET
-from pyloader.run.data_loader import DataLoader
-from pyloader.run.loader import Loader
-from pyloader.run.places import MIDDLE
-from pyloader.run.prefetcher import Prefetcher
+from pyloader.loaders.data_loader import DataLoader
+from pyloader.loaders.data_loader_state import MIDDLE
+from pyloader.loaders.loader import Loader
+from pyloader.loaders.prefetch import Prefetcher
+from pyloader.sampling.epoch_sampler import BY_BUDGET
 
 try:
     from lightning.pytorch import Callback

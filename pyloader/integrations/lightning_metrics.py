@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_iter
 
-from pyloader.base.ragged import Ragged
+from pyloader._util.ragged import Ragged
 
 
 class ExactLogs:

@@ -6,7 +6,7 @@ import inspect
 from typing import Any
 
 from pyloader.errors import UsageError
-from pyloader.run.loader import Loader
+from pyloader.loaders.loader import Loader
 
 # For each of TRL's trainers that works with a Loader, the settings that belong to its own preparation of data.
 _TRL_SETTINGS = {

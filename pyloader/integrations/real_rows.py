@@ -12,9 +12,9 @@ from torch.utils.data import BatchSampler, DistributedSampler
 
 from pyloader.errors import UsageError
 from pyloader.integrations.gathering import gather_uneven
-from pyloader.order.epochs import Epochs
-from pyloader.run.loader import Loader
-from pyloader.run.prefetcher import Prefetcher
+from pyloader.loaders.loader import Loader
+from pyloader.loaders.prefetch import Prefetcher
+from pyloader.sampling.epoch_sampler import EpochSampler
 
 
 class RealRows(NamedTuple):
@@ -34,7 +34,7 @@ def real_rows_of(loader: Any) -> Callable[[bool], RealRows | None]:
     while isinstance(source, Prefetcher) and not source._options.batch_size:
         source = source.source
     sampler = source.sampler if isinstance(source, Loader) else getattr(source, "_index_sampler", source)
-    if isinstance(sampler, Epochs):
+    if isinstance(sampler, EpochSampler):
         sampler.handles_fillers = True
         if source is loader and isinstance(loader, Loader):
             return lambda is_last: _of_step(sampler, is_last, loader.skipped)
@@ -44,7 +44,7 @@ def real_rows_of(loader: Any) -> Callable[[bool], RealRows | None]:
     return lambda _: None
 
 
-def _of_step(epochs: Epochs, is_last: bool, skipped: Collection[int]) -> RealRows | None:
+def _of_step(epochs: EpochSampler, is_last: bool, skipped: Collection[int]) -> RealRows | None:
     if (current := epochs._pass) is None:
         return None
     indices, _, real = current.schedule.deal((current.schedule.steps if is_last else current.done) - 1)

@@ -11,13 +11,13 @@ from typing import Any
 from torch.utils.data import IterableDataset, IterDataPipe
 
 from pyloader.errors import UsageError
+from pyloader.execution.loop import RunLoop
 from pyloader.integrations.accelerate import announcing
 from pyloader.integrations.dispatching import dispatcher
-from pyloader.order.epochs import Epochs
-from pyloader.order.sampler_kinds import SamplerChain
-from pyloader.run.data_loader import DataLoader
-from pyloader.run.loops import RunLoop
-from pyloader.run.places import MIDDLE
+from pyloader.loaders.data_loader import DataLoader
+from pyloader.loaders.data_loader_state import MIDDLE
+from pyloader.sampling.epoch_sampler import EpochSampler
+from pyloader.sampling.sampler_chain import SamplerChain
 
 _BATCHING = ("batch_size", "drop_last", "sampler", "batch_sampler")
 
@@ -73,7 +73,7 @@ def _in_step(theirs: Any, gradient_state: Any, loop: RunLoop) -> Iterator[Any]:
 def count_epochs(loader: Any, source: Any) -> None:
     """Makes a `DataLoader` that shards itself go on to the next epoch after a whole loop, as Accelerate's do."""
     parts = _with_epochs(source)
-    if parts and not any(isinstance(part, Epochs) for part in parts) and not hasattr(source, "set_epoch"):
+    if parts and not any(isinstance(part, EpochSampler) for part in parts) and not hasattr(source, "set_epoch"):
         _EpochCounter(loader, source, loader._around_loop)
 
 

@@ -9,7 +9,7 @@ from pyloader.errors import UsageError
 from pyloader.integrations.causal import causal_inputs
 from pyloader.integrations.isolation import check_isolation, check_rows_stay_whole
 from pyloader.integrations.other_trainers import needs_collator, trl_name
-from pyloader.run.loader import Loader
+from pyloader.loaders.loader import Loader
 from pyloader.schema.types import Struct
 from pyloader.transforms import Pad
 

@@ -10,8 +10,8 @@ from unittest import mock
 import torch
 import transformers
 
-from pyloader.device.target import Target
 from pyloader.errors import StateError, UsageError
+from pyloader.execution.transfer.target import Target
 from pyloader.integrations.accelerate import check_sharding
 from pyloader.integrations.causal import causal_inputs
 from pyloader.integrations.evaluation import Evaluation
@@ -19,7 +19,7 @@ from pyloader.integrations.gathering import gather_uneven, gathering_with
 from pyloader.integrations.isolation import check_isolation
 from pyloader.integrations.other_trainers import check_batching, is_ready, with_stand_in
 from pyloader.integrations.trainer_inputs import TrainerInputs
-from pyloader.run.loader import Loader
+from pyloader.loaders.loader import Loader
 
 __all__ = ["LoaderMixin", "Trainer", "causal_inputs", "check_isolation"]
 

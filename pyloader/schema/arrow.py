@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pyloader.base.arguments import join_path
-from pyloader.base.arrow import pa
+from pyloader._util.arguments import join_path
+from pyloader._util.arrow import pa
 from pyloader.schema.dtypes import DTYPES, DType
 from pyloader.schema.layout import Node, lay_out
 from pyloader.schema.serial import to_json

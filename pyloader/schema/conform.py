@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from pyloader import _core
-from pyloader.base.arrow import pa, pc
+from pyloader._util.arrow import pa, pc
 from pyloader.schema.arrow import arrow_type, element_type, own_time_type
 from pyloader.schema.dtypes import DTYPES
 from pyloader.schema.layout import lay_out

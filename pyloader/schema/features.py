@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from pyloader.base.arguments import join_path
+from pyloader._util.arguments import join_path
 from pyloader.errors import SchemaError
 from pyloader.schema.survey import Feature, feature_name
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from pyloader.base.arrow import pa
+from pyloader._util.arrow import pa
 from pyloader.schema.arrow import TYPE_TAG, arrow_type, scalar_type
 from pyloader.schema.infer import EXACT_IN_FLOAT
 from pyloader.schema.layout import lay_out

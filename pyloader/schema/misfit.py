@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pyloader.base.arguments import join_path
+from pyloader._util.arguments import join_path
 from pyloader.errors import SchemaError
 
 ANY_ITEM = "*"

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyloader import _core
-from pyloader.base.arguments import join_path
-from pyloader.base.arrow import pa
+from pyloader._util.arguments import join_path
+from pyloader._util.arrow import pa
 from pyloader.errors import UsageError
 from pyloader.schema.arrow import BARE_COLUMN, describe, from_buffers
 from pyloader.schema.dtypes import DTYPES

@@ -11,8 +11,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from pyloader.base.arguments import join_path
-from pyloader.base.arrow import pa, pc
+from pyloader._util.arguments import join_path
+from pyloader._util.arrow import pa, pc
 from pyloader.errors import SchemaError
 from pyloader.schema.arrow import TYPE_TAG, arrow_type, scalar_type
 from pyloader.schema.codecs import JSON_CODEC, numpy_codec

@@ -9,7 +9,7 @@ from typing import Any
 import PIL.ImageMode
 import torch
 
-from pyloader.base.arguments import integer, one_of
+from pyloader._util.arguments import integer, one_of
 from pyloader.errors import UsageError
 from pyloader.transforms.step import Amount, ImageStep, Material, Spec, colour, filter_named, integers, interval, number
 

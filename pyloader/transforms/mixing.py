@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from pyloader.base.arguments import integer
-from pyloader.base.randomness import rng
-from pyloader.base.tree import Tree
+from pyloader._util.arguments import integer
+from pyloader._util.randomness import rng
+from pyloader._util.tree import Tree
 from pyloader.errors import UsageError
 from pyloader.transforms.step import number
 

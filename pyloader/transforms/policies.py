@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from pyloader.base.arguments import integer
-from pyloader.base.randomness import rng
+from pyloader._util.arguments import integer
+from pyloader._util.randomness import rng
 from pyloader.errors import UsageError
 from pyloader.transforms.colours import Tone
 from pyloader.transforms.step import ImageStep, Material, Spec, among, group, number

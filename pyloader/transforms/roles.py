@@ -9,7 +9,7 @@ import numpy as np
 import PIL.Image
 import torch
 
-from pyloader.base.arguments import integer, one_of, paths
+from pyloader._util.arguments import integer, one_of, paths
 from pyloader.errors import UsageError
 from pyloader.transforms.step import MODES, MOST_VIEWS
 

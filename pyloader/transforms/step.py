@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import PIL.ImageMode
 
-from pyloader.base.arguments import integer, one_of
+from pyloader._util.arguments import integer, one_of
 from pyloader.errors import UsageError
 
 Spec = dict[str, Any]  # csrc/bindings/core/images.cpp reads it.

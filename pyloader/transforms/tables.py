@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pyloader.base.arguments import integer
+from pyloader._util.arguments import integer
 from pyloader.errors import UsageError
 
 

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from pyloader.base.arguments import integer, one_of
+from pyloader._util.arguments import integer, one_of
 from pyloader.errors import UsageError
+from pyloader.schema.datetimes import UNITS
 from pyloader.schema.dtypes import DTYPES, DType, find_dtype
-from pyloader.schema.moments import UNITS
 
 
 def can_cast(dtype: DType) -> bool:

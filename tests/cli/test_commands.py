@@ -12,7 +12,7 @@ import torch
 
 import pyloader
 from pyloader import Image, _core
-from pyloader.base import native as _native
+from pyloader._util import native as _native
 from pyloader.cli import main
 
 from support import TESTS, chunk_files, record, run_python, write
@@ -29,11 +29,11 @@ def cli(capsys):
 
 def test_inspect(cli, records):
     text, facts = (
-        cli("inspect", records._origin.name),
-        json.loads(cli("inspect", records._origin.name, "--json", "--rows=5")),
+        cli("inspect", records._provider.name),
+        json.loads(cli("inspect", records._provider.name, "--json", "--rows=5")),
     )
     assert re.search(r"samples +1,003", text) and re.search(r"ids +List\(int\)", text) and '"sample 2"' in text
-    files = chunk_files(records._origin.name)
+    files = chunk_files(records._provider.name)
     assert (facts["samples"], facts["chunks"], facts["bytes"]) == (
         1003,
         len(files),
@@ -92,7 +92,7 @@ def test_a_contact_sheet(cli, tmp_path, sample):
 
 
 def test_bad_usage(cli, records, tmp_path):
-    assert "always holds an image" in cli("inspect", records._origin.name, "--sheet", tmp_path / "a.png", status=2)
+    assert "always holds an image" in cli("inspect", records._provider.name, "--sheet", tmp_path / "a.png", status=2)
     write(tmp_path, [halves(0)])
     assert "only with --sheet" in cli("inspect", tmp_path, "--transforms", "Resize(8)", status=2)
     for text in ("open('x', 'w')", "Resize(len('x'))", "Resize(", "Resize", "Resize(8, colour=1)"):

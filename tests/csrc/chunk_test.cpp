@@ -10,10 +10,10 @@
 namespace pyloader {
 
 static Batch read_all(const Fixture& fixture, const Source& source) {
-  Hand hand{std::vector<uint64_t>(source.size()), std::vector<uint64_t>(source.size()), source.size()};
-  std::iota(hand.indices.begin(), hand.indices.end(), 0);
+  BatchIndices batch_rows{std::vector<uint64_t>(source.size()), std::vector<uint64_t>(source.size()), source.size()};
+  std::iota(batch_rows.indices.begin(), batch_rows.indices.end(), 0);
   static HeapDelivery delivery;
-  return Gatherer(source, *fixture.plan, delivery).gather(hand);
+  return Gatherer(source, *fixture.plan, delivery).gather(batch_rows);
 }
 
 TEST(crc32c_matches_the_published_vectors) {

@@ -16,7 +16,7 @@ namespace pyloader {
 
 class HeapDelivery : public Delivery {
  public:
-  struct Tensors final : Parcel {
+  struct Tensors final : BatchBuffers {
     uint8_t* data(size_t tensor) override { return bytes[tensor].data(); }
     void send() override {}
     void receive() override {}
@@ -25,16 +25,16 @@ class HeapDelivery : public Delivery {
 
   bool to_device() const override { return false; }
   void enter_thread() override {}
-  std::unique_ptr<Parcel> open(std::span<const TensorSpec> tensors, std::unique_ptr<Parcel>) override {
-    auto parcel = std::make_unique<Tensors>();
-    for (const TensorSpec& spec : tensors) parcel->bytes.emplace_back(spec.bytes);
-    return parcel;
+  std::unique_ptr<BatchBuffers> open(std::span<const TensorSpec> tensors, std::unique_ptr<BatchBuffers>) override {
+    auto batch_buffers = std::make_unique<Tensors>();
+    for (const TensorSpec& spec : tensors) batch_buffers->bytes.emplace_back(spec.bytes);
+    return batch_buffers;
   }
 };
 
 template <class T>
 std::vector<T> tensor_of(const Batch& batch, size_t number) {
-  const std::vector<uint8_t>& bytes = static_cast<const HeapDelivery::Tensors&>(*batch.parcel).bytes.at(number);
+  const std::vector<uint8_t>& bytes = static_cast<const HeapDelivery::Tensors&>(*batch.batch_buffers).bytes.at(number);
   std::vector<T> values(bytes.size() / sizeof(T));
   std::copy(bytes.begin(), bytes.end(), reinterpret_cast<uint8_t*>(values.data()));
   return values;

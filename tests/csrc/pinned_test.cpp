@@ -51,8 +51,9 @@ TEST(budgets_and_whole_packing_are_pinned) {
   const BudgetBatches steps(std::make_shared<BudgetPlan>(order, sizes, Budget{16, 99, 8}, true, derive(3, 1)), 0, 0, 1,
                             false);
   std::vector<Values> batches;
-  Hand hand;
-  for (uint64_t step = 0; step < steps.steps(); ++step) steps.deal(step, hand), batches.push_back(hand.indices);
+  BatchIndices batch_rows;
+  for (uint64_t step = 0; step < steps.steps(); ++step)
+    steps.deal(step, batch_rows), batches.push_back(batch_rows.indices);
   CHECK(batches == std::vector<Values>{{3, 4, 9, 0}, {1, 10}, {2, 7}, {8}, {6, 11}, {5}});
 
   Values rows{5, 2, 7, 3, 3, 1, 6, 4};
@@ -61,9 +62,9 @@ TEST(budgets_and_whole_packing_are_pinned) {
 }
 
 TEST(the_keys_of_draws_are_pinned) {
-  Hand hand;
-  FixedBatches(ChunksRecipe({12}, 0).order({true, 0, 3}, 1), {2}, 0, derive(3, 1)).deal(0, hand, true);
-  CHECK(hand.keys == Values{7688653592626844576u, 8953836524080481088u});
+  BatchIndices batch_rows;
+  FixedBatches(ChunksRecipe({12}, 0).order({true, 0, 3}, 1), {2}, 0, derive(3, 1)).deal(0, batch_rows, true);
+  CHECK(batch_rows.keys == Values{7688653592626844576u, 8953836524080481088u});
 }
 
 // The checksum is that of x86-64, whose pixels the Python tests compare with torchvision's.

@@ -56,11 +56,11 @@ TEST(batches_are_the_same_for_any_threads_and_depth) {
     for (auto [threads, depth] : {std::pair(0, 0), {1, 1}, {2, 4}, {8, 3}, {8, 32}}) {
       const Job job = job_for(fixture, batch_size, true);
       Pipeline pipeline(job, threads, depth);
-      Hand hand;
+      BatchIndices batch_rows;
       for (uint64_t step = 0; step < job.schedule->steps(); ++step) {
         Outcome outcome = take(pipeline);
-        job.schedule->deal(step, hand);
-        CHECK(!outcome.error && outcome.batch.indices == hand.indices);
+        job.schedule->deal(step, batch_rows);
+        CHECK(!outcome.error && outcome.batch.indices == batch_rows.indices);
         Fixture::check(outcome.batch);
         if (step % 5) pipeline.recycle(std::move(outcome.batch));
       }
@@ -68,22 +68,22 @@ TEST(batches_are_the_same_for_any_threads_and_depth) {
   }
 }
 
-TEST(a_crew_runs_each_part_once_and_throws_the_first_error) {
-  Crew crew;
+TEST(shared_work_runs_each_part_once_and_throws_the_first_error) {
+  SharedWork shared_work;
   std::vector<std::jthread> helpers;
   for (int i = 0; i < 3; ++i) {
     helpers.emplace_back([&](std::stop_token stop) {
-      while (!stop.stop_requested()) crew.help(), std::this_thread::yield();
+      while (!stop.stop_requested()) shared_work.help(), std::this_thread::yield();
     });
   }
   for (size_t round = 0; round < 500; ++round) {
     std::vector<int> runs(40);
     const size_t first_bad = round % 50;
-    const Crew::Task task = [&](size_t part) {
+    const SharedWork::Task task = [&](size_t part) {
       if (part % 7 == round % 7) std::this_thread::yield();
       if (++runs[part], part >= first_bad) throw DataError(std::to_string(part));
     };
-    const std::string error = message_of<DataError>([&] { crew.share(runs.size(), task, [] {}); });
+    const std::string error = message_of<DataError>([&] { shared_work.share(runs.size(), task, [] {}); });
     CHECK(error == (first_bad < runs.size() ? std::to_string(first_bad) : ""));
     for (size_t part = 0; part < runs.size(); ++part) CHECK(runs[part] == 1 || (runs[part] == 0 && part > first_bad));
   }
@@ -94,7 +94,8 @@ class Shrinking final : public HeapDelivery {
  public:
   explicit Shrinking(int turn) : turn_(turn) {}
   size_t room_for(std::span<const TensorSpec>, size_t) override { return asked_++ < turn_ ? 16 : 3; }
-  std::unique_ptr<Parcel> open(std::span<const TensorSpec> tensors, std::unique_ptr<Parcel> spent) override {
+  std::unique_ptr<BatchBuffers> open(std::span<const TensorSpec> tensors,
+                                     std::unique_ptr<BatchBuffers> spent) override {
     ++opened;
     return HeapDelivery::open(tensors, std::move(spent));
   }

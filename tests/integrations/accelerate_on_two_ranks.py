@@ -200,7 +200,7 @@ def a_stream_that_shuffles_gives_each_sample_once():
     assert not hasattr(ours, "load_state_dict")
 
 
-class Epochs(IterableDataset):
+class EpochSampler(IterableDataset):
     """Its state holds its place in an epoch, and the epoch is set from outside."""
 
     number = start = taken = 0
@@ -230,12 +230,12 @@ def a_stream_resumes_in_any_epoch():
         loader = pyloader.DataLoader(make(), 4, num_workers=workers)
         return pyloader.prepare(loader, accelerator=new_accelerator())
 
-    for make, workers in (Epochs, 0), (Epochs, 1), (hugging_face_stream, 0):
+    for make, workers in (EpochSampler, 0), (EpochSampler, 1), (hugging_face_stream, 0):
         loader = prepared(make, workers)
         steps = [(ids(batch).tolist(), loader.state_dict()) for _ in range(3) for batch in loader]
         whole = [i for batch, _ in steps for i in batch]
         assert sorted(i % 100 for i in gather_object(whole[16:32])) == list(range(32))
-        assert make is not Epochs or [i // 100 for i in whole] == [0] * 16 + [1] * 16 + [2] * 16
+        assert make is not EpochSampler or [i // 100 for i in whole] == [0] * 16 + [1] * 16 + [2] * 16
         for done in (4, 6) if workers else range(1, 9):
             (resumed := prepared(make, workers)).load_state_dict(of_rank_0(steps[done - 1][1]))
             assert own_ids(itertools.chain(*[resumed] * (3 - done // 4))) == whole[4 * done :], (make, done)

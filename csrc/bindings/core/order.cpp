@@ -123,28 +123,29 @@ void bind_order(py::module_& module) {
       .def("position_after", &Schedule::position_after)
       .def("deal",
            [](const Schedule& schedule, uint64_t step) {
-             Hand hand;
-             schedule.deal(step, hand);
-             return std::tuple(std::move(hand.indices), std::move(hand.variants), hand.real);
+             BatchIndices batch_rows;
+             schedule.deal(step, batch_rows);
+             return std::tuple(std::move(batch_rows.indices), std::move(batch_rows.variants), batch_rows.real);
            })
       .def("deal_keyed",
            [](const Schedule& schedule, uint64_t step) {
-             Hand hand;
-             schedule.deal(step, hand, true);
-             return std::tuple(std::move(hand.indices), std::move(hand.variants), hand.real, std::move(hand.keys));
+             BatchIndices batch_rows;
+             schedule.deal(step, batch_rows, true);
+             return std::tuple(std::move(batch_rows.indices), std::move(batch_rows.variants), batch_rows.real,
+                               std::move(batch_rows.keys));
            })
       .def("rows",
            [](const Schedule& schedule, uint64_t step) {
-             Hand hand;
-             schedule.deal(step, hand);
-             return NumberArray(hand.indices.size(), hand.indices.data());
+             BatchIndices batch_rows;
+             schedule.deal(step, batch_rows);
+             return NumberArray(batch_rows.indices.size(), batch_rows.indices.data());
            })
       .def("indices", [](const Schedule& schedule, uint64_t first_step, uint64_t steps) {
-        Hand hand;
+        BatchIndices batch_rows;
         py::list batches;
         for (uint64_t step = first_step; step < std::min(first_step + steps, schedule.steps()); ++step) {
-          schedule.deal(step, hand);
-          batches.append(py::cast(hand.indices));
+          schedule.deal(step, batch_rows);
+          batches.append(py::cast(batch_rows.indices));
         }
         return batches;
       });

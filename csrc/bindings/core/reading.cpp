@@ -130,15 +130,15 @@ class Reader {
                  bool in_loop) const {
     variants.resize(indices.size());
     keys.resize(reading_.plan->draws ? indices.size() : 0);
-    const Hand hand{std::move(indices), std::move(variants), real, std::move(keys)};
+    const BatchIndices batch_rows{std::move(indices), std::move(variants), real, std::move(keys)};
     Batch batch;
     try {
       WithoutGil released;
-      Team alone;
+      RowSharing alone;
       batch = Gatherer(*reading_.source, *reading_.plan, *outlet_.delivery, alone, in_loop ? &cancelled_ : nullptr)
-                  .gather(hand);
-      batch.parcel->send();
-      batch.parcel->receive();
+                  .gather(batch_rows);
+      batch.batch_buffers->send();
+      batch.batch_buffers->receive();
     } catch (const Cancelled&) {
       throw std::runtime_error(kClosedLoop);
     } catch (...) {
@@ -210,14 +210,14 @@ class Loop {
         }
         return false;
       });
-      const Parcel* const parcel = outcome ? outcome->batch.parcel.get() : nullptr;
-      if (!parcel || !parcel->held_back()) waiting_.add(now_ns() - start);
+      const BatchBuffers* const batch_buffers = outcome ? outcome->batch.batch_buffers.get() : nullptr;
+      if (!batch_buffers || !batch_buffers->held_back()) waiting_.add(now_ns() - start);
     }
     if (!outcome) throw std::runtime_error(kClosedLoop);
     const std::unique_ptr<Stage> stage = run->outlet.delivery->begin_stage("pyloader::hand_over");
     try {
       if (outcome->error) std::rethrow_exception(outcome->error);
-      outcome->batch.parcel->receive();
+      outcome->batch.batch_buffers->receive();
     } catch (...) {
       rethrow_through(run->outlet);
     }
@@ -309,8 +309,10 @@ void bind_reading(py::module_& module) {
             return Fillers({std::move(indices), std::move(variants), real}, size, most);
           }))
       .def("replace", &Fillers::replace)
-      .def("row", [](const Fillers& self,
-                     size_t row) { return std::pair(self.hand.indices.at(row), self.hand.variants.at(row)); })
+      .def("row",
+           [](const Fillers& self, size_t row) {
+             return std::pair(self.batch_rows.indices.at(row), self.batch_rows.variants.at(row));
+           })
       .def_readonly("mask", &Fillers::mask)
       .def_property_readonly("skipped", [](const Fillers& self) { return list_skipped(self.skipped); });
   py::class_<Loop>(module, "Loop")

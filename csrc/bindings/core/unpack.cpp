@@ -47,7 +47,7 @@ class Unpacker {
   }
   const char* skip(size_t bytes) { return reinterpret_cast<const char*>(std::exchange(next_, next_ + bytes)); }
 
-  py::object tensor() { return checked(outlet_.take(*batch_.parcel, tensors_++)); }
+  py::object tensor() { return checked(outlet_.take(*batch_.batch_buffers, tensors_++)); }
 
   py::object text() {
     const auto size = read<int64_t>();
@@ -149,7 +149,7 @@ class Unpacker {
   size_t tensors_ = 0;
 };
 
-class NumpyParcel final : public Parcel {
+class NumpyBuffers final : public BatchBuffers {
  public:
   struct Array {
     std::unique_ptr<uint8_t[]> data;
@@ -161,8 +161,8 @@ class NumpyParcel final : public Parcel {
   void send() override {}
   void receive() override {}
 
-  static PyObject* take(Parcel& parcel, size_t tensor) {
-    Array& array = static_cast<NumpyParcel&>(parcel).arrays[tensor];
+  static PyObject* take(BatchBuffers& batch_buffers, size_t tensor) {
+    Array& array = static_cast<NumpyBuffers&>(batch_buffers).arrays[tensor];
     const py::capsule owner(array.data.get(), [](void* data) { delete[] static_cast<uint8_t*>(data); });
     return py::array(py::reinterpret_borrow<py::dtype>(array.dtype), array.shape, array.data.release(), owner)
         .release()
@@ -181,14 +181,14 @@ class NumpyDelivery final : public Delivery {
 
   bool to_device() const override { return false; }
   void enter_thread() override {}
-  std::unique_ptr<Parcel> open(std::span<const TensorSpec> tensors, std::unique_ptr<Parcel>) override {
-    auto parcel = std::make_unique<NumpyParcel>();
+  std::unique_ptr<BatchBuffers> open(std::span<const TensorSpec> tensors, std::unique_ptr<BatchBuffers>) override {
+    auto batch_buffers = std::make_unique<NumpyBuffers>();
     for (const TensorSpec& spec : tensors) {
-      parcel->arrays.push_back({std::unique_ptr<uint8_t[]>(new uint8_t[spec.bytes]),
-                                {spec.shape.begin(), spec.shape.end()},
-                                carriers_[spec.dtype.code]});
+      batch_buffers->arrays.push_back({std::unique_ptr<uint8_t[]>(new uint8_t[spec.bytes]),
+                                       {spec.shape.begin(), spec.shape.end()},
+                                       carriers_[spec.dtype.code]});
     }
-    return parcel;
+    return batch_buffers;
   }
 
  private:
@@ -230,7 +230,7 @@ py::list unpack(Batch& batch, const Plan& plan, const CompiledSchema& schema, co
 }
 
 NumpyOutlet::NumpyOutlet(const CompiledSchema& schema)
-    : Outlet{std::make_shared<NumpyDelivery>(schema), NumpyParcel::take,
+    : Outlet{std::make_shared<NumpyDelivery>(schema), NumpyBuffers::take,
              [](const std::exception_ptr&) { return false; }} {}
 
 }  // namespace pyloader

@@ -3,8 +3,8 @@
 #include <cstring>
 
 #include "bindings/core/bind.h"
-#include "workers/dealer.h"
-#include "workers/seat.h"
+#include "workers/task_queue.h"
+#include "workers/worker_slot.h"
 
 namespace pyloader {
 namespace {
@@ -15,27 +15,27 @@ struct SharedBytes {
   Descriptor loan{};
 };
 
-std::optional<size_t> wait_for_result(const Dealer& dealer, bool in_order, int milliseconds) {
+std::optional<size_t> wait_for_result(const TaskQueue& task_queue, bool in_order, int milliseconds) {
   // To drop the GIL beside a thread that is busy in Python would cost milliseconds.
-  if (const std::optional<size_t> slot = dealer.wait(in_order, {})) return slot;
+  if (const std::optional<size_t> slot = task_queue.wait(in_order, {})) return slot;
   WithoutGil released;
-  return dealer.wait(in_order, std::chrono::milliseconds(milliseconds));
+  return task_queue.wait(in_order, std::chrono::milliseconds(milliseconds));
 }
 
-std::optional<SharedBytes> lend(Dealer& dealer, size_t slot, bool alias) {
-  SharedBytes lent{dealer.map(slot, alias), dealer.lend(slot)};
+std::optional<SharedBytes> lend(TaskQueue& task_queue, size_t slot, bool alias) {
+  SharedBytes lent{task_queue.map(slot, alias), task_queue.lend(slot)};
   return lent.loan ? std::optional(std::move(lent)) : std::nullopt;
 }
 
 // Copies contiguous bytes into the slot, unless they lie there. Gives their offset and size.
-std::pair<uint64_t, size_t> bring_in(Seat& seat, py::handle buffer) {
+std::pair<uint64_t, size_t> bring_in(WorkerSlot& worker_slot, py::handle buffer) {
   Py_buffer view;
   if (PyObject_GetBuffer(buffer.ptr(), &view, PyBUF_ANY_CONTIGUOUS) != 0) throw py::error_already_set();
   const std::unique_ptr<Py_buffer, decltype(&PyBuffer_Release)> held(&view, PyBuffer_Release);
   const auto size = static_cast<size_t>(view.len);
-  if (const std::optional<uint64_t> offset = seat.offset_of(view.buf)) return {*offset, size};
-  const uint64_t offset = seat.allocate(size);
-  std::memcpy(seat.memory()->data + offset, view.buf, size);
+  if (const std::optional<uint64_t> offset = worker_slot.offset_of(view.buf)) return {*offset, size};
+  const uint64_t offset = worker_slot.allocate(size);
+  std::memcpy(worker_slot.memory()->data + offset, view.buf, size);
   return {offset, size};
 }
 
@@ -45,57 +45,59 @@ void bind_workers(py::module_& module) {
   py::class_<SharedBytes>(module, "SharedBytes", py::buffer_protocol()).def_buffer([](const SharedBytes& bytes) {
     return py::buffer_info(bytes.mapping->data, static_cast<py::ssize_t>(bytes.mapping->size));
   });
-  py::class_<Dealer>(module, "Dealer")
+  py::class_<TaskQueue>(module, "TaskQueue")
       .def(py::init<size_t, size_t>())
-      .def_property_readonly("descriptor", &Dealer::descriptor)
-      .def_property_readonly("inherited", &Dealer::inherited)
-      .def_property_readonly("latest", &Dealer::latest)
-      .def("post", &Dealer::post)
-      .def("oldest", &Dealer::oldest)
+      .def_property_readonly("descriptor", &TaskQueue::descriptor)
+      .def_property_readonly("inherited", &TaskQueue::inherited)
+      .def_property_readonly("latest", &TaskQueue::latest)
+      .def("post", &TaskQueue::post)
+      .def("oldest", &TaskQueue::oldest)
       .def("wait", &wait_for_result)
-      .def("end_waits", &Dealer::end_waits)
-      .def("ticket", &Dealer::ticket)
-      .def("used", &Dealer::used)
-      .def("task", [](Dealer& dealer, size_t slot) { return py::bytes(dealer.task(slot)); })
-      .def("result", [](Dealer& dealer, size_t slot) { return py::bytes(dealer.result(slot)); })
-      .def("memory", [](Dealer& dealer, size_t slot, bool alias) { return SharedBytes{dealer.map(slot, alias)}; })
+      .def("end_waits", &TaskQueue::end_waits)
+      .def("ticket", &TaskQueue::ticket)
+      .def("used", &TaskQueue::used)
+      .def("task", [](TaskQueue& task_queue, size_t slot) { return py::bytes(task_queue.task(slot)); })
+      .def("result", [](TaskQueue& task_queue, size_t slot) { return py::bytes(task_queue.result(slot)); })
+      .def("memory",
+           [](TaskQueue& task_queue, size_t slot, bool alias) { return SharedBytes{task_queue.map(slot, alias)}; })
       .def("lend", &lend)
-      .def("loans", &Dealer::loans)
-      .def("release", &Dealer::release)
-      .def("withdraw", &Dealer::withdraw)
-      .def("held_by", &Dealer::held_by)
-      .def("stop", &Dealer::stop)
-      .def("close", &Dealer::close);
-  py::class_<Seat>(module, "Seat")
+      .def("loans", &TaskQueue::loans)
+      .def("release", &TaskQueue::release)
+      .def("withdraw", &TaskQueue::withdraw)
+      .def("held_by", &TaskQueue::held_by)
+      .def("stop", &TaskQueue::stop)
+      .def("close", &TaskQueue::close);
+  py::class_<WorkerSlot>(module, "WorkerSlot")
       .def(py::init<int, int32_t>())
-      .def("die_with_the_dealer", &Seat::die_with_the_dealer)
-      .def_property_readonly("stopped", &Seat::stopped)
-      .def_property_readonly("rows", &Seat::rows)
+      .def("die_with_parent", &WorkerSlot::die_with_parent)
+      .def_property_readonly("stopped", &WorkerSlot::stopped)
+      .def_property_readonly("rows", &WorkerSlot::rows)
       .def_property_readonly("progress",
-                             [](const Seat& seat) {
-                               return py::memoryview::from_buffer(reinterpret_cast<int64_t*>(&seat.row()), {1}, {8});
+                             [](const WorkerSlot& worker_slot) {
+                               return py::memoryview::from_buffer(reinterpret_cast<int64_t*>(&worker_slot.row()), {1},
+                                                                  {8});
                              })
       .def("claim",
-           [](Seat& seat, bool eager, uint32_t least_rows) {
+           [](WorkerSlot& worker_slot, bool eager, uint32_t least_rows) {
              WithoutGil released;
-             return seat.claim(eager, least_rows, std::chrono::seconds(10));
+             return worker_slot.claim(eager, least_rows, std::chrono::seconds(10));
            })
-      .def("next_row", &Seat::next_row)
-      .def("task", [](Seat& seat) { return py::bytes(seat.task(seat.slot())); })
-      .def_property_readonly("has_columns", &Seat::has_columns)
-      .def("allocate", &Seat::allocate)
-      .def("column", &Seat::column)
-      .def("memory", [](Seat& seat) { return SharedBytes{seat.memory()}; })
+      .def("next_row", &WorkerSlot::next_row)
+      .def("task", [](WorkerSlot& worker_slot) { return py::bytes(worker_slot.task(worker_slot.slot())); })
+      .def_property_readonly("has_columns", &WorkerSlot::has_columns)
+      .def("allocate", &WorkerSlot::allocate)
+      .def("column", &WorkerSlot::column)
+      .def("memory", [](WorkerSlot& worker_slot) { return SharedBytes{worker_slot.memory()}; })
       .def("bring_in", &bring_in)
-      .def("has_the_rest", &Seat::has_the_rest)
-      .def("deposit", &Seat::deposit)
+      .def("has_the_rest", &WorkerSlot::has_the_rest)
+      .def("deposit", &WorkerSlot::deposit)
       .def("parts",
-           [](Seat& seat) {
+           [](WorkerSlot& worker_slot) {
              py::list parts;
-             for (const std::string_view part : seat.parts()) parts.append(py::bytes(part));
+             for (const std::string_view part : worker_slot.parts()) parts.append(py::bytes(part));
              return parts;
            })
-      .def("finish", &Seat::finish);
+      .def("finish", &WorkerSlot::finish);
 }
 
 }  // namespace pyloader

@@ -1,0 +1,41 @@
+#include "transfer/borrowed_buffers.h"
+
+#include <ATen/core/CachingHostAllocator.h>
+
+#include <algorithm>
+
+#include "transfer/forks.h"
+
+namespace pyloader {
+
+void BorrowedBuffers::borrow(const c10::Storage& pinned) {
+  const c10::DataPtr& memory = pinned.data_ptr();
+  if (at::getHostAllocator(stream_.device_type())->record_event(memory.get(), memory.get_context(), stream_)) {
+    leak_in_children(pinned);
+  } else {
+    undated_.push_back(pinned);
+  }
+}
+
+void BorrowedBuffers::due_at(std::shared_ptr<const StreamEvent> copied) {
+  loans_.push_back({std::move(copied), std::exchange(undated_, {})});
+}
+
+void BorrowedBuffers::wait_until_at_most(size_t batches) const {
+  if (loans_.size() > batches) loans_[loans_.size() - batches - 1].copied->wait_on_host();
+}
+
+void BorrowedBuffers::wait_for_all() const {
+  if (undated_.empty() && std::ranges::all_of(loans_, [](const Loan& loan) { return loan.foreign.empty(); })) return;
+  try {
+    StreamEvent(stream_).wait_on_host();
+  } catch (const c10::Error&) {
+    // Only a failed device gets here, and it runs no more copies.
+  }
+}
+
+void BorrowedBuffers::repay() {
+  while (!loans_.empty() && loans_.front().copied->reached()) loans_.pop_front();
+}
+
+}  // namespace pyloader

@@ -1,0 +1,93 @@
+"""Gives each sample, and each task of `optimize`, random streams of its own."""
+
+from __future__ import annotations
+
+import threading
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from pyloader import _core
+from pyloader._util import generators
+
+_LABEL = 1 << 40  # Clear of the labels of native steps' draws.
+
+
+class _Current(threading.local):
+    key: int | None = None
+    generator: np.random.Generator | None = None
+
+
+_current = _Current()
+
+
+def rng() -> np.random.Generator:
+    """The generator of the sample that is being made. It depends on the seed, the epoch and the sample alone.
+
+    In a `collate_fn`, `__getitems__` or batch transform, it is the batch's. Outside a loader, and in a `DataLoader`
+    without `keyed=True`, it is a new one, seeded from numpy's global generator.
+    """
+    if _current.key is None:
+        return np.random.default_rng(np.random.randint(2**63))
+    if _current.generator is None:
+        _current.generator = np.random.default_rng(_core.derive(_current.key, _LABEL))
+    return _current.generator
+
+
+def key_rng(key: int | None) -> None:
+    """For this thread."""
+    _current.key, _current.generator = key, None
+
+
+def sample_key() -> int:
+    """That of the sample that a `Loader` is making on this thread."""
+    assert _current.key is not None
+    return _current.key
+
+
+def batch_key(keys: Sequence[int]) -> int:
+    return _core.derive(_core.derive(keys[0], keys[-1]), _LABEL + len(keys))
+
+
+def keying_all(roots: Mapping[str, Any]) -> Callable[[int], None]:
+    """A function that keys `rng`, the global generators, and those that `roots` hold. For a process of our own."""
+    found = generators.GLOBAL | generators.held_by(roots)
+    seeders = [
+        (generators.seeder(generator), 2 * _LABEL + zlib.crc32(path.encode(errors="replace")))
+        for path, generator in found.items()
+    ]
+    derive = _core.derive
+
+    def key_all(key: int) -> None:
+        _current.key, _current.generator = key, None
+        for seed, label in seeders:
+            seed(derive(key, label))
+
+    return key_all
+
+
+class Streams:
+    """Draws a seed from each global generator, and from each that `function` holds, so that seeding those counts.
+
+    A forked or unpickled copy would repeat its original's draws. It must be pickled together with the function.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._held = list(generators.held_by({"function": function}).values())
+        self._seeds = [_draw(generator) for generator in self._generators()]
+
+    def _generators(self) -> list[Any]:
+        return [*generators.GLOBAL.values(), *self._held]
+
+    def start(self, task: int) -> None:
+        for generator, seed in zip(self._generators(), self._seeds, strict=True):
+            generators.seed(generator, _core.derive(seed, task))
+
+
+def _draw(generator: Any) -> int:
+    if isinstance(generator, torch.Generator):
+        return int(torch.randint(2**62, (), generator=generator, device="cpu"))
+    return int(generator.random() * 2**53)

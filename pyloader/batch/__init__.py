@@ -1,1 +1,0 @@
-"""What each field becomes in a batch."""

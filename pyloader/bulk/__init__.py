@@ -1,1 +1,0 @@
-"""Writing whole datasets: from a function over inputs, or from another dataset."""

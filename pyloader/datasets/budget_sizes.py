@@ -1,0 +1,104 @@
+"""What each row counts for in a `Budget`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyloader._util.ragged import Ragged
+from pyloader.datasets import columns
+from pyloader.datasets.dataset import Dataset
+from pyloader.datasets.native import NativeDataset, changes_samples
+from pyloader.datasets.rows import as_array
+from pyloader.errors import UsageError
+from pyloader.formats import hugging_face
+from pyloader.sampling.budgets import Budget
+from pyloader.schema.dtypes import DTYPES
+from pyloader.schema.projection import find_column
+from pyloader.schema.types import Array, Bytes, List, Number, Text, required
+from pyloader.transforms.tensors import Pad
+
+
+def sizes_for(budget: Budget, data: Any, transforms: Mapping[str, Sequence[Any]]) -> NDArray[np.float64]:
+    """By index, with the rounding of the column's `Pad`. It raises for a row that no batch could hold."""
+    pad = None
+    if isinstance(path := budget.column, str):
+        data = Dataset._for_columns(data.with_format(None), [path]) if hugging_face.is_dataset(data) else data
+        if not isinstance(data, NativeDataset) or changes_samples(data) == "__len__":
+            raise UsageError(
+                f"a Budget can read {path!r} only from our datasets, and this is a {type(data).__name__}. "
+                "Give it each sample's length in place of the name, as in Budget(lengths, total)"
+            )
+        pad = next((step for step in transforms.get(path, ()) if isinstance(step, Pad)), None)
+        sizes = np.concatenate([_stored(part, path, pad) for part in data._indexed(path)], dtype=np.float64)
+    else:
+        given, count = as_array(path, "Budget"), data._index_range if isinstance(data, NativeDataset) else len(data)
+        if given.dtype.kind not in "iuf" or len(given) != count:
+            raise UsageError(f"Budget needs a column, or a number for each of {count} samples, not {repr(path)[:100]}")
+        sizes = _as_floats(given)
+    field = f", field {path}" if isinstance(path, str) else ""
+    for row in np.flatnonzero(~(sizes >= 0))[:1]:
+        raise UsageError(f"sample {row}{field}: a Budget needs a size of 0 or more, and this is null or {sizes[row]:g}")
+    counted = sizes
+    if pad and (length := pad.dimensions()[0][1]) > 0:
+        counted = np.maximum(sizes, length)
+    elif pad and pad.multiple_of > 1:
+        counted = np.ceil(sizes / pad.multiple_of) * pad.multiple_of
+    if len(over := np.flatnonzero(counted > budget.total)):
+        padded = f", and {counted[over[0]]:.12g} once padded" * bool(counted[over[0]] != sizes[over[0]])
+        raise UsageError(
+            f"sample {over[0]}{field}: its size is {sizes[over[0]]:.12g}{padded}, which is over the budget of "
+            f"{budget.total:.12g}. {len(over)} in all are: raise the budget, or leave them out with select or filter"
+        )
+    return counted
+
+
+def check_batch(budget: Budget, stored: NativeDataset | None, batch: Any) -> None:
+    """Raises if the user's code has made the budget's column longer than the rows that were counted."""
+    for name in budget.column.split("."):
+        is_tuple = isinstance(batch, list | tuple) and name.isdigit() and int(name) < len(batch)
+        batch = batch[int(name)] if is_tuple else batch.get(name) if isinstance(batch, Mapping) else None
+    kind = None if stored is None else required(find_column(stored.schema.root, budget.column, "Budget").type)
+    shape = getattr(kind, "shape", None) or ()
+    dimension = shape.index(None) if None in shape else 0
+    if isinstance(batch, Ragged):
+        longest = batch.longest()
+    elif isinstance(batch, list):
+        longest = max((_extent(row, dimension) for row in batch), default=0)
+    elif not (longest := _extent(batch, dimension + 1) if hasattr(batch, "shape") else 0):
+        return
+    if len(batch) * longest > budget.total:
+        raise UsageError(
+            f"a batch has {len(batch)} rows of up to {longest} items in {budget.column!r}, which is over the budget of "
+            f"{budget.total:.12g}. A Budget counts the stored lengths, and your function has lengthened them. Give it "
+            "each sample's final length, as in Budget(lengths, total), or store the function's results with optimize"
+        )
+
+
+def _extent(value: Any, dimension: int) -> int:
+    shape = getattr(value, "shape", (len(value),) if isinstance(value, list | tuple | str | bytes) else ())
+    return int(shape[dimension]) if dimension < len(shape) else 0
+
+
+def _stored(dataset: NativeDataset, path: str, pad: Pad | None) -> NDArray[Any]:
+    kind = required(find_column(dataset.schema.root, path, "Budget").type)
+    if isinstance(kind, Number | Array) and getattr(kind, "shape", ()) == () and DTYPES[kind.dtype].kind in "iuf":
+        return columns.remembered(dataset, ["numbers", path], lambda: _as_floats(columns.column(dataset, path)))
+    varying = (
+        [n for n, size in enumerate(kind.shape) if size is None] if isinstance(kind, Array) and kind.shape else None
+    )
+    if isinstance(kind, List | Text | Bytes) or (varying is not None and len(varying) < 2):
+        if pad and len(pad.dimensions()) > 1:
+            raise UsageError(f"a Budget goes by one dimension, and {path!r} is padded in several")
+        return columns.lengths(dataset, path, varying[0] if varying else 0)
+    raise UsageError(
+        f"a Budget needs a list, an array that varies in one dimension, or a number such as a duration, and "
+        f"{path!r} is {kind}"
+    )
+
+
+def _as_floats(values: NDArray[Any]) -> NDArray[np.float64]:
+    return np.asarray(np.ma.filled(values.astype(np.float64), np.nan))

@@ -1,0 +1,148 @@
+"""What both kinds of `pack` share: the columns, and the rows that are made of them."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyloader import _core
+from pyloader._util.arguments import integer, join_path
+from pyloader.datasets import columns
+from pyloader.datasets.native import NativeDataset
+from pyloader.datasets.views import FixedRows
+from pyloader.errors import SchemaError, UsageError
+from pyloader.schema.arrow import BARE_COLUMN
+from pyloader.schema.dtypes import DType
+from pyloader.schema.layout import Node, lay_out
+from pyloader.schema.types import Array, List, Schema, Type
+from pyloader.transforms.tensors import as_element, can_cast
+
+
+class _Column(str):
+    """On a pack, `column` is the name of the first packed one, and also the method that every dataset has."""
+
+    pack: Packed
+
+    def __call__(self, path: str | int) -> Any:
+        return columns.column(self.pack, path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+
+class Packed(FixedRows):
+    """`separator` and `pad` are None, a number, or a dict with a number for each column."""
+
+    def __init__(self, dataset: FixedRows, names: Sequence[str], length: int, separator: Any, pad: Any) -> None:
+        self.dataset, self.length = dataset, integer("length", length, 1, 2**31 - 1)
+        vars(self)["column"], *self._beside = names
+        added: dict[str, Any] = {"position_ids": Array("int64", (self.length,)), "seq_lens": List(int)}
+        added |= {} if pad is None else {"padding": int}
+        found = self._packable()
+        for number, name in enumerate(names):
+            dtype = found[name][1].dtype if name in found else None
+            if not dtype or name in (*added, *names[:number]) or not (dtype.kind in "iu" or number):
+                raise UsageError(
+                    f"pack needs a column of lists or 1-D arrays of integers, and beside it any of numbers, each once "
+                    f"and named other than {' or '.join(added)}. {name!r} is not one, and this dataset has: "
+                    f"{', '.join(found) or 'none'}"
+                )
+        dtypes = {name: dtype for name in names if (dtype := found[name][1].dtype)}
+        self.separator = _constants("separator", separator, dtypes)
+        self.pad = _constants("pad", {**dict.fromkeys(names, 0), **pad} if isinstance(pad, Mapping) else pad, dtypes)
+        self._schema = Schema({name: Array(dtype.name, (self.length,)) for name, dtype in dtypes.items()} | added)
+
+    @property
+    def column(self) -> _Column:
+        name = _Column(vars(self)["column"])
+        name.pack = self
+        return name
+
+    @property
+    def columns(self) -> list[str]:
+        return [str(self.column), *self._beside]
+
+    @property
+    def schema(self) -> Schema:
+        return self._schema
+
+    @property
+    def _inputs(self) -> Sequence[NativeDataset]:
+        return [self.dataset]
+
+    def _narrowed(self, kind: Type) -> NativeDataset:
+        return self
+
+    def _packable(self) -> dict[str, tuple[list[int], Node]]:
+        documents = _documents(lay_out(self.dataset.schema.root), "", [])
+        return {name or BARE_COLUMN: (path, items) for name, path, items in documents}
+
+    def _document_sizes(self) -> NDArray[np.int64]:
+        """With their separators."""
+        sizes = columns.lengths(self.dataset, self.columns[0])
+        for name in self._beside:
+            others = columns.lengths(self.dataset, name)
+            for row in np.flatnonzero(others != sizes)[:1]:
+                raise SchemaError(
+                    f"sample {row} of {self.dataset} has {sizes[row]} entries in {self.columns[0]!r} and {others[row]} "
+                    f"in {name!r}, and pack needs columns of equal lengths"
+                )
+        return sizes + (self.separator is not None)
+
+    def _packing(self) -> _core.Packing:
+        def element(given: Any, name: str) -> bytes:
+            dtype = found[name][1].dtype
+            value = given[name] if isinstance(given, dict) else given
+            return b"" if value is None or dtype is None else as_element(value, dtype, "the constant")
+
+        found = self._packable()
+        fields = [(found[name][0], element(self.separator, name), element(self.pad, name)) for name in self.columns]
+        stored, row = (_core.CompiledSchema(lay_out(schema.root)) for schema in (self.dataset.schema, self._schema))
+        return _core.Packing(stored, fields, row, self.length)
+
+    @property
+    def _named(self) -> Any:
+        return self.columns if self._beside else self.columns[0]
+
+    @property
+    def _row_bytes(self) -> int:
+        return (8 + 4 * len(self.columns)) * self.length
+
+
+def _documents(node: Node, name: str, path: list[int]) -> Iterator[tuple[str, list[int], Node]]:
+    """The columns that can be packed."""
+    if node.optional:
+        return
+    if node.kind in ("struct", "tuple"):
+        for number, (key, child) in enumerate(zip(node.keys, node.children, strict=True)):
+            yield from _documents(child, join_path(name, key), [*path, number])
+        return
+    items, rank = node.elements, int(node.elements is node)
+    if items.dtype and can_cast(items.dtype) and len(items.shape) == rank and not items.optional:
+        yield name, path, items
+
+
+def _constants(option: str, given: Any, dtypes: dict[str, DType]) -> Any:
+    """As plain numbers. One number stands for all columns."""
+
+    def checked(name: str, value: Any) -> Any:
+        what, dtype = f"{option} for {name!r}" if len(dtypes) > 1 else option, dtypes[name]
+        if dtype.kind in "iu":
+            return integer(what, value, np.iinfo(dtype.carrier).min, np.iinfo(dtype.carrier).max)
+        if not isinstance(value, numbers.Real | np.bool_) or (dtype.kind == "b" and value not in (0, 1)):
+            raise UsageError(f"{what} must be a {dtype.name}, not {value!r}. A dict gives each column its own")
+        return float(value)
+
+    if given is None:
+        return None
+    if not isinstance(given, Mapping):
+        return [checked(name, given) for name in dtypes][0]  # noqa: RUF015  (All are checked.)
+    given = {str(name): value for name, value in given.items()}
+    if given.keys() != dtypes.keys():
+        raise UsageError(f"{option} needs a number for each of {list(dtypes)}, and has {list(given)}")
+    values = {name: checked(name, given[name]) for name in dtypes}
+    return values if len(values) > 1 else values.popitem()[1]

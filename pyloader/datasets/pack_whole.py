@@ -1,0 +1,137 @@
+"""Packs whole examples into rows of one length."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyloader import _core
+from pyloader._util.arguments import one_of
+from pyloader.datasets.pack_base import Packed
+from pyloader.datasets.rows import Runs
+from pyloader.datasets.views import FixedRows
+from pyloader.errors import UsageError
+from pyloader.formats.provider import StorageTraits
+from pyloader.storage.manifest import digest
+
+# Small chunks are packed together, until they fill this many rows or would pass this size.
+_ENOUGH_ROWS, _MOST_BYTES = 1024, 32 << 20
+_MOST_DOCUMENTS = 1 << 16
+_LABELS, _IGNORED = "labels", -100
+
+
+class WholePack(Packed):
+    """What `pack` returns with `split=False`. The examples of a row come from one *block*: a few neighbouring chunks.
+
+    Attributes:
+        overlong: The indices of the examples that were truncated or dropped.
+    """
+
+    def __init__(
+        self, dataset: FixedRows, names: Sequence[str], length: int, separator: Any, pad: Any, too_long: str
+    ) -> None:
+        one_of("too_long", too_long, ("raise", "truncate", "drop"))
+        super().__init__(dataset, names, length, separator, 0 if pad is None else pad)
+        self._pad_in_identity = self.pad  # Stored states have it, without the padding that labels get by default.
+        self._ignore_padded_labels(pad)
+        sizes = self._document_sizes()
+        self.too_long, self.overlong = too_long, np.flatnonzero(sizes > self.length)
+        if too_long == "raise" and len(self.overlong):
+            first = self.overlong[0]
+            raise UsageError(
+                f"sample {first} of {dataset} has {sizes[first]} tokens in {names[0]!r}"
+                f"{', with its separator' * (separator is not None)}, and a row has room for {self.length}. "
+                f'{len(self.overlong)} in all are too long: raise length, or pass too_long="truncate" or "drop"'
+            )
+        sizes[self.overlong] = self.length if too_long == "truncate" else 0
+        if not sizes.any():
+            raise UsageError(
+                f"this pack would be empty: all {len(sizes)} samples of {dataset} are longer than {self.length}. "
+                'Raise length, or pass too_long="truncate"'
+                if len(self.overlong) == len(sizes) > 0
+                else f"this pack would be empty: {dataset} has no sample of 1 to {self.length} tokens in {names[0]!r}"
+            )
+
+        runs = dataset._runs
+        indices = np.arange(len(sizes), dtype=np.uint64) if runs.by_chunk is None else runs.by_chunk
+        sizes = sizes if runs.by_chunk is None else sizes[runs.by_chunk]
+        documents, counts, self._reach = [indices[:0]], [], 1
+        for begin, end, chunks in _blocks(runs.counts, sizes, self.length, dataset._traits.row_bytes):
+            if len(kept := begin + np.flatnonzero(sizes[begin:end])):
+                rows = _core.best_fit(sizes[kept].view(np.uint64), self.length).view(np.int64)
+                documents.append(indices[kept[np.argsort(rows, kind="stable")]])
+                counts.append(np.bincount(rows))
+                self._reach = max(self._reach, chunks)
+        self._documents, self._blocks = np.concatenate(documents), list(map(len, counts))
+        self._starts = np.cumsum(np.concatenate([[0], *counts]), dtype=np.uint64)
+
+    def _ignore_padded_labels(self, given: Any) -> None:
+        """Keeps a loss from counting the padding. One number is meant for the tokens, if labels can do without it."""
+        if _LABELS not in self.columns or (isinstance(given, Mapping) and _LABELS in given):
+            return
+        dtype, has_number = self._packable()[_LABELS][1].dtype, given is not None and not isinstance(given, Mapping)
+        assert dtype
+        if dtype.kind not in "ub" and (self._beside or not has_number):
+            pads = self.pad if isinstance(self.pad, dict) else dict.fromkeys(self.columns, self.pad)
+            self.pad = {**pads, _LABELS: _IGNORED} if self._beside else _IGNORED
+        elif not has_number:
+            raise UsageError(
+                f"pack pads {_LABELS!r} with {_IGNORED}, which a loss ignores, and these are {dtype.name}. Store them "
+                f'with a signed type, or say what to pad them with, as in pad={{"{_LABELS}": 0}}'
+            )
+
+    def __len__(self) -> int:
+        return len(self._starts) - 1
+
+    def examples(self, row: int) -> list[int]:
+        """The indices of a row's examples, in their order."""
+        position = self._position(row)
+        return list(self._documents[self._starts[position] : self._starts[position + 1]].tolist())
+
+    @functools.cached_property
+    def identity(self) -> str:
+        tables = [hashlib.sha256(table.data).hexdigest() for table in (self._documents, self._starts)]
+        constants = repr([self.separator, self._pad_in_identity])
+        return digest(["whole", self.dataset.identity, self.columns, self.length, constants, tables, self._blocks])[:32]
+
+    @property
+    def _traits(self) -> StorageTraits:
+        whole = self.dataset._traits
+        leaps = whole.leaps if "windowed" in whole.leaps else ()  # It goes chunk by chunk.
+        reach = whole.reach * self._reach
+        return replace(whole, chunks=len(self._blocks), row_bytes=self._row_bytes, leaps=leaps, reach=reach)
+
+    @property
+    def _runs(self) -> Runs:
+        return Runs(self._blocks)
+
+    def _open(self) -> _core.Source:
+        packing, truncates = self._packing(), self.too_long == "truncate"
+        return _core.whole_packer(self.dataset._source, packing, self._documents, self._starts, truncates)
+
+    def _stored(self) -> Iterator[tuple[Any, int]]:
+        return self.dataset._stored()
+
+    def __repr__(self) -> str:
+        return f"pack({self.dataset}, {self._named!r}, {self.length}, separator={self.separator}, split=False)"
+
+
+def _blocks(
+    counts: Sequence[int], sizes: NDArray[np.int64], length: int, row_bytes: float
+) -> Iterator[tuple[int, int, int]]:
+    """Where each begins and ends among the documents, which go chunk by chunk, and how many chunks it has."""
+    begin = end = chunks = tokens = 0
+    for count, following in itertools.pairwise([*counts, 0]):
+        tokens, end, chunks = tokens + int(sizes[end : end + count].sum()), end + count, chunks + 1
+        if not following or tokens >= _ENOUGH_ROWS * length or (end + following - begin) * row_bytes > _MOST_BYTES:
+            parts = -(-(end - begin) // _MOST_DOCUMENTS)
+            edges = [begin + (end - begin) * part // parts for part in range(parts + 1)]
+            yield from ((first, last, chunks) for first, last in itertools.pairwise(edges))
+            begin, chunks, tokens = end, 0, 0

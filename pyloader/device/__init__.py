@@ -1,1 +1,0 @@
-"""From the host to the device."""

@@ -1,0 +1,60 @@
+"""Batches that the engine gathers on a thread or in a process of Python's, so that Python can go on with them there."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from pyloader import _core
+from pyloader._util import native
+from pyloader.datasets.native import NativeDataset
+from pyloader.execution.jobs.job import BatchIndices, Job, WorkerContext
+from pyloader.execution.skipping import SkippedRows
+from pyloader.plan.batch_plan import BatchPlan
+from pyloader.schema.dtypes import TORCH_DTYPES
+
+
+class HostBatches(Job):
+    """Gives the plan's outputs after the user's functions, on the host. Each batch is made by the thread that asks."""
+
+    def __init__(
+        self, dataset: NativeDataset, plan: BatchPlan, at_once: int, ahead_bytes: int, *, in_loop: bool
+    ) -> None:
+        """`in_loop` is false for a worker process, which may outlast the loop."""
+        self._in_loop = in_loop
+        self.dataset, self._plan, self._limits = dataset, plan, (at_once, ahead_bytes)
+
+    @functools.cached_property
+    def reader(self) -> _core.Reader:
+        """Opened at first use, and so in the worker process if there is one."""
+        transfer = native.transfer()
+        outlet = transfer.Target(torch.device("cpu"), TORCH_DTYPES).open_outlet(
+            transfer.TransferState(*self._limits), 1
+        )
+        return _core.Reader(self.dataset._source, self._plan.compiled, outlet)
+
+    def code(self) -> dict[str, Any]:
+        return {"transforms": self._plan.transforms}
+
+    def make(
+        self, task: BatchIndices, context: WorkerContext, made: Mapping[int, Any]
+    ) -> tuple[list[Any], SkippedRows]:
+        start = time.perf_counter()
+        outputs, skipped = self.reader.read(task.indices, task.variants, task.real, task.keys, self._in_loop)
+        context.gather_seconds += time.perf_counter() - start
+        if not (functions := self._plan.functions):
+            return outputs, skipped
+
+        def of_row(values: tuple[Any, ...], index: int) -> list[Any]:
+            return [field.of_row(value, index) for field, value in zip(functions.values(), values, strict=True)]
+
+        keys, indices = outputs.pop().view(torch.uint64).tolist(), outputs.pop().tolist()
+        rows = enumerate(zip(indices, zip(*(outputs[number] for number in functions), strict=True), strict=True))
+        results = [context.run(row, index, keys[row], of_row, values, index) for row, (index, values) in rows]
+        for (number, field), column in zip(functions.items(), zip(*results, strict=True), strict=True):
+            outputs[number] = field.join(list(column), indices, context.collate)
+        return outputs, skipped

@@ -1,0 +1,121 @@
+"""A job makes batches with the user's code. It runs at a desk: a thread's, or a worker process's."""
+
+from __future__ import annotations
+
+import abc
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from pyloader._util import randomness
+from pyloader.execution import collation
+
+WHOLE_BATCH = -1  # In place of a row.
+_SLOWEST = 10
+
+
+class BatchIndices(NamedTuple):
+    """One step's rows."""
+
+    indices: Any
+    variants: Sequence[int] = ()
+    real: int = 0  # How many are not fillers.
+    keys: Sequence[int] = ()  # Empty unless the draws are keyed.
+    turn: Any = None  # For an iterable, which has no indices.
+
+    def key(self, row: int) -> int | None:
+        if not self.keys:
+            return None
+        return randomness.batch_key(self.keys) if row == WHOLE_BATCH else self.keys[row]
+
+
+class Slowest:
+    """The samples that took longest, each once."""
+
+    def __init__(self) -> None:
+        self.samples: list[tuple[Any, float]] = []  # Index and seconds, slowest first.
+        self.bar = 0.0  # A faster one would not be among them.
+
+    def add(self, samples: Iterable[tuple[Any, float]]) -> None:
+        by_name = {repr(sample[0]): sample for sample in sorted([*self.samples, *samples], key=lambda one: one[1])}
+        self.samples = sorted(by_name.values(), key=lambda one: -one[1])[:_SLOWEST]
+        self.bar = self.samples[-1][1] if len(self.samples) == _SLOWEST else 0.0
+
+
+class WorkerContext:
+    """This one is for the user's own process, where only `rng()` is keyed. Any number of threads may share it."""
+
+    def __init__(self, slowest: Slowest) -> None:
+        self.slowest = slowest
+        self.source_seconds = self.gather_seconds = 0.0
+        self._progress: Any = [WHOLE_BATCH]
+        self._key: Callable[[int], None] = randomness.key_rng
+
+    def run(self, row: int, index: Any, key: int | None, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls the user's code for one row, or for the whole batch. `index` is what errors and statistics call it."""
+        self._progress[0] = row
+        if key is not None:
+            self._key(key)
+        start = time.perf_counter()
+        try:
+            result = function(*arguments)
+        except Exception as error:
+            self.blame(error, row, index)
+            raise
+        seconds = time.perf_counter() - start
+        self._progress[0] = WHOLE_BATCH
+        self.source_seconds += seconds
+        if seconds > self.slowest.bar and row != WHOLE_BATCH:
+            self.slowest.add([(index, seconds)])
+        return result
+
+    def blame(self, error: Exception, row: int, index: Any) -> None:
+        vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), f"This was raised for {describe(row, index)}."]
+
+    def place(self, sample: Any, row: int, rows: int) -> Any:
+        """Takes a sample that is bound for `collate` as soon as it is made. Gives what stands for it until then."""
+        return sample
+
+    def collate(self, samples: Sequence[Any], *, placed: bool = False) -> Any:
+        return collation.collate(samples)
+
+
+def describe(row: int, index: Any) -> str:
+    """`index` is the row's, or the whole batch's indices."""
+    index = index.tolist() if hasattr(index, "tolist") else index
+    if index is None:
+        return "a sample of the iterable"
+    text = repr(index)
+    return f"{'the batch of samples' if row == WHOLE_BATCH else 'sample'} {text[:1000]}{'...' * (len(text) > 1000)}"
+
+
+class Failed(Exception):
+    """Stands for an error that a row raised earlier, perhaps in another worker. Its argument describes that one."""
+
+
+class Job(abc.ABC):
+    dataset: Any
+    shares_rows = False  # Whether it has `sample`, so that several workers can make one batch.
+
+    @abc.abstractmethod
+    def code(self) -> dict[str, Any]:
+        """The user's objects that it calls, by names that do not depend on how it is run."""
+
+    @abc.abstractmethod
+    def make(self, task: BatchIndices, context: WorkerContext, made: Mapping[int, Any]) -> tuple[Any, Any]:
+        """A batch, and a note on it. `made` has the rows that `sample` gave already, or their `Failed`."""
+
+    def sample(self, task: BatchIndices, row: int, context: WorkerContext) -> Any:
+        raise NotImplementedError
+
+    def make_here(self, task: BatchIndices, context: WorkerContext) -> tuple[Any, Any]:
+        """For a thread that goes on to other work."""
+        try:
+            return self.make(task, context, {})
+        except StopIteration as error:
+            raise RuntimeError(STOPPED) from error
+        finally:
+            randomness.key_rng(None)
+
+
+STOPPED = "the dataset or collate_fn raised StopIteration in the middle of an epoch"

@@ -1,0 +1,177 @@
+"""Batches that Python collates: of another library's dataset, of a mapped one, or by a `collate_fn`."""
+
+from __future__ import annotations
+
+import operator
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.utils.data import default_collate
+
+from pyloader import _core
+from pyloader.datasets.mapping import Mapped
+from pyloader.datasets.native import is_native, reads_batches
+from pyloader.execution import collation
+from pyloader.execution.jobs.job import WHOLE_BATCH, BatchIndices, Failed, Job, WorkerContext
+from pyloader.execution.skipping import SkippedRows
+from pyloader.plan.batch_plan import Request
+from pyloader.plan.sample_steps import SampleSteps, add_key
+
+Collate = Callable[[Any], Any]
+
+
+class SampleBatches(Job):
+    """The batches of a map-style dataset, as torch makes them. With no `collate_fn`, they are joined by its rules."""
+
+    def __init__(self, dataset: Any, collate_fn: Collate | None, *, batched: bool = True) -> None:
+        """`batched` is false if `__getitems__` is not to be used."""
+        self.dataset, self._collate = dataset, collate_fn
+        self._batched = batched and reads_batches(dataset)
+        self._places = collate_fn is None and not self._batched
+        self.shares_rows = self._places and collation.has_torchs_rules()
+
+    def code(self) -> dict[str, Any]:
+        return {"dataset": self.dataset, "collate_fn": self._collate}
+
+    def sample(self, task: BatchIndices, row: int, context: WorkerContext) -> Any:
+        index = task.indices[row]
+        sample = context.run(row, index, task.keys[row] if task.keys else None, operator.getitem, self.dataset, index)
+        return context.place(sample, row, len(task.indices)) if self._places else sample
+
+    def make(self, task: BatchIndices, context: WorkerContext, made: Mapping[int, Any]) -> tuple[Any, Any]:
+        if self._batched:
+            samples = self._run_for_batch(task, context, self.dataset.__getitems__, task.indices)
+        else:
+            task = task._replace(indices=list(task.indices))
+            rows = range(len(task.indices))
+            samples = [_unless_failed(made[row]) if row in made else self.sample(task, row, context) for row in rows]
+        return self._join(samples, task, context), ()
+
+    def _join(self, samples: Any, task: BatchIndices, context: WorkerContext) -> Any:
+        if self._collate:
+            key = task.key(WHOLE_BATCH)
+            return context.run(WHOLE_BATCH, task.indices, key and _core.derive(key, 0), self._collate, samples)
+        try:
+            return context.collate(samples, placed=self._places)
+        except Exception as error:
+            context.blame(error, WHOLE_BATCH, task.indices)
+            raise
+
+    def _run_for_batch(
+        self, task: BatchIndices, context: WorkerContext, function: Callable[..., Any], *arguments: Any
+    ) -> Any:
+        return context.run(WHOLE_BATCH, task.indices, task.key(WHOLE_BATCH), function, *arguments)
+
+
+def _unless_failed(made: Any) -> Any:
+    if type(made) is Failed:
+        raise made
+    return made
+
+
+class _Unread(Exception):
+    """A sample that may be skipped. An error in the options or in a transform may not."""
+
+
+class RequestedBatches(SampleBatches):
+    """With what a `Loader` adds: columns, transforms, indices, masks and fillers."""
+
+    def __init__(self, dataset: Any, collate_fn: Collate | None, request: Request, steps: SampleSteps) -> None:
+        self._request, self._steps = request, steps
+        self._is_native = is_native(dataset)
+        self._maps_native = isinstance(dataset, Mapped) and is_native(dataset.source)
+        super().__init__(dataset, collate_fn)
+
+    def code(self) -> dict[str, Any]:
+        return {**super().code(), "transforms": self._steps.transforms}
+
+    def sample(self, task: BatchIndices, row: int, context: WorkerContext) -> tuple[Any, Any] | str:
+        """The sample, and what is joined apart. Or why it is skipped."""
+        index = task.indices[row]
+        try:
+            sample, apart = context.run(row, index, task.keys[row], self._read, index, task.variants[row])
+        except _Unread as unread:
+            return str(unread)
+        return context.place(sample, row, len(task.indices)) if self._places else sample, apart
+
+    def _read(self, index: int, variant: int) -> tuple[Any, Any]:
+        dataset = self.dataset
+        try:
+            if self._maps_native:
+                sample = dataset.apply(dataset.source._read([index], [variant])[0])
+            elif self._batched:
+                sample = self._read_all([index], [variant])[0]
+            else:
+                sample = dataset[index]
+        except Exception as error:
+            if self._request.max_skipped is None:
+                raise
+            raise _Unread(f"sample {index}: {error!r}") from None
+        return self._steps.of_sample(sample, index) if self._steps else (sample, None)
+
+    def _read_all(self, indices: Sequence[int], variants: Sequence[int]) -> list[Any]:
+        return list(self.dataset._read(indices, variants) if self._is_native else self.dataset.__getitems__(indices))
+
+    def make(self, task: BatchIndices, context: WorkerContext, made: Mapping[int, Any]) -> tuple[Any, SkippedRows]:
+        request, count = self._request, len(task.indices)
+        mask: list[Any] = [row < task.real for row in range(count)]
+        skipped: SkippedRows = []
+        if request.max_skipped is not None:
+            fillers = _core.Fillers(task.indices, task.variants, task.real, self._index_range(), request.max_skipped)
+            task, rows = self._with_fillers(task, context, made, fillers)
+            mask, skipped = fillers.mask, fillers.skipped
+        elif self._batched:
+            rows = self._at_once(task, context)
+        else:
+            rows = [
+                _unless_failed(made[row]) if row in made else self.sample(task, row, context) for row in range(count)
+            ]
+        batch = self._join([sample for sample, _ in rows], task, context)
+        batch = self._steps.join(batch, [apart for _, apart in rows], task.indices, context.collate)
+        if request.index_key is not None:
+            add_key(batch, request.index_key, torch.tensor(task.indices))
+        if request.mask_key is not None:
+            add_key(batch, request.mask_key, torch.tensor(mask, dtype=torch.bool))
+        return batch, skipped
+
+    def _index_range(self) -> int:
+        rows = self.dataset.source if self._maps_native else self.dataset
+        return rows._index_range if is_native(rows) else len(rows)
+
+    def _at_once(self, task: BatchIndices, context: WorkerContext) -> list[Any]:
+        if self._is_native:
+            start = time.perf_counter()
+            samples = self._read_all(task.indices, task.variants)
+            context.gather_seconds += time.perf_counter() - start
+        else:
+            samples = self._run_for_batch(task, context, self._read_all, task.indices, task.variants)
+        if not self._steps:
+            return [(sample, None) for sample in samples]
+        rows = enumerate(zip(samples, task.indices, strict=True))
+        return [context.run(row, i, task.keys[row], self._steps.of_sample, sample, i) for row, (sample, i) in rows]
+
+    def _with_fillers(
+        self, task: BatchIndices, context: WorkerContext, made: Mapping[int, Any], fillers: _core.Fillers
+    ) -> tuple[BatchIndices, list[Any]]:
+        now = task._replace(indices=list(task.indices), variants=list(task.variants))
+        rows: list[Any] = []
+        while (row := len(rows)) < len(task.indices):
+            now.indices[row], now.variants[row] = fillers.row(row)  # type: ignore[index]
+            is_made = row in made and now.indices[row] == task.indices[row]
+            result = _unless_failed(made[row]) if is_made else self.sample(now, row, context)
+            if isinstance(result, str):
+                fillers.replace(row, result.encode(errors="backslashreplace"))
+            else:
+                rows.append(result)
+        return now, rows
+
+
+def numbers_and_lists(samples: list[Any]) -> dict[str, Any]:
+    """Collates dicts that hold another library's objects: a field of numbers as a tensor, and any other as a list."""
+    columns = {key: [sample[key] for sample in samples] for key in samples[0]}
+    return {
+        key: default_collate(values) if all(isinstance(value, int | float) for value in values) else values
+        for key, values in columns.items()
+    }

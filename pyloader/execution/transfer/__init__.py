@@ -1,0 +1,1 @@
+"""Copies batches from the host to the device."""

@@ -1,0 +1,1 @@
+"""Worker processes, and the shared memory through which their batches come back."""

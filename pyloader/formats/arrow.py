@@ -1,0 +1,144 @@
+"""Arrow data that the engine reads where it lies: tables in memory, mapped files, and Hugging Face datasets."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyloader import _core
+from pyloader._util.arrow import pa
+from pyloader.errors import CorruptDataError
+from pyloader.formats import foreign_tables
+from pyloader.formats.partitions import Partitions
+from pyloader.formats.provider import ChunkProvider, StorageTraits
+from pyloader.schema import datetimes
+from pyloader.schema.arrow import describe, element_counts
+from pyloader.schema.layout import lay_out
+from pyloader.schema.survey import Feature, features_of
+from pyloader.schema.types import Nothing, Struct
+
+# The windowed order goes by runs of this many rows, and not by record batches, which differ between copies of a table.
+_RUN_ROWS = 1 << 14
+
+
+def runs_of(rows: int) -> list[int]:
+    return [min(_RUN_ROWS, rows - start) for start in range(0, rows, _RUN_ROWS)]
+
+
+@dataclass(frozen=True)
+class Content:
+    tables: Sequence[tuple[str, pa.Table]]  # With their names.
+    features: Mapping[str, Feature] | None = None  # Given for a Hugging Face dataset, whose images may be paths.
+    chosen: NDArray[np.uint64] | None = None
+    files: Sequence[tuple[str, os.stat_result]] = ()  # Those that are mapped.
+
+
+class Tables(ChunkProvider):
+    def __init__(self, name: str, get: Callable[[], Content], columns: Sequence[str] | None) -> None:
+        """`get` pickles, and gives the same content in another process."""
+        self.name, self._get, self._columns = name, get, columns
+        self._load()
+
+    def _load(self) -> None:
+        content, surveyed = self._get(), []
+        for name, table in content.tables:
+            with foreign_tables.reading(name):
+                table = table.select(foreign_tables.chosen_columns(table.schema, self._columns, name))
+                table.validate()
+                surveyed.append((name, foreign_tables.survey_table(table, content.features)))
+        self.schema, self._links = foreign_tables.common_schema(surveyed), content.features is not None
+        features = [(name, content.features or features_of(table.schema)) for name, table in content.tables]
+        self.metadata, self._files = foreign_tables.common_metadata(features, self.schema), content.files
+        self.metadata |= datetimes.as_metadata((table.schema for _, table in content.tables), self.schema)
+        batches: list[tuple[str, pa.Array]] = []
+        for name, table in content.tables:
+            with foreign_tables.reading(name):
+                batches += [(name, b) for b in foreign_tables.batches_of(table, self.schema.root, links=self._links)]
+        self._hold(batches, content.chosen)
+
+    def _hold(self, batches: list[tuple[str, pa.Array]], chosen: NDArray[np.uint64] | None) -> None:
+        self._batches, self._chosen, stored = batches, chosen, sum(len(batch) for _, batch in batches)
+        if self._chosen is not None and len(self._chosen) and self._chosen.max() >= stored:
+            raise CorruptDataError(f"{self.name} selects row {self._chosen.max()}, and its table has {stored}")
+        rows = stored if self._chosen is None else len(self._chosen)
+        self.chunk_rows = runs_of(rows)
+        first = self._batches[0][1] if self._batches else None
+        self.traits = StorageTraits(len(self.chunk_rows), first.nbytes / len(first) if first else 0)
+
+    @functools.cached_property
+    def identity(self) -> str:
+        return foreign_tables.sampled_identity(self.open(), self.schema.root, sum(self.chunk_rows))
+
+    def open(self) -> _core.Source:
+        node = lay_out(self.schema.root)
+        batches = [(os.fsencode(name), describe(batch, node, links=self._links)) for name, batch in self._batches]
+        source = _core.memory_table(self.compiled(), batches, self._batches)
+        return source if self._chosen is None else _core.selection(source, _core.choose_listed(self._chosen))
+
+    def stream(self) -> Iterator[tuple[str, pa.Array]]:
+        """All stored samples in order, with the name of their file."""
+        return iter(self._batches)
+
+    def counts(self, column: str | None) -> list[tuple[int, int]] | None:
+        if self._chosen is not None:
+            return None
+        node = lay_out(self.schema.root)
+        return [
+            (len(batch), 0 if column is None else element_counts(batch, node)[column]) for _, batch in self._batches
+        ]
+
+    def checks(self) -> list[Callable[[], object]]:
+        return [functools.partial(foreign_tables.validate, name, batch) for name, batch in self._batches]
+
+    def counts_are_content(self) -> bool:
+        return False
+
+    def notice_changes(self, source: _core.Source) -> None:
+        """A file that was replaced or deleted stays mapped as it was."""
+        for path, opened in self._files:
+            with contextlib.suppress(FileNotFoundError):
+                now = os.stat(path)
+                if os.path.samestat(now, opened) and foreign_tables.stamp_of(now) != foreign_tables.stamp_of(opened):
+                    raise foreign_tables.changed(path)
+
+    def __getstate__(self) -> dict[str, Any]:
+        identity = {"identity": self.identity} if self._files else {}
+        return {**vars(self), **identity, "_batches": None, "_chosen": None, "_files": ()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._load()
+        if self._files and (pickled := vars(self).pop("identity", None)) and pickled != self.identity:
+            raise foreign_tables.changed(self.name)
+
+
+def of_table(table: pa.Table | pa.RecordBatch) -> Content:
+    return Content([("the table", table if isinstance(table, pa.Table) else pa.Table.from_batches([table]))])
+
+
+def of_files(paths: Sequence[str], partitioned: bool = False) -> Content:
+    tables, files = [], []
+    for path in paths:
+        with foreign_tables.reading(path):
+            files.append((path, os.stat(path)))
+            tables.append((path, open_arrow_file(path)[0].read_all()))
+    if partitioned:
+        partitions = Partitions(paths, Struct(dict.fromkeys(tables[0][1].schema.names, Nothing())), [])
+        tables = [(path, partitions.extend_table(table, path)) for path, table in tables]
+    return Content(tables, files=files)
+
+
+def open_arrow_file(path: str) -> tuple[Any, pa.Buffer]:
+    """A reader of either of Arrow's two forms of file, and the map that it reads."""
+    with pa.memory_map(os.fsencode(path)) as file:
+        whole = file.read_buffer()
+    options = pa.ipc.IpcReadOptions(use_threads=False)
+    opener = pa.ipc.open_file if whole[:6].to_pybytes() == b"ARROW1" else pa.ipc.open_stream
+    return opener(whole, options=options), whole

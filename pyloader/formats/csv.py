@@ -1,0 +1,118 @@
+"""CSV and TSV. The files are read twice: once for the types of their columns, and once to store them."""
+
+from __future__ import annotations
+
+import contextlib
+import csv
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from pyloader._util.arrow import pa
+from pyloader.errors import SchemaError, UsageError
+from pyloader.formats.conversion import Advance, Options, Report, Source
+from pyloader.formats.csv_dialect import Row, SplitError, Table
+from pyloader.formats.csv_types import Column
+from pyloader.formats.partitions import Partitions
+from pyloader.formats.text_files import MAX_LINE, TextFile
+from pyloader.schema.arrow import to_batch
+from pyloader.schema.types import MAX_FIELDS, Struct
+from pyloader.storage.writer import Writer
+
+_BATCH_CELLS, _BATCH_CHARACTERS = 1 << 18, 8 << 20
+
+
+@contextlib.contextmanager
+def _long_cells() -> Iterator[None]:
+    before = csv.field_size_limit(MAX_LINE)
+    try:
+        yield
+    finally:
+        csv.field_size_limit(before)
+
+
+class Delimited(Source):
+    takes = ("on_error", "encoding", "separator", "header_line", "decimal", "no_quotes", "missing", "text")
+
+    def __init__(self, paths: list[Path], options: Options, report: Report) -> None:
+        super().__init__(paths, options, report)
+        self._columns: dict[str, Column] = {}
+        with _long_cells():
+            self._tables = [Table(TextFile(path, options.encoding, report), options, report) for path in paths]
+            self._check_names()
+            try:
+                self._survey()
+            except SplitError as error:
+                self._survey_without_quotes(error)
+        unnamed = set.union(*(table.unnamed for table in self._tables))
+        self._columns = {name: c for name, c in self._columns.items() if c.values or name not in unnamed}
+        separators = {table.dialect.separator for table in self._tables}
+        has_commas = separators != {","} and any(column.needs_decimal_comma for column in self._columns.values())
+        for name, column in self._columns.items():
+            if note := column.settle(semicolons=separators == {";"}, has_commas=has_commas):
+                report.notes.append(f"the column {name!r} {note}")
+        own = Struct({name: column.type for name, column in self._columns.items()})
+        self._partitions = Partitions(paths, own, report.notes)
+        self.schema = self._partitions.type
+
+    def _check_names(self) -> None:
+        first = self._tables[0]
+        for table in self._tables:
+            if len(table.names) > MAX_FIELDS:
+                raise SchemaError(f"{table.path} has {len(table.names)} columns, and the limit is {MAX_FIELDS}")
+            if odd := (set(table.names) - table.unnamed) ^ (set(first.names) - first.unnamed):
+                raise SchemaError(f"of {first.path} and {table.path}, only one has the column {min(odd)!r}")
+        if unknown := set(self.options.text) - set(first.names):
+            raise UsageError(f"--text names {min(unknown)!r}, and the columns are: {', '.join(first.names)}")
+
+    def _survey(self) -> None:
+        self._columns = {name: Column(name, self.options) for table in self._tables for name in table.names}
+        with self.report.bar("scanning", self.total_bytes) as advance:
+            for table in self._tables:
+                rows: list[Row] = []
+                for rows, cells in self._batches(table, advance):
+                    for name, column in self._columns.items():
+                        column.add(cells[name], table.path, rows)
+                if rows and rows[-1][1][0].strip().lower().rstrip(":") in ("total", "totals", "grand total", "sum"):
+                    self.report.notes.append(
+                        f"{table.path}, line {rows[-1][0]} looks like a total, and is stored as a sample"
+                    )
+
+    def _survey_without_quotes(self, error: SplitError) -> None:
+        """Many programs write tab-separated text with no quoting at all."""
+        if not all(table.dialect.separator == "\t" and table.dialect.quotes for table in self._tables):
+            raise error
+        for table in self._tables:
+            table.dialect = replace(table.dialect, quotes=False)
+        try:
+            self._survey()
+        except SplitError:
+            raise error from None
+        self.report.notes.append("quotes are read as plain text, since the rows fit only so")
+
+    def _batches(
+        self, table: Table, advance: Advance, *, noting: bool = False
+    ) -> Iterator[tuple[list[Row], dict[str, pa.Array]]]:
+        def finished(rows: list[Row]) -> tuple[list[Row], dict[str, pa.Array]]:
+            cells = dict(zip(table.names, zip(*(cells for _, cells in rows), strict=True), strict=True))
+            return rows, {
+                name: pa.array(cells.get(name) or [""] * len(rows), pa.large_string()) for name in self._columns
+            }
+
+        rows, characters, most = list[Row](), 0, max(256, _BATCH_CELLS // len(table.names))
+        for row in table.rows(advance, noting=noting):
+            rows.append(row)
+            characters += sum(map(len, row[1]))
+            if len(rows) == most or characters > _BATCH_CHARACTERS:
+                yield finished(rows)
+                rows, characters = [], 0
+        if rows:
+            yield finished(rows)
+
+    def write(self, writer: Writer) -> None:
+        with _long_cells(), self.report.bar("writing", self.total_bytes) as advance:
+            for table in self._tables:
+                for _, cells in self._batches(table, advance, noting=True):
+                    columns = [column.convert(cells[name]) for name, column in self._columns.items()]
+                    samples = pa.StructArray.from_arrays(columns, list(self._columns))
+                    writer.write_batch(to_batch(self._partitions.extend(samples, table.path), self.schema))

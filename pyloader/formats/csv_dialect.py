@@ -1,0 +1,210 @@
+"""Finds the separator and the header of a CSV file, and reads its rows."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import csv
+import itertools
+import math
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from pyloader.errors import CorruptDataError
+from pyloader.formats.conversion import Advance, Options, Report
+from pyloader.formats.text_files import TextFile
+
+Row = tuple[int, list[str]]  # The line on which it starts, and its cells.
+
+_SEPARATORS = ",\t;|"
+_SAMPLED_LINES, _SAMPLED_CHARACTERS = 500, 4 << 20
+_NUMBER = re.compile(r"\s*[-+]?(\d[\d.,]*|\.\d+)([eE][-+]?\d+)?\s*")
+
+
+@dataclass(frozen=True)
+class Dialect:
+    separator: str
+    quotes: bool
+    spaced: bool = False  # Whether a space follows each separator.
+
+    def rows(self, lines: Iterable[str], name: object, skip: int = 0, *, strict: bool = True) -> Iterator[Row]:
+        reader = csv.reader(
+            itertools.islice(lines, skip, None),
+            delimiter=self.separator,
+            quoting=csv.QUOTE_MINIMAL if self.quotes else csv.QUOTE_NONE,
+            skipinitialspace=self.spaced,
+            strict=strict,
+        )
+        line = skip + 1
+        try:
+            for cells in reader:
+                yield line, cells
+                line = skip + reader.line_num + 1
+        except csv.Error as error:
+            raise SplitError(
+                f"{name}, line {line}: the row that starts here has an unclosed or stray quote ({error}). "
+                "If quotes are plain text in this file, pass --no-quotes"
+            ) from None
+
+
+class SplitError(CorruptDataError):
+    """A row does not fall into the cells that it should."""
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _is_fence(cells: list[str]) -> bool:
+    return len(cells) == 1 and bool(re.fullmatch(r"```\w*\s*|\x1a", cells[0]))
+
+
+class Table:
+    """One file."""
+
+    def __init__(self, file: TextFile, options: Options, report: Report) -> None:
+        self.path, self._file, self._options, self._report = file.path, file, options, report
+        lines, size = [], 0
+        for text in itertools.islice(file.lines(), _SAMPLED_LINES + (options.header_line or 0)):
+            lines.append(text)
+            if (size := size + len(text)) > _SAMPLED_CHARACTERS and len(lines) > (options.header_line or 0) + 2:
+                break
+        declared = re.fullmatch(r'"?sep=(.)"?\s*', lines[0]) if lines else None
+        skip = options.header_line - 1 if options.header_line else int(bool(declared))
+        separator = options.separator or (declared[1] if declared else self._sniff(lines, skip, not options.no_quotes))
+        self.dialect = Dialect(separator, not options.no_quotes)
+        rows = self._sample(self.dialect, lines, skip)
+        if not rows:
+            raise CorruptDataError(f"{self.path} is empty: it has no header and no rows")
+        start = self._find_header(rows) if options.header_line is None else 0
+        line, cells = rows[start]
+        if len(cells) > 1 and all(cell.startswith(" ") or not cell for cell in cells[1:]) and _filled(cells[1:]):
+            self.dialect = Dialect(separator, not options.no_quotes, spaced=True)
+            line, cells = self._sample(self.dialect, lines, line - 1)[0]
+        self._skip, self._has_header = line - 1, options.header_line != 0
+        self._header_was_given = options.header_line is not None
+        self._header = [cell.strip() for cell in cells] if self._has_header else [""] * len(cells)
+        self.names = [name or f"column_{number}" for number, name in enumerate(self._header, 1)]
+        self.unnamed = {name for name, given in zip(self.names, self._header, strict=True) if not given}
+        if twice := [name for name, count in collections.Counter(self.names).items() if count > 1]:
+            raise CorruptDataError(f"{self.path}, line {line}: two columns are called {twice[0]!r}. Rename one")
+
+    def _sample(self, dialect: Dialect, lines: list[str], skip: int) -> list[Row]:
+        found: list[Row] = []
+        with contextlib.suppress(SplitError):
+            found.extend(dialect.rows(lines, self.path, skip, strict=False))
+        return [(line, cells) for line, cells in found if _filled(cells) and not _is_fence(cells)]
+
+    def _sniff(self, lines: list[str], skip: int, quotes: bool) -> str:
+        """The separator that cuts the most rows into the same number of cells."""
+        by_name = "\t" if re.search(r"\.(tsv|tab)(\.|$)", self.path.name.lower()) else ","
+
+        def score(separator: str) -> tuple[float, bool, bool, int]:
+            widths = [len(cells) for _, cells in self._sample(Dialect(separator, quotes), lines, skip)]
+            counts = collections.Counter(width for width in widths if width > 1)
+            width = max(counts, key=lambda width: (counts[width], width), default=0)
+            if not width:
+                return 0, False, separator == by_name, 0
+            # A title may come first; but a first line of one cell is also how a file of one column starts.
+            below = widths[widths.index(width) :]
+            if widths[0] == 1 and (len(below) < 2 or below.count(width) < 0.9 * len(below)):
+                return 0, False, separator == by_name, 0
+            return counts[width] / len(widths), widths[0] == width, separator == "\t", width
+
+        return max(_SEPARATORS, key=score)
+
+    def _find_header(self, rows: list[Row]) -> int:
+        widths = collections.Counter(len(cells) for _, cells in rows)
+        width = max(widths, key=lambda width: (widths[width], width))
+        used = sum(any(cells[n].strip() for _, cells in rows if len(cells) == width) for n in range(width))
+        # A title, and details of the export, fill few cells. A header fills all, but for a data frame's index.
+        start = next((n for n, (_, c) in enumerate(rows) if 2 * _filled(c) > used or _is_indexed(c, used)), 0)
+        for number in range(start + 1, min(len(rows) - 1, 20)):
+            after_gap = rows[number][0] > rows[number - 1][0] + 1
+            # Details that are as wide as the table, or names of groups of columns.
+            if (after_gap or _filled(rows[start][1]) < used - 1) and _heads_numbers(rows, number):
+                start = number
+                break
+        line, cells = rows[start]
+        numeric = _numeric_columns(rows[start + 1 :], len(cells))
+        if numeric and all(_NUMBER.fullmatch(cells[n]) for n in numeric):
+            raise CorruptDataError(
+                f"{self.path}, line {line} looks like data, and not like the names of columns. Pass --header-line "
+                f"{line} if it is the header, or --header-line 0 if there is none"
+            )
+        if start:
+            self._report.notes.append(
+                f"{self.path}: took line {line} as the header, and skipped what is above it. "
+                "If that is wrong, pass --header-line"
+            )
+        return start
+
+    def rows(self, advance: Advance, *, noting: bool) -> Iterator[Row]:
+        """Each has a cell for each name. Empty rows are left out."""
+        width = len(self.names)
+        needed = max((number for number, name in enumerate(self._header, 1) if name), default=width)
+        rows = self.dialect.rows(self._file.lines(advance), self.path, self._skip)
+        guessed = None if self._header_was_given else self._header[0]
+        for line, cells in itertools.islice(
+            self._noting_joined_lines(rows) if noting else rows, self._has_header, None
+        ):
+            if cells and cells[0].strip() == guessed and [cell.strip() for cell in cells] == self._header:
+                raise CorruptDataError(
+                    f"{self.path}, line {line} repeats line {self._skip + 1}, which was taken as the header. Pass "
+                    f"--header-line 0 if there is no header, or --header-line {self._skip + 1} to store this line as a "
+                    "sample"
+                )
+            if not (cells and cells[0].strip()) and not _filled(cells):
+                if noting and (len(cells) == width or width == 1):  # It may have been meant as a sample.
+                    self._report.skip("empty row", f"{self.path}, line {line}")
+                continue
+            if len(cells) != width:
+                if _is_fence(cells):
+                    continue
+                if len(cells) < needed or _filled(cells[width:]):
+                    error = SplitError(
+                        f"{self.path}, line {line} has {len(cells)} cells, and line {self._skip + 1} has {width}. "
+                        f"A value that holds {self.dialect.separator!r} needs quotes. See also --separator and "
+                        "--header-line"
+                    )
+                    self._report.bad(error, self._options, counts=noting)
+                    continue
+                cells = [*cells, *[""] * width][:width]
+            yield line, cells
+
+    def _noting_joined_lines(self, rows: Iterator[Row]) -> Iterator[Row]:
+        """Two stray quotes make one cell of all that lies between them."""
+        separator, joined = self.dialect.separator, 0
+        for row, following in itertools.pairwise(itertools.chain(rows, [(math.inf, [])])):
+            line, cells = row
+            if following[0] > line + 1 and len(lines := re.split(r"\r\n|[\r\n]", separator.join(cells))) > 1:
+                like_rows = sum(text.count(separator) == len(self.names) - 1 for text in lines)
+                if (
+                    2 * like_rows > len(lines)
+                    and (len(self.names) > 1 or separator == "\t")
+                    and (joined := joined + 1) <= 10
+                ):
+                    self._report.notes.append(
+                        f"{self.path}, line {line}: a quote makes one row of {len(lines)} lines that each look like a "
+                        "row. If quotes are plain text in this file, pass --no-quotes"
+                    )
+            yield int(line), cells
+
+
+def _is_indexed(cells: list[str], used: int) -> bool:
+    return used == 2 == len(cells) and not cells[0].strip()
+
+
+def _numeric_columns(rows: list[Row], width: int) -> list[int]:
+    columns = ([cells[n] for _, cells in rows if len(cells) > n and cells[n].strip()] for n in range(width))
+    return [number for number, cells in enumerate(columns) if cells and all(map(_NUMBER.fullmatch, cells))]
+
+
+def _heads_numbers(rows: list[Row], number: int) -> bool:
+    """Whether this row is all words, with a column of numbers below it and none of those above it."""
+    cells = rows[number][1]
+    numeric = _numeric_columns(rows[number + 1 :], len(cells))
+    if not numeric or any(map(_NUMBER.fullmatch, cells)) or not all(cells[n].strip() for n in numeric):
+        return False
+    return not set(numeric) <= set(_numeric_columns(rows[1:number], len(cells)))

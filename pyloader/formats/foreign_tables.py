@@ -1,0 +1,163 @@
+"""What the readers of other programs' tables share: one schema for all their parts, and parts in the engine's terms."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import hashlib
+import json
+import os
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from pyloader import _core
+from pyloader._util.arrow import pa
+from pyloader.errors import CorruptDataError, PyloaderError, SchemaError, StorageError, UsageError
+from pyloader.schema.arrow import arrow_type
+from pyloader.schema.codecs import JSON_CODEC
+from pyloader.schema.conform import LinkedImage, conform, has_codes, is_readable
+from pyloader.schema.dtypes import DTYPES
+from pyloader.schema.features import as_metadata, class_names, common_names, undecodable
+from pyloader.schema.infer import join, settle
+from pyloader.schema.layout import lay_out
+from pyloader.schema.misfit import Misfit
+from pyloader.schema.projection import as_source, copier
+from pyloader.schema.reader import SampleReader
+from pyloader.schema.serial import UPRIGHT, to_json
+from pyloader.schema.survey import Feature, features_of, survey_field
+from pyloader.schema.types import Encoded, Nothing, Number, Schema, Struct, Text, Type, required
+
+_SAMPLED_ROWS, _SAMPLED_BYTES = 256, 4 << 20
+
+
+@contextlib.contextmanager
+def reading(name: str) -> Iterator[None]:
+    """Turns pyarrow's errors into ours."""
+    try:
+        yield
+    except (PyloaderError, MemoryError):
+        raise
+    except LinkedImage as error:
+        raise SchemaError(f"{name} holds only the path of the image {error.args[0]!r}, and not its bytes") from None
+    except (pa.ArrowException, OSError, ValueError) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise StorageError(f"cannot read {name}: {error}") from None
+        raise CorruptDataError(f"{name} is damaged: {error}") from None
+
+
+def validate(name: str, samples: pa.Array) -> None:
+    with reading(name):
+        samples.validate(full=True)
+
+
+def chosen_columns(schema: pa.Schema, columns: Sequence[str] | None, name: str) -> list[str]:
+    """The top-level columns that hold these dotted paths."""
+    names = schema.names
+    if columns is not None:
+        if unknown := [c for c in columns if not any(c == n or c.startswith(f"{n}.") for n in names)]:
+            raise UsageError(f"columns names {unknown[0]!r}, which is not a field. The fields are: {', '.join(names)}")
+        names = [n for n in names if any(c == n or c.startswith(f"{n}.") for c in columns)]
+    if not names or len(set(names)) < len(names):
+        raise SchemaError(f"{name} needs at least one column, and no two of one name. It has {names}")
+    return list(names)
+
+
+def survey_table(table: pa.Table, features: Mapping[str, Feature] | None = None) -> Struct:
+    features = features_of(table.schema) if features is None else features
+    fields = zip(table.schema, table.columns, strict=True)
+    return Struct({field.name: survey_field(column, field, features.get(field.name)) for field, column in fields})
+
+
+def common_schema(parts: Sequence[tuple[str, Type]]) -> Schema:
+    """Parts may differ in which values are null, and in the width of integers or of floats."""
+    kind: Type = Nothing()
+    for name, part in parts:
+        try:
+            joined = settle(join(kind, part))
+            if not _widens(part, joined) or not _widens(kind, joined):
+                raise Misfit(kind, part)
+        except Misfit as misfit:
+            expected, found, _ = misfit.args
+            place = f", field {misfit.field!r}" if misfit.path else ""
+            raise SchemaError(
+                f"{name}{place}: expected {expected}, as in {parts[0][0]}, and found {found}. Open them apart, or "
+                "store them as one with pyloader.Writer"
+            ) from None
+        kind = joined
+    return Schema(kind)
+
+
+def _widens(own: Type, wide: Type) -> bool:
+    own, wide = required(own), required(wide)
+    if isinstance(own, Struct) and isinstance(wide, Struct):
+        return all(_widens(member, wide.fields[key]) for key, member in own.fields.items())
+    if type(own) is type(wide) and own.children():
+        return all(map(_widens, own.children(), wide.children()))
+    if isinstance(own, Number) and isinstance(wide, Number) and own.dtype != "uint64":
+        return (DTYPES[own.dtype].kind == "f") == (DTYPES[wide.dtype].kind == "f")
+    return isinstance(own, Nothing) or own == wide
+
+
+def batches_of(table: pa.Table, kind: Type, *, links: bool = False) -> list[pa.Array]:
+    """The samples of each record batch that has any."""
+    assert isinstance(kind, Struct)
+    table, names = table.select(list(kind.fields)), list(kind.fields)
+    changed = [
+        n
+        for n, field in enumerate(table.schema)
+        if has_codes(field.type) or not is_readable(field.type, kind.fields[field.name])
+    ]
+    batches = []
+    for batch in filter(len, table.to_batches()):
+        columns = batch.columns
+        for number in changed:
+            columns[number] = conform(columns[number], kind.fields[names[number]], links=links)
+        batches.append(pa.StructArray.from_arrays(columns, names))
+    return batches
+
+
+def common_metadata(parts: Sequence[tuple[str, Mapping[str, Feature]]], schema: Schema) -> dict[str, Any]:
+    """From each part's name and features."""
+    if reason := undecodable(parts[0][1], schema):
+        warnings.warn(f"{parts[0][0]}: {reason}, so they are given as they are stored", stacklevel=1)
+    names = common_names((name, class_names(features, schema)) for name, features in parts)
+    return as_metadata(names, collections.ChainMap(*(dict(features) for _, features in parts)))
+
+
+def stamp_of(status: os.stat_result) -> tuple[int, int]:
+    """What writing to a file changes. Not its inode, which some mounts do not keep."""
+    return status.st_size, status.st_mtime_ns
+
+
+def changed(name: str) -> CorruptDataError:
+    return CorruptDataError(f"{name} was changed or replaced after the dataset was opened. Open it again")
+
+
+def sampled_identity(source: _core.Source, kind: Type, rows: int) -> str:
+    """A digest of evenly spread rows. It does not depend on how they are stored."""
+    # Nor on how they are decoded, which stored resume states do not cover.
+    described = json.dumps([to_json(kind), rows]).replace(UPRIGHT, "")
+    described = described.replace(json.dumps(to_json(Encoded(JSON_CODEC))), json.dumps(to_json(Text())))
+    node, digest = lay_out(kind), hashlib.sha256(described.encode())
+    reader, builder = SampleReader(source, node), _core.Builder(_core.CompiledSchema(node))
+    count = min(rows, _SAMPLED_ROWS)
+    # In bit-reversed order, so that the first few are spread too.
+    for number in sorted(range(count), key=lambda n: f"{n:08b}"[::-1]):
+        with contextlib.suppress(CorruptDataError):  # The loop reports it, or skips it.
+            if builder.append(reader.read([number * (rows - 1) // max(1, count - 1)])[0]) > _SAMPLED_BYTES:
+                break
+    for _, *buffers in builder.finish():
+        for buffer in buffers:
+            digest.update(buffer.data)
+    return digest.hexdigest()[:32]
+
+
+def widest(samples: pa.Array, kind: Type) -> pa.Array:
+    """As in our own chunks: with 64-bit offsets throughout, and no codes."""
+    if has_codes(samples.type):
+        return copier(kind, kind)(as_source(samples, kind), np.arange(len(samples), dtype=np.uint64))
+    target = arrow_type(lay_out(kind))
+    return samples if samples.type == target else samples.cast(target)

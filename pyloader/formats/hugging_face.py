@@ -1,0 +1,49 @@
+"""Hugging Face datasets. The library is never imported here: a user who has one of its objects has imported it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pyloader._util.arguments import overridden
+from pyloader._util.tree import lies_in
+from pyloader.errors import UsageError
+from pyloader.formats.arrow import Content
+from pyloader.schema.features import undecodable
+
+
+def is_dataset(source: object) -> bool:
+    library = sys.modules.get("datasets")
+    if isinstance(source, getattr(library, "DatasetDict", ())):
+        raise UsageError(f"this holds several datasets. Pick one of {list(source)}, as in source['train']")  # type: ignore[call-overload]
+    return isinstance(source, getattr(library, "Dataset", ()))
+
+
+def needs_python(dataset: Any, columns: Sequence[str] | None = None) -> str:
+    """Why only the library itself can give these columns of this dataset, if that is so."""
+    if dataset.format["type"] == "custom":
+        return "it has a transform"
+    if name := overridden(dataset, "datasets", ("__getitem__", "__getitems__", "_getitem", "__len__")):
+        return f"its class has a {name} of its own"
+    return library_decodes(dataset, columns)
+
+
+def library_decodes(dataset: Any, columns: Sequence[str] | None) -> str:
+    wanted = [name for name in _columns(dataset) if columns is None or any(lies_in(c, [name]) for c in columns)]
+    return undecodable(dataset.features.to_dict(), wanted)
+
+
+def _columns(dataset: Any) -> list[str]:
+    form = dataset.format
+    return list(dataset.column_names if form["output_all_columns"] or form["columns"] is None else form["columns"])
+
+
+def of_dataset(dataset: Any) -> Content:
+    indices = dataset._indices  # Where select, filter and shuffle keep their result. Nothing public gives it.
+    chosen = None if indices is None else np.ascontiguousarray(indices.column(0).to_numpy(), np.uint64)
+    formatted = set(_columns(dataset))
+    shown = [name for name in dataset.column_names if name in formatted]
+    return Content([("the Hugging Face dataset", dataset.data.table.select(shown))], dataset.features.to_dict(), chosen)

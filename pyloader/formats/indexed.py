@@ -1,0 +1,166 @@
+"""Data that is read where it lies, through its index."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from pyloader import _core
+from pyloader._util.arrow import pa, pc
+from pyloader.errors import UsageError
+from pyloader.formats.arrow import runs_of
+from pyloader.formats.chunk_files import Downloaded
+from pyloader.formats.index import Index, Indexable, index_of
+from pyloader.formats.indexables import Files, Folder, RemoteTars
+from pyloader.formats.provider import ChunkProvider, Loaded, StorageTraits
+from pyloader.formats.webdataset import KEY
+from pyloader.schema.arrow import describe
+from pyloader.schema.layout import Node, lay_out
+from pyloader.schema.projection import copier, projection
+from pyloader.schema.types import Image, Optional, Schema, Struct, Type, members
+from pyloader.storage.chunks.file import ChunkFile
+from pyloader.storage.manifest import digest
+from pyloader.storage.remote.sealed import SEAL_BYTES
+
+
+class Indexed(ChunkProvider):
+    """Local files. For tars at a URL, the fields that lie in the index itself."""
+
+    def __init__(self, data: Indexable, index: Index, columns: Sequence[str] | None) -> None:
+        self.data, self.index, self.name, kind = data, index, data.name, index.manifest.schema.root
+        if isinstance(kind, Struct):
+            kind = kind.replacing({name: _as_image(kind.fields[name]) for name in index.images})
+        self._stored, self.schema = kind, Schema(_only(kind, columns, data.name))
+        self.metadata = {key: value for key, value in index.manifest.metadata.items() if key != "index"}
+        rows, by_tar = index.manifest.rows, type(data) in (Files, RemoteTars)
+        self.chunk_rows = [part.rows for part in index.parts if part.rows] if by_tar else runs_of(rows)
+        self.traits = StorageTraits(len(self.chunk_rows), index.bytes / max(1, rows))
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """A folder's follows from its names, and that of files from their content."""
+        named = isinstance(self.data, Folder)
+        return digest([[part.name * named, *part.content] for part in self.index.parts])[:32]
+
+    @property
+    def stamp(self) -> object:
+        return None if isinstance(self.data, Folder) else [self.identity, self.data.contents]
+
+    def _table(self, links: _core.Links | None) -> _core.Source:
+        files = [ChunkFile.in_folder(self.index.folder, entry).native for entry in self.index.manifest.chunks]
+        return _core.file_table(_core.CompiledSchema(lay_out(self._stored)), files, _core.Access.auto, True, links)
+
+    def _links(self, kind: Type, first: int, archives: Sequence[tuple[object, str]]) -> _core.Links:
+        node = lay_out(kind)
+        starts = itertools.accumulate(map(_columns_in, node.children), initial=1)
+        columns = [start for key, start in zip(node.keys, starts, strict=False) if key in self.index.links]
+        folder = os.fsencode(self.data.place) if isinstance(self.data, Folder) else b""
+        return _core.Links(
+            columns, folder, first, [(os.fsencode(str(path)), os.fsencode(name)) for path, name in archives]
+        )
+
+    def open(self) -> _core.Source:
+        paths = self.data.paths if isinstance(self.data, Files) and not self.data.remote else []
+        table = self._table(self._links(self._stored, 0, [(path, path) for path in paths]))
+        if self.schema.root == self._stored:
+            return table
+        return _core.mixture([(table, projection(self.schema.root, self._stored))])
+
+    def row_names(self) -> Iterator[pa.Array] | None:
+        if isinstance(self.data, Folder):  # A link's first byte says that a path follows.
+            return (pc.binary_slice(links, 1, 2**31 - 1) for links in self._unlinked("image"))
+        return self._unlinked(KEY) if type(self.data) in (Files, RemoteTars) else None
+
+    def _unlinked(self, field: str) -> Iterator[pa.Array]:
+        """One field as the index itself holds it, in pieces."""
+        assert isinstance(self._stored, Struct)
+        table, rows = self._table(None), self.index.manifest.rows
+        take = copier(self._stored, Struct({field: self._stored.fields[field]}))
+        for first in range(0, rows, 1 << 16):
+            yield take(table, np.arange(first, min(rows, first + (1 << 16)), dtype=np.uint64)).field(0)
+
+    def counts(self, column: str | None) -> None:
+        return None
+
+    def counts_are_content(self) -> bool:
+        return False
+
+    def checks(self) -> list[Callable[[], object]]:
+        source, take = self.open(), copier(self.schema.root, self.schema.root)
+
+        def check(begin: int, end: int) -> None:
+            for first in range(begin, end, 16):
+                take(source, np.arange(first, min(end, first + 16), dtype=np.uint64))
+
+        edges = itertools.accumulate(self.chunk_rows, initial=0)
+        return [functools.partial(check, *span) for span in itertools.pairwise(edges)]
+
+
+class IndexedAtUrl(Indexed, Downloaded):
+    """A tar is a chunk: its rows of the index, and its copy in the cache."""
+
+    data: RemoteTars
+
+    def __init__(self, data: RemoteTars, index: Index, columns: Sequence[str] | None, memory_bytes: int) -> None:
+        Indexed.__init__(self, data, index, columns)
+        self._numbers = [number for number, part in enumerate(index.parts) if part.rows]
+        self._starts = [0, *itertools.accumulate(self.chunk_rows)]
+        sizes = [index.parts[number].content[0] for number in self._numbers]
+        Downloaded.__init__(self, sizes, [size + SEAL_BYTES for size in sizes], memory_bytes, data.disk, maps=True)
+
+    def open(self) -> _core.Source:
+        return Downloaded.open(self)
+
+    def load(self, number: int, is_cancelled: Callable[[], bool]) -> Loaded:
+        kind, own = self.schema.root, self._numbers[number]
+        found, holder = self.data.copy(own, self.index.parts[own].content[1], is_cancelled, self._room_maker())
+        rows = copier(self._stored, kind)(
+            self._table(None), np.arange(*self._starts[number : number + 2], dtype=np.uint64)
+        )
+        name = self.data.where(own)
+        links = self._links(kind, own, [(found.path, name)])
+        chunk = _core.memory_chunk(self.compiled(), os.fsencode(name), describe(rows, lay_out(kind)), links)
+        return chunk, (rows, holder)
+
+    def narrowed(self, kind: Type) -> ChunkProvider:
+        wanted = list(members(kind) or ())
+        if set(wanted) & set(self.index.links):
+            return self
+        return Indexed(self.data, self.index, wanted or list(self.schema)[:1])
+
+    def checks(self) -> list[Callable[[], object]]:
+        return [functools.partial(self.load, number, bool) for number in range(len(self._numbers))]
+
+
+def open_indexed(data: Indexable, columns: Sequence[str] | None, memory_bytes: int, *, anew: bool = False) -> Indexed:
+    index = index_of(data, anew=anew)
+    return (
+        IndexedAtUrl(data, index, columns, memory_bytes)
+        if isinstance(data, RemoteTars)
+        else Indexed(data, index, columns)
+    )
+
+
+def _as_image(kind: Type) -> Type:
+    return Optional(Image()) if isinstance(kind, Optional) else Image()
+
+
+def _only(kind: Type, columns: Sequence[str] | None, name: str) -> Type:
+    if columns is None:
+        return kind
+    fields = kind.fields if isinstance(kind, Struct) else {}
+    if unknown := [one for one in columns if not any(f"{one}.".startswith(f"{key}.") for key in fields)]:
+        raise UsageError(
+            f"columns names {unknown[0]!r}, which is not a field of {name}. The fields are: {', '.join(fields)}"
+        )
+    return Struct(
+        {key: member for key, member in fields.items() if any(f"{one}.".startswith(f"{key}.") for one in columns)}
+    )
+
+
+def _columns_in(node: Node) -> int:
+    return 1 + sum(map(_columns_in, node.children))

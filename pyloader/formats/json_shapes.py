@@ -1,0 +1,147 @@
+"""Gives JSON values one shape: a key that some objects lack is None in those."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from pyloader._util.arguments import join_path
+from pyloader.errors import SchemaError, UsageError
+from pyloader.schema.codecs import JSON_CODEC, Json
+from pyloader.schema.infer import EXACT_IN_FLOAT
+from pyloader.schema.types import MAX_NESTING, Dict, Encoded, FreeDict, List, Nothing, Optional, Struct, Type, as_type
+
+MOST_KEYS = 1000  # Past this, an object's keys are data, and not the names of fields.
+_NAMES = {dict: "an object", list: "a list", str: "text", bool: "true or false", int: "a number", float: "a number"}
+
+
+class _TooManyKeys(Exception):
+    pass
+
+
+class _Shape:
+    """All that was seen at one path."""
+
+    def __init__(self, owner: Shapes, path: str, depth: int) -> None:
+        self._owner, self._path, self._depth = owner, path, depth
+        self._as_text, self._is_free = path in owner.text, path in owner.free
+        self._kinds: dict[type, str] = {}  # With the place where each was first seen.
+        self._wide, self._as_json = "", False
+        self._values = self._objects = 0
+        self._fields: dict[str, _Shape] = {}
+        self._items: _Shape | None = None
+        owner.text_found |= {path} if self._as_text else set()
+
+    def _child(self, path: str, place: str) -> _Shape:
+        if self._depth >= MAX_NESTING:
+            raise SchemaError(f"{place}: a value is nested more than {MAX_NESTING} levels deep")
+        return _Shape(self._owner, path, self._depth + 1)
+
+    def _keep_as_json(self, place: str, reason: str) -> None:
+        """No one type holds all its values."""
+        if not self._path:
+            raise SchemaError(f"{place}: the sample {reason}")
+        self._as_json, self._fields, self._items = True, {}, None
+        self._owner.notes.append(
+            f"{place}: the field {self._path!r} {reason}. It is stored as JSON, and reads back as it was"
+        )
+
+    def add(self, value: Any, place: str) -> None:
+        self._values += 1
+        kind = str if self._as_text and value is not None else type(value)
+        if kind not in self._kinds:
+            self._add_kind(kind, place)
+        if self._as_json:
+            return
+        if kind is int and not -EXACT_IN_FLOAT <= value <= EXACT_IN_FLOAT:
+            self._wide = self._wide or place
+            if not -(2**63) <= value < 2**63:
+                return self._keep_as_json(place, "is an integer beyond 64 bits")
+        if self._wide and float in self._kinds:
+            return self._keep_as_json(self._wide, f"is too large for a float, and {self._kinds[float]} has a fraction")
+        if kind is list or (kind is dict and self._is_free):
+            items = self._items = self._items or self._child(self._path + "[]", place)
+            if kind is dict or not items._knows(value):
+                for item in value.values() if kind is dict else value:
+                    items.add(item, place)
+        elif kind is dict:
+            self._objects += 1
+            for key, member in value.items():
+                if key not in self._fields:
+                    if len(self._fields) >= MOST_KEYS and self._path:
+                        raise _TooManyKeys(self._path)
+                    self._fields[key] = self._child(join_path(self._path, key), place)
+                self._fields[key].add(member, place)
+
+    def _knows(self, values: list[Any]) -> bool:
+        """Whether a list tells nothing new. Most lists of tokens end here."""
+        kinds = set(map(type, values))
+        if kinds == {int} and int in self._kinds:
+            return bool(min(values) >= -EXACT_IN_FLOAT and max(values) <= EXACT_IN_FLOAT)
+        return kinds <= {str, float, bool}.intersection(self._kinds)
+
+    def _add_kind(self, kind: type, place: str) -> None:
+        for other, first in self._kinds.items():
+            if not self._as_json and kind in _NAMES and other in _NAMES and _NAMES[other] != _NAMES[kind]:
+                self._keep_as_json(place, f"is {_NAMES[kind]}, and in {first} it is {_NAMES[other]}")
+        self._kinds[kind] = place
+
+    def fill(self, value: Any) -> Any:
+        if self._as_text and value is not None and not isinstance(value, str):
+            return json.dumps(value, ensure_ascii=False)
+        if self._as_json and value is not None:
+            return Json(value)
+        if type(value) is dict and dict in self._kinds:  # Else it is of a kind that the survey does not decode.
+            if self._items:
+                return FreeDict((key, self._items.fill(member)) for key, member in value.items())
+            return {key: shape.fill(value.get(key)) for key, shape in self._fields.items()}
+        if (
+            type(value) is list
+            and self._items
+            and (self._items._as_text or self._items._as_json or {dict, list} & self._items._kinds.keys())
+        ):
+            return list(map(self._items.fill, value))
+        return value
+
+    def type(self) -> Type:
+        """For values that are all JSON."""
+        kind: Type = Nothing()
+        if self._as_json:
+            kind = Encoded(JSON_CODEC)
+        elif self._items:
+            kind = Dict(str, self._items.type()) if dict in self._kinds else List(self._items.type())
+        elif dict in self._kinds:
+            kind = Struct(
+                {k: Optional(s.type()) if s._values < self._objects else s.type() for k, s in self._fields.items()}
+            )
+        elif leaves := [leaf for leaf in (float, int, str, bool) if leaf in self._kinds]:
+            kind = as_type(leaves[0])
+        return Optional(kind) if None.__class__ in self._kinds else kind
+
+
+class Shapes:
+    def __init__(self, text: Collection[str]) -> None:
+        self.text, self.text_found = set(text), set[str]()
+        self.free: set[str] = set()
+        self.notes: list[str] = []
+        self._root = _Shape(self, "", 0)
+
+    def survey(self, samples: Iterable[tuple[str, Any]]) -> bool:
+        """False if it must see the samples again."""
+        self._root, self.notes = _Shape(self, "", 0), []
+        try:
+            for place, sample in samples:
+                self._root.add(sample, place)
+        except _TooManyKeys as error:
+            self.free.add(error.args[0])
+            return False
+        if unknown := self.text - self.text_found:
+            raise UsageError(f"--text names {min(unknown)!r}, which no sample has")
+        return True
+
+    def fill(self, sample: Any) -> Any:
+        return self._root.fill(sample)
+
+    def type(self) -> Type:
+        return self._root.type()

@@ -1,0 +1,142 @@
+"""Text files as people save them: compressed or not, in any of the usual encodings, with any line ends."""
+
+from __future__ import annotations
+
+import bz2
+import codecs
+import contextlib
+import functools
+import gzip
+import io
+import lzma
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from pyloader._util.arrow import pa
+from pyloader.errors import CorruptDataError, UsageError
+from pyloader.formats.conversion import Advance, Report, decoding
+
+MAX_LINE = 1 << 28  # Characters.
+_PIECE = 1 << 20
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF8: "utf-8-sig",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+# Western text has its accents a few at a time. Runs of high bytes are another script, and these pairs are UTF-8.
+_NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]|[\x81\x8d\x8f\x90\x9d]")
+_OTHER_FORMATS = {b"PK\x03\x04": "a zip archive or an Excel workbook", b"\xd0\xcf\x11\xe0": "an Excel workbook"}
+
+
+class _Counted(io.FileIO):
+    advance: Advance | None = None
+    size: int | None = None
+
+    def readinto(self, buffer: Any, /) -> int | None:
+        count = super().readinto(buffer if self.size is None else memoryview(buffer)[: self.size - self.tell()])
+        if self.advance and count:
+            self.advance(count)
+        return count
+
+
+def opener_for(start: bytes) -> Any:
+    """None for a file that is not compressed."""
+    if start.startswith(b"\x1f\x8b"):
+        return gzip.open
+    if re.match(rb"BZh\d1AY&SY", start):
+        return bz2.open
+    if start.startswith(b"\xfd7zXZ\0"):
+        return lzma.open
+    return (
+        functools.partial(pa.CompressedInputStream, compression="zstd")
+        if start.startswith(b"\x28\xb5\x2f\xfd")
+        else None
+    )
+
+
+@contextlib.contextmanager
+def decompressed(path: Path, advance: Advance | None = None, size: int | None = None) -> Iterator[IO[bytes]]:
+    """Goes by the content, not the name. `advance` hears of the bytes read from the file, which ends at `size`."""
+    raw = _Counted(path)
+    raw.advance, raw.size = advance, size
+    with io.BufferedReader(raw, _PIECE) as file, (opener_for(file.peek(10)) or contextlib.nullcontext)(file) as stream:
+        yield stream
+
+
+class TextFile:
+    def __init__(self, path: Path, encoding: str | None, report: Report) -> None:
+        self.path = path
+        with decoding(path), decompressed(path) as file:
+            start = file.read(4096)
+        if other := next((name for mark, name in _OTHER_FORMATS.items() if start.startswith(mark)), None):
+            raise CorruptDataError(f"{path} is {other}, and not text. Unpack it, or save it as CSV")
+        marked = next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
+        self.encoding = encoding or marked or _by_zeros(start) or "utf-8"
+        try:
+            "".encode(self.encoding)
+            codecs.lookup(self.encoding)
+        except LookupError:
+            raise UsageError(f"there is no encoding called {encoding!r}") from None
+        if line := self._first_bad_line():
+            if encoding or self.encoding != "utf-8" or not self._looks_western():
+                raise CorruptDataError(
+                    f"{path}, line {line}: this is not valid {self.encoding}. If the file has another encoding, name "
+                    "it, as in --encoding cp1251"
+                )
+            self.encoding = "cp1252"
+            report.notes.append(
+                f"{path}, line {line} is not UTF-8: read as Windows-1252. If it is not, pass --encoding"
+            )
+
+    def _pieces(self) -> Iterator[bytes]:
+        with decoding(self.path), decompressed(self.path) as file:
+            yield from iter(functools.partial(file.read, _PIECE), b"")
+
+    def _first_bad_line(self) -> int:
+        decoder, line = codecs.getincrementaldecoder(self.encoding)(), 1
+        state, piece = decoder.getstate(), b""
+        try:
+            for piece in self._pieces():
+                state = decoder.getstate()
+                line += decoder.decode(piece).count("\n")
+            piece = b""
+            decoder.decode(piece, True)
+        except UnicodeError:
+            decoder = codecs.getincrementaldecoder(self.encoding)("replace")
+            decoder.setstate(state)
+            with contextlib.suppress(UnicodeError):
+                line += decoder.decode(piece).partition("\ufffd")[0].count("\n")
+            return line
+        return 0
+
+    def _looks_western(self) -> bool:
+        return not any(map(_NOT_WESTERN.search, self._pieces()))
+
+    @contextlib.contextmanager
+    def opened(self, advance: Advance | None = None) -> Iterator[IO[str]]:
+        """Line ends are left as they are."""
+        with decompressed(self.path, advance) as file:
+            text = io.TextIOWrapper(file, self.encoding, newline="")
+            try:
+                yield text
+            finally:
+                text.detach()
+
+    def lines(self, advance: Advance | None = None) -> Iterator[str]:
+        with self.opened(advance) as file:
+            for number, line in enumerate(iter(functools.partial(file.readline, MAX_LINE), ""), 1):
+                if len(line) == MAX_LINE:
+                    raise CorruptDataError(f"{self.path}, line {number} is past the limit of {MAX_LINE} characters")
+                yield line.removeprefix("\ufeff") if number == 1 else line
+
+
+def _by_zeros(start: bytes) -> str | None:
+    """UTF-16 with no byte-order mark."""
+    even, odd = start[::2].count(0), start[1::2].count(0)
+    if max(even, odd) * 8 < len(start) or min(even, odd) * 8 >= max(even, odd):
+        return None
+    return "utf-16-be" if even > odd else "utf-16-le"

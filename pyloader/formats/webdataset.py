@@ -1,0 +1,223 @@
+"""WebDataset's tar files. The members of a sample share their path up to the first dot of the file's name."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import gzip
+import io
+import itertools
+import posixpath
+import re
+import tarfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from pyloader.errors import CorruptDataError, UsageError
+from pyloader.formats.conversion import Advance, Options, Report, Sample, SampleSource, decoding, is_stray, stored_image
+from pyloader.formats.json_lines import parse_json
+from pyloader.formats.suffixes import IMAGE_SUFFIXES
+from pyloader.formats.text_files import decompressed
+
+KEY = "__key__"
+_MEANINGS = {
+    **dict.fromkeys(("cls", "cls2", "class", "count", "index", "inx", "id"), "integer"),
+    **dict.fromkeys(("txt", "text", "transcript"), "text"),
+    **dict.fromkeys(("json", "jsn"), "json"),
+    **dict.fromkeys(("pkl", "pickle", "pyd"), "pickle"),
+    **dict.fromkeys(("pth", "pt"), "torch"),
+    "npy": "npy",
+    "npz": "npz",
+}
+_LEFT_AS_BYTES = ("ten", "tb", "mp", "msg", "cbor")  # WebDataset decodes these with code that we do not have.
+_LARGEST_MEMBER = 1 << 30
+_METADATA = re.compile(r"__[^/]*__($|/)")
+
+
+class _Archive(tarfile.TarFile):
+    """It reads on past an end marker, as after `cat`."""
+
+    ends = 0  # The blocks of zeros so far.
+    after_end = has_rest = False
+
+
+class _Whole(tarfile.TarInfo):
+    """tarfile takes a missing or damaged header for the end of the archive, or skips it."""
+
+    @classmethod
+    def fromtarfile(cls, archive: Any) -> Any:
+        try:
+            member = super().fromtarfile(archive)
+        except tarfile.EOFHeaderError:  # type: ignore[attr-defined]
+            archive.ends, archive.after_end = archive.ends + 1, True
+            raise
+        except tarfile.HeaderError as error:
+            if not archive.after_end:
+                raise ValueError(f"it is cut short or damaged ({error})") from None
+            archive.has_rest |= not isinstance(error, tarfile.EmptyHeaderError)  # type: ignore[attr-defined]
+            raise
+        archive.after_end = False
+        return member
+
+
+class Member(NamedTuple):
+    name: str
+    key: str
+    field: str
+    content: bytes
+    archive: int  # It differs between the archives of one file.
+    offset: int | None  # Of its content, if that lies in one piece.
+
+
+def is_zipped(field: str) -> bool:
+    return f".{field.lower()}".endswith(".gz")
+
+
+def _suffix_of(field: str) -> str:
+    return field.lower().removesuffix(".gz").rpartition(".")[2]
+
+
+@functools.lru_cache(1024)
+def meaning_of(field: str) -> str:
+    """By its last extension."""
+    suffix = _suffix_of(field)
+    return "image" if f".{suffix}" in IMAGE_SUFFIXES else _MEANINGS.get(suffix, "bytes")
+
+
+class Tars(SampleSource):
+    takes = ("allow_pickle", "text", "on_error", "merge")
+
+    def __init__(self, paths: list[Path], options: Options, report: Report) -> None:
+        super().__init__(paths, options, report)
+        self._spellings: dict[str, set[str]] = collections.defaultdict(set)  # By the field's name in lower case.
+        self._told_apart: set[str] = set()  # One sample has two spellings of these.
+        self._folded: set[str] = set()
+        self._merged = {field.lower(): name for name, fields in options.merge.items() for field in fields}
+        self._needs_image = False
+        self.survey()
+        if absent := [
+            name for name, fields in options.merge.items() if not self._spellings.keys() & map(str.lower, fields)
+        ]:
+            raise UsageError(f"no sample has a member for the merged field {absent[0]!r}")
+        self._folded = {name for name, found in self._spellings.items() if len(found) > 1} - self._told_apart
+        self._needs_image = options.on_error == "skip" and "image" in map(meaning_of, self._spellings)
+        if self._folded or self._needs_image:
+            self.survey()
+
+    def samples(self, advance: Advance, *, surveying: bool) -> Iterator[Sample]:
+        for path in self.paths:
+            earlier: dict[str, frozenset[str]] = {}  # The fields of each key's latest sample.
+            kinds: dict[frozenset[str], frozenset[str]] = {}
+            members = self._members(path, advance, surveying)
+            for (_, key), group in itertools.groupby(members, lambda member: (member.archive, member.key)):
+                own = list(group)
+                for member in own:
+                    self._spellings[member.field.lower()].add(member.field)
+                lower = [member.field.lower() for member in own]
+                fields = kinds.setdefault(frozenset(lower), frozenset(lower))
+                if len(fields) < len(lower):
+                    self._told_apart.update(field for field in fields if lower.count(field) > 1)
+                if key in earlier and fields.isdisjoint(earlier[key]):  # Else it is another sample of that name.
+                    raise CorruptDataError(
+                        f"{path}: the sample {key!r} is split: its member {own[-1].name!r} is not next to the others. "
+                        "Pack the archive in order, as tar --sort=name does"
+                    )
+                earlier[key] = fields
+                try:
+                    sample = self._sample(path, key, own, surveying)
+                except CorruptDataError as error:
+                    self.report.bad(error, self.options, counts=not surveying)
+                else:
+                    yield f"{path}, sample {key!r}", sample
+
+    def _sample(self, path: Path, key: str, members: list[Member], surveying: bool) -> dict[str, Any]:
+        if self._needs_image and not any(meaning_of(member.field) == "image" for member in members):
+            raise CorruptDataError(f"{path}: the sample {key!r} has no image")
+        sample: dict[str, Any] = {KEY: key}
+        for member in members:
+            lower = member.field.lower()
+            name = self._merged.get(lower) or (lower if lower in self._folded else member.field)
+            if name in sample:
+                raise CorruptDataError(f"{path}: the member {member.name!r} comes twice, as the field {name!r}")
+            sample[name] = self._decode(
+                name, member.field, member.content, f"{path}, member {member.name!r}", surveying
+            )
+        return sample
+
+    def _members(self, path: Path, advance: Advance, surveying: bool) -> Iterator[Member]:
+        return self.read(path, str(path), advance, Report() if surveying else self.report)
+
+    @staticmethod
+    def read(
+        path: Path, place: str, advance: Advance | None, report: Report, size: int | None = None
+    ) -> Iterator[Member]:
+        """`place` is what errors call it. Anything past `size` is not the tar's."""
+        with (
+            decoding(place),
+            decompressed(path, advance, size) as file,
+            _Archive.open(fileobj=file, mode="r|", tarinfo=_Whole, ignore_zeros=True) as tar,
+        ):
+            while member := tar.next():
+                tar.members.clear()  # type: ignore[attr-defined]
+                name = member.name.removeprefix("./")
+                folder, base = posixpath.split(name)
+                stem, _, field = base.partition(".")
+                if member.isdir():
+                    continue
+                if not field or is_stray(base) or "__MACOSX" in folder or _METADATA.match(name):
+                    report.skip("stray file", f"{name} in {place}")
+                elif not member.isfile():
+                    raise CorruptDataError(
+                        f"{place}: {name!r} is a link. Pack it with tar --dereference --hard-dereference"
+                    )
+                else:
+                    content = tar.extractfile(member)
+                    assert content
+                    offset = None if member.issparse() else member.offset_data
+                    yield Member(name, posixpath.join(folder, stem), field, content.read(), tar.ends, offset)
+            if tar.has_rest:
+                report.notes.append(f"{place} has bytes after an end marker that are no archive. They are skipped")
+
+    def _decode(self, name: str, field: str, content: bytes, place: str, surveying: bool) -> Any:
+        """`name` is the field's in the sample, and `field` the member's."""
+        meaning = "text" if name in self.options.text else meaning_of(field)
+        content = unzipped(content, place) if is_zipped(field) else content
+        with decoding(place):
+            is_left = _suffix_of(field) in _LEFT_AS_BYTES
+            if is_left and surveying and (note := f"the field {name!r} is stored as bytes") not in self.report.notes:
+                self.report.notes.append(note)
+            if meaning == "text":
+                return content.decode("utf-8-sig")
+            if meaning == "json":
+                return parse_json(content.decode("utf-8-sig"), place)
+            if meaning == "integer":
+                if not content.strip().lstrip(b"-").isdigit():
+                    raise ValueError(
+                        f"{content[:20]!r} is not an integer. To store it as text, convert it with --text {name}"
+                    )
+                return int(content)
+            if meaning in ("pickle", "torch"):
+                self.require_pickle(place)
+            if surveying:
+                return b""
+            if meaning == "image":
+                return stored_image(content, self.options)
+            if meaning in ("npy", "npz"):
+                loaded = np.load(io.BytesIO(content), allow_pickle=self.options.allow_pickle)
+                return dict(loaded) if meaning == "npz" else loaded
+            if meaning == "torch":
+                return torch.load(io.BytesIO(content), "cpu", weights_only=False)
+            return self.unpickle(content, place) if meaning == "pickle" else content
+
+
+def unzipped(content: bytes, place: str) -> bytes:
+    whole = io.BytesIO()
+    with decoding(place), gzip.GzipFile(fileobj=io.BytesIO(content)) as file:
+        while whole.write(file.read(1 << 20)):
+            if whole.tell() > _LARGEST_MEMBER:
+                raise ValueError(f"it decompresses to more than {_LARGEST_MEMBER} bytes")
+    return whole.getvalue()

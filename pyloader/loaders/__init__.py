@@ -1,0 +1,1 @@
+"""`Loader`, `DataLoader` and `prefetch`."""

@@ -1,1 +1,0 @@
-"""Which rank sees which sample, and when."""

@@ -1,0 +1,141 @@
+"""`columns` and `transforms` for samples that Python makes, whose fields no schema tells."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from typing import Any
+
+from pyloader._util.arguments import join_path
+from pyloader._util.tree import Tree, lies_in
+from pyloader.errors import UsageError
+from pyloader.plan.alignment import check_lined_up
+from pyloader.plan.batch_plan import to_each
+from pyloader.plan.chains import on_rows
+from pyloader.plan.python_steps import PlacedStep
+from pyloader.plan.row_functions import RowFunctions
+from pyloader.schema.arrow import BARE_COLUMN
+from pyloader.transforms.images import Decode, Normalize
+from pyloader.transforms.roles import Boxes, Mask, unwrapped
+from pyloader.transforms.tables import FillNull, Lookup
+from pyloader.transforms.tensors import Cast
+
+
+class SampleSteps:
+    def __init__(
+        self, columns: Sequence[str] | None, transforms: Mapping[str, Sequence[Any]], *, mapped: bool, collates: bool
+    ) -> None:
+        """`collates` is false if a `collate_fn` does."""
+        self.transforms, self._columns = transforms, columns
+        self._fields: dict[str, RowFunctions] = {}
+        self._normalized: dict[str, Normalize] = {}
+        self.places: dict[str, list[PlacedStep]] = {}
+        own_steps, independent = unwrapped(transforms)
+        chains = []
+        for name, steps in own_steps.items():
+            natives = [step for step in steps if _needs_stored_columns(step)]
+            if natives or (steps and type(steps[0]) is Cast and not mapped):
+                raise UsageError(
+                    f"{(natives or steps)[0]} cannot apply: it works on stored columns, and another library's dataset, "
+                    "map, a subclass with a __getitem__ of its own or a collate_fn selects the per-sample path"
+                )
+            chains.append(chain := on_rows(name, steps, independent=name in independent))
+            functions, normalize = chain.functions()
+            self.places[name] = chain.places
+            if functions:
+                self._fields[name] = functions
+            if normalize:
+                self._normalized[name] = normalize
+        check_lined_up(chains)
+        # Their values are kept out of the samples' collation.
+        self._apart = [name for name, one in self._fields.items() if one.as_list or one.cast or one.pad]
+        if not collates and (names := [*self._apart, *self._normalized]):
+            raise UsageError(
+                f"with a collate_fn, only functions can be among the steps of {names[0]!r}: others cannot apply"
+            )
+
+    def __bool__(self) -> bool:
+        """Whether `of_sample` has anything to do."""
+        return self._columns is not None or bool(self._fields)
+
+    def of_sample(self, sample: Any, index: Any) -> tuple[Any, dict[str, Any]]:
+        """The sample, with 0 in the place of each value that is joined apart; and those values."""
+        if self._columns is not None:
+            sample = _select(sample, self._columns)
+        if not self._fields:
+            return sample, {}
+        tree, places = _find(sample, list(self._fields))
+        apart = {}
+        for name, place in places.items():
+            tree.leaves[place] = self._fields[name].of_row(tree.leaves[place], index)
+            if name in self._apart:
+                apart[name], tree.leaves[place] = tree.leaves[place], 0
+        return tree.rebuild(tree.leaves), apart
+
+    def join(
+        self, batch: Any, apart: Sequence[dict[str, Any]], indices: Sequence[Any], collate: Callable[[list[Any]], Any]
+    ) -> Any:
+        if not self._apart:
+            return batch
+        tree, places = _find(batch, self._apart)
+        added = []
+        for name, place in places.items():
+            tree.leaves[place] = (field := self._fields[name]).join([row[name] for row in apart], indices, collate)
+            if field.keys:
+                tree.leaves[place], *values = tree.leaves[place]
+                added += [(name, key, value) for key, value in zip(field.keys, values, strict=True)]
+        batch = tree.rebuild(tree.leaves)
+        for name, key, value in added:
+            parent = name.rpartition(".")[0]
+            around, place_of = _find(batch, [parent]) if parent else (None, {})
+            add_key(around.leaves[place_of[parent]] if around else batch, key, value)
+        return batch
+
+    def after_transfer(self, batch: Any) -> Any:
+        if not self._normalized:
+            return batch
+        tree, places = _find(batch, list(self._normalized))
+        for name, place in places.items():
+            tree.leaves[place] = to_each(tree.leaves[place], self._normalized[name])
+        return tree.rebuild(tree.leaves)
+
+
+def _needs_stored_columns(step: Any) -> bool:
+    counts_time = isinstance(step, Cast) and step.unit is not None
+    return (counts_time or isinstance(step, Decode | Mask | Boxes | FillNull | Lookup)) and not callable(step)
+
+
+def add_key(batch: Any, key: str, value: Any) -> None:
+    if not isinstance(batch, MutableMapping) or key in batch:
+        raise UsageError(f"index_key and mask_key add a new key to a dict, and cannot add {key!r} to this batch")
+    batch[key] = value
+
+
+def _find(value: Any, names: list[str]) -> tuple[Tree, dict[str, int]]:
+    """Takes a sample or batch apart as far as these fields, and says which leaves they are."""
+    if names == [BARE_COLUMN] and not (isinstance(value, Mapping) and BARE_COLUMN in value):
+        return Tree(value, lambda *_: True), {BARE_COLUMN: 0}
+    tree = Tree(value, lambda path, _: bool(path) and not any(name.startswith(path + ".") for name in names))
+    if missing := [name for name in names if name not in tree.paths]:
+        known = ", ".join(path for path in tree.paths[:50] if path) or BARE_COLUMN
+        raise UsageError(f"transforms names {missing[0]!r}, which is not a field of a sample. The fields are: {known}")
+    return tree, {name: tree.paths.index(name) for name in names}
+
+
+def _select(sample: Any, columns: Sequence[str]) -> Any:
+    found: set[str] = set()
+
+    def keep(value: Any, path: str) -> Any:
+        if path in columns:
+            found.update(column for column in columns if lies_in(column, [path]))
+            return value
+        members = (
+            value.items() if isinstance(value, Mapping) else enumerate(value) if isinstance(value, tuple | list) else ()
+        )
+        named = ((key, join_path(path, key), member) for key, member in members)
+        kept = {key: keep(member, name) for key, name, member in named if any(lies_in(c, [name]) for c in columns)}
+        return kept if isinstance(value, Mapping) else tuple(kept.values())
+
+    selected = keep(sample, "")
+    if missing := set(columns) - found:
+        raise UsageError(f"columns names {min(missing)!r}, which a sample lacks")
+    return selected

@@ -1,1 +1,0 @@
-"""Readers of other formats, for both opening and converting."""

@@ -1,1 +1,0 @@
-"""Datasets at URLs: their stores, the cache on disk, and publishing to them."""

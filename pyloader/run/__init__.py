@@ -1,1 +1,0 @@
-"""Running loops: who makes their batches, how they end, and `Loader` and `prefetch` on top."""

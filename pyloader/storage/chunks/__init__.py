@@ -1,0 +1,1 @@
+"""Our own chunk files: from checked samples to columns, and from columns to a file."""

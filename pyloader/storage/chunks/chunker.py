@@ -1,0 +1,146 @@
+"""Cuts a stream of samples into chunk files."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+
+from pyloader import _core
+from pyloader._util.arrow import pa
+from pyloader.schema.infer import settle
+from pyloader.schema.serial import to_json
+from pyloader.schema.types import Type
+from pyloader.storage.chunks.encoder import Encoder
+from pyloader.storage.chunks.file import parse_chunk, write_chunk
+from pyloader.storage.chunks.widen import widen
+from pyloader.storage.manifest import ChunkEntry
+from pyloader.storage.staging import Staging
+
+
+@dataclass(frozen=True)
+class Staged:
+    """A chunk file that is not yet published, and the type that inference had reached when it was written."""
+
+    entry: ChunkEntry
+    type: Type
+
+    def has_type(self, kind: Type) -> bool:
+        return to_json(self.type) == to_json(kind)  # Unlike equality, this minds the order of the fields.
+
+
+@dataclass(frozen=True)
+class ChunkSink:
+    """Where and how chunks are staged."""
+
+    chunk_bytes: int
+    compression: str | None
+    staging: Staging
+
+    def stage(self, samples: pa.Array, kind: Type) -> Staged:
+        return Staged(self.staging.put_chunk(lambda path: write_chunk(path, samples, kind, self.compression)), kind)
+
+    def read(self, chunk: Staged, kind: Type) -> pa.Array:
+        whole, name = self.staging.get_chunk(chunk.entry), f"{self.staging.place}/{chunk.entry.name}"
+        return widen(parse_chunk(whole, name, chunk.entry, chunk.type), chunk.type, kind)
+
+    def recut(self, chunks: Iterable[Staged], kind: Type, chunk_bytes: int) -> list[Staged]:
+        """The same samples in new chunks, of this type."""
+        with Chunker(replace(self, chunk_bytes=chunk_bytes), Encoder(kind, inferring=False)) as chunker:
+            for chunk in chunks:
+                chunker.extend(self.read(chunk, kind), borrowed=False)
+            return chunker.finish()
+
+
+class _Writing:
+    """One chunk, on a thread of its own. Unlike a wait for a `Future`, one for this may be interrupted at any point."""
+
+    def __init__(self, write: Callable[[], Staged]) -> None:
+        self._busy = threading.Lock()
+        self._busy.acquire()
+        self._outcome: Staged | BaseException
+        _core.call_whole(functools.partial(self._start, write))
+
+    def _start(self, write: Callable[[], Staged]) -> None:
+        threading.Thread(target=self._run, args=(write,), name="pyloader-write", daemon=False).start()
+
+    def _run(self, write: Callable[[], Staged]) -> None:
+        try:
+            self._outcome = write()
+        except BaseException as error:
+            self._outcome = error
+        self._busy.release()
+
+    def wait(self) -> None:
+        with self._busy:
+            pass
+
+    def result(self) -> Staged:
+        self.wait()
+        if isinstance(self._outcome, BaseException):
+            raise self._outcome
+        return self._outcome
+
+
+class Chunker:
+    """A chunk ends with the sample that brings it to `chunk_bytes`. One that large by itself gets a chunk of its own.
+
+    A thread writes each chunk while the next one fills.
+    """
+
+    def __init__(self, shelf: ChunkSink, encoder: Encoder) -> None:
+        self.encoder, self.chunk_bytes = encoder, shelf.chunk_bytes
+        self._shelf = shelf
+        self._chunks: list[Staged] = []
+        self._writing: _Writing | None = None
+
+    def extend(self, samples: pa.Array, *, borrowed: bool) -> None:
+        """Adds samples of the encoder's type. If their memory is `borrowed`, it is free again when this returns."""
+        lent = False
+        while len(samples) and samples.nbytes >= (room := self.chunk_bytes - self.encoder.held_bytes):
+            count = 1 + bisect.bisect_left(range(1, len(samples)), room, key=lambda n: samples[:n].nbytes)
+            lent = borrowed and self.encoder.empty  # Else they are copied, to join those before them.
+            self.encoder.extend(samples[:count])
+            self.cut()
+            samples = samples[count:]
+        if len(samples):
+            self.encoder.extend(pa.concat_arrays([samples]) if borrowed else samples)
+        if lent:
+            self._collect()
+
+    def cut(self) -> None:
+        """Ends the chunk that is filling."""
+        if self.encoder.empty:
+            return
+        samples, kind = self.encoder.take(), settle(self.encoder.type)
+        if len(samples) > 1 and samples[-1:].nbytes >= self.chunk_bytes:
+            self._write(samples[:-1], kind)
+            samples = samples[-1:]
+        self._write(samples, kind)
+
+    def _write(self, samples: pa.Array, kind: Type) -> None:
+        self._collect()
+        self._writing = _Writing(functools.partial(self._shelf.stage, samples, kind))
+
+    def _collect(self) -> None:
+        if self._writing:
+            self._chunks.append(self._writing.result())
+            self._writing = None
+
+    def finish(self) -> list[Staged]:
+        self.cut()
+        self._collect()
+        return self._chunks
+
+    def wait(self) -> None:
+        """Until no chunk is being written. It changes nothing."""
+        if self._writing:
+            self._writing.wait()
+
+    def __enter__(self) -> Chunker:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.wait()

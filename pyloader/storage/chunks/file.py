@@ -1,0 +1,83 @@
+"""One chunk: an Arrow IPC file with our index before its footer."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from pyloader import _core
+from pyloader._util.arrow import pa
+from pyloader._util.forks import without_forks
+from pyloader.errors import CorruptDataError
+from pyloader.schema.arrow import describe, element_counts, from_batch, to_batch
+from pyloader.schema.layout import lay_out
+from pyloader.schema.types import Type
+from pyloader.storage.manifest import ChunkEntry
+
+_TRAILER_BYTES = 10  # The footer's length, then "ARROW1".
+
+
+def write_chunk(path: Path, samples: pa.Array, kind: Type, compression: str | None) -> ChunkEntry:
+    # pyarrow's thread pool is left alone here and below: the callers are parallel already, and may have forked.
+    batch, options = (
+        to_batch(samples, kind),
+        pa.ipc.IpcWriteOptions(compression=compression, use_threads=False, allow_64bit=True),
+    )
+    with pa.OSFile(bytes(path), "wb") as sink, pa.ipc.new_file(sink, batch.schema, options=options) as writer:
+        writer.write_batch(batch)
+
+    node = lay_out(kind)
+    with pa.memory_map(bytes(path)) as mapped:
+        whole = mapped.read_buffer()
+        start = whole.size - int.from_bytes(whole[-_TRAILER_BYTES:][:4].to_pybytes(), "little") - _TRAILER_BYTES
+        # Ask pyarrow where it put each buffer, so that readers need not parse Arrow's metadata.
+        columns = [] if compression else describe(_parse(whole, kind), node, whole.address)
+        tail = _core.encode_index(whole[:start], columns) + whole[start:].to_pybytes()
+    with open(path, "r+b") as file:
+        file.seek(start)
+        file.write(tail)
+    counts = element_counts(samples, node)
+    return ChunkEntry(
+        path.name, len(samples), start + len(tail), start, _core.crc32c(tail), counts, compression, samples.nbytes
+    )
+
+
+@dataclass(frozen=True)
+class ChunkFile:
+    path: str
+    entry: ChunkEntry
+    origin: str = ""  # What errors call it, if it is a copy.
+
+    @classmethod
+    def in_folder(cls, folder: Path | str, entry: ChunkEntry) -> ChunkFile:
+        return cls(f"{folder}/{entry.name}", entry)
+
+    @property
+    def name(self) -> str:
+        return self.origin or self.path
+
+    @property
+    def native(self) -> tuple[bytes, int, int, int, int, bytes]:
+        entry = self.entry
+        return os.fsencode(self.path), entry.rows, entry.bytes, entry.index, entry.checksum, os.fsencode(self.origin)
+
+    def read(self, verify: bool = True) -> pa.Buffer:
+        return pa.py_buffer(_core.read_chunk_file(self.native, verify))
+
+
+def parse_chunk(whole: pa.Buffer, name: str, entry: ChunkEntry, kind: Type, *, full: bool = False) -> pa.Array:
+    """All the samples of a file that has been checked."""
+    try:
+        with without_forks():
+            samples = _parse(whole, kind)
+            samples.validate(full=full)
+    except (pa.ArrowException, OSError, ValueError, IndexError) as error:
+        raise CorruptDataError(f"{name} is damaged: {error}") from None
+    if len(samples) != entry.rows:
+        raise CorruptDataError(f"{name} has {len(samples)} rows, and the manifest says {entry.rows}")
+    return samples
+
+
+def _parse(whole: pa.Buffer, kind: Type) -> pa.Array:
+    return from_batch(pa.ipc.open_file(whole, options=pa.ipc.IpcReadOptions(use_threads=False)).get_batch(0), kind)

@@ -1,0 +1,78 @@
+"""Fetches a dataset's manifest and chunks from a store."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from pyloader._util.arrow import pa
+from pyloader.errors import CorruptDataError, DatasetNotFoundError
+from pyloader.storage.chunks.file import ChunkFile
+from pyloader.storage.manifest import MANIFEST_NAME, MAX_MANIFEST_BYTES, ChunkEntry, Manifest, decode_manifest, digest
+from pyloader.storage.remote.cache import MemoryFile
+from pyloader.storage.remote.store import IsCancelled, LocalFailure, Store, never
+
+T = TypeVar("T")
+
+
+def fetch_manifest(store: Store) -> Manifest:
+    """It is never cached, so a dataset that was written again at the same URL is seen."""
+    where = store.where(MANIFEST_NAME)
+    try:
+        return store.read(MANIFEST_NAME, lambda text: decode_manifest(text, where), MAX_MANIFEST_BYTES)
+    except DatasetNotFoundError:
+        raise DatasetNotFoundError(f"there is no dataset at {store}: {where} does not exist (404)") from None
+
+
+def write_pieces(descriptor: int, path: Path, pieces: Iterable[memoryview], done: int = 0) -> None:
+    for piece in pieces:
+        try:
+            while piece:
+                written = os.pwrite(descriptor, piece, done)
+                piece, done = piece[written:], done + written
+        except OSError as error:
+            raise LocalFailure(error.errno, f"cannot write {path}: {error.strerror}") from None
+
+
+@dataclass(frozen=True)
+class RemoteChunk(Generic[T]):
+    """An item for the cache. `read(file, verify)` opens a copy. A fresh download is always checked."""
+
+    store: Store
+    entry: ChunkEntry
+    read: Callable[[ChunkFile, bool], T]
+    verify: bool = True
+
+    @property
+    def key(self) -> str:
+        return digest([self.entry.name, self.entry.bytes, self.entry.checksum])[:32]
+
+    @property
+    def size(self) -> int:
+        return self.entry.bytes
+
+    def _file(self, path: Path) -> ChunkFile:
+        return ChunkFile(str(path), self.entry, self.store.where(self.entry.name))
+
+    def open(self, path: Path) -> T:
+        return self.read(self._file(path), self.verify)
+
+    def download(self, descriptor: int, path: Path, is_cancelled: IsCancelled) -> T:
+        def attempt() -> T:
+            write_pieces(descriptor, path, self.store.pieces(self.entry.name, self.size, is_cancelled))
+            return self.read(self._file(path), True)
+
+        try:
+            return self.store.retrying("read", self.entry.name, attempt, is_cancelled)
+        except DatasetNotFoundError:
+            where = self.store.where(self.entry.name)
+            raise CorruptDataError(f"{where} is missing (404). If the dataset was replaced, open it again") from None
+
+
+def fetch_chunk(store: Store, entry: ChunkEntry) -> pa.Buffer:
+    """The whole file, checked, past any cache."""
+    file = MemoryFile()
+    return RemoteChunk(store, entry, ChunkFile.read).download(file.descriptor, file.path, never)

@@ -1,0 +1,187 @@
+"""S3 and Google Cloud Storage through pyarrow, and every other scheme through fsspec."""
+
+from __future__ import annotations
+
+import datetime
+import os
+import posixpath
+import secrets
+import urllib.parse
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pyloader.errors import UsageError
+from pyloader.storage.remote.backend import Backend, Readable, Stat, status_of
+from pyloader.storage.remote.urls import Address
+
+# The names that s3fs and boto3 have for pyarrow's options.
+_S3_NAMES = {
+    "key": "access_key",
+    "aws_access_key_id": "access_key",
+    "secret": "secret_key",
+    "aws_secret_access_key": "secret_key",
+    "token": "session_token",
+    "aws_session_token": "session_token",
+    "anon": "anonymous",
+    "endpoint": "endpoint_override",
+    "endpoint_url": "endpoint_override",
+    "region_name": "region",
+}
+_WRONG_REGION = ("PermanentRedirect", "AuthorizationHeaderMalformed", "the bucket is located in")
+
+
+class ArrowBackend(Backend):
+    def __init__(self, address: Address, options: Mapping[str, Any], timeout: float) -> None:
+        import pyarrow.fs
+
+        self._root, self._fs_module = address.path, pyarrow.fs
+        settings = {**dict(urllib.parse.parse_qsl(address.query)), **options}
+        if address.scheme.startswith("s3"):
+            kind, settings = pyarrow.fs.S3FileSystem, _s3_settings(pyarrow.fs, address, settings, timeout)
+        else:
+            kind = pyarrow.fs.GcsFileSystem
+            settings = {"retry_time_limit": datetime.timedelta(seconds=1), **_with_scheme(settings)}
+        if address.user == "anonymous":
+            settings["anonymous"] = True
+        try:
+            self._fs, self._settings, self._timeout = kind(**settings), settings, timeout
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"storage_options do not fit pyarrow.fs.{kind.__name__}: {error}") from None
+
+    def _path(self, name: str) -> str:
+        return f"{self._root}/{name}" if name else self._root
+
+    def open(self, name: str, expected: int = 0) -> tuple[Readable, int | None]:
+        file = self._fs.open_input_file(self._path(name))
+        return file, file.size()
+
+    def stat(self, name: str) -> Stat:
+        with self._fs.open_input_file(self._path(name)) as file:
+            return Stat(file.size(), file.metadata().get("ETag", b"").decode() or None)
+
+    def recover(self, error: Exception) -> bool:
+        """S3 names a bucket's region in a header, which pyarrow does not pass on."""
+        misdirected = status_of(error) in (301, 307) or any(words in str(error) for words in _WRONG_REGION)
+        if not misdirected or not (before := self._settings.get("region")):
+            return False
+        bucket, host = self._root.partition("/")[0], self._settings.get("endpoint_override")
+        if host:
+            from pyloader.storage.remote.http import request
+
+            answer = request("HEAD", f"{self._settings.get('scheme') or 'https'}://{host}/{bucket}", {}, self._timeout)
+            answer.drain_conn()
+            region = answer.headers.get("x-amz-bucket-region")
+        else:
+            region = self._fs_module.resolve_s3_region(bucket)
+        if region and region != before:
+            self._fs = self._fs_module.S3FileSystem(**{**self._settings, "region": region})
+        return bool(region and region != before)
+
+    def names(self, *, below: bool = False) -> list[str]:
+        found = self._fs.get_file_info(self._fs_module.FileSelector(self._root, allow_not_found=True, recursive=below))
+        return [info.path[len(self._root) + 1 :] for info in found if info.is_file]
+
+    def write(self, name: str, content: memoryview) -> None:
+        with self._fs.open_output_stream(self._path(name), compression=None) as stream:
+            stream.write(content)
+
+    def delete(self, name: str) -> None:
+        self._fs.delete_file(self._path(name))
+
+
+def _s3_settings(fs: Any, address: Address, options: dict[str, Any], timeout: float) -> dict[str, Any]:
+    def variable(*names: str) -> str | None:
+        return next(filter(None, map(os.environ.get, names)), None)
+
+    options |= options.pop("client_kwargs", {})
+    settings = {
+        "endpoint_override": variable("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"),
+        "region": variable("AWS_REGION", "AWS_DEFAULT_REGION"),
+        "request_timeout": timeout,
+        "connect_timeout": timeout,
+        "retry_strategy": fs.AwsStandardS3RetryStrategy(max_attempts=1),
+    }
+    if "allow_delayed_open" in (fs.S3FileSystem.__doc__ or ""):
+        settings["allow_delayed_open"] = True  # A small object then takes one request, not three.
+    if address.password:
+        settings |= {"access_key": address.user, "secret_key": address.password}
+    if "use_ssl" in options:
+        settings["scheme"] = "https" if options.pop("use_ssl") else "http"
+    settings |= {_S3_NAMES.get(name, name): value for name, value in options.items()}
+    if not settings["region"]:
+        bucket = address.path.partition("/")[0]
+        settings["region"] = "us-east-1" if settings["endpoint_override"] else fs.resolve_s3_region(bucket)
+    return _with_scheme(settings)
+
+
+def _with_scheme(settings: dict[str, Any]) -> dict[str, Any]:
+    scheme, mark, host = (settings.get("endpoint_override") or "").partition("://")
+    return {**settings, "scheme": scheme, "endpoint_override": host.rstrip("/")} if mark else settings
+
+
+class FsspecBackend(Backend):
+    def __init__(self, address: Address, options: Mapping[str, Any]) -> None:
+        try:
+            import fsspec
+
+            self._fs, root = fsspec.core.url_to_fs(address.whole, **options)
+        except (ImportError, ValueError, TypeError) as error:
+            raise UsageError(f"fsspec cannot open {address}: {error}") from None
+        self._root = root.rstrip("/")
+
+    def _path(self, name: str) -> str:
+        return posixpath.join(self._root, name) if name else self._root
+
+    def open(self, name: str, expected: int = 0) -> tuple[Readable, int | None]:
+        self._fs.invalidate_cache()  # A listing that it remembers may hold the size of a manifest since replaced.
+        size = self._fs.size(self._path(name))
+        return self._fs.open(self._path(name), "rb"), size
+
+    def stat(self, name: str) -> Stat:
+        self._fs.invalidate_cache()
+        info = self._fs.info(self._path(name))
+        if info["type"] == "directory":
+            raise IsADirectoryError(name)
+        times = [str(info[key]) for key in ("mtime", "last_modified", "created") if info.get(key)]
+        return Stat(info["size"], None, times[0] if times else None)
+
+    def names(self, *, below: bool = False) -> list[str]:
+        self._fs.invalidate_cache()
+        if below:
+            return [posixpath.relpath(path, self._root) for path in self._fs.find(self._root)]
+        found = self._fs.ls(self._root, detail=True) if self._fs.exists(self._root) else []
+        return [posixpath.basename(info["name"]) for info in found if info["type"] == "file"]
+
+    def write(self, name: str, content: memoryview) -> None:
+        self._fs.makedirs(self._root, exist_ok=True)
+        # Some of these stores show a file while it is written. Nothing reads a chunk before a manifest lists it.
+        draft = name if name.endswith(".arrow") else f"{name}.{secrets.token_hex(4)}"
+        self._fs.pipe_file(self._path(draft), bytes(content))
+        if draft != name:
+            self._fs.mv(self._path(draft), self._path(name))
+
+    def delete(self, name: str) -> None:
+        self._fs.rm_file(self._path(name))
+
+
+class FolderBackend(Backend):
+    """For small files beside local data."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = Path(folder)
+
+    def open(self, name: str, expected: int = 0) -> tuple[Readable, int | None]:
+        if not (path := self._folder / name).is_file():
+            raise FileNotFoundError(name)
+        return path.open("rb"), path.stat().st_size
+
+    def names(self, *, below: bool = False) -> list[str]:
+        return os.listdir(self._folder)
+
+    def write(self, name: str, content: memoryview) -> None:
+        (draft := self._folder / f"{name}.{secrets.token_hex(4)}").write_bytes(content)
+        draft.replace(self._folder / name)
+
+    def delete(self, name: str) -> None:
+        (self._folder / name).unlink()

@@ -1,0 +1,274 @@
+"""The objects under one URL. Every call is retried, and no error repeats a credential."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import itertools
+import os
+import random
+import ssl
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from pyloader._util.arguments import integer
+from pyloader._util.arrow import pa
+from pyloader._util.forks import without_forks
+from pyloader.errors import CorruptDataError, DatasetNotFoundError, PyloaderError, StorageError, UsageError
+from pyloader.storage.remote.backend import Backend, Busy, Readable, Stat, status_of
+from pyloader.storage.remote.file_systems import ArrowBackend, FolderBackend, FsspecBackend
+from pyloader.storage.remote.urls import HUB_PATH, Address
+
+T = TypeVar("T")
+IsCancelled = Callable[[], bool]
+
+_PIECE_BYTES = 16 << 20  # One request each: long enough to hide its latency, short enough to stop between them.
+_FIRST_DELAY, _LONGEST_DELAY = 0.1, 10.0
+_LONGEST_WAIT = 900  # That a store may ask for. The Hub counts requests over five minutes.
+_WORTH_RETRYING = (408, 425, 429)
+_jitter = random.SystemRandom()  # Leaves the user's generator alone, and differs between forked ranks.
+_inherited: list[Backend] = []
+_connecting = threading.Lock()
+
+
+class Cancelled(Exception):
+    """Nobody wants the object any more."""
+
+
+def never() -> bool:
+    return False
+
+
+def pause(seconds: float, is_cancelled: IsCancelled, more: float = 0) -> None:
+    end = time.monotonic() + more + seconds * _jitter.uniform(0.5, 1)
+    while not is_cancelled():
+        if (left := end - time.monotonic()) <= 0:
+            return
+        time.sleep(min(left, 0.05))
+    raise Cancelled
+
+
+class Store:
+    commit: str | None = None  # For a dataset on the Hub that is only read.
+    _folder: str | None = None
+
+    def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
+        if options is not None and not isinstance(options, Mapping):
+            raise UsageError(f"storage_options must be a dict, not {type(options).__name__}")
+        self.address, self._options = Address(url), dict(options or {})
+        self._attempts = integer("storage_options['attempts']", self._options.pop("attempts", 8), 1, 10_000)
+        self._timeout = self._options.get("timeout", 10)
+        if not isinstance(self._timeout, int | float) or self._timeout <= 0:
+            raise UsageError("storage_options['timeout'] must be a number of seconds above 0")
+        self._connection: tuple[int, Backend] | None = None
+
+    @classmethod
+    def local(cls, folder: str) -> Store:
+        store = cls("folder://", {"attempts": 1})
+        store._folder = folder
+        return store
+
+    def at(self, place: str) -> Store:
+        """For another folder, as `where` writes it, with the same credentials and commit."""
+        other = copy.copy(self)
+        other.address = copy.copy(self.address)
+        other.address.path = place.partition("://")[2].rstrip("/")
+        other.address.whole = other.address.path.join(self.address.whole.rsplit(self.address.path, 1))
+        return other
+
+    def pin(self, commits: dict[str, str]) -> Any:
+        """On the Hub, fixes the commit, and gives the card's data unless `commits` has that revision already."""
+        found = HUB_PATH.fullmatch(self.address.path) if self.address.scheme == "hf" else None
+        if not found:
+            return None
+        from pyloader.storage.remote.hub import HubBackend
+
+        key, revision = f"{found['repository']}@{found['revision']}", {}
+        if key not in commits:
+            revision = self.retrying("read", "", HubBackend(self.address, self._options, self._timeout, None).revision)
+            commits[key] = revision["sha"]
+        self.commit = commits[key]
+        return revision.get("cardData")
+
+    def where(self, name: str) -> str:
+        if self._folder:
+            return os.path.join(self._folder, name)
+        return f"{self.address}/{name}" if name else str(self.address)
+
+    @contextlib.contextmanager
+    def _backend(self) -> Iterator[Backend]:
+        with without_forks():
+            with _connecting:
+                if self._connection is None or self._connection[0] != os.getpid():
+                    if self._connection:
+                        _inherited.append(self._connection[1])  # Closing it would close the parent's connections.
+                    self._connection = os.getpid(), self._connect()
+            yield self._connection[1]
+
+    def _connect(self) -> Backend:
+        options = {name: value for name, value in self._options.items() if name != "timeout"}
+        if self._folder:
+            return FolderBackend(self._folder)
+        if self.address.scheme in ("s3", "s3a"):
+            return ArrowBackend(self.address, options, self._timeout)
+        if self.address.scheme in ("gs", "gcs"):
+            from pyloader.storage.remote.google import GoogleBackend
+
+            return GoogleBackend(self.address, options, self._timeout)
+        if self.commit:
+            from pyloader.storage.remote.hub import HubBackend
+
+            return HubBackend(self.address, options, self._timeout, self.commit)
+        if self.address.scheme in ("http", "https"):
+            from pyloader.storage.remote.http import WebBackend
+
+            return WebBackend(self.address, options, self._timeout)
+        return FsspecBackend(self.address, self._options)
+
+    def retrying(self, verb: str, name: str, attempt: Callable[[], T], is_cancelled: IsCancelled = never) -> T:
+        """Damaged content is retried too. A missing object raises `DatasetNotFoundError`."""
+        for number in itertools.count(1):
+            try:
+                return attempt()
+            except (Cancelled, MemoryError, LocalFailure):
+                raise
+            except Exception as error:
+                if number < max(2, self._attempts) and self._recovers(error):
+                    continue
+                failure = self._failure(error, f"cannot {verb} {self.where(name)}", number)
+                asked = error.seconds if isinstance(error, Busy) else 0
+            if failure:
+                raise failure  # Out here, so that the original, which may hold credentials, is not its context.
+            pause(min(_LONGEST_DELAY, _FIRST_DELAY * 2 ** min(number - 1, 10)), is_cancelled, asked)
+        raise AssertionError
+
+    def _recovers(self, error: Exception) -> bool:
+        with contextlib.suppress(Exception), without_forks():
+            return self._connection is not None and self._connection[1].recover(error)
+        return False
+
+    def _failure(self, error: Exception, what: str, attempts: int) -> Exception | None:
+        """None if another attempt is in order."""
+        reason, spent = str(error) or type(error).__name__, attempts >= self._attempts
+        if isinstance(error, CorruptDataError):
+            return CorruptDataError(f"{reason}. It was fetched {attempts} times") if spent else None
+        for secret in self.address.secrets(self._options):
+            reason = reason.replace(secret, "***")
+        if isinstance(error, PyloaderError):
+            return type(error)(reason)
+        status = status_of(error)
+        if status == 404:
+            return DatasetNotFoundError(f"{what}: it does not exist (404)")
+        if status in (401, 403):
+            return StorageError(
+                f"{what}: access is denied ({status}). Check the credentials and their rights. {reason}"
+            )
+        if isinstance(error, Busy) and error.seconds > _LONGEST_WAIT:
+            return StorageError(f"{what}: {reason}. The server asks to wait for {error.seconds:.0f} seconds")
+        refused = status is not None and status < 500 and status not in _WORTH_RETRYING
+        if refused or isinstance(error, ssl.SSLCertVerificationError):
+            return StorageError(f"{what}: {reason}")
+        return StorageError(f"{what}, after {attempts} attempts: {reason}") if spent else None
+
+    @contextlib.contextmanager
+    def _opened(self, name: str, expected: int = 0) -> Iterator[tuple[Readable, int | None]]:
+        with self._backend() as backend:
+            file, size = backend.open(name, expected)
+        with contextlib.closing(file):
+            yield file, size
+
+    def pieces(self, name: str, size: int, is_cancelled: IsCancelled) -> Iterator[memoryview]:
+        """One attempt at an object of this size. Each piece lasts until the next."""
+        with self._opened(name, size) as (file, found):
+            if found not in (None, size):
+                raise CorruptDataError(f"{self.where(name)} has {found} bytes, and should have {size}")
+            yield from _in_pieces(file, size, is_cancelled)
+
+    def read(self, name: str, parse: Callable[[bytes], T], limit: int) -> T:
+        """A small object, which is fetched again if `parse` finds it damaged."""
+
+        def attempt() -> T:
+            with self._opened(name) as (file, size):
+                content, buffer = bytearray(), bytearray(min(size or _PIECE_BYTES, _PIECE_BYTES))
+                while max(len(content), size or 0) <= limit and len(content) != size and (count := _read(file, buffer)):
+                    content += buffer[:count]
+            if max(len(content), size or 0) > limit:
+                raise StorageError(f"{self.where(name)} is past the limit of {limit} bytes")
+            return parse(bytes(content))
+
+        return self.retrying("read", name, attempt)
+
+    def range_pieces(self, name: str, start: int, count: int, is_cancelled: IsCancelled) -> Iterator[memoryview]:
+        """One attempt at a range. Each piece lasts until the next."""
+        with self._backend() as backend:
+            file = backend.open_range(name, start, count)
+        with contextlib.closing(file):
+            yield from _in_pieces(file, count, is_cancelled)
+
+    def read_range(self, name: str, start: int, count: int) -> memoryview:
+        def attempt() -> memoryview:
+            with self._backend() as backend:
+                file = backend.open_range(name, start, count)
+            with contextlib.closing(file):
+                return _fill(file, _scratch(count))
+
+        return self.retrying("read", name, attempt)
+
+    def stat(self, name: str) -> Stat:
+        return self._call("read", name, lambda backend: backend.stat(name))
+
+    def _call(self, verb: str, name: str, call: Callable[[Backend], T]) -> T:
+        def attempt() -> T:
+            with self._backend() as backend:
+                return call(backend)
+
+        return self.retrying(verb, name, attempt)
+
+    def names(self, *, below: bool = False) -> list[str]:
+        return self._call("list", "", lambda backend: backend.names(below=below))
+
+    def write(self, name: str, content: Any) -> None:
+        self._call("write", name, lambda backend: backend.write(name, memoryview(content)))
+
+    def delete(self, name: str) -> None:
+        with contextlib.suppress(DatasetNotFoundError):
+            self._call("delete", name, lambda backend: backend.delete(name))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_connection": None}
+
+    def __repr__(self) -> str:
+        return str(self.address)
+
+
+class LocalFailure(StorageError):
+    """This machine could not take a download. Fetching it again would not help."""
+
+
+def _scratch(size: int) -> memoryview:
+    """From Arrow's pool, which hands out the same pages again. The kernel would clear fresh ones."""
+    return memoryview(pa.allocate_buffer(size)).cast("B")
+
+
+def _in_pieces(file: Readable, size: int, is_cancelled: IsCancelled) -> Iterator[memoryview]:
+    buffer = _scratch(min(size, _PIECE_BYTES))
+    for start in range(0, size, _PIECE_BYTES):
+        if is_cancelled():
+            raise Cancelled
+        yield _fill(file, buffer[: size - start])
+
+
+def _read(file: Readable, buffer: Any) -> int:
+    with without_forks():
+        return file.readinto(buffer)
+
+
+def _fill(file: Readable, buffer: memoryview) -> memoryview:
+    done = 0
+    while done < len(buffer):
+        if not (count := _read(file, buffer[done:])):
+            raise ConnectionError("the body was cut short")
+        done += count
+    return buffer

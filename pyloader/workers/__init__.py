@@ -1,1 +1,0 @@
-"""Worker processes, and the way of a batch from them to the process that started them."""

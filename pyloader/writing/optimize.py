@@ -1,0 +1,212 @@
+"""Writes a dataset in parallel, from a function and its inputs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Executor
+from typing import Any
+
+from pyloader._util.arguments import integer, one_of
+from pyloader._util.cores import usable_cores
+from pyloader._util.progress import progress_bar
+from pyloader._util.randomness import Streams
+from pyloader.datasets.dataset import Dataset
+from pyloader.errors import SchemaError, UsageError, WorkerError
+from pyloader.execution.skipping import Skipped
+from pyloader.schema.codecs import user_codecs
+from pyloader.schema.infer import join, settle
+from pyloader.schema.misfit import Misfit
+from pyloader.schema.types import Nothing, Schema, Type
+from pyloader.storage.chunks.chunker import ChunkSink, Staged
+from pyloader.storage.commit import Transaction, storage_errors
+from pyloader.storage.destination import Destination
+from pyloader.storage.manifest import Manifest
+from pyloader.writing.optimize_resume import Call
+from pyloader.writing.optimize_task import Done, History, Job, Refusal, conflict
+from pyloader.writing.optimize_workers import Workers, split_inputs
+
+# The sizes, as shares of chunk_bytes, that are near enough for a task's chunk to be published as it is.
+_NEAR = 0.85, 1.1
+
+
+def optimize(
+    fn: Callable[[Any], Any],
+    inputs: Iterable[Any],
+    output_dir: str | os.PathLike[str],
+    *,
+    num_workers: int | None = None,
+    chunk_bytes: int | str = "64MB",
+    schema: Any = None,
+    compression: str | None = None,
+    mode: str = "create",
+    executor: Executor | None = None,
+    durable: bool = True,
+    progress: bool = True,
+    metadata: Mapping[str, Any] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    version: Any = None,
+    on_error: str = "raise",
+) -> Dataset:
+    """Stores what `fn` returns, or yields, for each input, and opens the result. Samples keep the order of `inputs`.
+
+    The options that are not described here are those of `Writer`.
+
+    Args:
+        num_workers: Processes to fork, by default one for each core. With 0, `fn` runs in this process.
+        mode: As for `Writer`, or "resume". That finishes an interrupted call, in that call's mode. If there is none, it
+            opens the dataset that is there, or creates one. In a local folder it waits for a process that is writing
+            there, so all ranks of a job can make the call. It raises if other inputs or another function made the data.
+        executor: Any `concurrent.futures.Executor`, to run the work in place of forked processes. Its workers need
+            pyloader, and must see `output_dir` at the same path or URL.
+        progress: Whether to show a progress bar.
+        version: Stands for `fn` when mode="resume" compares two calls. Change it whenever the samples change.
+        on_error: "raise", or "skip" to leave a failing input out and list it in the result's `skipped`.
+    """
+    one_of("mode", mode, ("create", "append", "overwrite", "resume"))
+    one_of("on_error", on_error, ("raise", "skip"))
+    if not callable(fn) or isinstance(inputs, str | bytes) or not (isinstance(inputs, Iterable) or _is_indexed(inputs)):
+        raise UsageError("optimize takes a function, and a list or other iterable of its inputs")
+    if executor is not None and num_workers is not None:
+        raise UsageError("an executor has workers of its own, so num_workers cannot apply")
+    count = usable_cores() if num_workers is None else integer("num_workers", num_workers, 0, 4096)
+    to = Destination(output_dir, schema, chunk_bytes, compression, metadata, storage_options, durable)
+    indexed = _is_indexed(inputs)
+    total = len(inputs) if indexed else None  # type: ignore[arg-type]
+
+    call = Call(fn, version, inputs, total, to, forks=count > 0 and executor is None)
+    tasks, skips = split_inputs(inputs, indexed=indexed), on_error == "skip"
+
+    transaction = to.begin(mode)
+    try:
+        with storage_errors(transaction.place):
+            work = call.open_work(transaction, mode)
+        if work is not None:
+            shelf, declared = ChunkSink(to.chunk_bytes, to.compression, work), to.declared_type(transaction)
+            job = Job(fn, Streams(fn), user_codecs(), declared, shelf, transaction.place, skips)
+            workers = Workers(job, inputs, count if total is None else min(count, total), executor)
+            try:
+                with progress_bar(total, " inputs", shown=progress) as bar:
+                    kind, finished = _run_tasks(workers, tasks, functools.partial(_note, call, transaction, bar))
+                kind = job.declared or kind
+                chunks = _assemble(workers, shelf, [chunk for done in finished for chunk in done.chunks], kind)
+            finally:
+                workers.close()
+            record = call.record(finished)
+            if 0 < record["inputs"] == len(record["skipped"]):
+                raise WorkerError(f"fn failed on all {record['inputs']} inputs. The first: {record['skipped'][0][1]}")
+            manifest = Manifest(Schema(kind), (), to.metadata, record)
+            transaction.commit(manifest, [chunk.entry for chunk in chunks], work)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            call.note_interruption(transaction.staging)
+        transaction.close(keep_staging=True)
+        raise
+    transaction.close()
+    if work is None:  # With the folder unlocked, so that ranks compare their inputs side by side.
+        assert transaction.old
+        call.check_finished(manifest := transaction.old, transaction.place, tasks, skips=skips)
+    dataset = Dataset(output_dir, storage_options=storage_options)
+    dataset.skipped = left_out = [_skipped(*pair) for pair in manifest.made_by.get("skipped", ())]
+    if left_out:
+        print(
+            f"pyloader: {transaction.place} lacks {len(left_out)} inputs that failed, which the result lists in "
+            f"`skipped`. The first is input {left_out[0]:d}: {left_out[0].reason}",
+            file=sys.stderr,
+        )
+    return dataset
+
+
+def _note(call: Call, transaction: Transaction, bar: Any, done: Done) -> None:
+    bar.update(done.inputs)
+    if len(done.skipped) < done.inputs:
+        with storage_errors(transaction.place):
+            call.note_progress(transaction.staging)
+
+
+def _is_indexed(inputs: Any) -> bool:
+    """A mapping or a pandas object is looped over, since its keys are not positions."""
+    kind = type(inputs)
+    return (
+        hasattr(kind, "__len__")
+        and hasattr(kind, "__getitem__")
+        and not isinstance(inputs, Mapping)
+        and not hasattr(kind, "iloc")
+    )
+
+
+def _run_tasks(workers: Workers, tasks: Iterable[Any], on_done: Callable[[Done], None]) -> tuple[Type, list[Done]]:
+    finished: dict[int, Done] = {}
+    histories: dict[int, History] = {}
+    kind: Type = Nothing()
+    refusal = ""
+    try:
+        for start, done in workers.run_tasks(tasks):
+            finished[start], histories[start] = done, done.history
+            on_done(done)
+            kind = join(kind, done.history[-1][1]) if done.history else kind
+    except Misfit:
+        pass  # Found again below, in the order of the inputs and with both samples' names.
+    except Refusal as error:
+        refusal, start, histories[start] = error.args
+    kind = _join_all([step for start in sorted(histories) for step in histories[start]])
+    if refusal:
+        raise SchemaError(refusal)
+    return settle(kind), [finished[start] for start in sorted(finished)]
+
+
+def _skipped(number: int, reason: str) -> Skipped:
+    skipped = Skipped(number)
+    skipped.reason = reason
+    return skipped
+
+
+def _join_all(history: History) -> Type:
+    kind: Type = Nothing()
+    for number, (sample, found) in enumerate(history):
+        try:
+            kind = join(kind, found)
+        except Misfit as misfit:
+            raise conflict(misfit, sample, found, history[:number]) from None
+    return kind
+
+
+def _runs(parts: list[Staged], chunk_bytes: int) -> Iterator[tuple[list[Staged], int]]:
+    """Groups the tasks' chunks into runs that divide into chunks near the size asked for, and says into how many."""
+    run: list[Staged] = []
+    size = count = 0
+    for part in parts:
+        if part.entry.rows == 1 and part.entry.decoded >= chunk_bytes:
+            yield from [(run, count)] * bool(run)
+            yield [part], 1
+            run, size = [], 0
+            continue
+        run.append(part)
+        size += part.entry.decoded
+        count = 1 if len(run) == 1 else max(1, math.ceil(size / (_NEAR[1] * chunk_bytes)))
+        if size >= count * _NEAR[0] * chunk_bytes:
+            yield run, count
+            run, size = [], 0
+    if run:
+        yield run, count
+
+
+def _assemble(workers: Workers, shelf: ChunkSink, parts: list[Staged], kind: Type) -> list[Staged]:
+    runs = list(_runs(parts, shelf.chunk_bytes))
+    calls = [
+        (number, (_recut, shelf, run, kind, count))
+        for number, (run, count) in enumerate(runs)
+        if len(run) > 1 or not run[0].has_type(kind)
+    ]
+    rewritten = dict(workers.run(calls))
+    return [chunk for number, (run, _) in enumerate(runs) for chunk in rewritten.get(number, run)]
+
+
+def _recut(shelf: ChunkSink, run: list[Staged], kind: Type, count: int) -> list[Staged]:
+    size = sum(part.entry.decoded for part in run) // count + 1
+    with storage_errors(shelf.staging.place):
+        return shelf.recut(run, kind, size if count > 1 else max(size, 2 * shelf.chunk_bytes))

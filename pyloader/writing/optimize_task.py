@@ -1,0 +1,203 @@
+"""One task of `optimize`: a run of inputs becomes staged chunks, and a record from which a later run can resume."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from pyloader._util.arrow import pa
+from pyloader._util.randomness import Streams
+from pyloader.errors import PyloaderError, SchemaError, UsageError, WorkerError
+from pyloader.schema import codecs
+from pyloader.schema.infer import join, type_of
+from pyloader.schema.misfit import Misfit, sketch
+from pyloader.schema.serial import from_json, to_json
+from pyloader.schema.types import Nothing, Optional, Type
+from pyloader.storage.chunks.chunker import Chunker, ChunkSink, Staged
+from pyloader.storage.chunks.encoder import Encoder
+from pyloader.storage.commit import storage_errors
+from pyloader.storage.manifest import ChunkEntry
+from pyloader.storage.staging import Staging
+from pyloader.writing import fingerprints
+
+# Each sample that widened the inferred type, and the type after it.
+History = list[tuple[str, Type]]
+
+
+@dataclass(frozen=True)
+class Job:
+    function: Callable[[Any], Any]
+    streams: Streams
+    codecs: list[codecs.Codec]
+    declared: Type | None
+    shelf: ChunkSink
+    place: str  # Of the dataset.
+    skips: bool  # Whether a failing input is left out.
+
+
+@dataclass(frozen=True)
+class Done:
+    inputs: int
+    digest: int
+    chunks: list[Staged]
+    history: History
+    skipped: Sequence[tuple[int, str]]  # Each input's number, and why.
+
+    def save(self, staging: Staging, name: str) -> None:
+        chunks = [(vars(chunk.entry), to_json(chunk.type)) for chunk in self.chunks]
+        history = [(sample, to_json(kind)) for sample, kind in self.history]
+        staging.write_note(name, json.dumps([self.inputs, self.digest, chunks, history, self.skipped]).encode())
+
+    @classmethod
+    def load(cls, staging: Staging, name: str) -> Done | None:
+        """None unless the record and its chunks are whole."""
+        try:
+            inputs, digest, chunks, history, skipped = json.loads(staging.read_note(name) or b"")
+            staged = [Staged(ChunkEntry(**entry), from_json(kind)) for entry, kind in chunks]
+            done = cls(inputs, digest, staged, [(sample, from_json(kind)) for sample, kind in history], skipped)
+            return done if all(staging.has_chunk(chunk.entry) for chunk in staged) else None
+        except (OSError, ValueError, TypeError, PyloaderError):
+            return None
+
+
+class Refusal(Exception):
+    """A task refused a sample. The cause may be an earlier one of its samples that is at odds with other tasks."""
+
+    def __init__(self, message: str, start: int, history: History) -> None:
+        super().__init__(message, start, history)
+
+
+def conflict(misfit: Misfit, sample: str, kind: Type, earlier: Iterable[tuple[str, Type]]) -> SchemaError:
+    """The error for a sample whose type does not join the others', naming the first that it is at odds with."""
+    for other, other_kind in earlier:
+        try:
+            join(other_kind, kind)
+        except Misfit as direct:
+            return SchemaError(f"{direct.at(sample)} The type that was expected comes from {other}.")
+    return misfit.at(sample)
+
+
+def refuse_other_inputs(place: str, difference: str) -> NoReturn:
+    raise UsageError(
+        f"the data in {place} was made by a call with other inputs: {difference}. Call optimize once with "
+        'mode="overwrite" to replace all of the data, or with mode="append" to add inputs to what is published there'
+    )
+
+
+def run_task(job: Job, start: int, inputs: Sequence[Any]) -> Done:
+    staging, record = job.shelf.staging, f"task-{start}.json"
+    if (done := Done.load(staging, record)) and done.inputs == len(inputs) and (job.skips or not done.skipped):
+        if done.digest != digest_of(start, inputs):
+            refuse_other_inputs(job.place, f"one of those from number {start} to {start + len(inputs) - 1} differs")
+        return done
+    for codec in job.codecs:
+        codecs.install(codec)
+    job.streams.start(start)
+    with storage_errors(staging.place):
+        done = _Task(job, start, inputs).run()
+        done.save(staging, record)
+    return done
+
+
+def digest_of(start: int, inputs: Sequence[Any]) -> int:
+    digest = 0
+    for place in range(len(inputs)):
+        with contextlib.suppress(Exception):  # An input that cannot be read adds nothing, as when it was skipped.
+            digest += fingerprints.of_input(start + place, inputs[place])
+    return digest
+
+
+class _Task:
+    def __init__(self, job: Job, start: int, inputs: Sequence[Any]) -> None:
+        self._job, self._start, self._inputs = job, start, inputs
+        self._encoder = Encoder(job.declared or Nothing(), inferring=job.declared is None)
+        self._history: History = []
+        self._known = self._encoder.type
+        self._digest = self._rows = 0
+
+    def run(self) -> Done:
+        skipped, dropped = [], []
+        with Chunker(self._job.shelf, self._encoder) as chunker:
+            for number in range(self._start, self._start + len(self._inputs)):
+                first_row = self._rows
+                try:
+                    self._store(number, chunker)
+                except (WorkerError, SchemaError, Refusal) as error:
+                    # Inferred types conflict between two inputs, and neither is the one at fault.
+                    if not self._job.skips or (isinstance(error, Refusal) and self._job.declared is None):
+                        raise
+                    skipped.append((number, _reason(error)))
+                    dropped += [range(first_row, self._rows)] * (first_row < self._rows)
+            chunks = _without(self._job.shelf, chunker.finish(), dropped)
+        return Done(len(self._inputs), self._digest, chunks, self._history, skipped)
+
+    def _store(self, number: int, chunker: Chunker) -> None:
+        encoder, history = self._encoder, self._history
+        for part, sample in self._samples(number):
+            try:
+                held = encoder.append(sample)
+            except Misfit as misfit:
+                message = str(_refusal(misfit, _name(number, part), sample, history))
+                raise Refusal(message, self._start, history) from None
+            self._rows += 1
+            if encoder.type is not self._known:
+                self._known = encoder.type
+                history.append((_name(number, part), encoder.type))
+            if held >= chunker.chunk_bytes:
+                chunker.cut()
+
+    def _samples(self, number: int) -> Iterator[tuple[int | None, Any]]:
+        shown = ""
+        try:
+            shown = value = self._inputs[number - self._start]
+            self._digest += fingerprints.of_input(number, value)
+            result = self._job.function(value)
+            if isinstance(result, Iterator):
+                yield from enumerate(result)
+                return
+        except (Exception, SystemExit) as error:
+            trace = "".join(traceback.format_exception(error))
+            raise WorkerError(f"fn failed on input {number} ({sketch(shown)}):\n{trace}") from error
+        if result is None and not isinstance(self._job.declared, Optional):
+            raise SchemaError(
+                f"fn returned None for input {number}. To skip inputs, make it a generator and yield nothing"
+            )
+        yield None, result
+
+
+def _reason(error: Exception) -> str:
+    """One short line, since the manifest keeps it."""
+    cause = error.__cause__
+    return (f"{type(cause).__name__}: {cause}" if cause else str(error.args[0])).partition("\n")[0][:200]
+
+
+def _without(shelf: ChunkSink, chunks: list[Staged], dropped: list[range]) -> list[Staged]:
+    """Takes out the rows that a generator had yielded before it failed."""
+    kept, end = [], 0
+    for chunk in chunks:
+        begin, end = end, end + chunk.entry.rows
+        gaps = [rows for rows in dropped if rows.start < end and rows.stop > begin]
+        if not gaps:
+            kept.append(chunk)
+            continue
+        samples = shelf.read(chunk, chunk.type)
+        edges = [0, *(max(0, edge - begin) for rows in gaps for edge in (rows.start, rows.stop)), end - begin]
+        rest = pa.concat_arrays([samples[first:last] for first, last in zip(edges[::2], edges[1::2], strict=True)])
+        kept += [shelf.stage(rest, chunk.type)] if len(rest) else []
+        shelf.staging.remove_chunk(chunk.entry)
+    return kept
+
+
+def _name(number: int, part: int | None) -> str:
+    return f"the sample of input {number}" if part is None else f"sample {part} of input {number}"
+
+
+def _refusal(misfit: Misfit, name: str, sample: Any, history: History) -> SchemaError:
+    try:
+        return conflict(misfit, name, type_of(sample), history)
+    except Misfit:
+        return misfit.at(name)

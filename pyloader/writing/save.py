@@ -1,0 +1,83 @@
+"""Stores the rows of a dataset as a new one."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Generator
+from typing import Any
+
+from pyloader import _core
+from pyloader._util.arguments import integer
+from pyloader._util.arrow import pa
+from pyloader.datasets.columns import time_type
+from pyloader.datasets.concatenating import native_rows
+from pyloader.datasets.dataset import Dataset
+from pyloader.datasets.mapping import Mapped
+from pyloader.datasets.native import NativeDataset
+from pyloader.datasets.scanning import goes_by_chunk, scan
+from pyloader.errors import UsageError
+from pyloader.sampling.epoch_sampler import MAX_SEED
+from pyloader.schema import datetimes
+from pyloader.schema.projection import columns_of
+from pyloader.schema.types import Nothing
+from pyloader.storage.chunks.column_checks import fit
+from pyloader.storage.commit import storage_errors
+from pyloader.storage.remote.urls import is_url, local_path
+from pyloader.storage.writer import Writer
+from pyloader.writing.external_sort import Sorter
+
+_LABEL = 2**36
+
+
+def save(
+    dataset: Any, output: str | os.PathLike[str], *, shuffle: bool = False, seed: int = 0, **writer_options: Any
+) -> Dataset:
+    """Writes a dataset, a view or a pack, with its schema and metadata, and opens the result.
+
+    Further options are those of `Writer`.
+
+    Args:
+        dataset: Of a `mix` or of `weighted`, the draws of epoch 0 are saved.
+        output: A folder or a URL.
+        shuffle: Whether to put the rows in a uniformly random order.
+        seed: With the number of rows, it decides that order.
+    """
+    if isinstance(dataset, Mapped):
+        raise UsageError(
+            "save stores rows as they are, and would ignore map. To store a function's results, use optimize"
+        )
+    rows, key = native_rows(dataset, "save"), _core.derive(integer("seed", seed, 0, MAX_SEED), _LABEL)
+    if seed and not shuffle:
+        raise UsageError("seed says how to shuffle: pass shuffle=True with it")
+    kind, options = rows.schema.root, dict(writer_options)
+    if options.get("schema") is None and options.get("mode") != "append" and not isinstance(kind, Nothing):
+        options["schema"] = kind
+    options["metadata"] = {**_metadata(rows), **(options.get("metadata") or {})}
+    folder = None if is_url(output) else str(local_path(output))
+    with (
+        Writer(output, **options) as writer,
+        contextlib.closing(_in_order(rows, key if shuffle else None, folder)) as pieces,
+        storage_errors(writer._transaction.place),
+    ):
+        for samples in pieces:
+            writer._write_rows(len(samples), functools.partial(fit, (samples, kind)))
+    return Dataset(output, storage_options=options.get("storage_options"))
+
+
+def _metadata(dataset: NativeDataset) -> dict[str, Any]:
+    """Times keep their units, also where the datasets behind this one differ in them."""
+    noted = [stored._metadata.get(datetimes.METADATA_KEY) for stored, _ in dataset._stored()]
+    paths = [path for path in columns_of(dataset.schema.root) if any(isinstance(n, dict) and path in n for n in noted)]
+    return dataset._metadata | ({datetimes.METADATA_KEY: {p: time_type(dataset, p) for p in paths}} if paths else {})
+
+
+def _in_order(dataset: NativeDataset, key: int | None, folder: str | None) -> Generator[pa.Array, None, None]:
+    kind, size = dataset.schema.root, len(dataset)
+    with contextlib.closing(scan(dataset, kind)) as pieces:
+        if key is None and not goes_by_chunk(dataset):
+            yield from (samples for _, samples in pieces)
+            return
+        placed = pieces if key is None else ((_core.permute(size, key, rows), samples) for rows, samples in pieces)
+        yield from Sorter(kind, folder).sorted(placed, range(size), size * (dataset._traits.row_bytes + 32))
