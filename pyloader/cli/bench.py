@@ -104,4 +104,4 @@ def _cause(loader: Loader, stage: str, *, waited_for_disk: bool) -> str:
         return "download" if loader.dataset._traits.remote else "decompression"
     if stage != "gather":
         return "transfer" if stage == "copy" else "Python"
-    return "disk" if waited_for_disk else "image decoding" if loader._plan and loader._plan.has_images else "memory"
+    return "disk" if waited_for_disk else "image decoding" if getattr(loader._plan, "has_images", False) else "memory"

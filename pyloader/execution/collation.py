@@ -1,4 +1,4 @@
-"""Joins samples as torch's `default_collate` does."""
+"""Collates samples as torch's `default_collate` does."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data._utils import collate as torchs
 
 from pyloader._util import native
 from pyloader._util.default_device import on_the_host
+from pyloader._util.torch_internals import collate as torchs
 
 _TORCHS_OWN_RULES = {
     torch.Tensor: torchs.collate_tensor_fn,
@@ -23,7 +23,7 @@ _TORCHS_OWN_RULES = {
 
 
 def has_torchs_rules() -> bool:
-    """Users may add their own."""
+    """Whether `default_collate` has only its built-in rules. Users may register more."""
     return torchs.default_collate_fn_map == _TORCHS_OWN_RULES
 
 

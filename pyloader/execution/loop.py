@@ -1,4 +1,4 @@
-"""What `Loader` and `prefetch` share: a device, running loops, and their statistics."""
+"""The one loop that hands an executor's batches to the user, and the base of the loaders that run it."""
 
 from __future__ import annotations
 
@@ -12,29 +12,133 @@ import torch
 
 from pyloader import _core
 from pyloader.errors import UsageError
-from pyloader.execution.executor import LiveLoops
+from pyloader.execution.executor import Entry, Executor, OpenLoops
 from pyloader.execution.stats import Stopwatch
-from pyloader.execution.transfer.target import Target
+from pyloader.execution.transfer.target import DeviceLike, Target
 
-# Runs one loop. If it is given a function, it calls that just before it yields its last batch.
-RunLoop = Callable[[Callable[[], None] | None], Iterator[Any]]
+# A batch, and the function that records its hand-over. That function is written in C, so that Ctrl-C cannot come
+# between the record and the batch's arrival. If it gives False, another loop has taken the batch first.
+Offer = tuple[Any, Callable[[], object]]
+# Runs one loop, and calls its argument just before it yields the last batch.
+RunLoop = Callable[[Callable[[], None]], Iterator[Any]]
 
-# Each is a batch, and a function written in C that records its hand-over. If that gives False, another loop was first.
-Offers = Generator[tuple[Any, Callable[[], object]], None, None]
+
+class Epoch(abc.ABC):
+    """What differs between the loaders: which batches a loop has, and how the state records their hand-over."""
+
+    closings = 0  # The executor's, when this loop began.
+    mark_stopped: Callable[[], object] = object  # The first thing to run when the loop stops. It too is written in C.
+
+    @abc.abstractmethod
+    def start(self) -> Executor: ...
+
+    def has_next(self) -> bool:
+        """Whether to ask the executor for another entry."""
+        return True
+
+    @abc.abstractmethod
+    def offer(self, entry: Entry) -> Offer:
+        """Readies a batch for the user, or raises the error that took its place."""
+
+    def is_over(self) -> bool:
+        """Whether the last batch has been handed over. For an iterable, this waits for the next one."""
+        return not self.has_next()
+
+    @abc.abstractmethod
+    def finish(self, final: Entry | None) -> None:
+        """The batches have run out. `final` is the executor's last entry, if it was the executor that said so."""
+
+    def leave(self) -> None:  # noqa: B027
+        """Cleans up, however the loop has stopped."""
+
+
+def run_epoch(epoch: Epoch, stopwatch: Stopwatch) -> Generator[Offer, None, None]:
+    batches, entry = 0, None
+
+    def totals() -> dict[str, float]:
+        return {"batches": batches} | {name: total - before.get(name, 0) for name, total in executor.seconds().items()}
+
+    try:
+        executor = epoch.start()
+        before = executor.seconds()  # Earlier loops may have used it.
+        stopwatch.start(totals)
+        while epoch.has_next():
+            entry = executor.peek(epoch.closings)
+            if entry.final:
+                break
+            if entry.pending_copy:
+                entry.pending_copy.receive()
+            offers = [epoch.offer(entry)]
+            batches, entry = batches + 1, None
+            yield offers.pop()  # This frame keeps no reference, so the user's alone decides when the memory is reused.
+        epoch.finish(entry)
+        if entry and entry.error:
+            raise entry.error
+    finally:
+        epoch.mark_stopped()
+        entry = None  # Its error's traceback holds this frame.
+        stopwatch.stop(totals)
+        epoch.leave()
 
 
 class Loop(map):  # type: ignore[type-arg]
-    """What `iter` gives. No bytecode runs between the record of a batch and its arrival, so no interrupt parts them."""
+    """What `iter(loader)` gives. It is a `map`, so that no bytecode runs after a hand-over has been recorded."""
 
-    _offers: Offers
+    _offers: Any
+    is_over: Callable[[], bool]
 
-    def __new__(cls, offers: Offers) -> Loop:
+    def __new__(cls, offers: Iterator[Offer], is_over: Callable[[], bool]) -> Loop:
         loop = super().__new__(cls, _core.hand_over, itertools.repeat(offers))
-        loop._offers = offers
+        loop._offers, loop.is_over = offers, is_over
         return loop
 
     def close(self) -> None:
         self._offers.close()
+
+
+class LoopOwner:
+    """The base of `Loader`, `DataLoader` and the result of `prefetch`."""
+
+    _open_loops: OpenLoops
+    _stopwatch: Stopwatch
+    # Set by `prepare`, for a framework that must hear when a loop starts and ends.
+    _around_loop: Callable[[RunLoop], Iterator[Any]] | None = None
+
+    def _new_loop(self) -> Loop:
+        raise NotImplementedError
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._around_loop(self._announcing) if self._around_loop else self._new_loop()
+
+    def _announcing(self, announce_last: Callable[[], None]) -> Iterator[Any]:
+        loop = self._new_loop()
+        try:
+            for batch in loop:
+                if loop.is_over():
+                    announce_last()
+                yield batch
+                del batch  # If the user has dropped it too, its memory can hold the next one.
+        finally:
+            del loop  # A traceback keeps this frame, and must not keep the workers.
+
+    def stats(self) -> dict[str, Any]:
+        """Says where the time of all loops so far went.
+
+        Of `elapsed_seconds` inside loops, your thread spent `wait_seconds` waiting for one of the `batches`. Waiting
+        for the device to finish earlier steps does not count. If the wait is under 5%, faster input would gain nothing,
+        and `bottleneck` is "consumer". Otherwise it names the stage with the most time, summed over threads:
+
+        - `source_seconds`: inside your own code: the iterable, dataset, functions or `collate_fn`.
+        - `transport_seconds`: stacking samples, seeding generators, and bringing batches from worker processes.
+        - `stage_seconds`: taking items apart and copying them on the host.
+        - `load_seconds`: held up by chunks that are being downloaded or decompressed.
+        - `gather_seconds`: reading, checking and copying stored rows.
+        - `copy_seconds`: held up by copies to the device.
+
+        Where your code runs for each sample, `slowest` has the index and seconds of the ten that took longest. A sample
+        from `__getitems__` or from an iterable has no time of its own.
+        """
+        return self._stopwatch.report()
 
 
 def is_prepared(loader: Any) -> bool:
@@ -43,12 +147,11 @@ def is_prepared(loader: Any) -> bool:
     return issubclass(type(loader), accelerates) or getattr(loader, "__dict__", {}).get("_around_loop") is not None
 
 
-class DeviceIterable(abc.ABC):
-    # Set by `prepare`, for a framework that must hear when a loop starts and ends.
-    _around_loop: Callable[[RunLoop], Iterator[Any]] | None = None
+class DeviceIterable(LoopOwner):
+    """A loader that always has a device: `Loader`, or the result of `prefetch`."""
 
     def __init__(self, target: Target, *stages: str) -> None:
-        self._target, self._loops, self._stopwatch = target, LiveLoops(), Stopwatch(*stages)
+        self._target, self._open_loops, self._stopwatch = target, OpenLoops(), Stopwatch(*stages)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -71,35 +174,10 @@ class DeviceIterable(abc.ABC):
         """Where the batches go."""
         return self._target.resolve()
 
-    def stats(self) -> dict[str, Any]:
-        """Says where the time of all loops so far went.
-
-        Of `elapsed_seconds` inside loops, your thread spent `wait_seconds` waiting for one of the `batches`. Waiting
-        for the device to finish earlier steps does not count. If the wait is under 5%, faster input would gain nothing,
-        and `bottleneck` is "consumer". Otherwise it names the stage with the most time, summed over threads:
-
-        - `source_seconds`: inside your own code: the iterable, dataset, functions or `collate_fn`.
-        - `transport_seconds`: stacking samples, seeding generators, and bringing batches from worker processes.
-        - `stage_seconds`: taking items apart and copying them on the host.
-        - `load_seconds`: held up by chunks that are being downloaded or decompressed.
-        - `gather_seconds`: reading, checking and copying stored rows.
-        - `copy_seconds`: held up by copies to the device.
-
-        Where your code runs for each sample, `slowest` has the index and seconds of the ten that took longest. A sample
-        from `__getitems__` or from an iterable has no time of its own.
-        """
-        return self._stopwatch.report()
+    def _deliver_to(self, device: DeviceLike) -> None:
+        self._target = Target(device)
 
     def close(self) -> None:
         """Stops any loop in progress and frees the memory kept for reuse. It can be used again."""
-        self._loops.close()
+        self._open_loops.close()
         self._target.release()
-
-    def __iter__(self) -> Iterator[Any]:
-        return self._around_loop(self._loop) if self._around_loop else self._loop(None)
-
-    def _loop(self, announce_last: Callable[[], None] | None) -> Iterator[Any]:
-        return Loop(self._offers(announce_last))
-
-    @abc.abstractmethod
-    def _offers(self, announce_last: Callable[[], None] | None) -> Offers: ...

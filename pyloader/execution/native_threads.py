@@ -1,45 +1,42 @@
-"""The producer whose threads are the engine's own."""
+"""The executor whose threads are the engine's own, and run no Python."""
 
 from __future__ import annotations
 
-from typing import Any
-
 from pyloader import _core
 from pyloader._util import native
-from pyloader.datasets.native import NativeDataset
-from pyloader.execution.executor import Producer
-from pyloader.execution.skipping import SkippedRows
-from pyloader.execution.transfer.target import Target
-from pyloader.plan.batch_plan import BatchPlan
+from pyloader.execution.executor import BatchReport, Entry, Executor
+from pyloader.execution.transfer.target import TransferOptions
+
+_NOTHING_SKIPPED = BatchReport(0, 0, ())
 
 
-class Engine(Producer):
+class NativeExecutor(Executor):
+    """Its `peek` also takes the batch: after an interrupt, a `Loader` makes that batch again."""
+
     def __init__(
         self,
-        dataset: NativeDataset,
-        plan: BatchPlan,
+        source: _core.Source,
+        plan: _core.Plan,
         schedule: _core.Schedule,
-        target: Target,
+        options: TransferOptions,
         *,
         threads: int,
-        depth: int,
-        ahead_bytes: int,
         load_threads: int,
     ) -> None:
-        self._loads = bool(dataset._traits.loaded_bytes)
-        self._transfer_state = native.transfer().TransferState(depth, ahead_bytes)
-        outlet = target.native().open_outlet(self._transfer_state, threads)
-        self._loop = _core.Loop(dataset._source, plan.compiled, schedule, outlet, threads, depth, load_threads)
+        self._transfer = native.transfer().TransferState(options.depth, options.ahead_bytes)
+        outlet = options.target.native().open_outlet(self._transfer, threads)
+        self._pipeline = _core.Loop(source, plan, schedule, outlet, threads, options.depth, load_threads)
 
-    def take(self) -> tuple[list[Any], SkippedRows]:
-        return self._loop.take()
+    def peek(self, closings: int) -> Entry:
+        outputs, skipped = self._pipeline.take()
+        return Entry(outputs, None, BatchReport(0, 0, skipped) if skipped else _NOTHING_SKIPPED)
 
     def seconds(self) -> dict[str, float]:
-        stages = {"copy": self._transfer_state.copy_seconds}
-        if self._loads:
-            stages["load"] = self._loop.load_seconds
-        gather = self._loop.busy_seconds - self._transfer_state.held_seconds - sum(stages.values())
-        return {"wait": self._loop.wait_seconds, "gather": max(0, gather), **stages}
+        stages = {"copy": self._transfer.copy_seconds}
+        if load := self._pipeline.load_seconds:
+            stages["load"] = load
+        gather = self._pipeline.busy_seconds - self._transfer.held_seconds - sum(stages.values())
+        return {"wait": self._pipeline.wait_seconds, "gather": max(0, gather), **stages}
 
     def close(self) -> None:
-        self._loop.close()
+        self._pipeline.close()

@@ -1,82 +1,70 @@
-"""The producer whose batches worker processes make. The consumer's thread gives out the tasks."""
+"""The executor whose batches worker processes make. The consumer's thread gives out the tasks."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import torch
 
+from pyloader import _core
+from pyloader.execution.executor import CLOSED, BatchReport, Entry
 from pyloader.execution.jobs.job import BatchIndices, Slowest
-from pyloader.execution.python_threads import Feed, Work
-from pyloader.execution.transfer.target import Target
-from pyloader.execution.transfer.to_device import check_paths
+from pyloader.execution.python_threads import ThreadExecutor, Work
+from pyloader.execution.transfer.target import TransferOptions
 from pyloader.execution.workers.pool import ANY_WORKER, Pool
 
 
-class Report(NamedTuple):
-    """The note on a batch."""
-
-    number: int
-    worker: int
-    note: Any  # The job's.
-    error: Callable[[], BaseException] | None  # A traceback in the queue would keep the loop alive.
-    generator_states: bytes | None = None
-
-
-@dataclass(frozen=True)
-class Route:
-    """Where a loop's batches go once they are made."""
-
-    target: Target | None  # With none, they are handed over as they are.
-    depth: int
-    ahead_bytes: int
-    keep_on_host: Sequence[str] = ()
-    checks_paths: bool = True
-    pin: Callable[[Any], Any] | None = None
-
-
-class RoutedWork(Work):
-    def __init__(self, route: Route) -> None:
-        self.keep_on_host, self.moves, self._pin = route.keep_on_host, route.target is not None, route.pin
-        self._unchecked = route.keep_on_host if route.checks_paths else ()
-
-    def routed(self, batch: Any) -> Any:
-        if self._unchecked and batch is not None:
-            check_paths(batch, self._unchecked)
-            self._unchecked = ()
-        return self._pin(batch) if self._pin else batch
-
-
-class PoolFeed(Feed):
-    """For the host it has no thread, so a trainer that is busy in Python shares the GIL with nothing."""
+class ProcessExecutor(ThreadExecutor):
+    """One thread copies the workers' batches to a device. For the host there is none, so none competes for the GIL."""
 
     def __init__(
-        self, pool: Pool, route: Route, slowest: Slowest, *, lasting: bool, in_order: bool = True, timeout: float = 0
+        self,
+        pool: Pool,
+        schedule: _core.Schedule | None,
+        options: TransferOptions,
+        slowest: Slowest,
+        *,
+        persistent: bool,
+        in_order: bool = True,
+        timeout: float = 0,
     ) -> None:
-        """A `lasting` pool outlives the loop."""
-        self.pool, self.ahead, self._lasting, self._rows = pool, pool.window, lasting, 1
-        target = route.target or Target("cpu")
-        device = None if target.resolve().type == "cpu" else target.resolve()
-        self._first = pool.begin(timeout, withdraw=pool.config.keyed)
-        self._results = _Results(pool, route, device, slowest, self._first, in_order, timeout)
-        depth = route.depth if device or route.pin else 0
-        super().__init__(self._results, target, threads=1, depth=depth, ahead_bytes=route.ahead_bytes)
+        """Without a `schedule`, the loader calls `submit`. A `persistent` pool outlives the loop."""
+        self.window = pool.window
+        self._pool, self._schedule, self._persistent = pool, schedule, persistent
+        self._submitted, self._most_rows = 0, 1
+        device = options.target.resolve() if options.to_device else None
+        self._first_ticket = pool.begin(timeout, withdraw=pool.config.keyed)
+        self._results = _Results(pool, device, slowest, self._first_ticket, in_order, timeout)
+        depth = options.depth if device or options.pins else 0
+        super().__init__(self._results, replace(options, depth=depth, copies=device is not None))
 
-    def room(self) -> int:
-        """How many batches may be out."""
-        return self.pool.room(self._rows)
+    def capacity(self) -> int:
+        """How many batches the workers may have at once."""
+        return self._pool.capacity(self._most_rows)
 
-    def post(self, number: int, task: BatchIndices, worker: int = ANY_WORKER) -> None:
-        """Numbers only grow."""
-        config = self.pool.config
+    def submit(self, number: int, task: BatchIndices, worker: int = ANY_WORKER) -> None:
+        """Numbers must grow from call to call."""
+        config = self._pool.config
         rows = max(1, len(task.indices)) if config.keyed and config.job.shares_rows else 1
-        self.pool.post(self._first + number, task, worker, rows)
-        self._rows = max(self._rows, rows)
+        self._pool.post(self._first_ticket + number, task, worker, rows)
+        self._most_rows = max(self._most_rows, rows)
 
-    def _wait(self, closings: int) -> Any:
+    def _submit_scheduled(self) -> None:
+        schedule = self._schedule
+        while (
+            schedule and not self.closings and self._submitted < min(schedule.steps, self.queue.taken + self.capacity())
+        ):
+            self.submit(self._submitted, BatchIndices(*schedule.deal_keyed(self._submitted)))
+            self._submitted += 1
+
+    def discard(self, entry: Entry) -> None:
+        super().discard(entry)
+        self._submit_scheduled()
+
+    def _wait(self, closings: int) -> Entry:
+        self._submit_scheduled()
         self._results.awaited_since = time.monotonic()
         try:
             return super()._wait(closings)
@@ -88,41 +76,32 @@ class PoolFeed(Feed):
 
     def close(self) -> None:
         self._results.closed = True
-        self.pool.end_waits()
+        self._pool.end_waits()
         super().close()
-        if not self._lasting:
-            self.pool.close()
+        if not self._persistent:
+            self._pool.close()
 
 
-class _Results(RoutedWork):
+class _Results(Work):
+    """Waits for the workers' results, and unpickles them."""
+
     def __init__(
-        self,
-        pool: Pool,
-        route: Route,
-        device: torch.device | None,
-        slowest: Slowest,
-        first: int,
-        in_order: bool,
-        timeout: float,
+        self, pool: Pool, device: torch.device | None, slowest: Slowest, first: int, in_order: bool, timeout: float
     ) -> None:
-        super().__init__(route)
         self._pool, self._device, self._slowest = pool, device, slowest
-        self._first, self._in_order, self._timeout = first, in_order, timeout
-        self.copy = device is not None
+        self._first_ticket, self._in_order, self._timeout = first, in_order, timeout
         self.closed = False
         self.awaited_since: float | None = None
         self.seconds = {"source": 0.0, "transport": 0.0}
         self._opened = -1, 0  # The number that was asked for last, and its ticket.
 
-    def make(self, number: int) -> tuple[Any, Report]:
+    def make(self, number: int) -> tuple[Any, BatchReport]:
         if number != self._opened[0]:
             self.queued()
         ticket, slot = self._pool.wait(self._check, in_order=self._in_order)
         self._opened, start = (number, ticket), time.perf_counter()
         result = self._pool.result(slot)
-        batch, error = None, result.failure and result.failure.error
-        if result.batch:
-            batch = self.routed(self._pool.open(slot, result.batch, self._device))
+        batch = self._pool.open(slot, result.batch, self._device) if result.batch else None
         seconds = self.seconds
         for times in result.worker_times:
             seconds["source"] += times.source
@@ -132,13 +111,16 @@ class _Results(RoutedWork):
             if times.slowest:
                 self._slowest.add(times.slowest)
         seconds["transport"] += time.perf_counter() - start
-        return batch, Report(ticket - self._first, result.worker, result.note, error, result.generator_states)
+        error = result.failure and result.failure.error
+        return batch, BatchReport(
+            ticket - self._first_ticket, result.worker, result.details, error, result.generator_states
+        )
 
     def queued(self) -> None:
         self._pool.release(self._opened[1])
 
     def _check(self) -> None:
         if self.closed:
-            raise RuntimeError("the loader was closed during this loop")
+            raise RuntimeError(CLOSED)
         if (since := self.awaited_since) is not None:
             self._pool.check_time(since, self._timeout)

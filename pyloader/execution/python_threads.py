@@ -1,4 +1,4 @@
-"""The producer whose items Python makes, on threads of its own or on the consumer's."""
+"""The executor whose batches Python makes, on background threads or on the consumer's."""
 
 from __future__ import annotations
 
@@ -8,49 +8,76 @@ import ctypes
 import functools
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from pyloader import _core
 from pyloader._util import native
 from pyloader._util.cores import MOST_COPY_THREADS, usable_cores
+from pyloader._util.default_device import on_the_host
+from pyloader._util.torch_internals import ProfilerRange, pin_memory
 from pyloader.execution import executor
-from pyloader.execution.transfer.target import Target
+from pyloader.execution.executor import CLOSED, BatchReport, Entry, Executor
+from pyloader.execution.jobs.job import BatchIndices, Job, Slowest, WorkerContext
+from pyloader.execution.transfer.target import TransferOptions
 from pyloader.execution.transfer.thread_state import as_this_thread
-from pyloader.execution.transfer.to_device import Mover
+from pyloader.execution.transfer.to_device import Mover, check_paths
 
-# How long a loop that is left early waits for threads that are in the middle of an item.
+# How long a loop that is left early waits for threads that are in the middle of a batch.
 _PATIENCE_SECONDS = 1.0
-_Range = torch._C._profiler._RecordFunctionFast  # record_function costs microseconds even with no profiler.
 
 
 class Work(abc.ABC):
-    """What a feed's threads do."""
-
-    keep_on_host: Sequence[str] = ()
-    copy = False  # Whether an item's memory may be refilled once the next is asked for.
-    moves = True  # Else its items are handed over just as they are.
+    """What the threads of a `ThreadExecutor` do."""
 
     @abc.abstractmethod
     def make(self, number: int) -> tuple[Any, Any] | None:
-        """An item and a note on it, or None at the end. After an interrupt, the same number is asked for again."""
+        """A batch and a note on it, or None at the end. After an interrupt, the same number is asked for again."""
 
     def queued(self) -> None:  # noqa: B027
-        """What `make` last gave or raised is safe in the queue."""
+        """Is called once the latest result or error of `make` is safe in the queue."""
 
     def rest(self) -> None:  # noqa: B027
-        """The feed has paused or ended. Called on each thread that made items."""
+        """Is called on each thread that made batches, when the executor pauses or ends."""
+
+    def cancel(self) -> None:  # noqa: B027
+        """Is called when the executor is closed, so that `make` may end early."""
 
 
-class Entry(NamedTuple):
-    item: Any = None
-    pending_copy: Any = None
-    note: Any = None
-    error: BaseException | None = None
-    final: bool = False  # The work ended or failed, and there is no item.
+class JobWork(Work):
+    """Runs a job in this process. Without a schedule, the loader submits each task just before it is due."""
+
+    window = 0  # How many tasks may be submitted ahead.
+
+    def __init__(self, job: Job, schedule: _core.Schedule | None, slowest: Slowest) -> None:
+        self._job, self._schedule, self._context = job, schedule, WorkerContext(slowest)
+
+    def capacity(self) -> int:
+        return 1
+
+    def submit(self, number: int, task: BatchIndices, worker: int) -> None:
+        self._submitted = number, task
+
+    def make(self, number: int) -> tuple[Any, BatchReport] | None:
+        if self._schedule is None:  # As in torch's DataLoader, the dataset sees the caller's default device.
+            return self._run(*self._submitted)
+        if number >= self._schedule.steps:
+            return None
+        with on_the_host():
+            return self._run(number, BatchIndices(*self._schedule.deal_keyed(number)))
+
+    def _run(self, number: int, task: BatchIndices) -> tuple[Any, BatchReport]:
+        try:
+            batch, details = self._job.make_in_process(task, self._context)
+        except Exception as error:
+            return None, BatchReport(number, 0, None, [error].pop)
+        return batch, BatchReport(number, 0, details)
+
+    def cancel(self) -> None:
+        self._job.cancel()
 
 
 @dataclass
@@ -60,40 +87,36 @@ class _Seconds:
     wait: float = 0.0
 
 
-class Feed(executor.Producer):
-    """It is paused or running. `peek` sets a paused feed running, and entries stay queued until they are taken.
+class ThreadExecutor(Executor):
+    """It is paused or running. `peek` sets it running, and entries stay queued until they are taken.
 
     The consumer may be interrupted between any two calls. So each change that it makes can be repeated, and the worst
-    that an interrupt leaves is a spare thread, which waits for its seat and then finds the queue closed.
+    that an interrupt leaves is a spare thread, which waits for its lock and then finds the queue closed.
     """
 
-    def __init__(self, work: Work, target: Target, *, threads: int, depth: int, ahead_bytes: int) -> None:
+    def __init__(self, work: Work, options: TransferOptions, threads: int = 1) -> None:
         """With a `depth` of 0 there are no threads."""
-        self._work, self._device, self._target = work, target.resolve(), target.native()
-        self._transfer_state = native.transfer().TransferState(depth, ahead_bytes)
-        self.queue = _core.Queue(max(depth, 1))
-        self.closings = 0  # A loop fails if this has changed since it began.
-        self._seats = [threading.Lock() for _ in range(min(threads, depth))]  # Each is held by the thread at work.
+        self._work, self._options = work, options
+        self._device, self._target = options.target.resolve(), options.target.native()
+        self._transfer_state = native.transfer().TransferState(options.depth, options.ahead_bytes)
+        self._unchecked_paths = options.keep_on_host if options.checks_paths else ()
+        self.queue = _core.Queue(max(options.depth, 1))
+        # A thread holds one of these for as long as it works.
+        self._thread_locks = [threading.Lock() for _ in range(min(threads, options.depth))]
         self._threads: list[threading.Thread] = []
         self._moving = threading.Lock()
         self._mover: Callable[[], Mover] | None = None  # Set while running.
         self._final = -1  # The ticket of the latest final entry. Nothing is made past it until it is taken.
         self._seconds = _Seconds()
 
-    def take(self) -> tuple[Any, Any]:
-        entry = self.peek(0)
-        if entry.final:
-            raise entry.error or StopIteration
-        entry.pending_copy.receive()
+    def discard(self, entry: Entry) -> None:
         self.queue.take(entry, None)
-        return entry.item, entry.note
 
     def peek(self, closings: int) -> Entry:
-        """Waits for the next entry, and leaves it in the queue. `closings` is as it was when the loop began."""
         entry: Entry | None = self.queue.peek() if self._mover else None
         if entry:  # Even a fast range would add a sixth to the cost of taking it.
             return entry
-        with _Range("pyloader::wait"):
+        with ProfilerRange("pyloader::wait"):
             return self._wait(closings)
 
     def _wait(self, closings: int) -> Entry:
@@ -102,29 +125,31 @@ class Feed(executor.Producer):
             mover = self._mover or self._run()
             entry: Entry | None = self.queue.peek()
             if entry:
-                if entry.final or not entry.pending_copy.held_back:  # Else the device has earlier batches to work on.
+                # If it was held back, the device had earlier batches to work on.
+                if not (entry.pending_copy and entry.pending_copy.held_back):
                     self._seconds.wait += time.perf_counter() - start
                 return entry
-            if self._seats:
+            if self._thread_locks:
                 self.queue.wait()
             else:
                 self._fill(self.queue.taken, mover, Exception)
-        raise RuntimeError("the loader was closed during this loop")
+        raise RuntimeError(CLOSED)
 
     def seconds(self) -> dict[str, float]:
         return {**vars(self._seconds), "copy": self._transfer_state.copy_seconds}
 
     def pause(self) -> None:
-        """A thread that is held up in an item leaves as soon as that is done."""
+        """Stops the threads, and keeps the queue. A thread that is held up in a batch leaves when that is done."""
         if self.queue.inherited:
             return
         self._mover = None
         self.queue.close()
-        if not self._seats:
+        if not self._thread_locks:
             self._work.rest()
         if not self._threads:
             return
-        if (stuck := self._join(_PATIENCE_SECONDS)) and executor.exiting:
+        stuck = self._join(_PATIENCE_SECONDS)
+        if stuck and executor.exiting:
             # One that came back from a torch operation while Python is being torn down would abort the process.
             for thread in stuck:
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(
@@ -137,32 +162,38 @@ class Feed(executor.Producer):
     def _forget_ended_threads(self) -> None:
         self._threads = [thread for thread in self._threads if thread.is_alive()]
 
-    def quiet(self) -> None:
+    @property
+    def is_working(self) -> bool:
+        """Whether a thread may be inside the work."""
+        return any(lock.locked() for lock in self._thread_locks)
+
+    def pause_and_wait(self) -> None:
         """Pauses, and waits for as long as a thread is inside the work."""
         self.pause()
-        for seat in () if self.queue.inherited else self._seats:
-            with seat:
+        for lock in () if self.queue.inherited else self._thread_locks:
+            with lock:
                 pass
 
     def close(self) -> None:
         self.closings += 1
+        self._work.cancel()
         self.pause()
 
     def drop(self) -> bool:
-        """Frees what a paused feed made ahead. Returns whether that held any items."""
-        items = False
+        """Empties the queue of a paused executor. Returns whether it held any batches."""
+        had_batches = False
         while not self.queue.inherited and (entry := self.queue.peek()):
-            items |= not entry.final
+            had_batches |= not entry.final
             self.queue.take(entry, self.queue.note)
-        return items
+        return had_batches
 
     def _run(self) -> Callable[[], Mover]:
-        """The work runs under the caller's gradient mode and on the caller's stream, as in a plain loop."""
+        """Starts the threads. The work runs in the caller's gradient mode and on its stream, as in a plain loop."""
         mover = functools.cache(self._open_mover)  # Opened inside an entry, so that a failure reaches the consumer.
         self.queue.reopen()
-        for seat in self._seats:
+        for lock in self._thread_locks:
             modes = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
-            arguments = self._serve, seat, mover, as_this_thread(self._device), *modes
+            arguments = self._serve, lock, mover, as_this_thread(self._device), *modes
             thread = threading.Thread(
                 target=contextvars.copy_context().run, args=arguments, name="pyloader-prefetch", daemon=True
             )
@@ -172,8 +203,8 @@ class Feed(executor.Producer):
         return mover
 
     def _join(self, seconds: float) -> list[threading.Thread]:
-        """Returns those that are still running."""
-        # The garbage collector may close a forgotten loop on one of the feed's own threads.
+        """Returns the threads that are still running."""
+        # The garbage collector may close a forgotten loop on one of these very threads.
         others = [thread for thread in self._threads if thread.ident != threading.get_ident() and thread.is_alive()]
         end = time.monotonic() + seconds
         for thread in others:
@@ -181,13 +212,13 @@ class Feed(executor.Producer):
         return [thread for thread in others if thread.is_alive()]
 
     def _open_mover(self) -> Mover:
-        threads, work = min(usable_cores(), MOST_COPY_THREADS) if self._seats else 1, self._work
-        stager = self._target.open_stager(self._transfer_state, threads, work.copy)
-        return Mover(stager, self._device, work.keep_on_host, work.copy)
+        threads, options = min(usable_cores(), MOST_COPY_THREADS) if self._thread_locks else 1, self._options
+        stager = self._target.open_stager(self._transfer_state, threads, options.copies)
+        return Mover(stager, self._device, options.keep_on_host, options.copies)
 
     def _serve(
         self,
-        seat: threading.Lock,
+        lock: threading.Lock,
         mover: Callable[[], Mover],
         enter: Callable[[], None],
         inference: bool,
@@ -199,7 +230,7 @@ class Feed(executor.Producer):
             with self._moving:
                 return mover()
 
-        with seat, torch.inference_mode(inference), torch.set_grad_enabled(gradients):
+        with lock, torch.inference_mode(inference), torch.set_grad_enabled(gradients):
             while self._final < self.queue.taken and (ticket := self.queue.claim()) is not None:
                 self._fill(ticket, entered, BaseException)
             self._work.rest()
@@ -216,19 +247,23 @@ class Feed(executor.Producer):
 
     def _make(self, ticket: int, mover: Mover) -> Entry:
         start = time.perf_counter()
-        with _Range("pyloader::source"):
+        with ProfilerRange("pyloader::source"):
             made = self._work.make(ticket)
         elapsed = time.perf_counter() - start
         self._seconds.source += elapsed
         if made is None:
             return Entry(final=True)
-        if not self._work.moves:
-            return Entry(made[0], mover.stager.new_pending_copy(), made[1])
-        with self._moving, _Range("pyloader::stage"):
+        batch, note = made
+        if self._unchecked_paths and batch is not None:
+            check_paths(batch, self._unchecked_paths)
+            self._unchecked_paths = ()
+        if not self._options.moves:
+            return Entry(pin_memory(batch) if self._options.pins else batch, None, note)
+        with self._moving, ProfilerRange("pyloader::stage"):
             start = time.perf_counter() - self._device_seconds()
-            item, pending_copy = mover.move(made[0])
+            batch, pending_copy = mover.move(batch)
             self._seconds.stage += time.perf_counter() - self._device_seconds() - start
-        return Entry(item, pending_copy, made[1])
+        return Entry(batch, pending_copy, note)
 
     def _device_seconds(self) -> float:
         return float(self._transfer_state.copy_seconds + self._transfer_state.held_seconds)

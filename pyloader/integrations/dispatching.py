@@ -58,13 +58,13 @@ class Dispatcher(DataLoader[Any]):
         progress.real_rows = lambda: RealRows([], 1) if self._is_filler else None
         return progress.run(self._accelerator.gradient_state, loop)
 
-    def _announcing(self, announce_last: Callable[[], None] | None) -> Iterator[Any]:
+    def _announcing(self, announce_last: Callable[[], None]) -> Iterator[Any]:
         batches = self._received(announce_last)
         if self._target is None:
             return batches
         return iter(prefetch(batches, self._target.resolve(), depth=0, keep_on_host=self.keep_on_host, copy=False))
 
-    def _received(self, announce_last: Callable[[], None] | None) -> Iterator[Any]:
+    def _received(self, announce_last: Callable[[], None]) -> Iterator[Any]:
         ranks = self._accelerator.num_processes
         steps = self._steps() if self._accelerator.is_main_process else None
         received: list[Any] = [None]
@@ -73,7 +73,7 @@ class Dispatcher(DataLoader[Any]):
             if (share := received[0]) is None:
                 return
             self._is_filler, self._is_midway = share.is_filler, not share.is_last
-            if share.is_last and announce_last:
+            if share.is_last:
                 announce_last()
             yield share.batch
             if share.is_last:

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
+from pyloader._util.torch_internals import index_sampler
 from pyloader.datasets.native import NativeDataset
 from pyloader.errors import UsageError
 from pyloader.formats import hugging_face
@@ -38,7 +39,7 @@ def refuse_if_sharded(loader: DataLoader[Any], ranks: int, site: str) -> None:
 
 def _parts(loader: DataLoader[Any]) -> list[Any]:
     """Its sampler and its dataset, and those that they wrap."""
-    parts = [loader._index_sampler, loader.dataset]
+    parts = [index_sampler(loader), loader.dataset]
     for part in parts:
         members = getattr(part, "__dict__", {})
         inner = [members.get(name) for name in ("batch_sampler", "sampler", "dataset")]

@@ -10,11 +10,10 @@ from unittest import mock
 import numpy as np
 import torch
 import transformers
-from torch.utils._pytree import tree_map_only
 
+from pyloader._util.torch_internals import tree_map_only
 from pyloader.accumulation.rows import Rows
 from pyloader.errors import UsageError
-from pyloader.execution.transfer.target import Target
 from pyloader.integrations.accelerate import announcing
 from pyloader.integrations.gathering import gather_uneven, gathering_with
 from pyloader.integrations.trainer_inputs import TrainerInputs
@@ -28,7 +27,7 @@ class Evaluation:
         ranks = trainer.accelerator.num_processes
         for applies, reason in [
             (loader.sampler.drop_last, "drop_last would lose some"),
-            (loader._request.max_skipped is not None, 'on_error="skip" would put others in their place'),
+            (loader._resolved.request.max_skipped is not None, 'on_error="skip" would put others in their place'),
             (
                 loader.sampler.ranks.resolve()[1] != ranks,
                 f"its world_size is not the trainer's {ranks}. If ranks share a model, pass a Dataset",
@@ -40,7 +39,7 @@ class Evaluation:
                 raise UsageError(f"evaluation from a Loader counts each sample once, and {reason}")
         inputs.check(loader)
         loader.sampler.handles_fillers = True
-        loader._target = Target(trainer.args.device)
+        loader._deliver_to(trainer.args.device)
         self._loader, self.dataset, self._trainer, self._convert = loader, loader.dataset, trainer, inputs.convert
         self._indices: list[torch.Tensor] = []  # Of all ranks' samples so far.
         self._rows = 0  # This rank's, in this step.

@@ -9,8 +9,8 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch.utils._pytree import tree_map_only
 
+from pyloader._util.torch_internals import tree_map_only
 from pyloader.integrations.other_trainers import trl_name
 
 

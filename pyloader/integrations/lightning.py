@@ -8,9 +8,9 @@ import math
 from typing import Any
 from unittest import mock
 
-from torch.utils._pytree import tree_leaves
 from torch.utils.data import IterableDataset
 
+from pyloader._util.torch_internals import tree_leaves
 from pyloader.errors import StateError
 from pyloader.integrations.lightning_metrics import ExactLogs
 from pyloader.loaders.data_loader import DataLoader
@@ -67,9 +67,9 @@ class ExactResume(Callback):  # type: ignore[misc]
         states, count = _states_in(checkpoint), trainer.fit_loop.epoch_loop.batch_progress
         trained = count.current.processed
         for number, loader in enumerate(_stateful(trainer) if states else ()):
-            if isinstance(loader, DataLoader) and loader._place:
+            if isinstance(loader, DataLoader) and loader._epoch_state:
                 is_over = count.is_last_batch and trained == count.current.ready
-                states[number] = loader._place.state(trained, is_over=is_over)
+                states[number] = loader._epoch_state.state(trained, is_over=is_over)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         self._states = _states_in(checkpoint)

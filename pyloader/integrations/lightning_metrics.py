@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_iter
 
 from pyloader._util.ragged import Ragged
+from pyloader._util.torch_internals import tree_iter
 
 
 class ExactLogs:

@@ -9,9 +9,10 @@ from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler
 
+from pyloader._util.torch_internals import index_sampler
 from pyloader.errors import UsageError
 from pyloader.execution.loop import DeviceIterable, is_prepared
-from pyloader.execution.transfer.target import DeviceLike, Target
+from pyloader.execution.transfer.target import DeviceLike
 from pyloader.integrations.accelerate import adopt, extend
 from pyloader.integrations.double_sharding import refuse_if_sharded
 from pyloader.integrations.sharding import count_epochs, shard
@@ -81,11 +82,8 @@ def prepare(
             continue
         if needs_sharding(value):
             value = results[number] = shard(value, accelerator)  # type: ignore[arg-type]
-        if isinstance(value, OurDataLoader):
-            if device is not None or value._target is None:
-                value._deliver_to(device)
-        elif device is not None:
-            value._target = Target(device)
+        if device is not None or value._target is None:
+            value._deliver_to(device)
         source = value.source if isinstance(value, Prefetcher) else value
         if accelerator is not None and not (is_prepared(value) or is_prepared(source)):
             adopt(value, accelerator)
@@ -101,7 +99,7 @@ def prepare(
 
 
 def _sampler_shards(loader: DataLoader[Any], *, said: bool | None) -> bool:
-    chain = SamplerChain(loader._index_sampler)
+    chain = SamplerChain(index_sampler(loader))
     if type(loader.sampler) is DistributedSampler and not isinstance(loader, OurDataLoader) and chain.ranks[1] == 1:
         return False  # It only shuffles.
     if chain.shards and said is False:

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
+from pyloader._util.torch_internals import index_sampler
 from pyloader.errors import UsageError
 from pyloader.integrations.gathering import gather_uneven
 from pyloader.loaders.loader import Loader
@@ -33,7 +34,8 @@ def real_rows_of(loader: Any) -> Callable[[bool], RealRows | None]:
     source = loader
     while isinstance(source, Prefetcher) and not source._options.batch_size:
         source = source.source
-    sampler = source.sampler if isinstance(source, Loader) else getattr(source, "_index_sampler", source)
+    sampler = source.sampler if isinstance(source, Loader) else source
+    sampler = index_sampler(source) if isinstance(source, DataLoader) else sampler
     if isinstance(sampler, EpochSampler):
         sampler.handles_fillers = True
         if source is loader and isinstance(loader, Loader):

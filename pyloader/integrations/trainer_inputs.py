@@ -10,6 +10,7 @@ from pyloader.integrations.causal import causal_inputs
 from pyloader.integrations.isolation import check_isolation, check_rows_stay_whole
 from pyloader.integrations.other_trainers import needs_collator, trl_name
 from pyloader.loaders.loader import Loader
+from pyloader.plan.batch_plan import BatchPlan
 from pyloader.schema.types import Struct
 from pyloader.transforms import Pad
 
@@ -33,7 +34,7 @@ class TrainerInputs:
             raise UsageError(f"this trainer's data_collator cannot apply to a Loader. Give the Loader {advice}")
         if (fields := _packed_fields(loader)) and _is_causal(self._trainer.model):
             self._check_parallelism()
-            read = loader._request.columns or fields
+            read = loader._resolved.request.columns or fields
             if missing := [name for name in ("position_ids", "padding") if name in fields and name not in read]:
                 raise UsageError(
                     f"a causal model needs a pack's {' and '.join(missing)} to tell its documents apart: add that to "
@@ -51,7 +52,7 @@ class TrainerInputs:
 
     def _by_default(self, loader: Loader, batch: Any) -> Any:
         names = batch.keys() if isinstance(batch, Mapping) else ()
-        fields, mask_key = _packed_fields(loader), loader._request.mask_key
+        fields, mask_key = _packed_fields(loader), loader._resolved.request.mask_key
         if "seq_idx" in names and "seq_lens" not in names:  # The user has called causal_inputs.
             return batch
         column = fields[0] if fields and "input_ids" not in names else "input_ids"
@@ -62,7 +63,7 @@ class TrainerInputs:
                     f"{masks[0]} belongs to TRL's own preparation of data, and cannot apply to a Loader. Store labels, "
                     "with -100 for the tokens that are not trained on"
                 )
-            is_padded = any(isinstance(step, Pad) for step in loader._request.transforms.get(column, ()))
+            is_padded = any(isinstance(step, Pad) for step in loader._resolved.request.transforms.get(column, ()))
             if column in names and not (fields or is_padded or _runs_user_code(loader)):
                 batch = {"labels": batch[column], **batch}  # Each row is a whole document, as it was stored.
             return causal_inputs(batch, column, mask_key=mask_key)
@@ -79,12 +80,13 @@ class TrainerInputs:
 
 def _runs_user_code(loader: Loader) -> bool:
     """Whether a function of the user's decides which fields a batch has."""
-    return loader._plan is None or bool(loader._batch_transforms)
+    return not isinstance(loader._plan, BatchPlan) or bool(loader._batch_transforms)
 
 
 def _packed_fields(loader: Loader) -> list[str]:
     """The fields of the loader's rows, tokens first, if they are a pack's. They may be a view's or a mix's of one."""
-    root = None if loader._stored is None else loader._stored.schema.root
+    stored = loader._resolved.stored
+    root = None if stored is None else stored.schema.root
     fields = list(root.fields) if isinstance(root, Struct) else []
     return fields if "position_ids" in fields and "seq_lens" in fields else []
 

@@ -11,7 +11,6 @@ import torch
 import transformers
 
 from pyloader.errors import StateError, UsageError
-from pyloader.execution.transfer.target import Target
 from pyloader.integrations.accelerate import check_sharding
 from pyloader.integrations.causal import causal_inputs
 from pyloader.integrations.evaluation import Evaluation
@@ -117,7 +116,7 @@ class LoaderMixin:
         self._loader_inputs.check(loader)
         tensor_parallel = self.get_tp_size() if hasattr(self, "get_tp_size") else 1
         check_sharding(loader, self.accelerator, tensor_parallel)
-        loader._target = Target(self.args.device)
+        loader._deliver_to(self.args.device)
         loader.sampler.handles_fillers = True  # To train on a sample twice does no harm.
         loader.sampler.even_out()
         self._batches = _Batches(loader, self._loader_inputs)

@@ -4,28 +4,28 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch.utils.data
 from torch.utils.data import IterableDataset
 
 from pyloader._util.arguments import byte_count, has_state, paths
+from pyloader._util.torch_internals import index_sampler
 from pyloader.datasets.by_index import check_indexable
 from pyloader.errors import StateError, UsageError
-from pyloader.execution.executor import LiveLoops
+from pyloader.execution.executor import OpenLoops
 from pyloader.execution.jobs.job import Slowest
-from pyloader.execution.loop import RunLoop
 from pyloader.execution.stats import Stopwatch
 from pyloader.execution.transfer.target import DeviceLike, Target
-from pyloader.loaders.data_loader_iterator import DataLoop
+from pyloader.loaders.data_loader_iterator import DataLoaderBase, DataLoaderIterator
 from pyloader.loaders.data_loader_state import EpochState
 from pyloader.sampling.sampler_chain import SamplerChain
 
 T_co = TypeVar("T_co", covariant=True)
 
 
-class DataLoader(torch.utils.data.DataLoader[T_co]):
+class DataLoader(DataLoaderBase[T_co]):
     """Takes the arguments of torch's `DataLoader`, and yields the batches that it would. It can resume an epoch.
 
     Args:
@@ -40,8 +40,6 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     """
 
     device: DeviceLike
-    # Set by `prepare`, for a framework that must hear when a loop starts and ends.
-    _around_loop: Callable[[RunLoop], Iterator[Any]] | None = None
 
     # Lightning reads this signature, and the attributes of the same names, to rebuild a loader around its own sampler.
     def __init__(
@@ -84,10 +82,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         if not hasattr(type(self), "device"):  # A subclass may have a `device` of its own.
             vars(self).setdefault("device", device)
         self._ahead_bytes = byte_count("ahead_bytes", ahead_bytes)
-        self._loops, self._stopwatch = LiveLoops(), Stopwatch("source", "transport", "stage", "copy")
+        self._open_loops, self._stopwatch = OpenLoops(), Stopwatch("source", "transport", "stage", "copy")
         self._stopwatch.slowest = Slowest()
-        self._place: EpochState | None = None  # Of the latest loop.
-        self._loaded: Mapping[str, Any] | None = None  # For the next.
+        self._epoch_state = self._loaded = None
         if type(self) is DataLoader and _is_stateless(dataset):
             self.__class__ = StatelessDataLoader
 
@@ -100,7 +97,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     @functools.cached_property
     def _is_accelerate_prepared(self) -> bool:
         """Accelerate's own `prepare` asks this before it rebuilds a loader as torch's, and shards it."""
-        if self.keyed or SamplerChain(self._index_sampler).shards:
+        if self.keyed or SamplerChain(index_sampler(self)).shards:
             harm = "lose keyed=True" if self.keyed else "shard it again, though its sampler has done that"
             raise UsageError(
                 f"accelerator.prepare would rebuild this DataLoader as torch's, and {harm}. Call "
@@ -108,52 +105,38 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             )
         return False
 
-    def __iter__(self) -> Any:
-        return self._around_loop(self._announcing) if self._around_loop else super().__iter__()
-
-    def _announcing(self, announce_last: Callable[[], None] | None) -> Iterator[Any]:
-        loop: Any = super().__iter__()
-        try:
-            for batch in loop:
-                if announce_last and loop.is_over():
-                    announce_last()
-                yield batch
-        finally:
-            del loop  # A traceback keeps this frame, and must not keep the workers.
+    def _new_loop(self) -> Any:
+        return torch.utils.data.DataLoader.__iter__(self)
 
     def _get_iterator(self) -> Any:
         if self.keep_on_host and self._target is None:
             raise UsageError("keep_on_host cannot apply without a device: the whole batch stays on the host")
         self.check_worker_number_rationality()
-        return DataLoop(self)
+        return DataLoaderIterator(self)
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch handed over. It is this rank's own."""
+        """The position after the last batch handed over. It is this rank's own."""
         if _is_stateless(self.dataset):
             raise _CannotResume(self.dataset)
-        return copy.deepcopy(dict(self._loaded)) if self._loaded else (self._place or EpochState(self)).state()
+        return copy.deepcopy(dict(self._loaded)) if self._loaded else (self._epoch_state or EpochState(self)).state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Makes the next batch the one after that place, even in an open loop. No sample before it is loaded."""
+        """Makes the next batch the one after that position, even in an open loop. No sample before it is loaded."""
         if _is_stateless(self.dataset):
             raise _CannotResume(self.dataset)
-        place = EpochState(self)
-        place.check(state, shared=self.shared_state)
-        place.prepare(state)
+        position = EpochState(self)
+        position.check(state, shared=self.shared_state)
+        position.prepare(state)
         self._loaded = copy.deepcopy(state)
-
-    def stats(self) -> dict[str, Any]:
-        """Where the time of all loops so far went, as in `Loader.stats`."""
-        return self._stopwatch.report()
 
     def close(self) -> None:
         """Stops any loop in progress and any workers. It can be used again."""
-        self._loops.close()
-        if isinstance(self._iterator, DataLoop):
+        self._open_loops.close()
+        if isinstance(self._iterator, DataLoaderIterator):
             self._iterator.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_iterator": None, "_place": None, "_around_loop": None}
+        return {**vars(self), "_iterator": None, "_epoch_state": None, "_around_loop": None}
 
 
 def _is_stateless(dataset: Any) -> bool:

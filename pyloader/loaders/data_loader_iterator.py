@@ -3,44 +3,57 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import pickle
 import warnings
 import weakref
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Generator, Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.utils.data import IterDataPipe, MapDataPipe, default_collate, graph_settings
-from torch.utils.data import dataloader as torchs
-from torch.utils.data._utils.pin_memory import pin_memory
 
+from pyloader._util import torch_internals
 from pyloader.errors import UsageError
-from pyloader.execution.jobs.iterable_style import IteratorRequest, StreamBatches
-from pyloader.execution.jobs.job import Job, Slowest, WorkerContext
-from pyloader.execution.jobs.map_style import SampleBatches
-from pyloader.execution.loop import Loop
-from pyloader.execution.processes import PoolFeed, Route
+from pyloader.execution.jobs.iterable_style import IterableStyleJob, IteratorRequest
+from pyloader.execution.jobs.job import Job, Slowest
+from pyloader.execution.jobs.map_style import MapStyleJob
+from pyloader.execution.loop import Loop, LoopOwner, Offer, run_epoch
+from pyloader.execution.processes import ProcessExecutor
+from pyloader.execution.python_threads import JobWork, ThreadExecutor
+from pyloader.execution.transfer.target import Target, TransferOptions
 from pyloader.execution.workers.pool import Pool
 from pyloader.execution.workers.worker import WorkerConfig
-from pyloader.loaders.data_loader_epoch import Epoch, InlineFeed, first_turns
+from pyloader.loaders.data_loader_epoch import DataLoaderEpoch
 from pyloader.loaders.data_loader_state import MIDDLE, EpochState
 
-if TYPE_CHECKING:
-    from pyloader.loaders.data_loader import DataLoader
-
+T_co = TypeVar("T_co", covariant=True)
+_loop_numbers = itertools.count()
 _DEPTH = 2  # Batches on the device or in pinned memory.
 
 
-class DataLoop(Loop):
+class DataLoaderBase(LoopOwner, torch.utils.data.DataLoader[T_co]):  # type: ignore[misc]
+    """What the iterator reads from a `pyloader.DataLoader`, besides torch's own attributes."""
+
+    keyed: bool
+    shared_state: bool
+    keep_on_host: tuple[str, ...]
+    _target: Target | None
+    _ahead_bytes: int
+    _epoch_state: EpochState | None  # Of the latest loop.
+    _loaded: Mapping[str, Any] | None  # The state for the next loop.
+
+
+class DataLoaderIterator(Loop):
     """Like torch's, it goes on after an error, and starts over at each `iter` of a loader with persistent workers."""
 
-    _offers: Any
+    def __new__(cls, loader: DataLoaderBase[Any]) -> DataLoaderIterator:
+        epochs = _Epochs(loader)
+        return super().__new__(cls, epochs, epochs.is_over)  # type: ignore[return-value]
 
-    def __new__(cls, loader: DataLoader[Any]) -> DataLoop:
-        return super().__new__(cls, _Epochs(loader))  # type: ignore[arg-type, return-value]
-
-    def _reset(self, loader: DataLoader[Any]) -> None:
+    def _reset(self, loader: DataLoaderBase[Any]) -> None:
         self._offers.begin(loader)
 
     # Programs use these two of torch's iterator, though they are private.
@@ -50,10 +63,6 @@ class DataLoop(Loop):
     def _workers(self) -> list[Any]:
         return list(self._offers.processes)
 
-    def is_over(self) -> bool:
-        """Whether the last batch has been handed over. For an iterable, that means waiting for the next."""
-        return bool(self._offers.epoch.is_over())
-
     def __len__(self) -> int:
         return len(self._offers.sampler)
 
@@ -62,135 +71,151 @@ class DataLoop(Loop):
 
 
 class _Epochs:
-    """It holds the workers. No thread holds it, so an iterator that is dropped stops its epoch."""
+    """The offers of one epoch after another. No thread refers to it, so dropping the iterator stops its workers."""
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
-        self.sampler, self._loader = loader._index_sampler, weakref.ref(loader)
+    def __init__(self, loader: DataLoaderBase[Any]) -> None:
+        self.sampler, self._loader = torch_internals.index_sampler(loader), weakref.ref(loader)
+        self._stopwatch = loader._stopwatch
+        self._offers: Generator[Offer, None, None] | None = None
         self.processes: list[Any] = []
-        self.epoch: Epoch
+        self.epoch: DataLoaderEpoch
         self._pool: Pool | None = None
         self._stop: Callable[[], object] = int
         is_pipe = isinstance(loader.dataset, IterDataPipe) and dist.is_available() and dist.is_initialized()
         self._group = dist.new_group(backend="gloo") if is_pipe else None
         self.begin(loader)
 
-    def begin(self, loader: DataLoader[Any]) -> None:
+    def begin(self, loader: DataLoaderBase[Any]) -> None:
         try:
             self._begin(loader)
         except BaseException:
             self.close()
             raise
 
-    def _begin(self, loader: DataLoader[Any]) -> None:
+    def _begin(self, loader: DataLoaderBase[Any]) -> None:
         self._stop()
-        place, state, workers = EpochState(loader, begins=True), loader._loaded, loader.num_workers
-        pool = self._pool if self._pool and self._pool.is_open and state is None else None
+        self._offers = None
+        state, saved, workers = EpochState(loader, begins=True), loader._loaded, loader.num_workers
+        pool = self._pool if self._pool and self._pool.is_open and saved is None else None
         if pool:
-            place.follow(self.epoch.place)
+            state.follow(self.epoch.state)
         pipe_seed = None
         options = {"keyed": loader.keyed, "persistent": loader.persistent_workers, "shared": loader.shared_state}
-        if not (state and place.resume(state, **options)):
-            if place.seed is None:
-                pipe_seed = self._open(loader, place)
-                place.seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=loader.generator))
+        if not (saved and state.resume(saved, **options)):
+            if state.seed is None:
+                pipe_seed = self._open(loader, state)
+                state.seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=loader.generator))
             if workers:
-                later_seed = self._open(loader, place)
+                later_seed = self._open(loader, state)
                 pipe_seed = later_seed if pipe_seed is None else pipe_seed
-        loader._place, loader._loaded = place, None
+        loader._epoch_state, loader._loaded = state, None
         if workers and not pool:
             self.close()
-            pool = self._pool = _start_workers(loader, place)
+            pool = self._pool = _start_workers(loader, state)
             self.processes = list(pool.processes)
-        turns = first_turns(place, pipe_seed) if place.is_stream else []
-        loader._loops.add(feed := _feed(loader, place, pool, turns))
-        self.epoch = Epoch(loader, place, feed, turns, loader._stopwatch, keyed=loader.keyed)
+        self.epoch = _new_epoch(loader, state, pool, pipe_seed)
         self._stop = self.epoch.stop = weakref.finalize(self, self.epoch.close)
-        self.epoch.start()
+        self.epoch.submit_first()
 
-    def _open(self, loader: DataLoader[Any], place: EpochState) -> int | None:
-        if place.sampler:
-            place.sampler.open()
+    def _open(self, loader: DataLoaderBase[Any], state: EpochState) -> int | None:
+        if state.sampler:
+            state.sampler.open()
         if not isinstance(loader.dataset, IterDataPipe):
             return None
-        return int(torchs._share_dist_seed(loader.generator, self._group))
+        return int(torch_internals.share_pipe_seed(loader.generator, self._group))
 
     def close(self) -> None:
         self._stop()
         if self._pool:
             self._pool.close()
 
+    def is_over(self) -> bool:
+        return self.epoch.is_over()
+
     def __iter__(self) -> _Epochs:
         return self
 
-    def __next__(self) -> tuple[Any, Callable[[], object]]:
+    def __next__(self) -> Offer:
         try:
             loader = self._loader()
             if loader is not None and loader._loaded:
                 self._take_up(loader, loader._loaded)
-            return self.epoch.offer()
+            if self._offers is None or self._offers.gi_frame is None:  # type: ignore[attr-defined]
+                self._offers = run_epoch(self.epoch, self._stopwatch)  # An error ends the loop, but not its epoch.
+            return next(self._offers)
         finally:
             self = loader = None  # type: ignore[assignment]  # A traceback keeps this frame, but not the workers.
 
-    def _take_up(self, loader: DataLoader[Any], state: Mapping[str, Any]) -> None:
+    def _take_up(self, loader: DataLoaderBase[Any], saved: Mapping[str, Any]) -> None:
         """A state that is loaded while the latest loop is open applies to that loop, which may be the only one."""
-        place = self.epoch.place
-        if loader._place is not place or not self.epoch.is_open:
+        state = self.epoch.state
+        if loader._epoch_state is not state or not self.epoch.is_open:
             return
-        if state["phase"] == MIDDLE or not place.settle().batches:
+        if saved["phase"] == MIDDLE or not state.settle().batches:
             self.begin(loader)
         else:
-            place.finished = True  # The state leads to another epoch, which is the next loop's.
+            state.finished = True  # The state leads to another epoch, which is the next loop's.
 
 
-def _job(loader: DataLoader[Any], place: EpochState) -> Job:
-    stacks = loader.collate_fn is default_collate and loader._auto_collation
+def _job(loader: DataLoaderBase[Any], state: EpochState) -> Job:
+    stacks = loader.collate_fn is default_collate and loader.batch_sampler is not None
     collate = None if stacks else loader.collate_fn
-    if place.is_stream:
-        return StreamBatches(loader.dataset, loader.batch_size, loader.drop_last, collate)
-    if loader._auto_collation:
-        return SampleBatches(loader.dataset, collate)
-    return SampleBatches(loader.dataset, functools.partial(_of_the_only, loader.collate_fn), batched=False)
+    if state.is_stream:
+        return IterableStyleJob(loader.dataset, loader.batch_size, loader.drop_last, collate)
+    if loader.batch_sampler is not None:
+        return MapStyleJob(loader.dataset, collate)
+    return MapStyleJob(loader.dataset, functools.partial(_of_the_only, loader.collate_fn), batched=False)
 
 
 def _of_the_only(function: Callable[[Any], Any], samples: list[Any]) -> Any:
     return function(samples[0])
 
 
-def _start_workers(loader: DataLoader[Any], place: EpochState) -> Pool:
+def _start_workers(loader: DataLoaderBase[Any], state: EpochState) -> Pool:
     init, count = loader.worker_init_fn, loader.num_workers
     if not loader.prefetch_factor:
         raise UsageError("prefetch_factor must be greater than 0")
     if isinstance(loader.dataset, IterDataPipe | MapDataPipe):
-        init = functools.partial(torchs._sharding_worker_init_fn, init, *torchs._get_distributed_settings())
-    streams = {} if place.is_stream else place.settle().streams
-    states = {worker: pickle.loads(saved) for worker, saved in streams.items()}
-    config = WorkerConfig(_job(loader, place), count, place.seed or 0, init, loader.keyed, not place.is_stream, states)
+        init = functools.partial(torch_internals.pipe_worker_init, init, *torch_internals.pipe_sharding())
+    streams = {} if state.is_stream else state.settle().streams
+    states = {worker: pickle.loads(pickled) for worker, pickled in streams.items()}
+    config = WorkerConfig(_job(loader, state), count, state.seed or 0, init, loader.keyed, not state.is_stream, states)
     window = loader.prefetch_factor * count
     return Pool(config, loader.multiprocessing_context, window=window, ahead_bytes=loader._ahead_bytes)
 
 
-def _feed(
-    loader: DataLoader[Any], place: EpochState, pool: Pool | None, turns: list[IteratorRequest]
-) -> PoolFeed | InlineFeed:
-    route, slowest = _route(loader), loader._stopwatch.slowest or Slowest()
+def _new_epoch(
+    loader: DataLoaderBase[Any], state: EpochState, pool: Pool | None, pipe_seed: int | None
+) -> DataLoaderEpoch:
+    options, slowest = _transfer_options(loader), loader._stopwatch.slowest or Slowest()
+    progress, workers = state.settle(), range(max(1, state.workers) if state.is_stream else 0)
+    requests = [IteratorRequest(next(_loop_numbers), pipe_seed, progress.streams.get(worker)) for worker in workers]
+    executor: ThreadExecutor
+    tasks: ProcessExecutor | JobWork
     if pool:
-        lasting, in_order = loader.persistent_workers, loader.in_order
-        return PoolFeed(pool, route, slowest, lasting=lasting, in_order=in_order, timeout=loader.timeout)
-    if loader.timeout:
-        raise UsageError("timeout cannot apply without num_workers")
-    if isinstance(loader.dataset, IterDataPipe | MapDataPipe):
-        graph_settings.apply_sharding(loader.dataset, *torchs._get_distributed_settings())
-    job = _job(loader, place)
-    if isinstance(job, StreamBatches) and not place.has_ended(place.settle()):
-        job.begin(turns[0])
-    return InlineFeed(job, WorkerContext(slowest), route)
+        waiting: dict[str, Any] = {"in_order": loader.in_order, "timeout": loader.timeout}
+        executor = tasks = ProcessExecutor(
+            pool, None, options, slowest, persistent=loader.persistent_workers, **waiting
+        )
+    else:
+        if loader.timeout:
+            raise UsageError("timeout cannot apply without num_workers")
+        if isinstance(loader.dataset, IterDataPipe | MapDataPipe):
+            graph_settings.apply_sharding(loader.dataset, *torch_internals.pipe_sharding())
+        job = _job(loader, state)
+        if isinstance(job, IterableStyleJob) and not state.has_ended(progress):
+            job.begin(requests[0])
+        # Nothing is made ahead, since the dataset may draw from the generators that the training draws from.
+        tasks = JobWork(job, None, slowest)
+        executor = ThreadExecutor(tasks, replace(options, depth=0, ahead_bytes=1, copies=options.to_device))
+    loader._open_loops.add(executor)
+    return DataLoaderEpoch(loader, state, executor, tasks, requests, keyed=loader.keyed)
 
 
-def _route(loader: DataLoader[Any]) -> Route:
-    pin = None
-    if loader.pin_memory and loader._target is None:
-        if torch.accelerator.is_available():
-            pin = pin_memory
-        else:
-            warnings.warn("'pin_memory' argument is set as true but no accelerator is found", stacklevel=2)
-    return Route(loader._target, _DEPTH, loader._ahead_bytes, loader.keep_on_host, pin=pin)
+def _transfer_options(loader: DataLoaderBase[Any]) -> TransferOptions:
+    if loader._target is not None:
+        return TransferOptions(loader._target, _DEPTH, loader._ahead_bytes, loader.keep_on_host)
+    pins = loader.pin_memory and torch.accelerator.is_available()
+    if loader.pin_memory and not pins:
+        warnings.warn("'pin_memory' argument is set as true but no accelerator is found", stacklevel=2)
+    return TransferOptions(Target("cpu"), _DEPTH, loader._ahead_bytes, moves=False, pins=pins)

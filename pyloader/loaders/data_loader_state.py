@@ -11,8 +11,9 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from pyloader import _core
 from pyloader._util import generators
+from pyloader._util.torch_internals import index_sampler, reported_length
 from pyloader.errors import FormatVersionError, StateError
-from pyloader.execution.processes import Report
+from pyloader.execution.executor import BatchReport
 from pyloader.sampling.sampler_chain import SamplerChain, length_of
 from pyloader.sampling.sampler_pass import Delivered, SamplerPass, check_pass
 
@@ -21,46 +22,49 @@ _PHASES = MIDDLE, _LAST_BATCH, _BETWEEN = "middle", "last batch", "between epoch
 _TYPES: dict[str, Any] = {"phase": str, "generators": str, "streams": list | tuple, "ended": list, "pass": list | tuple}
 _TYPES |= dict.fromkeys(("version", "size", "rank", "world_size", "workers", "passes", "batches", "turn"), int)
 _TYPES |= {"seed": int | None, "epoch": int | None, "epoch_is_done": bool, "sampler": object}
-_MARKS_KEPT = 3  # A trainer may have taken a batch ahead, and failed in the step before it.
+_RECENT_KEPT = 3  # A trainer may have taken a batch ahead, and failed in the step before it.
 
 
 class EpochProgress(NamedTuple):
     """How far an epoch has come."""
 
-    handed: Delivered = Delivered()  # An iterable's turns count too, when they give no batch.
+    delivered: Delivered = Delivered()  # An iterable's turns count too, when they give no batch.
     batches: int = 0
     turn: int = 0  # The worker whose batch is next.
     ended: frozenset[int] = frozenset()  # The workers whose copy of an iterable has.
     streams: Mapping[int, Any] = {}  # For each worker: its generators' states or its dataset's, pickled.
-    report: Report | None = None  # The latest.
+    report: BatchReport | None = None  # The latest.
     samples: int = 0  # Of an iterable.
 
-    def after(self, report: Report, *, is_stream: bool) -> EpochProgress:
-        note = report.note if is_stream else None
-        stream = note.state if note else report.generator_states
+    def after(self, report: BatchReport, *, is_stream: bool) -> EpochProgress:
+        result = report.details if is_stream else None
+        stream = result.state if result else report.generator_states
         return EpochProgress(
-            self.handed.and_also(report.number),
-            self.batches + (note.has_batch if note else 1),
+            self.delivered.and_also(report.number),
+            self.batches + (result.has_batch if result else 1),
             report.worker + 1,
-            self.ended | {report.worker} if note and note.ended else self.ended,
-            {**self.streams, report.worker: stream} if note or stream else self.streams,
+            self.ended | {report.worker} if result and result.ended else self.ended,
+            {**self.streams, report.worker: stream} if result or stream else self.streams,
             report,
-            self.samples + (note.samples if note else 0),
+            self.samples + (result.samples if result else 0),
         )
 
 
 class EpochState:
-    """A loop only leaves each report in its queue's `note`, which takes one step. `settle` then applies it."""
+    """The position in one epoch, which can be saved and resumed.
+
+    A hand-over only stores its report in the queue's `note`, since Ctrl-C cannot split that. `settle` applies it later.
+    """
 
     def __init__(self, loader: DataLoader[Any], *, begins: bool = False) -> None:
         dataset = self._dataset = loader.dataset
         self.workers = loader.num_workers
         self.is_stream, self.finished = isinstance(dataset, IterableDataset), not begins
-        self.chain = SamplerChain(None if self.is_stream else loader._index_sampler)
+        self.chain = SamplerChain(None if self.is_stream else index_sampler(loader))
         self._size = -1 if self.is_stream else length_of(dataset) or 0
-        self._stream_length = None if loader._IterableDataset_len_called is None else len(loader)
+        self._stream_length = None if reported_length(loader) is None else len(loader)
         self._batch_size = loader.batch_size or 1
-        self._stream_samples = 0 if loader.drop_last else loader._IterableDataset_len_called or 0
+        self._stream_samples = 0 if loader.drop_last else reported_length(loader) or 0
         roots = {"generator": loader.generator, "sampler": self.chain.outermost, "dataset": dataset}
         # Workers have their own copies of the dataset's generators, and an iterable saves its own.
         self._held = generators.held_by(roots, skip=dataset if self.workers or self.is_stream else None)
@@ -69,47 +73,49 @@ class EpochState:
         self.queue: _core.Queue | None = None
         self.seed: int | None = None  # The workers'. It is drawn whenever they start.
         self.passes = 0  # How many have gone before under that seed.
-        self._marks = [EpochProgress()]  # One for each of the latest counts of batches.
+        self._recent = [EpochProgress()]  # One for each of the latest counts of batches.
 
     def follow(self, before: EpochState) -> None:
-        """For the next epoch of the same workers."""
+        """Goes on from the previous epoch of the same persistent workers."""
         self.seed, self.passes = before.seed, before.passes + 1
-        self._marks = [EpochProgress(streams={} if self.is_stream else before.settle().streams)]
+        self._recent = [EpochProgress(streams={} if self.is_stream else before.settle().streams)]
 
     def settle(self, *, errors: bool = True) -> EpochProgress:
-        """A batch that failed counts once the loop goes on past it."""
-        report, last = self.queue.note if self.queue else None, self._marks[-1]
+        """The progress so far. Without `errors`, a batch that has just failed is not counted."""
+        report, last = self.queue.note if self.queue else None, self._recent[-1]
         if report is None or report is last.report or (report.error and not errors):
             return last
-        mark = last.after(report, is_stream=self.is_stream)
-        self._marks = [*(one for one in self._marks if one.batches < mark.batches), mark][-_MARKS_KEPT:]
+        progress = last.after(report, is_stream=self.is_stream)
+        self._recent = [*(one for one in self._recent if one.batches < progress.batches), progress][-_RECENT_KEPT:]
         if self.sampler:
-            self.sampler.forget(self._marks[0].handed)
-        return mark
+            self.sampler.forget(self._recent[0].delivered)
+        return progress
 
-    def has_ended(self, mark: EpochProgress) -> bool:
-        return len(mark.ended) == max(1, self.workers)
+    def has_ended(self, progress: EpochProgress) -> bool:
+        return len(progress.ended) == max(1, self.workers)
 
     def state(self, batches: int | None = None, *, is_over: bool = False) -> dict[str, Any]:
-        """As it was after so many of this epoch's `batches`, if that is not long ago.
+        """The state to save: as it was after so many `batches`, if that is recent, and else as it is now.
 
         `is_over` says that the trainer will ask for no more in this epoch.
         """
         latest = self.settle(errors=False)
-        mark = next((one for one in self._marks if one.batches == batches), latest)
-        if self.finished and mark is latest:
+        progress = next((one for one in self._recent if one.batches == batches), latest)
+        if self.finished and progress is latest:
             phase = _BETWEEN
         elif self.sampler:
-            phase = _LAST_BATCH if self.sampler.is_over(mark.handed) or is_over else MIDDLE
+            phase = _LAST_BATCH if self.sampler.is_over(progress.delivered) or is_over else MIDDLE
         else:
             # Several workers may each end with a short batch, and then there are more batches than the length says.
-            is_complete = mark.batches == self._stream_length and mark.samples >= self._stream_samples
-            phase = _LAST_BATCH if self.has_ended(mark) or is_complete or is_over else MIDDLE
+            is_complete = progress.batches == self._stream_length and progress.samples >= self._stream_samples
+            phase = _LAST_BATCH if self.has_ended(progress) or is_complete or is_over else MIDDLE
         rank, world_size = self.chain.ranks
         saved_pass: dict[str, Any] = {}
         if phase == MIDDLE:
             saved_pass = (
-                {**self.sampler.state(mark.handed), "rank": rank} if self.sampler else {"samples": mark.samples}
+                {**self.sampler.state(progress.delivered), "rank": rank}
+                if self.sampler
+                else {"samples": progress.samples}
             )
         held = generators.states_of(self._held)
         if self.sampler and phase == _LAST_BATCH and not is_over:
@@ -124,10 +130,12 @@ class EpochState:
             "phase": phase,
             "seed": self.seed,
             "passes": self.passes,
-            "batches": mark.batches,
-            "turn": mark.turn,
-            "ended": sorted(mark.ended),
-            "streams": tuple(self._saved(mark.streams.get(worker), phase) for worker in range(max(1, self.workers))),
+            "batches": progress.batches,
+            "turn": progress.turn,
+            "ended": sorted(progress.ended),
+            "streams": tuple(
+                self._saved(progress.streams.get(worker), phase) for worker in range(max(1, self.workers))
+            ),
             "pass": tuple(saved_pass.items()),
             "epoch": self.chain.epoch,
             "epoch_is_done": phase == _LAST_BATCH and self.chain.epoch == self._first_epoch,
@@ -166,7 +174,7 @@ class EpochState:
         return state["sampler"] is not None or has_unknown_seed
 
     def _of_sampler(self) -> generators.Generators:
-        """Those in its attributes, but not in the dataset, which a sampler often refers to."""
+        """The generators in the sampler's attributes, but not those of the dataset, which it often refers to."""
         found = generators.held_by({"sampler": self.chain.outermost}, skip=self._dataset, in_code=False)
         own = set(map(id, found.values()))
         return {name: one for name, one in self._held.items() if id(one) in own}
@@ -188,30 +196,32 @@ class EpochState:
                 self.chain.set_epoch(state["epoch"] + state["epoch_is_done"])
 
     def resume(self, state: Mapping[str, Any], *, keyed: bool, persistent: bool, shared: bool) -> bool:
-        """Returns whether that epoch goes on. Else a new one begins, with the generators as they were."""
+        """Applies a state as a loop starts. Returns whether the saved epoch goes on, and not a new one."""
         rank, saved_pass = self.chain.ranks[0], dict(state["pass"])
         same_rank = state["rank"] == saved_pass.get("rank", rank) == rank
         saved_epoch = saved_pass.get("epoch", state["epoch"])
         is_that_epoch = self.chain.epoch in (None, saved_epoch)  # `prepare` saves a dataset's epoch there too.
         goes_on: bool = state["phase"] == MIDDLE and is_that_epoch
-        saved, mark = [(worker, one) for worker, one in enumerate(state["streams"]) if one], EpochProgress()
+        saved, progress = [(worker, one) for worker, one in enumerate(state["streams"]) if one], EpochProgress()
         if state["seed"] is not None and (goes_on or persistent):
             self.seed = state["seed"] if same_rank or keyed else _core.derive(state["seed"], rank) >> 2
             self.passes = state["passes"] + (not goes_on)
             if self.is_stream:
-                mark = EpochProgress(streams={worker: pickle.dumps(one[0]) for worker, one in saved})
+                progress = EpochProgress(streams={worker: pickle.dumps(one[0]) for worker, one in saved})
             elif same_rank and state["workers"] == self.workers:
-                mark = EpochProgress(streams={worker: pickle.dumps(generators.from_text(one)) for worker, one in saved})
+                progress = EpochProgress(
+                    streams={worker: pickle.dumps(generators.from_text(one)) for worker, one in saved}
+                )
         if goes_on:
-            handed = self.sampler.resume(saved_pass, state["sampler"], same_rank) if self.sampler else Delivered()
+            delivered = self.sampler.resume(saved_pass, state["sampler"], same_rank) if self.sampler else Delivered()
             samples = saved_pass.get("samples", state["batches"] * self._batch_size)
-            mark = EpochProgress(
-                handed, state["batches"], state["turn"], frozenset(state["ended"]), mark.streams, None, samples
+            progress = EpochProgress(
+                delivered, state["batches"], state["turn"], frozenset(state["ended"]), progress.streams, None, samples
             )
         elif self.sampler and state["epoch_is_done"] and is_that_epoch and self.chain.epoch is not None:
             self.sampler.exhausted = goes_on = True  # The user has asked for that epoch by name.
             self.seed = state["seed"]
-        self._marks = [mark]
+        self._recent = [progress]
         states = generators.from_text(state["generators"])
         generators.restore(self._held if same_rank else self._in_step(states, shared=shared), states)
         return goes_on

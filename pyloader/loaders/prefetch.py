@@ -6,19 +6,18 @@ import copy as copying
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Sized
-from dataclasses import dataclass, field
 from typing import Any
 
 from pyloader import _core
 from pyloader._util.arguments import byte_count, integer, paths
 from pyloader.errors import UsageError
-from pyloader.execution import executor
-from pyloader.execution.loop import DeviceIterable, Offers, is_prepared
-from pyloader.execution.python_threads import Feed
-from pyloader.execution.transfer.target import DeviceLike, Target
+from pyloader.execution.loop import DeviceIterable, Loop, is_prepared, run_epoch
+from pyloader.execution.python_threads import ThreadExecutor
+from pyloader.execution.transfer.target import DeviceLike, Target, TransferOptions
+from pyloader.loaders.prefetch_epoch import OpenIterator, PrefetchEpoch
 from pyloader.loaders.prefetch_reuse import Reuse, check_rewinds, never_rewinds, reuse_of
 from pyloader.loaders.prefetch_rollback import rollback_for
-from pyloader.loaders.prefetch_source import PrefetchOptions, Puller
+from pyloader.loaders.prefetch_source import IteratorWork, PrefetchOptions
 from pyloader.sampling.epoch_sampler import EpochSampler
 
 
@@ -70,105 +69,45 @@ def prefetch(
     return _CLASSES[isinstance(iterable, Sized), bool(stateful)](iterable, Target(device), options)
 
 
-@dataclass
-class _Stream:
-    """One iterator, and the loops that take from it. The note on its queue, if any, is the state to report."""
-
-    puller: Puller
-    feed: Feed
-    reuse: Reuse
-    loops: set[object] = field(default_factory=set)
-    dropped: bool = False  # Whether items were pulled and not handed over.
-    is_ahead: bool = False  # From a loop's start until its end, or until the source has been rolled back.
-
-    def drop(self) -> None:
-        self.dropped |= self.feed.drop()
-
-    @property
-    def is_in_use(self) -> bool:
-        return bool(self.loops) and not self.feed.closings
-
-    def roll_back(self) -> None:
-        """After a loop that was left early. It is put off while the thread is still inside the source."""
-        feed, rollback = self.feed, self.puller.rollback
-        if not (rollback and self.is_ahead and feed.queue.note) or self.is_in_use:
-            return
-        if not (feed.queue.inherited or executor.exiting or any(seat.locked() for seat in feed._seats)):
-            rollback.apply(feed.queue.note.history, self.puller.history[-1])
-            self.is_ahead = False
-
-
 class Prefetcher(DeviceIterable):
     """What `prefetch` returns. Other public attributes, such as `set_epoch` and `dataset`, are the source's."""
 
     def __init__(self, source: Any, target: Target, options: PrefetchOptions) -> None:
         super().__init__(target, "source", "stage", "copy")
         self.source, self._options = source, options
-        self._stream: _Stream | None = None  # The latest.
+        self._latest: OpenIterator | None = None  # The latest.
         self._rollback = rollback_for(source, tracks_state=isinstance(self, StatefulPrefetcher))
         self._warned = False
 
-    def _offers(self, announce_last: Callable[[], None] | None) -> Offers:
-        stream = self._next_stream()
-        feed, take = stream.feed, stream.feed.queue.take
-        closings, before, batches = feed.closings, feed.seconds(), 0
-
-        def times() -> dict[str, float]:
-            return {"batches": batches} | {name: total - before[name] for name, total in feed.seconds().items()}
-
-        try:
-            stream.loops.add(times)
-            stream.is_ahead = True
-            self._stopwatch.start(times)
-            while not (entry := feed.peek(closings)).final:
-                entry.pending_copy.receive()
-                commit: Callable[[], object] = functools.partial(take, entry, entry.note)
-                if announce_last:  # The entry behind this one tells, and needs its room.
-                    commit, _ = object, commit()
-                    if feed.peek(closings).final and not feed.peek(closings).error:
-                        announce_last()
-                batches += 1
-                yield entry.item, commit
-                del entry, commit  # If the user has dropped the item too, its memory can hold the next one.
-            feed.pause()
-            take(entry, feed.queue.note if entry.error else None)
-            stream.is_ahead = False
-            if entry.error:
-                raise entry.error
-        finally:
-            stream.loops.discard(times)
-            entry = None  # type: ignore[assignment]  # Its error's traceback holds this frame.
-            if not stream.loops:
-                feed.pause()
-                if stream.reuse is not Reuse.GOES_ON or stream is not self._stream:
-                    stream.drop()
-            self._stopwatch.stop(times)
-            if stream is self._stream:
-                stream.roll_back()
+    def _new_loop(self) -> Loop:
+        epoch = PrefetchEpoch(self._open_or_reuse)
+        return Loop(run_epoch(epoch, self._stopwatch), epoch.is_over)
 
     def close(self) -> None:
         """Stops any loop in progress, as a `break` would, and frees the memory kept for reuse. It can be used again."""
         super().close()
-        if self._stream:
-            self._stream.roll_back()
+        if self._latest:
+            self._latest.roll_back()
 
-    def _next_stream(self) -> _Stream:
-        stream = self._stream if self._stream and not self._stream.feed.queue.inherited else None
-        if not (stream and never_rewinds(self.source)):
-            if stream and not (stream.reuse is Reuse.NONE and stream.is_in_use):
-                stream.feed.quiet()
-                stream.roll_back()
+    def _open_or_reuse(self) -> OpenIterator:
+        opened = self._latest if self._latest and not self._latest.executor.queue.inherited else None
+        if not (opened and never_rewinds(self.source)):
+            if opened and not (opened.reuse is Reuse.NONE and opened.is_in_use):
+                opened.executor.pause_and_wait()
+                opened.roll_back()
             iterator, alone = _core.open_iterator(self.source)  # On this thread, since it may fork.
-            if stream is None or iterator is not stream.puller.iterator:
-                stream = self._open(iterator, reuse_of(self.source, iterator, self._options.rewinds, alone=alone))
-            elif stream.reuse is not Reuse.GOES_ON:
-                self._start_over(stream)
-        if stream.feed.queue.note is None:
-            stream.feed.queue.note = stream.puller.begin()
-        self._stream = stream
-        return stream
+            if opened is None or iterator is not opened.work.iterator:
+                opened = self._open(iterator, reuse_of(self.source, iterator, self._options.rewinds, alone=alone))
+            elif opened.reuse is not Reuse.GOES_ON:
+                self._start_over(opened)
+        if opened.executor.queue.note is None:
+            opened.executor.queue.note = opened.work.begin()
+        if self._latest and self._latest is not opened:
+            self._latest.is_latest = False
+        self._latest = opened
+        return opened
 
-    def _open(self, iterator: Any, reuse: Reuse) -> _Stream:
+    def _open(self, iterator: Any, reuse: Reuse) -> OpenIterator:
         depth = self._options.depth
         if depth and reuse is Reuse.UNKNOWN and iterator is self.source:
             depth = 0
@@ -180,20 +119,24 @@ class Prefetcher(DeviceIterable):
             depth = 0
         needs_none = reuse is Reuse.GOES_ON or self._options.rewinds or not (depth or self._around_loop)
         rollback = None if needs_none else self._rollback
-        puller = Puller(iterator, self._options, self._state_reader(), rollback, closes=reuse is Reuse.NONE)
-        feed = Feed(puller, self._target, threads=1, depth=depth, ahead_bytes=self._options.ahead_bytes)
-        self._loops.add(feed)
-        return _Stream(puller, feed, reuse)
+        work = IteratorWork(iterator, self._options, self._state_reader(), rollback, closes=reuse is Reuse.NONE)
+        # A group is made of copies already, but a collate_fn may return a buffer that it refills.
+        options = self._options
+        copies = options.copy and not (options.batch_size and options.collate_fn is None)
+        transfer = TransferOptions(self._target, depth, options.ahead_bytes, options.keep_on_host, copies=copies)
+        executor = ThreadExecutor(work, transfer)
+        self._open_loops.add(executor)
+        return OpenIterator(work, executor, reuse)
 
-    def _start_over(self, stream: _Stream) -> None:
-        stream.drop()
-        stream.dropped |= stream.puller.forget(stream.feed.queue.taken)
-        if stream.dropped and stream.reuse is Reuse.UNKNOWN and not stream.puller.rollback:
+    def _start_over(self, opened: OpenIterator) -> None:
+        opened.drop()
+        opened.dropped |= opened.work.forget(opened.executor.queue.taken)
+        if opened.dropped and opened.reuse is Reuse.UNKNOWN and not opened.work.rollback:
             raise UsageError(
                 f"this {type(self.source).__name__} gave the same iterator again, so the items that were read ahead "
                 f"would be lost unless its __iter__ starts it over. {_SAY_WHICH}"
             )
-        stream.feed.queue.note, stream.dropped = None, False
+        opened.executor.queue.note, opened.dropped = None, False
 
     def _warn_once(self, text: str) -> None:
         if not self._warned:
@@ -222,16 +165,17 @@ class SizedPrefetcher(Prefetcher):
 class StatefulPrefetcher(Prefetcher):
     def state_dict(self) -> Any:
         """The source's state as of the last item handed over."""
-        note = self._stream.feed.queue.note if self._stream else None
+        note = self._latest.executor.queue.note if self._latest else None
         return self._state_reader()() if note is None else copying.deepcopy(note.state)
 
     def load_state_dict(self, state: Any, **options: Any) -> None:
         """Drops the items read ahead, and gives the state and any options to the source."""
-        if self._stream:
-            self._stream.feed.close()
-            self._stream.feed.quiet()
+        if self._latest:
+            self._latest.is_latest = False
+            self._latest.executor.close()
+            self._latest.executor.pause_and_wait()
         self.source.load_state_dict(state, **options)
-        self._stream, self._rollback = None, rollback_for(self.source, tracks_state=True)
+        self._latest, self._rollback = None, rollback_for(self.source, tracks_state=True)
 
     def _state_reader(self) -> Callable[[], Any]:
         if isinstance(

@@ -8,9 +8,9 @@ import io
 from typing import Any
 
 from torch.utils.data import DataLoader
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from pyloader import _core
+from pyloader._util.torch_internals import DataLoaderIterator
 from pyloader.errors import UsageError
 
 
@@ -24,7 +24,7 @@ class Reuse(enum.Enum):
 def never_rewinds(source: Any) -> bool:
     """Whether it is an iterator whose `__iter__` is known to do nothing."""
     method = getattr(type(source), "__iter__", None)
-    return _core.has_builtin_iter(source) or method in (_BaseDataLoaderIter.__iter__, io.IOBase.__iter__)
+    return _core.has_builtin_iter(source) or method in (DataLoaderIterator.__iter__, io.IOBase.__iter__)
 
 
 def check_rewinds(source: Any, rewinds: bool | None) -> None:

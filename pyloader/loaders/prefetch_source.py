@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from pyloader._util import native
 from pyloader.execution import collation
 from pyloader.execution.python_threads import Work
-from pyloader.execution.transfer.to_device import check_paths, snapshot
+from pyloader.execution.transfer.to_device import snapshot
 from pyloader.loaders.prefetch_rollback import History, Position, Rollback
 
 # A rollback takes the last two items again, since a loader may treat a loop of one item as a mere look.
@@ -35,8 +35,8 @@ class PrefetchOptions:
     rewinds: bool | None
 
 
-class Puller(Work):
-    """It only ever calls `next` on the iterator: some take a second `iter` as a request to start over.
+class IteratorWork(Work):
+    """Makes the batches of `prefetch`. It never calls `iter` on the iterator, since some would start over.
 
     What it has pulled stays here until it is in the queue, so an interrupt on the way loses nothing.
     """
@@ -54,9 +54,6 @@ class Puller(Work):
         self.rollback = rollback
         self.history: History = ()
         self._count = 0  # The items of this loop that are in the queue, or have been.
-        self.keep_on_host = self._unchecked_paths = options.keep_on_host
-        # A group is made of copies already, but a collate_fn may return a buffer that it refills.
-        self.copy = options.copy and not (options.batch_size and options.collate_fn is None)
         self._items = map(next, itertools.repeat(iterator))
         self._number = -1
         self._pulled: list[Any] = []  # For that number.
@@ -101,15 +98,8 @@ class Puller(Work):
     def _item_of(self, pulled: list[Any]) -> Any:
         size, collate = self._options.batch_size, self._options.collate_fn
         if collate:
-            item = collate(pulled.copy() if size else pulled[0])
-        elif size:
-            item = collation.collate(pulled)
-        else:
-            item = pulled[0]
-        if self._unchecked_paths:
-            check_paths(item, self._unchecked_paths)
-            self._unchecked_paths = ()
-        return item
+            return collate(pulled.copy() if size else pulled[0])
+        return collation.collate(pulled) if size else pulled[0]
 
     def _pull(self, size: int, *, copies: bool) -> list[Any]:
         pulled, items, own_last = self._pulled, self._items, native.transfer().own_last

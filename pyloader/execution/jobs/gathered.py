@@ -1,4 +1,4 @@
-"""Batches that the engine gathers on a thread or in a process of Python's, so that Python can go on with them there."""
+"""The job for the native path when Python has a part in it: a function among the steps, or worker processes."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from pyloader.plan.batch_plan import BatchPlan
 from pyloader.schema.dtypes import TORCH_DTYPES
 
 
-class HostBatches(Job):
-    """Gives the plan's outputs after the user's functions, on the host. Each batch is made by the thread that asks."""
+class GatherJob(Job):
+    """Has the engine gather a batch on the calling thread, on the host, and then applies the user's functions."""
 
     def __init__(
         self, dataset: NativeDataset, plan: BatchPlan, at_once: int, ahead_bytes: int, *, in_loop: bool
@@ -27,6 +27,8 @@ class HostBatches(Job):
         """`in_loop` is false for a worker process, which may outlast the loop."""
         self._in_loop = in_loop
         self.dataset, self._plan, self._limits = dataset, plan, (at_once, ahead_bytes)
+        if in_loop:
+            self.reader  # noqa: B018  (Opened before several threads ask for it.)
 
     @functools.cached_property
     def reader(self) -> _core.Reader:
@@ -36,6 +38,9 @@ class HostBatches(Job):
             transfer.TransferState(*self._limits), 1
         )
         return _core.Reader(self.dataset._source, self._plan.compiled, outlet)
+
+    def cancel(self) -> None:
+        self.reader.cancel()
 
     def code(self) -> dict[str, Any]:
         return {"transforms": self._plan.transforms}

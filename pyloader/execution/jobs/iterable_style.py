@@ -1,4 +1,4 @@
-"""Batches of an `IterableDataset`, each with the state from which the next one follows."""
+"""The job for an `IterableDataset`. Each batch comes with the dataset's state after it."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class IteratorRequest(NamedTuple):
 
     loop: int  # A new number starts the dataset anew.
     pipe_seed: int | None
-    resume: bytes | None  # What a `IteratorResult` had, if the loop goes on from there.
+    resume: bytes | None  # The state to start from, as in an `IteratorResult`.
 
 
 class IteratorResult(NamedTuple):
@@ -29,7 +29,7 @@ class IteratorResult(NamedTuple):
     samples: int
 
 
-class StreamBatches(Job):
+class IterableStyleJob(Job):
     def __init__(self, dataset: Any, batch_size: int | None, drop_last: bool, collate_fn: Collate | None) -> None:
         self.dataset, self._size, self._drop_last, self._collate = dataset, batch_size, drop_last, collate_fn
         self._has_state = has_state(dataset)
@@ -40,17 +40,17 @@ class StreamBatches(Job):
     def code(self) -> dict[str, Any]:
         return {"dataset": self.dataset, "collate_fn": self._collate}
 
-    def begin(self, turn: IteratorRequest) -> None:
-        self._loop, self._samples, self._group = turn.loop, None, []
-        if isinstance(self.dataset, IterDataPipe) and turn.pipe_seed is not None:
-            graph_settings.apply_random_seed(self.dataset, torch.Generator().manual_seed(turn.pipe_seed))
-        if turn.resume is not None:
-            self.dataset.load_state_dict(pickle.loads(turn.resume))
+    def begin(self, request: IteratorRequest) -> None:
+        self._loop, self._samples, self._group = request.loop, None, []
+        if isinstance(self.dataset, IterDataPipe) and request.pipe_seed is not None:
+            graph_settings.apply_random_seed(self.dataset, torch.Generator().manual_seed(request.pipe_seed))
+        if request.resume is not None:
+            self.dataset.load_state_dict(pickle.loads(request.resume))
         self._samples = iter(self.dataset)
 
     def make(self, task: BatchIndices, context: WorkerContext, made: Mapping[int, Any]) -> tuple[Any, IteratorResult]:
-        if task.turn.loop != self._loop:
-            self.begin(task.turn)
+        if task.request.loop != self._loop:
+            self.begin(task.request)
         try:
             context.run(WHOLE_BATCH, None, None, self._fill)
         except Exception:

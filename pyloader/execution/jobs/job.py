@@ -1,4 +1,4 @@
-"""A job makes batches with the user's code. It runs at a desk: a thread's, or a worker process's."""
+"""A job makes batches with the user's code, in the same way on a thread and in a worker process."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ _SLOWEST = 10
 
 
 class BatchIndices(NamedTuple):
-    """One step's rows."""
+    """The rows of one batch: a task for a job."""
 
     indices: Any
-    variants: Sequence[int] = ()
+    variants: Sequence[int] = ()  # For a pack: which arrangement of its documents each row comes from.
     real: int = 0  # How many are not fillers.
     keys: Sequence[int] = ()  # Empty unless the draws are keyed.
-    turn: Any = None  # For an iterable, which has no indices.
+    request: Any = None  # An `IteratorRequest`, for an iterable, which has no indices.
 
     def key(self, row: int) -> int | None:
         if not self.keys:
@@ -34,16 +34,19 @@ class Slowest:
 
     def __init__(self) -> None:
         self.samples: list[tuple[Any, float]] = []  # Index and seconds, slowest first.
-        self.bar = 0.0  # A faster one would not be among them.
+        self.threshold = 0.0  # A faster sample would not be among them.
 
     def add(self, samples: Iterable[tuple[Any, float]]) -> None:
         by_name = {repr(sample[0]): sample for sample in sorted([*self.samples, *samples], key=lambda one: one[1])}
         self.samples = sorted(by_name.values(), key=lambda one: -one[1])[:_SLOWEST]
-        self.bar = self.samples[-1][1] if len(self.samples) == _SLOWEST else 0.0
+        self.threshold = self.samples[-1][1] if len(self.samples) == _SLOWEST else 0.0
 
 
 class WorkerContext:
-    """This one is for the user's own process, where only `rng()` is keyed. Any number of threads may share it."""
+    """Calls the user's code: it keys the random draws, times each sample, and names the sample in an error.
+
+    This base class serves the user's own process, where only `rng()` is keyed. Any number of threads may share it.
+    """
 
     def __init__(self, slowest: Slowest) -> None:
         self.slowest = slowest
@@ -60,28 +63,28 @@ class WorkerContext:
         try:
             result = function(*arguments)
         except Exception as error:
-            self.blame(error, row, index)
+            self.name_sample(error, row, index)
             raise
         seconds = time.perf_counter() - start
         self._progress[0] = WHOLE_BATCH
         self.source_seconds += seconds
-        if seconds > self.slowest.bar and row != WHOLE_BATCH:
+        if seconds > self.slowest.threshold and row != WHOLE_BATCH:
             self.slowest.add([(index, seconds)])
         return result
 
-    def blame(self, error: Exception, row: int, index: Any) -> None:
+    def name_sample(self, error: Exception, row: int, index: Any) -> None:
         vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), f"This was raised for {describe(row, index)}."]
 
-    def place(self, sample: Any, row: int, rows: int) -> Any:
-        """Takes a sample that is bound for `collate` as soon as it is made. Gives what stands for it until then."""
+    def store_early(self, sample: Any, row: int, rows: int) -> Any:
+        """Lets a worker copy a sample into its batch at once. Returns what stands for the sample until `collate`."""
         return sample
 
-    def collate(self, samples: Sequence[Any], *, placed: bool = False) -> Any:
+    def collate(self, samples: Sequence[Any], *, stored_early: bool = False) -> Any:
         return collation.collate(samples)
 
 
 def describe(row: int, index: Any) -> str:
-    """`index` is the row's, or the whole batch's indices."""
+    """Names a sample in an error. For `WHOLE_BATCH`, `index` has all the indices."""
     index = index.tolist() if hasattr(index, "tolist") else index
     if index is None:
         return "a sample of the iterable"
@@ -89,7 +92,7 @@ def describe(row: int, index: Any) -> str:
     return f"{'the batch of samples' if row == WHOLE_BATCH else 'sample'} {text[:1000]}{'...' * (len(text) > 1000)}"
 
 
-class Failed(Exception):
+class EarlierError(Exception):
     """Stands for an error that a row raised earlier, perhaps in another worker. Its argument describes that one."""
 
 
@@ -103,13 +106,16 @@ class Job(abc.ABC):
 
     @abc.abstractmethod
     def make(self, task: BatchIndices, context: WorkerContext, made: Mapping[int, Any]) -> tuple[Any, Any]:
-        """A batch, and a note on it. `made` has the rows that `sample` gave already, or their `Failed`."""
+        """A batch, and the details for its report. `made` has what `sample` gave already, or an `EarlierError`."""
 
     def sample(self, task: BatchIndices, row: int, context: WorkerContext) -> Any:
         raise NotImplementedError
 
-    def make_here(self, task: BatchIndices, context: WorkerContext) -> tuple[Any, Any]:
-        """For a thread that goes on to other work."""
+    def cancel(self) -> None:  # noqa: B027
+        """Lets the batches that are being made end early, with an error."""
+
+    def make_in_process(self, task: BatchIndices, context: WorkerContext) -> tuple[Any, Any]:
+        """Makes a whole batch on this thread, and leaves its `rng()` unkeyed."""
         try:
             return self.make(task, context, {})
         except StopIteration as error:

@@ -1,4 +1,4 @@
-"""Batches that Python collates: of another library's dataset, of a mapped one, or by a `collate_fn`."""
+"""The jobs that read a dataset by index and collate its samples in Python."""
 
 from __future__ import annotations
 
@@ -8,13 +8,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils.data import default_collate
 
 from pyloader import _core
 from pyloader.datasets.mapping import Mapped
 from pyloader.datasets.native import is_native, reads_batches
 from pyloader.execution import collation
-from pyloader.execution.jobs.job import WHOLE_BATCH, BatchIndices, Failed, Job, WorkerContext
+from pyloader.execution.jobs.job import WHOLE_BATCH, BatchIndices, EarlierError, Job, WorkerContext
 from pyloader.execution.skipping import SkippedRows
 from pyloader.plan.batch_plan import Request
 from pyloader.plan.sample_steps import SampleSteps, add_key
@@ -22,15 +21,15 @@ from pyloader.plan.sample_steps import SampleSteps, add_key
 Collate = Callable[[Any], Any]
 
 
-class SampleBatches(Job):
+class MapStyleJob(Job):
     """The batches of a map-style dataset, as torch makes them. With no `collate_fn`, they are joined by its rules."""
 
     def __init__(self, dataset: Any, collate_fn: Collate | None, *, batched: bool = True) -> None:
         """`batched` is false if `__getitems__` is not to be used."""
         self.dataset, self._collate = dataset, collate_fn
         self._batched = batched and reads_batches(dataset)
-        self._places = collate_fn is None and not self._batched
-        self.shares_rows = self._places and collation.has_torchs_rules()
+        self._stores_early = collate_fn is None and not self._batched
+        self.shares_rows = self._stores_early and collation.has_torchs_rules()
 
     def code(self) -> dict[str, Any]:
         return {"dataset": self.dataset, "collate_fn": self._collate}
@@ -38,7 +37,7 @@ class SampleBatches(Job):
     def sample(self, task: BatchIndices, row: int, context: WorkerContext) -> Any:
         index = task.indices[row]
         sample = context.run(row, index, task.keys[row] if task.keys else None, operator.getitem, self.dataset, index)
-        return context.place(sample, row, len(task.indices)) if self._places else sample
+        return context.store_early(sample, row, len(task.indices)) if self._stores_early else sample
 
     def make(self, task: BatchIndices, context: WorkerContext, made: Mapping[int, Any]) -> tuple[Any, Any]:
         if self._batched:
@@ -54,9 +53,9 @@ class SampleBatches(Job):
             key = task.key(WHOLE_BATCH)
             return context.run(WHOLE_BATCH, task.indices, key and _core.derive(key, 0), self._collate, samples)
         try:
-            return context.collate(samples, placed=self._places)
+            return context.collate(samples, stored_early=self._stores_early)
         except Exception as error:
-            context.blame(error, WHOLE_BATCH, task.indices)
+            context.name_sample(error, WHOLE_BATCH, task.indices)
             raise
 
     def _run_for_batch(
@@ -66,17 +65,17 @@ class SampleBatches(Job):
 
 
 def _unless_failed(made: Any) -> Any:
-    if type(made) is Failed:
+    if type(made) is EarlierError:
         raise made
     return made
 
 
-class _Unread(Exception):
+class _Unreadable(Exception):
     """A sample that may be skipped. An error in the options or in a transform may not."""
 
 
-class RequestedBatches(SampleBatches):
-    """With what a `Loader` adds: columns, transforms, indices, masks and fillers."""
+class LoaderSampleJob(MapStyleJob):
+    """Adds what a `Loader` offers beyond torch: columns, transforms, indices, masks and skipping."""
 
     def __init__(self, dataset: Any, collate_fn: Collate | None, request: Request, steps: SampleSteps) -> None:
         self._request, self._steps = request, steps
@@ -88,13 +87,13 @@ class RequestedBatches(SampleBatches):
         return {**super().code(), "transforms": self._steps.transforms}
 
     def sample(self, task: BatchIndices, row: int, context: WorkerContext) -> tuple[Any, Any] | str:
-        """The sample, and what is joined apart. Or why it is skipped."""
+        """The sample and the values that are kept out of its collation; or the reason why it is skipped."""
         index = task.indices[row]
         try:
             sample, apart = context.run(row, index, task.keys[row], self._read, index, task.variants[row])
-        except _Unread as unread:
-            return str(unread)
-        return context.place(sample, row, len(task.indices)) if self._places else sample, apart
+        except _Unreadable as unreadable:
+            return str(unreadable)
+        return context.store_early(sample, row, len(task.indices)) if self._stores_early else sample, apart
 
     def _read(self, index: int, variant: int) -> tuple[Any, Any]:
         dataset = self.dataset
@@ -108,7 +107,7 @@ class RequestedBatches(SampleBatches):
         except Exception as error:
             if self._request.max_skipped is None:
                 raise
-            raise _Unread(f"sample {index}: {error!r}") from None
+            raise _Unreadable(f"sample {index}: {error!r}") from None
         return self._steps.of_sample(sample, index) if self._steps else (sample, None)
 
     def _read_all(self, indices: Sequence[int], variants: Sequence[int]) -> list[Any]:
@@ -166,12 +165,3 @@ class RequestedBatches(SampleBatches):
             else:
                 rows.append(result)
         return now, rows
-
-
-def numbers_and_lists(samples: list[Any]) -> dict[str, Any]:
-    """Collates dicts that hold another library's objects: a field of numbers as a tensor, and any other as a list."""
-    columns = {key: [sample[key] for sample in samples] for key in samples[0]}
-    return {
-        key: default_collate(values) if all(isinstance(value, int | float) for value in values) else values
-        for key, values in columns.items()
-    }

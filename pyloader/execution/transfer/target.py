@@ -1,7 +1,9 @@
-"""Decides which device batches go to."""
+"""Which device batches go to, and how."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,7 +20,7 @@ DeviceLike = torch.device | str | int | None
 
 
 class Target:
-    """Resolves at first use, since trainers build loaders before they pick a device, and then must not change."""
+    """A loader's device. It is fixed at first use, since trainers build loaders before they pick a device."""
 
     def __init__(self, device: DeviceLike) -> None:
         try:
@@ -72,6 +74,24 @@ class Target:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_native": None}
+
+
+@dataclass(frozen=True)
+class TransferOptions:
+    """What happens to one loop's batches once they are made."""
+
+    target: Target
+    depth: int  # How many are made ahead.
+    ahead_bytes: int
+    keep_on_host: Sequence[str] = ()
+    checks_paths: bool = True  # Whether the first batch must have every path of `keep_on_host`.
+    copies: bool = False  # Whether a batch's memory may be refilled once the next is asked for.
+    moves: bool = True  # If not, batches are handed over just as they are, and `target` is the CPU.
+    pins: bool = False  # Whether they go through torch's `pin_memory` first.
+
+    @property
+    def to_device(self) -> bool:
+        return self.target.resolve().type != "cpu"
 
 
 def _check_present(device: torch.device) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+from pyloader._util import torch_internals
 from pyloader._util.ragged import Ragged
 from pyloader.schema.dtypes import find_dtype
 
@@ -125,7 +126,7 @@ def _nested(tensor: Any) -> Parts:
         )
     tensor = tensor.contiguous()
     shapes = tensor._nested_tensor_size(), tensor._nested_tensor_strides(), tensor._nested_tensor_storage_offsets()
-    return Parts([tensor.values()], lambda buffer: torch._nested_view_from_buffer(buffer, *shapes))
+    return Parts([tensor.values()], lambda buffer: torch_internals.nested_view_from_buffer(buffer, *shapes))
 
 
 class _Attach(torch.autograd.Function):

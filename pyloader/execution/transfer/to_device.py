@@ -1,4 +1,4 @@
-"""Moves one item of a user's iterable to the device."""
+"""Copies a batch of any structure to the device, through pinned memory."""
 
 from __future__ import annotations
 
@@ -47,21 +47,20 @@ def check_paths(item: Any, keep_on_host: Sequence[str]) -> None:
 
 
 class Mover:
-    """One thread uses it at a time. It holds pinned memory until it is dropped."""
+    """Copies one loop's batches, for one thread at a time. It holds pinned memory until it is dropped."""
 
     def __init__(self, stager: Any, device: torch.device, keep_on_host: Sequence[str], copy: bool) -> None:
         self.stager = stager
         self._device, self._keep_on_host, self._copy = device, keep_on_host, copy
 
     def move(self, item: Any) -> tuple[Any, Any]:
-        """The item on the device, and its shipment, which must be received before the item is used."""
+        """The item on the device, and its pending copy, which must be received before the item is used."""
         if not self._keep_on_host and (moved := self.stager.send_plain(item)):
             return moved  # type: ignore[no-any-return]
         tree, pending_copy = Tree(item, _is_leaf), self.stager.new_pending_copy()
         stay = [lies_in(path, self._keep_on_host) for path in tree.paths] if self._keep_on_host else None
-        return tree.rebuild(
-            self._move_leaves(tree.leaves, stay or [False] * len(tree.leaves), pending_copy)
-        ), pending_copy
+        moved = self._move_leaves(tree.leaves, stay or [False] * len(tree.leaves), pending_copy)
+        return tree.rebuild(moved), pending_copy
 
     def _move_leaves(self, leaves: list[Any], stay: list[bool], pending_copy: Any) -> list[Any]:
         tensors: list[torch.Tensor] = []

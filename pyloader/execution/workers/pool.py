@@ -20,7 +20,7 @@ from pyloader._util.default_device import on_the_host
 from pyloader.errors import WorkerError
 from pyloader.execution.jobs.job import BatchIndices
 from pyloader.execution.workers.serialization import Serialized, serialize
-from pyloader.execution.workers.worker import Result, WorkerConfig, held, serve
+from pyloader.execution.workers.worker import Result, WorkerConfig, describe_task, serve
 
 ANY_WORKER = -1
 _MOST_LENT = 16  # Batches that the user holds in shared memory. Further ones are copied out of it.
@@ -31,7 +31,7 @@ _PATIENCE_SECONDS = {"busy": 1.0, "idle": 5.0}  # An idle worker may be starting
 
 
 class Pool:
-    """One loop uses it at a time. Each change can be repeated, since the caller may be interrupted at any point."""
+    """Worker processes, for one loop at a time. Each change can be repeated, in case of an interrupt."""
 
     def __init__(self, config: WorkerConfig, context: Any, *, window: int, ahead_bytes: int) -> None:
         """`window` is the most tasks that are out at once."""
@@ -71,7 +71,7 @@ class Pool:
             self.release(self.wait(lambda: self.check_time(start, timeout), in_order=True)[0])  # noqa: B023
         return self._queue.latest + 1
 
-    def room(self, rows: int) -> int:
+    def capacity(self, rows: int) -> int:
         """How many tasks of so many shared rows may be out. Whatever their size, all workers are kept busy."""
         least = max(2, -(-3 * self.config.count // (2 * rows)))
         return min(self.window, max(least, self._ahead_bytes // self._largest if self._largest else 0))
@@ -97,7 +97,7 @@ class Pool:
         return pickle.loads(self._queue.result(slot))  # type: ignore[no-any-return]
 
     def open(self, slot: int, serialized: Serialized, device: torch.device | None) -> Any:
-        """Its tensors are pinned if it is bound for a `device`. It must then be copied, and never reach the user."""
+        """Unpickles a batch. For a `device` its tensors are pinned, so it must be copied before the user gets it."""
         if not serialized.spans:
             return serialized.open(None)
         queue = self._queue
@@ -133,7 +133,7 @@ class Pool:
             )
 
     def _check_workers(self) -> None:
-        """The batches before the one that a dead worker held still arrive."""
+        """Raises if a worker has died, once the batches before the one that it held have arrived."""
         processes, self._checked = list(self.processes), time.monotonic()
         ended = multiprocessing.connection.wait([process.sentinel for process in processes], 0)
         for number, process in enumerate(processes):
@@ -155,7 +155,7 @@ class Pool:
             )
 
     def _held(self, slot: int, row: int) -> str:
-        return held(pickle.loads(self._queue.task(slot)), row)
+        return describe_task(pickle.loads(self._queue.task(slot)), row)
 
     def _fail(self, message: str) -> WorkerError:
         for process in list(self.processes):

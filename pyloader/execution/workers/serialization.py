@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from pyloader import _core
+from pyloader._util import torch_internals
 from pyloader._util.tree import is_container
 
 # A smaller tensor is copied. To hold one, such as a batch's labels, then keeps no shared memory from being used again.
@@ -25,7 +26,7 @@ class Serialized(NamedTuple):
     is_plain: bool  # Whether a `Mover` finds all of those buffers.
 
     def open(self, memory: Any, own: Callable[[memoryview], Any] = lambda view: view) -> Any:
-        """`memory` is the slot's bytes. The value has views of them, or what `own` makes of those."""
+        """Unpickles the value around views of the slot's `memory`, each passed through `own`."""
         whole = memoryview(memory) if self.spans else memoryview(b"")
         return pickle.loads(self.pickled, buffers=[own(whole[start : start + size]) for start, size in self.spans])
 
@@ -46,7 +47,7 @@ def serialize(value: Any, slot: _core.WorkerSlot | None = None) -> Serialized:
 
 
 class _Pickler(ForkingPickler):
-    """torch has its base send each tensor through a new file in /dev/shm. Only a device's tensors still go that way."""
+    """Sends CPU tensors as plain buffers, where torch would make a file in /dev/shm for each."""
 
     is_plain = True
 
@@ -60,8 +61,8 @@ class _Pickler(ForkingPickler):
             if kind is torch.Tensor and value.layout is not torch.strided:
                 return NotImplemented  # A sparse tensor's own pickle has torch keep a reference to it for good.
             return (_compact(value) if is_dense else value).__reduce_ex__(5)
-        if kind is torch.TypedStorage and value._untyped_storage.device.type == "cpu":
-            return _typed_storage, (value._untyped_storage, value.dtype)
+        if kind is torch.TypedStorage and torch_internals.untyped_storage(value).device.type == "cpu":
+            return torch_internals.typed_storage, (torch_internals.untyped_storage(value), value.dtype)
         if kind is torch.UntypedStorage and value.device.type == "cpu":
             return torch.Tensor.untyped_storage, (torch.empty(0, dtype=torch.uint8, device="cpu").set_(value),)
         if kind is np.ndarray and not value.flags.writeable:  # It would arrive read-only, as torch's never do.
@@ -99,15 +100,11 @@ def _tensor(buffer: Any, dtype: torch.dtype, shape: tuple[int, ...], strides: tu
 
 
 def _compact(tensor: torch.Tensor) -> torch.Tensor:
-    """A pickle has a tensor's whole storage, which may be the dataset's."""
+    """Copies a view out of a much larger storage, which would otherwise be pickled whole."""
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return tensor
     if tensor.untyped_storage().nbytes() <= 2 * tensor.nbytes:
         return tensor
-    twin = torch.Tensor._make_subclass(type(tensor), tensor.detach().clone(), tensor.requires_grad)
+    twin = torch_internals.make_subclass(type(tensor), tensor.detach().clone(), tensor.requires_grad)
     vars(twin).update(vars(tensor))
     return twin
-
-
-def _typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
-    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data._utils import collate as torchs
 
 from pyloader import _core
+from pyloader._util.torch_internals import collate as torchs
 from pyloader.execution import collation
 from pyloader.execution.workers.serialization import LARGE_BYTES
 
@@ -21,28 +21,28 @@ _ARRAYS = (np.ndarray, np.memmap)
 
 
 @dataclass(frozen=True)
-class Column:
-    """Stands in a sample for a value that lies in the sample's row of these."""
+class SharedTensor:
+    """A tensor of the batch, in shared memory. In a sample, it stands for the value that was copied to its row."""
 
     offset: int
     dtype: Any  # torch's or numpy's
     shape: tuple[int, ...]  # Of all rows.
 
 
-class Columns:
-    """This worker's view of the columns of one batch."""
+class SharedBatch:
+    """One worker's view of the tensors of a batch that several workers may fill."""
 
     def __init__(self, slot: _core.WorkerSlot) -> None:
         self._slot, self._count, self._is_alone = slot, 0, False
-        self._known: dict[tuple[Any, ...], tuple[Column, Any] | None] = {}  # By path.
+        self._known: dict[tuple[Any, ...], tuple[SharedTensor, Any] | None] = {}  # By path.
         self._worthwhile = collation.has_torchs_rules()
 
-    def place(self, sample: Any, row: int, rows: int) -> Any:
+    def store_early(self, sample: Any, row: int, rows: int) -> Any:
         if not self._worthwhile:
             return sample
-        placed = _changed(sample, (), self._put, row, rows)
+        stored_early = _changed(sample, (), self._put, row, rows)
         self._worthwhile = any(self._known.values())
-        return placed
+        return stored_early
 
     def _put(self, value: Any, path: tuple[Any, ...], row: int, rows: int) -> Any:
         kind = type(value)
@@ -65,7 +65,7 @@ class Columns:
             return column
         return value
 
-    def _open(self, value: Any, rows: int) -> tuple[Column, Any] | None:
+    def _open(self, value: Any, rows: int) -> tuple[SharedTensor, Any] | None:
         is_tensor, dtype = type(value) is torch.Tensor, value.dtype
         stacks = not value.is_quantized if is_tensor else dtype.isnative and dtype.char in "?bBhHiIlLefdFD"
         if not stacks or value.nbytes < _LEAST_ROW_BYTES or value.nbytes * rows < LARGE_BYTES:
@@ -75,36 +75,36 @@ class Columns:
         self._count += 1
         if offset is None:
             return None
-        column = Column(offset, dtype, (rows, *value.shape))
+        column = SharedTensor(offset, dtype, (rows, *value.shape))
         return column, self._view(column).unbind() if is_tensor else self._view(column)
 
-    def _view(self, column: Column) -> Any:
+    def _view(self, column: SharedTensor) -> Any:
         where = {"dtype": column.dtype, "count": math.prod(column.shape), "offset": column.offset}
         read: Any = torch.frombuffer if isinstance(column.dtype, torch.dtype) else np.frombuffer
         return read(self._slot.memory(), **where).reshape(column.shape)
 
-    def collate(self, samples: Sequence[Any], *, placed: bool) -> Any:
-        if not placed and type(samples) is list:
+    def collate(self, samples: Sequence[Any], *, stored_early: bool) -> Any:
+        if not stored_early and type(samples) is list:
             self._known, self._worthwhile, self._is_alone = {}, collation.has_torchs_rules(), True
-            samples = [self.place(sample, row, len(samples)) for row, sample in enumerate(samples)]
-        if not (self._slot.has_columns if placed else any(self._known.values())):
+            samples = [self.store_early(sample, row, len(samples)) for row, sample in enumerate(samples)]
+        if not (self._slot.has_columns if stored_early else any(self._known.values())):
             return collation.collate(samples)
         try:
             return torchs.collate(
-                samples, collate_fn_map=dict.fromkeys([Column, *torchs.default_collate_fn_map], self._join)
+                samples, collate_fn_map=dict.fromkeys([SharedTensor, *torchs.default_collate_fn_map], self._join)
             )
         except Exception:  # They differ in structure, and torch is to say what it makes of that.
             return collation.collate([_changed(one, (), self._take_back, row, 0) for row, one in enumerate(samples)])
 
     def _join(self, values: Sequence[Any], *, collate_fn_map: object) -> Any:
-        if Column in map(type, values):
-            if all(type(value) is Column for value in values) and values.count(values[0]) == len(values):
+        if SharedTensor in map(type, values):
+            if all(type(value) is SharedTensor for value in values) and values.count(values[0]) == len(values):
                 return torch.as_tensor(self._view(values[0]))
             values = type(values)(self._take_back(value, (), row, 0) for row, value in enumerate(values))  # type: ignore[call-arg]
         return torchs.default_collate(values)
 
     def _take_back(self, value: Any, path: tuple[Any, ...], row: int, rows: int) -> Any:
-        return self._view(value)[row] if type(value) is Column else value
+        return self._view(value)[row] if type(value) is SharedTensor else value
 
 
 def _changed(value: Any, path: tuple[Any, ...], change: Callable[..., Any], row: int, rows: int) -> Any:

@@ -13,16 +13,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data._utils import worker as torchs
 
 from pyloader import _core
-from pyloader._util import generators, randomness
+from pyloader._util import generators, randomness, torch_internals
 from pyloader._util.default_device import on_the_host
 from pyloader.execution.jobs.job import (
     STOPPED,
     WHOLE_BATCH,
     BatchIndices,
-    Failed,
+    EarlierError,
     Job,
     Slowest,
     WorkerContext,
@@ -30,7 +29,7 @@ from pyloader.execution.jobs.job import (
 )
 from pyloader.execution.workers.exceptions import Failure
 from pyloader.execution.workers.serialization import Serialized, serialize
-from pyloader.execution.workers.shared_collation import Columns
+from pyloader.execution.workers.shared_collation import SharedBatch
 
 # To share a batch with another worker costs some microseconds a row, and some tens for the part.
 _COSTLY_ROW_SECONDS = 1e-3  # A worker whose rows take so long helps with an earlier batch before it begins a later one.
@@ -39,13 +38,13 @@ _WORTH_SHARING_SECONDS = 2e-3
 
 @dataclass(frozen=True)
 class WorkerConfig:
-    """What all workers of a pool are told."""
+    """What every worker of a pool starts with."""
 
     job: Job
     count: int
     seed: int  # Each worker's global generators start from it as in torch's workers.
     init: Callable[[int], object] | None = None
-    keyed: bool = False  # Whether hands have keys.
+    keyed: bool = False  # Whether tasks have keys for their random draws.
     tracks_generators: bool = False  # Whether each result has the state of its worker's generators.
     generator_states: Mapping[int, generators.States] = field(default_factory=dict)  # To start from.
 
@@ -60,7 +59,7 @@ class WorkerTimes(NamedTuple):
 class Result(NamedTuple):
     worker: int
     batch: Serialized | None
-    note: Any
+    details: Any
     failure: Failure | None
     worker_times: list[WorkerTimes]  # One for each worker that had a part in it.
     generator_states: bytes | None  # Of those that have been drawn from, pickled.
@@ -72,11 +71,10 @@ def serve(config: WorkerConfig, descriptor: int, number: int) -> None:
     gc.freeze()  # A collection would go through all that a fork has inherited, and so copy it.
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # A trainer's handler is not for us.
-    torch.multiprocessing._set_thread_name("pyloader-worker")
     torch.set_num_threads(1)
     # Once glibc has freed a block of this size, it keeps smaller ones for reuse, in place of faulting them in anew.
     np.empty(31 << 20, np.uint8)
-    torch.UntypedStorage._new_shared = classmethod(_new_private)  # type: ignore[assignment, method-assign]
+    torch_internals.replace_shared_storage(_new_private)
     with on_the_host():
         _Worker(config, slot, number).serve()
 
@@ -93,7 +91,7 @@ class _Worker(WorkerContext):
         super().__init__(Slowest())
         self._config, self._slot, self._number, self._progress = config, slot, number, slot.progress
         self._row_seconds = _COSTLY_ROW_SECONDS
-        self._blamed: tuple[Exception, str] | None = None
+        self._named: tuple[Exception, str] | None = None
         self._reported: list[tuple[Any, float]] = []
         self._tracked: generators.Generators = {}
         self._broken: Failure | None = None
@@ -104,13 +102,10 @@ class _Worker(WorkerContext):
 
     def _start(self) -> None:
         config, number = self._config, self._number
-        random.seed(seed := config.seed + number)
-        torch.manual_seed(seed)
-        np.random.seed(torchs._generate_state(config.seed, number))
+        random.seed(config.seed + number)
+        torch.manual_seed(config.seed + number)
+        torch_internals.become_worker(number, config.count, config.seed, config.job.dataset)
         randomness.key_rng(None)
-        torchs._worker_info = torchs.WorkerInfo(
-            id=number, num_workers=config.count, seed=seed, dataset=config.job.dataset
-        )
         if config.init:
             config.init(number)
         if config.keyed:
@@ -125,38 +120,38 @@ class _Worker(WorkerContext):
             least_rows = min(int(_WORTH_SHARING_SECONDS / self._row_seconds), 2**31)
             if (row := self._slot.claim(self._row_seconds >= _COSTLY_ROW_SECONDS, least_rows)) is not None:
                 self._began, self.source_seconds, self.gather_seconds = time.perf_counter(), 0.0, 0.0
-                self._columns = Columns(self._slot)
+                self._shared_batch = SharedBatch(self._slot)
                 self._work(row)
 
     def _work(self, first_row: int) -> None:
-        """An error before it is the last at the task ends the worker, since only the last may finish a task."""
+        """Makes rows of the claimed task. The worker that is last at a task collates it, and reports any error."""
         slot, worker_times = self._slot, list[WorkerTimes]()
         task, made = pickle.loads(slot.task()), {}
         if slot.rows > 1:
             made = self._make_rows(task, first_row)
             if slot.stopped or not (slot.has_the_rest(len(made)) or self._deposit(made)):
                 return
-        batch = note = failure = None
+        batch = details = failure = None
         try:
             for serialized, times in map(pickle.loads, slot.parts()):
                 made |= serialized.open(slot.memory())
                 worker_times.append(times)
             if self._broken:
-                raise Failed(self._broken)
-            batch, note = self._config.job.make(task, self, made)
+                raise EarlierError(self._broken)
+            batch, details = self._config.job.make(task, self, made)
             batch = serialize(batch, slot)
         except Exception as error:
             batch, failure = None, self._failure(error, task)
         states = pickle.dumps(self._changed_states()) if self._tracked else None
-        slot.finish(pickle.dumps(Result(self._number, batch, note, failure, [*worker_times, self._times()], states)))
+        slot.finish(pickle.dumps(Result(self._number, batch, details, failure, [*worker_times, self._times()], states)))
 
     def _make_rows(self, task: BatchIndices, row: int | None) -> dict[int, Any]:
         made, sample, next_row = {}, self._config.job.sample, self._slot.next_row
         while row is not None:
             try:
-                made[row] = Failed(self._broken) if self._broken else sample(task, row, self)
+                made[row] = EarlierError(self._broken) if self._broken else sample(task, row, self)
             except Exception as error:
-                made[row] = Failed(self._failure(error, task))
+                made[row] = EarlierError(self._failure(error, task))
             row = next_row()
         self._row_seconds = max((time.perf_counter() - self._began) / len(made), 1e-9)
         return made
@@ -170,7 +165,7 @@ class _Worker(WorkerContext):
         return self._slot.deposit(len(made), pickle.dumps((serialized, self._times())))
 
     def _times(self) -> WorkerTimes:
-        """Since the last call, or the claim."""
+        """The time spent since the task was claimed, or since the last call."""
         source, gather, now = self.source_seconds, self.gather_seconds, time.perf_counter()
         slowest = self.slowest.samples if self.slowest.samples is not self._reported else []
         times = WorkerTimes(source, gather, max(0.0, now - self._began - source - gather), slowest)
@@ -182,25 +177,25 @@ class _Worker(WorkerContext):
         return {name: state for name, state in states if state != self._first_states[name]}
 
     def _failure(self, error: Exception, task: BatchIndices) -> Failure:
-        if type(error) is Failed:
+        if type(error) is EarlierError:
             return error.args[0]  # type: ignore[no-any-return]
-        blamed, self._blamed = self._blamed, None
-        samples = blamed[1] if blamed and blamed[0] is error else held(task, WHOLE_BATCH)
+        named, self._named = self._named, None
+        samples = named[1] if named and named[0] is error else describe_task(task, WHOLE_BATCH)
         if isinstance(error, StopIteration):
             cause, error = error, RuntimeError(STOPPED)
             error.__cause__ = cause
         return Failure.of(error, f"for {samples} in worker {self._number}")
 
-    def blame(self, error: Exception, row: int, index: Any) -> None:
-        self._blamed = error, describe(row, index)
+    def name_sample(self, error: Exception, row: int, index: Any) -> None:
+        self._named = error, describe(row, index)
 
-    def place(self, sample: Any, row: int, rows: int) -> Any:
-        return self._columns.place(sample, row, rows)
+    def store_early(self, sample: Any, row: int, rows: int) -> Any:
+        return self._shared_batch.store_early(sample, row, rows)
 
-    def collate(self, samples: Sequence[Any], *, placed: bool = False) -> Any:
-        return self._columns.collate(samples, placed=placed)
+    def collate(self, samples: Sequence[Any], *, stored_early: bool = False) -> Any:
+        return self._shared_batch.collate(samples, stored_early=stored_early)
 
 
-def held(task: BatchIndices, row: int) -> str:
-    """Names a row of a task, or all of it."""
-    return describe(row, task.indices if row == WHOLE_BATCH or task.turn else list(task.indices)[row])
+def describe_task(task: BatchIndices, row: int) -> str:
+    """Names a row of a task, or the whole task, in an error."""
+    return describe(row, task.indices if row == WHOLE_BATCH or task.request else list(task.indices)[row])

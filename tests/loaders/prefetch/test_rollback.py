@@ -158,8 +158,8 @@ def take(source, count):
     loop = iter(source)
     items = [item.tolist() if isinstance(item, torch.Tensor) else item for item in itertools.islice(loop, count)]
     if len(items) == count and isinstance(source, pyloader.Prefetcher):
-        feed, depth = source._stream.feed, source._options.depth
-        while feed._final < feed.queue.taken and source._stream.puller._number < feed.queue.taken + depth - 1:
+        feed, depth = source._latest.executor, source._options.depth
+        while feed._final < feed.queue.taken and source._latest.work._number < feed.queue.taken + depth - 1:
             time.sleep(0.001)
     return items
 
@@ -185,7 +185,7 @@ def test_the_source_itself_is_rolled_back_at_once():
 def test_an_epoch_that_was_set_before_the_loop_was_left_stays():
     batches = prefetch(Keeps(), "cpu", depth=2 * SIZE)
     for _ in batches:
-        while batches.source.state["epoch"] == 0 or batches._stream.feed._final < 0:
+        while batches.source.state["epoch"] == 0 or batches._latest.executor._final < 0:
             time.sleep(0.001)
         batches.set_epoch(7)
         break

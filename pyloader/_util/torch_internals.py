@@ -1,0 +1,69 @@
+"""Every use of torch's private API from Python. Check this file first when a new release of torch breaks something."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.utils._pytree import tree_iter, tree_leaves, tree_map_only
+from torch.utils.data import DataLoader, dataloader
+from torch.utils.data._utils import collate, fetch, worker
+from torch.utils.data._utils.pin_memory import pin_memory
+
+__all__ = ["collate", "pin_memory", "tree_iter", "tree_leaves", "tree_map_only"]
+
+FETCH_MODULE = fetch.__name__  # Where torch's DataLoader calls a dataset.
+DataLoaderIterator = dataloader._BaseDataLoaderIter
+MultiProcessingIterator = dataloader._MultiProcessingDataLoaderIter
+ProfilerRange = torch._C._profiler._RecordFunctionFast  # record_function costs microseconds even with no profiler.
+has_function_mode = torch._C._is_torch_function_mode_enabled
+nested_view_from_buffer = torch._nested_view_from_buffer
+make_subclass = torch.Tensor._make_subclass
+
+# How torch's DataLoader shards and seeds a DataPipe.
+pipe_sharding = dataloader._get_distributed_settings
+pipe_worker_init = dataloader._sharding_worker_init_fn
+share_pipe_seed = dataloader._share_dist_seed
+
+
+def index_sampler(loader: DataLoader[Any]) -> Any:
+    """The sampler that the loader draws from: its batch sampler if it has one."""
+    return loader._index_sampler
+
+
+def reported_length(loader: DataLoader[Any]) -> int | None:
+    """The samples of an `IterableDataset`, if `len(loader)` has been asked for."""
+    return loader._IterableDataset_len_called
+
+
+def default_group() -> Any:
+    return dist.distributed_c10d._get_default_group()
+
+
+def default_store(prefix: str) -> Any:
+    """The default process group's key-value store, under a prefix."""
+    return torch._C._distributed_c10d.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+
+
+def untyped_storage(storage: torch.TypedStorage) -> torch.UntypedStorage:
+    """Like `storage.untyped()`, without its deprecation warning."""
+    return storage._untyped_storage
+
+
+def typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
+    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def become_worker(number: int, count: int, base_seed: int, dataset: Any) -> None:
+    """Names this process, seeds numpy and sets `get_worker_info`, as torch does in its workers."""
+    torch.multiprocessing._set_thread_name("pyloader-worker")
+    np.random.seed(worker._generate_state(base_seed, number))
+    worker._worker_info = worker.WorkerInfo(id=number, num_workers=count, seed=base_seed + number, dataset=dataset)
+
+
+def replace_shared_storage(allocate: Callable[..., torch.UntypedStorage]) -> None:
+    """Sets what torch's collation calls in a worker to get the memory for a batch."""
+    torch.UntypedStorage._new_shared = classmethod(allocate)  # type: ignore[assignment, method-assign]

@@ -1,0 +1,115 @@
+"""Chooses the executor for one loop of a `Loader`. This is all that the options for speed decide."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pyloader._util.cores import MOST_COPY_THREADS, usable_cores
+from pyloader.datasets.loop_setup import LoopLimits, load_threads
+from pyloader.execution.executor import Executor
+from pyloader.execution.jobs.gathered import GatherJob
+from pyloader.execution.jobs.job import Job, Slowest
+from pyloader.execution.jobs.map_style import LoaderSampleJob
+from pyloader.execution.native_threads import NativeExecutor
+from pyloader.execution.processes import ProcessExecutor
+from pyloader.execution.python_threads import JobWork, ThreadExecutor
+from pyloader.execution.transfer.target import Target, TransferOptions
+from pyloader.execution.workers.pool import Pool
+from pyloader.execution.workers.worker import WorkerConfig
+from pyloader.plan.batch_plan import BatchPlan
+from pyloader.plan.resolve import Resolved
+from pyloader.plan.sample_steps import SampleSteps
+from pyloader.sampling.epoch_sampler import EpochPass
+
+_MOST_DECODE_THREADS = 32
+_SMALL_QUEUE_BYTES = 2 << 20
+_DEEPEST_DEFAULT = 64
+_WIDEST_WINDOW = 256
+
+
+@dataclass
+class ExecutorChoice:
+    """A loader's options for speed, and the worker processes that it keeps between loops."""
+
+    num_threads: int | None
+    num_workers: int
+    depth: int | None
+    ahead_bytes: int
+    worker_init_fn: Callable[[int], object] | None
+    persistent_workers: bool
+    _pool: Pool | None = None
+    _pool_user: tuple[EpochPass, weakref.ref[Executor]] | None = None  # The latest loop that used `_pool`.
+
+    def start(
+        self,
+        resolved: Resolved,
+        plan: BatchPlan | SampleSteps,
+        loop: EpochPass,
+        target: Target,
+        limits: LoopLimits,
+        slowest: Slowest,
+        *,
+        batch_size: int,
+        worker_seed: int,
+    ) -> Executor:
+        options = TransferOptions(target, 2 if self.depth is None else self.depth, self.ahead_bytes)
+        job: Job
+        threads = 1
+        if isinstance(plan, SampleSteps):
+            collate = resolved.collate()
+            job = LoaderSampleJob(resolved.data, collate, resolved.request, plan)
+            # A collate_fn can return a buffer that it refills.
+            options = replace(options, keep_on_host=resolved.request.keep_on_host, copies=collate is not None)
+        elif self.num_workers:
+            job = GatherJob(resolved.data, plan, 1, self.ahead_bytes, in_loop=False)
+            options = replace(options, keep_on_host=plan.on_host, checks_paths=False)
+        else:
+            threads, depth = self._threads_and_depth(plan, limits, batch_size * resolved.data._traits.row_bytes)
+            options = replace(options, depth=depth, keep_on_host=plan.on_host, checks_paths=False)
+            if not plan.functions:
+                loaders = load_threads(resolved.data, limits) if depth else 0
+                source = resolved.data._source
+                return NativeExecutor(
+                    source, plan.compiled, loop.schedule, options, threads=threads, load_threads=loaders
+                )
+            job = GatherJob(resolved.data, plan, depth, self.ahead_bytes, in_loop=True)
+        if self.num_workers:
+            return self._in_workers(job, loop, options, slowest, worker_seed)
+        return ThreadExecutor(JobWork(job, loop.schedule, slowest), options, threads)
+
+    def _threads_and_depth(self, plan: BatchPlan, limits: LoopLimits, batch_bytes: float) -> tuple[int, int]:
+        most = _MOST_DECODE_THREADS if plan.has_images else MOST_COPY_THREADS
+        threads = self.num_threads or min(usable_cores(), most)
+        threads = min(threads, limits.most_threads or threads)
+        # Small batches queue deeper: threads are woken less often, and one that is held up does not stop the others.
+        small = min(_DEEPEST_DEFAULT, _SMALL_QUEUE_BYTES // max(1, int(batch_bytes)))
+        default = threads + 2 if plan.has_images or plan.functions else max(threads + 2, small)
+        return threads, default if self.depth is None else self.depth
+
+    def _in_workers(self, job: Job, loop: EpochPass, options: TransferOptions, slowest: Slowest, seed: int) -> Executor:
+        options = replace(options, depth=min(options.depth, _WIDEST_WINDOW))
+        pool = self._pool if self._pool and self._pool.is_open and self._pool.config.count == self.num_workers else None
+        last_loop, last = (self._pool_user[0], self._pool_user[1]()) if pool and self._pool_user else (None, None)
+        # A loop inside another gets workers of its own.
+        persistent = self.persistent_workers and not (last and not last.closings and last_loop and last_loop.running)
+        if persistent and last:
+            last.close()  # An interrupt may have kept its loop from that.
+        if not (persistent and pool):
+            config = WorkerConfig(job, self.num_workers, seed, self.worker_init_fn, keyed=True)
+            pool = Pool(config, None, window=max(2 * self.num_workers, options.depth), ahead_bytes=self.ahead_bytes)
+        if persistent:
+            self._pool = pool
+        executor = ProcessExecutor(pool, loop.schedule, options, slowest, persistent=persistent)
+        if persistent:
+            self._pool_user = loop, weakref.ref(executor)
+        return executor
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_pool": None, "_pool_user": None}

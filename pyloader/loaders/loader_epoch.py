@@ -1,0 +1,127 @@
+"""One loop of a `Loader`: its sampler gives the schedule, and the state is the count of steps handed over."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pyloader import _core
+from pyloader._util import randomness
+from pyloader.datasets.budget_sizes import check_batch
+from pyloader.datasets.loop_setup import LoopLimits, load_threads, reading
+from pyloader.datasets.native import is_native
+from pyloader.execution.choose import ExecutorChoice
+from pyloader.execution.executor import Entry, Executor, OpenLoops
+from pyloader.execution.jobs.job import Slowest
+from pyloader.execution.loop import Epoch, Offer
+from pyloader.execution.native_threads import NativeExecutor
+from pyloader.execution.skipping import Skipped, note_skipped
+from pyloader.execution.transfer.target import Target
+from pyloader.plan.batch_plan import BatchPlan
+from pyloader.plan.resolve import Resolved
+from pyloader.plan.sample_steps import SampleSteps
+from pyloader.sampling.budgets import Budget
+from pyloader.sampling.epoch_sampler import EpochPass, EpochSampler
+
+
+@dataclass(eq=False)
+class LoaderEpoch(Epoch):
+    resolved: Resolved
+    plan: BatchPlan | SampleSteps
+    sampler: EpochSampler
+    budget: Budget | None
+    batch_transforms: Sequence[Callable[[Any], Any]]
+    choice: ExecutorChoice
+    target: Target
+    open_loops: OpenLoops
+    slowest: Slowest
+    skipped: list[Skipped]
+
+    def __post_init__(self) -> None:
+        self._loop: EpochPass | None = None
+        self._resources = contextlib.ExitStack()
+        self._lookahead: _core.Lookahead | None = None
+        self._step = 0  # How many batches have been offered.
+        plan = self.plan
+        self._assemble = plan.assemble if isinstance(plan, BatchPlan) else plan.after_transfer
+        changes_rows = not is_native(self.resolved.data) or (isinstance(plan, BatchPlan) and bool(plan.functions))
+        self._checks_budget = changes_rows and isinstance(getattr(self.budget, "column", None), str)
+
+    def start(self) -> Executor:
+        self.target.resolve()
+        self.resolved.check_subsets()
+        sampler, stored, limits = self.sampler, self.resolved.stored, LoopLimits()
+        loop = self._loop = sampler.begin()
+        self.mark_stopped = functools.partial(setattr, loop, "running", False)
+        loop.running, self._steps = True, loop.schedule.steps
+        if stored is not None:
+            limits = self._resources.enter_context(reading(stored, sampler.chunks_at_a_time(), sampler.order))
+        self._resources.callback(self.close)
+        sizes = {"batch_size": sampler.usual_rows, "worker_seed": self._key_at(loop, loop.start) >> 2}
+        self._executor = self.choice.start(self.resolved, self.plan, loop, self.target, limits, self.slowest, **sizes)
+        self.open_loops.add(self._executor)
+        self.open_loops.add(self)
+        # The engine's threads load ahead by themselves. Workers share what we download, but not what we decode.
+        is_shared = stored is not None and (stored._traits.remote or not self.choice.num_workers)
+        if stored is not None and is_shared and not isinstance(self._executor, NativeExecutor):
+            threads = 0 if self.choice.depth == 0 else load_threads(stored, limits)
+            self._lookahead = _core.Lookahead(stored._source, loop.schedule, threads)
+        return self._executor
+
+    def has_next(self) -> bool:
+        return self._step < self._steps
+
+    def offer(self, entry: Entry) -> Offer:
+        loop, report = self._loop, entry.note
+        assert loop
+        self._executor.discard(entry)
+        if report.error:
+            raise report.error()
+        if self._lookahead:
+            self._lookahead.advance()
+        if report.details:
+            note_skipped(self.skipped, report.details, self.resolved.request.max_skipped or 0)
+        step = self._step = self._step + 1
+        batch = self._assemble(entry.batch)
+        if self._checks_budget and self.budget:
+            check_batch(self.budget, self.resolved.stored, batch)
+        if self.batch_transforms:
+            batch = self._transformed(batch, self._key_at(loop, loop.schedule.position_after(step)))
+        if step == self._steps:  # Trainers stop at len(), and never ask for more.
+            self._resources.close()
+        self.sampler.before_batch(loop)
+        return batch, functools.partial(setattr, loop, "done", step)
+
+    def _transformed(self, batch: Any, key: int) -> Any:
+        try:
+            randomness.key_rng(key)
+            for function in self.batch_transforms:
+                batch = function(batch)
+            return batch
+        finally:
+            randomness.key_rng(None)
+
+    def _key_at(self, loop: EpochPass, position: int) -> int:
+        rank = self.sampler.ranks.resolve()[0]
+        return functools.reduce(_core.derive, (loop.epoch, position, rank), self.sampler.seed)
+
+    def finish(self, final: Entry | None) -> None:
+        if self._loop and not final:
+            self.sampler.after_batches(self._loop)
+
+    def leave(self) -> None:
+        try:
+            self._resources.close()
+        finally:
+            if self._loop:
+                self.sampler.end(self._loop)
+
+    def close(self) -> None:
+        """Stops the threads and workers."""
+        if hasattr(self, "_executor"):
+            self._executor.close()
+        if self._lookahead:
+            self._lookahead.close()

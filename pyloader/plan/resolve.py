@@ -1,0 +1,140 @@
+"""Decides what a `Loader` reads, and whether the engine or Python makes its batches.
+
+The answer follows from the source, the request and the `collate_fn` alone. No option for speed has a say in it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import os
+from collections.abc import Callable, Iterator, Sequence, Sized
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from torch.utils.data import ConcatDataset, IterableDataset, Subset, default_collate
+
+from pyloader._util.arrow import is_table
+from pyloader.datasets.by_index import check_indexable
+from pyloader.datasets.columns import time_type
+from pyloader.datasets.concatenating import could_be_a_view, native_rows
+from pyloader.datasets.dataset import Dataset
+from pyloader.datasets.mapping import Mapped
+from pyloader.datasets.native import NativeDataset, changes_samples, is_native
+from pyloader.errors import SchemaError, UsageError
+from pyloader.formats import hugging_face
+from pyloader.formats.find import is_file_list
+from pyloader.plan.batch_plan import BatchPlan, Request
+from pyloader.plan.sample_steps import SampleSteps
+from pyloader.plan.table_steps import cleans
+from pyloader.sampling.epoch_sampler import DatasetInfo
+from pyloader.schema.datetimes import time_codec
+from pyloader.schema.projection import columns_of
+
+Collate = Callable[[list[Any]], Any]
+
+
+@dataclass(frozen=True)
+class Resolved:
+    data: Any  # What is read: the source, or a dataset of ours that has its rows.
+    shown: Any  # What `Loader.dataset` gives: the source if that is a dataset, else `data`.
+    stored: NativeDataset | None  # The dataset of ours that the samples come from, if there is one.
+    info: DatasetInfo
+    request: Request
+    collate_fn: Collate | None
+    subsets: Sequence[tuple[Subset[Any], Any]]  # Each that has become a view, with a copy of its indices.
+
+    def plan(self) -> BatchPlan | SampleSteps:
+        """A `BatchPlan` if the engine gathers the batches, and `SampleSteps` if Python collates them."""
+        request, collates = self.request, self.collate_fn is None
+        if collates and is_native(self.data):
+            return BatchPlan(self.data.schema.root, request)
+        return SampleSteps(request.columns, request.transforms, mapped=isinstance(self.data, Mapped), collates=collates)
+
+    def collate(self) -> Collate | None:
+        """What joins the samples in Python. None stands for torch's `default_collate`."""
+        data = self.data
+        is_unformatted = self.collate_fn is None and hugging_face.is_dataset(data) and data.format["type"] is None
+        if is_unformatted and hugging_face.library_decodes(data, self.request.columns):
+            return _numbers_and_lists
+        return self.collate_fn
+
+    def check_subsets(self) -> None:
+        for subset, before in self.subsets:
+            now = subset.indices
+            are_lists = isinstance(now, list | tuple | range) and type(before) is type(now)
+            if not (now == before if are_lists else np.array_equal(now, before)):
+                raise UsageError("the indices of a Subset have changed since its Loader was made. Make a new Loader")
+
+
+def resolve(source: Any, request: Request, collate_fn: Collate | None, measured: Sequence[str]) -> Resolved:
+    """`measured` has the column that a `Budget` counts, which must be opened even if it is not delivered."""
+    data, shown, subsets = source, source, []
+    columns = request.columns and (*request.columns, *measured)
+    if could_be_a_view(source):
+        # Python can still join the samples of datasets whose types differ.
+        with contextlib.nullcontext() if request.transforms or measured else contextlib.suppress(SchemaError):
+            data = native_rows(source, "Loader")
+            subsets = [(subset, copy.copy(_listed(subset.indices))) for subset in _subsets(source)]
+    elif isinstance(source, str | os.PathLike) or is_table(source) or (collate_fn is None and is_file_list(source)):
+        data = shown = Dataset._for_columns(source, columns)
+    elif hugging_face.is_dataset(source) and collate_fn is None:
+        data = _of_hugging_face(source, columns, has_steps=bool(request.transforms))
+    inner = data.source if isinstance(data, Mapped) else data
+    request = replace(request, time_types=_time_types(data, request))
+    stored = inner if isinstance(inner, NativeDataset) else None
+    return Resolved(data, shown, stored, _info(inner), request, collate_fn, subsets)
+
+
+def _listed(indices: Any) -> Any:
+    """A copy of a tensor would share its memory."""
+    return indices if isinstance(indices, list | tuple | range) else np.asarray(indices)
+
+
+def _subsets(source: Any) -> Iterator[Subset[Any]]:
+    if isinstance(source, Subset):
+        yield source
+        yield from _subsets(source.dataset)
+    for part in source.datasets if isinstance(source, ConcatDataset) else ():
+        yield from _subsets(part)
+
+
+def _of_hugging_face(source: Any, columns: Sequence[str] | None, *, has_steps: bool) -> Any:
+    if has_steps:
+        return Dataset._for_columns(source, columns)
+    # A format such as "torch" has its own dtypes and shapes, which its user expects.
+    if source.format["type"] is None and not hugging_face.needs_python(source, columns):
+        with contextlib.suppress(SchemaError):
+            return Dataset._for_columns(source, columns)
+    return source
+
+
+def _info(dataset: Any) -> DatasetInfo:
+    if isinstance(dataset, NativeDataset) and changes_samples(dataset) != "__len__":
+        return dataset._subject()
+    by_column = type(dataset).__module__.startswith("pyarrow") or hasattr(type(dataset), "iloc")
+    by_index = isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
+    if by_column or isinstance(dataset, IterableDataset) or not by_index:
+        raise UsageError(
+            f"Loader needs a dataset whose __len__ and __getitem__ go by sample, not {type(dataset).__name__}. "
+            "For an IterableDataset, use pyloader.DataLoader, and for a plain iterable, use pyloader.prefetch; "
+            "pass a data frame as an Arrow table"
+        )
+    check_indexable(dataset)
+    return DatasetInfo(len(dataset))
+
+
+def _time_types(data: Any, request: Request) -> dict[str, str | None]:
+    known = columns_of(data.schema.root) if request.transforms and is_native(data) else {}
+    cleaned = [name for name, steps in request.transforms.items() if name in known and cleans(known[name].type, steps)]
+    return {name: time_type(data, name) for name in cleaned if time_codec(known[name].type)}
+
+
+def _numbers_and_lists(samples: list[Any]) -> dict[str, Any]:
+    """Collates dicts that hold another library's objects: a field of numbers as a tensor, and any other as a list."""
+    columns = {key: [sample[key] for sample in samples] for key in samples[0]}
+    return {
+        key: default_collate(values) if all(isinstance(value, int | float) for value in values) else values
+        for key, values in columns.items()
+    }
