@@ -120,6 +120,7 @@ def main() -> None:
         work = Path(name)
         # The same sources are compiled several times, in different folders.
         os.environ.update(CXX=os.environ.get("CXX") or str(ROOT / "scripts/cached/c++"), TMPDIR=name)
+        os.environ["TORCH_NO_COMPILER_WRAPPER"] = "1"
         source = snapshot(work / "source")
         run(sys.executable, "-c", "import setuptools.build_meta as m; m.build_sdist('..')", folder=source)
         (sdist,) = work.glob("pyloader_torch-*.tar.gz")
