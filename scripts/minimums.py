@@ -37,7 +37,8 @@ def check(*arguments: str) -> int:
     """Runs in that environment."""
     from scripts import gpu_check
 
-    os.environ["TESTS_LACK"] = "transformers albumentations datasets"  # Single tests that need these skip, even in CI.
+    # Single tests that need these skip, even in CI.
+    os.environ["TESTS_LACK"] = "transformers albumentations datasets pandas"
     status, place = gpu_check.main([*gpu_check.PARTS, "--simulated", "--seconds=1800"]), built_copy.refresh()
     tests = ["-m", "pytest", "-q", *(f"--ignore=tests/{name}" for name in _LEFT_OUT)]
     tests += ["-k", "not accelerate and not dask and not (datasets and slow)", *arguments]

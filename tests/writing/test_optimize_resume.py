@@ -10,7 +10,6 @@ import textwrap
 import threading
 
 import numpy as np
-import pandas
 import pyarrow as pa
 import pytest
 import torch
@@ -54,7 +53,7 @@ class Scene:
         lambda n: np.array([n, "a"], object),
         lambda n: torch.tensor([n], dtype=torch.bfloat16),
         lambda n: pa.table({"a": [n]}),
-        lambda n: pandas.DataFrame({"a": [n], "b": ["text"]}),
+        lambda n: pytest.importorskip("pandas").DataFrame({"a": [n], "b": ["text"]}),
         lambda n: collections.defaultdict(list, a=[n]),
         lambda n: Dataset(pa.table({"a": [n]})),
         lambda n: [threading.Lock(), Scene(n)],
