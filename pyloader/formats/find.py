@@ -50,7 +50,7 @@ def is_file_list(source: object) -> bool:
     def is_file(place: object) -> bool:
         if not isinstance(place, str | os.PathLike):
             return False
-        return os.fsdecode(place).partition("?")[0].lower().endswith(TABLE_SUFFIXES)
+        return format_of(os.fsdecode(place).partition("?")[0]) in _IN_PLACE
 
     return isinstance(source, list | tuple) and bool(source) and all(map(is_file, source))
 
