@@ -26,6 +26,7 @@ RunLoop = Callable[[Callable[[], None]], Iterator[Any]]
 class Epoch(abc.ABC):
     """What differs between the loaders: which batches a loop has, and how the state records their hand-over."""
 
+    shares_executor = True  # Whether earlier loops may have used its executor.
     closings = 0  # The executor's, when this loop began.
     mark_stopped: Callable[[], object] = object  # The first thing to run when the loop stops. It too is written in C.
 
@@ -60,7 +61,7 @@ def run_epoch(epoch: Epoch, stopwatch: Stopwatch) -> Generator[Offer, None, None
 
     try:
         executor = epoch.start()
-        before = executor.seconds()  # Earlier loops may have used it.
+        before = executor.seconds() if epoch.shares_executor else {}
         stopwatch.start(totals)
         while epoch.has_next():
             entry = executor.peek(epoch.closings)

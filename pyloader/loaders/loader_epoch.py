@@ -39,6 +39,7 @@ class LoaderEpoch(Epoch):
     open_loops: OpenLoops
     slowest: Slowest
     skipped: list[Skipped]
+    shares_executor = False
 
     def __post_init__(self) -> None:
         self._loop: EpochPass | None = None
