@@ -24,7 +24,7 @@ from benchmarks.own_code import FOLDER, store_images
 from benchmarks.views import TOKENS, rate
 from pyloader.cli import main as command
 from pyloader.formats.find import open_source
-from pyloader.formats.options import Options
+from pyloader.formats.options import OpenOptions
 from pyloader.transforms import RandomResizedCrop
 
 HERE = DATA / "in-place"
@@ -115,7 +115,7 @@ def store_millions() -> None:
 def opening(name: str, anew: bool) -> float:
     start = time.perf_counter()
     rows = (
-        sum(open_source(HERE / name, Options(indexes_anew=True)).chunk_rows)
+        sum(open_source(HERE / name, OpenOptions(indexes_anew=True)).chunk_rows)
         if anew
         else len(pyloader.Dataset(HERE / name))
     )

@@ -5,25 +5,21 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import sys
-import tempfile
-from typing import Any
 
 from pyloader._util.arguments import byte_count, integer
 from pyloader.cli.common import add_merge, add_storage_options, say
 from pyloader.datasets.dataset import Dataset
 from pyloader.errors import UsageError
-from pyloader.formats.conversion import Options, Report, Source
-from pyloader.storage.remote.urls import is_url, local_path
-from pyloader.storage.writer import Writer
-from pyloader.writing.convert import FORMATS, open_source
-from pyloader.writing.save import save
+from pyloader.formats.conversion import ConversionReport
+from pyloader.formats.options import ConvertOptions
+from pyloader.writing.convert import convert, convertible_formats
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", metavar="SOURCE", help="a file, a folder, or a pattern in quotes")
     add("output", metavar="OUTPUT", help="a folder or a URL")
-    add("--format", choices=FORMATS, help="by default, it goes by the names of the files")
+    add("--format", choices=convertible_formats(), help="by default, it goes by the names of the files")
     add("--mode", choices=("create", "append", "overwrite"), default="create")
     add("--chunk-bytes", default="64MB", metavar="SIZE")
     add("--compression", choices=("zstd", "lz4"))
@@ -64,29 +60,13 @@ def run(arguments: argparse.Namespace) -> int:
     integer("--header-line", arguments.header_line or 0)
     chunk_bytes = byte_count("--chunk-bytes", arguments.chunk_bytes)
     arguments.merge, arguments.on_error = dict(arguments.merge), "skip" if arguments.on_error == "skip" else None
-    options = Options(**{field.name: getattr(arguments, field.name) for field in dataclasses.fields(Options)})
-    report = Report(progress=not arguments.quiet)
-    source = open_source(arguments.source, arguments.format, options, report)
+    options = ConvertOptions(
+        **{field.name: getattr(arguments, field.name) for field in dataclasses.fields(ConvertOptions)}
+    )
+    report = ConversionReport(progress=not arguments.quiet)
     settings = {name: getattr(arguments, name) for name in ("compression", "mode", "storage_options")}
-    settings["chunk_bytes"] = chunk_bytes
-    if options.shuffle and "shuffle" not in source.takes:
-        _shuffled(source, arguments.output, settings)
-    else:
-        schema = None if arguments.mode == "append" else source.schema  # An append need only fit.
-        with Writer(arguments.output, schema=schema, metadata=source.metadata, **settings) as writer:
-            source.write(writer)
+    convert(arguments.source, arguments.output, arguments.format, options, report, chunk_bytes=chunk_bytes, **settings)
     for line in report.lines():
         say(f"note: {line}", sys.stderr)
     say(repr(Dataset(arguments.output, storage_options=arguments.storage_options)))
     return 0
-
-
-def _shuffled(source: Source, output: str, settings: dict[str, Any]) -> None:
-    """Through a temporary dataset: beside the output, or for a URL among the temporary files."""
-    beside = None if is_url(output) else local_path(output).parent
-    if beside:
-        beside.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".pyloader-", dir=beside) as folder:
-        with Writer(folder, schema=source.schema, metadata=source.metadata, durable=False) as writer:
-            source.write(writer)
-        save(Dataset(folder), output, shuffle=True, **settings)

@@ -9,7 +9,7 @@ from pyloader.errors import UsageError
 from pyloader.formats.find import open_source
 from pyloader.formats.index import save_beside
 from pyloader.formats.indexed import Indexed
-from pyloader.formats.options import Options
+from pyloader.formats.options import OpenOptions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    options = Options(storage_options=arguments.storage_options, merge=dict(arguments.merge) or None, indexes_anew=True)
+    options = OpenOptions(
+        storage_options=arguments.storage_options, merge=dict(arguments.merge) or None, indexes_anew=True
+    )
     if not isinstance(provider := open_source(arguments.source, options), Indexed):
         raise UsageError(f"{provider.name} is read without an index")
     say(f"{sum(provider.chunk_rows):,} samples: {save_beside(provider.data, provider.index)}")

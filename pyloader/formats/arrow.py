@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import functools
 import os
@@ -27,44 +28,41 @@ from pyloader.schema.types import Nothing, Struct
 # The windowed order goes by runs of this many rows, and not by record batches, which differ between copies of a table.
 _RUN_ROWS = 1 << 14
 
+MappedFiles = Sequence[tuple[str, os.stat_result]]  # Each path, with its status when it was mapped.
+
 
 def runs_of(rows: int) -> list[int]:
     return [min(_RUN_ROWS, rows - start) for start in range(0, rows, _RUN_ROWS)]
 
 
 @dataclass(frozen=True)
-class Content:
+class TableContents:
+    """The tables of a source, and what is known of them."""
+
     tables: Sequence[tuple[str, pa.Table]]  # With their names.
     features: Mapping[str, Feature] | None = None  # Given for a Hugging Face dataset, whose images may be paths.
-    chosen: NDArray[np.uint64] | None = None
-    files: Sequence[tuple[str, os.stat_result]] = ()  # Those that are mapped.
+    chosen: NDArray[np.uint64] | None = None  # The rows to give, if not all.
+    files: MappedFiles = ()
 
 
-class Tables(ChunkProvider):
-    def __init__(self, name: str, get: Callable[[], Content], columns: Sequence[str] | None) -> None:
-        """`get` pickles, and gives the same content in another process."""
-        self.name, self._get, self._columns = name, get, columns
-        self._load()
+class ArrowBatches(ChunkProvider):
+    """Gives samples that lie in memory, or in mapped files, as Arrow arrays. A worker's copy loads them again."""
 
+    @abc.abstractmethod
     def _load(self) -> None:
-        content, surveyed = self._get(), []
-        for name, table in content.tables:
-            with foreign_tables.reading(name):
-                table = table.select(foreign_tables.chosen_columns(table.schema, self._columns, name))
-                table.validate()
-                surveyed.append((name, foreign_tables.survey_table(table, content.features)))
-        self.schema, self._links = foreign_tables.common_schema(surveyed), content.features is not None
-        features = [(name, content.features or features_of(table.schema)) for name, table in content.tables]
-        self.metadata, self._files = foreign_tables.common_metadata(features, self.schema), content.files
-        self.metadata |= datetimes.as_metadata((table.schema for _, table in content.tables), self.schema)
-        batches: list[tuple[str, pa.Array]] = []
-        for name, table in content.tables:
-            with foreign_tables.reading(name):
-                batches += [(name, b) for b in foreign_tables.batches_of(table, self.schema.root, links=self._links)]
-        self._hold(batches, content.chosen)
+        """Sets the schema and the metadata, and calls `_hold`."""
 
-    def _hold(self, batches: list[tuple[str, pa.Array]], chosen: NDArray[np.uint64] | None) -> None:
-        self._batches, self._chosen, stored = batches, chosen, sum(len(batch) for _, batch in batches)
+    def _hold(
+        self,
+        batches: list[tuple[str, pa.Array]],
+        files: MappedFiles,
+        chosen: NDArray[np.uint64] | None = None,
+        *,
+        links: bool = False,
+    ) -> None:
+        """Takes the arrays, each with its file's name. With `links`, an image may be the path of a file."""
+        self._batches, self._files, self._chosen, self._links = batches, files, chosen, links
+        stored = sum(len(batch) for _, batch in batches)
         if self._chosen is not None and len(self._chosen) and self._chosen.max() >= stored:
             raise CorruptDataError(f"{self.name} selects row {self._chosen.max()}, and its table has {stored}")
         rows = stored if self._chosen is None else len(self._chosen)
@@ -101,7 +99,7 @@ class Tables(ChunkProvider):
         return False
 
     def notice_changes(self, source: _core.Source) -> None:
-        """A file that was replaced or deleted stays mapped as it was."""
+        """Raises if a file was written to. One that was replaced or deleted stays mapped as it was."""
         for path, opened in self._files:
             with contextlib.suppress(FileNotFoundError):
                 now = os.stat(path)
@@ -119,11 +117,37 @@ class Tables(ChunkProvider):
             raise foreign_tables.changed(self.name)
 
 
-def of_table(table: pa.Table | pa.RecordBatch) -> Content:
-    return Content([("the table", table if isinstance(table, pa.Table) else pa.Table.from_batches([table]))])
+class ArrowTables(ArrowBatches):
+    """Gives the rows of Arrow tables."""
+
+    def __init__(self, name: str, get: Callable[[], TableContents], columns: Sequence[str] | None) -> None:
+        """`get` must be picklable, and give the same content in another process."""
+        self.name, self._get, self._columns = name, get, columns
+        self._load()
+
+    def _load(self) -> None:
+        content, surveyed = self._get(), []
+        for name, table in content.tables:
+            with foreign_tables.reading(name):
+                table = table.select(foreign_tables.chosen_columns(table.schema, self._columns, name))
+                table.validate()
+                surveyed.append((name, foreign_tables.survey_table(table, content.features)))
+        self.schema, links = foreign_tables.common_schema(surveyed), content.features is not None
+        features = [(name, content.features or features_of(table.schema)) for name, table in content.tables]
+        self.metadata = foreign_tables.common_metadata(features, self.schema)
+        self.metadata |= datetimes.as_metadata((table.schema for _, table in content.tables), self.schema)
+        batches: list[tuple[str, pa.Array]] = []
+        for name, table in content.tables:
+            with foreign_tables.reading(name):
+                batches += [(name, b) for b in foreign_tables.batches_of(table, self.schema.root, links=links)]
+        self._hold(batches, content.files, content.chosen, links=links)
 
 
-def of_files(paths: Sequence[str], partitioned: bool = False) -> Content:
+def of_table(table: pa.Table | pa.RecordBatch) -> TableContents:
+    return TableContents([("the table", table if isinstance(table, pa.Table) else pa.Table.from_batches([table]))])
+
+
+def of_files(paths: Sequence[str], partitioned: bool = False) -> TableContents:
     tables, files = [], []
     for path in paths:
         with foreign_tables.reading(path):
@@ -132,7 +156,7 @@ def of_files(paths: Sequence[str], partitioned: bool = False) -> Content:
     if partitioned:
         partitions = Partitions(paths, Struct(dict.fromkeys(tables[0][1].schema.names, Nothing())), [])
         tables = [(path, partitions.extend_table(table, path)) for path, table in tables]
-    return Content(tables, files=files)
+    return TableContents(tables, files=files)
 
 
 def open_arrow_file(path: str) -> tuple[Any, pa.Buffer]:

@@ -1,48 +1,33 @@
-"""What the readers of all formats share."""
+"""The base class of all file formats, and what they share to read samples."""
 
 from __future__ import annotations
 
-import abc
 import collections
 import contextlib
+import enum
 import pickle
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
 from pyloader._util.progress import progress_bar
 from pyloader.errors import CorruptDataError, PyloaderError, SchemaError
-from pyloader.formats.json_shapes import Shapes
+from pyloader.formats.json_shapes import JsonShapes
+from pyloader.formats.listing import Folder, Listing
+from pyloader.formats.options import ConvertOptions, OpenOptions
+from pyloader.formats.patterns import has_suffix
+from pyloader.formats.provider import ChunkProvider
 from pyloader.schema.images import open_image
 from pyloader.storage.writer import Writer
 
-Sample = tuple[str, Any]  # Where it comes from, and its value.
-Advance = Callable[[int], object]
-
-
-@dataclass(frozen=True)
-class Options:
-    """Each is a flag of `pyloader convert`."""
-
-    encoding: str | None = None
-    separator: str | None = None
-    header_line: int | None = None
-    decimal: str | None = None
-    no_quotes: bool = False
-    missing: Collection[str] = ()
-    text: Collection[str] = ()
-    columns: Collection[str] = ()
-    records: str | None = None
-    allow_pickle: bool = False
-    shuffle: bool = False
-    on_error: str | None = None
-    merge: Mapping[str, Sequence[str]] = field(default_factory=dict)
+Samples = Iterator[tuple[str, Any]]  # For each: where it comes from, as errors say it, and its value.
+Advance = Callable[[int], object]  # Moves a progress bar on.
 
 
 @dataclass
-class Report:
-    """What the user should know of a conversion that succeeded."""
+class ConversionReport:
+    """Shows the progress of a conversion, and collects what the user should know if it succeeds."""
 
     progress: bool = True
     title: str = ""  # For all its bars.
@@ -62,8 +47,8 @@ class Report:
         ]
         return [*dict.fromkeys(self.notes), *counted]
 
-    def bad(self, error: PyloaderError, options: Options, *, counts: bool = True) -> None:
-        """For a sample that cannot be read or stored. It is left out if this returns."""
+    def bad(self, error: PyloaderError, options: ConvertOptions, *, counts: bool = True) -> None:
+        """Raises the error of a sample that cannot be read or stored, unless such samples are to be skipped."""
         if options.on_error != "skip":
             raise error from None
         if counts:
@@ -77,22 +62,90 @@ class Report:
             yield bar.update
 
 
-class Source(abc.ABC):
-    """Its constructor reads what it must to know the schema, and refuses what it can before anything is written."""
+class Evidence(enum.Enum):
+    """What may show that a folder's files are of a format, strongest first."""
 
-    takes: ClassVar[tuple[str, ...]] = ()  # The options that apply.
-    schema: Any = None  # None to leave it to the writer.
+    INDEX = enum.auto()  # A file in the folder lists them.
+    SUBFOLDER_INDEXES = enum.auto()  # This counts only where the folder itself has no file of a known name.
+    NAMES = enum.auto()
+    WEAK_NAMES = enum.auto()  # Such as .txt, which is mostly a note on other data.
+
+
+class Format:
+    """A file format. To add one, subclass this in a module of its own, and list it in `registry.FORMATS`.
+
+    The class claims files, and may `open` them in place. An instance reads their `samples`, to convert or index them.
+    Its constructor reads what it must to know the schema, and refuses what it can before anything is written.
+    """
+
+    name: ClassVar[str]  # As `pyloader convert --format` takes it.
+    suffixes: ClassVar[tuple[str, ...]] = ()
+    weak_suffixes: ClassVar[tuple[str, ...]] = ()
+    url_suffixes: ClassVar[tuple[str, ...]] = ()  # Those of the files that it also opens at a URL.
+    reads_folders: ClassVar[bool] = False  # Whether it takes whole folders, and never files that the user names.
+    opens_in_place: ClassVar[bool] = False
+    converts: ClassVar[bool] = True
+    takes: ClassVar[tuple[str, ...]] = ()  # The options of a conversion that apply.
+    gives_batches: ClassVar[bool] = False  # Whether `samples` gives record batches, and not single samples.
+    unit: ClassVar[str] = "B"  # Of its progress.
+    schema: Any = None  # None leaves it to the writer.
     metadata: dict[str, Any] | None = None
+    shapes: JsonShapes | None = None
 
-    def __init__(self, paths: list[Path], options: Options, report: Report) -> None:
+    @classmethod
+    def claim(cls, listing: Listing, evidence: Evidence) -> Listing | None:
+        """What it would read of a folder's listing on this evidence. By default, the files that have its suffixes."""
+        strong = cls.url_suffixes if listing.is_remote else cls.suffixes
+        weak = () if listing.is_remote else cls.weak_suffixes
+        if not (suffixes := {Evidence.NAMES: strong, Evidence.WEAK_NAMES: weak}.get(evidence)):
+            return None
+        return listing.only(one for one in listing.visible if has_suffix(one.name, suffixes) and not one.is_folder)
+
+    @classmethod
+    def open_without_listing(cls, folder: Folder, options: OpenOptions) -> ChunkProvider | None:
+        """Opens a folder that it recognises at once. A listing may be long, and a web server has none."""
+        return None
+
+    @classmethod
+    def open(cls, listing: Listing, options: OpenOptions) -> ChunkProvider:
+        """Reads in place what it has claimed, or the files that the user has named."""
+        raise NotImplementedError
+
+    def __init__(self, paths: list[Path], options: ConvertOptions, report: ConversionReport) -> None:
         self.paths, self.options, self.report = paths, options, report
 
     @property
-    def total_bytes(self) -> int:
+    def total(self) -> int:
+        """How far `samples` will advance, in `unit`."""
         return sum(path.stat().st_size for path in self.paths)
 
-    @abc.abstractmethod
-    def write(self, writer: Writer) -> None: ...
+    def samples(self, advance: Advance, *, surveying: bool) -> Samples:
+        """All samples in order. When `surveying`, only the values that came from JSON need be real."""
+        raise NotImplementedError
+
+    def survey(self) -> JsonShapes:
+        """Reads all samples to find the keys that some lack, so that `write` can fill them in."""
+        self.shapes = JsonShapes(self.options.text)
+        while True:
+            with self.report.bar("scanning", self.total, self.unit) as advance:
+                if self.shapes.survey(self.samples(advance, surveying=True)):
+                    self.report.notes += self.shapes.notes
+                    return self.shapes
+
+    def completed(self, sample: Any) -> Any:
+        """The sample that `samples` has just given, as it is to be stored."""
+        return self.shapes.fill(sample) if self.shapes else sample
+
+    def write(self, writer: Writer) -> None:
+        with self.report.bar("writing", self.total, self.unit) as advance:
+            for place, sample in self.samples(advance, surveying=False):
+                if self.gives_batches:
+                    writer.write_batch(sample)
+                    continue
+                try:
+                    writer.write(self.completed(sample))
+                except SchemaError as error:
+                    self.report.bad(SchemaError(f"{place}: {error}"), self.options)
 
     def unpickle(self, data: bytes, what: str) -> Any:
         self.require_pickle(what)
@@ -105,45 +158,9 @@ class Source(abc.ABC):
             )
 
 
-class SampleSource(Source):
-    """A format that is read a sample at a time."""
-
-    shapes: Shapes | None = None
-    unit = "B"
-
-    @property
-    def total(self) -> int:
-        return self.total_bytes
-
-    @abc.abstractmethod
-    def samples(self, advance: Advance, *, surveying: bool) -> Iterable[Sample]:
-        """When `surveying`, only the values that came from JSON need be real."""
-
-    def survey(self) -> Shapes:
-        """Finds the keys that some samples lack, so that they can be filled in."""
-        self.shapes = Shapes(self.options.text)
-        while True:
-            with self.report.bar("scanning", self.total, self.unit) as advance:
-                if self.shapes.survey(self.samples(advance, surveying=True)):
-                    self.report.notes += self.shapes.notes
-                    return self.shapes
-
-    def finished(self, sample: Any) -> Any:
-        """For the sample that `samples` has just given."""
-        return self.shapes.fill(sample) if self.shapes else sample
-
-    def write(self, writer: Writer) -> None:
-        with self.report.bar("writing", self.total, self.unit) as advance:
-            for place, sample in self.samples(advance, surveying=False):
-                try:
-                    writer.write(self.finished(sample))
-                except SchemaError as error:
-                    self.report.bad(SchemaError(f"{place}: {error}"), self.options)
-
-
 @contextlib.contextmanager
 def decoding(place: object) -> Iterator[None]:
-    """Other libraries' decoders raise many kinds of error."""
+    """Turns any error of another library's decoder into a `CorruptDataError` that names the place."""
     try:
         yield
     except (PyloaderError, MemoryError):
@@ -152,13 +169,12 @@ def decoding(place: object) -> Iterator[None]:
         raise CorruptDataError(f"{place} cannot be read: {str(error) or type(error).__name__}") from None
 
 
-def stored_image(content: bytes, options: Options) -> Any:
-    """Not decoded, so the writer stores the file's own bytes."""
+def stored_image(content: bytes, options: ConvertOptions) -> Any:
+    """An image that is not decoded, so that the writer stores the file's own bytes."""
     if options.on_error == "skip":
         open_image(content).load()
     return open_image(content)
 
 
-def is_stray(name: str) -> bool:
-    """Left by an operating system or an editor."""
-    return name.startswith(".") or name.endswith("~") or name.lower() in ("__macosx", "thumbs.db", "desktop.ini")
+Report = ConversionReport
+Source = Format

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +12,8 @@ import numpy as np
 from pyloader._util.arguments import overridden
 from pyloader._util.tree import lies_in
 from pyloader.errors import UsageError
-from pyloader.formats.arrow import Content
+from pyloader.formats.arrow import ArrowTables, TableContents
+from pyloader.formats.options import OpenOptions
 from pyloader.schema.features import undecodable
 
 
@@ -20,6 +22,13 @@ def is_dataset(source: object) -> bool:
     if isinstance(source, getattr(library, "DatasetDict", ())):
         raise UsageError(f"this holds several datasets. Pick one of {list(source)}, as in source['train']")  # type: ignore[call-overload]
     return isinstance(source, getattr(library, "Dataset", ()))
+
+
+def open_dataset(dataset: Any, options: OpenOptions) -> ArrowTables:
+    options.allow("a Hugging Face dataset", "columns")
+    if reason := needs_python(dataset, options.columns):
+        raise UsageError(f"this Hugging Face dataset cannot be read natively: {reason}. Give it to Loader as it is")
+    return ArrowTables("a Hugging Face dataset", functools.partial(_contents, dataset), options.columns)
 
 
 def needs_python(dataset: Any, columns: Sequence[str] | None = None) -> str:
@@ -41,9 +50,11 @@ def _columns(dataset: Any) -> list[str]:
     return list(dataset.column_names if form["output_all_columns"] or form["columns"] is None else form["columns"])
 
 
-def of_dataset(dataset: Any) -> Content:
+def _contents(dataset: Any) -> TableContents:
     indices = dataset._indices  # Where select, filter and shuffle keep their result. Nothing public gives it.
     chosen = None if indices is None else np.ascontiguousarray(indices.column(0).to_numpy(), np.uint64)
     formatted = set(_columns(dataset))
     shown = [name for name in dataset.column_names if name in formatted]
-    return Content([("the Hugging Face dataset", dataset.data.table.select(shown))], dataset.features.to_dict(), chosen)
+    return TableContents(
+        [("the Hugging Face dataset", dataset.data.table.select(shown))], dataset.features.to_dict(), chosen
+    )

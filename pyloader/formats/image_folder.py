@@ -2,22 +2,61 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from pyloader.errors import CorruptDataError, DatasetNotFoundError, UsageError
-from pyloader.formats.conversion import Advance, Options, Report, Sample, SampleSource, decoding, is_stray, stored_image
-from pyloader.formats.suffixes import IMAGE_SUFFIXES, SPLIT
+from pyloader.formats import foreign_tables, indexables
+from pyloader.formats.conversion import Advance, ConversionReport, Evidence, Format, Samples, decoding, stored_image
+from pyloader.formats.index import Part, Scan, cached, settle
+from pyloader.formats.indexed import Indexed, open_indexed
+from pyloader.formats.listing import Entry, Folder, Listing, is_stray
+from pyloader.formats.options import ConvertOptions, OpenOptions
+from pyloader.formats.patterns import has_suffix
+from pyloader.formats.splits import SPLIT
+
+IMAGE_SUFFIXES = tuple(
+    f".{name}"
+    for name in "jpg jpeg jpe jfif png bmp gif tif tiff webp avif jp2 ppm pgm pbm pnm qoi ico pcx tga".split()  # noqa: SIM905
+)
+# Other data, whose arrival makes an index stale. These names enter a folder's identity, so the list cannot change.
+_OTHER_DATA = (".parquet", ".pq", ".arrow", ".arrows", ".feather", ".ipc", ".npy", ".tar", ".tgz")
 
 
-class ImageFolder(SampleSource):
+class ImageFolderFormat(Format):
+    name = "images"
+    suffixes = IMAGE_SUFFIXES
+    reads_folders = opens_in_place = True
     takes = ("shuffle", "on_error")
     unit = " images"
 
-    def __init__(self, paths: list[Path], options: Options, report: Report) -> None:
+    @classmethod
+    def claim(cls, listing: Listing, evidence: Evidence) -> Listing | None:
+        # The name of a class may start with an underscore, which otherwise hides a folder.
+        entries = {Evidence.NAMES: listing.visible, Evidence.WEAK_NAMES: listing.entries}.get(evidence, ())
+        return listing.whole_folder() if not listing.is_remote and any(map(_has_images, entries)) else None
+
+    @classmethod
+    def open_without_listing(cls, folder: Folder, options: OpenOptions) -> Indexed | None:
+        if folder.store or options.indexes_anew or options.partitioning:
+            return None
+        images = _IndexedImages(folder.path)
+        if not (index := cached(images)):
+            return None
+        options.allow("an image folder", "columns")
+        return Indexed(images, index, options.only_columns)
+
+    @classmethod
+    def open(cls, listing: Listing, options: OpenOptions) -> Indexed:
+        options.allow("an image folder", "columns")
+        images = _IndexedImages(listing.paths[0])
+        return open_indexed(images, options.only_columns, options.memory_bytes, anew=options.indexes_anew)
+
+    def __init__(self, paths: list[Path], options: ConvertOptions, report: ConversionReport) -> None:
         super().__init__(paths, options, report)
         (root,) = paths
         with report.bar("scanning", None, self.unit) as self._advance:
@@ -70,7 +109,7 @@ class ImageFolder(SampleSource):
     def total(self) -> int:
         return len(self._images)
 
-    def samples(self, advance: Advance, *, surveying: bool) -> Iterator[Sample]:
+    def samples(self, advance: Advance, *, surveying: bool) -> Samples:
         for path, label in self._images:
             try:
                 image = self._image(path)
@@ -85,3 +124,53 @@ class ImageFolder(SampleSource):
             if not os.path.isfile(path):
                 raise ValueError("it is not a regular file")
             return stored_image(Path(path).read_bytes(), self.options)
+
+
+class _LinkReader(ImageFolderFormat):
+    """Gives a link to each image in place of its bytes, and notes the state of each subfolder."""
+
+    def __init__(self, root: Path, report: ConversionReport) -> None:
+        self.parts: list[Part] = []
+        self._prefix = len(os.path.join(root, ""))
+        super().__init__([root], ConvertOptions(), report)
+
+    def _entries(self, folder: Path) -> list[os.DirEntry[str]]:
+        status = os.stat(folder)
+        settle(status)
+        entries = super()._entries(folder)
+        name = str(folder)[self._prefix :]
+        self.parts.append(Part(name, indexables.stamp_of(status), _IndexedImages.digest_of(entries), 0))
+        return entries
+
+    def estimated_bytes(self) -> int:
+        some = [path for path, _ in self._images[:: 1 + self.total // 64]]
+        return sum(map(os.path.getsize, filter(os.path.isfile, some))) * self.total // len(some)
+
+    def _image(self, path: str) -> bytes:
+        return b"F" + os.fsencode(path[self._prefix :])
+
+
+class _IndexedImages(indexables.Folder):
+    contents = "images"
+
+    @staticmethod
+    def digest_of(entries: Iterable[os.DirEntry[str]]) -> list[int]:
+        names = sorted(
+            entry.name + "/" * entry.is_dir()
+            for entry in entries
+            if not is_stray(entry.name)
+            and (entry.name.lower().endswith(IMAGE_SUFFIXES) or entry.is_dir() or has_suffix(entry.name, _OTHER_DATA))
+        )
+        return [len(names), int.from_bytes(hashlib.sha256(os.fsencode("\0".join(names))).digest()[:7], "little")]
+
+    def scan(self, report: ConversionReport, scratch: Path) -> Scan:
+        with foreign_tables.reading(self.name):
+            reader = _LinkReader(Path(self.place), report)
+        parts = [reader.parts[0]._replace(rows=reader.total), *reader.parts[1:]]
+        return Scan(reader, parts, ["image"], ["image"], reader.estimated_bytes())
+
+
+def _has_images(entry: Entry) -> bool:
+    """Whether this is an image, or a folder with one below it. It stops at the first."""
+    names = (name for _, _, files in os.walk(entry.path) for name in files) if entry.is_folder else [entry.name]
+    return not is_stray(entry.name) and any(name.lower().endswith(IMAGE_SUFFIXES) for name in names)

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from pyloader.errors import CorruptDataError, UsageError
-from pyloader.formats.conversion import Advance, Options, Report, Sample, SampleSource
+from pyloader.formats.conversion import Advance, ConversionReport, Format, Samples
+from pyloader.formats.options import ConvertOptions
 from pyloader.formats.partitions import Partitions
 from pyloader.formats.text_files import MAX_LINE, TextFile
 
@@ -31,7 +32,7 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_object, strict=False)
 
 
 def parse_json(text: str, place: str) -> Any:
-    """It forgives a few commas after the last member of an object or list."""
+    """Parses one value. It forgives a few commas after the last member of an object or list."""
     for _ in range(_MOST_COMMAS):
         try:
             return _DECODER.decode(text)
@@ -51,20 +52,23 @@ def _invalid(error: Exception, place: str) -> CorruptDataError:
     return CorruptDataError(f"{place}: {'it is nested too deeply' if isinstance(error, RecursionError) else error}")
 
 
-class JsonLines(SampleSource):
+class JsonLinesFormat(Format):
+    name = "jsonl"
+    suffixes = (".jsonl", ".ndjson")
+    weak_suffixes = (".json",)
     takes = ("encoding", "text", "records", "on_error")
 
-    def __init__(self, paths: list[Path], options: Options, report: Report) -> None:
+    def __init__(self, paths: list[Path], options: ConvertOptions, report: ConversionReport) -> None:
         super().__init__(paths, options, report)
         self._files = [TextFile(path, options.encoding, report) for path in paths]
         self._path = paths[0]  # Of the latest sample.
         self._partitions = Partitions(paths, self.survey().type(), report.notes)
         self.schema = self._partitions.type
 
-    def finished(self, sample: Any) -> Any:
-        return self._partitions.extend_sample(super().finished(sample), self._path)
+    def completed(self, sample: Any) -> Any:
+        return self._partitions.extend_sample(super().completed(sample), self._path)
 
-    def samples(self, advance: Advance, *, surveying: bool) -> Iterator[Sample]:
+    def samples(self, advance: Advance, *, surveying: bool) -> Samples:
         for file in self._files:
             self._path = file.path
             if self.options.records or _is_one_array(file):
@@ -74,12 +78,13 @@ class JsonLines(SampleSource):
             else:
                 yield from self._lines(file, advance, surveying)
 
-    def _lines(self, file: TextFile, advance: Advance, surveying: bool) -> Iterator[Sample]:
+    def _lines(self, file: TextFile, advance: Advance, surveying: bool) -> Samples:
         count, value = 0, None
         for number, line in enumerate(file.lines(advance), 1):
             place, line = f"{file.path}, line {number}", line.strip("\ufeff\x1a\x1e \t\r\n")
             if line.startswith(_REMARKS):
-                None if surveying else self.report.skip("comment", place)
+                if not surveying:
+                    self.report.skip("comment", place)
             elif line == "{":
                 raise CorruptDataError(
                     f"{place}: this is not one whole JSON value. If a key of this object holds the samples, pass "
@@ -104,7 +109,7 @@ def _are_records(value: Any) -> bool:
 
 
 def _is_one_array(file: TextFile) -> bool:
-    """As opposed to lines that are each a list."""
+    """Whether the file is one array of samples, and not lines that are each a list."""
     with file.opened() as text:
         start = text.read(_PIECE)
     first, *rest = re.split(r"[\r\n]", start.strip(), maxsplit=1)
@@ -112,7 +117,10 @@ def _is_one_array(file: TextFile) -> bool:
 
 
 class _Document:
-    """Reads the items of an array without holding them all."""
+    """Reads the items of an array without holding them all.
+
+    ijson would refuse the NaN that Python writes, keep the last of two equal keys, and name no line in an error.
+    """
 
     def __init__(self, file: IO[str], path: Path) -> None:
         self._file, self._path = file, path
@@ -159,7 +167,7 @@ class _Document:
                 return value
 
     def _members(self, opening: str, closing: str) -> Iterator[None]:
-        """The caller reads each."""
+        """Stops before each member of an array or object, for the caller to read it."""
         self._take(opening)
         while self._peek() != closing:
             yield
@@ -167,21 +175,21 @@ class _Document:
                 self._take(",")
         self._take(closing)
 
-    def _items(self) -> Iterator[Sample]:
+    def _items(self) -> Samples:
         for _ in self._members("[", "]"):
             yield self._place, self._value()
 
-    def array(self) -> Iterator[Sample]:
+    def array(self) -> Samples:
         yield from self._items()
         if self._peek():
             raise CorruptDataError(f"{self._place}: more follows the array")
 
-    def records(self, path: str) -> Iterator[Sample]:
+    def records(self, path: str) -> Samples:
         """The items at this dotted path, in each of the file's objects."""
         while self._peek():
             yield from self._under(path)
 
-    def _under(self, path: str) -> Iterator[Sample]:
+    def _under(self, path: str) -> Samples:
         keys, found = [], False
         for _ in self._members("{", "}"):
             keys.append(key := self._value())

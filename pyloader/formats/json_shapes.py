@@ -23,7 +23,7 @@ class _TooManyKeys(Exception):
 class _Shape:
     """All that was seen at one path."""
 
-    def __init__(self, owner: Shapes, path: str, depth: int) -> None:
+    def __init__(self, owner: JsonShapes, path: str, depth: int) -> None:
         self._owner, self._path, self._depth = owner, path, depth
         self._as_text, self._is_free = path in owner.text, path in owner.free
         self._kinds: dict[type, str] = {}  # With the place where each was first seen.
@@ -39,7 +39,7 @@ class _Shape:
         return _Shape(self._owner, path, self._depth + 1)
 
     def _keep_as_json(self, place: str, reason: str) -> None:
-        """No one type holds all its values."""
+        """Stores this field as JSON, since no one type holds all its values."""
         if not self._path:
             raise SchemaError(f"{place}: the sample {reason}")
         self._as_json, self._fields, self._items = True, {}, None
@@ -105,7 +105,7 @@ class _Shape:
         return value
 
     def type(self) -> Type:
-        """For values that are all JSON."""
+        """The type of its values, which must all have come from JSON."""
         kind: Type = Nothing()
         if self._as_json:
             kind = Encoded(JSON_CODEC)
@@ -120,7 +120,9 @@ class _Shape:
         return Optional(kind) if None.__class__ in self._kinds else kind
 
 
-class Shapes:
+class JsonShapes:
+    """Learns the shape of all samples in `survey`. The fields that `text` names are stored as text."""
+
     def __init__(self, text: Collection[str]) -> None:
         self.text, self.text_found = set(text), set[str]()
         self.free: set[str] = set()
@@ -128,7 +130,7 @@ class Shapes:
         self._root = _Shape(self, "", 0)
 
     def survey(self, samples: Iterable[tuple[str, Any]]) -> bool:
-        """False if it must see the samples again."""
+        """Sees all samples. Returns False if it must see them again."""
         self._root, self.notes = _Shape(self, "", 0), []
         try:
             for place, sample in samples:

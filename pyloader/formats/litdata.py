@@ -7,15 +7,17 @@ import json
 import shutil
 import struct
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pyloader.errors import SchemaError, UsageError
-from pyloader.formats.conversion import Advance, Options, Report, Sample, SampleSource, decoding
-from pyloader.formats.mds import INDEX_NAME, counted_parts, inside
+from pyloader.formats.conversion import Advance, ConversionReport, Evidence, Format, Samples, decoding
+from pyloader.formats.listing import Listing
+from pyloader.formats.mds import INDEX_NAME, claim_shards, counted_parts, index_in, inside
+from pyloader.formats.options import ConvertOptions
 from pyloader.formats.text_files import decompressed
 from pyloader.schema.images import open_image
 
@@ -33,14 +35,20 @@ _WITHOUT_CODE = {
 _PLAIN_CONTAINERS = (None, "builtins.dict", "builtins.list", "builtins.tuple", "collections.OrderedDict")
 
 
-class Litdata(SampleSource):
+class LitdataFormat(Format):
+    name = "litdata"
+    reads_folders = True
     takes = ("allow_pickle", "text")
     unit = " samples"
 
-    def __init__(self, paths: list[Path], options: Options, report: Report) -> None:
+    @classmethod
+    def claim(cls, listing: Listing, evidence: Evidence) -> Listing | None:
+        return claim_shards(listing, evidence, "chunks", "config")
+
+    def __init__(self, paths: list[Path], options: ConvertOptions, report: ConversionReport) -> None:
         super().__init__(paths, options, report)
         self._total, self._has_json = 0, False
-        self._indexes = [(folder, self._checked_index(folder / INDEX_NAME)) for folder in paths]
+        self._indexes = [(folder, self._checked_index(index_in(folder))) for folder in paths]
         if options.text or self._has_json:
             self.survey()
 
@@ -64,7 +72,7 @@ class Litdata(SampleSource):
         return index
 
     def _check_containers(self, spec: dict[str, Any], path: Path) -> None:
-        """To rebuild others, litdata imports modules that the data names."""
+        """Treats any but plain containers as pickles, since litdata imports the modules that the data names."""
         if spec["type"] not in _PLAIN_CONTAINERS:
             self.require_pickle(f"the container {spec['type']} in {path}")
         for child in spec["children_spec"]:
@@ -74,7 +82,7 @@ class Litdata(SampleSource):
     def total(self) -> int:
         return self._total
 
-    def samples(self, advance: Advance, *, surveying: bool) -> Iterator[Sample]:
+    def samples(self, advance: Advance, *, surveying: bool) -> Samples:
         try:
             from litdata.streaming import Cache, serializers
         except ImportError as error:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import bz2
+import contextlib
 import decimal
 import functools
 import hashlib
 import itertools
 import json
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,11 @@ import numpy as np
 import PIL.Image
 
 from pyloader._util.arrow import pa
-from pyloader.errors import SchemaError
-from pyloader.formats.conversion import Advance, Options, Report, Sample, SampleSource, decoding
+from pyloader.errors import CorruptDataError, SchemaError
+from pyloader.formats.conversion import Advance, ConversionReport, Evidence, Format, Samples, decoding
 from pyloader.formats.json_lines import parse_json
+from pyloader.formats.listing import Listing, is_stray
+from pyloader.formats.options import ConvertOptions
 from pyloader.schema.images import open_image
 
 INDEX_NAME = "index.json"
@@ -29,6 +32,32 @@ _DTYPES = {bits + n: f"{kind}{bits}" for bits in (8, 16, 32, 64) for n, kind in 
 del _DTYPES[10]
 
 Decode = Callable[[bytes], Any]
+
+
+def claim_shards(listing: Listing, evidence: Evidence, *keys: str) -> Listing | None:
+    """Claims a folder whose index has these keys; or its subfolders, as writers in parallel leave them."""
+
+    def first_index_fits(folders: Listing) -> bool:
+        for index in filter(Path.is_file, (Path(path, INDEX_NAME) for path in folders.paths)):
+            with decoding(index):
+                content = json.loads(index.read_bytes())
+                return all(key in content for key in keys)
+        return False
+
+    if evidence is Evidence.INDEX and first_index_fits(listing.whole_folder()):
+        return listing.whole_folder()
+    if evidence is Evidence.SUBFOLDER_INDEXES and listing.folder:
+        names = {entry.name.partition("/")[0] for entry in listing.entries if entry.is_folder or "/" in entry.name}
+        parts = listing.only(listing.folder.entry(name, is_folder=True) for name in names if not is_stray(name))
+        with contextlib.suppress(CorruptDataError):  # It is another program's file of that name.
+            return parts if first_index_fits(parts) else None
+    return None
+
+
+def index_in(folder: Path) -> Path:
+    if not (folder / INDEX_NAME).is_file():
+        raise CorruptDataError(f"{folder} has no {INDEX_NAME}, unlike the folders beside it. It may be unfinished")
+    return folder / INDEX_NAME
 
 
 def inside(folder: Path, name: str) -> Path:
@@ -45,7 +74,7 @@ def _cut(data: bytes, start: int, sizes: list[int]) -> list[bytes]:
 
 
 def counted_parts(data: bytes) -> list[bytes]:
-    """A count, that many sizes, and the parts."""
+    """Splits data that holds a count, that many sizes, and then the parts."""
     (count,) = struct.unpack_from("<I", data)
     return _cut(data, 4 + 4 * count, np.frombuffer(data, "<u4", count, 4).tolist())
 
@@ -58,7 +87,7 @@ def _pixels(data: bytes) -> PIL.Image.Image:
 
 
 def _array(dtype: str, shape: str, data: bytes) -> Any:
-    """The header holds what the column's encoding does not."""
+    """Decodes an array. Its header holds the dtype and the shape, unless the column's encoding does."""
     start = 0
     if not dtype:
         dtype, start = _DTYPES[data[0]], 1
@@ -84,15 +113,21 @@ _PLAIN: dict[str, Decode] = {
 }
 
 
-class Mds(SampleSource):
+class MdsFormat(Format):
+    name = "mds"
+    reads_folders = True
     takes = ("allow_pickle", "text")
     unit = " samples"
 
-    def __init__(self, paths: list[Path], options: Options, report: Report) -> None:
+    @classmethod
+    def claim(cls, listing: Listing, evidence: Evidence) -> Listing | None:
+        return claim_shards(listing, evidence, "shards")
+
+    def __init__(self, paths: list[Path], options: ConvertOptions, report: ConversionReport) -> None:
         super().__init__(paths, options, report)
         self._shards: list[tuple[Path, dict[str, Any], list[Decode]]] = []  # Each with its index.
         self._total, names, has_json = 0, set(), False
-        for index in (folder / INDEX_NAME for folder in paths):
+        for index in map(index_in, paths):
             with decoding(index):
                 for shard in json.loads(index.read_bytes())["shards"]:
                     if shard["format"] != "mds":
@@ -149,7 +184,7 @@ class Mds(SampleSource):
                 raise ValueError(f"its samples are not as many as {INDEX_NAME} says")
         return path, data
 
-    def samples(self, advance: Advance, *, surveying: bool) -> Iterator[Sample]:
+    def samples(self, advance: Advance, *, surveying: bool) -> Samples:
         for index, shard, decoders in self._shards:
             path, data = self._content(index, shard)
             with decoding(path):

@@ -2,24 +2,50 @@
 
 from __future__ import annotations
 
+import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from pyloader._util.arrow import pa
 from pyloader.errors import SchemaError
-from pyloader.formats.conversion import Advance, Options, Report, Sample, SampleSource, decoding
+from pyloader.formats import foreign_tables
+from pyloader.formats.arrow import ArrowBatches
+from pyloader.formats.conversion import Advance, ConversionReport, Format, Samples, decoding
+from pyloader.formats.index import Scan
+from pyloader.formats.indexables import CopiedFiles, Files
+from pyloader.formats.indexed import open_indexed
+from pyloader.formats.listing import Listing
+from pyloader.formats.options import ConvertOptions, OpenOptions
+from pyloader.formats.provider import ChunkProvider
+from pyloader.schema.arrow import from_elements
+from pyloader.schema.dtypes import find_dtype
+from pyloader.schema.layout import lay_out
+from pyloader.schema.types import Array, Schema, Struct, Type, as_type
 
 
-class Arrays(SampleSource):
+class NpyFormat(Format):
     """Files whose names differ only in their numbers are shards, and follow one another. Others are fields."""
 
+    name = "npy"
+    suffixes = (".npy",)
+    opens_in_place = True
     takes = ("allow_pickle", "on_error")
     unit = " rows"
 
-    def __init__(self, paths: list[Path], options: Options, report: Report) -> None:
+    @classmethod
+    def open(cls, listing: Listing, options: OpenOptions) -> ChunkProvider:
+        options.allow(".npy files")
+        reader = _reader(listing.paths)
+        kinds = [_mapped_type(reader.load(path)) for path in reader.paths]
+        if None not in kinds and (not reader.are_shards or all(kind == kinds[0] for kind in kinds)):
+            return MappedArrays(listing.name, listing.paths)
+        files = CopiedFiles(listing, {}, _copy_rows)
+        return open_indexed(files, options.only_columns, options.memory_bytes, anew=options.indexes_anew)
+
+    def __init__(self, paths: list[Path], options: ConvertOptions, report: ConversionReport) -> None:
         super().__init__(paths, options, report)
         self._rows = {path: len(self.load(path)) for path in paths}
         self.are_shards = len({re.sub(r"\d+", "0", path.stem) for path in paths}) == 1
@@ -48,7 +74,7 @@ class Arrays(SampleSource):
     def total(self) -> int:
         return sum(self._rows.values()) if self.are_shards else self._rows[self.paths[0]]
 
-    def samples(self, advance: Advance, *, surveying: bool) -> Iterator[Sample]:
+    def samples(self, advance: Advance, *, surveying: bool) -> Samples:
         for paths in [[path] for path in self.paths] if self.are_shards else [self.paths]:
             names = [path.stem for path in paths]
             for number, rows in enumerate(zip(*map(self.load, paths), strict=True)):
@@ -56,6 +82,49 @@ class Arrays(SampleSource):
                     values = list(map(_plain, rows))
                 yield place, values[0] if self.are_shards else dict(zip(names, values, strict=True))
                 advance(1)
+
+
+class MappedArrays(ArrowBatches):
+    """Gives the rows of files that the engine can read where they lie."""
+
+    def __init__(self, name: str, paths: list[str]) -> None:
+        self.name, self._paths, self.metadata = name, paths, {}
+        self._load()
+
+    def _load(self) -> None:
+        files = [(path, os.stat(path)) for path in self._paths]
+        reader, kinds, columns = _reader(self._paths), [], []
+        for path in reader.paths:
+            array = reader.load(path)
+            if (kind := _mapped_type(array)) is None:
+                raise foreign_tables.changed(str(path))
+            kinds.append(kind)
+            columns.append(from_elements(lay_out(kind), len(array), array.reshape(-1).view(np.uint8)))
+        if reader.are_shards:
+            self.schema, batches = Schema(kinds[0]), list(zip(self._paths, columns, strict=True))
+        else:
+            names = [path.stem for path in reader.paths]
+            self.schema = Schema(Struct(dict(zip(names, kinds, strict=True))))
+            batches = [(self.name, pa.StructArray.from_arrays(columns, names))]
+        self._hold([(name, batch) for name, batch in batches if len(batch)], files)
+
+
+def _reader(paths: list[str]) -> NpyFormat:
+    return NpyFormat(list(map(Path, paths)), ConvertOptions(), ConversionReport(progress=False))
+
+
+def _mapped_type(array: Any) -> Type | None:
+    """The type of an array's rows, or None unless they lie as the engine reads them."""
+    if not (find_dtype(array.dtype) and array.dtype.isnative and array.flags.c_contiguous and all(array.shape[1:])):
+        return None
+    return Array(array.dtype.name, array.shape[1:]) if array.ndim > 1 else as_type(array.dtype.type)
+
+
+def _copy_rows(files: Files, report: ConversionReport, scratch: Path) -> Scan:
+    parts = [files.obtain(number)[1] for number in range(len(files.paths))]
+    reader = NpyFormat(list(map(Path, files.paths)), ConvertOptions(), report)
+    report.notes = ["its rows are not plain numbers in C order, so they are copied into the machine's cache"]
+    return Scan(reader, [parts[0]._replace(rows=reader.total), *parts[1:]], [], [])
 
 
 def _plain(row: Any) -> Any:

@@ -1,17 +1,21 @@
-"""What a user asks of `Dataset`."""
+"""What a user asks of `Dataset`, and of `pyloader convert`."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from pyloader.errors import UsageError
 
+URL_OPTIONS = ("cache_dir", "cache_bytes", "storage_options")
+
 
 @dataclass(frozen=True)
-class Options:
+class OpenOptions:
+    """The arguments of `Dataset`, and two that only our own callers set."""
+
     cache_dir: Path | None = None
     cache_bytes: int | None = None
     storage_options: Mapping[str, Any] | None = None
@@ -23,22 +27,40 @@ class Options:
     partitioning: str | None = None
     merge: Mapping[str, Sequence[str]] | None = None
     columns_are_a_hint: bool = False  # As from a loader, which picks its fields from any dataset.
-    indexes_anew: bool = False
+    indexes_anew: bool = False  # Whether to scan the data even if it has an index.
 
     def allow(self, what: str, *names: str) -> None:
-        allowed = {
-            *names,
-            "verify",
-            "memory_bytes",
-            "columns_are_a_hint",
-            "indexes_anew",
-            *["columns"] * self.columns_are_a_hint,
-        }
+        """Refuses any option that is set, and is not among these or those that apply to all data."""
+        allowed = {*names, "verify", "memory_bytes", "columns_are_a_hint", "indexes_anew"}
+        if self.columns_are_a_hint:
+            allowed.add("columns")
         for option in fields(self):
             if option.name not in allowed and getattr(self, option.name) != option.default:
                 raise UsageError(f"{option.name} cannot apply to {what}")
 
     @property
     def only_columns(self) -> Sequence[str] | None:
-        """For data of which others cost nothing."""
+        """The columns that the user has chosen, for data in which unread columns cost nothing."""
         return None if self.columns_are_a_hint else self.columns
+
+
+@dataclass(frozen=True)
+class ConvertOptions:
+    """Each is a flag of `pyloader convert`."""
+
+    encoding: str | None = None
+    separator: str | None = None
+    header_line: int | None = None
+    decimal: str | None = None
+    no_quotes: bool = False
+    missing: Collection[str] = ()
+    text: Collection[str] = ()
+    columns: Collection[str] = ()
+    records: str | None = None
+    allow_pickle: bool = False
+    shuffle: bool = False
+    on_error: str | None = None
+    merge: Mapping[str, Sequence[str]] = field(default_factory=dict)
+
+
+Options = OpenOptions

@@ -16,7 +16,7 @@ from pyloader._util.arrow import pa, pq
 from pyloader._util.forks import without_forks
 from pyloader.errors import PyloaderError, StorageError
 from pyloader.formats import foreign_tables
-from pyloader.formats.parted import PartedFile
+from pyloader.formats.row_groups import RowGroupFile
 from pyloader.schema.infer import join
 from pyloader.schema.survey import Feature, features_of, is_image, is_list
 from pyloader.schema.types import Optional, Struct, Type
@@ -28,12 +28,11 @@ _PIECE_BYTES = 16 << 20
 _PROBE_BYTES = 32 << 10
 _GAP_BYTES = 16 << 10  # Columns that lie this close are fetched together.
 
-Held = list[tuple[int, memoryview]]  # Ranges that are at hand, by their start.
+FetchedRanges = list[tuple[int, memoryview]]  # Ranges that are at hand, by their start.
 
 
-class ParquetFile(PartedFile):
-    _disk: DiskCache | None = None
-    _version: str | None = None  # The store's.
+class ParquetFile(RowGroupFile):
+    """Reads the row groups of a local path, or of a store's file, whose ranges it keeps in `disk`."""
 
     def __init__(
         self, place: str | tuple[Store, str], columns: Sequence[str] | None, verify: bool, disk: DiskCache | None = None
@@ -46,7 +45,7 @@ class ParquetFile(PartedFile):
             with self._source([], keeps=True) as source:
                 file = self._reader(source)
                 self._footer, self.schema = file.metadata, file.schema_arrow
-                self.fingerprint, self._stamp = self._fingerprint(source), self._stamp_of(source)
+                self.fingerprint, self.stamp = self._fingerprint(source), self._stamp_of(source)
             names = foreign_tables.chosen_columns(self.schema, columns, self.name)
             self._leaves: dict[str, list[int]] = {}
             numbers = iter(range(self._footer.num_columns))
@@ -58,10 +57,10 @@ class ParquetFile(PartedFile):
             features = features_of(self.schema)
             self.type = Struct({name: self._survey(name, features) for name in names})
 
-    def _source(self, held: Held, *, keeps: bool = False) -> Any:
+    def _source(self, held: FetchedRanges, *, keeps: bool = False) -> Any:
         if isinstance(self._place, str):
             return pa.OSFile(os.fsencode(self._place))
-        return pa.PythonFile(_Ranges(*self._place, self._size, held, keeps=keeps), "r")
+        return pa.PythonFile(_RemoteFile(*self._place, self._size, held, keeps=keeps), "r")
 
     def _reader(self, source: Any, coded: Sequence[int] = ()) -> Any:
         return pq.ParquetFile(
@@ -74,7 +73,7 @@ class ParquetFile(PartedFile):
         )
 
     def _fingerprint(self, source: Any, most: int = sys.maxsize) -> str:
-        """Of the footer as it is stored, which no release of pyarrow changes; or of its middle."""
+        """A digest of the stored footer, which no release of pyarrow changes; or of `most` bytes in its middle."""
         size = self._footer.serialized_size
         source.seek(max(0, source.size() - 8 - size + max(0, size - most) // 2))
         return hashlib.sha256(source.read(min(size, most))).hexdigest()
@@ -84,9 +83,9 @@ class ParquetFile(PartedFile):
         return local, self._fingerprint(source, _PROBE_BYTES)
 
     def _check_unchanged(self, source: Any) -> None:
-        if self._stamp is None and self._fingerprint(source) == self.fingerprint:
-            self._stamp = self._stamp_of(source)
-        elif self._stamp != self._stamp_of(source):
+        if self.stamp is None and self._fingerprint(source) == self.fingerprint:
+            self.stamp = self._stamp_of(source)
+        elif self.stamp != self._stamp_of(source):
             raise foreign_tables.changed(self.name)
 
     def _spans(self, part: int, leaves: Sequence[int]) -> list[tuple[int, int]]:
@@ -104,8 +103,8 @@ class ParquetFile(PartedFile):
             spans.append((first, max(before, start + size - first)))
         return spans
 
-    def _cached(self, part: int, leaves: Sequence[int], is_cancelled: IsCancelled) -> tuple[Held, object]:
-        """Columns that are most of those that are open share their copy."""
+    def _cached(self, part: int, leaves: Sequence[int], is_cancelled: IsCancelled) -> tuple[FetchedRanges, object]:
+        """The ranges of these columns, from the cache. If they are most of the open columns, those share one copy."""
         assert self._disk and not isinstance(self._place, str)
         (store, name), spans, whole = self._place, self._spans(part, leaves), self._spans(part, self._wanted)
         if 2 * sum(size for _, size in spans) >= sum(size for _, size in whole):
@@ -127,7 +126,7 @@ class ParquetFile(PartedFile):
     def _opened(
         self, part: int, leaves: Sequence[int], coded: Sequence[int] = (), is_cancelled: IsCancelled = never
     ) -> Iterator[Any]:
-        """What was read counts only once this has ended, since it was found by the footer that the file first had."""
+        """A reader that goes by the footer as it first was. It raises at its end if the file has changed since."""
         held, _holder = self._cached(part, leaves, is_cancelled) if self._disk else ([], None)
         with self._source(held) as source:
             try:
@@ -140,7 +139,7 @@ class ParquetFile(PartedFile):
                 self._check_unchanged(source)
 
     def _bytes(self, group: Any, name: str) -> int:
-        """Dictionary encoding hides the size of numbers, and counts of values do not."""
+        """About a column's decoded size. Dictionary encoding hides that of numbers, so their count is used too."""
         leaves = [group.column(number) for number in self._leaves[name]]
         return sum(
             max(leaf.total_uncompressed_size, leaf.num_values * (8 if leaf.physical_type in ("INT64", "DOUBLE") else 4))
@@ -154,7 +153,7 @@ class ParquetFile(PartedFile):
         return statistics.null_count if statistics is not None and statistics.has_null_count else None
 
     def _survey(self, name: str, features: Mapping[str, Feature]) -> Type:
-        """Statistics count empty lists as nulls, so a nested column that has either must be read."""
+        """A column's type. Statistics count empty lists as nulls, so a nested column that has either is read."""
         field = self.schema.field(name)
         kind = foreign_tables.survey_table(pa.Table.from_batches([], pa.schema([field])), features).fields[name]
         leaves, flat = (
@@ -219,10 +218,10 @@ def _leaf_count(kind: pa.DataType) -> int:
     return sum(_leaf_count(kind.field(number).type) for number in range(kind.num_fields)) or 1
 
 
-class _Ranges(io.RawIOBase):
+class _RemoteFile(io.RawIOBase):
     """An object in a store, as a file. With `keeps`, what it fetches is added to `held`."""
 
-    def __init__(self, store: Store, name: str, size: int | None, held: Held, *, keeps: bool) -> None:
+    def __init__(self, store: Store, name: str, size: int | None, held: FetchedRanges, *, keeps: bool) -> None:
         if size is None:
             raise StorageError(f"{store.where(name)} must be read in ranges, and its server does not tell its size")
         self._store, self._name, self._size, self._position = store, name, size, 0

@@ -25,7 +25,7 @@ def in_partitions(name: str) -> bool:
 
 
 def _named(place: Path | str) -> dict[str, str | None]:
-    """By the folders straight above the file, up to the working one."""
+    """The keys and values that the folders straight above a file name, up to the working folder."""
     path = Path(place)
     folder = path.parent.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path.parent
     found = [*filter(None, itertools.takewhile(bool, map(PARTITION.fullmatch, folder.parts[::-1])))]
@@ -37,7 +37,7 @@ def partition_keys(paths: Sequence[Path | str]) -> list[str]:
 
 
 class Partitions:
-    """A key is a column of integers if all its values are, and else of text. The files' own columns come first."""
+    """The columns that some files' folders give, after their own: integers if all values are, and else text."""
 
     def __init__(self, paths: Sequence[Path | str], own: Type, notes: list[str], only: Collection[str] = ()) -> None:
         named = {str(path): _named(path) for path in paths}
@@ -60,20 +60,13 @@ class Partitions:
     def values(self, path: str) -> dict[str, Any]:
         return self._values[path]
 
-    def _column(self, path: Path | str, key: str, rows: int) -> pa.Array:
-        return pa.repeat(pa.scalar(self._values[str(path)][key], arrow_type(lay_out(self.added[key]))), rows)
-
     def extend_table(self, table: pa.Table, path: str, only: Collection[str] | None = None) -> pa.Table:
-        for key in self.added:
+        """A file's table or record batch, with the columns that its folders give."""
+        for key, kind in self.added.items():
             if only is None or key in only:
-                table = table.append_column(key, self._column(path, key, len(table)))
+                value = pa.scalar(self._values[path][key], arrow_type(lay_out(kind)))
+                table = table.append_column(key, pa.repeat(value, len(table)))
         return table
 
     def extend_sample(self, sample: Any, path: Path) -> Any:
         return {**sample, **self._values[str(path)]} if self.added else sample
-
-    def extend(self, samples: pa.StructArray, path: Path | str) -> pa.StructArray:
-        if not self.added:
-            return samples
-        added = [self._column(path, key, len(samples)) for key in self.added]
-        return pa.StructArray.from_arrays([*samples.flatten(), *added], [*(f.name for f in samples.type), *self.added])

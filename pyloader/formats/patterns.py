@@ -1,4 +1,4 @@
-"""Braces and stars in the names of files."""
+"""Patterns for the names of files, with braces, stars or suffixes, and the order in which files are read."""
 
 from __future__ import annotations
 
@@ -6,46 +6,50 @@ import fnmatch
 import itertools
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from pyloader.errors import UsageError
-from pyloader.formats.suffixes import in_natural_order
 
-_BRACES = re.compile(r"\{(\d{1,18}\.\.\d{1,18}|[^{},]*(?:,[^{},]*)+)\}")
+_RANGE = re.compile(r"\{(-?\d+)\.\.(-?\d+)")
 _MOST_NAMES = 10**6
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
 
 
-def has_braces(text: str) -> bool:
-    return bool(_BRACES.search(text))
+def expand_braces(pattern: str) -> list[str]:
+    """Expands {000..099} and {a,b} as a shell does."""
+    if "{" not in pattern:
+        return [pattern]
+    from braceexpand import braceexpand
+
+    # The library builds each range in full before it gives the first name.
+    if math.prod(abs(int(last) - int(first)) + 1 for first, last in _RANGE.findall(pattern)) <= _MOST_NAMES:
+        try:
+            names = list(itertools.islice(braceexpand(pattern, escape=False), _MOST_NAMES + 1))
+        except ValueError:  # Its braces are unbalanced, so they are plain text.
+            return [pattern]
+        if len(names) <= _MOST_NAMES:
+            return names
+    raise UsageError(f"a pattern's braces may stand for {_MOST_NAMES} files at most")
 
 
-def expanded(text: str) -> list[str]:
-    """As a shell expands {000..099} and {a,b}."""
-    choices: list[Sequence[str | int]] = []
-    widths = []
-    for number, part in enumerate(_BRACES.split(text)):
-        ends = part.split("..") if number % 2 and "," not in part else []
-        if ends:
-            first, last = map(int, ends)
-            choices.append(range(first, last + 1) if first <= last else range(first, last - 1, -1))
+def matches(name: str, pattern: str) -> bool:
+    """Whether a relative path fits. A star stays within one name, and two stars stand for any folders."""
+    parts = name.split("/")
+    ends = {0}  # How many parts the pattern so far can have taken.
+    for wanted in pattern.split("/"):
+        if wanted == "**":
+            ends = set(range(min(ends, default=len(parts) + 1), len(parts) + 1))
         else:
-            choices.append(part.split(",") if number % 2 else [part])
-        widths.append(max(map(len, ends)) if any(len(end) > 1 and end[0] == "0" for end in ends) else 0)
-    if math.prod(map(len, choices)) > _MOST_NAMES:
-        raise UsageError(f"a pattern's braces may stand for {_MOST_NAMES} files at most")
-    return ["".join(map(str.zfill, map(str, parts), widths)) for parts in itertools.product(*choices)]
+            ends = {end + 1 for end in ends if end < len(parts) and fnmatch.fnmatchcase(parts[end], wanted)}
+    return len(parts) in ends
 
 
-def matching(names: Iterable[str], pattern: str) -> list[str]:
-    """A star stays within a folder's or file's name, and two stand for any folders."""
+def has_suffix(name: str, suffixes: tuple[str, ...]) -> bool:
+    """Whether a name ends so, in any case, and perhaps before a suffix such as .gz."""
+    name = name.lower()
+    return (name.rpartition(".")[0] if name.endswith(_COMPRESSED) else name).endswith(suffixes)
 
-    def fits(parts: list[str], wanted: list[str]) -> bool:
-        ends = {0}  # How many parts the pattern so far can have taken.
-        for one in wanted:
-            if one == "**":
-                ends = set(range(min(ends, default=len(parts) + 1), len(parts) + 1))
-            else:
-                ends = {end + 1 for end in ends if end < len(parts) and fnmatch.fnmatchcase(parts[end], one)}
-        return len(parts) in ends
 
-    return in_natural_order(name for name in names if fits(name.split("/"), pattern.split("/")))
+def in_natural_order(names: Iterable[str]) -> list[str]:
+    """Sorts numbers by their value, so that part-2 comes before part-10."""
+    return sorted(names, key=lambda name: (re.sub(r"\d+", lambda digits: digits[0].zfill(24), name), name))

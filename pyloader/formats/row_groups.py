@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import copy
 import functools
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from pyloader import _core
 from pyloader._util.arrow import pa, pq
 from pyloader._util.forks import without_forks
 from pyloader.formats import foreign_tables
 from pyloader.formats.arrow import open_arrow_file
-from pyloader.formats.indexables import REQUESTS_AT_ONCE
-from pyloader.formats.options import Options
-from pyloader.formats.parquet import ParquetFile  # noqa: F401  (Pickles name it here.)
-from pyloader.formats.parted import PartedFile
+from pyloader.formats.listing import REQUESTS_AT_ONCE
+from pyloader.formats.options import OpenOptions
 from pyloader.formats.partitions import Partitions, partition_keys
 from pyloader.formats.provider import CachedProvider, Loaded
 from pyloader.schema import datetimes
@@ -31,13 +31,38 @@ from pyloader.storage.manifest import digest
 from pyloader.storage.remote.store import IsCancelled, never
 
 
-class CompressedArrowFile(PartedFile):
-    """Its footer tells nothing of rows and nulls, so it is read once through."""
+class RowGroupFile(abc.ABC):
+    """A file of row groups, as `RowGroups` reads it."""
+
+    name: str
+    schema: pa.Schema
+    type: Type
+    parts: list[tuple[int, int]]  # For each row group: its rows, and about its bytes in memory.
+    fingerprint: str  # A digest of its content.
+    stamp: object = None  # What shows a change more cheaply. It is not pickled, since a copy of the file has another.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "stamp": None}
+
+    @abc.abstractmethod
+    def read(self, part: int, columns: list[str], is_cancelled: IsCancelled = never) -> pa.Table: ...
+
+    def stream(self, part: int, columns: list[str]) -> Iterator[pa.Table]:
+        """What `read` gives, in pieces of a modest size if the format allows."""
+        yield self.read(part, columns)
+
+    def count(self, part: int, column: str) -> int | None:
+        """The number of items in a list column, if that is known without reading it."""
+        return None
+
+
+class CompressedArrowFile(RowGroupFile):
+    """A compressed Arrow file. Its footer tells nothing of rows and nulls, so opening reads it once through."""
 
     def __init__(self, path: str, columns: Sequence[str] | None) -> None:
         self.name, self.parts = path, []
         with foreign_tables.reading(path):
-            self._stamp = foreign_tables.stamp_of(os.stat(path))
+            self.stamp = foreign_tables.stamp_of(os.stat(path))
             reader, whole = open_arrow_file(path)
             self.schema, self.fingerprint = reader.schema, str(_core.crc32c(whole))
             names = foreign_tables.chosen_columns(self.schema, columns, path)
@@ -49,10 +74,10 @@ class CompressedArrowFile(PartedFile):
 
     def read(self, part: int, columns: list[str], is_cancelled: IsCancelled = never) -> pa.Table:
         reader, whole = open_arrow_file(self.name)
-        if self._stamp != (stamp := foreign_tables.stamp_of(os.stat(self.name))):
+        if self.stamp != (stamp := foreign_tables.stamp_of(os.stat(self.name))):
             if str(_core.crc32c(whole)) != self.fingerprint:
                 raise foreign_tables.changed(self.name)
-            self._stamp = stamp
+            self.stamp = stamp
         with without_forks():
             batch = reader.get_batch(part)
             batch.validate()
@@ -60,18 +85,19 @@ class CompressedArrowFile(PartedFile):
 
 
 class RowGroups(CachedProvider):
-    _partitions: Partitions | None = None
+    """Gives each row group of some files as a chunk."""
 
     def __init__(
         self,
         name: str,
         paths: Sequence[str],
-        openers: Sequence[Callable[..., PartedFile]],
-        options: Options,
+        openers: Sequence[Callable[..., RowGroupFile]],
+        options: OpenOptions,
         remote: bool,
     ) -> None:
-        """An opener takes the columns."""
+        """Each opener opens one of the paths, given the columns to read."""
         pq.load()
+        self._partitions: Partitions | None = None
         keys, wanted = partition_keys(paths) if options.partitioning else [], options.columns
         stored = None if wanted is None else [column for column in wanted if column not in keys] or None
         with ThreadPoolExecutor(REQUESTS_AT_ONCE if remote else 1 + min(7, len(paths) // 64)) as threads:
@@ -102,22 +128,22 @@ class RowGroups(CachedProvider):
 
     @property
     def stamp(self) -> object:
-        return [(file.name, file._stamp) for file in self._files] if all(file._stamp for file in self._files) else None
+        return [(file.name, file.stamp) for file in self._files] if all(file.stamp for file in self._files) else None
 
     def narrowed(self, kind: Type) -> RowGroups:
         narrow = copy.copy(self)
         narrow.schema = Schema({name: self.schema[name] for name in members(kind) or list(self.schema)[:1]})
         return narrow
 
-    def _stored(self, file: PartedFile, names: Iterable[str]) -> list[str]:
-        """One at least, by which rows are counted."""
+    def _stored(self, file: RowGroupFile, names: Iterable[str]) -> list[str]:
+        """Those of these columns that lie in the file. There is one at least, by which rows are counted."""
         added = self._partitions.added if self._partitions else {}
         return [name for name in names if name not in added] or list(members(file.type) or ())[:1]
 
-    def _extended(self, file: PartedFile, table: pa.Table, names: Collection[str]) -> pa.Table:
+    def _extended(self, file: RowGroupFile, table: pa.Table, names: Collection[str]) -> pa.Table:
         return self._partitions.extend_table(table, file.name, names).select(list(names)) if self._partitions else table
 
-    def _samples(self, file: PartedFile, part: int, kind: Struct, is_cancelled: IsCancelled = never) -> pa.Array:
+    def _samples(self, file: RowGroupFile, part: int, kind: Struct, is_cancelled: IsCancelled = never) -> pa.Array:
         with foreign_tables.reading(file.name):
             table = file.read(part, self._stored(file, kind.fields), is_cancelled)
         with foreign_tables.reading(file.name), without_forks():
@@ -149,7 +175,7 @@ class RowGroups(CachedProvider):
         return [functools.partial(check, number) for number in range(len(self._parts))]
 
     def counts(self, column: str | None) -> list[tuple[int, int]]:
-        def count(file: PartedFile, part: int, column: str) -> int:
+        def count(file: RowGroupFile, part: int, column: str) -> int:
             if (known := file.count(part, column)) is not None:
                 return known
             kind = Struct(
@@ -160,8 +186,8 @@ class RowGroups(CachedProvider):
         return [(file.parts[part][0], 0 if column is None else count(file, part, column)) for file, part in self._parts]
 
 
-def _checked(file: PartedFile, table: pa.Table, kind: Type) -> list[pa.Array]:
-    """The engine would read a null as a value, where the schema has no room for one."""
+def _checked(file: RowGroupFile, table: pa.Table, kind: Type) -> list[pa.Array]:
+    """The table's samples, if they fit the type. The engine would read an unexpected null as a value."""
     with contextlib.suppress(Misfit):
         if settle(join(kind, foreign_tables.survey_table(table, features_of(file.schema)))) == kind:
             return foreign_tables.batches_of(table, kind)

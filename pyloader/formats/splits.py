@@ -2,20 +2,49 @@
 
 from __future__ import annotations
 
+import os
 import re
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from pyloader.errors import DatasetNotFoundError, UsageError
+from pyloader.formats.listing import Listing
 from pyloader.formats.partitions import PARTITION
-from pyloader.formats.patterns import matching
+from pyloader.formats.patterns import matches
+from pyloader.storage.remote.urls import HUB_PATH
 
+SPLIT = re.compile(r"(?<![a-z])(?:train|training|test|testing|val|valid|validation|dev)(?![a-z])")
 _ALIKE = (("train", "training"), ("validation", "valid", "val", "dev"), ("test", "testing", "eval", "evaluation"))
 _SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}.*")
 
 
+def select(listing: Listing, split: str | None) -> Listing:
+    """The files of one split. If none is asked for, the listing must have one at most."""
+    entries, folder = {entry.name: entry for entry in listing.entries}, listing.folder
+    on_hub = HUB_PATH.fullmatch(folder.store.address.path) if folder and folder.store else None
+    card = (
+        folder.card if folder and on_hub and not on_hub["path"] else None
+    )  # Its paths start at the repository's root.
+    names = _by_card(card, list(entries), split, listing.name)
+    return replace(listing, entries=[entries[name] for name in names])
+
+
+def warn_if_several(paths: Sequence[str]) -> None:
+    """Warns if files that are about to be joined seem to be of different splits."""
+    rooted = [f"/{path}" for path in paths]
+    above = os.path.commonpath(rooted)
+    words = [set(SPLIT.findall(os.path.relpath(path, above).lower())) for path in rooted]
+    shared = set.intersection(*words)
+    examples = {word: path for found, path in zip(words[::-1], paths[::-1], strict=True) for word in found - shared}
+    if len(set(examples.values())) > 1:
+        named = ", ".join(f"{word} ({examples[word]})" for word in sorted(examples))
+        warnings.warn(f"these files are joined, and seem to be of different splits: {named}", stacklevel=1)
+
+
 def spellings(split: str) -> list[str]:
-    """Its own first."""
+    """The split's own name, and then those that stand in for it."""
     return [split, *(other for group in _ALIKE if split in group for other in group if other != split)]
 
 
@@ -33,8 +62,7 @@ def _split_of(name: str, asked: str | None) -> tuple[str, str] | None:
     return None
 
 
-def by_names(names: Sequence[str], split: str | None, where: str) -> list[str]:
-    """With no `split`, there must be one at most."""
+def _by_names(names: Sequence[str], split: str | None, where: str) -> list[str]:
     groups: dict[str | None, dict[str, list[str]]] = {}
     for name in names:
         own, above = _split_of(name, split) or (None, "")
@@ -48,6 +76,7 @@ def by_names(names: Sequence[str], split: str | None, where: str) -> list[str]:
 
 
 def _one_of(splits: Iterable[str | None], split: str | None, where: str) -> str | None:
+    """The one of these splits that was asked for. None stands for files whose names show no split."""
     found = list(splits)
     listed = ", ".join(sorted(filter(None, found))[:20]) or "none"
     if split is None and len(found) > 1:
@@ -59,11 +88,12 @@ def _one_of(splits: Iterable[str | None], split: str | None, where: str) -> str 
     return fitting[0]
 
 
-def by_card(card: Any, names: Sequence[str], split: str | None, where: str) -> list[str] | None:
-    """For the names in a whole repository. None if the card does not say."""
-    configs = card.get("configs") if isinstance(card, Mapping) else None
-    if not isinstance(configs, list) or not (configs := [one for one in configs if isinstance(one, Mapping)]):
-        return None
+def _by_card(card: Any, names: Sequence[str], split: str | None, where: str) -> list[str]:
+    """Goes by the card's default configuration, and by the names where that does not say."""
+    listed = card.get("configs") if isinstance(card, Mapping) else None
+    configs = [one for one in listed if isinstance(one, Mapping)] if isinstance(listed, list) else []
+    if not configs:
+        return _by_names(names, split, where)
     usual = [one for one in configs if one.get("default") or one.get("config_name") == "default" or len(configs) == 1]
     if not usual:
         known = ", ".join(str(one.get("config_name")) for one in configs[:20])
@@ -72,12 +102,10 @@ def by_card(card: Any, names: Sequence[str], split: str | None, where: str) -> l
         )
     folder, files = f"{usual[0].get('data_dir') or ''}/".lstrip("/"), usual[0].get("data_files")
     if not files:
-        return by_names([name for name in names if name.startswith(folder)], split, where)
+        return _by_names([name for name in names if name.startswith(folder)], split, where)
     patterns: dict[str | None, list[str]] = {}
     for entry in files if isinstance(files, list) else [files]:
         own, paths = (entry.get("split"), entry.get("path")) if isinstance(entry, Mapping) else ("train", entry)
         patterns.setdefault(str(own), []).extend(map(str, paths if isinstance(paths, list) else [paths]))
-    found = (
-        matching(names, folder + pattern.removeprefix("./")) for pattern in patterns[_one_of(patterns, split, where)]
-    )
-    return list(dict.fromkeys(name for group in found for name in group))
+    wanted = [folder + pattern.removeprefix("./") for pattern in patterns[_one_of(patterns, split, where)]]
+    return list(dict.fromkeys(name for pattern in wanted for name in names if matches(name, pattern)))

@@ -16,7 +16,7 @@ from typing import IO, Any
 
 from pyloader._util.arrow import pa
 from pyloader.errors import CorruptDataError, UsageError
-from pyloader.formats.conversion import Advance, Report, decoding
+from pyloader.formats.conversion import Advance, ConversionReport, decoding
 
 MAX_LINE = 1 << 28  # Characters.
 _PIECE = 1 << 20
@@ -44,7 +44,7 @@ class _Counted(io.FileIO):
 
 
 def opener_for(start: bytes) -> Any:
-    """None for a file that is not compressed."""
+    """What decompresses a file that starts with these bytes, or None if it is not compressed."""
     if start.startswith(b"\x1f\x8b"):
         return gzip.open
     if re.match(rb"BZh\d1AY&SY", start):
@@ -60,7 +60,7 @@ def opener_for(start: bytes) -> Any:
 
 @contextlib.contextmanager
 def decompressed(path: Path, advance: Advance | None = None, size: int | None = None) -> Iterator[IO[bytes]]:
-    """Goes by the content, not the name. `advance` hears of the bytes read from the file, which ends at `size`."""
+    """Opens a file, and decompresses it if its content calls for that. `advance` counts the file's bytes to `size`."""
     raw = _Counted(path)
     raw.advance, raw.size = advance, size
     with io.BufferedReader(raw, _PIECE) as file, (opener_for(file.peek(10)) or contextlib.nullcontext)(file) as stream:
@@ -68,7 +68,9 @@ def decompressed(path: Path, advance: Advance | None = None, size: int | None = 
 
 
 class TextFile:
-    def __init__(self, path: Path, encoding: str | None, report: Report) -> None:
+    """A text file whose encoding is known. Making one reads it once through, to check that."""
+
+    def __init__(self, path: Path, encoding: str | None, report: ConversionReport) -> None:
         self.path = path
         with decoding(path), decompressed(path) as file:
             start = file.read(4096)
@@ -135,7 +137,7 @@ class TextFile:
 
 
 def _by_zeros(start: bytes) -> str | None:
-    """UTF-16 with no byte-order mark."""
+    """Recognises UTF-16 that has no byte-order mark."""
     even, odd = start[::2].count(0), start[1::2].count(0)
     if max(even, odd) * 8 < len(start) or min(even, odd) * 8 >= max(even, odd):
         return None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import glob
 import os
 import struct
 from collections.abc import Iterable, Sequence
@@ -17,9 +16,9 @@ from pyloader import _core
 from pyloader._util.arguments import integer
 from pyloader._util.arrow import pa
 from pyloader.errors import CorruptDataError, DatasetNotFoundError, SchemaError, UsageError
-from pyloader.formats import foreign_tables
-from pyloader.formats.arrow import Tables
-from pyloader.formats.suffixes import in_natural_order, warn_of_splits
+from pyloader.formats import foreign_tables, splits
+from pyloader.formats.arrow import ArrowBatches
+from pyloader.formats.listing import Folder, find
 from pyloader.schema.dtypes import find_dtype
 from pyloader.schema.types import Array, Schema
 from pyloader.storage.derived import derived
@@ -37,7 +36,9 @@ Tokens = NDArray[np.integer[Any]]
 Offsets = NDArray[np.int64]
 
 
-class TokenFiles(Tables):
+class TokenFiles(ArrowBatches):
+    """Gives each document of the files as a sample, with the field `tokens`."""
+
     def __init__(self, places: Any, dtype: Any, separator: int | None) -> None:
         alone = isinstance(places, str | os.PathLike) or not isinstance(places, Iterable)
         self._paths = _without_indices([path for place in ([places] if alone else places) for path in _files(place)])
@@ -49,7 +50,7 @@ class TokenFiles(Tables):
             raise UsageError(f"{self._paths[0]}: tokens are little-endian integers, so dtype cannot be {dtype!r}")
         self.name = str(places) if alone else f"{len(self._paths)} token files"
         self._dtype, self._separator = found.name if found else None, separator
-        warn_of_splits(self._paths)
+        splits.warn_if_several(self._paths)
         self._load()
 
     def _load(self) -> None:
@@ -65,8 +66,7 @@ class TokenFiles(Tables):
                 documents = pa.LargeListArray.from_arrays(offsets, tokens)
                 batches.append((path, pa.StructArray.from_arrays([documents], ["tokens"])))
         self.schema, self.metadata = Schema({"tokens": Array(dtype, (None,))}), {}
-        self._files, self._links = files, False
-        self._hold(batches, None)
+        self._hold(batches, files)
 
     def _documents(self, path: str, status: os.stat_result) -> tuple[Tokens, Offsets]:
         data, index = _mapped(path), path.removesuffix(".bin") + ".idx"
@@ -99,18 +99,17 @@ def _files(place: Any) -> list[str]:
     if not isinstance(place, str | os.PathLike) or is_url(place):
         raise UsageError(f"token_files maps local files, and cannot take {repr(place)[:100]}")
     path = str(local_path(place))
-    if os.path.isfile(path):
-        found = [path]
-    elif os.path.isfile(f"{path}.idx") or os.path.isfile(f"{path}.bin"):
-        found = [f"{path}.bin"]
-    elif os.path.isdir(path):
-        names = (name for name in os.listdir(path) if name.endswith((".bin", ".idx", ".npy")) and name[0] != ".")
-        found = [os.path.join(path, name) for name in names]
-    else:
-        found = list(filter(os.path.isfile, glob.glob(path, recursive=True)))
+    if not os.path.isfile(path) and (os.path.isfile(f"{path}.idx") or os.path.isfile(f"{path}.bin")):
+        return [f"{path}.bin"]  # Megatron names its pair of files by their prefix.
+    found = find(path)
+    if isinstance(found, Folder):
+        listing = found.list("top")
+        named = (entry for entry in listing.entries if entry.name.endswith((".bin", ".idx", ".npy")))
+        found = listing.only(entry for entry in named if not entry.name.startswith("."))
     if not found:
         raise DatasetNotFoundError(f"there is no token file at {path}")
-    return in_natural_order(found)
+    found.require_files()
+    return found.paths
 
 
 def _without_indices(paths: Sequence[str]) -> list[str]:
@@ -132,7 +131,7 @@ def _mapped(path: str) -> NDArray[np.uint8]:
 
 
 def _tokens(path: str, data: NDArray[np.uint8], given: str | None) -> Tokens:
-    """Of a file that has no index."""
+    """The tokens of a file that has no index."""
     head = data[:12].tobytes()
     magic, version, count = struct.unpack("<iiI", head.ljust(12, b"\0"))
     if magic in _LLMC_FORMS:
@@ -156,7 +155,7 @@ def _tokens(path: str, data: NDArray[np.uint8], given: str | None) -> Tokens:
 
 
 def _cut(tokens: Tokens, separator: int) -> Offsets:
-    """After each separator."""
+    """The offsets of documents that each end with the separator."""
     starts = range(0, len(tokens), _PIECE_TOKENS)
     ends = [start + 1 + np.flatnonzero(tokens[start:][:_PIECE_TOKENS] == separator) for start in starts]
     rest = [len(tokens)] * bool(len(tokens) and tokens[-1] != separator)
@@ -164,7 +163,7 @@ def _cut(tokens: Tokens, separator: int) -> Offsets:
 
 
 def _megatron(path: str, data: NDArray[np.uint8], index: str) -> tuple[Tokens, Offsets]:
-    """A document is a run of sequences, and nearly always just one."""
+    """The tokens and the documents of Megatron's files. A document is a run of sequences, nearly always just one."""
     with foreign_tables.reading(index):
         whole = _mapped(index)
         if len(whole) < _MEGATRON_HEAD.size or whole[:9].tobytes() != b"MMIDIDX\0\0":

@@ -20,7 +20,7 @@ from shards import picture, plain, shards, write_tar
 from pyloader import CorruptDataError, Dataset, DatasetNotFoundError, Loader, SchemaError, StateError, UsageError, save
 from pyloader import transforms as T
 from pyloader.cli import main
-from pyloader.formats import index, indexables, patterns
+from pyloader.formats import image_folder, index, patterns
 
 from pictures import first_batch, gap
 from support import assert_same, python_command, unavailable
@@ -111,7 +111,7 @@ def test_a_damaged_cache_is_made_again(folder, tmp_path, damaged):
 
 def test_an_index_leads_nowhere_else(folder, monkeypatch):
     (folder.parent / "secret.png").write_bytes(picture(0))
-    monkeypatch.setattr(indexables._LinkedFolder, "_image", lambda *_: b"F../secret.png")
+    monkeypatch.setattr(image_folder._LinkReader, "_image", lambda *_: b"F../secret.png")
     with pytest.raises(CorruptDataError, match="entry in the index is damaged"):
         Dataset(folder)[0]
 
@@ -287,12 +287,14 @@ def test_options_that_cannot_apply(folder, tmp_path):
 
 
 def test_braces_expand_as_in_a_shell():
-    for pattern in ("a{08..11}b", "{9..11}{x,,y}", "{3..1}", "{000..002}", "{a}{0..0}"):
+    for pattern in ("a{08..11}b", "{9..11}{x,,y}", "{3..1}", "{000..002}", "{a}{0..0}", "{a..c}{x,{1..5..2}}", "{a"):
         assert (
-            patterns.expanded(pattern) == subprocess.check_output(["bash", "-c", f"echo {pattern}"], text=True).split()
+            patterns.expand_braces(pattern)
+            == subprocess.check_output(["bash", "-c", f"echo {pattern}"], text=True).split()
         )
-    with pytest.raises(UsageError, match="at most"):
-        patterns.expanded("{0..99999999999}")
+    for pattern in ("{0..99999999999}", "{a,{0..99999}{0..99999}}"):
+        with pytest.raises(UsageError, match="at most"):
+            patterns.expand_braces(pattern)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,8 @@
-"""Datasets on the Hugging Face Hub, at one commit. Its API allows few calls, so only opening makes any."""
+"""Datasets on the Hugging Face Hub, at one commit. Its API allows few calls, so only opening makes any.
+
+huggingface_hub finds the token and each file's URL. The requests are ours: its listing has no timeout and obeys any
+wait that a server asks for, and its API calls also contact the default endpoint when another is named.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +11,10 @@ import os
 import re
 import urllib.parse
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
+
+from huggingface_hub import constants, hf_hub_url
+from huggingface_hub.utils import get_token_to_send  # type: ignore[attr-defined]
 
 from pyloader.errors import StorageError
 from pyloader.storage.remote.backend import Stat, status_of
@@ -18,32 +24,24 @@ from pyloader.storage.remote.urls import HUB_PATH, Address
 _NEXT_PAGE = re.compile(r'<([^>]*)>\s*;\s*rel="next"')
 
 
-def _token(given: Any) -> str | None:
-    """Where huggingface_hub looks for one."""
-    if isinstance(given, str) or given is False:
-        return given or None
-    home = os.environ.get("HF_HOME") or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
-    file = Path(os.environ.get("HF_TOKEN_PATH") or f"{home}/token").expanduser()
-    return (os.environ.get("HF_TOKEN") or (file.read_text() if os.path.isfile(file) else "")).strip() or None
-
-
 class HubBackend(WebBackend):
     def __init__(self, address: Address, options: Mapping[str, Any], timeout: float, commit: str | None) -> None:
         found = HUB_PATH.fullmatch(address.path)
         assert found
         self._repository, self._folder = found["repository"], found["path"] or ""
-        self._revision = urllib.parse.quote(commit or urllib.parse.unquote(found["revision"] or "main"), safe="")
-        self._endpoint = (options.get("endpoint") or os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip(
-            "/"
-        )
-        token = _token(options.get("token"))
+        self._revision = commit or urllib.parse.unquote(found["revision"] or "main")
+        self._endpoint = (options.get("endpoint") or os.environ.get("HF_ENDPOINT") or constants.ENDPOINT).rstrip("/")
+        token = get_token_to_send(options.get("token"))
         super().__init__(address, {"headers": {"Authorization": f"Bearer {token}"} if token else {}}, timeout)
         self._listed: dict[str, Stat] = {}
         self._signed: dict[str, str] = {}  # Where the Hub has sent us for each file. That is not counted, and expires.
 
     def _url(self, name: str) -> str:
-        path = urllib.parse.quote("/".join(filter(None, (self._folder, name))))
-        return f"{self._endpoint}/datasets/{self._repository}/resolve/{self._revision}/{path}"
+        path = "/".join(filter(None, (self._folder, name)))
+        return hf_hub_url(self._repository, path, repo_type="dataset", revision=self._revision, endpoint=self._endpoint)
+
+    def _api_url(self, call: str) -> str:
+        return f"{self._endpoint}/api/datasets/{self._repository}/{call}/{urllib.parse.quote(self._revision, safe='')}"
 
     def _trusts(self, url: str) -> bool:
         return url.startswith(f"{self._endpoint}/")
@@ -66,20 +64,21 @@ class HubBackend(WebBackend):
             return json.loads(body.response.read()), following[1] if following else None
 
     def revision(self) -> dict[str, Any]:
-        """Its `sha`, and its card's data."""
-        found, _ = self._ask(f"{self._endpoint}/api/datasets/{self._repository}/revision/{self._revision}")
+        """What the Hub knows of the revision: its commit as `sha`, and its card as `cardData`."""
+        found, _ = self._ask(self._api_url("revision"))
         if not isinstance(found, dict) or not isinstance(found.get("sha"), str):
             raise StorageError(f"the Hub has not named the commit of {self._address}")
         return found
 
     def names(self, *, below: bool = False) -> list[str]:
-        tree = f"{self._endpoint}/api/datasets/{self._repository}/tree/{self._revision}"
-        url: str | None = f"{tree}/{urllib.parse.quote(self._folder)}".rstrip("/") + f"?recursive={below}"
+        tree = f"{self._api_url('tree')}/{urllib.parse.quote(self._folder)}".rstrip("/")
+        url: str | None = f"{tree}?recursive={below}"
         names = []
         while url:
             entries, url = self._ask(url)
             for entry in (entry for entry in entries if entry["type"] == "file"):
-                names.append(name := entry["path"][len(self._folder) :].lstrip("/"))
+                name = entry["path"][len(self._folder) :].lstrip("/")
+                names.append(name)
                 self._listed[name] = Stat(entry["size"], (entry.get("lfs") or entry).get("oid") or self._revision)
         return names
 

@@ -5,6 +5,7 @@ import json
 import pickle
 import time
 
+import huggingface_hub.constants
 import numpy as np
 import pyarrow as pa
 import pyarrow.dataset
@@ -182,6 +183,22 @@ def test_the_hubs_splits_and_commits(tmp_path, monkeypatch):
         store.api_limit = 0
         with pytest.raises(StorageError, match="wait for 100000 seconds"):
             Dataset(HUB)
+
+
+def test_the_token_of_a_login_is_sent_unless_that_is_forbidden(tmp_path, monkeypatch):
+    (tmp_path / "token").write_text("hf_secret\n")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
+    with Store({"a.parquet": parquet([1])}).running() as store:
+        store.token = "hf_secret"
+        assert Dataset(HUB, storage_options={"endpoint": store.url})[0]["id"] == 1
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        with pytest.raises(StorageError, match="401"):
+            Dataset(HUB, storage_options={"endpoint": store.url})
+
+
+def test_a_format_that_is_only_read_locally_says_so():
+    with Store({"a.npy": b""}).running() as store, pytest.raises(UsageError, match=r"a\.npy.*not read at a URL"):
+        Dataset([f"{store.url}/a.npy"])
 
 
 @pytest.mark.slow

@@ -35,6 +35,15 @@ def test_spellings(tmp_path, spelling, monkeypatch):
     assert_same(convert(file(tmp_path, "a.jsonl.gz", SPELLINGS[spelling]))[0][:], SAMPLES)
 
 
+def test_an_array_may_hold_what_a_line_may(tmp_path):
+    """Python writes Infinity and integers of any size, and people leave commas and tabs. Strict parsers refuse all."""
+    path = file(tmp_path, "a.json", f'[{{"x": Infinity, "n": {2**64}, "s": "a\tb"}},\n]')
+    assert convert(path)[0][:] == [{"x": float("inf"), "n": 2**64, "s": "a\tb"}]
+    assert "a.json, line 2: the key 'a' comes twice" in refusal(
+        file(tmp_path, "a.json", '[{"a": 1},\n{"a": 1, "a": 2}]')
+    )
+
+
 def lines(tmp_path, samples):
     return file(tmp_path, "a.jsonl", "\n".join(map(json.dumps, samples)))
 

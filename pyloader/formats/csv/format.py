@@ -10,14 +10,14 @@ from pathlib import Path
 
 from pyloader._util.arrow import pa
 from pyloader.errors import SchemaError, UsageError
-from pyloader.formats.conversion import Advance, Options, Report, Source
-from pyloader.formats.csv_dialect import Row, SplitError, Table
-from pyloader.formats.csv_types import Column
+from pyloader.formats.conversion import Advance, ConversionReport, Format, Samples
+from pyloader.formats.csv.column_types import CsvColumn
+from pyloader.formats.csv.dialect import CsvFile, Row, SplitError
+from pyloader.formats.options import ConvertOptions
 from pyloader.formats.partitions import Partitions
 from pyloader.formats.text_files import MAX_LINE, TextFile
 from pyloader.schema.arrow import to_batch
 from pyloader.schema.types import MAX_FIELDS, Struct
-from pyloader.storage.writer import Writer
 
 _BATCH_CELLS, _BATCH_CHARACTERS = 1 << 18, 8 << 20
 
@@ -31,14 +31,18 @@ def _long_cells() -> Iterator[None]:
         csv.field_size_limit(before)
 
 
-class Delimited(Source):
+class CsvFormat(Format):
+    name = "csv"
+    suffixes = (".csv", ".tsv", ".tab")
+    weak_suffixes = (".txt",)
     takes = ("on_error", "encoding", "separator", "header_line", "decimal", "no_quotes", "missing", "text")
+    gives_batches = True
 
-    def __init__(self, paths: list[Path], options: Options, report: Report) -> None:
+    def __init__(self, paths: list[Path], options: ConvertOptions, report: ConversionReport) -> None:
         super().__init__(paths, options, report)
-        self._columns: dict[str, Column] = {}
+        self._columns: dict[str, CsvColumn] = {}
         with _long_cells():
-            self._tables = [Table(TextFile(path, options.encoding, report), options, report) for path in paths]
+            self._tables = [CsvFile(TextFile(path, options.encoding, report), options, report) for path in paths]
             self._check_names()
             try:
                 self._survey()
@@ -66,8 +70,8 @@ class Delimited(Source):
             raise UsageError(f"--text names {min(unknown)!r}, and the columns are: {', '.join(first.names)}")
 
     def _survey(self) -> None:
-        self._columns = {name: Column(name, self.options) for table in self._tables for name in table.names}
-        with self.report.bar("scanning", self.total_bytes) as advance:
+        self._columns = {name: CsvColumn(name, self.options) for table in self._tables for name in table.names}
+        with self.report.bar("scanning", self.total) as advance:
             for table in self._tables:
                 rows: list[Row] = []
                 for rows, cells in self._batches(table, advance):
@@ -79,7 +83,7 @@ class Delimited(Source):
                     )
 
     def _survey_without_quotes(self, error: SplitError) -> None:
-        """Many programs write tab-separated text with no quoting at all."""
+        """Tries again with quotes as plain text, since many programs write tab-separated text with no quoting."""
         if not all(table.dialect.separator == "\t" and table.dialect.quotes for table in self._tables):
             raise error
         for table in self._tables:
@@ -91,7 +95,7 @@ class Delimited(Source):
         self.report.notes.append("quotes are read as plain text, since the rows fit only so")
 
     def _batches(
-        self, table: Table, advance: Advance, *, noting: bool = False
+        self, table: CsvFile, advance: Advance, *, noting: bool = False
     ) -> Iterator[tuple[list[Row], dict[str, pa.Array]]]:
         def finished(rows: list[Row]) -> tuple[list[Row], dict[str, pa.Array]]:
             cells = dict(zip(table.names, zip(*(cells for _, cells in rows), strict=True), strict=True))
@@ -109,10 +113,10 @@ class Delimited(Source):
         if rows:
             yield finished(rows)
 
-    def write(self, writer: Writer) -> None:
-        with _long_cells(), self.report.bar("writing", self.total_bytes) as advance:
+    def samples(self, advance: Advance, *, surveying: bool) -> Samples:
+        with _long_cells():
             for table in self._tables:
                 for _, cells in self._batches(table, advance, noting=True):
-                    columns = [column.convert(cells[name]) for name, column in self._columns.items()]
-                    samples = pa.StructArray.from_arrays(columns, list(self._columns))
-                    writer.write_batch(to_batch(self._partitions.extend(samples, table.path), self.schema))
+                    own = pa.record_batch({name: column.convert(cells[name]) for name, column in self._columns.items()})
+                    whole = self._partitions.extend_table(own, str(table.path))
+                    yield str(table.path), to_batch(whole.to_struct_array(), self.schema)

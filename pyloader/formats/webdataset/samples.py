@@ -1,4 +1,4 @@
-"""WebDataset's tar files. The members of a sample share their path up to the first dot of the file's name."""
+"""Reads the members of tars, groups them into samples, and decodes them as the webdataset library does."""
 
 from __future__ import annotations
 
@@ -18,12 +18,14 @@ import numpy as np
 import torch
 
 from pyloader.errors import CorruptDataError, UsageError
-from pyloader.formats.conversion import Advance, Options, Report, Sample, SampleSource, decoding, is_stray, stored_image
+from pyloader.formats.conversion import Advance, ConversionReport, Format, Samples, decoding, stored_image
+from pyloader.formats.image_folder import IMAGE_SUFFIXES
 from pyloader.formats.json_lines import parse_json
-from pyloader.formats.suffixes import IMAGE_SUFFIXES
+from pyloader.formats.listing import is_stray
+from pyloader.formats.options import ConvertOptions
 from pyloader.formats.text_files import decompressed
+from pyloader.formats.webdataset import KEY
 
-KEY = "__key__"
 _MEANINGS = {
     **dict.fromkeys(("cls", "cls2", "class", "count", "index", "inx", "id"), "integer"),
     **dict.fromkeys(("txt", "text", "transcript"), "text"),
@@ -39,14 +41,14 @@ _METADATA = re.compile(r"__[^/]*__($|/)")
 
 
 class _Archive(tarfile.TarFile):
-    """It reads on past an end marker, as after `cat`."""
+    """A tar that is read on past its end markers, since `cat` may have joined several."""
 
     ends = 0  # The blocks of zeros so far.
     after_end = has_rest = False
 
 
-class _Whole(tarfile.TarInfo):
-    """tarfile takes a missing or damaged header for the end of the archive, or skips it."""
+class _CheckedHeader(tarfile.TarInfo):
+    """A header that raises if it is missing or damaged. tarfile would take it for the end, or skip it."""
 
     @classmethod
     def fromtarfile(cls, archive: Any) -> Any:
@@ -64,7 +66,7 @@ class _Whole(tarfile.TarInfo):
         return member
 
 
-class Member(NamedTuple):
+class TarMember(NamedTuple):
     name: str
     key: str
     field: str
@@ -83,15 +85,15 @@ def _suffix_of(field: str) -> str:
 
 @functools.lru_cache(1024)
 def meaning_of(field: str) -> str:
-    """By its last extension."""
+    """How a member is decoded, which its last extension tells."""
     suffix = _suffix_of(field)
     return "image" if f".{suffix}" in IMAGE_SUFFIXES else _MEANINGS.get(suffix, "bytes")
 
 
-class Tars(SampleSource):
+class TarReader(Format):
     takes = ("allow_pickle", "text", "on_error", "merge")
 
-    def __init__(self, paths: list[Path], options: Options, report: Report) -> None:
+    def __init__(self, paths: list[Path], options: ConvertOptions, report: ConversionReport) -> None:
         super().__init__(paths, options, report)
         self._spellings: dict[str, set[str]] = collections.defaultdict(set)  # By the field's name in lower case.
         self._told_apart: set[str] = set()  # One sample has two spellings of these.
@@ -108,7 +110,7 @@ class Tars(SampleSource):
         if self._folded or self._needs_image:
             self.survey()
 
-    def samples(self, advance: Advance, *, surveying: bool) -> Iterator[Sample]:
+    def samples(self, advance: Advance, *, surveying: bool) -> Samples:
         for path in self.paths:
             earlier: dict[str, frozenset[str]] = {}  # The fields of each key's latest sample.
             kinds: dict[frozenset[str], frozenset[str]] = {}
@@ -134,7 +136,7 @@ class Tars(SampleSource):
                 else:
                     yield f"{path}, sample {key!r}", sample
 
-    def _sample(self, path: Path, key: str, members: list[Member], surveying: bool) -> dict[str, Any]:
+    def _sample(self, path: Path, key: str, members: list[TarMember], surveying: bool) -> dict[str, Any]:
         if self._needs_image and not any(meaning_of(member.field) == "image" for member in members):
             raise CorruptDataError(f"{path}: the sample {key!r} has no image")
         sample: dict[str, Any] = {KEY: key}
@@ -148,18 +150,18 @@ class Tars(SampleSource):
             )
         return sample
 
-    def _members(self, path: Path, advance: Advance, surveying: bool) -> Iterator[Member]:
-        return self.read(path, str(path), advance, Report() if surveying else self.report)
+    def _members(self, path: Path, advance: Advance, surveying: bool) -> Iterator[TarMember]:
+        return self.read(path, str(path), advance, ConversionReport() if surveying else self.report)
 
     @staticmethod
     def read(
-        path: Path, place: str, advance: Advance | None, report: Report, size: int | None = None
-    ) -> Iterator[Member]:
-        """`place` is what errors call it. Anything past `size` is not the tar's."""
+        path: Path, place: str, advance: Advance | None, report: ConversionReport, size: int | None = None
+    ) -> Iterator[TarMember]:
+        """The members of one tar, which errors call `place`. Anything past `size` is not the tar's."""
         with (
             decoding(place),
             decompressed(path, advance, size) as file,
-            _Archive.open(fileobj=file, mode="r|", tarinfo=_Whole, ignore_zeros=True) as tar,
+            _Archive.open(fileobj=file, mode="r|", tarinfo=_CheckedHeader, ignore_zeros=True) as tar,
         ):
             while member := tar.next():
                 tar.members.clear()  # type: ignore[attr-defined]
@@ -178,7 +180,7 @@ class Tars(SampleSource):
                     content = tar.extractfile(member)
                     assert content
                     offset = None if member.issparse() else member.offset_data
-                    yield Member(name, posixpath.join(folder, stem), field, content.read(), tar.ends, offset)
+                    yield TarMember(name, posixpath.join(folder, stem), field, content.read(), tar.ends, offset)
             if tar.has_rest:
                 report.notes.append(f"{place} has bytes after an end marker that are no archive. They are skipped")
 

@@ -7,8 +7,8 @@ import collections
 from collections.abc import Sequence
 
 from pyloader._util.arrow import pa, pc
-from pyloader.formats.conversion import Options
-from pyloader.formats.csv_dialect import Row
+from pyloader.formats.csv.dialect import Row
+from pyloader.formats.options import ConvertOptions
 from pyloader.schema.infer import EXACT_IN_FLOAT
 from pyloader.schema.types import Optional, Type, as_type
 
@@ -17,7 +17,7 @@ _GROUPING = {"plain": "", ".": "," + _SPACES, ",": "." + _SPACES}  # For each st
 
 
 def _pattern(style: str) -> str:
-    """A leading zero or plus sign marks a code or a telephone number, and not a quantity."""
+    """Matches the numbers of this style. A leading zero or plus sign marks a code, and not a quantity."""
     point = "," if style == "," else r"\."
     whole = r"0|[1-9]\d*" + (rf"|[1-9]\d{{0,2}}([{_GROUPING[style]}]\d{{3}})+" if _GROUPING[style] else "")
     fraction = rf"(({whole}){point}\d*|{point}\d+)"
@@ -34,8 +34,10 @@ def _matches(cells: pa.Array, pattern: str) -> int:
     return int(pc.match_substring_regex(cells, pattern).true_count)
 
 
-class Column:
-    def __init__(self, name: str, options: Options) -> None:
+class CsvColumn:
+    """Sees all cells of a column through `add`, picks their type in `settle`, and can then `convert` them."""
+
+    def __init__(self, name: str, options: ConvertOptions) -> None:
         self.name, self._options = name, options
         self.values = self._missing = self._marked = 0
         self._forced = name in options.text
@@ -46,7 +48,7 @@ class Column:
         self._style: str | None = None
 
     def _present(self, cells: pa.Array, *, text: bool = False) -> pa.Array:
-        """With null for what is missing. In text, an empty cell is the empty string."""
+        """The cells, with null for what is missing. In text, an empty cell is the empty string."""
         trimmed = pc.utf8_trim_whitespace(cells)
         marks = pa.array([*self._options.missing, *[""] * (not text)], cells.type)
         return pc.if_else(pc.is_in(trimmed, marks), None, cells if text else trimmed)

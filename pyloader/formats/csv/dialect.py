@@ -12,7 +12,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from pyloader.errors import CorruptDataError
-from pyloader.formats.conversion import Advance, Options, Report
+from pyloader.formats.conversion import Advance, ConversionReport
+from pyloader.formats.options import ConvertOptions
 from pyloader.formats.text_files import TextFile
 
 Row = tuple[int, list[str]]  # The line on which it starts, and its cells.
@@ -60,10 +61,10 @@ def _is_fence(cells: list[str]) -> bool:
     return len(cells) == 1 and bool(re.fullmatch(r"```\w*\s*|\x1a", cells[0]))
 
 
-class Table:
-    """One file."""
+class CsvFile:
+    """One file, with the dialect and the header that its first lines show."""
 
-    def __init__(self, file: TextFile, options: Options, report: Report) -> None:
+    def __init__(self, file: TextFile, options: ConvertOptions, report: ConversionReport) -> None:
         self.path, self._file, self._options, self._report = file.path, file, options, report
         lines, size = [], 0
         for text in itertools.islice(file.lines(), _SAMPLED_LINES + (options.header_line or 0)):
@@ -141,7 +142,7 @@ class Table:
         return start
 
     def rows(self, advance: Advance, *, noting: bool) -> Iterator[Row]:
-        """Each has a cell for each name. Empty rows are left out."""
+        """The rows, each with a cell for each name. Empty ones are left out, and reported if `noting`."""
         width = len(self.names)
         needed = max((number for number, name in enumerate(self._header, 1) if name), default=width)
         rows = self.dialect.rows(self._file.lines(advance), self.path, self._skip)
@@ -174,7 +175,7 @@ class Table:
             yield line, cells
 
     def _noting_joined_lines(self, rows: Iterator[Row]) -> Iterator[Row]:
-        """Two stray quotes make one cell of all that lies between them."""
+        """Passes rows on, and notes those in which two stray quotes seem to have joined several lines."""
         separator, joined = self.dialect.separator, 0
         for row, following in itertools.pairwise(itertools.chain(rows, [(math.inf, [])])):
             line, cells = row

@@ -1,0 +1,191 @@
+"""Lists the files that a path, a URL, a pattern or a list of them names. It knows no format."""
+
+from __future__ import annotations
+
+import functools
+import glob
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+from pyloader.errors import DatasetNotFoundError, StorageError, UsageError
+from pyloader.formats.partitions import PARTITION, in_partitions
+from pyloader.formats.patterns import expand_braces, in_natural_order, matches
+from pyloader.storage.remote.store import Store
+from pyloader.storage.remote.urls import is_url, local_path
+
+# How far a listing goes: the folder itself, also its subfolders such as day=1, or all that lies below it.
+Depth = Literal["top", "partitions", "all"]
+StorageOptions = Mapping[str, Any] | None
+
+REQUESTS_AT_ONCE = 32  # To a store, when the files of a listing are opened.
+_HIDDEN = re.compile(r"(?:^|/)(?:\.|_(?![^/]*=[^/]*/))")
+
+
+class Entry(NamedTuple):
+    """A file, or a local subfolder that the listing has not entered."""
+
+    path: str  # In full. A URL is written without its credentials.
+    name: str  # Its path below the listing's root, which is also its name in `store`.
+    store: Store | None = None  # None if it is local.
+    is_folder: bool = False
+
+
+@dataclass(frozen=True)
+class Listing:
+    """The entries of a source. That of a folder leaves nothing out, so that each file can be accounted for."""
+
+    name: str  # What errors call the source.
+    entries: Sequence[Entry]
+    folder: Folder | None = None  # None if the user has named the files.
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    @property
+    def paths(self) -> list[str]:
+        return [entry.path for entry in self.entries]
+
+    @property
+    def is_remote(self) -> bool:
+        return any(entry.store for entry in self.entries[:1])
+
+    def in_stores(self) -> list[tuple[Store, str]]:
+        """The store of each remote file, and its name there."""
+        return [(entry.store, entry.name) for entry in self.entries if entry.store]
+
+    @functools.cached_property
+    def visible(self) -> list[Entry]:
+        """The entries with no name on their path that starts with a dot or an underscore, as _SUCCESS does."""
+        return [entry for entry in self.entries if not _HIDDEN.search(entry.name)]
+
+    def only(self, entries: Iterable[Entry]) -> Listing:
+        """A listing of these entries, in natural order."""
+        by_name = {entry.name: entry for entry in entries}
+        return replace(self, entries=[by_name[name] for name in in_natural_order(by_name)])
+
+    def whole_folder(self) -> Listing:
+        """A listing whose only entry is the folder itself."""
+        assert self.folder
+        return replace(self, entries=[Entry(self.folder.path, ".", is_folder=True)])
+
+    def require_files(self) -> None:
+        """Raises unless all local entries are regular files. A store tells that when a file is read."""
+        for path in [] if self.is_remote else self.paths:
+            if os.path.isdir(path):
+                raise UsageError(f"{path} is a folder, and a list holds files. To join datasets, use mix or concat")
+            if not os.path.isfile(path):
+                raise DatasetNotFoundError(f"{path} does not exist, or is not a regular file")
+
+
+@dataclass(frozen=True)
+class Folder:
+    """A local folder, or a URL. A store does not tell a file from a folder until one is read."""
+
+    path: str
+    store: Store | None = None
+    card: Any = None  # The data of a dataset's card on the Hugging Face Hub.
+
+    def entry(self, name: str, *, is_folder: bool = False) -> Entry:
+        path = self.store.where(name) if self.store else os.path.join(self.path, name)
+        return Entry(path, name, self.store, is_folder)
+
+    def subfolder(self, name: str) -> Folder:
+        path = self.entry(name).path
+        return Folder(path, self.store and self.store.at(path))
+
+    def list(self, depth: Depth) -> Listing:
+        entries = self._list_store(self.store, depth) if self.store else self._walk(depth)
+        return Listing(self.path, list(entries), self)
+
+    def _list_store(self, store: Store, depth: Depth) -> Iterable[Entry]:
+        try:
+            names = store.names(below=depth != "top")
+        except DatasetNotFoundError:
+            return []
+        return (self.entry(name) for name in names if depth == "all" or in_partitions(name))
+
+    def _walk(self, depth: Depth) -> Iterator[Entry]:
+        def refuse(error: OSError) -> None:
+            raise StorageError(f"cannot list {error.filename}: {error.strerror}")
+
+        def is_entered(parent: str, name: str) -> bool:
+            if depth == "all":
+                return not name.startswith(".") and os.access(os.path.join(parent, name), os.R_OK)
+            return depth == "partitions" and bool(PARTITION.fullmatch(name))
+
+        for parent, folders, files in os.walk(self.path, onerror=refuse, followlinks=True):
+            prefix = os.path.join(parent, "").removeprefix(os.path.join(self.path, ""))
+            left = {name for name in folders if not is_entered(parent, name)}
+            yield from (self.entry(prefix + name) for name in files)
+            yield from (self.entry(prefix + name, is_folder=True) for name in left)
+            folders[:] = [name for name in folders if name not in left]
+
+
+def find(source: Any, storage_options: StorageOptions = None) -> Folder | Listing:
+    """The folder that a source names, which is listed only when asked; or else the files that it names."""
+    if isinstance(source, list | tuple):
+        name = f"{len(source)} files"
+        if odd := [one for one in source if not isinstance(one, str | os.PathLike)]:
+            raise UsageError(f"a list holds files, not a {type(odd[0]).__name__}. To join datasets, use mix or concat")
+        if all(map(is_url, source)):
+            return _remote_files(name, source, storage_options)
+        if any(map(is_url, source)):
+            raise UsageError("a list of files holds paths or URLs, and not both")
+        return _local_files(name, [str(local_path(path)) for path in source])
+    return _find_at_url(source, storage_options) if is_url(source) else _find_at_path(str(local_path(source)))
+
+
+def _find_at_path(path: str) -> Folder | Listing:
+    if os.path.isdir(path):
+        return Folder(path)
+    if os.path.exists(path):
+        return _local_files(path, [path])
+    patterns, paths = expand_braces(path), []
+    for pattern in patterns:
+        matched = in_natural_order(filter(os.path.isfile, glob.glob(pattern, recursive=True)))
+        # What braces name must be there, so it is listed even if it is missing.
+        paths += matched or ([pattern] if len(patterns) > 1 else [])
+    return _local_files(path, paths)
+
+
+def _local_files(name: str, paths: Sequence[str]) -> Listing:
+    root = os.path.commonpath([os.path.dirname(path) for path in paths]) if paths else ""
+    return Listing(name, [Entry(path, os.path.relpath(path, root)) for path in paths])
+
+
+def _find_at_url(url: str, storage_options: StorageOptions) -> Folder | Listing:
+    store = Store(url, storage_options)
+    if expand_braces(store.address.path) != [store.address.path]:
+        path, mark, query = url.partition("?")
+        return _remote_files(str(store), [one + mark + query for one in expand_braces(path)], storage_options)
+    card, parts = store.pin({}), store.address.path.split("/")
+    first_star = next((number for number, part in enumerate(parts) if "*" in part), None)
+    if first_star is None:
+        return Folder(str(store), store, card)
+    root, pattern = f"{store.address.scheme}://{'/'.join(parts[:first_star])}", "/".join(parts[first_star:])
+    below = Folder(root, store.at(root)).list("all" if "/" in pattern or pattern == "**" else "top")
+    return Listing(str(store), below.only(entry for entry in below.entries if matches(entry.name, pattern)).entries)
+
+
+def _remote_files(name: str, urls: Sequence[str], storage_options: StorageOptions) -> Listing:
+    """Files in one folder share a connection, and those of one repository on the Hub share a commit."""
+    stores: dict[str, Store] = {}
+    commits: dict[str, str] = {}
+    entries = []
+    for url in urls:
+        path, mark, query = url.partition("?")
+        folder, _, file = path.rpartition("/") if path.count("/") > 2 and "::" not in url else (path, "", "")
+        key = folder + mark + query
+        if key not in stores:
+            stores[key] = Store(key, storage_options)
+            stores[key].pin(commits)
+        entries.append(Entry(stores[key].where(file), file, stores[key]))
+    return Listing(name, entries)
+
+
+def is_stray(name: str) -> bool:
+    """Whether a file or folder of this name was left by an operating system or an editor."""
+    return name.startswith(".") or name.endswith("~") or name.lower() in ("__macosx", "thumbs.db", "desktop.ini")
