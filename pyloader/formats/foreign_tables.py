@@ -72,7 +72,7 @@ def survey_table(table: pa.Table, features: Mapping[str, Feature] | None = None)
 
 
 def common_schema(parts: Sequence[tuple[str, Type]]) -> Schema:
-    """Parts may differ in which values are null, and in the width of integers or of floats."""
+    """The schema that fits all these parts. They may differ in their nulls, and in the width of their numbers."""
     kind: Type = Nothing()
     for name, part in parts:
         try:
@@ -120,7 +120,7 @@ def batches_of(table: pa.Table, kind: Type, *, links: bool = False) -> list[pa.A
 
 
 def common_metadata(parts: Sequence[tuple[str, Mapping[str, Feature]]], schema: Schema) -> dict[str, Any]:
-    """From each part's name and features."""
+    """The class names and features that the parts share. Each part is given as its name and its features."""
     if reason := undecodable(parts[0][1], schema):
         warnings.warn(f"{parts[0][0]}: {reason}, so they are given as they are stored", stacklevel=1)
     names = common_names((name, class_names(features, schema)) for name, features in parts)
@@ -128,7 +128,7 @@ def common_metadata(parts: Sequence[tuple[str, Mapping[str, Feature]]], schema: 
 
 
 def stamp_of(status: os.stat_result) -> tuple[int, int]:
-    """What writing to a file changes. Not its inode, which some mounts do not keep."""
+    """What writing to a file changes. Its inode is left out, since some mounts do not keep it."""
     return status.st_size, status.st_mtime_ns
 
 
@@ -156,7 +156,7 @@ def sampled_identity(source: _core.Source, kind: Type, rows: int) -> str:
 
 
 def widest(samples: pa.Array, kind: Type) -> pa.Array:
-    """As in our own chunks: with 64-bit offsets throughout, and no codes."""
+    """The samples as our own chunks hold them: with 64-bit offsets throughout, and no dictionary codes."""
     if has_codes(samples.type):
         return copier(kind, kind)(as_source(samples, kind), np.arange(len(samples), dtype=np.uint64))
     target = arrow_type(lay_out(kind))

@@ -48,8 +48,10 @@ class Folder(Indexable):
         for part in index.parts:
             if ".." in part.name.split("/") or "\0" in part.name:
                 return None
+            folder = f"{self.place}/{part.name}"
             try:
-                if stamp_of(status := os.stat(folder := f"{self.place}/{part.name}")) != part.stamp:
+                status = os.stat(folder)
+                if stamp_of(status) != part.stamp:
                     settle(status)
                     if not compares or self.digest_of(os.scandir(folder)) != part.content:
                         return None

@@ -70,6 +70,7 @@ class _LinkReader(TarReader):
         super().__init__(cast(list[Path], files.paths), options, report)  # They are only printed.
 
     def _keep(self, number: int, path: Path, name: str, part: Part, report: ConversionReport) -> int:
+        """Writes one tar's members to the temporary file, and returns the number of its samples."""
         with foreign_tables.reading(name), open(path, "rb") as file:
             if opener_for(file.read(10)):
                 raise UsageError(
@@ -86,13 +87,10 @@ class _LinkReader(TarReader):
     @staticmethod
     def _linked(number: int, member: TarMember) -> tuple[Any, ...]:
         if meaning_of(member.field) in ("image", "bytes"):
-            content = member.content
-            inline = member.offset is None or is_zipped(member.field)
-            link = (
-                b"I" + content
-                if inline
-                else _MEMBER.pack(b"M", number, _core.crc32c(content), member.offset, len(content))
-            )
+            if member.offset is None or is_zipped(member.field):
+                link = b"I" + member.content  # It cannot be read from the tar in one piece, so the index holds it.
+            else:
+                link = _MEMBER.pack(b"M", number, _core.crc32c(member.content), member.offset, len(member.content))
             member = member._replace(content=link)
         return tuple(member)
 
