@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <numeric>
 
 #include "common/error.h"
@@ -58,10 +59,8 @@ RowDecoder::Value value_of(const Row& row, const Layout& node, Range range, uint
 
 }  // namespace
 
-// Any thread may call `allocate`.
-void Gatherer::decode_rows(const Field& field, const BatchIndices& batch_rows, const Holds& holds,
-                           const Allocate& allocate) {
-  const std::unique_ptr<Stage> stage = delivery_.begin_stage("pyloader::decode");
+// Calls `visit` with the decoder's inputs for each row, on any threads.
+void Gatherer::visit_rows(const Field& field, const Holds& holds, const VisitRow& visit) {
   const RowDecoder& decoder = *field.decoder;
   std::vector<std::vector<Range>> ranges;
   for (const RowDecoder::Path& path : decoder.inputs) {
@@ -82,18 +81,42 @@ void Gatherer::decode_rows(const Field& field, const BatchIndices& batch_rows, c
       values[i].upright = rows_[row].chunk->column(node).upright;
     }
     try {
-      decoder.decode(
-          std::span(values).first(ranges.size()), batch_rows.keys.at(row), [&](size_t output, const Shape& shape) {
-            if (const std::optional<Shape>& fixed = decoder.outputs[output].shape; fixed && shape != *fixed) {
-              throw DataError("its size is not the one that the schema and the transforms give");
-            }
-            return allocate(row, output, shape);
-          });
+      visit(row, std::span(values).first(ranges.size()));
     } catch (const StepError&) {
       throw;
     } catch (const DataError& error) {
       throw DataError(std::string(error.what()) + " (in " + rows_[row].chunk->bytes().name() + ")");
     }
+  });
+}
+
+// Rows of varying size are decoded before the batch is allocated, so the wait for room must come before that.
+void Gatherer::wait_for_room_to_decode(const BatchIndices& batch_rows, const Holds& holds) {
+  std::atomic<size_t> bytes = 0;
+  for (const Field& field : plan_.fields) {
+    if (!field.decoder || !field.decoder->needs_measuring()) continue;
+    try {
+      visit_rows(field, holds, [&](size_t row, std::span<const RowDecoder::Value> inputs) {
+        bytes += field.decoder->measure(inputs, batch_rows.keys.at(row));
+      });
+    } catch (const DataError&) {  // Decoding stops at that row too, and reports the batch's first error.
+    }
+  }
+  row_sharing_.wait_for_room(delivery_.room_for({}, bytes));
+}
+
+// Any thread may call `allocate`.
+void Gatherer::decode_rows(const Field& field, const BatchIndices& batch_rows, const Holds& holds,
+                           const Allocate& allocate) {
+  const std::unique_ptr<Stage> stage = delivery_.begin_stage("pyloader::decode");
+  const RowDecoder& decoder = *field.decoder;
+  visit_rows(field, holds, [&](size_t row, std::span<const RowDecoder::Value> inputs) {
+    decoder.decode(inputs, batch_rows.keys.at(row), [&](size_t output, const Shape& shape) {
+      if (const std::optional<Shape>& fixed = decoder.outputs[output].shape; fixed && shape != *fixed) {
+        throw DataError("its size is not the one that the schema and the transforms give");
+      }
+      return allocate(row, output, shape);
+    });
   });
 }
 

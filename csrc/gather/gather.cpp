@@ -79,6 +79,7 @@ void Gatherer::attempt(const BatchIndices& batch_rows, Batch& batch) {
   batch.tape.reserve(last_tape_size_ + last_tape_size_ / 8);
   Holds holds{{}, cancelled_};
   locate(batch_rows, holds);
+  if (plan_.measures && row_sharing_.works_ahead()) wait_for_room_to_decode(batch_rows, holds);
   copies_.clear();
   undecoded_.clear();
   decoded_buffers_ = 0;

@@ -47,6 +47,7 @@ class Gatherer {
   };
 
   using Allocate = std::function<uint8_t*(size_t row, size_t output, const RowDecoder::Shape&)>;
+  using VisitRow = std::function<void(size_t row, std::span<const RowDecoder::Value> inputs)>;
 
   void attempt(const BatchIndices& batch_rows, Batch& batch);
   void locate(const BatchIndices& batch_rows, Holds& holds);
@@ -54,6 +55,8 @@ class Gatherer {
   void list_decoded(const Field& field, const BatchIndices& batch_rows, const Holds& holds, Batch& batch);
   void decode_into(const Field& field, const BatchIndices& batch_rows, const Holds& holds, BatchBuffers& batch_buffers,
                    size_t first_tensor);
+  void wait_for_room_to_decode(const BatchIndices& batch_rows, const Holds& holds);
+  void visit_rows(const Field& field, const Holds& holds, const VisitRow& visit);
   void decode_rows(const Field& field, const BatchIndices& batch_rows, const Holds& holds, const Allocate& allocate);
   void review(const Field& field, const Holds& holds) const;
   void list_dense(const Field& field);

@@ -5,6 +5,7 @@ namespace pyloader {
 void Plan::add(Field field) {
   const auto output = [&](Output::Kind kind, bool on_host) { outputs.push_back({kind, on_host, fields.size()}); };
   draws |= field.decoder || field.form == Form::kKeys;
+  measures |= field.decoder && field.decoder->needs_measuring();
   const bool own = field.form != Form::kDecoded;
   if (own) output(field.form == Form::kObjects ? Output::kObjects : Output::kTensor, field.on_host);
   if (field.form == Form::kRagged) {  // Its offsets.

@@ -65,7 +65,8 @@ struct Plan {
   std::optional<uint64_t> max_skipped = {};
   std::vector<Field> fields = {};
   std::vector<Output> outputs = {};
-  bool draws = false;  // Whether its hands need keys.
+  bool draws = false;     // Whether its rows need the keys of their random draws.
+  bool measures = false;  // Whether any decoder needs measuring.
 };
 
 }  // namespace pyloader

@@ -39,6 +39,12 @@ class RowDecoder {
   // DataError for values that it cannot decode.
   virtual void decode(std::span<const Value> values, uint64_t key, const Allocate& allocate) const = 0;
 
+  // True if an output's size varies and can be far above the inputs'. A batch then waits for room for what `measure`
+  // says before any of its rows is decoded.
+  virtual bool needs_measuring() const { return false; }
+  // The bytes that `decode` will allocate for this row, found from its headers alone. It throws as `decode` does.
+  virtual size_t measure(std::span<const Value> /*values*/, uint64_t /*key*/) const { return 0; }
+
   // Whether the rows so far suggest that the field is not what it is decoded as. If so, `review` gets the first input
   // of some rows from all over the source, and throws StepError if they confirm that.
   virtual bool wants_review() const { return false; }

@@ -16,7 +16,11 @@ class RowSharing {
  public:
   virtual ~RowSharing() = default;
 
-  // The batch's size is known, and leaves room for this many to be made ahead. Waits until it is among them.
+  // Whether `wait_for_room` may wait.
+  virtual bool works_ahead() const { return false; }
+
+  // The batch's size, or a part of it, is known, and leaves room for this many to be made ahead. Waits until it is
+  // among them.
   virtual void wait_for_room(size_t /*batches*/) {}
 
   // Whether some threads have no batch of their own to make.

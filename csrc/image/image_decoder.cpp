@@ -10,7 +10,7 @@ namespace {
 
 using Options = ImageDecoder::Options;
 
-constexpr size_t kMarkNumbers = 5;
+constexpr size_t kRectangleNumbers = 5;
 
 Window& first_window(Drawn& drawn) { return std::get<Window>(drawn.edits[0]); }
 
@@ -36,14 +36,14 @@ std::vector<RowDecoder::Path> inputs_of(const Options& options) {
 std::vector<RowDecoder::Output> outputs_of(const Options& options) {
   const std::optional<Size> stored = options.leader ? options.leader->size : options.source.size;
   std::vector<RowDecoder::Output> outputs;
-  int64_t marks = 0;
+  int64_t rectangles = 0;
   for (const Steps& steps : options.views) {
     const std::optional<Size> size = size_after(steps, stored);
     const int channels = channels_after(steps, options.source.channels);
     outputs.push_back({options.dtype, size ? std::optional(shape_of(options, channels, *size)) : std::nullopt});
-    marks += count_marks(steps);
+    rectangles += count_rectangles(steps);
   }
-  if (marks) outputs.push_back({options.mark_dtype, RowDecoder::Shape{marks, kMarkNumbers}});
+  if (rectangles) outputs.push_back({options.rectangle_dtype, RowDecoder::Shape{rectangles, kRectangleNumbers}});
   return outputs;
 }
 
@@ -160,6 +160,22 @@ void ImageDecoder::render_labels(const Pixels& pixels, const Drawn& drawn, uint8
                                                             labels.pixels() * options_.source.channels);
 }
 
+bool ImageDecoder::needs_measuring() const {
+  return !std::ranges::all_of(outputs, [](const Output& output) { return output.shape.has_value(); });
+}
+
+size_t ImageDecoder::measure(std::span<const Value> values, uint64_t key) const {
+  const ImageSource& source = options_.source;
+  const Size size = source.measure(values).size;
+  size_t elements = 0;
+  Drawn drawn;
+  for (const Steps& steps : options_.views) {
+    draw(steps, size, key, source.decode.max_pixels, drawn);
+    elements += static_cast<size_t>(drawn.size.first) * drawn.size.second * channels_after(steps, source.channels);
+  }
+  return elements * options_.dtype.size;
+}
+
 void ImageDecoder::decode(std::span<const Value> values, uint64_t key, const Allocate& allocate) const {
   thread_local Scratch kept;
   const auto trim = [](Scratch* one) { drop_if_huge(one->picture.bytes, one->array, one->wide, one->labels); };
@@ -173,7 +189,7 @@ void ImageDecoder::decode(std::span<const Value> values, uint64_t key, const All
     std::memset(wide.plane(1), 0, 3 * wide.pixels());
     pixels = {nullptr, false, wide};
   }
-  uint8_t* marks = count < outputs.size() ? allocate(count, *outputs[count].shape) : nullptr;
+  uint8_t* rectangles = count < outputs.size() ? allocate(count, *outputs[count].shape) : nullptr;
   for (size_t i = 0; i < count; ++i) {
     const Drawn& drawn = scratch->views[i];
     const int channels = channels_after(options_.views[i], options_.source.channels);
@@ -183,14 +199,16 @@ void ImageDecoder::decode(std::span<const Value> values, uint64_t key, const All
     } else {
       render(pixels, drawn.edits, {target, drawn.size.first, drawn.size.second, channels}, options_.channels_last);
     }
-    if (marks) write_marks(drawn.marks, std::exchange(marks, marks + drawn.marks.size() * kMarkNumbers * 8));
+    if (rectangles)
+      write_rectangles(drawn.rectangles,
+                       std::exchange(rectangles, rectangles + drawn.rectangles.size() * kRectangleNumbers * 8));
   }
 }
 
-void write_marks(std::span<const Patch> marks, uint8_t* target) {
-  for (const Patch& mark : marks) {
-    const int64_t numbers[kMarkNumbers] = {mark.top, mark.left, mark.height, mark.width,
-                                           static_cast<int64_t>(mark.noise_key >> 1)};
+void write_rectangles(std::span<const Patch> rectangles, uint8_t* target) {
+  for (const Patch& rectangle : rectangles) {
+    const int64_t numbers[kRectangleNumbers] = {rectangle.top, rectangle.left, rectangle.height, rectangle.width,
+                                                static_cast<int64_t>(rectangle.noise_key >> 1)};
     std::memcpy(std::exchange(target, target + sizeof numbers), numbers, sizeof numbers);
   }
 }

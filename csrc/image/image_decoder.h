@@ -13,15 +13,15 @@ namespace pyloader {
 
 // Decodes an image once, and applies each view's steps to it, straight into the batch.
 //
-// There is an output for each view. If any steps make marks, a last one has those of all views, each as the int64s
-// top, left, height, width and a random number.
+// There is an output for each view. If any steps report rectangles for the device to work on, a last output has those
+// of all views, each as the int64s top, left, height, width and a random number.
 class ImageDecoder final : public RowDecoder {
  public:
   struct Options {
     ImageSource source;
     std::vector<Steps> views = {{}};
     bool dct_scaling = true, channels_last = false;
-    DType dtype = {}, mark_dtype = {'i', 8};
+    DType dtype = {}, rectangle_dtype = {'i', 8};
     // Set for a mask: its image, whose size it must have. With one channel, it then has no dimension for that.
     std::optional<ImageSource> leader = {};
     bool wide_fill = false;  // Whether the steps fill a mask with a label that is not a byte.
@@ -30,6 +30,9 @@ class ImageDecoder final : public RowDecoder {
   explicit ImageDecoder(Options options);
 
   void decode(std::span<const Value> values, uint64_t key, const Allocate& allocate) const override;
+
+  bool needs_measuring() const override;
+  size_t measure(std::span<const Value> values, uint64_t key) const override;
 
   // A palette's indices may be labels. So a field that is assumed to be colours is refused if it has more palettes than
   // images in full colour. A GIF among photographs is decoded as they are.
@@ -50,6 +53,6 @@ class ImageDecoder final : public RowDecoder {
 };
 
 // Five numbers for each.
-void write_marks(std::span<const Patch> marks, uint8_t* target);
+void write_rectangles(std::span<const Patch> rectangles, uint8_t* target);
 
 }  // namespace pyloader

@@ -116,10 +116,10 @@ class Planner {
       case kErase:
         if (const Patch patch = random_patch(step, draws); patch.width && patch.height) edits_.push_back(patch);
         return;
-      case kMarkErased:
-        return drawn_.marks.push_back(random_patch(step, draws));
-      case kMarkExtent:
-        return drawn_.marks.push_back({0, 0, height(), width()});
+      case kReportErased:
+        return drawn_.rectangles.push_back(random_patch(step, draws));
+      case kReportExtent:
+        return drawn_.rectangles.push_back({0, 0, height(), width()});
       case kAll:
         for (const Step& member : step.members) apply(member, draws.members_key());
         return;
@@ -293,7 +293,7 @@ std::optional<Size> size_after(const Step& step, std::optional<Size> size) {
 
 void draw(const Steps& steps, Size size, uint64_t key, int64_t max_pixels, Drawn& drawn) {
   drawn.edits.assign(1, Window(size.first, size.second));
-  drawn.size = size, drawn.marks.clear(), drawn.moves.clear();
+  drawn.size = size, drawn.rectangles.clear(), drawn.moves.clear();
   Planner planner(drawn, max_pixels);
   for (const Step& step : steps) planner.apply(step, key);
 }
@@ -307,9 +307,9 @@ int channels_after(const Steps& steps, int channels) {
   return std::ranges::count(steps, Step::Kind::kOneChannel, &Step::kind) ? 1 : channels;
 }
 
-size_t count_marks(const Steps& steps) {
-  return std::ranges::count(steps, Step::Kind::kMarkErased, &Step::kind) +
-         std::ranges::count(steps, Step::Kind::kMarkExtent, &Step::kind);
+size_t count_rectangles(const Steps& steps) {
+  return std::ranges::count(steps, Step::Kind::kReportErased, &Step::kind) +
+         std::ranges::count(steps, Step::Kind::kReportExtent, &Step::kind);
 }
 
 }  // namespace pyloader

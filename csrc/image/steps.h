@@ -34,8 +34,8 @@ struct Step {
     kOneChannel,
     kBlur,  // The sides are the kernel's.
     kErase,
-    kMarkErased,  // Only says where. The caller erases.
-    kMarkExtent,
+    kReportErased,  // Only says where. The caller erases.
+    kReportExtent,
     kAll,
     kShuffled,
     kOneOf,
@@ -72,7 +72,7 @@ struct Move {
 struct Drawn {
   std::vector<Edit> edits;  // Runs of crops, flips and a resize are one window.
   Size size;
-  std::vector<Patch> marks;
+  std::vector<Patch> rectangles;  // Where the device is to erase, and what is not padding.
   std::vector<Move> moves;
 };
 
@@ -82,6 +82,6 @@ void draw(const Steps& steps, Size size, uint64_t key, int64_t max_pixels, Drawn
 // The size that the steps give to every image of this size, or of any size.
 std::optional<Size> size_after(const Steps& steps, std::optional<Size> size);
 int channels_after(const Steps& steps, int channels);
-size_t count_marks(const Steps& steps);
+size_t count_rectangles(const Steps& steps);
 
 }  // namespace pyloader

@@ -78,6 +78,7 @@ class Pipeline {
     void help();
 
    private:
+    bool works_ahead() const override { return pipeline_.workers_ > 0; }
     void wait_for_room(size_t batches) override;
     bool has_idle_threads() const override;
     void run(size_t parts, const std::function<void(size_t)>& task) override;

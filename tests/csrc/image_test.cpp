@@ -105,11 +105,19 @@ TEST(cut_and_mutated_images_decode_or_fail_cleanly) {
       }
       const ImageDecoder decoder(options);
       File pixels;
+      size_t allocated = 0;
       const auto allocate = [&](size_t, const RowDecoder::Shape& shape) {
-        return (pixels = File(shape[0] * shape[1] * (shape.size() > 2 ? shape[2] : 1))).data();
+        pixels = File(shape[0] * shape[1] * (shape.size() > 2 ? shape[2] : 1));
+        allocated += pixels.size();
+        return pixels.data();
       };
       const RowDecoder::Value values[] = {file, sound};
-      return !message_of<DataError>([&] { decoder.decode(values, random(), allocate); }).empty();
+      const uint64_t key = random();
+      size_t measured = 0;
+      message_of<DataError>([&] { measured = decoder.measure(values, key); });
+      const bool failed = !message_of<DataError>([&] { decoder.decode(values, key, allocate); }).empty();
+      CHECK(failed || measured == allocated);
+      return failed;
     };
     for (int round = 0; round < 50; ++round) CHECK(!fails(sound));
     for (size_t size = 0; size + 20 < sound.size(); size += 7) CHECK(fails(File(sound.begin(), sound.begin() + size)));

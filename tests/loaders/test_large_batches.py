@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from pyloader import CorruptDataError, Dataset, Image, Loader, UsageError, prefetch
-from pyloader.transforms import Cast, Pad, RandomResizedCrop
+from pyloader.plan import image_fields
+from pyloader.transforms import Cast, Pad, RandomResizedCrop, Resize
 
 from pictures import PHOTOS, encoded
 from support import assert_same, chunk_files, run_python, write
@@ -59,6 +60,44 @@ def test_many_threads_stay_within_ahead_bytes_on_the_host(tmp_path, row):
             assert support.process_counts()[3] - before < 170e6, step  # The depth alone allows 285 MB, without scratch.
     """
     run_python(script, tmp_path)
+
+
+@pytest.fixture
+def pillow_calls(monkeypatch):
+    """Counts how many headers the engine has had Pillow read, and how many images decode."""
+    calls, decode = {"headers": [], "images": []}, image_fields._decode_with_pillow
+
+    def counting(mode, options, data, size_only, exif):
+        calls["headers" if size_only else "images"].append(None)
+        return decode(mode, options, data, size_only, exif)
+
+    monkeypatch.setattr(image_fields, "_decode_with_pillow", counting)
+    return calls
+
+
+def bitmaps(path, sides):
+    files = ({"image": encoded(PIL.Image.new("L", (side, side)), "BMP")} for side in sides)
+    return write(path, files, schema={"image": Image(mode="L")})
+
+
+@pytest.mark.parametrize("steps", [[], [Pad(0)], [Resize(200)]], ids=["list", "padded", "enlarged"])
+def test_images_of_varying_size_wait_for_room_before_they_are_decoded(tmp_path, pillow_calls, steps):
+    """The first image is small unless it is enlarged, and leaves room for all the others."""
+    enlarged = any(isinstance(step, Resize) for step in steps)
+    dataset = bitmaps(tmp_path, [4] + [4 if enlarged else 200] * 39)
+    options = {"num_threads": 12, "depth": 16, "ahead_bytes": 3.5 * 200 * 200, "device": "cpu"}
+    loop = iter(Loader(dataset, 1, transforms={"image": steps}, **options))
+    next(loop)
+    while len(pillow_calls["images"]) < 1 + 3:
+        time.sleep(0.01)
+    assert settled(lambda: len(pillow_calls["images"])) == 1 + 3
+    assert len(list(loop)) == 39 and len(pillow_calls["images"]) == 40
+
+
+def test_images_of_a_fixed_size_are_not_measured(tmp_path, pillow_calls):
+    dataset = bitmaps(tmp_path, range(10, 20))
+    list(Loader(dataset, 2, transforms={"image": [RandomResizedCrop(8), Pad(0)]}, num_threads=2, device="cpu"))
+    assert (len(pillow_calls["headers"]), len(pillow_calls["images"])) == (0, 10)
 
 
 @pytest.mark.parametrize("ahead_bytes", [0, -1, "lots", None, 1.5])

@@ -123,12 +123,12 @@ py::array_t<uint8_t> apply_steps(const CompiledSteps& compiled, const py::array_
   return result;
 }
 
-py::array_t<int64_t> draw_marks(const CompiledSteps& compiled, Size size, uint64_t key) {
+py::array_t<int64_t> draw_rectangles(const CompiledSteps& compiled, Size size, uint64_t key) {
   Drawn drawn;
   draw(compiled.steps, size, key, compiled.max_pixels, drawn);
-  py::array_t<int64_t> marks({drawn.marks.size(), size_t{5}});
-  write_marks(drawn.marks, reinterpret_cast<uint8_t*>(marks.mutable_data()));
-  return marks;
+  py::array_t<int64_t> rectangles({drawn.rectangles.size(), size_t{5}});
+  write_rectangles(drawn.rectangles, reinterpret_cast<uint8_t*>(rectangles.mutable_data()));
+  return rectangles;
 }
 
 }  // namespace
@@ -141,7 +141,7 @@ void bind_images(py::module_& module) {
   py::class_<CompiledSteps>(module, "ImageSteps")
       .def(py::init([](py::handle steps, int64_t max_pixels) { return CompiledSteps{to_steps(steps), max_pixels}; }))
       .def("apply", &apply_steps)
-      .def("marks", &draw_marks)
+      .def("marks", &draw_rectangles)
       .def("size_after",
            [](const CompiledSteps& compiled, std::optional<Size> size) { return size_after(compiled.steps, size); });
 
