@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import json
-from typing import Any
 
 from pyloader._util.arrow import pa
 from pyloader.schema.arrow import TYPE_TAG, arrow_type, scalar_type
 from pyloader.schema.infer import EXACT_IN_FLOAT
 from pyloader.schema.layout import lay_out
+from pyloader.schema.operations import Place, map_leaves
 from pyloader.schema.serial import from_json
 from pyloader.schema.types import MAX_NESTING, Array, List, Nothing, Number, Optional, Struct, Type
 
@@ -20,7 +20,7 @@ class _Unsupported(Exception):
 def adopt(array: pa.Array, field: pa.Field | None = None) -> tuple[pa.Array, Type] | None:
     """The array in our layout, and its type as inference would find it. None if it must go through Python values."""
     if field is not None and TYPE_TAG in (field.metadata or {}):
-        tagged = from_json(json.loads(field.metadata[TYPE_TAG], object_hook=_assume_wide))
+        tagged = map_leaves(from_json(json.loads(field.metadata[TYPE_TAG])), _assume_wide)
         if array.type == arrow_type(lay_out(tagged)) and (isinstance(tagged, Optional) or not array.null_count):
             return array, tagged
     if pa.types.is_dictionary(array.type):
@@ -32,8 +32,11 @@ def adopt(array: pa.Array, field: pa.Field | None = None) -> tuple[pa.Array, Typ
         return None
 
 
-def _assume_wide(data: dict[str, Any]) -> dict[str, Any]:
-    return {**data, "wide": True} if data.get("type") == "int" or data.get("dtype") in ("int64", "uint64") else data
+def _assume_wide(_: Place, leaf: Type) -> Type:
+    """A tag does not say how large its integers are."""
+    if isinstance(leaf, Number) and leaf.dtype in ("int64", "uint64"):
+        return Number(leaf.dtype, python=leaf.python, wide=True)
+    return leaf
 
 
 def _type_of(array: pa.Array, depth: int = 0) -> Type:

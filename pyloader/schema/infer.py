@@ -19,6 +19,7 @@ from pyloader.errors import SchemaError
 from pyloader.schema.codecs import codec_for, numpy_codec
 from pyloader.schema.dtypes import DTYPES, find_dtype
 from pyloader.schema.misfit import ANY_ITEM, Misfit, key_misfit, sketch
+from pyloader.schema.operations import Place, map_leaves
 from pyloader.schema.types import (
     MAX_NESTING,
     PYTHON_NUMBERS,
@@ -265,18 +266,11 @@ def _as_list(kind: List | Array) -> List | None:
 
 
 def settle(kind: Type) -> Type:
-    """Drops what only inference needs."""
-    match kind:
-        case Number():
-            return Number(kind.dtype, python=kind.python)
-        case Array():
-            return Array(kind.dtype, kind.shape, tensor=kind.tensor)
-        case List() | Optional():
-            return type(kind)(settle(kind.item))
-        case Dict():
-            return Dict(settle(kind.key), settle(kind.value))
-        case Struct():
-            return Struct({key: settle(field) for key, field in kind.fields.items()})
-        case Tuple():
-            return Tuple(map(settle, kind.items))
-    return kind
+    """The type as a manifest has it, without what only inference needs."""
+
+    def settled(_: Place, leaf: Type) -> Type:
+        if isinstance(leaf, Number):
+            return Number(leaf.dtype, python=leaf.python)
+        return Array(leaf.dtype, leaf.shape, tensor=leaf.tensor) if isinstance(leaf, Array) else leaf
+
+    return map_leaves(kind, settled)

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-import json
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -17,7 +16,7 @@ from pyloader.schema.codecs import Stored, codec_named
 from pyloader.schema.coerce import coerce, coerce_inferred
 from pyloader.schema.dtypes import DTYPES, DType
 from pyloader.schema.infer import EXACT_IN_FLOAT
-from pyloader.schema.serial import from_json, to_json
+from pyloader.schema.operations import exact_key
 from pyloader.schema.types import (
     Array,
     Bytes,
@@ -66,13 +65,20 @@ class Node:
         return self.children[0] if self.kind in ("list", "rows") else self
 
 
+@dataclass(frozen=True)
+class _CacheKey:
+    key: Hashable
+    type: Type = field(compare=False)
+
+
 def lay_out(kind: Type, purpose: Purpose = "stored") -> Node:
-    return _cached(json.dumps(to_json(kind)), purpose)  # Not by the type, whose equality ignores the order of fields.
+    """The tree of columns that holds values of this type."""
+    return _cached(_CacheKey(exact_key(kind), kind), purpose)
 
 
 @functools.lru_cache(maxsize=256)
-def _cached(text: str, purpose: Purpose) -> Node:
-    return _lay_out(from_json(json.loads(text)), purpose)
+def _cached(key: _CacheKey, purpose: Purpose) -> Node:
+    return _lay_out(key.type, purpose)
 
 
 def _lay_out(kind: Type, purpose: Purpose) -> Node:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,10 +17,10 @@ from pyloader.schema.arrow import BARE_COLUMN, describe, from_buffers
 from pyloader.schema.dtypes import DTYPES
 from pyloader.schema.layout import Node, lay_out
 from pyloader.schema.misfit import Misfit
+from pyloader.schema.operations import Place, leaves, map_leaves
 from pyloader.schema.reader import SampleReader
 from pyloader.schema.types import (
     Array,
-    Dict,
     Image,
     List,
     Nothing,
@@ -92,71 +92,54 @@ def within(part: Type, kind: Type) -> Type:
     return Optional(own) if isinstance(kind, Optional) else own
 
 
+def _leaves_by_place(kinds: Sequence[Type]) -> dict[Place, list[Type]]:
+    found = collections.defaultdict(list)
+    for kind in kinds:
+        for place, leaf in leaves(kind):
+            found[place].append(leaf)
+    return found
+
+
 def with_common_integers(kinds: Sequence[Type]) -> list[Type]:
     """Where their integers differ, all become int64; or uint64, if one is that and none has a sign."""
-    found: dict[tuple[Any, ...], set[str]] = collections.defaultdict(set)
+    integers = {
+        place: {leaf.dtype for leaf in found if isinstance(leaf, Number | Array) and DTYPES[leaf.dtype].kind in "iu"}
+        for place, found in _leaves_by_place(kinds).items()
+    }
 
-    def note(place: tuple[Any, ...], leaf: Type) -> Type:
-        if isinstance(leaf, Number | Array) and DTYPES[leaf.dtype].kind in "iu":
-            found[place].add(leaf.dtype)
-        return leaf
-
-    def widen(place: tuple[Any, ...], leaf: Type) -> Type:
-        names = found[place]
+    def widen(place: Place, leaf: Type) -> Type:
+        names = integers[place]
         if not isinstance(leaf, Number | Array) or leaf.dtype not in names or len(names) == 1:
             return leaf
-        if "uint64" in names and (signed := [name for name in names if DTYPES[name].kind == "i"]):
+        signed = [name for name in names if DTYPES[name].kind == "i"]
+        if "uint64" in names and signed:
             misfit = Misfit("uint64", min(signed), "No integer type holds both")
-            for key in reversed(place):
-                misfit.enclose(key)
+            misfit.path = list(place)
             raise misfit
         name = "uint64" if "uint64" in names else "int64"
         if isinstance(leaf, Array):
             return Array(name, leaf.shape, tensor=leaf.tensor)
         return Number(name, python=name == "int64")
 
-    for kind in kinds:
-        _with_leaves(kind, (), note)
-    return [_with_leaves(kind, (), widen) for kind in kinds]
+    return [map_leaves(kind, widen) for kind in kinds]
 
 
 def with_common_turning(joined: Type, kinds: Sequence[Type]) -> Type:
-    """Its images follow their EXIF as those of `kinds` do. Where those differ, that is left to each row."""
-    found: dict[tuple[Any, ...], set[bool | None]] = collections.defaultdict(set)
+    """`joined`, with images that follow their EXIF as those of `kinds` do. Where those differ, each row decides."""
+    found = _leaves_by_place(kinds)
 
-    def note(place: tuple[Any, ...], leaf: Type) -> Type:
-        if isinstance(leaf, Image):
-            found[place].add(leaf.upright)
-        return leaf
+    def with_rule(place: Place, leaf: Type) -> Type:
+        if not isinstance(leaf, Image):
+            return leaf
+        rules = {other.upright for other in found[place] if isinstance(other, Image)}
+        return leaf.with_upright(rules.pop() if len(rules) == 1 else None)
 
-    def settle(place: tuple[Any, ...], leaf: Type) -> Type:
-        if isinstance(leaf, Image):
-            leaf = Image(leaf.size, leaf.mode)
-            leaf.upright = next(iter(found[place])) if len(found[place]) == 1 else None
-        return leaf
-
-    for kind in kinds:
-        _with_leaves(kind, (), note)
-    return _with_leaves(joined, (), settle)
+    return map_leaves(joined, with_rule)
 
 
 def _has_rule(kind: Type, upright: bool | None) -> bool:
     """Whether any of its images has this rule for EXIF."""
-    return (
-        kind.upright is upright if isinstance(kind, Image) else any(_has_rule(one, upright) for one in kind.children())
-    )
-
-
-def _with_leaves(kind: Type, place: tuple[Any, ...], change: Callable[..., Type]) -> Type:
-    match kind:
-        case Optional():
-            return Optional(_with_leaves(kind.item, place, change))
-        case Struct():
-            return kind.replacing({k: _with_leaves(one, (*place, k), change) for k, one in kind.fields.items()})
-        case List() | Dict() | Tuple():
-            inner = [_with_leaves(child, (*place, n), change) for n, child in enumerate(kind.children())]
-            return Tuple(inner) if isinstance(kind, Tuple) else type(kind)(*inner)
-    return change(place, kind)
+    return any(isinstance(leaf, Image) and leaf.upright is upright for _, leaf in leaves(kind))
 
 
 def projection(wanted: Type, stored: Type) -> _core.Projection:

@@ -153,6 +153,11 @@ class Image(Type):
 
     __hash__ = Type.__hash__
 
+    def with_upright(self, upright: bool | None) -> Image:
+        twin = Image(self.size, self.mode)
+        twin.upright = upright
+        return twin
+
     def __repr__(self) -> str:
         return f"Image(size={self.size}, mode={self.mode!r})"
 
