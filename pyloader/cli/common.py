@@ -6,15 +6,13 @@ import argparse
 import ast
 import json
 import sys
-from collections.abc import Iterator
 from typing import Any, TextIO
 
 from pyloader import transforms
-from pyloader._util.arguments import join_path
 from pyloader.datasets.dataset import Dataset
 from pyloader.errors import UsageError
-from pyloader.schema.arrow import BARE_COLUMN
-from pyloader.schema.types import Image, Type, members
+from pyloader.media.image import Image
+from pyloader.schema.projection import stored_fields
 
 
 def escaped(text: str) -> str:
@@ -98,16 +96,9 @@ def parse_transforms(text: str | None) -> list[Any]:
 
 
 def image_field(dataset: Dataset, asked: str | None) -> str:
-    found = list(_image_fields(dataset.schema.root, ""))
+    found = [field.name for field in stored_fields(dataset.schema.root) if isinstance(field.type, Image)]
     if not found or asked not in (None, *found):
         raise UsageError(
             f"this needs a field that always holds an image, and the dataset has: {', '.join(found) or 'none'}"
         )
     return asked or found[0]
-
-
-def _image_fields(kind: Type, path: str) -> Iterator[str]:
-    if isinstance(kind, Image):
-        yield path or BARE_COLUMN
-    for name, member in (members(kind) or {}).items():
-        yield from _image_fields(member, join_path(path, name))

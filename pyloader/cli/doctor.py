@@ -16,7 +16,7 @@ from pyloader._util.arrow import pa
 from pyloader._util.cores import usable_cores
 from pyloader.cli.common import say
 from pyloader.errors import BuildError
-from pyloader.plan.image_fields import FAST_PATH_ADVICE
+from pyloader.media.pillow_decoder import FAST_PATH_ADVICE
 
 _FULL_ARROW = "this pyarrow lacks it. Run: pip install --force-reinstall pyarrow"
 

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Mapping
 
 from pyloader.errors import UsageError
-from pyloader.plan.chains import Chain
-from pyloader.transforms.step import Material, Spec, specs
+from pyloader.plan.field_plan import FieldPlan
+from pyloader.plan.parsing import FieldSteps
+from pyloader.transforms.step import PixelFormat, Spec, specs
 
 _FIXED_MOVES = ("resize", "center crop", "pad")
 
 
-def check_lined_up(chains: Iterable[Chain]) -> None:
-    sharing = [chain for chain in chains if chain.geometry and not chain.independent]
-    moves = {chain.name: _moves(specs(chain.geometry, Material("L", (0,)))) for chain in sharing}
+def check_lined_up(plans: Mapping[str, FieldPlan], parsed: Mapping[str, FieldSteps]) -> None:
+    sharing = [name for name, plan in plans.items() if plan.geometry and not parsed[name].independent]
+    moves = {name: _moves(specs(plans[name].geometry, PixelFormat("L", (0,)))) for name in sharing}
     for (name, own), (other, theirs) in itertools.combinations(moves.items(), 2):
         if own != theirs and any(step in theirs and step["kind"] not in _FIXED_MOVES for step in own):
             raise UsageError(
@@ -25,7 +26,7 @@ def check_lined_up(chains: Iterable[Chain]) -> None:
 
 
 def _moves(steps: list[Spec]) -> list[Spec]:
-    """Up to the last random one, and without what leaves the shown area as it is."""
+    """The steps up to the last random one, without the arguments that do not change which area is shown."""
     sized = any(step["kind"] == "random crop" for step in steps)
     ignored = {"label", "filter", "antialias", "edge", "pads_twice"}
     kept = [

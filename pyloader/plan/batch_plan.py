@@ -1,4 +1,4 @@
-"""Decides, from the schema and the transforms alone, what each field becomes in a batch."""
+"""Compiles the fields' plans for the engine, and puts a batch together from the engine's outputs."""
 
 from __future__ import annotations
 
@@ -8,24 +8,20 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from pyloader import _core
 from pyloader._core import Form
 from pyloader._util.arguments import join_path
 from pyloader._util.ragged import Ragged
 from pyloader._util.tree import lies_in
 from pyloader.errors import UsageError
-from pyloader.plan.decoded_fields import Pictures
-from pyloader.plan.field_steps import fit_steps, form_of
-from pyloader.plan.image_fields import Leaf
-from pyloader.plan.python_steps import PlacedStep, Remaining
+from pyloader.plan.field_plan import FieldPlan, PlacedStep
+from pyloader.plan.planner import Planner
 from pyloader.plan.row_functions import RowFunctions
 from pyloader.schema.arrow import BARE_COLUMN
 from pyloader.schema.fields import Field
-from pyloader.schema.layout import Node, lay_out
-from pyloader.schema.types import Type
-from pyloader.transforms.roles import unwrapped
+from pyloader.schema.layout import lay_out
+from pyloader.schema.media import StoredField
+from pyloader.schema.types import Struct, Type, members
 
 Assemble = Callable[[list[Any]], Any]  # From the engine's outputs to a part of the batch.
 
@@ -44,54 +40,55 @@ class Request:
 
 
 class BatchPlan:
+    """The engine fills a list of outputs as `compiled` says, `functions` replace some, and `assemble` joins them."""
+
     def __init__(self, kind: Type, request: Request) -> None:
-        self._kind, self._request = kind, request
-        self._root = lay_out(kind, "batches")
-        self.compiled = _core.Plan(self._root, request.max_skipped)
-        self.has_images, self.transforms = False, request.transforms
-        self._stored: list[str] = []
-        self._delivered: list[str] = []
+        self._kind, self._request, self.transforms = kind, request, request.transforms
+        self.compiled = _core.Plan(lay_out(kind, "batches"), request.max_skipped)
+        self.has_images = False
         self.functions: dict[int, RowFunctions] = {}  # By the number of the output that each takes and replaces.
-        self._grouped: dict[int, list[str]] = {}  # For an output that becomes a batch, its mask and sizes: which stay.
         self.places: dict[str, list[PlacedStep]] = {}  # For each field that can have steps.
-        self._steps, self._independent = unwrapped(request.transforms)
-        self._pictures = Pictures(Leaf(kind, self._root, []), self._steps, self._independent)
-        if (request.index_key, request.mask_key) != (None, None) and (
-            self._root.kind != "struct" or self._root.optional
-        ):
+        self._stored: list[str] = []  # The names that `columns` may have.
+        self._delivered: list[str] = []  # And those that `keep_on_host` may.
+        # Where functions replace an output by a tuple, with its mask and sizes: the members that stay on the host.
+        self._members_on_host: dict[int, list[str]] = {}
+        self._planner = Planner(kind, request.transforms, request.time_types or {})
+        if (request.index_key, request.mask_key) != (None, None) and not isinstance(kind, Struct):
             raise UsageError(f"index_key and mask_key add a key to a dict, and these samples are {kind}")
-        assemble = self._visit(kind, self._root, "", [], request.columns is None, None)
+        assemble = self._visit(kind, "", [], request.columns is None, None)
         _check_known("columns", request.columns or (), self._stored)
         _check_known("keep_on_host", request.keep_on_host, self._delivered)
         _check_known("transforms", request.transforms, list(self.places))
         if assemble is None:
             raise UsageError("columns selects no field")
-        self._pictures.check()
+        self._planner.check_lined_up()
         self.assemble = assemble
-        for form in (Form.indices, Form.keys) if self.functions else ():  # A filler's are not those that were dealt.
+        for form in (Form.indices, Form.keys) if self.functions else ():  # They differ from those dealt for a filler.
             self.compiled.add(Field("", form, None, False))
 
     @property
     def on_host(self) -> list[str]:
-        """The paths that stay there, among the outputs that the user's functions have been applied to."""
-        whole = [str(number) for number in self.compiled.on_host if number not in self._grouped]
-        return whole + [path for paths in self._grouped.values() for path in paths]
+        """The paths that stay on the host, in the list of outputs after the user's functions."""
+        whole = [str(number) for number in self.compiled.on_host if number not in self._members_on_host]
+        return whole + [path for paths in self._members_on_host.values() for path in paths]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return BatchPlan, (self._kind, self._request)
 
-    def _visit(
-        self, kind: Type, node: Node, name: str, path: list[int], selected: bool, beside: _Group | None
-    ) -> Assemble | None:
+    def _visit(self, kind: Type, name: str, path: list[int], selected: bool, parent: _Group | None) -> Assemble | None:
+        """Adds the selected fields in this part of a sample. None if there are none."""
         if path:
             self._stored.append(name)
             selected |= name in (self._request.columns or ())
-        if node.kind not in ("struct", "tuple") or node.optional:
-            return self._leaf(kind, node, name, path, beside) if selected else None
+        inside = members(kind)
+        if inside is None:
+            return (
+                self._add_stored(StoredField(name if path else BARE_COLUMN, kind, path), parent) if selected else None
+            )
 
-        group = _Group(name, is_dict=node.kind == "struct")
-        for number, (key, member, child) in enumerate(zip(node.keys, kind.children(), node.children, strict=True)):
-            if part := self._visit(member, child, join_path(name, key), [*path, number], selected, group):
+        group = _Group(name, is_dict=isinstance(kind, Struct))
+        for number, (key, member) in enumerate(inside.items()):
+            if part := self._visit(member, join_path(name, key), [*path, number], selected, group):
                 group.add(key, part)
         for added, form in ((self._request.index_key, Form.indices), (self._request.mask_key, Form.mask)):
             if added is not None and not path:
@@ -110,60 +107,65 @@ class BatchPlan:
         self.has_images |= field.decoder is not None
         return self.compiled.add(field)
 
-    def _leaf(self, kind: Type, node: Node, name: str, path: list[int], beside: _Group | None) -> Assemble:
-        field = Field(name, form_of(node), path, self._on_host(name))
-        label = name if path else BARE_COLUMN
-        steps, time_type = self._steps.get(label, ()), (self._request.time_types or {}).get(label)
-        remaining = self._pictures.fit(field, label) or fit_steps(
-            field, label, kind, node, steps, time_type, independent=label in self._independent
-        )
-        self.places[label] = remaining.places
-        if remaining.views:
-            return self._views(field, remaining.views)
-        functions = remaining.of_rows
-        stays: dict[Any, bool] = {}
-        for key in (key for key in (remaining.mask_key, remaining.size_key) if key is not None):
-            if beside is None or not beside.is_dict:
-                raise UsageError(f"a mask_key or size_key adds a key beside {label!r}, which is not in a dict")
-            self._delivered.append(added := join_path(beside.name, key))
-            stays[key] = self._on_host(added)
-        if not functions:
-            field.mask_on_host = stays.get(remaining.mask_key)
+    def _add_stored(self, stored: StoredField, parent: _Group | None) -> Assemble:
+        plan = self._planner.plan(stored)
+        self.places[stored.name] = plan.steps
+        field = plan.native
+        field.on_host = self._on_host(field.name)
+        if plan.views:
+            return self._add_views(stored.name, plan)
+        on_host: dict[Any, bool] = {}  # For each key that it adds.
+        for key in plan.added_keys:
+            if parent is None or not parent.is_dict:
+                raise UsageError(f"a mask_key or size_key adds a key beside {stored.name!r}, which is not in a dict")
+            self._delivered.append(join_path(parent.name, key))
+            on_host[key] = self._on_host(join_path(parent.name, key))
+        if not plan.python:
+            field.mask_on_host = on_host.get(plan.mask_key)
             if field.padding:
-                field.padding.sizes_on_host = stays.get(remaining.size_key)
+                field.padding.sizes_on_host = on_host.get(plan.size_key)
         first = self._add(field)
-        outputs_of: list[Assemble] = [operator.itemgetter(first + n) for n in range(1 + len(stays))]
-        if functions:
-            self.functions[first] = functions
-        if functions and stays:
-            self._grouped[first] = [f"{first}.{n}" for n, one in enumerate((field.on_host, *stays.values())) if one]
-            outputs_of = [functools.partial(_of_group, first, n) for n in range(1 + len(stays))]
-        output = outputs_of[0]
-        for key, part in zip(stays, outputs_of[1:], strict=True):
-            assert beside
-            beside.add(key, part)
+        parts: list[Assemble] = [operator.itemgetter(first + n) for n in range(1 + len(on_host))]
+        if plan.python:
+            self.functions[first] = plan.python
+        if plan.python and on_host:
+            stays = (field.on_host, *on_host.values())
+            self._members_on_host[first] = [f"{first}.{n}" for n in range(len(parts)) if stays[n]]
+            parts = [functools.partial(_member_of, first, n) for n in range(len(parts))]
+        for key, part in zip(on_host, parts[1:], strict=True):
+            assert parent
+            parent.add(key, part)
         if field.form == Form.ragged:
             return lambda outputs: Ragged(outputs[first], outputs[first + 1], outputs[first + 2])
-        return _finishing(remaining, output, first + 1 + len(stays))
+        return _after_transfer(plan, parts[0], first + len(parts), 0)
 
-    def _views(self, field: Field, views: list[Remaining]) -> Assemble:
-        first, parts = self._add(field), []
-        for number, view in enumerate(views, first):
-            if view.of_rows:
-                self.functions[number] = view.of_rows
-            parts.append(_finishing(view, operator.itemgetter(number), first + len(views)))
+    def _add_views(self, name: str, plan: FieldPlan) -> Assemble:
+        """The engine has an output for each view, and then one with the rectangles of all."""
+        first, parts, rectangles = self._add(plan.native), [], 0
+        for number, view in enumerate(plan.views, first):
+            if view.added_keys:
+                raise UsageError(f"a mask_key or size_key cannot apply to the Views of {name!r}")
+            if view.python:
+                self.functions[number] = view.python
+            parts.append(_after_transfer(view, operator.itemgetter(number), first + len(plan.views), rectangles))
+            rectangles += view.device.rectangle_count if view.device else 0
         return lambda outputs: [part(outputs) for part in parts]
 
 
-def _finishing(remaining: Remaining, output: Assemble, marks_at: int) -> Assemble:
-    tail, functions, as_list = remaining.tail, remaining.of_tensors, remaining.as_list
+def _after_transfer(plan: FieldPlan, output: Assemble, rectangles_at: int, first_rectangle: int) -> Assemble:
+    """Adds the device's steps to an output. `rectangles_at` numbers the output that has their rectangles, if any do."""
+    device, as_list = plan.device, plan.as_list
+    own = (
+        slice(first_rectangle, first_rectangle + device.rectangle_count) if device and device.rectangle_count else None
+    )
 
     def finish(outputs: list[Any]) -> Any:
-        value = tail(output(outputs), outputs[marks_at] if tail.marks else None) if tail else output(outputs)
-        value = functools.reduce(to_each, functions, value)
+        value = output(outputs)
+        if device:
+            value = device(value, outputs[rectangles_at][:, own] if own else None)
         return list(value) if as_list else value
 
-    return finish if tail or functions or as_list else output
+    return finish if device or as_list else output
 
 
 class _Group:
@@ -185,12 +187,8 @@ class _Group:
         return lambda outputs: tuple([part(outputs) for _, part in items])
 
 
-def _of_group(number: int, member: int, outputs: list[Any]) -> Any:
+def _member_of(number: int, member: int, outputs: list[Any]) -> Any:
     return outputs[number][member]
-
-
-def to_each(images: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    return list(map(function, images)) if isinstance(images, list) else function(images)
 
 
 def _check_known(option: str, names: Iterable[str], known: list[str]) -> None:

@@ -1,11 +1,11 @@
-"""Says where each step runs."""
+"""The text of `Loader.describe()`, which says where each step runs."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pyloader.plan.python_steps import DEVICE, PYTHON, PlacedStep
+from pyloader.plan.field_plan import DEVICE, PYTHON, PlacedStep
 
 _LONGEST = 100
 

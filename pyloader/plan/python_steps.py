@@ -1,61 +1,93 @@
-"""What the engine leaves of a field's steps."""
+"""Plans the steps that the engine leaves. They run on each row in Python, except for a `Normalize` that comes last."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
-import torch
-
-from pyloader._core import Form
 from pyloader.errors import UsageError
-from pyloader.plan.image_tail import Tail
+from pyloader.plan.device_steps import DeviceSteps
+from pyloader.plan.field_plan import DEVICE, PYTHON, FieldPlan, PlacedStep
+from pyloader.plan.image_functions import ImageStepsFunction, array_as_image, as_tensor, each_view
 from pyloader.plan.row_functions import RowFunctions
-from pyloader.schema.dtypes import DType
-from pyloader.schema.fields import Field, Padding
-from pyloader.transforms.tensors import Pad
-
-NATIVE, PYTHON, DEVICE = "native", "python", "device"
-
-
-class PlacedStep(NamedTuple):
-    """Where a step runs."""
-
-    step: Any
-    where: str
-    view: int | None = None
+from pyloader.schema.fields import Field
+from pyloader.transforms import from_torchvision
+from pyloader.transforms.colours import RandomErasing
+from pyloader.transforms.images import MAX_PIXELS, Normalize
+from pyloader.transforms.policies import is_plain_choice
+from pyloader.transforms.roles import AsImage, Views
+from pyloader.transforms.step import DrawNumbering
 
 
-@dataclass
-class Remaining:
-    of_rows: RowFunctions | None = None  # Before the transfer.
-    of_tensors: list[Callable[[torch.Tensor], torch.Tensor]] = field(default_factory=list)  # After it.
-    tail: Tail | None = None  # Also after it.
-    views: list[Remaining] | None = None  # If the field has an output for each.
-    as_list: bool = False
-    mask_key: str | None = None
-    size_key: str | None = None
-    places: list[PlacedStep] = field(default_factory=list)
+@dataclass(frozen=True)
+class PythonPlanner:
+    name: str
+    numbering: DrawNumbering  # It goes on from the engine's steps.
+    is_followed: bool = False  # Whether a mask or boxes go by this field's geometry.
+    is_palette: bool = False
+    max_pixels: int = MAX_PIXELS
+    channels_last: bool = False
+
+    def plan(self, native: Field, steps: Sequence[Any], before: Sequence[Any] = ()) -> FieldPlan:
+        """`before` has the functions that turn the engine's output into what the first step expects."""
+        plan, functions = FieldPlan(native, geometry=self.numbering.geometry), list(before)
+        for number, step in enumerate(steps, 1):
+            if number == len(steps) and isinstance(step, Views):
+                functions.append(self._views(plan, step.views))
+            elif number == len(steps) and isinstance(step, Normalize):
+                plan.device = DeviceSteps(normalize=step, dtype=step.dtype)
+                plan.steps.append(PlacedStep(step, DEVICE))
+            else:
+                self._add(step, functions)
+                plan.steps.append(PlacedStep(step, PYTHON))
+        if functions:
+            plan.run_in_python(RowFunctions.of_steps(self.name, functions, self.channels_last))
+        return plan
+
+    def _views(self, plan: FieldPlan, views: Sequence[Sequence[Any]]) -> Any:
+        planners = [replace(self, numbering=self.numbering.for_view(number)) for number in range(len(views))]
+        branches = [planner._functions(steps) for planner, steps in zip(planners, views, strict=True)]
+        if strays := [function for branch in branches for function in branch if not callable(function)]:
+            raise UsageError(f"{strays[0]!r} cannot stand in or after Views that run in Python")
+        plan.steps += [PlacedStep(step, PYTHON, number) for number, steps in enumerate(views) for step in steps]
+        plan.view_geometries = [planner.numbering.geometry for planner in planners]
+        return functools.partial(each_view, branches)
+
+    def _functions(self, steps: Sequence[Any], *, in_choice: bool = False) -> list[Any]:
+        functions: list[Any] = []
+        for step in steps:
+            self._add(step, functions, in_choice=in_choice)
+        return functions
+
+    def _add(self, step: Any, functions: list[Any], *, in_choice: bool = False) -> None:
+        """Adds the step as a function of one row. Our own image steps that stand together become one function."""
+        if own := from_torchvision.native_step(step, None):
+            numbered, last = self.numbering(own), functions[-1] if functions else None
+            if isinstance(last, ImageStepsFunction) and not isinstance(last.steps[0].step, RandomErasing):
+                last.steps.append(numbered)
+            else:
+                functions.append(ImageStepsFunction([numbered], in_choice, self.is_palette, self.max_pixels))
+        elif isinstance(step, AsImage):
+            functions.append(functools.partial(array_as_image, step.layout))
+        elif isinstance(step, Normalize):
+            functions += [as_tensor, step]
+        elif isinstance(step, Views):
+            raise UsageError(f"{self.name!r} takes one Views at most, and not inside another step")
+        elif self.is_followed and _may_move_pixels(step):
+            raise UsageError(
+                f"a Mask or Boxes cannot follow {self.name!r} through {step!r}, which would run in Python. Wrap a "
+                "function that moves no pixel in Photometric(...). To move pixels, use pyloader's steps, or "
+                "torchvision's before any function and on bytes; or transform the whole sample with dataset.map"
+            )
+        elif is_plain_choice(step):
+            branches = [list(from_torchvision.flattened(branch)) for branch in step.branches]
+            functions.append(step.with_branches([self._functions(branch, in_choice=True) for branch in branches]))
+        else:
+            functions.append(step)
 
 
-def left_to(functions: RowFunctions | None, last: Callable[[torch.Tensor], torch.Tensor] | None) -> Remaining:
-    remaining = Remaining(functions, [last] if last else [])
-    if functions and functions.pad:
-        remaining.mask_key, remaining.size_key = functions.pad.mask_key, functions.pad.size_key
-    return remaining
-
-
-def padded(target: Field, pad: Pad, dtype: DType, rank: int | None) -> Remaining:
-    target.form = Form.padded
-    target.padding = Padding(pad.element(dtype), pad.dimensions(rank), pad.multiple_of, pad.side == "left")
-    return Remaining(mask_key=pad.mask_key, size_key=pad.size_key)
-
-
-def stack(target: Field, dtype: DType) -> None:
-    """Makes one tensor of a decoder's rows, which must then have one shape."""
-    target.form, target.padding = Form.padded, Padding(bytes(dtype.size), [], 1, False)
-
-
-def too_late(step: Any, name: str) -> UsageError:
-    return UsageError(f"{step} works on a whole batch, so no step or function of a row of {name!r} can follow it")
+def _may_move_pixels(step: Any) -> bool:
+    """A choice's functions are looked at one by one."""
+    return step.moves if is_plain_choice(step) else callable(step) and from_torchvision.may_move_pixels(step)

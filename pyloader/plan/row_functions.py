@@ -19,6 +19,8 @@ _UNTYPED = torch.empty(0, dtype=torch.bool, device="cpu")
 
 @dataclass(frozen=True)
 class RowFunctions:
+    """The functions of one field, and how their results become a batch."""
+
     name: str
     steps: Sequence[Callable[[Any], Any]]
     as_list: bool = False
@@ -27,8 +29,8 @@ class RowFunctions:
     channels_last: bool = False
 
     @classmethod
-    def parse(cls, name: str, steps: Sequence[Any]) -> RowFunctions:
-        """From functions, and then what joins their results."""
+    def of_steps(cls, name: str, steps: Sequence[Any], channels_last: bool) -> RowFunctions:
+        """`steps` are functions, and then any `Cast`, `Pad` or `AsList` for their results."""
         count = next((n for n, step in enumerate(steps) if type(step) in (AsList, Cast, Pad)), len(steps))
         joins = {type(step): step for step in steps[count:] if type(step) in (AsList, Cast, Pad)}
         strays = [step for step in steps[:count] if not callable(step)]
@@ -38,11 +40,12 @@ class RowFunctions:
                 f"{(strays or [joins[AsList]])[0]!r} cannot stand there: {name!r} takes a Decode first, then "
                 "steps and functions, then a Cast and a Pad or else AsList, then a Normalize"
             )
-        return cls(name, steps[:count], AsList in joins, joins.get(Cast), joins.get(Pad))
+        return cls(name, steps[:count], AsList in joins, joins.get(Cast), joins.get(Pad), channels_last)
 
     @property
-    def keys(self) -> list[str]:
-        return self.pad.keys if self.pad else []
+    def joins_its_rows(self) -> bool:
+        """Whether its results need more than the samples' collation."""
+        return bool(self.as_list or self.cast or self.pad)
 
     def of_row(self, value: Any, index: Any) -> Any:
         try:
@@ -53,7 +56,7 @@ class RowFunctions:
         return value
 
     def join(self, rows: list[Any], indices: Sequence[Any], collate: Callable[[list[Any]], Any]) -> Any:
-        """If it has `keys`, it gives a tuple of the batch and their values."""
+        """Makes a batch of the rows' results. If its `Pad` adds keys, it gives a tuple with their values after that."""
         if self.as_list:
             return rows
         if self.pad or self.cast:
@@ -99,7 +102,7 @@ class RowFunctions:
         except UsageError as error:
             raise TransformError(f"sample {indices[0]}, field {self.name}: {error}") from None
         for row, index in zip(rows, indices, strict=True):
-            if row.shape != (0,) and (problem := _misfit(tuple(row.shape), tuple(model.shape), lengths)):
+            if row.shape != (0,) and (problem := _why_not_paddable(tuple(row.shape), tuple(model.shape), lengths)):
                 raise TransformError(f"sample {index}, field {self.name}: its shape is {tuple(row.shape)}, {problem}")
         for row in typed:
             dtype = dtype if row.dtype == dtype else torch.promote_types(dtype, row.dtype)
@@ -125,7 +128,7 @@ class RowFunctions:
         return (batch, *added) if added else batch
 
 
-def _misfit(shape: tuple[int, ...], model: tuple[int, ...], lengths: dict[int, int]) -> str:
+def _why_not_paddable(shape: tuple[int, ...], model: tuple[int, ...], lengths: dict[int, int]) -> str:
     if len(shape) != len(model):
         return f"beside {model}. Pad needs rows with as many dimensions"
     for number, size in enumerate(shape):

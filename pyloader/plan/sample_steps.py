@@ -1,4 +1,4 @@
-"""`columns` and `transforms` for samples that Python makes, whose fields no schema tells."""
+"""Applies `columns` and `transforms` to samples that Python makes, and so have no schema."""
 
 from __future__ import annotations
 
@@ -8,47 +8,26 @@ from typing import Any
 from pyloader._util.arguments import join_path
 from pyloader._util.tree import Tree, lies_in
 from pyloader.errors import UsageError
-from pyloader.plan.alignment import check_lined_up
-from pyloader.plan.batch_plan import to_each
-from pyloader.plan.chains import on_rows
-from pyloader.plan.python_steps import PlacedStep
-from pyloader.plan.row_functions import RowFunctions
+from pyloader.plan.planner import plan_sample_fields
 from pyloader.schema.arrow import BARE_COLUMN
-from pyloader.transforms.images import Decode, Normalize
-from pyloader.transforms.roles import Boxes, Mask, unwrapped
-from pyloader.transforms.tables import FillNull, Lookup
-from pyloader.transforms.tensors import Cast
 
 
 class SampleSteps:
+    """Runs the fields' plans: `of_sample` before the collation, `join` after it, and then `after_transfer`."""
+
     def __init__(
         self, columns: Sequence[str] | None, transforms: Mapping[str, Sequence[Any]], *, mapped: bool, collates: bool
     ) -> None:
-        """`collates` is false if a `collate_fn` does."""
+        """`mapped` says that `map` makes the samples. `collates` is false if a `collate_fn` collates them."""
         self.transforms, self._columns = transforms, columns
-        self._fields: dict[str, RowFunctions] = {}
-        self._normalized: dict[str, Normalize] = {}
-        self.places: dict[str, list[PlacedStep]] = {}
-        own_steps, independent = unwrapped(transforms)
-        chains = []
-        for name, steps in own_steps.items():
-            natives = [step for step in steps if _needs_stored_columns(step)]
-            if natives or (steps and type(steps[0]) is Cast and not mapped):
-                raise UsageError(
-                    f"{(natives or steps)[0]} cannot apply: it works on stored columns, and another library's dataset, "
-                    "map, a subclass with a __getitem__ of its own or a collate_fn selects the per-sample path"
-                )
-            chains.append(chain := on_rows(name, steps, independent=name in independent))
-            functions, normalize = chain.functions()
-            self.places[name] = chain.places
-            if functions:
-                self._fields[name] = functions
-            if normalize:
-                self._normalized[name] = normalize
-        check_lined_up(chains)
-        # Their values are kept out of the samples' collation.
-        self._apart = [name for name, one in self._fields.items() if one.as_list or one.cast or one.pad]
-        if not collates and (names := [*self._apart, *self._normalized]):
+        plans = plan_sample_fields(transforms, mapped=mapped)
+        self.places = {name: plan.steps for name, plan in plans.items()}
+        self._fields = {name: plan.python for name, plan in plans.items() if plan.python}
+        self._on_device = {name: plan.device for name, plan in plans.items() if plan.device}
+        # The values of these are kept out of the samples' collation.
+        self._apart = [name for name, functions in self._fields.items() if functions.joins_its_rows]
+        names = [*self._apart, *self._on_device]
+        if names and not collates:
             raise UsageError(
                 f"with a collate_fn, only functions can be among the steps of {names[0]!r}: others cannot apply"
             )
@@ -74,15 +53,17 @@ class SampleSteps:
     def join(
         self, batch: Any, apart: Sequence[dict[str, Any]], indices: Sequence[Any], collate: Callable[[list[Any]], Any]
     ) -> Any:
+        """Puts the fields that were kept apart into the collated batch."""
         if not self._apart:
             return batch
         tree, places = _find(batch, self._apart)
         added = []
         for name, place in places.items():
-            tree.leaves[place] = (field := self._fields[name]).join([row[name] for row in apart], indices, collate)
-            if field.keys:
+            field = self._fields[name]
+            tree.leaves[place] = field.join([row[name] for row in apart], indices, collate)
+            if field.pad and field.pad.keys:
                 tree.leaves[place], *values = tree.leaves[place]
-                added += [(name, key, value) for key, value in zip(field.keys, values, strict=True)]
+                added += [(name, key, value) for key, value in zip(field.pad.keys, values, strict=True)]
         batch = tree.rebuild(tree.leaves)
         for name, key, value in added:
             parent = name.rpartition(".")[0]
@@ -91,17 +72,12 @@ class SampleSteps:
         return batch
 
     def after_transfer(self, batch: Any) -> Any:
-        if not self._normalized:
+        if not self._on_device:
             return batch
-        tree, places = _find(batch, list(self._normalized))
+        tree, places = _find(batch, list(self._on_device))
         for name, place in places.items():
-            tree.leaves[place] = to_each(tree.leaves[place], self._normalized[name])
+            tree.leaves[place] = self._on_device[name](tree.leaves[place])
         return tree.rebuild(tree.leaves)
-
-
-def _needs_stored_columns(step: Any) -> bool:
-    counts_time = isinstance(step, Cast) and step.unit is not None
-    return (counts_time or isinstance(step, Decode | Mask | Boxes | FillNull | Lookup)) and not callable(step)
 
 
 def add_key(batch: Any, key: str, value: Any) -> None:

@@ -127,7 +127,7 @@ def _spelling_of_ticks(kind: pa.DataType) -> int:
 def describe(array: pa.Array, node: Node, base: int = 0, *, links: bool = False) -> list[list[int]]:
     """For each node, the members of its `Column` in csrc/chunk/chunk.h. Places are addresses, less `base`.
 
-    With `links`, images may be links to files.
+    With `links`, media may be links to files.
     """
 
     def extent(buffer: pa.Buffer | None, skip: int = 0) -> list[int]:
@@ -137,7 +137,7 @@ def describe(array: pa.Array, node: Node, base: int = 0, *, links: bool = False)
     validity = extent(own[0]) if array.null_count else [0, 0]
     offsets, values, value_shift = [0, 0], [0, 0], 0
     width = 4 if array.type.id in _narrow_types() else 8
-    spelling, codes = _LINKS if links and node.image else _PLAIN, [0, 0, 0, 0]
+    spelling, codes = _LINKS if links and node.is_media else _PLAIN, [0, 0, 0, 0]
     children: list[pa.Array] = []
     if (ticks := own_time_type(array.type)) or pa.types.is_dictionary(array.type):
         size = array.type.bit_width // 8

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from pyloader.schema import images
 from pyloader.schema.codecs import Stored, codec_for, codec_named
 from pyloader.schema.dtypes import DTYPES, DType, find_dtype
 from pyloader.schema.infer import join, type_of
+from pyloader.schema.media import Media
 from pyloader.schema.misfit import Misfit, key_misfit, sketch
 from pyloader.schema.types import (
     Array,
@@ -21,7 +21,6 @@ from pyloader.schema.types import (
     Dict,
     Encoded,
     FreeDict,
-    Image,
     List,
     Number,
     Struct,
@@ -47,10 +46,10 @@ def coerce(kind: Type, value: Any) -> Any:
             return value
         case Bytes() if isinstance(value, bytes | bytearray | memoryview):
             return bytes(value)
-        case Image() | Encoded() if isinstance(value, Stored):
+        case Media() | Encoded() if isinstance(value, Stored):
             return value
-        case Image():
-            return images.encode(kind, value)
+        case Media():
+            return kind.encode(value)
         case Encoded():
             return _encode(kind, value)
         case List() if isinstance(value, list | tuple | range):

@@ -11,8 +11,9 @@ from pyloader._util.arrow import pa, pc
 from pyloader.schema.arrow import arrow_type, element_type, own_time_type
 from pyloader.schema.dtypes import DTYPES
 from pyloader.schema.layout import lay_out
+from pyloader.schema.media import Media
 from pyloader.schema.survey import is_list, map_entries, plain
-from pyloader.schema.types import Array, Bytes, Dict, Encoded, Image, List, Struct, Text, Type, required
+from pyloader.schema.types import Array, Bytes, Dict, Encoded, List, Struct, Text, Type, required
 
 
 def is_readable(stored: pa.DataType, kind: Type) -> bool:
@@ -67,8 +68,8 @@ def conform(array: pa.Array, kind: Type, *, links: bool = False) -> pa.Array:
     if isinstance(kind, Struct):
         members = [conform(array.field(name), member, links=links) for name, member in kind.fields.items()]
         return pa.StructArray.from_arrays(members, list(kind.fields), mask=mask)
-    if isinstance(kind, Image):
-        return _image(array, links)
+    if isinstance(kind, Media):
+        return _files(array, links)
     if isinstance(kind, Array):
         return _fixed(array, kind, mask)
     array.validate(full=True)  # Arrow's kernels trust offsets.
@@ -84,7 +85,8 @@ def conform(array: pa.Array, kind: Type, *, links: bool = False) -> pa.Array:
     return (array.cast(pa.large_string()) if isinstance(kind, Encoded) else array).cast(arrow_type(lay_out(kind)))
 
 
-def _image(array: pa.StructArray, links: bool) -> pa.Array:
+def _files(array: pa.StructArray, links: bool) -> pa.Array:
+    """From Hugging Face's pairs of bytes and a path."""
     members = dict(zip((field.name for field in array.type), map(plain, array.flatten()), strict=True))
     content = members["bytes"]
     if content.type not in (pa.binary(), pa.large_binary()):

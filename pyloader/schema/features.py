@@ -7,6 +7,7 @@ from typing import Any
 
 from pyloader._util.arguments import join_path
 from pyloader.errors import SchemaError
+from pyloader.schema.media import media_of_feature
 from pyloader.schema.survey import Feature, feature_name
 
 ClassNames = Mapping[str, list[Any]]  # By the field's path.
@@ -38,8 +39,9 @@ def _of_columns(features: Mapping[str, Feature], columns: Iterable[str]) -> Iter
 def undecodable(features: Mapping[str, Feature], columns: Iterable[str]) -> str:
     """Names the first field that only the library can decode, if there is one."""
     for path, feature in _of_columns(features, columns):
-        if feature_name(feature) not in UNDERSTOOD and feature.get("decode", True):
-            return f"only Hugging Face's library decodes the {feature_name(feature)} values of {path!r}"
+        name = feature_name(feature)
+        if name not in UNDERSTOOD and not media_of_feature(name) and feature.get("decode", True):
+            return f"only Hugging Face's library decodes the {name} values of {path!r}"
     return ""
 
 

@@ -1,4 +1,4 @@
-"""Images as encoded bytes. A file's own bytes are kept; pixels from memory are encoded without loss."""
+"""Opens image files with Pillow, finds the file behind a PIL image, and encodes pixels without loss."""
 
 from __future__ import annotations
 
@@ -7,20 +7,15 @@ import functools
 import io
 import os
 from pathlib import Path
-from typing import Any
 
-import PIL.ExifTags
 import PIL.Image
 import PIL.ImageFile
-import PIL.ImageOps
 import PIL.PngImagePlugin
 
-from pyloader.schema.codecs import Stored
-from pyloader.schema.misfit import Misfit, sketch
+from pyloader.schema.misfit import Misfit
 
 # Not all of Pillow's: some of those start other programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "JPEG2000", "PPM", "QOI", "ICO", "PCX", "SGI", "TGA")
-_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n")
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 _OUR_CHUNK = b"plDr"  # Marks a PNG that was made from pixels in memory.
 _OUR_SOFTWARE = "pyloader"
@@ -41,23 +36,8 @@ def open_image(data: bytes) -> PIL.ImageFile.ImageFile:
         raise ValueError(f"it is not an image in a format that we read: it starts with {data[:12]!r}") from None
 
 
-def decode(kind: Any, data: bytes, upright: bool = False) -> PIL.Image.Image:
-    """`kind` is the field's `Image` type. Another program's image may be stored in another mode than that."""
-    image = _loaded(data)
-    if (kind.upright or upright) and image.getexif().get(PIL.ExifTags.Base.Orientation) is not None:
-        image = PIL.ImageOps.exif_transpose(image)
-    return image if kind.mode in (None, image.mode) else image.convert(kind.mode)
-
-
-def as_stored(kind: Any, data: bytes, upright: bool = False) -> Stored:
-    """With `upright`, its source turns it and `kind` would not. If it needs turning, it is encoded without loss."""
-    with contextlib.suppress(OSError, ValueError, SyntaxError):  # A bad image stays as it is.
-        if upright and open_image(data).getexif().get(PIL.ExifTags.Base.Orientation) in range(2, 9):
-            return Stored(_encode_pixels(kind, decode(kind, data, upright)))
-    return Stored(data)
-
-
-def _loaded(data: bytes) -> PIL.Image.Image:
+def load_image(data: bytes) -> PIL.Image.Image:
+    """Decodes it. The image remembers its file, unless we encoded that from pixels in memory."""
     image = open_image(data)
     from_memory = data[37:41] == _OUR_CHUNK or getattr(image, "tag_v2", {}).get(_SOFTWARE_TAG) == _OUR_SOFTWARE
     image.load()
@@ -70,32 +50,7 @@ def _loaded(data: bytes) -> PIL.Image.Image:
     return plain
 
 
-def encode(kind: Any, value: Any) -> bytes:
-    """`kind` is the field's `Image` type."""
-    try:
-        if isinstance(value, PIL.Image.Image):
-            _check(kind, value)
-            return _file_bytes(value) or _encode_pixels(kind, value)
-        if not isinstance(value, str | os.PathLike | bytes | bytearray | memoryview):
-            raise Misfit(
-                kind, sketch(value), "Pass a PIL image, a path or encoded bytes; PIL.Image.fromarray takes arrays"
-            )
-        data = Path(value).read_bytes() if isinstance(value, str | os.PathLike) else bytes(value)
-        if kind.size or kind.mode or not data.startswith(_SIGNATURES):
-            _check(kind, open_image(data))
-        return data
-    except (OSError, ValueError, SyntaxError, PIL.Image.DecompressionBombError) as error:
-        found = repr(os.fspath(value)) if isinstance(value, os.PathLike) else sketch(value)
-        raise Misfit(kind, found, f"It cannot be read: {error}") from None
-
-
-def _check(kind: Any, image: PIL.Image.Image) -> None:
-    if kind.size not in (None, image.size) or kind.mode not in (None, image.mode):
-        found = f"an image of size {image.size} and mode {image.mode!r}"
-        raise Misfit(kind, found, "Resize or convert it, or declare Image() to allow any")
-
-
-def _file_bytes(image: PIL.Image.Image) -> bytes | None:
+def original_file(image: PIL.Image.Image) -> bytes | None:
     """The file that the image was opened from, if it still shows exactly that."""
     if not isinstance(image, PIL.ImageFile.ImageFile) or image.tell() != 0:
         return None
@@ -113,15 +68,12 @@ def _file_bytes(image: PIL.Image.Image) -> bytes | None:
 
 
 def _same_pixels(one: PIL.Image.Image, other: PIL.Image.Image) -> bool:
-    return (one.mode, one.size, one.tobytes(), one.getpalette()) == (
-        other.mode,
-        other.size,
-        other.tobytes(),
-        other.getpalette(),
-    )
+    same_format = (one.mode, one.size) == (other.mode, other.size)
+    return same_format and one.tobytes() == other.tobytes() and one.getpalette() == other.getpalette()
 
 
-def _encode_pixels(kind: Any, image: PIL.Image.Image) -> bytes:
+def encode_pixels(kind: object, image: PIL.Image.Image) -> bytes:
+    """As PNG or TIFF. `kind` is the field's type, for errors."""
     image.load()
     if 0 in image.size:
         raise Misfit(kind, f"an image of size {image.size}", "No image format holds one without pixels: pass None")

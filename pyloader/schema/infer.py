@@ -12,12 +12,12 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
-import PIL.Image
 import torch
 
 from pyloader.errors import SchemaError
 from pyloader.schema.codecs import codec_for, numpy_codec
 from pyloader.schema.dtypes import DTYPES, find_dtype
+from pyloader.schema.media import Media, media_of_value
 from pyloader.schema.misfit import ANY_ITEM, Misfit, key_misfit, sketch
 from pyloader.schema.operations import Place, map_leaves
 from pyloader.schema.types import (
@@ -28,7 +28,6 @@ from pyloader.schema.types import (
     Dict,
     Encoded,
     FreeDict,
-    Image,
     List,
     Nothing,
     Number,
@@ -62,8 +61,8 @@ def _leaf_type(value: Any) -> Type | None:
         return Optional(Nothing())
     if codec := codec_for(type(value)):
         return Encoded(codec.name)
-    if isinstance(value, PIL.Image.Image):
-        return Image(value.size, value.mode)
+    if media := media_of_value(value):
+        return media
     if isinstance(value, str):
         return Text()
     if isinstance(value, bytes | bytearray | memoryview):
@@ -179,8 +178,10 @@ def join(old: Type, new: Type) -> Type:
             return _join_arrays(old, new)
         case (List() | Array(), List() | Array()):
             return _join_lists(old, new)
-        case Image(), Image():
-            return Image(old.size if old.size == new.size else None, old.mode if old.mode == new.mode else None)
+        case Media(), Media() if type(old) is type(new):
+            return type(old)(
+                **{name: one if one == new.arguments[name] else None for name, one in old.arguments.items()}
+            )
         case Dict(), Dict():
             return Dict(_inside(ANY_ITEM, join, old.key, new.key), _inside(ANY_ITEM, join, old.value, new.value))
         case (Dict() as free, Struct(fields=fields)) | (Struct(fields=fields), Dict() as free):

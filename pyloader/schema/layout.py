@@ -11,11 +11,11 @@ import numpy as np
 import torch
 
 from pyloader.errors import SchemaError
-from pyloader.schema import images
 from pyloader.schema.codecs import Stored, codec_named
 from pyloader.schema.coerce import coerce, coerce_inferred
 from pyloader.schema.dtypes import DTYPES, DType
 from pyloader.schema.infer import EXACT_IN_FLOAT
+from pyloader.schema.media import Media
 from pyloader.schema.operations import exact_key
 from pyloader.schema.types import (
     Array,
@@ -23,7 +23,6 @@ from pyloader.schema.types import (
     Dict,
     Encoded,
     FreeDict,
-    Image,
     List,
     Number,
     Optional,
@@ -48,8 +47,8 @@ class Node:
     optional: bool = False
     dtype: DType | None = None
     shape: tuple[int, ...] = ()
-    image: bool = False
-    upright: bool = False  # An image's. For a row whose source alone has it, `finish` gets True as a second argument.
+    is_media: bool = False
+    upright: bool = False  # A media type's. For a row whose source alone has it, `finish` also gets True.
     # Reading: turns what the engine read into the user's value.
     finish: Callable[[Any], Any] | None = None
     # Writing: the engine itself takes values of exactly the type `exact`, and Python ints if `takes_ints`; integers
@@ -99,9 +98,9 @@ def _plain_node(kind: Type, purpose: Purpose) -> Node:
             return Node("text", exact=str)
         case Bytes():
             return Node("bytes", exact=bytes)
-        case Image():
-            finish = functools.partial(images.as_stored if purpose in ("stored", "inferring") else images.decode, kind)
-            return Node("bytes", finish=finish, image=True, upright=bool(kind.upright))
+        case Media():
+            finish = kind.as_stored if purpose in ("stored", "inferring") else kind.decode
+            return Node("bytes", finish=finish, is_media=True, upright=bool(kind.upright))
         case Encoded() if purpose in ("stored", "inferring"):
             return Node("bytes", finish=Stored)
         case Encoded(codec=name):

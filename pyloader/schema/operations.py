@@ -41,7 +41,8 @@ def map_leaves(kind: Type, change: Callable[[Place, Type], Type], place: Place =
 def exact_key(kind: object) -> Hashable:
     """A key that tells apart what `==` does not: the order of fields, and whether images follow their EXIF."""
     if isinstance(kind, Type):
-        return type(kind), exact_key(vars(kind))
+        changed = {name: value for name, value in vars(kind).items() if value is not getattr(type(kind), name, ...)}
+        return type(kind), exact_key(changed)
     if isinstance(kind, dict):
         return tuple(kind), tuple(map(exact_key, kind.values()))
     return tuple(map(exact_key, kind)) if isinstance(kind, tuple) else kind

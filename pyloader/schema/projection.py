@@ -16,12 +16,12 @@ from pyloader.errors import UsageError
 from pyloader.schema.arrow import BARE_COLUMN, describe, from_buffers
 from pyloader.schema.dtypes import DTYPES
 from pyloader.schema.layout import Node, lay_out
+from pyloader.schema.media import Media, StoredField
 from pyloader.schema.misfit import Misfit
 from pyloader.schema.operations import Place, leaves, map_leaves
 from pyloader.schema.reader import SampleReader
 from pyloader.schema.types import (
     Array,
-    Image,
     List,
     Nothing,
     Number,
@@ -57,6 +57,15 @@ def columns_of(kind: Type) -> dict[str, Column]:
             yield from below(join_path(path, key), inner)
 
     return {BARE_COLUMN: Column((), kind)} if members(required(kind)) is None else dict(below("", Column((), kind)))
+
+
+def stored_fields(kind: Type, name: str = "", path: Sequence[int] = ()) -> Iterator[StoredField]:
+    """The fields that each become one value of a batch. A dict or tuple that is optional counts as one."""
+    inside = members(kind)
+    if inside is None:
+        yield StoredField(name if path else BARE_COLUMN, kind, list(path))
+    for number, (key, member) in enumerate((inside or {}).items()):
+        yield from stored_fields(member, join_path(name, key), [*path, number])
 
 
 def find_column(kind: Type, path: object, user: str) -> Column:
@@ -129,9 +138,9 @@ def with_common_turning(joined: Type, kinds: Sequence[Type]) -> Type:
     found = _leaves_by_place(kinds)
 
     def with_rule(place: Place, leaf: Type) -> Type:
-        if not isinstance(leaf, Image):
+        if not isinstance(leaf, Media):
             return leaf
-        rules = {other.upright for other in found[place] if isinstance(other, Image)}
+        rules = {other.upright for other in found[place] if isinstance(other, Media)}
         return leaf.with_upright(rules.pop() if len(rules) == 1 else None)
 
     return map_leaves(joined, with_rule)
@@ -139,7 +148,7 @@ def with_common_turning(joined: Type, kinds: Sequence[Type]) -> Type:
 
 def _has_rule(kind: Type, upright: bool | None) -> bool:
     """Whether any of its images has this rule for EXIF."""
-    return any(isinstance(leaf, Image) and leaf.upright is upright for _, leaf in leaves(kind))
+    return any(isinstance(leaf, Media) and leaf.upright is upright for _, leaf in leaves(kind))
 
 
 def projection(wanted: Type, stored: Type) -> _core.Projection:

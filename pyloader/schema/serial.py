@@ -7,6 +7,7 @@ from typing import Any
 
 from pyloader.errors import SchemaError
 from pyloader.schema.dtypes import DTYPES
+from pyloader.schema.media import MEDIA_TYPES, Media
 from pyloader.schema.types import (
     MAX_NESTING,
     PYTHON_NUMBERS,
@@ -14,7 +15,6 @@ from pyloader.schema.types import (
     Bytes,
     Dict,
     Encoded,
-    Image,
     List,
     Nothing,
     Number,
@@ -40,21 +40,22 @@ def to_json(kind: Type) -> dict[str, Any]:
 
 def from_json(data: Any, depth: int = 0) -> Type:
     kind = _from_json(data, depth)
-    if marks := {flag: True for flag in _FLAGS if data.get(flag) and hasattr(kind, flag)}:
-        vars(kind := copy.copy(kind)).update(marks)
-    if (
-        isinstance(kind, List)
-        and "arrays" in data
-        and isinstance(arrays := from_json(data["arrays"], depth + 1), Array)
-    ):
-        kind.arrays = arrays
+    flags = {flag: True for flag in _FLAGS if data.get(flag) and hasattr(kind, flag)}
+    if flags:
+        kind = copy.copy(kind)
+        vars(kind).update(flags)
+    if isinstance(kind, List) and "arrays" in data:
+        arrays = from_json(data["arrays"], depth + 1)
+        if isinstance(arrays, Array):
+            kind.arrays = arrays
     return kind
 
 
 def _to_json(kind: Type) -> dict[str, Any]:
     match kind:
-        case Image():
-            return {"type": "image", "size": kind.size and list(kind.size), "mode": kind.mode}
+        case Media():
+            arguments = {name: list(one) if isinstance(one, tuple) else one for name, one in kind.arguments.items()}
+            return {"type": kind.type_name, **arguments}
         case Encoded():
             return {"type": "encoded", "codec": kind.codec}
         case Number(python=False):
@@ -90,8 +91,8 @@ def _from_json(data: Any, depth: int) -> Type:
             return Number(dtype, python=False)
         case {"type": "array" | "tensor", "dtype": str(dtype), "shape": list() | None as shape} if dtype in DTYPES:
             return Array(dtype, shape, tensor=data["type"] == "tensor")
-        case {"type": "image", "size": list() | None as size, "mode": str() | None as mode}:
-            return Image(size, mode)
+        case {"type": str(name)} if name in MEDIA_TYPES and MEDIA_TYPES[name]().arguments.keys() <= data.keys():
+            return MEDIA_TYPES[name](**{key: data[key] for key in MEDIA_TYPES[name]().arguments})
         case {"type": "encoded", "codec": str(codec)}:
             return Encoded(codec)
         case {"type": "list", "item": item}:

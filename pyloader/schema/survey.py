@@ -18,13 +18,13 @@ from pyloader.schema.arrow import TYPE_TAG, arrow_type, scalar_type
 from pyloader.schema.codecs import JSON_CODEC, numpy_codec
 from pyloader.schema.infer import join
 from pyloader.schema.layout import lay_out
+from pyloader.schema.media import Media, media_of_feature
 from pyloader.schema.serial import from_json
 from pyloader.schema.types import (
     MAX_NESTING,
     Array,
     Dict,
     Encoded,
-    Image,
     List,
     Nothing,
     Number,
@@ -53,15 +53,15 @@ def feature_name(feature: Feature) -> str:
     return name if isinstance(name, str) else ""
 
 
+def media_type(kind: pa.DataType, feature: Feature) -> Media | None:
+    """Our type for a column in which Hugging Face keeps files, if it is one that we decode."""
+    media = media_of_feature(feature_name(feature))
+    holds_files = pa.types.is_struct(kind) and {field.name for field in kind} == {"bytes", "path"}
+    return media.of_feature(feature) if media and holds_files and feature.get("decode", True) else None
+
+
 def is_image(kind: pa.DataType, feature: Feature) -> bool:
-    decoded = feature_name(feature) == "Image" and feature.get("decode", True)
-    return bool(decoded and pa.types.is_struct(kind) and {field.name for field in kind} == {"bytes", "path"})
-
-
-def _image(feature: Feature) -> Image:
-    image = Image(mode=feature.get("mode"))
-    image.upright = True
-    return image
+    return media_type(kind, feature) is not None
 
 
 def is_list(kind: pa.DataType) -> bool:
@@ -111,8 +111,8 @@ def _survey(column: pa.ChunkedArray, feature: Feature, path: str, depth: int) ->
         return Optional(Nothing()) if len(column) else Nothing()
     if isinstance(kind, pa.FixedShapeTensorType) and kind.permutation not in (None, sorted(kind.permutation or ())):
         raise _unsupported(path, kind)
-    if column.null_count and is_image(kind, feature):
-        return Optional(_image(feature))
+    if media := media_type(kind, feature):
+        return Optional(media) if column.null_count else media
     wrapped = isinstance(kind, pa.BaseExtensionType | pa.DictionaryType | pa.RunEndEncodedType)
     if not wrapped and not column.null_count:
         return _without_nulls(column, feature, path, depth)
@@ -136,8 +136,6 @@ def _survey(column: pa.ChunkedArray, feature: Feature, path: str, depth: int) ->
 
 def _without_nulls(column: pa.ChunkedArray, feature: Feature, path: str, depth: int) -> Type:
     kind, types = column.type, pa.types
-    if is_image(kind, feature):
-        return _image(feature)
     if types.is_struct(kind) and len({field.name for field in kind}) == kind.num_fields:
         hints = feature if isinstance(feature, Mapping) and not feature_name(feature) else {}
         if feature_name(feature) == "Sequence" and isinstance(feature.get("feature"), Mapping):  # A dict of lists.
@@ -151,13 +149,9 @@ def _without_nulls(column: pa.ChunkedArray, feature: Feature, path: str, depth: 
         return Encoded(JSON_CODEC)
     if not is_list(kind):
         return _leaf(kind, path)
-    inner = (
-        feature[0]
-        if isinstance(feature, list) and feature
-        else feature.get("feature")
-        if feature_name(feature)
-        else None
-    )
+    inner = feature.get("feature") if feature_name(feature) else None
+    if isinstance(feature, list) and feature:
+        inner = feature[0]
     items = _survey(_items_of(column), inner, path, depth + 1)
     if types.is_fixed_size_list(kind) and isinstance(items, Number | Array):
         return Array(items.dtype, (kind.list_size, *(items.shape or () if isinstance(items, Array) else ())))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import math
 import types
 import typing
@@ -9,7 +10,6 @@ from collections.abc import Iterable, Iterator, KeysView, Mapping
 from typing import Any
 
 import numpy as np
-import PIL.ImageMode
 import torch
 
 from pyloader.errors import SchemaError
@@ -125,41 +125,6 @@ def _checked_shape(shape: tuple[Any, ...]) -> tuple[int | None, ...]:
             "Declare the large dimensions as None, or split the array over several samples"
         )
     return tuple(None if size is None else int(size) for size in shape)
-
-
-class Image(Type):
-    """Takes a PIL image, a path or encoded bytes, and reads back as a PIL image. `size` is PIL's (width, height)."""
-
-    # Whether it is turned as its EXIF says, as Hugging Face does. That is no part of its equality.
-    # None in joined datasets that differ in this: each row keeps its source's rule.
-    upright: bool | None = False
-
-    def __init__(self, size: Iterable[int] | int | None = None, mode: str | None = None) -> None:
-        sides = None if size is None else tuple(size) if isinstance(size, Iterable) else (size, size)
-        if sides is not None and (
-            len(sides) != 2 or not all(isinstance(n, int | np.integer) and 0 <= n < 2**31 for n in sides)
-        ):
-            raise SchemaError(f"an Image's size is (width, height), not {size!r}")
-        try:
-            self.mode = None if mode is None else PIL.ImageMode.getmode(mode).mode
-        except (KeyError, TypeError):
-            raise SchemaError(f"an Image's mode is one of PIL's, such as 'RGB' or 'L', not {mode!r}") from None
-        self.size = sides and (int(sides[0]), int(sides[1]))
-
-    def __eq__(self, other: object) -> bool:
-        if isinstance(other, Image):
-            return (self.size, self.mode) == (other.size, other.mode)
-        return super().__eq__(other)
-
-    __hash__ = Type.__hash__
-
-    def with_upright(self, upright: bool | None) -> Image:
-        twin = Image(self.size, self.mode)
-        twin.upright = upright
-        return twin
-
-    def __repr__(self) -> str:
-        return f"Image(size={self.size}, mode={self.mode!r})"
 
 
 class Encoded(Type):
@@ -402,3 +367,9 @@ class Schema:
 
     def __repr__(self) -> str:
         return f"Schema({self.root})"
+
+
+def __getattr__(name: str) -> Any:
+    if name != "Image":
+        raise AttributeError(name)
+    return importlib.import_module("pyloader.media.image").Image

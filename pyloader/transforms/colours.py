@@ -10,7 +10,7 @@ from pyloader.errors import UsageError
 from pyloader.transforms.step import (
     Amount,
     ImageStep,
-    Material,
+    PixelFormat,
     Spec,
     among,
     between,
@@ -24,9 +24,9 @@ from pyloader.transforms.step import (
 _NOTHING = among([0])
 
 
-def _need_colours(step: ImageStep, material: Material) -> None:
-    if material.mode not in ("L", "RGB"):
-        raise UsageError(f"{step} needs an image of the mode 'RGB' or 'L', not {material.mode!r}. Start with a Decode")
+def _need_colours(step: ImageStep, pixels: PixelFormat) -> None:
+    if pixels.mode not in ("L", "RGB"):
+        raise UsageError(f"{step} needs an image of the mode 'RGB' or 'L', not {pixels.mode!r}. Start with a Decode")
 
 
 class Tone(ImageStep):
@@ -35,8 +35,8 @@ class Tone(ImageStep):
     def __init__(self, name: str, amount: Amount = _NOTHING, p: float = 1) -> None:
         self._name, self._amount, self.p = name, amount, number("p", p, 0, 1)
 
-    def spec(self, material: Material) -> Spec:
-        _need_colours(self, material)
+    def spec(self, pixels: PixelFormat) -> Spec:
+        _need_colours(self, pixels)
         alone = self._name in ("sharpen", "one channel")
         own = {"amounts": [self._amount], **({"kind": self._name} if alone else {"kind": "tone", "tone": self._name})}
         return own if self.p == 1 else {"kind": "one of", "members": [own, {"kind": "all"}], "shares": [self.p]}
@@ -69,10 +69,10 @@ class ColorJitter(ImageStep):
         self.saturation = _around("saturation", saturation, 1, 0, 1e6)
         self.hue = _around("hue", hue, 0, -0.5, 0.5)
 
-    def spec(self, material: Material) -> Spec:
-        _need_colours(self, material)
+    def spec(self, pixels: PixelFormat) -> Spec:
+        _need_colours(self, pixels)
         ranges = {name: getattr(self, name) for name in ("brightness", "contrast", "saturation", "hue")}
-        return group("shuffled", [Tone(name, between(ends)) for name, ends in ranges.items() if ends], material)
+        return group("shuffled", [Tone(name, between(ends)) for name, ends in ranges.items() if ends], pixels)
 
 
 def _around(name: str, value: Any, middle: float, lowest: float, highest: float) -> tuple[float, float] | None:
@@ -96,9 +96,9 @@ class GaussianBlur(ImageStep):
         ends = tuple(sigma) if isinstance(sigma, Sequence) else (sigma,)
         self.sigma = interval("sigma", ends * 2 if len(ends) == 1 else ends, 1e-9)
 
-    def spec(self, material: Material) -> Spec:
-        if not material.blends:
-            raise UsageError(f"{self} cannot blend pixels of the mode {material.mode!r}. Start with a Decode")
+    def spec(self, pixels: PixelFormat) -> Spec:
+        if not pixels.blends:
+            raise UsageError(f"{self} cannot blend pixels of the mode {pixels.mode!r}. Start with a Decode")
         return {"kind": "blur", "sides": self.kernel_size, "amounts": [between(self.sigma)]}
 
 
@@ -126,10 +126,10 @@ class RandomErasing(ImageStep):
         if self.value is not None and len(self.value) not in (1, channels):
             raise UsageError(f"RandomErasing needs one value or {channels}, one for each channel, not {self.value}")
 
-    def marking(self) -> Spec:
+    def rectangle_spec(self) -> Spec:
         return {"kind": "mark erased", "chance": self.p, "scale": self.scale, "ratio": self.ratio}
 
-    def spec(self, material: Material) -> Spec:
-        self.check_channels(material.channels)
-        fill = None if self.value is None else material.fill(colour("RandomErasing's value, on bytes,", self.value))
-        return {**self.marking(), "kind": "erase", "fill": fill}
+    def spec(self, pixels: PixelFormat) -> Spec:
+        self.check_channels(pixels.channels)
+        fill = None if self.value is None else pixels.fill(colour("RandomErasing's value, on bytes,", self.value))
+        return {**self.rectangle_spec(), "kind": "erase", "fill": fill}

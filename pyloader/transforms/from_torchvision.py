@@ -1,4 +1,4 @@
-"""Tells what torchvision's objects do, if their class and arguments are understood, without importing it."""
+"""Translates torchvision's objects into our steps, if we know their class and arguments, without importing it."""
 
 from __future__ import annotations
 
@@ -13,15 +13,15 @@ from pyloader.errors import UsageError
 from pyloader.transforms import colours, images, policies, warps
 from pyloader.transforms.colours import Tone
 from pyloader.transforms.roles import AsPIL, Photometric
-from pyloader.transforms.step import MODES, ImageStep, Material, among, between, number
+from pyloader.transforms.step import MODES, ImageStep, PixelFormat, among, between, number
 
 _PACKAGE = "torchvision.transforms"
 _MOVERS = ("Crop", "Resize", "Size", "Flip", "Pad", "Rotation", "Affine", "Perspective", "Elastic", "Zoom", "Scale")
 
 
 @dataclass(frozen=True)
-class Held:
-    """What a function would get at some place among an image's steps."""
+class ImageValue:
+    """What an image is at some point among its steps, as a function would get it there."""
 
     type: Literal["PIL", "tensor", "tv_tensor"]
     mode: str
@@ -29,11 +29,11 @@ class Held:
 
     @property
     def channels(self) -> int:
-        return Material(self.mode).channels
+        return PixelFormat(self.mode).channels
 
 
 def class_name(step: Any) -> str | None:
-    """None unless it is exactly one of torchvision's classes, with nothing hooked in or replaced."""
+    """The name of its class, if that is exactly one of torchvision's, and nothing is hooked in or replaced."""
     kind, own = type(step), getattr(step, "__dict__", {})
     if not kind.__module__.startswith(_PACKAGE) or own.get("_forward_hooks") or own.get("_forward_pre_hooks"):
         return None
@@ -41,6 +41,7 @@ def class_name(step: Any) -> str | None:
 
 
 def flattened(steps: Iterable[Any]) -> Iterator[Any]:
+    """The steps, out of any lists and `Compose` around them."""
     for step in steps:
         if class_name(step) == "Compose":
             yield from flattened(step.transforms)
@@ -51,7 +52,7 @@ def flattened(steps: Iterable[Any]) -> Iterator[Any]:
 
 
 def may_move_pixels(step: Any) -> bool:
-    """For one that stays a function. The user's own may, unless it is wrapped in `Photometric`."""
+    """Whether a function may crop, flip or turn. The user's own may, unless it is wrapped in `Photometric`."""
     if (name := class_name(step)) in (None, "Lambda"):
         return not isinstance(step, Photometric | images.Normalize) and type(step) is not AsPIL
     return _is_geometric(name) or any(map(may_move_pixels, getattr(step, "transforms", ())))
@@ -73,72 +74,77 @@ def as_tv_tensor(pixels: torch.Tensor) -> Any:
     return sys.modules["torchvision.tv_tensors"].Image(pixels)
 
 
-def _class_of(held: Held) -> Any:
-    if held.type == "PIL":
+def _class_of(value: ImageValue) -> Any:
+    if value.type == "PIL":
         return sys.modules["PIL.Image"].Image
-    return sys.modules["torchvision.tv_tensors"].Image if held.type == "tv_tensor" else torch.Tensor
+    return sys.modules["torchvision.tv_tensors"].Image if value.type == "tv_tensor" else torch.Tensor
 
 
-def _for(held: Held, given: Any) -> Any:
+def _for(value: ImageValue, given: Any) -> Any:
     """An argument that may be a dict by type."""
     if not isinstance(given, dict):
         return given
-    return given[_class_of(held)] if _class_of(held) in given else given["others"]
+    return given[_class_of(value)] if _class_of(value) in given else given["others"]
 
 
-def conversion(step: Any, held: Held) -> tuple[Held, tuple[Any, Any] | None] | None:
-    """For one that changes the type or the values alone: what it gives, and the mean and std that it applies."""
-    name, is_pil, is_bytes = class_name(step), held.type == "PIL", held.dtype == torch.uint8
-    if held.mode not in MODES.values() and held.mode != "P":
+def conversion(step: Any, value: ImageValue) -> tuple[ImageValue, tuple[Any, Any] | None] | None:
+    """For a step such as `ToTensor` or `Normalize`: what it gives, and any mean and std that it applies."""
+    name, is_pil, is_bytes = class_name(step), value.type == "PIL", value.dtype == torch.uint8
+    if value.mode not in MODES.values() and value.mode != "P":
         return None
     if name == "ToTensor" and is_pil:
-        return Held("tensor", held.mode, torch.get_default_dtype()), (0, 255)
+        return ImageValue("tensor", value.mode, torch.get_default_dtype()), (0, 255)
     if (name == "PILToTensor" and is_pil) or name == "ToImage":
-        return replace(held, type="tensor" if name == "PILToTensor" else "tv_tensor"), None
-    if name == "ToPureTensor" or (name == "RGB" and held.mode == "RGB"):
-        return replace(held, type="tensor") if held.type == "tv_tensor" and name != "RGB" else held, None
-    if name == "ToPILImage" and is_bytes and step.mode is None and held.mode != "P":
-        return replace(held, type="PIL"), None
+        return replace(value, type="tensor" if name == "PILToTensor" else "tv_tensor"), None
+    if name == "ToPureTensor" or (name == "RGB" and value.mode == "RGB"):
+        return replace(value, type="tensor") if value.type == "tv_tensor" and name != "RGB" else value, None
+    if name == "ToPILImage" and is_bytes and step.mode is None and value.mode != "P":
+        return replace(value, type="PIL"), None
     if name in ("ToDtype", "ConvertImageDtype") and not is_pil:
-        if isinstance(step.dtype, dict) and not {_class_of(held), "others"} & set(step.dtype):
+        if isinstance(step.dtype, dict) and not {_class_of(value), "others"} & set(step.dtype):
             return None
-        dtype = _for(held, step.dtype) or held.dtype
-        if dtype == held.dtype or (dtype.is_floating_point and (is_bytes or held.dtype.is_floating_point)):
-            scales = is_bytes and dtype != held.dtype and getattr(step, "scale", True)
-            return replace(held, dtype=dtype), (0, 255) if scales else None
-    if name == "Normalize" and held.dtype.is_floating_point:
+        dtype = _for(value, step.dtype) or value.dtype
+        if dtype == value.dtype or (dtype.is_floating_point and (is_bytes or value.dtype.is_floating_point)):
+            scales = is_bytes and dtype != value.dtype and getattr(step, "scale", True)
+            return replace(value, dtype=dtype), (0, 255) if scales else None
+    if name == "Normalize" and value.dtype.is_floating_point:
         mean, std = (torch.as_tensor(part, dtype=torch.float64, device="cpu") for part in (step.mean, step.std))
-        if std.all() and all(part.ndim < 2 and part.numel() in (1, held.channels) for part in (mean, std)):
-            return held, (mean.reshape(-1, 1, 1), std.reshape(-1, 1, 1))
+        if std.all() and all(part.ndim < 2 and part.numel() in (1, value.channels) for part in (mean, std)):
+            return value, (mean.reshape(-1, 1, 1), std.reshape(-1, 1, 1))
     return None
 
 
-def native_step(step: Any, held: Held | None) -> ImageStep | None:
-    """Ours as it is, or ours in place of torchvision's. With no `held`, what those get is unknown, so they stay."""
-    if isinstance(step, policies.Choice) and type(step).__call__ is policies.Choice.__call__:
-        return _choice(step, held)
+def native_step(step: Any, value: ImageValue | None) -> ImageStep | None:
+    """The step as one that the engine runs, if it can be. torchvision's objects need the `value` that they get."""
+    if policies.is_plain_choice(step):
+        return _choice(step, value)
     if isinstance(step, ImageStep):
         return None if callable(step) else step  # A subclass that can be called is the user's function.
-    if held is None or (make := _MAKERS.get(class_name(step) or "")) is None:
+    if value is None or (make := _MAKERS.get(class_name(step) or "")) is None:
         return None
-    if held.mode not in ("L", "RGB") and (held.mode, held.type) != ("P", "PIL"):
+    if value.mode not in ("L", "RGB") and (value.mode, value.type) != ("P", "PIL"):
         return None
     try:
-        made = make(step, held)
-        if made and not (isinstance(made, colours.RandomErasing) and held.dtype != torch.uint8):
-            made.spec(Material(held.mode))
+        made = make(step, value)
+        if made and not (isinstance(made, colours.RandomErasing) and value.dtype != torch.uint8):
+            made.spec(PixelFormat(value.mode))
     except (UsageError, AttributeError, KeyError, TypeError, ValueError):  # An argument that we cannot honour.
         return None
     return made
+
+
+def is_understood(step: Any, value: ImageValue) -> bool:
+    """Whether it is a step of an image that needs no Python."""
+    return bool(native_step(step, value) or conversion(step, value))
 
 
 def makes_grey(step: ImageStep) -> bool:
     return isinstance(step, _OneChannel)
 
 
-def _choice(choice: policies.Choice, held: Held | None) -> ImageStep | None:
+def _choice(choice: policies.Choice, value: ImageValue | None) -> ImageStep | None:
     given = [list(flattened(branch)) for branch in choice.branches]
-    made = [[native_step(member, held) for member in branch] for branch in given]
+    made = [[native_step(member, value) for member in branch] for branch in given]
     if any(member is None or makes_grey(member) for branch in made for member in branch):
         return None
     return choice if made == choice.branches else choice.with_branches(made)
@@ -149,62 +155,62 @@ class _OneChannel(Tone):
         super().__init__("one channel")
 
 
-def _filter(step: Any, held: Held) -> dict[str, Any]:
+def _filter(step: Any, value: ImageValue) -> dict[str, Any]:
     """Pillow always antialiases, and its nearest pixel is torch's exact one."""
     name = getattr(step.interpolation, "value", step.interpolation)
-    if held.type != "PIL":
+    if value.type != "PIL":
         return {"interpolation": name, "antialias": step.antialias}
     return {"interpolation": "nearest-exact" if name in ("nearest", 0) else name, "antialias": True}
 
 
-def _warping(step: Any, held: Held) -> dict[str, Any]:
-    return {"interpolation": step.interpolation, "fill": _for(held, step.fill)}
+def _warping(step: Any, value: ImageValue) -> dict[str, Any]:
+    return {"interpolation": step.interpolation, "fill": _for(value, step.fill)}
 
 
-def _crop(step: Any, held: Held) -> ImageStep:
+def _crop(step: Any, value: ImageValue) -> ImageStep:
     padding, is_v2 = step.padding, ".v2" in type(step).__module__
     if padding and is_v2:
         padding = [padding[n] for n in (0, 2, 1, 3)]
-    crop = images.RandomCrop(step.size, padding, step.pad_if_needed, _for(held, step.fill) or 0, step.padding_mode)
+    crop = images.RandomCrop(step.size, padding, step.pad_if_needed, _for(value, step.fill) or 0, step.padding_mode)
     crop.pads_twice = not is_v2
     return crop
 
 
-def _erasing(step: Any, held: Held) -> ImageStep | None:
-    value = "random" if step.value is None else step.value
-    if held.dtype == torch.uint8 and (value == "random" or held.type == "PIL"):
+def _erasing(step: Any, value: ImageValue) -> ImageStep | None:
+    fill = "random" if step.value is None else step.value
+    if value.dtype == torch.uint8 and (fill == "random" or value.type == "PIL"):
         return None
-    return colours.RandomErasing(step.p, step.scale, step.ratio, value)
+    return colours.RandomErasing(step.p, step.scale, step.ratio, fill)
 
 
-def _grey(step: Any, held: Held) -> ImageStep | None:
+def _grey(step: Any, value: ImageValue) -> ImageStep | None:
     if step.num_output_channels == 1:
         return _OneChannel()
-    return Tone("grey") if step.num_output_channels == held.channels else None
+    return Tone("grey") if step.num_output_channels == value.channels else None
 
 
-_MAKERS: dict[str, Callable[[Any, Held], ImageStep | None]] = {
-    "Resize": lambda s, held: images.Resize(s.size, max_size=s.max_size, **_filter(s, held)),
+_MAKERS: dict[str, Callable[[Any, ImageValue], ImageStep | None]] = {
+    "Resize": lambda s, value: images.Resize(s.size, max_size=s.max_size, **_filter(s, value)),
     "CenterCrop": lambda s, _: images.CenterCrop(s.size),
     "RandomCrop": _crop,
-    "RandomResizedCrop": lambda s, held: images.RandomResizedCrop(s.size, s.scale, s.ratio, **_filter(s, held)),
+    "RandomResizedCrop": lambda s, value: images.RandomResizedCrop(s.size, s.scale, s.ratio, **_filter(s, value)),
     "RandomHorizontalFlip": lambda s, _: images.RandomHorizontalFlip(s.p),
     "RandomVerticalFlip": lambda s, _: images.RandomVerticalFlip(s.p),
-    "Pad": lambda s, held: images.Border(s.padding, _for(held, s.fill) or 0, s.padding_mode),
-    "RandomResize": lambda s, held: images.Rescale(
-        "random resize", between((s.min_size, s.max_size)), (0, 0), **_filter(s, held)
+    "Pad": lambda s, value: images.Border(s.padding, _for(value, s.fill) or 0, s.padding_mode),
+    "RandomResize": lambda s, value: images.Rescale(
+        "random resize", between((s.min_size, s.max_size)), (0, 0), **_filter(s, value)
     ),
-    "RandomShortestSize": lambda s, held: images.Rescale(
-        "shortest size", among(s.min_size), (0, s.max_size or 0), **_filter(s, held)
+    "RandomShortestSize": lambda s, value: images.Rescale(
+        "shortest size", among(s.min_size), (0, s.max_size or 0), **_filter(s, value)
     ),
-    "ScaleJitter": lambda s, held: images.Rescale(
-        "scale jitter", between(s.scale_range), s.target_size, **_filter(s, held)
+    "ScaleJitter": lambda s, value: images.Rescale(
+        "scale jitter", between(s.scale_range), s.target_size, **_filter(s, value)
     ),
-    "RandomRotation": lambda s, held: warps.RandomRotation(
-        s.degrees, expand=s.expand, center=s.center, **_warping(s, held)
+    "RandomRotation": lambda s, value: warps.RandomRotation(
+        s.degrees, expand=s.expand, center=s.center, **_warping(s, value)
     ),
-    "RandomAffine": lambda s, held: warps.RandomAffine(
-        s.degrees, s.translate, s.scale, s.shear, center=s.center, **_warping(s, held)
+    "RandomAffine": lambda s, value: warps.RandomAffine(
+        s.degrees, s.translate, s.scale, s.shear, center=s.center, **_warping(s, value)
     ),
     "ColorJitter": lambda s, _: colours.ColorJitter(s.brightness, s.contrast, s.saturation, s.hue),
     "Grayscale": _grey,
@@ -217,13 +223,13 @@ _MAKERS: dict[str, Callable[[Any, Held], ImageStep | None]] = {
     "RandomAutocontrast": lambda s, _: Tone("autocontrast", p=s.p),
     "RandomEqualize": lambda s, _: Tone("equalize", p=s.p),
     "RandomErasing": _erasing,
-    "RandAugment": lambda s, held: policies.RandAugment(
-        s.num_ops, s.magnitude, s.num_magnitude_bins, **_warping(s, held)
+    "RandAugment": lambda s, value: policies.RandAugment(
+        s.num_ops, s.magnitude, s.num_magnitude_bins, **_warping(s, value)
     ),
-    "TrivialAugmentWide": lambda s, held: policies.TrivialAugmentWide(s.num_magnitude_bins, **_warping(s, held)),
-    "AutoAugment": lambda s, held: policies.AutoAugment(
-        getattr(s, "policies", None) or s._policies, **_warping(s, held)
+    "TrivialAugmentWide": lambda s, value: policies.TrivialAugmentWide(s.num_magnitude_bins, **_warping(s, value)),
+    "AutoAugment": lambda s, value: policies.AutoAugment(
+        getattr(s, "policies", None) or s._policies, **_warping(s, value)
     ),
-    "RandomApply": lambda s, held: _choice(policies.RandomApply(s.transforms, s.p), held),
-    "RandomChoice": lambda s, held: _choice(policies.RandomChoice(s.transforms, s.p), held),
+    "RandomApply": lambda s, value: _choice(policies.RandomApply(s.transforms, s.p), value),
+    "RandomChoice": lambda s, value: _choice(policies.RandomChoice(s.transforms, s.p), value),
 }

@@ -11,7 +11,17 @@ import torch
 
 from pyloader._util.arguments import integer, one_of
 from pyloader.errors import UsageError
-from pyloader.transforms.step import Amount, ImageStep, Material, Spec, colour, filter_named, integers, interval, number
+from pyloader.transforms.step import (
+    Amount,
+    ImageStep,
+    PixelFormat,
+    Spec,
+    colour,
+    filter_named,
+    integers,
+    interval,
+    number,
+)
 
 MAX_PIXELS = 89_478_485  # Where Pillow starts to warn.
 _LONGEST_SIDE = 2**20
@@ -37,8 +47,6 @@ class Decode:
         max_pixels: A larger image, or result of a step, is refused before anything is allocated for it.
         scale: Whether 16-bit pixels are scaled to bytes. Otherwise a `mode` clips them.
     """
-
-    scale = False
 
     def __init__(
         self,
@@ -86,17 +94,17 @@ class Geometric(ImageStep):
         fills = self.padding_mode == "constant" and (any(self.padding) or self.pad_if_needed)
         return not fills and self._kind != "center crop" and self.interpolation != "bicubic"
 
-    def spec(self, material: Material) -> Spec:
+    def spec(self, pixels: PixelFormat) -> Spec:
         """Pixels that do not blend are resized by picking the nearest: a mask's as torchvision does it."""
-        picking = "nearest-exact" if material.label_fill is None else "nearest"
+        picking = "nearest-exact" if pixels.label_fill is None else "nearest"
         return {
             **{name: getattr(self, name) for name in ("size", "sides", "antialias", "pad_if_needed", "scale", "ratio")},
             "kind": self._kind,
-            "filter": self.interpolation if material.blends or "nearest" in self.interpolation else picking,
+            "filter": self.interpolation if pixels.blends or "nearest" in self.interpolation else picking,
             "chance": self.p,
             "padding": self.padding,
             "edge": self.padding_mode,
-            "fill": material.fill(self.fill),
+            "fill": pixels.fill(self.fill),
         }
 
     def _set_filter(self, interpolation: Any, antialias: bool | None) -> None:
@@ -164,8 +172,8 @@ class RandomCrop(Geometric):
         self.size, self.pad_if_needed = _size(size), bool(pad_if_needed)
         self._set_border(padding, fill, padding_mode)
 
-    def spec(self, material: Material) -> Spec:
-        return {**super().spec(material), "pads_twice": self.pads_twice}
+    def spec(self, pixels: PixelFormat) -> Spec:
+        return {**super().spec(pixels), "pads_twice": self.pads_twice}
 
 
 class RandomResizedCrop(Geometric):
@@ -226,8 +234,8 @@ class Rescale(Geometric):
         self.sides = integer("size", sides[0], 0, _LONGEST_SIDE), integer("size", sides[1], 0, _LONGEST_SIDE)
         self._set_filter(interpolation, antialias)
 
-    def spec(self, material: Material) -> Spec:
-        return {**super().spec(material), "amounts": [self._amount]}
+    def spec(self, pixels: PixelFormat) -> Spec:
+        return {**super().spec(pixels), "amounts": [self._amount]}
 
 
 class Normalize:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
@@ -13,7 +13,7 @@ from pyloader._util.arguments import integer
 from pyloader._util.randomness import rng
 from pyloader.errors import UsageError
 from pyloader.transforms.colours import Tone
-from pyloader.transforms.step import ImageStep, Material, Spec, among, group, number
+from pyloader.transforms.step import ImageStep, PixelFormat, Spec, among, group, number
 from pyloader.transforms.warps import Affine
 
 
@@ -47,8 +47,8 @@ class Choice(ImageStep):
     def commutes(self) -> bool:  # type: ignore[override]
         return all(self._of_members("commutes"))
 
-    def spec(self, material: Material) -> Spec:
-        members = [group("all", branch, material) for branch in self._branches]
+    def spec(self, pixels: PixelFormat) -> Spec:
+        members = [group("all", branch, pixels) for branch in self._branches]
         return {"kind": "one of", "members": members, "shares": self._shares}
 
     def __call__(self, value: Any) -> Any:
@@ -57,6 +57,11 @@ class Choice(ImageStep):
                 raise UsageError(f"{function!r} is a step of an image, and belongs in a Loader's transforms")
             value = function(value)
         return value
+
+
+def is_plain_choice(step: Any) -> TypeGuard[Choice]:
+    """A subclass that has a `__call__` of its own counts as the user's function."""
+    return isinstance(step, Choice) and type(step).__call__ is Choice.__call__
 
 
 def _listed(name: str, steps: Any) -> list[Any]:
@@ -149,8 +154,8 @@ class RandAugment(Policy):
         super().__init__(num_magnitude_bins, interpolation, fill)
         self.magnitude = integer("magnitude", magnitude, 0, self.num_magnitude_bins - 1)
 
-    def spec(self, material: Material) -> Spec:
-        return group("all", [self._any(slice(self.magnitude, self.magnitude + 1))] * self.num_ops, material)
+    def spec(self, pixels: PixelFormat) -> Spec:
+        return group("all", [self._any(slice(self.magnitude, self.magnitude + 1))] * self.num_ops, pixels)
 
 
 class TrivialAugmentWide(Policy):
@@ -161,8 +166,8 @@ class TrivialAugmentWide(Policy):
     def __init__(self, num_magnitude_bins: int = 31, interpolation: Any = "nearest", fill: Any = None) -> None:
         super().__init__(num_magnitude_bins, interpolation, fill)
 
-    def spec(self, material: Material) -> Spec:
-        return self._any(slice(None)).spec(material)
+    def spec(self, pixels: PixelFormat) -> Spec:
+        return self._any(slice(None)).spec(pixels)
 
 
 class AutoAugment(Policy):
@@ -179,5 +184,5 @@ class AutoAugment(Policy):
             ]
         )
 
-    def spec(self, material: Material) -> Spec:
-        return self._choice.spec(material)
+    def spec(self, pixels: PixelFormat) -> Spec:
+        return self._choice.spec(pixels)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -152,11 +152,3 @@ class Independent:
 
     def __repr__(self) -> str:
         return f"Independent({self.steps!r})"
-
-
-def unwrapped(transforms: Mapping[str, Sequence[Any]]) -> tuple[dict[str, Sequence[Any]], set[str]]:
-    """Each field's steps, taken out of any `Independent`; and the fields that had one."""
-    names = {name for name, steps in transforms.items() if any(isinstance(step, Independent) for step in steps)}
-    if strays := [name for name in names if len(transforms[name]) > 1]:
-        raise UsageError(f"Independent wraps all of a field's steps, and {min(strays)!r} has others beside it")
-    return {name: steps[0].steps if name in names else steps for name, steps in transforms.items()}, names

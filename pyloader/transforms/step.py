@@ -22,8 +22,8 @@ _PILLOW_FILTERS = {0: "nearest", 2: "bilinear", 3: "bicubic"}
 
 
 @dataclass(frozen=True)
-class Material:
-    """What a step is applied to."""
+class PixelFormat:
+    """What a step is applied to: pixels of one of Pillow's modes, or a mask's labels."""
 
     mode: str
     label_fill: tuple[int, ...] | None = None  # Set for a mask or boxes, which take only the geometry.
@@ -44,11 +44,13 @@ class Material:
 
 
 class ImageStep:
+    """A step that the engine applies to an image. `spec` describes it to the engine."""
+
     moves = False  # Whether masks and boxes must follow it.
     resizes = False
     commutes = False  # Whether it gives the same before a `Normalize` as after it, but for rounding.
 
-    def spec(self, material: Material) -> Spec:
+    def spec(self, pixels: PixelFormat) -> Spec:
         raise NotImplementedError
 
     def __repr__(self) -> str:
@@ -56,37 +58,55 @@ class ImageStep:
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
-class Numbered(NamedTuple):
+class NumberedStep(NamedTuple):
     step: ImageStep
-    label: int
+    label: int  # With a sample's key, it seeds the step's random draws.
 
 
-class Numbering:
-    """Steps that move pixels are counted apart, so that adding one of colour changes no crop."""
+class DrawNumbering:
+    """Gives each step of a field its label, so that fields with the same steps get the same draws.
 
-    def __init__(self, view: int | None = None, field: str | None = None) -> None:
+    Steps that move pixels are counted apart, so that adding one of colour changes no crop. A resumed job must draw what
+    it would have, so the numbers must never change.
+    """
+
+    def __init__(self, field: str | None = None, view: int | None = None) -> None:
         """`field` is the name of one that has draws of its own."""
         first = 0 if view is None else (view + 1) << 22
         if field is not None:
             first += (zlib.crc32(field.encode(errors="surrogatepass")) | 1 << 31) << 32
-        self._next = {True: first, False: first + (1 << 21)}
+        self._field, self._next = field, {True: first, False: first + (1 << 21)}
+        self.geometry: list[NumberedStep] = []  # The steps so far that move pixels.
 
-    def __call__(self, step: ImageStep) -> Numbered:
+    def __call__(self, step: ImageStep) -> NumberedStep:
+        numbered = NumberedStep(step, self._next[step.moves])
         self._next[step.moves] += 1
-        return Numbered(step, self._next[step.moves] - 1)
+        if step.moves:
+            self.geometry.append(numbered)
+        return numbered
+
+    def for_view(self, view: int) -> DrawNumbering:
+        """Goes on from the steps so far, with that view's draws."""
+        numbering = DrawNumbering(self._field, view)
+        numbering.geometry = list(self.geometry)
+        return numbering
 
 
-def specs(steps: Iterable[Numbered], material: Material) -> list[Spec]:
+def specs(steps: Iterable[NumberedStep], pixels: PixelFormat) -> list[Spec]:
+    """The steps as the engine takes them. For labels, those that move no pixel do nothing."""
     made = []
     for step, label in steps:
-        kept = step.moves or material.label_fill is None
-        made.append({**(step.spec(material) if kept else {"kind": "all"}), "label": label})
-        material = Material("L") if made[-1]["kind"] == "one channel" else material
+        kept = step.moves or pixels.label_fill is None
+        made.append({**(step.spec(pixels) if kept else {"kind": "all"}), "label": label})
+        pixels = PixelFormat("L") if made[-1]["kind"] == "one channel" else pixels
     return made
 
 
-def group(kind: str, members: Iterable[ImageStep], material: Material) -> Spec:
-    return {"kind": kind, "members": specs(map(Numbering(), members), material)}
+def group(kind: str, members: Iterable[ImageStep], pixels: PixelFormat) -> Spec:
+    return {"kind": kind, "members": specs(map(DrawNumbering(), members), pixels)}
+
+
+Material = PixelFormat
 
 
 def between(ends: Sequence[float]) -> Amount:

@@ -53,8 +53,6 @@ class Cast:
             rounded down. By default they are counted in their own unit.
     """
 
-    unit: str | None = None
-
     def __init__(self, dtype: Any, *, unit: str | None = None) -> None:
         one_of("unit", unit, (None, *UNITS))
         self.unit = unit
@@ -126,7 +124,7 @@ class Pad:
 
     @property
     def keys(self) -> list[str]:
-        """Those that it adds."""
+        """The keys that it adds to the batch."""
         return [key for key in (self.mask_key, self.size_key) if key is not None]
 
     def element(self, dtype: DType) -> bytes:

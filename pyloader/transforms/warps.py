@@ -9,7 +9,7 @@ from pyloader.errors import UsageError
 from pyloader.transforms.step import (
     Amount,
     ImageStep,
-    Material,
+    PixelFormat,
     Spec,
     among,
     between,
@@ -36,12 +36,12 @@ class Affine(ImageStep):
         self.center = None if center is None else pair("center", center)
         self._amounts, self._shift = amounts, shift
 
-    def spec(self, material: Material) -> Spec:
+    def spec(self, pixels: PixelFormat) -> Spec:
         return {
             "kind": "affine",
             "amounts": [self._amounts.get(name, among([value])) for name, value in _UNMOVED.items()],
-            "filter": self.interpolation if material.blends else "nearest",
-            "fill": material.fill(self.fill),
+            "filter": self.interpolation if pixels.blends else "nearest",
+            "fill": pixels.fill(self.fill),
             "centre": self.center,
             "shift": self._shift,
             "expands": self.expand,

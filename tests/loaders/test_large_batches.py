@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from pyloader import CorruptDataError, Dataset, Image, Loader, UsageError, prefetch
-from pyloader.plan import image_fields
+from pyloader.media import pillow_decoder
 from pyloader.transforms import Cast, Pad, RandomResizedCrop, Resize
 
 from pictures import PHOTOS, encoded
@@ -65,13 +65,13 @@ def test_many_threads_stay_within_ahead_bytes_on_the_host(tmp_path, row):
 @pytest.fixture
 def pillow_calls(monkeypatch):
     """Counts how many headers the engine has had Pillow read, and how many images decode."""
-    calls, decode = {"headers": [], "images": []}, image_fields._decode_with_pillow
+    calls, decode = {"headers": [], "images": []}, pillow_decoder.decode_with_pillow
 
     def counting(mode, options, data, size_only, exif):
         calls["headers" if size_only else "images"].append(None)
         return decode(mode, options, data, size_only, exif)
 
-    monkeypatch.setattr(image_fields, "_decode_with_pillow", counting)
+    monkeypatch.setattr(pillow_decoder, "decode_with_pillow", counting)
     return calls
 
 

@@ -12,7 +12,7 @@
 namespace pyloader {
 namespace {
 
-// `decode(file, size_only, exif)` gives a `Decoded` of pyloader/plan/image_fields.py, or why it cannot.
+// `decode(file, size_only, exif)` gives a `Decoded` of pyloader/media/pillow_decoder.py, or why it cannot.
 void decode_in_python(PyObject* decode, std::span<const uint8_t> file, const DecodeOptions& options, Picture& picture) {
   WithGil held;
   const py::bytes data(reinterpret_cast<const char*>(file.data()), file.size());

@@ -9,9 +9,9 @@ import PIL.ImageOps
 import pytest
 import torch
 
-import pyloader.plan.image_fields
 from pyloader import CorruptDataError, Loader, _core, mix
 from pyloader.cli import main
+from pyloader.media import pillow_decoder
 from pyloader.transforms import Decode, RandomResizedCrop, Resize
 
 from pictures import PHOTOS, encoded, load, opened, pixels, psnr, store
@@ -124,16 +124,16 @@ def test_channels_last_survives_a_function(tmp_path, geometry):
 def test_jpeg_and_png_run_no_python(tmp_path, monkeypatch):
     if not (_core.has_jpeg and _core.has_png):
         unavailable("this build lacks libjpeg-turbo or libpng")
-    monkeypatch.setattr(pyloader.plan.image_fields, "_decode_with_pillow", lambda *_: "Python ran")
+    monkeypatch.setattr(pillow_decoder, "decode_with_pillow", lambda *_: "Python ran")
     assert len(load(store(tmp_path, NATIVE))) == len(NATIVE)
 
 
 def test_a_build_without_the_codecs_says_how_to_get_them(monkeypatch, capsys):
     monkeypatch.setattr(_core, "has_jpeg", False)
-    pyloader.plan.image_fields._warn_once.cache_clear()
+    pillow_decoder._warn_once.cache_clear()
     with pytest.warns(UserWarning, match="apt install libjpeg-dev") as caught:
         for _ in range(2):
-            assert pyloader.plan.image_fields._decode_with_pillow("L", Decode(), NATIVE[0])[:3] == (101, 67, 1)
+            assert pillow_decoder.decode_with_pillow("L", Decode(), NATIVE[0])[:3] == (101, 67, 1)
     assert len(caught) == 1 and main(["doctor"]) == 0
     assert "JPEG      through Pillow, which is slower. Install the headers" in capsys.readouterr().out
 

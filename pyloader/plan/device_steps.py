@@ -17,20 +17,26 @@ _NOISE_PLACES, _NOISE_STRIDES = 1 << 20, (1361, 5447)
 
 
 @dataclass
-class Tail:
-    """The engine draws where to erase, and hands that over as *marks*: csrc/image/image_decoder.h describes them."""
+class DeviceSteps:
+    """Turns bytes into floats, erases rectangles, and fills the padding, in that order.
+
+    The engine draws the rectangles, and hands them over with the batch: see csrc/image/image_decoder.h.
+    """
 
     channels_last: bool = False
     normalize: Normalize | None = None
     dtype: torch.dtype = torch.uint8
     erasings: list[RandomErasing] = field(default_factory=list)
-    padding: float | None = None  # What padding must be after all that, if it is not already. It has the last mark.
-    from_end: bool = False  # Whether the padding comes first.
-    first_mark: int = 0
+    padding: float | None = None  # Its value at the end, if zeros do not become that. The last rectangle is the image.
+    pads_left: bool = False
 
     @property
-    def marks(self) -> int:
+    def rectangle_count(self) -> int:
         return len(self.erasings) + (self.padding is not None)
+
+    def __bool__(self) -> bool:
+        """Whether there is anything to do."""
+        return self.dtype != torch.uint8 or self.channels_last
 
     def fits_in(self, dtype: torch.dtype) -> bool:
         """Whether this dtype's range holds what any byte has become so far."""
@@ -39,45 +45,41 @@ class Tail:
         ends = (torch.tensor([0, 1], device="cpu") - self.normalize.mean) / self.normalize.std
         return bool(ends.abs().max() <= torch.finfo(dtype).max)
 
-    def __call__(self, pixels: Any, marks: torch.Tensor | None) -> Any:
-        if self.dtype == torch.uint8 and not self.channels_last:
-            return pixels
+    def __call__(self, pixels: Any, rectangles: torch.Tensor | None = None) -> Any:
+        """Takes a batch, or a list of its images."""
         if isinstance(pixels, list):
-            rows = [None] * len(pixels) if marks is None else marks.split(1)
-            return [self._of_batch(image[None], own)[0] for image, own in zip(pixels, rows, strict=True)]
-        return self._of_batch(pixels, marks)
-
-    def _of_batch(self, pixels: torch.Tensor, marks: torch.Tensor | None) -> torch.Tensor:
+            rows = [None] * len(pixels) if rectangles is None else rectangles.split(1)
+            return [self(image, own) for image, own in zip(pixels, rows, strict=True)]
         pixels = pixels.movedim(-1, -3) if self.channels_last else pixels
         pixels = self.normalize(pixels) if self.normalize else pixels.to(self.dtype)
-        if marks is None:
+        if rectangles is None:
             return pixels
-        for number, erasing in enumerate(self.erasings, self.first_mark):
-            erase(pixels, marks[:, number], erasing.value, from_end=self.from_end)
+        batch = pixels if pixels.ndim == 4 else pixels[None]
+        for number, erasing in enumerate(self.erasings):
+            erase(batch, rectangles[:, number], erasing.value, from_end=self.pads_left)
         if self.padding is not None:
-            extent = marks[:, self.first_mark + len(self.erasings)]
-            pixels.masked_fill_(~_within(pixels, extent, self.from_end), self.padding)
+            batch.masked_fill_(~_within(batch, rectangles[:, -1], self.pads_left), self.padding)
         return pixels
 
 
-def _within(pixels: torch.Tensor, marks: torch.Tensor, from_end: bool) -> torch.Tensor:
+def _within(pixels: torch.Tensor, rectangles: torch.Tensor, from_end: bool) -> torch.Tensor:
     sides = []
     for axis, size in enumerate(pixels.shape[-2:]):
         places = torch.arange(size, device=pixels.device)
-        places = (places.flip(0) if from_end else places) - marks[:, axis, None]
-        sides.append((places >= 0) & (places < marks[:, axis + 2, None]))
+        places = (places.flip(0) if from_end else places) - rectangles[:, axis, None]
+        sides.append((places >= 0) & (places < rectangles[:, axis + 2, None]))
     return sides[0][:, None, :, None] & sides[1][:, None, None, :]
 
 
-def erase(pixels: torch.Tensor, marks: torch.Tensor, value: list[float] | None, *, from_end: bool = False) -> None:
-    """In place, with a mark for each image."""
-    erased = _within(pixels, marks, from_end)
+def erase(pixels: torch.Tensor, rectangles: torch.Tensor, value: list[float] | None, *, from_end: bool = False) -> None:
+    """In place, with a rectangle for each image. `from_end` measures them from the bottom right corner."""
+    erased = _within(pixels, rectangles, from_end)
     if value is None:
         channels, height, width = pixels.shape[1:]
         needed = _NOISE_PLACES + channels * _NOISE_STRIDES[0] + height * _NOISE_STRIDES[1] + width
         table = _noise(1 << needed.bit_length(), pixels.dtype, pixels.device)
         windows = table.as_strided((_NOISE_PLACES, channels, height, width), (1, *_NOISE_STRIDES, 1))
-        torch.where(erased, windows[marks[:, 4] % _NOISE_PLACES], pixels, out=pixels)
+        torch.where(erased, windows[rectangles[:, 4] % _NOISE_PLACES], pixels, out=pixels)
     elif len(value) == 1:
         pixels.masked_fill_(erased, value[0])
     else:

@@ -1,0 +1,60 @@
+"""Reads the user's `transforms`, and gives each field's steps one form."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pyloader.errors import UsageError
+from pyloader.transforms.from_torchvision import flattened
+from pyloader.transforms.images import Decode
+from pyloader.transforms.roles import Boxes, Independent, Mask, Views
+from pyloader.transforms.step import DrawNumbering
+
+
+@dataclass(frozen=True)
+class FieldSteps:
+    """A field's steps, in a flat list. A `Views` comes last, and each of its views is a flat list too."""
+
+    name: str
+    steps: Sequence[Any] = ()
+    independent: bool = False  # Whether it has random draws of its own.
+
+    @property
+    def every_step(self) -> list[Any]:
+        """With those inside `Views`."""
+        views = self.steps[-1].views if self.steps and isinstance(self.steps[-1], Views) else ()
+        return [*self.steps, *(step for view in views for step in view)]
+
+    @property
+    def mask_or_boxes(self) -> Mask | Boxes | None:
+        """The step that has this field follow an image, if there is one."""
+        return next((step for step in self.steps[:2] if isinstance(step, Mask | Boxes)), None)
+
+    def new_numbering(self) -> DrawNumbering:
+        return DrawNumbering(self.name if self.independent else None)
+
+
+def parse_transforms(transforms: Mapping[str, Sequence[Any]]) -> dict[str, FieldSteps]:
+    return {name: _parse(name, steps) for name, steps in transforms.items()}
+
+
+def _parse(name: str, given: Sequence[Any]) -> FieldSteps:
+    independent = any(isinstance(step, Independent) for step in given)
+    if independent and len(given) > 1:
+        raise UsageError(f"Independent wraps all of a field's steps, and {name!r} has others beside it")
+    steps = list(flattened(given[0].steps if independent else given))
+    for number, step in enumerate(steps):
+        if isinstance(step, Views):  # The steps after it are added to each view.
+            steps[number:] = [Views([[*flattened([view]), *steps[number + 1 :]] for view in step.views])]
+            break
+    parsed = FieldSteps(name, steps, independent)
+    for number, step in enumerate(parsed.every_step):
+        if not isinstance(step, Mask | Boxes):
+            continue
+        if number > (1 if isinstance(step, Mask) and isinstance(steps[0], Decode) else 0):
+            raise UsageError(f"{step!r} cannot stand there: it comes first among the steps of {name!r}")
+        if independent:
+            raise UsageError(f"{step!r} takes its image's draws, so Independent cannot apply to {name!r}")
+    return parsed

@@ -1,0 +1,160 @@
+"""Makes the plan of each field, from the schema and the transforms alone."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pyloader._core import Form
+from pyloader.errors import UsageError
+from pyloader.media import mask_and_box_decoders
+from pyloader.media.decoders import PixelDecoder, PythonDecoder, TensorDecoder
+from pyloader.plan.alignment import check_lined_up
+from pyloader.plan.field_plan import FieldPlan, must_come_last
+from pyloader.plan.parsing import FieldSteps, parse_transforms
+from pyloader.plan.pixel_steps import plan_pixels
+from pyloader.plan.plain_fields import plan_plain_field
+from pyloader.plan.python_steps import PythonPlanner
+from pyloader.schema.dtypes import DTYPES
+from pyloader.schema.fields import Field
+from pyloader.schema.media import MEDIA_TYPES, Decoder, Media, StoredField
+from pyloader.schema.projection import stored_fields
+from pyloader.schema.types import Optional, Type, required
+from pyloader.transforms.from_torchvision import moves_at_random
+from pyloader.transforms.images import Decode
+from pyloader.transforms.roles import Boxes, Mask
+from pyloader.transforms.step import ImageStep
+from pyloader.transforms.tables import FillNull, Lookup
+from pyloader.transforms.tensors import AsList, Cast, Pad
+
+
+def plan_sample_fields(transforms: Mapping[str, Sequence[Any]], *, mapped: bool) -> dict[str, FieldPlan]:
+    """For samples that Python makes, so that no step is native. `mapped` says that `map` makes them."""
+    plans, fields = {}, parse_transforms(transforms)
+    for name, parsed in fields.items():
+        refused = [step for step in parsed.every_step if _needs_stored_columns(step)]
+        if refused or (parsed.steps and type(parsed.steps[0]) is Cast and not mapped):
+            raise UsageError(
+                f"{(refused or parsed.steps)[0]} cannot apply: it works on stored columns, and another library's "
+                "dataset, map, a subclass with a __getitem__ of its own or a collate_fn selects the per-sample path"
+            )
+        unused = Field(name, Form.objects, None, False)
+        plans[name] = PythonPlanner(name, parsed.new_numbering()).plan(unused, parsed.steps)
+    check_lined_up(plans, fields)
+    return plans
+
+
+def _needs_stored_columns(step: Any) -> bool:
+    counts_time = isinstance(step, Cast) and step.unit is not None
+    return (counts_time or isinstance(step, Decode | Mask | Boxes | FillNull | Lookup)) and not callable(step)
+
+
+class Planner:
+    """Plans the fields that the engine gathers, each when it is asked for."""
+
+    def __init__(
+        self, kind: Type, transforms: Mapping[str, Sequence[Any]], time_types: Mapping[str, str | None]
+    ) -> None:
+        self._fields = {field.name: field for field in stored_fields(kind)}
+        self._parsed, self._time_types = parse_transforms(transforms), time_types
+        self._pictures: dict[str, tuple[PixelDecoder, FieldPlan]] = {}  # Kept for the masks and boxes of each.
+        # For each field that moves as an image does: the step that says so, and the field that has that step.
+        self._following = {name: (step, name) for name, one in self._parsed.items() if (step := one.mask_or_boxes)}
+        for step, name in list(self._following.values()):
+            for label in step.labels if isinstance(step, Boxes) else ():
+                if label == name or self._following.setdefault(label, (step, name))[1] != name:
+                    raise UsageError(f"{step!r} names {label!r}, which follows something already")
+                self._field(label, step)
+
+    def plan(self, field: StoredField) -> FieldPlan:
+        if field.name in self._pictures:
+            return self._pictures[field.name][1]
+        parsed = self._parsed.get(field.name, FieldSteps(field.name))
+        is_followed = any(step.of == field.name for step, _ in self._following.values())
+        decoder = self._decoder(field, parsed, is_followed)
+        name = field.name if field.path else ""
+        if isinstance(decoder, PixelDecoder):
+            plan = plan_pixels(Field(name, Form.decoded, [], False), parsed, decoder, is_followed=is_followed)
+            self._pictures[field.name] = decoder, plan
+            return plan
+        if isinstance(decoder, TensorDecoder):
+            return _plan_tensors(Field(name, Form.decoded, [], False), parsed, decoder)
+        in_python = decoder if isinstance(decoder, PythonDecoder) and not isinstance(field.type, Optional) else None
+        native = Field(name, Form.objects, field.path, False)
+        return plan_plain_field(native, field.type, parsed, in_python, self._time_types.get(field.name))
+
+    def check_lined_up(self) -> None:
+        """Once all fields have been planned."""
+        check_lined_up(
+            {name: plan for name, (_, plan) in self._pictures.items() if not plan.view_geometries}, self._parsed
+        )
+
+    def _field(self, name: str, step: Mask | Boxes) -> StoredField:
+        if name not in self._fields:
+            known = ", ".join(list(self._fields)[:50])
+            raise UsageError(f"{step!r} names {name!r}, which is not a field. The fields are: {known}")
+        return self._fields[name]
+
+    def _decoder(self, field: StoredField, parsed: FieldSteps, is_followed: bool) -> Decoder | None:
+        if field.name in self._following:
+            return self._mask_or_box_decoder(field, parsed)
+        if is_followed and isinstance(required(field.type), Media):  # A row without one is then a bad row.
+            field = field._replace(type=required(field.type))
+        return next(filter(None, (media.decoder(field, parsed.steps) for media in MEDIA_TYPES.values())), None)
+
+    def _mask_or_box_decoder(self, field: StoredField, parsed: FieldSteps) -> TensorDecoder:
+        step, owner = self._following[field.name]
+        followed = self._field(step.of, step)
+        if step.of not in self._following:
+            self.plan(followed)
+        if step.of not in self._pictures:
+            found = self._following[step.of][0] if step.of in self._following else followed.type
+            raise UsageError(
+                f"{step!r} needs an image of bytes in every row, or an array with AsImage, and {step.of!r} is {found}"
+            )
+        for other in parsed.every_step:
+            if (isinstance(other, ImageStep) and not callable(other)) or moves_at_random(other):
+                raise UsageError(f"{field.name!r} takes its geometry from its image, so {other!r} cannot apply")
+        image, plan = self._pictures[step.of]
+        if isinstance(step, Mask):
+            geometries = plan.view_geometries or [plan.geometry]
+            decoder = mask_and_box_decoders.mask_decoder(field, parsed.steps, image, geometries)
+            decoder.joins_as, decoder.views = "stacked" if plan.is_stacked else None, len(plan.view_geometries)
+            return decoder
+        if plan.view_geometries:
+            raise UsageError(f"Boxes cannot follow the Views of {step.of!r}")
+        others = parsed.steps[1:] if owner == field.name else parsed.steps
+        return mask_and_box_decoders.box_decoder(field, others, image, plan.geometry, self._field(owner, step), step)
+
+
+def _plan_tensors(native: Field, parsed: FieldSteps, decoder: TensorDecoder) -> FieldPlan:
+    """Casts, and one `Pad` or `AsList`, are native for as long as they come first."""
+    steps, dtype = decoder.other_steps, decoder.dtype
+    taken: list[Any] = []
+    join: Pad | AsList | None = None
+    for step in steps:
+        if type(step) is Cast and step.unit is None:
+            dtype = DTYPES[step.dtype]
+        elif type(step) in (Pad, AsList) and not join:
+            join = step
+        else:
+            break
+        taken.append(step)
+    plan = PythonPlanner(parsed.name, parsed.new_numbering()).plan(native, steps[len(taken) :])
+    if join and len(taken) < len(steps):
+        raise must_come_last(join, parsed.name)
+    native.decoder = decoder.compile(dtype)
+    plan.begin_natively([*decoder.own_steps, *taken])
+    if decoder.views and join:
+        raise UsageError(f"{join} cannot apply to the Views of {parsed.name!r}")
+    if decoder.views:
+        return FieldPlan(native, views=[plan] * decoder.views, steps=plan.steps)
+    if isinstance(join, Pad):
+        plan.pad_natively(decoder.fit_pad(join), dtype, decoder.rank)
+    elif join:
+        plan.as_list = True
+    elif decoder.joins_as == "stacked" and not plan.python:
+        plan.stack_natively(dtype)
+    elif decoder.joins_as == "ragged" and not plan.python:
+        native.form = Form.ragged
+    return plan
