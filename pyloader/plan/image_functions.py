@@ -31,7 +31,7 @@ class ImageStepsFunction:
     keeps_type: bool = False
     palette: bool = False  # Whether a tensor of one channel holds a palette's indices.
     max_pixels: int = MAX_PIXELS
-    _compiled: dict[str, _core.ImageSteps] = field(default_factory=dict, repr=False)
+    _compiled: dict[str, _core.ImageSteps] = field(default_factory=dict)
 
     def __call__(self, image: Any) -> Any:
         step, label = self.steps[0]
@@ -55,6 +55,9 @@ class ImageStepsFunction:
             self._compiled[mode] = _core.ImageSteps(specs(self.steps, PixelFormat(mode)), self.max_pixels)
         result = torch.from_numpy(self._compiled[mode].apply(array, is_pil, sample_key()))
         return to_pillow(mode, result) if is_pil and self.keeps_type else result
+
+    def __repr__(self) -> str:
+        return repr(self.steps[0].step)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_compiled": {}}

@@ -51,6 +51,8 @@ def _parse(name: str, given: Sequence[Any]) -> FieldSteps:
             break
     parsed = FieldSteps(name, steps, independent)
     for number, step in enumerate(parsed.every_step):
+        if isinstance(step, Views) and number >= len(steps):
+            raise UsageError(f"{name!r} takes one Views at most, and not inside another step")
         if not isinstance(step, Mask | Boxes):
             continue
         if number > (1 if isinstance(step, Mask) and isinstance(steps[0], Decode) else 0):

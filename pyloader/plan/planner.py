@@ -60,6 +60,7 @@ class Planner:
         self._pictures: dict[str, tuple[PixelDecoder, FieldPlan]] = {}  # Kept for the masks and boxes of each.
         # For each field that moves as an image does: the step that says so, and the field that has that step.
         self._following = {name: (step, name) for name, one in self._parsed.items() if (step := one.mask_or_boxes)}
+        self._followed = {step.of for step, _ in self._following.values()}
         for step, name in list(self._following.values()):
             for label in step.labels if isinstance(step, Boxes) else ():
                 if label == name or self._following.setdefault(label, (step, name))[1] != name:
@@ -69,12 +70,12 @@ class Planner:
     def plan(self, field: StoredField) -> FieldPlan:
         if field.name in self._pictures:
             return self._pictures[field.name][1]
-        parsed = self._parsed.get(field.name, FieldSteps(field.name))
-        is_followed = any(step.of == field.name for step, _ in self._following.values())
-        decoder = self._decoder(field, parsed, is_followed)
+        parsed, decoder = self._steps_of(field), self._decoder(field)
         name = field.name if field.path else ""
         if isinstance(decoder, PixelDecoder):
-            plan = plan_pixels(Field(name, Form.decoded, [], False), parsed, decoder, is_followed=is_followed)
+            plan = plan_pixels(
+                Field(name, Form.decoded, [], False), parsed, decoder, is_followed=field.name in self._followed
+            )
             self._pictures[field.name] = decoder, plan
             return plan
         if isinstance(decoder, TensorDecoder):
@@ -95,17 +96,23 @@ class Planner:
             raise UsageError(f"{step!r} names {name!r}, which is not a field. The fields are: {known}")
         return self._fields[name]
 
-    def _decoder(self, field: StoredField, parsed: FieldSteps, is_followed: bool) -> Decoder | None:
+    def _steps_of(self, field: StoredField) -> FieldSteps:
+        return self._parsed.get(field.name, FieldSteps(field.name))
+
+    def _decoder(self, field: StoredField) -> Decoder | None:
+        parsed = self._steps_of(field)
         if field.name in self._following:
             return self._mask_or_box_decoder(field, parsed)
-        if is_followed and isinstance(required(field.type), Media):  # A row without one is then a bad row.
+        if field.name in self._followed and isinstance(
+            required(field.type), Media
+        ):  # A row without one is then a bad row.
             field = field._replace(type=required(field.type))
         return next(filter(None, (media.decoder(field, parsed.steps) for media in MEDIA_TYPES.values())), None)
 
     def _mask_or_box_decoder(self, field: StoredField, parsed: FieldSteps) -> TensorDecoder:
         step, owner = self._following[field.name]
         followed = self._field(step.of, step)
-        if step.of not in self._following:
+        if step.of not in self._following and isinstance(self._decoder(followed), PixelDecoder):
             self.plan(followed)
         if step.of not in self._pictures:
             found = self._following[step.of][0] if step.of in self._following else followed.type

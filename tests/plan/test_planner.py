@@ -1,0 +1,59 @@
+"""The planner's result is plain data, which the native path and the per-sample path both run."""
+
+import numpy as np
+import PIL.Image
+import pytest
+import torch
+
+from pyloader import Image, Loader, UsageError
+from pyloader import transforms as T
+from pyloader.plan.parsing import parse_transforms
+from pyloader.plan.planner import Planner, plan_sample_fields
+from pyloader.schema.projection import stored_fields
+from pyloader.schema.types import as_type
+
+from support import write
+
+
+def plan_of(kind, steps):
+    root = as_type({"x": kind})
+    return Planner(root, {"x": steps}, {}).plan(next(stored_fields(root)))
+
+
+def test_steps_are_parsed_into_one_form():
+    crop, flip, normalize = T.RandomCrop(4), T.RandomHorizontalFlip(), T.Normalize(0, 1)
+    parsed = parse_transforms({"x": [T.Independent([[crop], T.Views([[[flip]], flip]), [normalize]])]})["x"]
+    assert parsed.independent and parsed.steps[0] is crop and len(parsed.steps) == 2
+    assert parsed.steps[1].views == [[flip, normalize], [flip, normalize]]
+
+
+@pytest.mark.parametrize("steps", [[T.Views([[]]), T.Views([[]])], [T.Views([[T.Views([[]])]])]])
+def test_a_second_views_is_refused(steps):
+    with pytest.raises(UsageError, match="one Views at most"):
+        parse_transforms({"x": steps})
+
+
+def test_a_plan_has_the_steps_of_each_place():
+    normalize = T.Normalize(0, 1)
+    plan = plan_of(Image(), [T.RandomCrop(4), torch.clone, normalize])
+    assert [placed.where for placed in plan.steps] == ["native", "native", "python", "device"]
+    assert plan.native.decoder and plan.python.steps == [torch.clone] and plan.device.normalize is normalize
+
+
+def test_both_paths_number_their_draws_alike():
+    steps = [T.ColorJitter(0.1), T.RandomCrop(4), T.Views([[T.RandomHorizontalFlip()], []])]
+    for plan in (plan_of(Image(), steps), plan_sample_fields({"x": steps}, mapped=True)["x"]):
+        assert [[step.label for step in view] for view in plan.view_geometries] == [[0, 1 << 22], [0]]
+
+
+def test_steps_in_a_nested_list_are_native_too(tmp_path):
+    dataset = write(tmp_path, [{"ids": [1, 2], "at": np.datetime64(5, "s")}, {"ids": [3], "at": np.datetime64(6, "s")}])
+    loader = Loader(dataset, 2, transforms={"ids": [[T.Cast("int16"), T.Pad(0)]]}, device="cpu")
+    assert "python" not in loader.describe() and next(iter(loader))["ids"].tolist() == [[1, 2], [3, 0]]
+
+
+def test_views_in_python_blend_no_indices_of_a_palette(tmp_path):
+    image = PIL.Image.fromarray(np.uint8([[0, 200] * 4] * 8)).convert("P")
+    steps = [T.RandomHorizontalFlip(0), torch.clone, T.Views([[T.Resize(3)]])]
+    (view,) = next(iter(Loader(write(tmp_path, [{"x": image}]), 1, transforms={"x": steps}, device="cpu")))["x"]
+    assert set(view.unique().tolist()) <= {0, 200}
