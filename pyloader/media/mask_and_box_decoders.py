@@ -29,7 +29,8 @@ def mask_decoder(
     field: StoredField, steps: Sequence[Any], image: PixelDecoder, views: Sequence[Geometry]
 ) -> TensorDecoder:
     """`steps` start with a `Mask`, or with a `Decode` and then a `Mask`."""
-    decode, mask, *others = steps if isinstance(steps[0], Decode) else (Decode(), *steps)
+    steps = steps if isinstance(steps[0], Decode) else [Decode(), *steps]
+    decode, mask, *others = steps
     if decode.exif is None:  # It is turned as its image is told to be.
         decode = copy.copy(decode)
         decode.exif = None if image.source.get("exif_by_source", True) else image.options.exif

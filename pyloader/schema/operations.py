@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from pyloader.schema.types import Dict, List, Optional, Struct, Tuple, Type, required
@@ -38,7 +38,7 @@ def map_leaves(kind: Type, change: Callable[[Place, Type], Type], place: Place =
     return change(place, kind)
 
 
-def exact_key(kind: object) -> Hashable:
+def exact_key(kind: object) -> Any:
     """A key that tells apart what `==` does not: the order of fields, and whether images follow their EXIF."""
     if isinstance(kind, Type):
         changed = {name: value for name, value in vars(kind).items() if value is not getattr(type(kind), name, ...)}
