@@ -89,5 +89,5 @@ def erase(pixels: torch.Tensor, rectangles: torch.Tensor, value: list[float] | N
 
 @functools.lru_cache(maxsize=4)
 def _noise(size: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """A longer table starts with a shorter one."""
+    """A fixed table of normal noise. A longer one starts with a shorter one, so the size changes no pixel."""
     return torch.from_numpy(np.random.RandomState(0).standard_normal(size)).to(dtype).to(device)

@@ -1,4 +1,4 @@
-"""Our image steps as functions of one row, for where they follow the user's code. Their draws are the engine's."""
+"""Our image steps as Python functions, for where they follow the user's code. They draw as they would natively."""
 
 from __future__ import annotations
 

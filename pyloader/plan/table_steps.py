@@ -1,4 +1,4 @@
-"""Fits `FillNull`, `Lookup` and the `Cast` of dates and times to a field."""
+"""Plans `FillNull`, `Lookup` and the `Cast` of dates and times, which the engine runs as one `Cleaning`."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def cleans(kind: Type, steps: Sequence[Any]) -> bool:
 
 
 def fit_cleaning(name: str, kind: Type, steps: Sequence[Any], time_type: str | None) -> tuple[Cleaning, Type]:
-    """For steps of those three classes. Also gives the type that they make of the field."""
+    """The engine's form of the steps, and the type that they make of the field."""
     fill, lookup, cast = _one(FillNull, steps), _one(Lookup, steps), _one(Cast, steps)
     if len(steps) > 3 - [fill, lookup, cast].count(None) or (
         cast and lookup and steps.index(cast) < steps.index(lookup)

@@ -84,7 +84,7 @@ def from_batch(batch: pa.RecordBatch, kind: Type) -> pa.Array:
 
 
 def from_buffers(node: Node, columns: Iterator[Buffers]) -> pa.Array:
-    """Wraps what a native builder finished. Only bitmaps are copied."""
+    """An Arrow array around the buffers that a native builder has finished. Only bitmaps are copied."""
     rows, flags, offsets, values = next(columns)
     validity = None if flags.all() else _bitmap(flags)
     if node.kind == "null":
@@ -114,7 +114,7 @@ def _bitmap(flags: NDArray[Any]) -> pa.Buffer:
 
 @functools.cache
 def _narrow_types() -> set[int]:
-    """Those with 32-bit offsets."""
+    """The ids of Arrow's types that have 32-bit offsets."""
     return {kind.id for kind in (pa.string(), pa.binary(), pa.list_(pa.int8()), pa.map_(pa.int8(), pa.int8()))}
 
 
@@ -125,9 +125,9 @@ def _spelling_of_ticks(kind: pa.DataType) -> int:
 
 
 def describe(array: pa.Array, node: Node, base: int = 0, *, links: bool = False) -> list[list[int]]:
-    """For each node, the members of its `Column` in csrc/chunk/chunk.h. Places are addresses, less `base`.
+    """Tells the engine where an array's buffers are: for each node, the members of a `Column` of csrc/chunk/chunk.h.
 
-    With `links`, media may be links to files.
+    Addresses count from `base`. With `links`, media may be links to files.
     """
 
     def extent(buffer: pa.Buffer | None, skip: int = 0) -> list[int]:
@@ -139,7 +139,8 @@ def describe(array: pa.Array, node: Node, base: int = 0, *, links: bool = False)
     width = 4 if array.type.id in _narrow_types() else 8
     spelling, codes = _LINKS if links and node.is_media else _PLAIN, [0, 0, 0, 0]
     children: list[pa.Array] = []
-    if (ticks := own_time_type(array.type)) or pa.types.is_dictionary(array.type):
+    ticks = own_time_type(array.type)
+    if ticks or pa.types.is_dictionary(array.type):
         size = array.type.bit_width // 8
         nanoseconds = int(np.ones((), ticks).astype(ticks.partition("[")[0] + "[ns]").view("i8")) if ticks else 0
         codes = [*extent(own[1], array.offset * size), size, nanoseconds]

@@ -24,7 +24,7 @@ class Stored(bytes):
 
 @dataclass(frozen=True)
 class Json:
-    """Around a value of a field whose values have several of JSON's types. It reads back bare."""
+    """Marks a value to be stored as JSON, in a field whose values differ in type. It reads back as the value."""
 
     value: Any
 
@@ -78,7 +78,7 @@ def codec_named(name: str) -> Codec:
 
 
 def numpy_codec(*, array: bool) -> Codec:
-    """For the dtypes that no tensor holds: dates, strings, records, long doubles."""
+    """The codec for numpy's dtypes that no tensor holds: dates, strings, records, long doubles."""
     return _BY_NAME[_BUILT_IN + ("ndarray" if array else "generic")]
 
 

@@ -70,7 +70,7 @@ def coerce(kind: Type, value: Any) -> Any:
 
 
 def coerce_inferred(kind: Type, value: Any) -> Any:
-    """For a type that is still being inferred: also refuses any value that would widen it."""
+    """As `coerce`, for a type that is still being inferred. It also refuses any value that would widen the type."""
     match kind:
         case Struct():
             fits = not isinstance(value, FreeDict) and not codec_for(type(value))

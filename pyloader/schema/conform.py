@@ -37,13 +37,13 @@ def is_readable(stored: pa.DataType, kind: Type) -> bool:
 
 
 def has_codes(stored: pa.DataType) -> bool:
-    """Whether some part of it is a dictionary, or counts ticks. Only the engine reads those as we store them."""
+    """Whether some part of it is a dictionary or a time, which the engine converts to our form as it reads."""
     inner = (stored.field(number).type for number in range(stored.num_fields))
     return pa.types.is_dictionary(stored) or bool(own_time_type(stored)) or any(map(has_codes, inner))
 
 
 def _needs_no_change(array: pa.Array, kind: Type) -> bool:
-    """A null among a dictionary's values is one that its rows' flags do not show."""
+    """A dictionary that has a null among its values must be decoded, since its rows' flags do not show those."""
     return is_readable(array.type, kind) and not _has_null_entries(array)
 
 
@@ -58,8 +58,11 @@ def _has_null_entries(array: pa.Array) -> bool:
 
 
 def conform(array: pa.Array, kind: Type, *, links: bool = False) -> pa.Array:
-    """`kind` is what a survey found. With `links`, an image may be the path of a file."""
-    if _needs_no_change(array, kind) or _needs_no_change(array := plain(array), kind):
+    """The array in a layout that the engine reads as `kind`. With `links`, an image may be the path of a file."""
+    if _needs_no_change(array, kind):
+        return array
+    array = plain(array)
+    if _needs_no_change(array, kind):
         return array
     kind = required(kind)
     if pa.types.is_null(array.type):

@@ -33,7 +33,7 @@ _OF_CODEC = {
 
 
 def time_codec(kind: Type) -> str | None:
-    """Its codec, if it is a date, a time or a duration, or may be; or a list of them."""
+    """The codec of a field that may hold dates, times or durations, or lists of them. None for any other."""
     kind = required(kind)
     if isinstance(kind, List):
         return time_codec(kind.item)
@@ -87,7 +87,7 @@ def _leaves(path: str, kind: pa.DataType) -> Iterator[tuple[str, pa.DataType]]:
 
 
 def to_numpy(values: pa.Array, kind: Type, time_type: str, name: str) -> NDArray[Any]:
-    """From the bytes that their codec stores. A null is NaT."""
+    """Dates or times as a numpy array, from the bytes that their codec stores. A null is NaT."""
     kind = Optional(kind)
     cleaning = Cleaning(DTYPES["int64"], unit_nanos=nanoseconds_in(unit_of(time_type)), fill=bytes(7) + b"\x80")
     plan = _core.Plan(lay_out(kind), None)

@@ -1,4 +1,4 @@
-"""What Hugging Face's description of columns says beyond their types: the names of classes, and who can decode them."""
+"""Reads Hugging Face's features for the names of classes, and for the columns that only its library can decode."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ def in_metadata(metadata: Mapping[str, Any]) -> ClassNames:
 
 
 def common_names(parts: Iterable[tuple[str, ClassNames]]) -> ClassNames:
-    """For parts that are joined, each with its name. One may know more classes than another, at the list's end."""
+    """The class names of joined parts, each given with its own name. One list may be the start of another."""
     longest: dict[str, tuple[str, list[Any]]] = {}
     for part, names in parts:
         for path, listed in names.items():

@@ -10,7 +10,7 @@ from pyloader.schema.dtypes import DType
 
 @dataclass
 class Cleaning:
-    """csrc/gather/cleaning.h describes it."""
+    """A field's `FillNull`, `Lookup` and `Cast`, as csrc/gather/cleaning.h takes them."""
 
     dtype: DType
     positions: list[tuple[bytes, int]] | None = None

@@ -100,7 +100,7 @@ def _array(dtype: str, shape: Any, tensor: bool, *, blank: bool) -> Array:
 
 
 class _Walk:
-    """Over one sample. A container that it holds many times is visited once, and its values count each time."""
+    """Finds the type of one sample. A container that it holds many times is visited once, and counted each time."""
 
     def __init__(self) -> None:
         self._seen: dict[tuple[int, int], tuple[Type, int, Any]] = {}  # By id and depth.
@@ -164,7 +164,7 @@ def _inside(key: object, function: Callable[..., Type], *arguments: Any) -> Type
 
 
 def join(old: Type, new: Type) -> Type:
-    """Raises `Misfit` if no type holds both without loss."""
+    """The narrowest type that holds the values of both without loss. Raises `Misfit` if there is none."""
     if isinstance(old, Nothing) or isinstance(new, Nothing):
         return new if isinstance(old, Nothing) else old
     if isinstance(old, Optional) or isinstance(new, Optional):

@@ -1,4 +1,4 @@
-"""Saying where and why a value does not fit its type."""
+"""The error for a value that does not fit its type, which says where and why."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ ANY_ITEM = "*"
 
 
 class Misfit(Exception):
-    """Collects its path on the way out of a sample. It becomes a `SchemaError` once the sample's number is known."""
+    """A value that does not fit. Each container adds its key, and `at` makes a `SchemaError` that names the sample."""
 
     def __init__(self, expected: object, found: object, advice: str = "") -> None:
         super().__init__(str(expected), str(found), advice)
@@ -42,7 +42,7 @@ class Misfit(Exception):
 
 
 class _Glance(reprlib.Repr):
-    """Unlike its base, it takes no longer over long bytes, a large dict, or a subclass of a container."""
+    """A short repr that is quick even for long bytes, a large dict, or a subclass of a container."""
 
     def repr1(self, x: Any, level: int) -> str:
         if isinstance(x, bytes | bytearray):
@@ -73,7 +73,7 @@ def sketch(value: object) -> str:
 
 
 def key_misfit(expected: list[str], found: list[object]) -> Misfit:
-    """For dicts whose keys differ. It names the first key that does."""
+    """The error for dicts whose keys differ. It names the first key that does."""
     advice = "Give every sample the same keys, with None for a value that is absent; if the keys are data, use Dict"
     if missing := set(expected).difference(found):
         return Misfit("this key", "it missing", advice).enclose(next(key for key in expected if key in missing))

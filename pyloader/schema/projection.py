@@ -48,7 +48,7 @@ class Column(NamedTuple):
 
 
 def columns_of(kind: Type) -> dict[str, Column]:
-    """All that lie in no list, by their dotted paths."""
+    """The columns that lie in no list, by their dotted paths."""
 
     def below(path: str, column: Column) -> Iterator[tuple[str, Column]]:
         for key, member in (members(required(column.type)) or {}).items():
@@ -76,7 +76,7 @@ def find_column(kind: Type, path: object, user: str) -> Column:
 
 
 def narrowed(kind: Type, columns: Sequence[Column]) -> Type:
-    """With these columns alone, in their own types. A tuple keeps its length, with nothing in the other places."""
+    """The type with these columns alone. A tuple keeps its length, with `Nothing` in the other places."""
     if whole := [column.type for column in columns if not column.keys]:
         inner = required(whole[0])
     else:
@@ -90,7 +90,7 @@ def narrowed(kind: Type, columns: Sequence[Column]) -> Type:
 
 
 def within(part: Type, kind: Type) -> Type:
-    """The same part of another type that has those fields, with its order of them and its integers."""
+    """The fields of `kind` that `part` has, in the order and with the integer types of `kind`."""
     own, inner = required(kind), required(part)
     if isinstance(own, Struct) and isinstance(inner, Struct):
         own = Struct({key: within(inner.fields[key], one) for key, one in own.fields.items() if key in inner.fields})
@@ -152,7 +152,7 @@ def _has_rule(kind: Type, upright: bool | None) -> bool:
 
 
 def projection(wanted: Type, stored: Type) -> _core.Projection:
-    """Raises `LookupError` if one cannot be seen as the other."""
+    """Has the engine read rows of one type as another. Raises `LookupError` if it cannot."""
     to, own = lay_out(wanted), lay_out(stored)
     return _core.Projection(_core.CompiledSchema(to), _core.CompiledSchema(own), list(_column_numbers(to, own, 0)))
 
@@ -183,7 +183,7 @@ def as_source(samples: pa.Array, kind: Type) -> _core.Source:
 
 
 def copier(stored: Type, wanted: Type) -> Callable[[_core.Source, Indices], pa.Array]:
-    """Copies some rows of a source, into the layout of our own chunks."""
+    """A function that copies some rows of a source into the layout of our own chunks."""
     node, seen = lay_out(wanted), projection(wanted, stored)
 
     def one_by_one(source: _core.Source, indices: Indices) -> pa.Array:
@@ -200,6 +200,7 @@ def copier(stored: Type, wanted: Type) -> Callable[[_core.Source, Indices], pa.A
 
 def turned_for(kind: Type, samples: pa.Array, own: Type) -> pa.Array:
     """Samples of the type `own`, with those images stored upright that it turns and `kind` would not."""
-    if _has_rule(own, True) and _has_rule(both := with_common_turning(own, [own, kind]), None):
+    both = with_common_turning(own, [own, kind]) if _has_rule(own, True) else None
+    if both and _has_rule(both, None):
         return copier(own, both)(as_source(samples, own), np.arange(len(samples), dtype=np.uint64))
     return samples

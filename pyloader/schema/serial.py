@@ -33,7 +33,7 @@ _PLAIN |= {kind.__name__: as_type(kind) for kind in PYTHON_NUMBERS}
 
 
 def to_json(kind: Type) -> dict[str, Any]:
-    """A flag is there only while it is set, so a manifest never has those that only inference needs."""
+    """The type as JSON. A flag is written only if it is set, so a manifest has none that only inference needs."""
     data = _to_json(kind) | {flag: True for flag in _FLAGS if getattr(kind, flag, False)}
     return data | {"arrays": to_json(kind.arrays)} if isinstance(kind, List) and kind.arrays else data
 

@@ -79,7 +79,7 @@ def survey_field(column: pa.ChunkedArray, field: pa.Field, feature: Feature) -> 
 
 
 def plain(array: pa.Array) -> pa.Array:
-    """Without the wrappings that only change how values are stored."""
+    """The array without an extension type, a dictionary or run ends, which only change how its values are stored."""
     if isinstance(array.type, pa.BaseExtensionType):
         return plain(array.storage)
     if pa.types.is_dictionary(array.type) or pa.types.is_run_end_encoded(array.type):

@@ -1,4 +1,4 @@
-"""The schema language."""
+"""The types that a schema is made of. Images and other media are in media/."""
 
 from __future__ import annotations
 
@@ -316,13 +316,13 @@ def count_fields(kind: Type) -> int:
 
 
 def check_count(fields: int) -> None:
-    """Each dict and tuple is checked as it is made, since a few levels that share their children are vast."""
+    """Refuses too many fields. Each dict and tuple is checked as it is made, since shared children multiply fast."""
     if fields > MAX_FIELDS:
         raise SchemaError(f"a schema may have {MAX_FIELDS} fields at most. Use Dict(...) or an array for the rest")
 
 
 def check_limits(root: Type, *, stored: bool = False) -> None:
-    """What is to be `stored` must also keep to Arrow's limit on nesting."""
+    """Refuses a type that is too large or too deep. One to be `stored` must also keep to Arrow's limit on nesting."""
     level, fields = [root], 0
     for _ in range(MAX_NESTING + 1):
         level = [child for kind in level for child in required(kind).children()]

@@ -80,6 +80,8 @@ def fits_in_bytes(mode: str) -> bool:
 
 
 class Geometric(ImageStep):
+    """A crop, resize, flip or border. Each sets the arguments that it has, and leaves the others as they are here."""
+
     moves, _kind = True, ""
     size = (0, 0)  # Height and width.
     sides = (0, 0)  # The shorter side, and the longer at most.
@@ -189,11 +191,8 @@ class RandomResizedCrop(Geometric):
         interpolation: Any = "bilinear",
         antialias: bool | None = True,
     ) -> None:
-        self.size, self.scale, self.ratio = (
-            _size(size),
-            interval("scale", scale, 0, math.inf),
-            interval("ratio", ratio, 1e-9, math.inf),
-        )
+        self.size = _size(size)
+        self.scale, self.ratio = interval("scale", scale, 0, math.inf), interval("ratio", ratio, 1e-9, math.inf)
         self._set_filter(interpolation, antialias)
 
 

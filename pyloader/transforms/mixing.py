@@ -43,7 +43,7 @@ class _Mixing:
         return tree.rebuild(tree.leaves)
 
     def _mix(self, images: torch.Tensor, share: float) -> tuple[torch.Tensor, float]:
-        """Also gives the share that each image has kept of itself."""
+        """The mixed images, and the share that each has kept of itself."""
         raise NotImplementedError
 
     def __repr__(self) -> str:
@@ -73,7 +73,8 @@ class CutMix(_Mixing):
         spans, area = [], 1.0
         for side in images.shape[-2:]:
             centre, half = int(rng().integers(side)), int(0.5 * math.sqrt(1 - share) * side)
-            spans.append(span := slice(max(0, centre - half), min(side, centre + half)))
+            span = slice(max(0, centre - half), min(side, centre + half))
+            spans.append(span)
             area *= (span.stop - span.start) / side
         result = images.clone()
         result[..., spans[0], spans[1]] = images[..., spans[0], spans[1]].roll(1, 0)

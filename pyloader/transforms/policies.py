@@ -171,7 +171,7 @@ class TrivialAugmentWide(Policy):
 
 
 class AutoAugment(Policy):
-    """One of `policies`, each a list of (operation, chance, bin)."""
+    """Applies one of `policies`, each a list of (operation, chance, bin)."""
 
     def __init__(
         self, policies: Sequence[Sequence[tuple[str, float, int | None]]], interpolation: Any, fill: Any

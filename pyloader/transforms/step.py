@@ -1,4 +1,4 @@
-"""What all native steps of an image share: how they describe themselves to the engine, and how draws are numbered."""
+"""The base class of the image steps, the numbering of their random draws, and the checks of their arguments."""
 
 from __future__ import annotations
 
@@ -151,5 +151,6 @@ def colour(name: str, value: Any) -> tuple[int, ...]:
 
 def filter_named(interpolation: Any, choices: Sequence[str]) -> str:
     name = getattr(interpolation, "value", interpolation)  # torchvision's and Pillow's are enumerations.
-    one_of("interpolation", name := _PILLOW_FILTERS.get(name, name), choices)
+    name = _PILLOW_FILTERS.get(name, name)
+    one_of("interpolation", name, choices)
     return str(name)

@@ -64,7 +64,7 @@ class Cast:
         self.dtype = found.name
 
     def convert(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Raises `OverflowError` for the values that the engine refuses: see csrc/chunk/cast.h."""
+        """Casts a tensor. Raises `OverflowError` for the values that the engine refuses: see csrc/chunk/cast.h."""
         dtype = DTYPES[self.dtype].torch
         assert dtype
         result = tensor.to(dtype)
@@ -131,7 +131,7 @@ class Pad:
         return as_element(self.value, dtype, "the padding")
 
     def dimensions(self, rank: int | None = None) -> list[tuple[int, int]]:
-        """Each padded one, with its length or -1. Given the rank of a row, none counts from the end."""
+        """Each padded dimension, with its length or -1. Given the rank of a row, none counts from the end."""
         given = _as_tuple(self.dim)
         lengths = self.length if isinstance(self.length, tuple) else (self.length or -1,) * len(given)
         if len(lengths) != len(given):

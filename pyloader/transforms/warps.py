@@ -24,7 +24,7 @@ _UNMOVED = {"degrees": 0, "x": 0, "y": 0, "scale": 1, "shear_x": 0, "shear_y": 0
 
 
 class Affine(ImageStep):
-    """`amounts` has some of the keys of `_UNMOVED`. `shift` says what x and y count."""
+    """A random affine map. `amounts` has some of the keys of `_UNMOVED`, and `shift` is the unit of x and y."""
 
     moves, expand = True, False
 

@@ -69,33 +69,34 @@ def pillow_calls(monkeypatch):
 
     def counting(mode, options, data, size_only, exif):
         calls["headers" if size_only else "images"].append(None)
+        time.sleep(0 if size_only else 0.01)  # So that other threads begin their batches meanwhile.
         return decode(mode, options, data, size_only, exif)
 
     monkeypatch.setattr(pillow_decoder, "decode_with_pillow", counting)
     return calls
 
 
-def bitmaps(path, sides):
-    files = ({"image": encoded(PIL.Image.new("L", (side, side)), "BMP")} for side in sides)
+def bitmaps(path, sizes):
+    files = ({"image": encoded(PIL.Image.new("L", size), "BMP")} for size in sizes)
     return write(path, files, schema={"image": Image(mode="L")})
 
 
-@pytest.mark.parametrize("steps", [[], [Pad(0)], [Resize(200)]], ids=["list", "padded", "enlarged"])
-def test_images_of_varying_size_wait_for_room_before_they_are_decoded(tmp_path, pillow_calls, steps):
-    """The first image is small unless it is enlarged, and leaves room for all the others."""
-    enlarged = any(isinstance(step, Resize) for step in steps)
-    dataset = bitmaps(tmp_path, [4] + [4 if enlarged else 200] * 39)
-    options = {"num_threads": 12, "depth": 16, "ahead_bytes": 3.5 * 200 * 200, "device": "cpu"}
-    loop = iter(Loader(dataset, 1, transforms={"image": steps}, **options))
-    next(loop)
-    while len(pillow_calls["images"]) < 1 + 3:
+@pytest.mark.parametrize(("size", "steps"), [((200, 200), []), ((200, 200), [Pad(0)]), ((2, 200), [Resize(20)])])
+def test_images_of_varying_size_wait_for_room_before_they_are_decoded(tmp_path, pillow_calls, size, steps):
+    """Four small images leave room for all the others, which then come to 40 kB each."""
+    dataset, decoded = bitmaps(tmp_path, [(4, 4)] * 4 + [size] * 20), pillow_calls["images"]
+    loop = iter(
+        Loader(dataset, 1, transforms={"image": steps}, num_threads=12, depth=16, ahead_bytes="140kB", device="cpu")
+    )
+    assert len(list(itertools.islice(loop, 4))) == 4
+    while len(decoded) < 4 + 3:
         time.sleep(0.01)
-    assert settled(lambda: len(pillow_calls["images"])) == 1 + 3
-    assert len(list(loop)) == 39 and len(pillow_calls["images"]) == 40
+    assert settled(lambda: len(decoded)) == 4 + 3
+    assert len(list(loop)) == 20 and len(decoded) == 24
 
 
 def test_images_of_a_fixed_size_are_not_measured(tmp_path, pillow_calls):
-    dataset = bitmaps(tmp_path, range(10, 20))
+    dataset = bitmaps(tmp_path, [(side, side) for side in range(10, 20)])
     list(Loader(dataset, 2, transforms={"image": [RandomResizedCrop(8), Pad(0)]}, num_threads=2, device="cpu"))
     assert (len(pillow_calls["headers"]), len(pillow_calls["images"])) == (0, 10)
 
