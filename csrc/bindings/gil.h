@@ -52,7 +52,7 @@ class WithGil {
   PyGILState_STATE state_;
 };
 
-// A reference that any thread may drop.
+// A reference to a Python object that any thread may drop, with or without the GIL.
 inline std::shared_ptr<PyObject> share(py::object object) {
   return {object.release().ptr(), [](PyObject* dropped) {
             WithGil held;
@@ -72,7 +72,7 @@ void wait_until(Attempt attempt) {
   }
 }
 
-// For long work without the GIL to call between its steps. Now and then, it raises what a signal handler raises.
+// Long work without the GIL calls this between its steps. Every 100 ms it runs signal handlers, and throws their error.
 class SignalCheck {
  public:
   void operator()() {

@@ -15,7 +15,7 @@ struct Outlet {
 
   std::shared_ptr<Delivery> delivery;
   // A new reference to one tensor of a received batch, or null with an exception set.
-  PyObject* (*take)(BatchBuffers& batch_buffers, size_t tensor);
+  PyObject* (*take)(BatchBuffers& buffers, size_t tensor);
   // If the error is one of torch's, sets the matching Python exception and returns true.
   bool (*translate)(const std::exception_ptr& error);
 };

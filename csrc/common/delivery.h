@@ -10,7 +10,7 @@ namespace pyloader {
 struct DType {
   char kind = 'u';   // As in numpy: 'b', 'i', 'u', 'f' or 'c'. 'x' is any other bit pattern, such as bfloat16.
   uint8_t size = 1;  // Bytes of one element in a tensor.
-  uint8_t code = 0;  // Its place in the table of dtypes that Python gives to each Delivery.
+  uint8_t code = 0;  // Its index in the table of dtypes that Python gives to each Delivery.
 };
 
 struct TensorSpec {
@@ -37,16 +37,16 @@ class Stage {
   virtual ~Stage() = default;
 };
 
-// Any number of threads may open batches at once.
+// Supplies the memory that batches are gathered into. Any number of threads may open batches at once.
 class Delivery {
  public:
   virtual ~Delivery() = default;
   virtual bool to_device() const = 0;
-  // A thread of ours calls this once, before anything else.
+  // Each engine thread calls this once, before anything else.
   virtual void enter_thread() = 0;
-  // How many batches may be made ahead, now that one has these tensors and so many other bytes. It never rises.
+  // How many batches may be made ahead, now that one has these tensors and so many other bytes. Never rises.
   virtual size_t room_for(std::span<const TensorSpec> /*tensors*/, size_t /*other_bytes*/) { return SIZE_MAX; }
-  // `spent` is null, or an earlier batch for the host that has given all its tensors away, and may serve again.
+  // Allocates a batch. `spent` is null, or an earlier host batch whose tensors were all taken, to be reused.
   virtual std::unique_ptr<BatchBuffers> open(std::span<const TensorSpec> tensors,
                                              std::unique_ptr<BatchBuffers> spent) = 0;
   // Null unless a profiler is watching this thread. `name` is a literal.

@@ -11,12 +11,12 @@ struct DataError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// A value is sound, but a step cannot take it. Python sees TransformError.
+// A value is valid, but a transform cannot take it. Python sees TransformError.
 struct StepError : DataError {
   using DataError::DataError;
 };
 
-// The system refused to read data that may well be sound. Python sees StorageError.
+// The system refused to read data that may well be valid. Python sees StorageError.
 struct StorageError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };

@@ -8,7 +8,7 @@
 
 namespace pyloader {
 
-// The last few values made, by key, for any number of threads.
+// A thread-safe cache of the last few values that were made, by key.
 template <class Value>
 class Recent {
  public:

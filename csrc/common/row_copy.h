@@ -22,7 +22,7 @@ inline constexpr size_t kRowsAtOnce = 4;
 
 struct LongRow {
   const uint8_t* source;
-  uintptr_t next;  // Where the row starts that follows in its place. Only prefetched.
+  uintptr_t next;  // The address of the row that will be copied after this one, to prefetch.
 };
 
 #if defined(__x86_64__)

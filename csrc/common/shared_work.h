@@ -10,7 +10,7 @@
 
 namespace pyloader {
 
-// Lets a thread offer the parts of its work to others. It has no threads of its own.
+// A parallel for-loop in which other threads may help. It has no threads of its own.
 class SharedWork {
  public:
   using Task = std::function<void(size_t part)>;
@@ -67,7 +67,7 @@ class SharedWork {
     pending_ = !jobs_.empty();
   }
 
-  std::mutex mutex_;  // Guards the jobs, but for their `next`.
+  std::mutex mutex_;  // Guards the jobs, except for their `next`.
   std::condition_variable helped_;
   std::vector<Job*> jobs_;
   std::atomic<bool> pending_{false};

@@ -6,7 +6,7 @@
 
 namespace pyloader {
 
-// Consecutive runs of items, such as the rows of chunks. Runs may be empty.
+// The offsets of consecutive runs of items, such as the rows of chunks. Runs may be empty.
 class Boundaries {
  public:
   Boundaries() = default;

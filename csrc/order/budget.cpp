@@ -62,7 +62,7 @@ void add_batches(std::vector<Run>& batches, uint64_t wanted) {
   }
 }
 
-// While all lanes have a batch left, a rank meets the same lanes in every step, and so the same chunks.
+// Halves batches to even out the lanes. While all have a batch left, a rank keeps to the same lanes, and so chunks.
 void even_out(std::vector<std::vector<Run>>& lanes, uint64_t wanted) {
   const uint64_t most = std::ranges::max_element(lanes, {}, &std::vector<Run>::size)->size();
   uint64_t total = 0;
@@ -156,22 +156,22 @@ uint64_t BudgetBatches::position_after(uint64_t steps) const {
   return steps >= steps_ ? plan_->batches().total() : edge(steps * world_size_);
 }
 
-void BudgetBatches::deal(uint64_t step, BatchIndices& batch_rows, bool keyed) const {
+void BudgetBatches::deal(uint64_t step, BatchIndices& batch, bool keyed) const {
   if (step >= steps_) throw std::out_of_range("the epoch has no such step");
   const uint64_t first = step * world_size_, count = std::min(world_size_, uncut_ + cut_.size() - first);
   const std::vector<uint32_t>& positions = plan_->positions_;
-  uint64_t batch = first + rank_ % count;
+  uint64_t number = first + rank_ % count;
   if (const uint64_t lanes = plan_->order_->lanes()) {
     std::vector<std::pair<uint64_t, uint64_t>> by_lane;
     for (uint64_t i = first; i < first + count; ++i) {
       by_lane.emplace_back(reverse_bits(positions[edge(i)] % lanes, lanes), i);
     }
     std::ranges::nth_element(by_lane, by_lane.begin() + rank_ % count);
-    batch = by_lane[rank_ % count].second;
+    number = by_lane[rank_ % count].second;
   }
-  batch_rows.indices.assign(positions.begin() + edge(batch), positions.begin() + edge(batch + 1));
-  batch_rows.real = rank_ < count ? batch_rows.indices.size() : 0;
-  batch_rows.resolve(*plan_->order_, plan_->key_, keyed);
+  batch.indices.assign(positions.begin() + edge(number), positions.begin() + edge(number + 1));
+  batch.real = rank_ < count ? batch.indices.size() : 0;
+  batch.resolve(*plan_->order_, plan_->key_, keyed);
 }
 
 }  // namespace pyloader

@@ -12,17 +12,17 @@
 namespace pyloader {
 
 struct Budget {
-  double total;  // What a batch's rows, times the size of its largest, stay within.
+  double total;  // The limit on a batch's number of rows times the size of its largest row.
   uint64_t max_rows, window;
-  uint64_t batches = 0;  // If an epoch has fewer, some are halved.
+  uint64_t batches = 0;  // The least number of batches in an epoch. Some are halved to reach it.
 };
 
-// An epoch as a sequence of batches of like size. It knows nothing of ranks. A place counts rows along it.
+// An epoch as a sequence of batches of similar-sized rows, for any ranks. A `place` counts rows along that sequence.
 class BudgetPlan {
  public:
   static constexpr uint64_t kMostRows = UINT32_MAX;
 
-  // `sizes` goes by index. `key` is the epoch's. `between` is called after each window, and may throw.
+  // `sizes` is by sample index. `key` is the epoch's key. `between` is called after each window, and may throw.
   BudgetPlan(
       std::shared_ptr<const Order> order, std::span<const double> sizes, Budget budget, bool shuffle, uint64_t key,
       const std::function<void()>& between = [] {});
@@ -36,7 +36,7 @@ class BudgetPlan {
 
   std::shared_ptr<const Order> order_;
   uint64_t key_;
-  std::vector<uint32_t> positions_, reach_;  // For each place, and for each batch.
+  std::vector<uint32_t> positions_, reach_;  // Each place's position in the order; each batch's reach().
   Boundaries batches_;
 };
 
@@ -48,16 +48,16 @@ class BudgetBatches final : public Schedule {
 
   uint64_t steps() const override { return steps_; }
   uint64_t position_after(uint64_t steps) const override;
-  void deal(uint64_t step, BatchIndices& batch_rows, bool keyed = false) const override;
+  void deal(uint64_t step, BatchIndices& batch, bool keyed = false) const override;
 
  private:
-  // Where one of this loop's batches begins; past the last, where that ends.
+  // Where one of this loop's batches begins; for any later number, where the last one ends.
   uint64_t edge(uint64_t batch) const;
-  void share_out(uint64_t begin, uint64_t end);
+  void share_out(uint64_t begin, uint64_t end);  // Cuts these places into one batch a rank, if they suffice.
 
   std::shared_ptr<const BudgetPlan> plan_;
   uint64_t start_, rank_, world_size_, first_, uncut_, steps_;
-  std::vector<uint64_t> cut_;  // The edges after those of the `uncut_` batches.
+  std::vector<uint64_t> cut_;  // The ends of the batches that follow the plan's own `uncut_` ones.
 };
 
 }  // namespace pyloader

@@ -8,8 +8,8 @@
 
 namespace pyloader {
 
-FixedBatches::FixedBatches(std::shared_ptr<const Order> order, Dealing dealing, uint64_t start, uint64_t key)
-    : order_(std::move(order)), dealing_(dealing), start_(start), key_(key) {
+FixedBatches::FixedBatches(std::shared_ptr<const Order> order, Dealing dealing, uint64_t start, uint64_t epoch_key)
+    : order_(std::move(order)), dealing_(dealing), start_(start), key_(epoch_key) {
   if (dealing.batch_size == 0 || dealing.rank >= dealing.world_size || start > order_->size() ||
       __builtin_mul_overflow(dealing.batch_size, dealing.world_size, &global_)) {
     throw std::invalid_argument("batch size, rank, world size or starting position is out of range");
@@ -38,17 +38,17 @@ uint64_t FixedBatches::rotation(uint64_t begin, uint64_t modulus) const {
   return order_->is_periodic() ? derive(derive(key_, uint64_t{1} << 33), begin) % modulus : 0;
 }
 
-void FixedBatches::deal_in_runs(uint64_t begin, uint64_t count, BatchIndices& batch_rows) const {
+void FixedBatches::deal_in_runs(uint64_t begin, uint64_t count, BatchIndices& batch) const {
   const uint64_t rank =
       (dealing_.rank + (count == global_ ? rotation(begin, dealing_.world_size) : 0)) % dealing_.world_size;
   const uint64_t each = count / dealing_.world_size, extra = count % dealing_.world_size;
-  batch_rows.real = each + (rank < extra);
-  batch_rows.indices.resize(batch_rows.real);
-  std::iota(batch_rows.indices.begin(), batch_rows.indices.end(), begin + rank * each + std::min(rank, extra));
-  if (batch_rows.real == 0) batch_rows.indices.push_back(begin + rank % count);
+  batch.real = each + (rank < extra);
+  batch.indices.resize(batch.real);
+  std::iota(batch.indices.begin(), batch.indices.end(), begin + rank * each + std::min(rank, extra));
+  if (batch.real == 0) batch.indices.push_back(begin + rank % count);
 }
 
-// This rank's slice, `each` long, of the next `each` positions for every rank, once they are sorted by lane.
+// Sorts the next `each * world_size` positions by lane, and appends this rank's slice of `each`.
 void FixedBatches::add_slice(uint64_t begin, uint64_t each, bool whole_step, std::vector<uint64_t>& positions) const {
   const uint64_t lanes = order_->lanes(), count = each * dealing_.world_size;
   uint64_t skip = each * dealing_.rank;
@@ -63,30 +63,29 @@ void FixedBatches::add_slice(uint64_t begin, uint64_t each, bool whole_step, std
 }
 
 // A rank keeps to the same few lanes from step to step, and so to the same few chunks.
-void FixedBatches::deal_by_lane(uint64_t begin, uint64_t count, BatchIndices& batch_rows) const {
+void FixedBatches::deal_by_lane(uint64_t begin, uint64_t count, BatchIndices& batch) const {
   const uint64_t extra = count % dealing_.world_size, end = begin + count, lanes = order_->lanes();
-  batch_rows.indices.clear();
-  add_slice(begin, count / dealing_.world_size, count == global_, batch_rows.indices);
-  if (extra) add_slice(end - extra, 1, false, batch_rows.indices);
-  batch_rows.real = batch_rows.indices.size() - (extra && batch_rows.indices.back() >= end);
-  if (batch_rows.real == 0) {
-    uint64_t& filler = batch_rows.indices.back();
+  batch.indices.clear();
+  add_slice(begin, count / dealing_.world_size, count == global_, batch.indices);
+  if (extra) add_slice(end - extra, 1, false, batch.indices);
+  batch.real = batch.indices.size() - (extra && batch.indices.back() >= end);
+  if (batch.real == 0) {
+    uint64_t& filler = batch.indices.back();
     const uint64_t back = ((filler - end) / lanes + 1) * lanes;
     filler = filler >= back ? filler - back : filler % end;  // The latest sample of the same lane, if it has any.
   } else {
-    batch_rows.indices.resize(batch_rows.real);
+    batch.indices.resize(batch.real);
   }
 }
 
-void FixedBatches::deal(uint64_t step, BatchIndices& batch_rows, bool keyed) const {
+void FixedBatches::deal(uint64_t step, BatchIndices& batch, bool keyed) const {
   if (step >= steps_) throw std::out_of_range("the epoch has no such step");
   const uint64_t begin = begin_of(step), count = begin_of(step + 1) - begin;
-  order_->lanes() ? deal_by_lane(begin, count, batch_rows) : deal_in_runs(begin, count, batch_rows);
+  order_->lanes() ? deal_by_lane(begin, count, batch) : deal_in_runs(begin, count, batch);
   if (dealing_.pad_last) {
-    for (size_t i = 0; batch_rows.indices.size() < dealing_.batch_size; ++i)
-      batch_rows.indices.push_back(batch_rows.indices[i]);
+    for (size_t i = 0; batch.indices.size() < dealing_.batch_size; ++i) batch.indices.push_back(batch.indices[i]);
   }
-  batch_rows.resolve(*order_, key_, keyed);
+  batch.resolve(*order_, key_, keyed);
 }
 
 }  // namespace pyloader

@@ -15,18 +15,17 @@ struct Dealing {
 // Cuts an order, from a starting position on, into steps, and deals each step to the ranks. Any step costs the same.
 class FixedBatches final : public Schedule {
  public:
-  // `key` is the epoch's.
-  FixedBatches(std::shared_ptr<const Order> order, Dealing dealing, uint64_t start, uint64_t key = 0);
+  FixedBatches(std::shared_ptr<const Order> order, Dealing dealing, uint64_t start, uint64_t epoch_key = 0);
 
   uint64_t steps() const override { return steps_; }
   uint64_t position_after(uint64_t steps) const override;
-  void deal(uint64_t step, BatchIndices& batch_rows, bool keyed = false) const override;
+  void deal(uint64_t step, BatchIndices& batch, bool keyed = false) const override;
 
  private:
   uint64_t begin_of(uint64_t step) const;
-  void deal_in_runs(uint64_t begin, uint64_t count, BatchIndices& batch_rows) const;
-  void deal_by_lane(uint64_t begin, uint64_t count, BatchIndices& batch_rows) const;
-  // How far a whole step's shares are passed on among the ranks, so that each sees all the sources of a mix.
+  void deal_in_runs(uint64_t begin, uint64_t count, BatchIndices& batch) const;
+  void deal_by_lane(uint64_t begin, uint64_t count, BatchIndices& batch) const;
+  // How far a whole step's shares are rotated among the ranks, so that each sees all the sources of a mix.
   uint64_t rotation(uint64_t begin, uint64_t modulus) const;
   void add_slice(uint64_t begin, uint64_t each, bool whole_step, std::vector<uint64_t>& positions) const;
 

@@ -17,9 +17,9 @@ constexpr uint64_t scramble(uint64_t x) {
 // A key of its own for each (key, label) pair. Swapping the two, or trading one off against the other, changes it.
 constexpr uint64_t derive(uint64_t key, uint64_t label) { return scramble(scramble(key) ^ label); }
 
-// What the random draws for one occurrence of a sample follow from.
+// The key that seeds the random transforms of one occurrence of a sample.
 constexpr uint64_t draw_key(uint64_t epoch_key, uint64_t index, std::optional<uint64_t> repeat) {
-  constexpr uint64_t kLabel = uint64_t{1} << 32;  // Clear of the order's labels, and of the steps' numbers.
+  constexpr uint64_t kLabel = uint64_t{1} << 32;  // Differs from the order's labels, and from the steps' numbers.
   const uint64_t key = derive(derive(epoch_key, kLabel), index);
   return repeat ? derive(derive(key, kLabel), *repeat) : key;
 }

@@ -62,10 +62,10 @@ class MixRecipe::Mixed final : public Order {
     Item item;
   };
 
-  // Each lane runs the tree by itself, so that it reads one lane of each source. The full order is one lane.
-  uint64_t lane_count() const { return std::max<uint64_t>(lanes(), 1); }
+  // A binary tree picks the source. Each lane runs it by itself, to read one lane of each source.
+  uint64_t lane_count() const { return std::max<uint64_t>(lanes(), 1); }  // The full order is one lane.
 
-  // Lay the quotas end to end and deal them round the lanes: a lane's draws from the sources before one.
+  // How many draws a lane has from the sources before `source`. Quotas lie end to end, and are dealt round the lanes.
   uint64_t before(size_t source, uint64_t lane) const {
     return (recipe_->quotas_.start(source) + lane_count() - 1 - lane) / lane_count();
   }

@@ -8,7 +8,7 @@
 
 namespace pyloader {
 
-// The fraction of some rows that go to the left, strictly between 0 and 1.
+// The fraction of the rows that goes to the left side, strictly between 0 and 1.
 using Cut = std::pair<uint64_t, uint64_t>;  // Its numerator and denominator.
 
 // Deals the numbers 0, 1, 2, ... to two sides. They are cut into the shortest runs, or strata, of which the smaller
@@ -39,7 +39,7 @@ class Strata {
   uint64_t share_, whole_, phase_, key_;
 };
 
-// The parts are halved again and again, and `cuts[i]` divides those up to i from those after it.
+// The part that a number falls into. Parts are halved recursively; `cuts[i]` divides those up to i from those after.
 size_t part_of_number(std::span<const Cut> cuts, uint64_t key, uint64_t number);
 
 // The numbers of one part, in rising order.

@@ -7,7 +7,7 @@
 
 namespace pyloader {
 
-// A table with an entry for each row. It is too large to copy, and so is shared with whoever made it.
+// A table with an entry for each row. It is too large to copy, so this view keeps its owner alive.
 class Numbers : public std::span<const uint64_t> {
  public:
   Numbers() = default;

@@ -23,7 +23,7 @@ class Order {
   // rows, it also sets that sample's entry in `variants`, which the caller has zeroed.
   virtual void resolve(std::span<uint64_t> positions, std::span<uint64_t> variants) const = 0;
 
-  // Nothing if this is its sample's first occurrence in the epoch. Else a number that its other repeats do not have.
+  // Tells a sample's occurrences in an epoch apart: nothing for the first, and a different number for each repeat.
   virtual std::optional<uint64_t> repeat(uint64_t /*position*/) const { return std::nullopt; }
 
   // Whether its sources take turns in a pattern, which ranks that take turns too could fall into step with.
@@ -57,7 +57,7 @@ class FullShuffle final : public Arrangement {
   Permutation permutation_;
 };
 
-// The lane of the positions that leave this remainder, and the other way round. `lanes` is a power of two.
+// Maps `position % lanes` to its lane, and back. `lanes` is a power of two.
 inline uint64_t reverse_bits(uint64_t value, uint64_t lanes) {
   uint64_t reversed = 0;
   for (; lanes > 1; lanes /= 2, value /= 2) reversed = 2 * reversed + value % 2;

@@ -17,13 +17,13 @@ struct Shuffle {
   uint64_t seed = 0;
 };
 
-// Makes the order of any epoch of some data.
+// Describes a dataset's layout, and makes its Order for any seed and epoch.
 class Recipe {
  public:
   virtual ~Recipe() = default;
-  // Samples in an epoch.
+  // The number of samples in an epoch.
   virtual uint64_t size() const = 0;
-  // Indices lie below this.
+  // All sample indices are below this.
   virtual uint64_t index_range() const { return size(); }
   virtual std::shared_ptr<const Order> order(Shuffle shuffle, uint64_t epoch) const = 0;
 };

@@ -11,10 +11,10 @@ namespace pyloader {
 // One rank's samples for one step. Fillers repeat other samples, and come last.
 struct BatchIndices {
   std::vector<uint64_t> indices, variants;
-  size_t real = 0;
-  std::vector<uint64_t> keys = {};  // What each row's random draws follow from.
+  size_t real = 0;                  // How many are not fillers.
+  std::vector<uint64_t> keys = {};  // Each row's seed for its random transforms.
 
-  // From `indices` that hold positions. `key` is the epoch's.
+  // Turns `indices` from positions into sample indices, and fills in the rest. `key` is the epoch's key.
   void resolve(const Order& order, uint64_t key, bool keyed) {
     variants.assign(indices.size(), 0);
     keyed ? void(keys = indices) : keys.clear();  // Each key takes the place of its position.
@@ -33,8 +33,8 @@ class Schedule {
   // The first position that is left once all ranks have taken `steps` steps; the order's size after the last.
   virtual uint64_t position_after(uint64_t steps) const = 0;
 
-  // The keys stay empty unless `keyed`.
-  virtual void deal(uint64_t step, BatchIndices& batch_rows, bool keyed = false) const = 0;
+  // Fills in this rank's samples for a step. The keys stay empty unless `keyed`.
+  virtual void deal(uint64_t step, BatchIndices& batch, bool keyed = false) const = 0;
 };
 
 }  // namespace pyloader

@@ -48,7 +48,7 @@ class WeightedRecipe::Drawn final : public Order {
     return std::upper_bound(ends_.begin() + near[0], ends_.begin() + near[1], draw) - ends_.begin();
   }
 
-  // It takes a pass over all rows, which a loop that only counts its steps must not pay for.
+  // Done at first use: it takes a pass over all rows, which a loop that only counts its steps must not pay for.
   void prepare() const {
     std::call_once(prepared_, [&] {
       ends_ = recipe_->counts(derive(shuffle_.seed, epoch_));

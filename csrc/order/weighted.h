@@ -7,7 +7,7 @@
 
 namespace pyloader {
 
-// Draws `length` rows in each epoch, each its share of times, rounded up or down.
+// Weighted sampling: draws `length` rows in each epoch. Each row's count is its expected count, rounded up or down.
 class WeightedRecipe final : public Recipe, public std::enable_shared_from_this<WeightedRecipe> {
  public:
   // Of `weights` and `groups`, one has an entry for each index. Weights add up to between 1 and 2^63. Groups are
@@ -22,7 +22,7 @@ class WeightedRecipe final : public Recipe, public std::enable_shared_from_this<
  private:
   class Drawn;
 
-  // How often each row comes, chunk by chunk.
+  // How often each row is drawn, with the rows listed chunk by chunk.
   std::vector<uint64_t> counts(uint64_t key) const;
   uint64_t index_at(uint64_t place) const { return by_chunk_.empty() ? place : by_chunk_[place]; }
 

@@ -16,9 +16,9 @@ struct Tape {
   Boundaries items;
 };
 
-// Reads a few chunks at a time. Their rows lie on a tape, shuffled within each chunk. The tape is cut into lanes, and
-// consecutive positions take turns among them. Odd lanes run backwards, so that two lanes that share a chunk need it
-// at the same time.
+// A shuffle that reads a few chunks at a time. The rows lie on a Tape, shuffled within each chunk. The tape is cut into
+// lanes, and consecutive positions take turns among them. Odd lanes run backwards, so that two lanes that share a
+// chunk need it at the same time.
 class WindowedShuffle final : public Arrangement {
  public:
   // The chunks hold `items` each. With a `pack_length`, those are tokens, and a row is that many of them on the tape.

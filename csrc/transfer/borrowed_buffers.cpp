@@ -13,20 +13,21 @@ void BorrowedBuffers::borrow(const c10::Storage& pinned) {
   if (at::getHostAllocator(stream_.device_type())->record_event(memory.get(), memory.get_context(), stream_)) {
     leak_in_children(pinned);
   } else {
-    undated_.push_back(pinned);
+    incoming_.push_back(pinned);
   }
 }
 
-void BorrowedBuffers::due_at(std::shared_ptr<const StreamEvent> copied) {
-  loans_.push_back({std::move(copied), std::exchange(undated_, {})});
+void BorrowedBuffers::keep_until(std::shared_ptr<const StreamEvent> copied) {
+  batches_.push_back({std::move(copied), std::exchange(incoming_, {})});
 }
 
 void BorrowedBuffers::wait_until_at_most(size_t batches) const {
-  if (loans_.size() > batches) loans_[loans_.size() - batches - 1].copied->wait_on_host();
+  if (batches_.size() > batches) batches_[batches_.size() - batches - 1].copied->wait_on_host();
 }
 
 void BorrowedBuffers::wait_for_all() const {
-  if (undated_.empty() && std::ranges::all_of(loans_, [](const Loan& loan) { return loan.foreign.empty(); })) return;
+  if (incoming_.empty() && std::ranges::all_of(batches_, [](const Batch& batch) { return batch.foreign.empty(); }))
+    return;
   try {
     StreamEvent(stream_).wait_on_host();
   } catch (const c10::Error&) {
@@ -34,8 +35,8 @@ void BorrowedBuffers::wait_for_all() const {
   }
 }
 
-void BorrowedBuffers::repay() {
-  while (!loans_.empty() && loans_.front().copied->reached()) loans_.pop_front();
+void BorrowedBuffers::release_copied() {
+  while (!batches_.empty() && batches_.front().copied->reached()) batches_.pop_front();
 }
 
 }  // namespace pyloader

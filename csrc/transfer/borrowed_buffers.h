@@ -10,36 +10,35 @@
 
 namespace pyloader {
 
-// The user's pinned tensors that copies are reading. torch's allocator keeps its own blocks until then, but memory that
-// another library pinned would be gone with its last reference.
+// Keeps the user's pinned tensors alive while copies read them. torch's allocator does that for its own blocks, but
+// memory that another library pinned would be freed with its last reference.
 //
-// Dropping a storage may need the GIL, so only repay() and the destructor drop any. They do not wait.
+// Dropping a storage may need the GIL, so only release_copied() and the destructor drop any. They do not wait.
 class BorrowedBuffers {
  public:
   explicit BorrowedBuffers(c10::Stream stream) : stream_(stream) {}
 
-  // Before a copy from it is started on the stream.
+  // Call before starting a copy from `pinned` on the stream.
   void borrow(const c10::Storage& pinned);
-  // All that was borrowed since the last call is due at this mark.
-  void due_at(std::shared_ptr<const StreamEvent> copied);
+  // Keeps all that was borrowed since the last call until this event is reached.
+  void keep_until(std::shared_ptr<const StreamEvent> copied);
 
-  // Until no more than this many batches are being read.
+  // Waits until copies are reading no more than this many batches.
   void wait_until_at_most(size_t batches) const;
-  // Until all that is held may be dropped.
+  // Waits until every storage may be dropped.
   void wait_for_all() const;
-
-  // Drops what has been copied.
-  void repay();
+  // Drops the storages whose copies have finished.
+  void release_copied();
 
  private:
-  struct Loan {
+  struct Batch {
     std::shared_ptr<const StreamEvent> copied;
     std::vector<c10::Storage> foreign;
   };
 
   const c10::Stream stream_;
-  std::vector<c10::Storage> undated_;
-  std::deque<Loan> loans_;  // Oldest first.
+  std::vector<c10::Storage> incoming_;  // Borrowed since the last keep_until().
+  std::deque<Batch> batches_;           // Oldest first.
 };
 
 }  // namespace pyloader

@@ -20,7 +20,7 @@ class Copier {
   ~Copier();
 
   void add(uint8_t* target, const uint8_t* source, size_t bytes);
-  // Makes the copies that were added.
+  // Makes all the copies that were added, and returns when they are done.
   void run();
 
  private:

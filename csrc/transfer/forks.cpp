@@ -8,11 +8,11 @@
 namespace pyloader {
 namespace {
 
-class Inheritance {
+class LeakedStorages {
  public:
-  static Inheritance& get() {
-    static Inheritance& inheritance = *new Inheritance;
-    return inheritance;
+  static LeakedStorages& get() {
+    static LeakedStorages& instance = *new LeakedStorages;
+    return instance;
   }
 
   void add(const c10::Storage& storage) {
@@ -27,11 +27,11 @@ class Inheritance {
  private:
   using Weak = c10::weak_intrusive_ptr<c10::StorageImpl>;
 
-  Inheritance() {
+  LeakedStorages() {
     pthread_atfork([] { get().mutex_.lock(); }, [] { get().mutex_.unlock(); }, [] { get().disown(); });
   }
 
-  // The child has one thread, so no storage goes meanwhile. A strong reference could need the GIL.
+  // The child has one thread, so no storage is freed meanwhile. A strong reference could need the GIL.
   void disown() {
     for (const Weak& storage : storages_) {
       if (!storage.expired()) storage._unsafe_get_target()->_mutable_data_ptr_no_checks().release_context();
@@ -46,6 +46,6 @@ class Inheritance {
 
 }  // namespace
 
-void leak_in_children(const c10::Storage& storage) { Inheritance::get().add(storage); }
+void leak_in_children(const c10::Storage& storage) { LeakedStorages::get().add(storage); }
 
 }  // namespace pyloader

@@ -4,7 +4,7 @@
 
 namespace pyloader {
 
-// Makes a forked child forget this memory in place of freeing it.
+// Makes a forked child leak this memory instead of freeing it.
 //
 // torch frees memory that several streams have used by calling the device. A child may not, and would abort: a worker
 // process does so when its garbage collector finds a batch of its parent's in a cycle. A deleter of our own would be

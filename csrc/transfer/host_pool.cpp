@@ -46,7 +46,7 @@ void HostPool::keep_up_to(size_t bytes) {
 HostPool::Block HostPool::take(size_t capacity) {
   if (!fork_.inherited()) {
     std::lock_guard lock(mutex_);
-    // The latest that this thread filled. One that another filled would have to be fetched from that core's cache.
+    // Prefer the latest block that this thread filled. Another thread's would have to come from that core's cache.
     auto found = idle_.end();
     for (auto at = idle_.end(); at != idle_.begin();) {
       if ((*--at)->capacity != capacity) continue;

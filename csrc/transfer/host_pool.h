@@ -20,7 +20,7 @@ class HostPool : public std::enable_shared_from_this<HostPool> {
 
   c10::DataPtr allocate(size_t bytes);
 
-  // Lets at least this much memory lie idle.
+  // Raises the limit on the idle memory that is kept for reuse to at least `bytes`.
   void keep_up_to(size_t bytes);
 
  private:
@@ -41,7 +41,7 @@ class HostPool : public std::enable_shared_from_this<HostPool> {
   size_t idle_bytes_ = 0;
 };
 
-// Contiguous, with a resizable storage of its own.
+// A contiguous tensor around `memory`, with a resizable storage of its own.
 at::Tensor host_tensor(c10::DataPtr memory, size_t bytes, at::IntArrayRef shape, at::ScalarType dtype);
 
 }  // namespace pyloader

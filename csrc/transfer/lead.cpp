@@ -5,7 +5,7 @@
 namespace pyloader {
 
 bool Lead::add(size_t most) {
-  std::lock_guard turn(turn_);
+  std::lock_guard one_at_a_time(add_mutex_);
   bool waited = earlier_ && earlier_->wait_on_host();
   std::unique_lock lock(mutex_);
   if (earlier_) in_use_.push_back(std::exchange(earlier_, nullptr));
@@ -22,11 +22,11 @@ bool Lead::add(size_t most) {
 }
 
 void Lead::hand_over(c10::Stream consumer) {
-  auto mark = std::make_shared<const StreamEvent>(consumer);
-  port_.handed_over.set(mark);
+  auto event = std::make_shared<const StreamEvent>(consumer);
+  per_device_.handed_over.set(event);
   std::lock_guard lock(mutex_);
   --waiting_;
-  in_use_.push_back(std::move(mark));
+  in_use_.push_back(std::move(event));
 }
 
 }  // namespace pyloader

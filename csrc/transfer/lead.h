@@ -15,24 +15,24 @@ namespace pyloader {
 // instead.
 class Lead {
  public:
-  explicit Lead(Port& port) : port_(port), earlier_(port.handed_over.get()) {}
+  explicit Lead(PerDevice& per_device) : per_device_(per_device), earlier_(per_device.handed_over.get()) {}
 
-  // Adds a batch, once no more than `most` are on the device with it. Returns whether it had to wait.
+  // Counts a new batch, and waits until at most `most` are on the device, with it. Returns whether it had to wait.
   // It waits for the device alone, never for the consumer's thread.
   bool add(size_t most);
 
-  // The consumer takes an added batch. What its stream has queued so far is all its work on the batches before.
+  // Call when the consumer takes a batch. All its work on the earlier batches has been queued on its stream by then.
   void hand_over(c10::Stream consumer);
 
  private:
-  Port& port_;
+  PerDevice& per_device_;
 
-  std::mutex turn_;  // Held while waiting, so that each batch that the device passes lets one thread go on.
+  std::mutex add_mutex_;  // Held while waiting, so that each batch that the device passes lets one thread go on.
   std::shared_ptr<const StreamEvent> earlier_;  // The last hand-over before this loop, until its first batch is added.
 
   std::mutex mutex_;                                       // Guards the two below.
   size_t waiting_ = 0;                                     // Batches added and not yet handed over.
-  std::deque<std::shared_ptr<const StreamEvent>> in_use_;  // The hand-overs of those that the stream may still need.
+  std::deque<std::shared_ptr<const StreamEvent>> in_use_;  // The hand-overs of batches that may still be in use.
 };
 
 }  // namespace pyloader

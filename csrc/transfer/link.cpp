@@ -18,23 +18,23 @@ void PendingCopy::receive() {
   OnDevice on(device);
   const c10::impl::VirtualGuardImpl backend(device.type());
   const c10::Stream consumer = backend.getStream(device);
-  for (const auto& mark : marks_) mark->hold_back(consumer);
+  for (const auto& event : events_) event->wait_on_stream(consumer);
   for (const at::Tensor& tensor : tensors_) backend.recordDataPtrOnStream(tensor.storage().data_ptr(), consumer);
   lead_->hand_over(consumer);
   *this = {};
 }
 
-Link::Link(c10::Device device, size_t threads, std::shared_ptr<TransferState> transfer_state)
-    : port_(Port::of(device)),
-      transfer_state_(std::move(transfer_state)),
-      pinned_(port_, std::min(threads + 2, transfer_state_->limit.depth() + 1), transfer_state_->limit),
-      lead_(std::make_shared<Lead>(port_)) {}
+Link::Link(c10::Device device, size_t threads, std::shared_ptr<TransferState> state)
+    : per_device_(PerDevice::of(device)),
+      state_(std::move(state)),
+      pinned_(per_device_, std::min(threads + 2, state_->limit.depth() + 1), state_->limit),
+      lead_(std::make_shared<Lead>(per_device_)) {}
 
-void Link::admit(PendingCopy& pending_copy) {
-  if (pending_copy.lead_) return;
-  Timed timed(transfer_state_->held_back);
-  pending_copy.held_back_ = lead_->add(transfer_state_->limit.alive());
-  pending_copy.lead_ = lead_;
+void Link::admit(PendingCopy& pending) {
+  if (pending.lead_) return;
+  Timed timed(state_->held_back);
+  pending.held_back_ = lead_->add(state_->limit.alive());
+  pending.lead_ = lead_;
 }
 
 void Link::start_copy(const uint8_t* pinned, size_t bytes, const at::Tensor& target, size_t offset) {

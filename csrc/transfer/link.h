@@ -1,4 +1,4 @@
-// The way from host to device, under this contract:
+// Copies from host to device keep to this contract:
 //
 // 1. At hand-over the consumer's current stream waits for the copy. The consumer's thread does not.
 // 2. Memory allocated on the side stream is recorded on the consumer's stream before it can be freed.
@@ -26,12 +26,12 @@ namespace pyloader {
 class PendingCopy {
  public:
   void add(const at::Tensor& tensor);
-  void arrives_at(std::shared_ptr<const StreamEvent> mark) { marks_.push_back(std::move(mark)); }
+  void arrives_at(std::shared_ptr<const StreamEvent> event) { events_.push_back(std::move(event)); }
 
   // Makes the tensors safe to use, and to drop, on the calling thread's current stream.
   void receive();
 
-  // Whether it had to wait for the consumer's stream.
+  // Whether Link::admit had to wait for the consumer's stream.
   bool held_back() const { return held_back_; }
 
   size_t bytes = 0;  // For a sender that learns a batch's size tensor by tensor.
@@ -40,12 +40,12 @@ class PendingCopy {
   friend class Link;
 
   std::vector<at::Tensor> tensors_;
-  std::vector<std::shared_ptr<const StreamEvent>> marks_;
+  std::vector<std::shared_ptr<const StreamEvent>> events_;
   std::shared_ptr<Lead> lead_;
   bool held_back_ = false;
 };
 
-// What one loop's senders share, for any target.
+// The limit and the timers that all threads of one loop share, whether its target is the host or a device.
 struct TransferState {
   TransferState(size_t depth, size_t ahead_bytes) : limit(depth, ahead_bytes) {}
 
@@ -54,31 +54,31 @@ struct TransferState {
   TimeTotal held_back;  // Waiting for the consumer's stream.
 };
 
-// One loop's side stream and pinned memory.
+// One loop's connection to a device: the side stream that copies run on, and the pinned memory that they read.
 class Link {
  public:
-  Link(c10::Device device, size_t threads, std::shared_ptr<TransferState> transfer_state);
+  Link(c10::Device device, size_t threads, std::shared_ptr<TransferState> state);
 
   c10::Device device() const { return stream().device(); }
-  c10::Stream stream() const { return port_.side_stream; }
+  c10::Stream stream() const { return per_device_.side_stream; }
   PinnedPool& pinned() { return pinned_; }
 
-  // Comes before a pending copy's first allocation on the device, and may sleep. Later calls do nothing.
+  // Call before a batch's first allocation on the device. It sleeps if the host is too far ahead. Repeats do nothing.
   //
-  // It comes after any wait for pinned memory. A full bus holds up the consumer's stream too, and so gets the blame.
-  void admit(PendingCopy& pending_copy);
+  // Wait for pinned memory first. A full bus delays the consumer's stream too, and that time should count as copying.
+  void admit(PendingCopy& pending);
 
   // Starts to copy pinned bytes into a dense device tensor, from `offset` bytes on. The side stream must be current.
   static void start_copy(const uint8_t* pinned, size_t bytes, const at::Tensor& target, size_t offset = 0);
 
  private:
-  Port& port_;
-  std::shared_ptr<TransferState> transfer_state_;
+  PerDevice& per_device_;
+  std::shared_ptr<TransferState> state_;
   PinnedPool pinned_;
   std::shared_ptr<Lead> lead_;
 };
 
-// Where each tensor starts in a slab.
+// Rounds up to where a tensor may start in a slab.
 inline size_t slab_aligned(size_t offset) { return (offset + 255) / 256 * 256; }
 
 }  // namespace pyloader

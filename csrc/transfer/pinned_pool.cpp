@@ -7,14 +7,14 @@
 namespace pyloader {
 
 PinnedPool::Lease::Lease(PinnedPool& pool, size_t bytes) : pool_(pool) {
-  const c10::Stream stream = pool.port_.side_stream;
+  const c10::Stream stream = pool.per_device_.side_stream;
   OnStream on(stream);
   Slab slab{{}, 0, pool.earlier_};
   std::vector<Slab> surplus;
   {
     std::lock_guard lock(pool.mutex_);
     capacity_ = pool.slab_bytes_ = std::max(pool.slab_bytes_, slab_for(bytes));
-    const size_t limit = std::min(pool.limit_, pool.allowance_.room_for(capacity_));
+    const size_t limit = std::min(pool.max_slabs_, pool.limit_.room_for(capacity_));
     for (; pool.slabs_ > limit && pool.idle_.size() > 1; --pool.slabs_) {
       surplus.push_back(std::move(pool.idle_.back()));
       pool.idle_.pop_back();
@@ -45,7 +45,7 @@ PinnedPool::Lease::~Lease() {
 }
 
 std::shared_ptr<const StreamEvent> PinnedPool::Lease::finish() {
-  auto copied = std::make_shared<const StreamEvent>(pool_.port_.side_stream);
+  auto copied = std::make_shared<const StreamEvent>(pool_.per_device_.side_stream);
   std::lock_guard lock(pool_.mutex_);
   pool_.idle_.push_back({std::exchange(memory_, {}), capacity_, copied});  // A moved-from DataPtr keeps its address.
   return copied;
@@ -54,10 +54,10 @@ std::shared_ptr<const StreamEvent> PinnedPool::Lease::finish() {
 PinnedPool::~PinnedPool() {
   if (idle_.empty()) return;
   try {
-    OnDevice on(port_.side_stream.device());
+    OnDevice on(per_device_.side_stream.device());
     idle_.back().copied->reached();  // Throws if the device has failed.
     idle_.clear();
-    port_.slabs_returned.set(std::make_shared<const StreamEvent>(port_.side_stream));
+    per_device_.slabs_returned.set(std::make_shared<const StreamEvent>(per_device_.side_stream));
   } catch (const c10::Error&) {
     for (Slab& slab : idle_) slab.memory.release_context();  // Freeing one would call the device, and abort.
   }

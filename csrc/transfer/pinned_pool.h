@@ -12,13 +12,13 @@
 
 namespace pyloader {
 
-// A bounded set of pinned slabs, borrowed from torch's host allocator until the pool is destroyed.
+// A bounded set of slabs (blocks of pinned memory), taken from torch's host allocator until the pool is destroyed.
 //
 // Every new slab has the size of the largest request so far, rounded up to a power of two as torch would round it.
 // So torch's cache is left with at most `slabs` blocks of each smaller size, however the requests vary.
 class PinnedPool {
  public:
-  // A slab on loan to one thread, which fills it and starts copies from it on the side stream.
+  // Gives a slab to one thread, which fills it and starts copies from it on the side stream.
   class Lease {
    public:
     Lease(PinnedPool& pool, size_t bytes);
@@ -28,7 +28,7 @@ class PinnedPool {
     uint8_t* data() const { return static_cast<uint8_t*>(memory_.get()); }
     size_t capacity() const { return capacity_; }
 
-    // Ends the loan. Returns the point after the slab's last copy.
+    // Gives the slab back. Returns an event that follows its last copy.
     std::shared_ptr<const StreamEvent> finish();
 
    private:
@@ -39,9 +39,9 @@ class PinnedPool {
 
   static size_t slab_for(size_t bytes) { return std::bit_ceil(std::max<size_t>(bytes, 64 << 10)); }
 
-  // It keeps to `slabs`, and to as many as the prefetch limit has room for, unless more than that are on loan at once.
-  PinnedPool(Port& port, size_t slabs, const PrefetchLimit& limit)
-      : port_(port), earlier_(port.slabs_returned.get()), limit_(slabs), allowance_(limit) {}
+  // Holds at most `slabs`, and at most as many as `limit` has room for, unless more than that are leased at once.
+  PinnedPool(PerDevice& per_device, size_t slabs, const PrefetchLimit& limit)
+      : per_device_(per_device), earlier_(per_device.slabs_returned.get()), max_slabs_(slabs), limit_(limit) {}
   // Does not wait: torch hands a slab out again only after its copies.
   ~PinnedPool();
 
@@ -52,10 +52,10 @@ class PinnedPool {
     std::shared_ptr<const StreamEvent> copied;
   };
 
-  Port& port_;
-  const std::shared_ptr<const StreamEvent> earlier_;  // From here on, torch's cache has the last loop's slabs.
-  const size_t limit_;
-  const PrefetchLimit& allowance_;
+  PerDevice& per_device_;
+  const std::shared_ptr<const StreamEvent> earlier_;  // Once reached, torch's cache has the last loop's slabs.
+  const size_t max_slabs_;
+  const PrefetchLimit& limit_;
   std::mutex mutex_;       // Guards everything below.
   std::deque<Slab> idle_;  // Oldest copy first.
   size_t slabs_ = 0, slab_bytes_ = 0;

@@ -6,7 +6,7 @@
 
 namespace pyloader {
 
-// How many batches one loop may make ahead. Each counts as much as the largest so far. Any thread may use it.
+// How many batches one loop may make ahead. Each counts as much as the largest so far. Thread-safe.
 class PrefetchLimit {
  public:
   PrefetchLimit(size_t depth, size_t bytes) : depth_(std::max<size_t>(depth, 1)), bytes_(bytes) {}
@@ -18,10 +18,10 @@ class PrefetchLimit {
   }
 
   size_t depth() const { return depth_; }
-  // With fewer than two, nothing would be made while the one before it is on its way.
+  // At least two, so that one batch can be made while the one before it is being copied.
   size_t room_for(size_t bytes_each) const { return std::max<size_t>(2, bytes_ / bytes_each); }
   size_t ahead() const { return std::min(depth_, room_for(largest_.load(std::memory_order_relaxed))); }
-  // Besides those, the user holds the one in use and often the one before it.
+  // How many may exist at once: the user also holds the batch in use, and often the one before it.
   size_t alive() const { return ahead() + 2; }
 
  private:

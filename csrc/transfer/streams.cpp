@@ -10,8 +10,8 @@ namespace {
 
 using Backend = c10::impl::VirtualGuardImpl;
 
-// Two things that torch's interface to devices lacks are found in the CUDA runtime, which torch loads for all to see.
-// So we link to no CUDA library, and need no header of its.
+// Two things that torch's interface to devices lacks are found in the CUDA runtime, whose symbols torch makes global.
+// So we need no CUDA library or header to build.
 constexpr int kRelaxedMode = 2;               // cudaStreamCaptureModeRelaxed
 constexpr unsigned kSleepingUntimed = 1 | 2;  // cudaEventBlockingSync | cudaEventDisableTiming
 
@@ -22,7 +22,7 @@ int exchange_capture_mode(c10::DeviceType type, int mode) {
   return mode;
 }
 
-// Waiting for torch's own kind of event spins on a core. Where this gives null, torch makes one of those.
+// Waiting for torch's own kind of event spins on a core. If this returns null, torch makes its own kind.
 void* sleeping_event(c10::DeviceType type) {
   static const auto create =
       reinterpret_cast<int (*)(void**, unsigned)>(dlsym(RTLD_DEFAULT, "cudaEventCreateWithFlags"));
@@ -46,17 +46,17 @@ void enter_thread(c10::Stream stream) {
 
 c10::Stream current_stream(c10::Device device) { return Backend(device.type()).getStream(device); }
 
-Port& Port::of(c10::Device device) {
+PerDevice& PerDevice::of(c10::Device device) {
   static std::mutex mutex;
-  static auto& ports = *new std::unordered_map<c10::Device, Port*>;
+  static auto& all = *new std::unordered_map<c10::Device, PerDevice*>;
   std::lock_guard lock(mutex);
-  Port*& port = ports[device];
-  if (!port) {
+  PerDevice*& per_device = all[device];
+  if (!per_device) {
     OnDevice on(device);
     // torch hands out pooled streams in turn. Few others draw from the high-priority pool, so ours is seldom shared.
-    port = new Port{Backend(device.type()).getStreamFromGlobalPool(device, true)};
+    per_device = new PerDevice{Backend(device.type()).getStreamFromGlobalPool(device, true)};
   }
-  return *port;
+  return *per_device;
 }
 
 StreamEvent::StreamEvent(c10::Stream stream) : device_(stream.device()) {
@@ -87,7 +87,7 @@ bool StreamEvent::wait_on_host() const {
   return true;
 }
 
-void StreamEvent::hold_back(c10::Stream stream) const {
+void StreamEvent::wait_on_stream(c10::Stream stream) const {
   OnDevice on(device_);
   Backend(device_.type()).block(event_, stream);
 }

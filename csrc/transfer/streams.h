@@ -11,7 +11,7 @@
 namespace pyloader {
 
 // While one thread captures a CUDA graph, allocating or waiting on any other breaks that capture, unless the other
-// is in the relaxed mode. This keeps the calling thread so for a scope.
+// is in the relaxed mode. This puts the calling thread in that mode for a scope.
 class RelaxedCapture {
  public:
   explicit RelaxedCapture(c10::DeviceType type);
@@ -23,7 +23,7 @@ class RelaxedCapture {
   int before_;
 };
 
-// The scopes of all our device calls, since some run on the user's threads.
+// Selects a device, in relaxed mode. All our device calls are in this or OnStream, as some run on the user's threads.
 class OnDevice {
  public:
   explicit OnDevice(c10::Device device) : selected_(device), relaxed_(device.type()) {}
@@ -47,7 +47,7 @@ void enter_thread(c10::Stream stream);
 
 c10::Stream current_stream(c10::Device device);
 
-// The point that a stream had reached when this was made.
+// An event, recorded on a stream when this is made.
 //
 // torch's event calls end by selecting the thread's former device, which creates a context on it. These methods do not.
 class StreamEvent {
@@ -57,9 +57,9 @@ class StreamEvent {
   ~StreamEvent();
 
   bool reached() const;
-  // Sleeps. Returns whether there was anything to wait for.
+  // Sleeps until the event is reached. Returns whether it had to.
   bool wait_on_host() const;
-  void hold_back(c10::Stream stream) const;
+  void wait_on_stream(c10::Stream stream) const;
 
  private:
   const ForkWitness fork_;
@@ -67,32 +67,32 @@ class StreamEvent {
   void* event_ = nullptr;
 };
 
-class LatestMark {
+// A thread-safe pointer to an event. Null at first.
+class LatestEvent {
  public:
-  // Null at first.
   std::shared_ptr<const StreamEvent> get() const {
     std::lock_guard lock(mutex_);
-    return mark_;
+    return event_;
   }
 
-  void set(std::shared_ptr<const StreamEvent> mark) {
+  void set(std::shared_ptr<const StreamEvent> event) {
     std::lock_guard lock(mutex_);
-    mark_.swap(mark);
+    event_.swap(event);
   }
 
  private:
   mutable std::mutex mutex_;
-  std::shared_ptr<const StreamEvent> mark_;
+  std::shared_ptr<const StreamEvent> event_;
 };
 
 // What all loops on one device share, for the life of the process.
-struct Port {
-  static Port& of(c10::Device device);
+struct PerDevice {
+  static PerDevice& of(c10::Device device);
 
   // torch caches device memory by stream, so a new stream for each epoch would strand the last one's memory.
   const c10::Stream side_stream;
   // A new loop waits for these before it takes memory. Otherwise many short loops would pile up what one cannot.
-  LatestMark handed_over = {}, slabs_returned = {};
+  LatestEvent handed_over = {}, slabs_returned = {};
 };
 
 }  // namespace pyloader

@@ -24,51 +24,50 @@ std::unique_ptr<Stage> TensorDelivery::begin_stage(const char* name) {
 
 TensorDelivery::Sizes TensorDelivery::sizes_of(std::span<const TensorSpec> tensors) const {
   Sizes sizes;
-  for (const TensorSpec& spec : tensors) (crosses(spec) ? sizes.pinned : sizes.host) += slab_aligned(spec.bytes);
+  for (const TensorSpec& spec : tensors) (is_uploaded(spec) ? sizes.pinned : sizes.host) += slab_aligned(spec.bytes);
   return sizes;
 }
 
 // Each batch that is being made holds a slab, which may be nearly twice its size.
 size_t TensorDelivery::room_for(std::span<const TensorSpec> tensors, size_t other_bytes) {
   const auto [pinned, host] = sizes_of(tensors);
-  transfer_state_->limit.count(std::max(pinned + host + other_bytes, link_ ? PinnedPool::slab_for(pinned) : 0));
-  return transfer_state_->limit.ahead();
+  state_->limit.count(std::max(pinned + host + other_bytes, link_ ? PinnedPool::slab_for(pinned) : 0));
+  return state_->limit.ahead();
 }
 
 std::unique_ptr<BatchBuffers> TensorDelivery::open(std::span<const TensorSpec> tensors,
                                                    std::unique_ptr<BatchBuffers> spent) {
-  std::unique_ptr<TensorBuffers> batch_buffers(spent ? static_cast<TensorBuffers*>(spent.release())
-                                                     : new TensorBuffers);
-  batch_buffers->slots_.clear();
-  batch_buffers->small_.truncate(0);
+  std::unique_ptr<TensorBuffers> buffers(spent ? static_cast<TensorBuffers*>(spent.release()) : new TensorBuffers);
+  buffers->slots_.clear();
+  buffers->small_.truncate(0);
   const Sizes sizes = sizes_of(tensors);
-  host_->keep_up_to(sizes.host * transfer_state_->limit.alive() * 5 / 4);
+  host_->keep_up_to(sizes.host * state_->limit.alive() * 5 / 4);
 
-  batch_buffers->link_ = nullptr;
-  if (std::ranges::any_of(tensors, [&](const TensorSpec& spec) { return crosses(spec); })) {
-    Timed timed(transfer_state_->copying);
-    batch_buffers->link_ = link_.get(), batch_buffers->copying_ = &transfer_state_->copying;
-    batch_buffers->lease_.emplace(link_->pinned(), sizes.pinned);
+  buffers->link_ = nullptr;
+  if (std::ranges::any_of(tensors, [&](const TensorSpec& spec) { return is_uploaded(spec); })) {
+    Timed timed(state_->copying);
+    buffers->link_ = link_.get(), buffers->copying_ = &state_->copying;
+    buffers->lease_.emplace(link_->pinned(), sizes.pinned);
   }
-  batch_buffers->slots_.reserve(tensors.size());
+  buffers->slots_.reserve(tensors.size());
   size_t offset = 0;
   for (const TensorSpec& spec : tensors) {
     const at::IntArrayRef shape(spec.shape.data(), spec.shape.size());
     const at::ScalarType dtype = dtypes_.at(spec.dtype.code);
-    TensorBuffers::Slot& slot = batch_buffers->slots_.emplace_back(
-        TensorBuffers::Slot{nullptr, spec.bytes, dtype, at::DimVector(shape), crosses(spec)});
-    if (slot.crosses) {
-      slot.data = batch_buffers->lease_->data() + std::exchange(offset, offset + slab_aligned(spec.bytes));
+    TensorBuffers::Slot& slot = buffers->slots_.emplace_back(
+        TensorBuffers::Slot{nullptr, spec.bytes, dtype, at::DimVector(shape), is_uploaded(spec)});
+    if (slot.is_uploaded) {
+      slot.data = buffers->lease_->data() + std::exchange(offset, offset + slab_aligned(spec.bytes));
     } else if (spec.bytes < HostPool::kSmallestPooled &&
-               batch_buffers->small_.size() + slab_aligned(spec.bytes) <= TensorBuffers::kSmallBytes) {
-      batch_buffers->small_.reserve(TensorBuffers::kSmallBytes);
-      slot.data = batch_buffers->small_.extend(slab_aligned(spec.bytes));
+               buffers->small_.size() + slab_aligned(spec.bytes) <= TensorBuffers::kSmallBytes) {
+      buffers->small_.reserve(TensorBuffers::kSmallBytes);
+      slot.data = buffers->small_.extend(slab_aligned(spec.bytes));
     } else {
       slot.on_host = host_->allocate(spec.bytes);
       slot.data = static_cast<uint8_t*>(slot.on_host.get());
     }
   }
-  return batch_buffers;
+  return buffers;
 }
 
 at::Tensor TensorBuffers::take(size_t tensor) {
@@ -84,16 +83,16 @@ at::Tensor TensorBuffers::take(size_t tensor) {
 // Device memory is taken only now, so a batch is gathered while the device catches up.
 void TensorBuffers::send() {
   if (!link_) return;
-  link_->admit(shipment_);
+  link_->admit(pending_);
   Timed timed(*copying_);
   OnStream on_side_stream(link_->stream());
   for (Slot& slot : slots_) {
-    if (!slot.crosses) continue;
+    if (!slot.is_uploaded) continue;
     slot.on_device = at::empty(slot.shape, at::dtype(slot.dtype).device(link_->device()));
-    shipment_.add(slot.on_device);
+    pending_.add(slot.on_device);
     Link::start_copy(slot.data, slot.bytes, slot.on_device);
   }
-  shipment_.arrives_at(lease_->finish());
+  pending_.arrives_at(lease_->finish());
 }
 
 }  // namespace pyloader

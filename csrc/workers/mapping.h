@@ -12,19 +12,19 @@
 
 namespace pyloader {
 
-// For the result of a system call.
-inline int or_refusal(int result) {
+// Returns the result of a system call, or throws if it failed.
+inline int or_throw(int result) {
   if (result >= 0) return result;
   throw StorageError("no memory can be shared with the workers: " + std::generic_category().message(errno));
 }
 
-// A part of a file, shared and writable. It needs no open descriptor.
+// Maps a part of a file, shared and writable. The mapping stays valid after the descriptor is closed.
 struct Mapping {
   Mapping(const Descriptor& file, uint64_t offset, size_t bytes)
       : data(static_cast<uint8_t*>(
             mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), static_cast<off_t>(offset)))),
         size(bytes) {
-    if (data == MAP_FAILED) or_refusal(-1);
+    if (data == MAP_FAILED) or_throw(-1);
   }
   Mapping(const Mapping&) = delete;
   ~Mapping() { munmap(data, size); }

@@ -18,30 +18,30 @@ namespace {
 
 constexpr uint64_t kMostSlotBytes = uint64_t{1} << 40, kLeastMappedBytes = 64 << 10, kAlignment = 256;
 
-// A file counts against `ulimit -f` with its holes.
+// The size of each of the file's parts. A sparse file's holes count against `ulimit -f` too.
 uint64_t bytes_for_each(size_t parts) {
   rlimit limit{RLIM_INFINITY, RLIM_INFINITY};
   getrlimit(RLIMIT_FSIZE, &limit);
   return std::min<uint64_t>(kMostSlotBytes, limit.rlim_cur / parts / kLeastMappedBytes * kLeastMappedBytes);
 }
 
-StorageError past_the_limit() {
+StorageError file_size_error() {
   return StorageError("the memory that is shared with the workers would pass the limit on a file's size (ulimit -f)");
 }
 
 }  // namespace
 
-void SharedSlots::Futex::sleep(uint32_t heard, std::chrono::milliseconds timeout, uint32_t bits) {
+void SharedSlots::Futex::sleep(uint32_t seen, std::chrono::milliseconds timeout, uint32_t bits) {
   const int64_t end = std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch() + timeout).count();
   const timespec until{end / 1'000'000'000, end % 1'000'000'000};
   ++sleepers;
-  syscall(SYS_futex, &rings, FUTEX_WAIT_BITSET, heard, &until, nullptr, bits);
+  syscall(SYS_futex, &sequence, FUTEX_WAIT_BITSET, seen, &until, nullptr, bits);
   --sleepers;
 }
 
-void SharedSlots::Futex::ring(int wakes, uint32_t bits) {
-  ++rings;
-  if (sleepers > 0) syscall(SYS_futex, &rings, FUTEX_WAKE_BITSET, wakes, nullptr, nullptr, bits);
+void SharedSlots::Futex::wake(int count, uint32_t bits) {
+  ++sequence;
+  if (sleepers > 0) syscall(SYS_futex, &sequence, FUTEX_WAKE_BITSET, count, nullptr, nullptr, bits);
 }
 
 size_t SharedSlots::table_bytes(size_t slots, size_t workers) {
@@ -49,10 +49,10 @@ size_t SharedSlots::table_bytes(size_t slots, size_t workers) {
 }
 
 SharedSlots::SharedSlots(size_t slots, size_t workers)
-    : file_(or_refusal(memfd_create("pyloader-workers", MFD_CLOEXEC))), mappings_(2 * slots) {
+    : file_(or_throw(memfd_create("pyloader-workers", MFD_CLOEXEC))), mappings_(2 * slots) {
   const uint64_t slot_bytes = bytes_for_each(slots + 1);
-  if (slot_bytes < table_bytes(slots, workers)) throw past_the_limit();
-  or_refusal(ftruncate(file_.get(), static_cast<off_t>((slots + 1) * slot_bytes)));
+  if (slot_bytes < table_bytes(slots, workers)) throw file_size_error();
+  or_throw(ftruncate(file_.get(), static_cast<off_t>((slots + 1) * slot_bytes)));
   table_ = std::make_unique<Mapping>(file_, 0, table_bytes(slots, workers));
   header().slots = slots, header().workers = workers, header().slot_bytes = slot_bytes;
 }
@@ -88,7 +88,7 @@ uint64_t SharedSlots::allocate(size_t slot, size_t bytes) {
   const uint64_t taken = (bytes + kAlignment - 1) / kAlignment * kAlignment;
   uint64_t offset = at(slot).used;
   do {
-    if (bytes > header().slot_bytes || offset + taken > header().slot_bytes) throw past_the_limit();
+    if (bytes > header().slot_bytes || offset + taken > header().slot_bytes) throw file_size_error();
   } while (!at(slot).used.compare_exchange_weak(offset, offset + taken));
   return offset;
 }

@@ -21,20 +21,20 @@ class SharedSlots {
   static constexpr int32_t kAnyWorker = -1;
   static constexpr size_t kColumns = 32;
 
-  // What the slot's batch takes up so far. An `alias` has the same bytes at other addresses.
+  // Maps the bytes that the slot uses so far. An `alias` is a second mapping of the same bytes, at other addresses.
   const std::shared_ptr<Mapping>& map(size_t slot, bool alias = false);
   size_t used(size_t slot) const { return at(slot).used; }
   uint64_t ticket(size_t slot) const { return at(slot).ticket; }
   std::string_view task(size_t slot) { return record(slot, 0); }
 
  protected:
-  // Something to sleep on, in any process. Sleepers can be told apart by a bit each.
+  // A condition variable that works across processes. `wake` reaches only the sleepers whose `bits` overlap its own.
   struct Futex {
-    std::atomic<uint32_t> rings, sleepers;
+    std::atomic<uint32_t> sequence, sleepers;
 
-    // Returns at once if it has rung since `heard` was read from `rings`.
-    void sleep(uint32_t heard, std::chrono::milliseconds timeout, uint32_t bits = ~0u);
-    void ring(int wakes, uint32_t bits = ~0u);
+    // Returns at once if wake() was called since `seen` was read from `sequence`.
+    void sleep(uint32_t seen, std::chrono::milliseconds timeout, uint32_t bits = ~0u);
+    void wake(int count, uint32_t bits = ~0u);
   };
 
   struct alignas(64) Header {
@@ -45,8 +45,8 @@ class SharedSlots {
   };
 
   struct alignas(64) Slot {
-    std::atomic<uint64_t> ticket;     // 0 while it is free.
-    std::atomic<uint64_t> unclaimed;  // Rows, under the low half of the ticket, so that a late claim fails.
+    std::atomic<uint64_t> ticket;     // 0 while the slot is free.
+    std::atomic<uint64_t> unclaimed;  // Rows left. The high half has the ticket's low half, so a late claim fails.
     std::atomic<int32_t> worker;
     std::atomic<uint32_t> rows, deposited;
     std::atomic<uint64_t> used, last_part, result;  // The last two are offsets of records, or 0.
@@ -55,13 +55,13 @@ class SharedSlots {
     } columns[kColumns];
   };
 
-  // What a worker is at.
+  // The task and the row that a worker is on.
   struct alignas(64) Progress {
     std::atomic<uint64_t> ticket;
     std::atomic<int64_t> row;
   };
 
-  // Its bytes follow it.
+  // The header of a task, a part or a result in a slot's memory. `size` bytes follow it.
   struct Record {
     uint64_t previous, size;
   };
@@ -82,7 +82,7 @@ class SharedSlots {
 
   Descriptor file_;
   std::unique_ptr<Mapping> table_;
-  std::vector<std::shared_ptr<Mapping>> mappings_;  // This process's: two for each slot.
+  std::vector<std::shared_ptr<Mapping>> mappings_;  // This process's mappings: two for each slot.
 
  private:
   static size_t table_bytes(size_t slots, size_t workers);

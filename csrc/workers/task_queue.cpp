@@ -5,16 +5,16 @@
 
 namespace pyloader {
 
-TaskQueue::TaskQueue(size_t slots, size_t workers) : SharedSlots(slots, workers), loans_(slots) {
+TaskQueue::TaskQueue(size_t slots, size_t workers) : SharedSlots(slots, workers), lent_pipes_(slots) {
   flock lock{};
   lock.l_type = F_WRLCK;
-  or_refusal(fcntl(file_.get(), F_SETLK, &lock));
+  or_throw(fcntl(file_.get(), F_SETLK, &lock));
 }
 
 void TaskQueue::post(uint64_t ticket, int32_t worker, uint32_t rows, std::string_view task) {
   if (fork_.inherited()) throw std::runtime_error(kForkedLoop);
   if (ticket <= latest()) return;
-  // As few slots as will do are touched, and a worker gets back one whose pages it has faulted in.
+  // Touch as few slots as possible, and give a worker one whose pages it has already faulted in.
   std::optional<size_t> found;
   for (size_t slot = 0; slot < header().slots; ++slot) {
     if (at(slot).ticket || is_lent(slot)) continue;
@@ -32,7 +32,7 @@ void TaskQueue::post(uint64_t ticket, int32_t worker, uint32_t rows, std::string
   slot.ticket = ticket;
   slot.unclaimed = ticket << 32 | rows;
   header().latest = ticket;
-  header().posted.ring(worker == kAnyWorker ? 1 : INT32_MAX, bit_of(worker));
+  header().posted.wake(worker == kAnyWorker ? 1 : INT32_MAX, bit_of(worker));
 }
 
 std::optional<size_t> TaskQueue::oldest() const {
@@ -55,9 +55,9 @@ std::optional<size_t> TaskQueue::wait(bool in_order, std::chrono::milliseconds t
     }
     return found;
   };
-  const uint32_t heard = header().finished.rings;
+  const uint32_t seen = header().finished.sequence;
   if (const std::optional<size_t> slot = finished(); slot || timeout.count() == 0) return slot;
-  header().finished.sleep(heard, timeout);
+  header().finished.sleep(seen, timeout);
   return finished();
 }
 
@@ -78,19 +78,19 @@ void TaskQueue::withdraw() {
 Descriptor TaskQueue::lend(size_t slot) {
   int ends[2];
   if (pipe2(ends, O_CLOEXEC) != 0) return Descriptor();
-  loans_.at(slot) = Descriptor(ends[0]);
+  lent_pipes_.at(slot) = Descriptor(ends[0]);
   return Descriptor(ends[1]);
 }
 
 bool TaskQueue::is_lent(size_t slot) {
-  pollfd hung_up{loans_[slot].get(), 0, 0};
-  if (loans_[slot] && poll(&hung_up, 1, 0) == 1) loans_[slot] = Descriptor();
-  return static_cast<bool>(loans_[slot]);
+  pollfd hung_up{lent_pipes_[slot].get(), 0, 0};
+  if (lent_pipes_[slot] && poll(&hung_up, 1, 0) == 1) lent_pipes_[slot] = Descriptor();
+  return static_cast<bool>(lent_pipes_[slot]);
 }
 
 size_t TaskQueue::loans() {
   size_t count = 0;
-  for (size_t slot = 0; slot < loans_.size(); ++slot) count += is_lent(slot);
+  for (size_t slot = 0; slot < lent_pipes_.size(); ++slot) count += is_lent(slot);
   return count;
 }
 
@@ -105,7 +105,7 @@ std::optional<std::pair<size_t, int64_t>> TaskQueue::held_by(size_t worker) cons
 void TaskQueue::stop() {
   if (fork_.inherited()) return;
   header().stopped = true;
-  header().posted.ring(INT32_MAX);
+  header().posted.wake(INT32_MAX);
 }
 
 void TaskQueue::close() {
@@ -117,7 +117,7 @@ void TaskQueue::close() {
       fallocate(file_.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(start_of(slot)),
                 static_cast<off_t>(header().slot_bytes));
     }
-    loans_[slot] = Descriptor();
+    lent_pipes_[slot] = Descriptor();
   }
   file_ = Descriptor();
 }

@@ -14,9 +14,9 @@ constexpr uint64_t kNoRoom = UINT64_MAX;
 }  // namespace
 
 WorkerSlot::WorkerSlot(int descriptor, int32_t worker)
-    : SharedSlots(Descriptor(or_refusal(fcntl(descriptor, F_DUPFD_CLOEXEC, 0)))), worker_(worker) {}
+    : SharedSlots(Descriptor(or_throw(fcntl(descriptor, F_DUPFD_CLOEXEC, 0)))), worker_(worker) {}
 
-// A signal at the parent's death would also come when only the thread that forked ends, and never under a fork server.
+// PR_SET_PDEATHSIG will not do: its signal also comes when the forking thread ends, and never under a fork server.
 void WorkerSlot::die_with_parent() const {
   sigset_t all, before;
   sigfillset(&all);
@@ -40,7 +40,7 @@ std::optional<uint32_t> WorkerSlot::take_row(Slot& slot, uint64_t ticket) {
 
 std::optional<uint32_t> WorkerSlot::claim(bool eager, uint32_t least_rows, std::chrono::milliseconds timeout) {
   while (!stopped()) {
-    const uint32_t heard = header().posted.rings;
+    const uint32_t seen = header().posted.sequence;
     const uint64_t latest = header().latest;  // A task that is posted later could be seen without the one before it.
     std::pair<bool, uint64_t> best{true, UINT64_MAX};
     for (size_t number = 0; number < header().slots; ++number) {
@@ -54,13 +54,13 @@ std::optional<uint32_t> WorkerSlot::claim(bool eager, uint32_t least_rows, std::
       }
     }
     if (best.second == UINT64_MAX) {
-      header().posted.sleep(heard, timeout, bit_of(worker_));
+      header().posted.sleep(seen, timeout, bit_of(worker_));
       break;
     }
     if (const std::optional<uint32_t> claimed = take_row(at(slot_), best.second)) {
       row() = -1, progress(worker_).ticket = best.second;
-      given_out_.clear();
-      if (rows() > 1) header().posted.ring(1);  // The parent wakes one worker, and each passes the word on.
+      returned_.clear();
+      if (rows() > 1) header().posted.wake(1);  // The parent wakes one worker, and each wakes the next.
       return claimed;
     }
   }
@@ -90,12 +90,12 @@ std::optional<uint64_t> WorkerSlot::column(size_t number, uint64_t row_bytes, ui
 
 const std::shared_ptr<Mapping>& WorkerSlot::memory() {
   const std::shared_ptr<Mapping>& mapping = map(slot_);
-  if (given_out_.empty() || given_out_.back() != mapping) given_out_.push_back(mapping);
+  if (returned_.empty() || returned_.back() != mapping) returned_.push_back(mapping);
   return mapping;
 }
 
 std::optional<uint64_t> WorkerSlot::offset_of(const void* data) const {
-  for (const std::shared_ptr<Mapping>& mapping : given_out_) {
+  for (const std::shared_ptr<Mapping>& mapping : returned_) {
     const uint64_t offset = reinterpret_cast<uintptr_t>(data) - reinterpret_cast<uintptr_t>(mapping->data);
     if (offset < mapping->size) return offset;
   }
@@ -123,7 +123,7 @@ std::vector<std::string_view> WorkerSlot::parts() {
 void WorkerSlot::finish(std::string_view result) {
   at(slot_).result = write(slot_, result);
   progress(worker_).ticket = 0;
-  header().finished.ring(INT32_MAX);
+  header().finished.wake(INT32_MAX);
 }
 
 }  // namespace pyloader

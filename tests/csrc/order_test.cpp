@@ -49,18 +49,18 @@ static std::shared_ptr<const Recipe> random_mix(std::mt19937& random, int levels
 
 TEST(only_repeats_within_an_epoch_get_keys_of_their_own) {
   std::mt19937 random(1);
-  BatchIndices batch_rows;
+  BatchIndices dealt;
   for (int round = 0; round < 600; ++round) {
     const int levels = 1 + round % 3;
     const Shuffle shuffle{round % 5 != 0, round % 5 > 2 ? 4u : 0u, random()};
     const auto order = random_mix(random, levels)->order(shuffle, random() % 6);
-    FixedBatches(order, {order->size()}, 0, 9).deal(0, batch_rows, true);
-    CHECK(std::set(batch_rows.keys.begin(), batch_rows.keys.end()).size() == batch_rows.keys.size());
+    FixedBatches(order, {order->size()}, 0, 9).deal(0, dealt, true);
+    CHECK(std::set(dealt.keys.begin(), dealt.keys.end()).size() == dealt.keys.size());
     std::set<uint64_t> seen, plain;
-    for (size_t row = 0; row < batch_rows.indices.size(); ++row) {
-      const uint64_t index = batch_rows.indices[row];
+    for (size_t row = 0; row < dealt.indices.size(); ++row) {
+      const uint64_t index = dealt.indices[row];
       const bool first = seen.insert(index).second;
-      const bool is_plain = batch_rows.keys[row] == derive(derive(9, uint64_t{1} << 32), index);
+      const bool is_plain = dealt.keys[row] == derive(derive(9, uint64_t{1} << 32), index);
       if (is_plain) plain.insert(index);
       CHECK(shuffle.lanes || first == is_plain);  // Lanes take their items slightly out of order.
     }
@@ -78,20 +78,20 @@ TEST(threads_agree_on_weighted_draws) {
     const uint64_t length = std::reduce(weights.begin(), weights.end()) * (1 + round % 4);
     const auto recipe = std::make_shared<WeightedRecipe>(chunks, Numbers(), Numbers(weights, {}), Numbers(), length);
     const FixedBatches schedule(recipe->order({true, round % 2 * 4u, random()}, 0), {length}, 0);
-    BatchIndices batch_rows, other;
+    BatchIndices dealt, other;
     std::jthread beside([&] { schedule.deal(0, other, true); });
-    schedule.deal(0, batch_rows, true);
+    schedule.deal(0, dealt, true);
     beside.join();
-    CHECK(batch_rows.keys == other.keys && std::set(batch_rows.keys.begin(), batch_rows.keys.end()).size() == length);
+    CHECK(dealt.keys == other.keys && std::set(dealt.keys.begin(), dealt.keys.end()).size() == length);
     std::vector<uint64_t> counts(weights.size());
-    for (const uint64_t index : batch_rows.indices) ++counts.at(index);
+    for (const uint64_t index : dealt.indices) ++counts.at(index);
     for (size_t row = 0; row < counts.size(); ++row) CHECK(counts[row] == weights[row] * (1 + round % 4));
   }
 }
 
 TEST(steps_cover_what_is_left_with_the_fewest_fillers) {
   constexpr uint64_t kStart = 3;
-  BatchIndices batch_rows;
+  BatchIndices dealt;
   for (uint64_t left = 0; left <= 120; ++left) {
     const auto order = std::make_shared<StoredOrder>(kStart + left);
     for (uint64_t world = 1; world <= 9; ++world) {
@@ -102,10 +102,10 @@ TEST(steps_cover_what_is_left_with_the_fewest_fillers) {
         for (uint64_t step = 0; step < first.steps(); ++step) {
           CHECK(first.position_after(step) == next);
           for (uint64_t rank = 0; rank < world; ++rank) {
-            FixedBatches(order, {batch, rank, world}, kStart).deal(step, batch_rows);
-            CHECK(!batch_rows.indices.empty() && batch_rows.indices.size() <= batch);
-            for (size_t i = 0; i < batch_rows.real; ++i) CHECK(batch_rows.indices[i] == next++);
-            fillers += batch_rows.indices.size() - batch_rows.real;
+            FixedBatches(order, {batch, rank, world}, kStart).deal(step, dealt);
+            CHECK(!dealt.indices.empty() && dealt.indices.size() <= batch);
+            for (size_t i = 0; i < dealt.real; ++i) CHECK(dealt.indices[i] == next++);
+            fillers += dealt.indices.size() - dealt.real;
           }
         }
         CHECK(next == kStart + left && first.position_after(first.steps()) == next);

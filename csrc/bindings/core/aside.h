@@ -11,7 +11,7 @@
 
 namespace pyloader {
 
-// False once the interpreter is being torn down, when no other thread could take the GIL.
+// Whether this is the main thread. False during interpreter shutdown, when no other thread could take the GIL.
 inline bool hears_signals() { return syscall(SYS_gettid) == getpid() && Py_IsInitialized(); }
 
 // Starts `work` on a thread of its own, which goes on even if nobody waits for it.

@@ -123,29 +123,28 @@ void bind_order(py::module_& module) {
       .def("position_after", &Schedule::position_after)
       .def("deal",
            [](const Schedule& schedule, uint64_t step) {
-             BatchIndices batch_rows;
-             schedule.deal(step, batch_rows);
-             return std::tuple(std::move(batch_rows.indices), std::move(batch_rows.variants), batch_rows.real);
+             BatchIndices batch;
+             schedule.deal(step, batch);
+             return std::tuple(std::move(batch.indices), std::move(batch.variants), batch.real);
            })
       .def("deal_keyed",
            [](const Schedule& schedule, uint64_t step) {
-             BatchIndices batch_rows;
-             schedule.deal(step, batch_rows, true);
-             return std::tuple(std::move(batch_rows.indices), std::move(batch_rows.variants), batch_rows.real,
-                               std::move(batch_rows.keys));
+             BatchIndices batch;
+             schedule.deal(step, batch, true);
+             return std::tuple(std::move(batch.indices), std::move(batch.variants), batch.real, std::move(batch.keys));
            })
       .def("rows",
            [](const Schedule& schedule, uint64_t step) {
-             BatchIndices batch_rows;
-             schedule.deal(step, batch_rows);
-             return NumberArray(batch_rows.indices.size(), batch_rows.indices.data());
+             BatchIndices batch;
+             schedule.deal(step, batch);
+             return NumberArray(batch.indices.size(), batch.indices.data());
            })
       .def("indices", [](const Schedule& schedule, uint64_t first_step, uint64_t steps) {
-        BatchIndices batch_rows;
+        BatchIndices batch;
         py::list batches;
         for (uint64_t step = first_step; step < std::min(first_step + steps, schedule.steps()); ++step) {
-          schedule.deal(step, batch_rows);
-          batches.append(py::cast(batch_rows.indices));
+          schedule.deal(step, batch);
+          batches.append(py::cast(batch.indices));
         }
         return batches;
       });

@@ -10,21 +10,21 @@
 namespace pyloader {
 namespace {
 
-// One wait of a side that has dropped the GIL.
+// Spins before the producer or the consumer sleeps, and times that wait. The GIL must have been dropped.
 //
 // With tiny items, the two sides take turns every few microseconds, and to sleep and be woken would cost more than the
 // work. So a side whose latest waits were all short spins a little, until the other has to wait in its turn. It does
 // not yield its core: on a busy machine it would not get that back for milliseconds.
-class Turn {
+class SpinWait {
  public:
   static constexpr int kShortWaitsFirst = 16;
 
-  Turn(std::atomic<uint64_t>& turns, std::atomic<int>& short_waits) : short_waits_(short_waits) {
+  SpinWait(std::atomic<uint64_t>& turns, std::atomic<int>& short_waits) : short_waits_(short_waits) {
     const uint64_t mine = ++turns;
     while (short_waits >= kShortWaitsFirst && turns == mine && Clock::now() < end_) {
     }
   }
-  ~Turn() { short_waits_ = Clock::now() < end_ ? std::min(short_waits_ + 1, kShortWaitsFirst) : 0; }
+  ~SpinWait() { short_waits_ = Clock::now() < end_ ? std::min(short_waits_ + 1, kShortWaitsFirst) : 0; }
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -40,11 +40,11 @@ class Queue {
     if (fork_.inherited()) static_cast<void>(queue_.release());
   }
 
-  // Waits for room. Nothing if the queue is closed.
+  // Waits for room, and returns the ticket for put(). Nothing if the queue is closed.
   std::optional<uint64_t> claim() {
     if (const std::optional<uint64_t> ticket = queue().try_claim()) return ticket;
     WithoutGil released;
-    const Turn turn(turns_, producers_short_waits_);
+    const SpinWait spin(turns_, producers_short_waits_);
     return queue_->claim();
   }
 
@@ -58,11 +58,11 @@ class Queue {
     return entry ? *entry : py::none();
   }
 
-  // Until the next entry is there or the queue is closed.
+  // Waits until the next entry is there or the queue is closed.
   void wait() {
     Objects& objects = queue();
     wait_until([&](std::chrono::milliseconds timeout) {
-      const Turn turn(turns_, consumers_short_waits_);
+      const SpinWait spin(turns_, consumers_short_waits_);
       return objects.wait(timeout);
     });
   }
@@ -108,7 +108,7 @@ class Queue {
   std::atomic<int> producers_short_waits_{0}, consumers_short_waits_{0};
 };
 
-// Gets a batch and a function from `offers`, calls that, and returns the batch; or goes on if the call gave False.
+// Takes a (batch, commit) pair from `offers`, calls commit(), and returns the batch. On False, it takes the next pair.
 // It has no destructors, since Python may unwind a background thread through it at exit.
 PyObject* hand_over(PyObject*, PyObject* offers) {
   if (!PyIter_Check(offers)) return PyErr_Format(PyExc_TypeError, "offers must be an iterator");
@@ -125,7 +125,7 @@ PyObject* hand_over(PyObject*, PyObject* offers) {
   return nullptr;
 }
 
-// For short work that does not wait for the caller. A signal is handled once it is done.
+// Calls a function so that Ctrl-C cannot split it. The function must be short, and must not wait for the caller.
 void call_whole(py::handle function) {
   const auto call = [function] {
     WithGil held;

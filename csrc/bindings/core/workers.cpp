@@ -9,33 +9,33 @@
 namespace pyloader {
 namespace {
 
-// A slot's bytes, as a buffer. Views of it keep it mapped, and keep its loan open if it has one.
+// A slot's bytes, as a buffer. Views of it keep it mapped, and keep the slot from being reused if it is lent.
 struct SharedBytes {
   std::shared_ptr<Mapping> mapping;
-  Descriptor loan{};
+  Descriptor lent_pipe{};  // From TaskQueue::lend.
 };
 
-std::optional<size_t> wait_for_result(const TaskQueue& task_queue, bool in_order, int milliseconds) {
-  // To drop the GIL beside a thread that is busy in Python would cost milliseconds.
-  if (const std::optional<size_t> slot = task_queue.wait(in_order, {})) return slot;
+std::optional<size_t> wait_for_result(const TaskQueue& queue, bool in_order, int milliseconds) {
+  // Try with the GIL first. Taking it back from a thread that is busy in Python costs milliseconds.
+  if (const std::optional<size_t> slot = queue.wait(in_order, {})) return slot;
   WithoutGil released;
-  return task_queue.wait(in_order, std::chrono::milliseconds(milliseconds));
+  return queue.wait(in_order, std::chrono::milliseconds(milliseconds));
 }
 
-std::optional<SharedBytes> lend(TaskQueue& task_queue, size_t slot, bool alias) {
-  SharedBytes lent{task_queue.map(slot, alias), task_queue.lend(slot)};
-  return lent.loan ? std::optional(std::move(lent)) : std::nullopt;
+std::optional<SharedBytes> lend(TaskQueue& queue, size_t slot, bool alias) {
+  SharedBytes bytes{queue.map(slot, alias), queue.lend(slot)};
+  return bytes.lent_pipe ? std::optional(std::move(bytes)) : std::nullopt;
 }
 
-// Copies contiguous bytes into the slot, unless they lie there. Gives their offset and size.
-std::pair<uint64_t, size_t> bring_in(WorkerSlot& worker_slot, py::handle buffer) {
+// Copies contiguous bytes into the slot, unless they are there already. Returns their offset and size.
+std::pair<uint64_t, size_t> bring_in(WorkerSlot& worker, py::handle buffer) {
   Py_buffer view;
   if (PyObject_GetBuffer(buffer.ptr(), &view, PyBUF_ANY_CONTIGUOUS) != 0) throw py::error_already_set();
   const std::unique_ptr<Py_buffer, decltype(&PyBuffer_Release)> held(&view, PyBuffer_Release);
   const auto size = static_cast<size_t>(view.len);
-  if (const std::optional<uint64_t> offset = worker_slot.offset_of(view.buf)) return {*offset, size};
-  const uint64_t offset = worker_slot.allocate(size);
-  std::memcpy(worker_slot.memory()->data + offset, view.buf, size);
+  if (const std::optional<uint64_t> offset = worker.offset_of(view.buf)) return {*offset, size};
+  const uint64_t offset = worker.allocate(size);
+  std::memcpy(worker.memory()->data + offset, view.buf, size);
   return {offset, size};
 }
 
@@ -56,10 +56,9 @@ void bind_workers(py::module_& module) {
       .def("end_waits", &TaskQueue::end_waits)
       .def("ticket", &TaskQueue::ticket)
       .def("used", &TaskQueue::used)
-      .def("task", [](TaskQueue& task_queue, size_t slot) { return py::bytes(task_queue.task(slot)); })
-      .def("result", [](TaskQueue& task_queue, size_t slot) { return py::bytes(task_queue.result(slot)); })
-      .def("memory",
-           [](TaskQueue& task_queue, size_t slot, bool alias) { return SharedBytes{task_queue.map(slot, alias)}; })
+      .def("task", [](TaskQueue& queue, size_t slot) { return py::bytes(queue.task(slot)); })
+      .def("result", [](TaskQueue& queue, size_t slot) { return py::bytes(queue.result(slot)); })
+      .def("memory", [](TaskQueue& queue, size_t slot, bool alias) { return SharedBytes{queue.map(slot, alias)}; })
       .def("lend", &lend)
       .def("loans", &TaskQueue::loans)
       .def("release", &TaskQueue::release)
@@ -73,28 +72,27 @@ void bind_workers(py::module_& module) {
       .def_property_readonly("stopped", &WorkerSlot::stopped)
       .def_property_readonly("rows", &WorkerSlot::rows)
       .def_property_readonly("progress",
-                             [](const WorkerSlot& worker_slot) {
-                               return py::memoryview::from_buffer(reinterpret_cast<int64_t*>(&worker_slot.row()), {1},
-                                                                  {8});
+                             [](const WorkerSlot& worker) {
+                               return py::memoryview::from_buffer(reinterpret_cast<int64_t*>(&worker.row()), {1}, {8});
                              })
       .def("claim",
-           [](WorkerSlot& worker_slot, bool eager, uint32_t least_rows) {
+           [](WorkerSlot& worker, bool eager, uint32_t least_rows) {
              WithoutGil released;
-             return worker_slot.claim(eager, least_rows, std::chrono::seconds(10));
+             return worker.claim(eager, least_rows, std::chrono::seconds(10));
            })
       .def("next_row", &WorkerSlot::next_row)
-      .def("task", [](WorkerSlot& worker_slot) { return py::bytes(worker_slot.task(worker_slot.slot())); })
+      .def("task", [](WorkerSlot& worker) { return py::bytes(worker.task(worker.slot())); })
       .def_property_readonly("has_columns", &WorkerSlot::has_columns)
       .def("allocate", &WorkerSlot::allocate)
       .def("column", &WorkerSlot::column)
-      .def("memory", [](WorkerSlot& worker_slot) { return SharedBytes{worker_slot.memory()}; })
+      .def("memory", [](WorkerSlot& worker) { return SharedBytes{worker.memory()}; })
       .def("bring_in", &bring_in)
       .def("has_the_rest", &WorkerSlot::has_the_rest)
       .def("deposit", &WorkerSlot::deposit)
       .def("parts",
-           [](WorkerSlot& worker_slot) {
+           [](WorkerSlot& worker) {
              py::list parts;
-             for (const std::string_view part : worker_slot.parts()) parts.append(py::bytes(part));
+             for (const std::string_view part : worker.parts()) parts.append(py::bytes(part));
              return parts;
            })
       .def("finish", &WorkerSlot::finish);

@@ -28,8 +28,8 @@ bool translate(const std::exception_ptr& error) {
   }
 }
 
-PyObject* take(BatchBuffers& batch_buffers, size_t tensor) {
-  return THPVariable_Wrap(static_cast<TensorBuffers&>(batch_buffers).take(tensor));
+PyObject* take(BatchBuffers& buffers, size_t tensor) {
+  return THPVariable_Wrap(static_cast<TensorBuffers&>(buffers).take(tensor));
 }
 
 // Where one loader's batches go. It keeps recycled host memory from one loop to the next.
@@ -39,45 +39,44 @@ struct Target {
   std::shared_ptr<HostPool> host = HostPool::create();
 };
 
-std::shared_ptr<Link> open_link(const Target& target, size_t threads, std::shared_ptr<TransferState> transfer_state) {
-  return target.device.is_cpu() ? nullptr : std::make_shared<Link>(target.device, threads, std::move(transfer_state));
+std::shared_ptr<Link> open_link(const Target& target, size_t threads, std::shared_ptr<TransferState> state) {
+  return target.device.is_cpu() ? nullptr : std::make_shared<Link>(target.device, threads, std::move(state));
 }
 
 // The capsule is good for one loop, which takes the outlet out of it.
-py::capsule open_outlet(const Target& target, const std::shared_ptr<TransferState>& transfer_state, size_t threads) {
-  auto delivery = std::make_shared<TensorDelivery>(target.dtypes, target.host,
-                                                   open_link(target, threads, transfer_state), transfer_state);
+py::capsule open_outlet(const Target& target, const std::shared_ptr<TransferState>& state, size_t threads) {
+  auto delivery =
+      std::make_shared<TensorDelivery>(target.dtypes, target.host, open_link(target, threads, state), state);
   return {new Outlet{std::move(delivery), take, translate}, Outlet::kCapsuleName,
           [](void* outlet) { delete static_cast<Outlet*>(outlet); }};
 }
 
 class StagerHandle {
  public:
-  StagerHandle(const Target& target, const std::shared_ptr<TransferState>& transfer_state, size_t threads, bool copy)
-      : stager_(std::make_unique<Stager>(target.host, open_link(target, 1, transfer_state), transfer_state, threads,
-                                         copy)) {}
+  StagerHandle(const Target& target, const std::shared_ptr<TransferState>& state, size_t threads, bool copy)
+      : stager_(std::make_unique<Stager>(target.host, open_link(target, 1, state), state, threads, copy)) {}
 
   ~StagerHandle() {
     if (fork_.inherited()) {
       static_cast<void>(stager_.release());
-    } else if (stager_->loans()) {
+    } else if (stager_->borrowed()) {
       WithoutGil released;
-      stager_->loans()->wait_for_all();
+      stager_->borrowed()->wait_for_all();
     }
   }
 
   // `tensors` is made and dropped under the GIL, so no reference that is dropped without it is the last from C++.
   std::vector<at::Tensor> send(const std::vector<at::Tensor>& tensors, const std::vector<bool>& stay,
-                               PendingCopy& pending_copy) {
-    if (stager_->loans()) stager_->loans()->repay();
+                               PendingCopy& pending) {
+    if (stager_->borrowed()) stager_->borrowed()->release_copied();
     size_t bytes = 0;
     for (const at::Tensor& tensor : tensors) bytes += tensor.is_cpu() ? tensor.nbytes() : kSmallBytes + 1;
     std::optional<WithoutGil> released;
     if (stager_->link() || bytes > kSmallBytes) released.emplace();
-    return stager_->send(tensors, stay, pending_copy);
+    return stager_->send(tensors, stay, pending);
   }
 
-  // A plain item with all its tensors sent, and the pending copy. None for any other item.
+  // Sends the tensors of a plain item (see plain_items.h). Returns the new item and its PendingCopy, else None.
   py::object send_plain(py::handle item) {
     std::vector<at::Tensor> tensors;
     const py::object held = rebuilt(item, [&](py::handle value) -> py::object {
@@ -87,15 +86,15 @@ class StagerHandle {
       return py::reinterpret_borrow<py::object>(value);
     });
     if (!held) return py::none();
-    PendingCopy pending_copy;
-    const std::vector<at::Tensor> sent = send(tensors, std::vector<bool>(tensors.size()), pending_copy);
+    PendingCopy pending;
+    const std::vector<at::Tensor> sent = send(tensors, std::vector<bool>(tensors.size()), pending);
     const py::object moved = rebuilt(held, [next = sent.begin()](py::handle) mutable { return py::cast(*next++); });
-    return py::make_tuple(moved, std::move(pending_copy));
+    return py::make_tuple(moved, std::move(pending));
   }
 
-  void adopt(const std::vector<at::Tensor>& tensors, PendingCopy& pending_copy) const {
+  void adopt(const std::vector<at::Tensor>& tensors, PendingCopy& pending) const {
     WithoutGil released;
-    stager_->adopt(tensors, pending_copy);
+    stager_->adopt(tensors, pending);
   }
 
   std::optional<c10::Stream> side_stream() const {
@@ -140,17 +139,13 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   py::class_<Target>(module, "Target", py::module_local())
       .def(py::init<c10::Device, std::vector<at::ScalarType>>())
       .def("open_outlet", &open_outlet)
-      .def("open_stager",
-           [](const Target& target, const std::shared_ptr<TransferState>& transfer_state, size_t threads, bool copy) {
-             return std::make_unique<StagerHandle>(target, transfer_state, threads, copy);
-           });
+      .def("open_stager", [](const Target& target, const std::shared_ptr<TransferState>& state, size_t threads,
+                             bool copy) { return std::make_unique<StagerHandle>(target, state, threads, copy); });
   py::class_<TransferState, std::shared_ptr<TransferState>>(module, "TransferState", py::module_local())
       .def(py::init<size_t, size_t>())
-      .def_property_readonly("room", [](const TransferState& transfer_state) { return transfer_state.limit.ahead(); })
-      .def_property_readonly("copy_seconds",
-                             [](const TransferState& transfer_state) { return transfer_state.copying.seconds(); })
-      .def_property_readonly("held_seconds",
-                             [](const TransferState& transfer_state) { return transfer_state.held_back.seconds(); });
+      .def_property_readonly("room", [](const TransferState& state) { return state.limit.ahead(); })
+      .def_property_readonly("copy_seconds", [](const TransferState& state) { return state.copying.seconds(); })
+      .def_property_readonly("held_seconds", [](const TransferState& state) { return state.held_back.seconds(); });
   py::class_<Pinned>(module, "Pinned", py::module_local()).def(py::init<c10::Device, const py::buffer&>());
   py::class_<PendingCopy>(module, "PendingCopy", py::module_local())
       .def("receive", &PendingCopy::receive)

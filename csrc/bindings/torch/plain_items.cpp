@@ -11,7 +11,7 @@
 namespace pyloader {
 namespace {
 
-constexpr int kDeepest = 20;
+constexpr int kMaxDepth = 20;
 
 bool is_text(PyObject* value) { return PyUnicode_CheckExact(value) || PyBytes_CheckExact(value); }
 bool is_sequence(PyObject* value) { return PyList_CheckExact(value) || PyTuple_CheckExact(value); }
@@ -21,10 +21,10 @@ bool is_atom(PyObject* value) {
          value == Py_None;
 }
 
-// Whether its one holder has the only way to all of its memory.
+// Whether all of an item's memory can be reached only through the one reference to the item.
 bool is_unshared(PyObject* item, int depth) {
   if (is_atom(item)) return true;
-  if (Py_REFCNT(item) != 1 || depth > kDeepest) return false;
+  if (Py_REFCNT(item) != 1 || depth > kMaxDepth) return false;
   const auto unshared = [&](PyObject* member) { return is_unshared(member, depth + 1); };
   if (is_sequence(item))
     return std::all_of(PySequence_Fast_ITEMS(item), PySequence_Fast_ITEMS(item) + Py_SIZE(item), unshared);
@@ -45,7 +45,7 @@ bool is_unshared(PyObject* item, int depth) {
 
 py::object rebuilt(PyObject* item, const std::function<py::object(py::handle)>& change, int depth) {
   if (is_atom(item)) return py::reinterpret_borrow<py::object>(item);
-  if (depth > kDeepest) return {};
+  if (depth > kMaxDepth) return {};
   if (PyDict_CheckExact(item)) {
     const auto copy = checked(PyDict_Copy(item)).cast<py::dict>();
     for (const auto [key, member] : copy) {
@@ -65,10 +65,10 @@ py::object rebuilt(PyObject* item, const std::function<py::object(py::handle)>& 
   return PyTuple_CheckExact(item) ? checked(PyList_AsTuple(copy.ptr())) : copy;
 }
 
-// The numbers of one small value, if they lie side by side on the host.
-class Numbers {
+// A view of the bytes of a number, tensor or numpy array. False unless they are small, contiguous and on the host.
+class SmallArray {
  public:
-  explicit Numbers(PyObject* value) {
+  explicit SmallArray(PyObject* value) {
     int overflow = 0;
     if (PyBool_Check(value)) {
       hold(value == Py_True, at::kBool);
@@ -83,11 +83,11 @@ class Numbers {
         sizes = tensor->sizes();
       }
     } else if (std::string_view(Py_TYPE(value)->tp_name).starts_with("numpy.")) {
-      view_numpys(value);
+      view_numpy(value);
     }
   }
-  Numbers(const Numbers&) = delete;
-  ~Numbers() { PyBuffer_Release(&view_); }
+  SmallArray(const SmallArray&) = delete;
+  ~SmallArray() { PyBuffer_Release(&view_); }
 
   explicit operator bool() const { return dtype != at::ScalarType::Undefined && bytes > 0 && bytes <= kSmallBytes; }
 
@@ -103,7 +103,7 @@ class Numbers {
     data = std::memcpy(&held_, &number, bytes = sizeof number), dtype = type;
   }
 
-  void view_numpys(PyObject* value) {
+  void view_numpy(PyObject* value) {
     if (PyObject_GetBuffer(value, &view_, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT) != 0) return PyErr_Clear();
     static constexpr std::string_view kCodes = "?Bbhilefd";
     static constexpr at::ScalarType kTypes[] = {at::kBool, at::kByte, at::kChar,  at::kShort, at::kInt,
@@ -123,24 +123,24 @@ at::Tensor new_tensor(at::IntArrayRef sizes, at::ScalarType dtype) { return at::
 using Column = c10::SmallVector<PyObject*, 32>;
 
 py::object stacked(const Column& rows) {
-  const Numbers first(rows[0]);
+  const SmallArray first(rows[0]);
   if (!first || first.sizes.size() > 16) return {};
   c10::SmallVector<int64_t, 8> sizes{static_cast<int64_t>(rows.size())};
   sizes.append(first.sizes.begin(), first.sizes.end());
   at::Tensor batch = new_tensor(sizes, first.dtype);
   auto* into = static_cast<uint8_t*>(batch.mutable_data_ptr());
   for (PyObject* value : rows) {
-    const Numbers row(value);
+    const SmallArray row(value);
     if (row.dtype != first.dtype || row.sizes != first.sizes) return {};
     into = std::copy_n(static_cast<const uint8_t*>(row.data), row.bytes, into);
   }
   return checked(THPVariable_Wrap(std::move(batch)));
 }
 
-// As in torch, the texts of a sequence's member come as a tuple, and others as a list.
+// As in torch, strings are collated into a tuple if they are members of a sequence, and otherwise into a list.
 py::object collated(const Column& rows, bool in_sequence, int depth) {
   PyObject* const first = rows[0];
-  if (depth > kDeepest || !std::ranges::all_of(rows, [&](PyObject* row) { return Py_TYPE(row) == Py_TYPE(first); })) {
+  if (depth > kMaxDepth || !std::ranges::all_of(rows, [&](PyObject* row) { return Py_TYPE(row) == Py_TYPE(first); })) {
     return {};
   }
   Column members(rows.size());
@@ -192,7 +192,7 @@ bool own_last(const py::list& items) {
   PyObject* const item = PyList_GET_ITEM(items.ptr(), items.size() - 1);
   if (is_unshared(item, 0)) return true;
   const py::object owned = rebuilt(item, [](py::handle value) -> py::object {
-    const Numbers numbers(value.ptr());
+    const SmallArray numbers(value.ptr());
     if (!numbers) return {};
     if (!plain_tensor(value))
       return numbers.is_array ? value.attr("copy")() : py::reinterpret_borrow<py::object>(value);

@@ -1,6 +1,5 @@
-// Items that hold only exact dicts, lists and tuples, Python's atoms, and ordinary tensors and arrays.
-//
-// Each function gives a null object, or false, for any other item, which then takes the general way, in Python.
+// Fast paths for plain items: those that hold only exact dicts, lists and tuples, Python's scalars and strings, and
+// ordinary tensors and arrays. For any other item each function returns a null object, or false, and Python takes over.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -14,13 +13,13 @@ namespace pyloader {
 // Above this, copying a tensor is worth dropping the GIL for.
 constexpr size_t kSmallBytes = size_t{64} << 10;
 
-// Null unless it is a strided torch.Tensor, of no subclass, that needs no gradient.
+// The tensor in `value`. Null unless it is a strided torch.Tensor, of no subclass, that needs no gradient.
 const at::Tensor* plain_tensor(py::handle value);
 
-// New containers around the same atoms, and around what `change` makes of each other value.
+// Copies an item's containers. Scalars and strings are kept, and every other value is replaced by `change(value)`.
 py::object rebuilt(py::handle item, const std::function<py::object(py::handle)>& change);
 
-// Makes a list's last item one that nobody else can change: it is so already, or it is small and is copied. Else false.
+// Makes sure that nobody else can change the list's last item, by copying it if it is shared and small. Else false.
 bool own_last(const py::list& items);
 
 // What torch's default_collate makes of such items, if they are all alike.
