@@ -1,77 +1,31 @@
-"""Epochs, the position reached in them, and the state that saves both."""
+"""The sampler behind `Loader` and `ElasticSampler`: it makes each loop's schedule, and saves and loads the state."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Mapping, Sequence, Sized
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pyloader import _core
 from pyloader._util.arguments import integer, one_of
-from pyloader.errors import FormatVersionError, StateError, UsageError
+from pyloader.errors import StateError, UsageError
 from pyloader.sampling import mix_state
-from pyloader.sampling.mix_state import Source
-from pyloader.sampling.rank_agreement import Agreement, SharedLoop
+from pyloader.sampling.epoch_position import EpochPass, LoopStart, PositionTracker
+from pyloader.sampling.rank_agreement import RankAgreement
 from pyloader.sampling.ranks import Ranks, has_process_group
+from pyloader.sampling.shuffling import MAX_SEED, DatasetInfo, choose_order
+from pyloader.sampling.state_checks import BY_BUDGET, STATE_VERSION, check_data, check_form, saved_budget
 
-STATE_VERSION = 1
-MAX_SEED = 2**64 - 1
-# It ends the state's order, so that no loader can take a budget's position for its own, even if it drops unknown keys.
-BY_BUDGET = " by budget"
-_MOST_LOOKS = 100  # At one loaded position. A program that takes more is training on them.
-_LANE_COUNTS = [2**power for power in range(13)]
+__all__ = ["BY_BUDGET", "MAX_SEED", "DatasetInfo", "EpochPass", "EpochSampler"]
 
-
-@dataclass(frozen=True)
-class DatasetInfo:
-    """What is being put in order."""
-
-    size: int
-    identity: str = ""  # Empty for other people's datasets, of which we know only the size.
-    recipe: Callable[..., _core.Recipe] | None = None  # None for plain indices.
-    chunks: int = 1
-    prefers_windows: bool = False
-    redraws: bool = False  # Whether each epoch holds other samples.
-    sources: tuple[Source, ...] = ()  # Those of a named mix, whose recipe takes the first item of each.
-    row_bytes: float = 0
-    advice: str = ""  # Ends the error for a state of other data: how the data that it was saved on may be had.
-
-
-@dataclass(eq=False)
-class EpochPass:
-    """One loop's steps. The loop counts the batches that it hands over in `done`."""
-
-    schedule: _core.Schedule
-    epoch: int
-    start: int
-    done: int = 0
-    running: bool = False  # The loop sets it inside a `try`, and clears it with no call that an interrupt could end.
-    moves: int = 0  # How often the user had set the position when it began.
-    outer: EpochPass | None = None  # The loop that was running then.
-    loaded: bool = False  # Whether it starts at a position that the user has loaded.
-    looks: int = 0  # The loops just before it that took one batch each.
-    waiting: Sized = ()  # The batches that it has handed to a DataLoader's workers, and the user has yet to get.
-    exhausted: bool = False  # Whether it was asked for a batch after its last.
-    shared: SharedLoop | None = None
-
-    @property
-    def position(self) -> int:
-        return self.schedule.position_after(self.done)
-
-    @property
-    def taken(self) -> int:
-        """The batches that have reached the user."""
-        return max(0, self.done - len(self.waiting))
-
-    def reached(self) -> int:
-        return self.schedule.position_after(self.taken) if self.taken else self.start
+_MAX_PEEKS = 100  # At one loaded position. A program that takes more is training on the same batch.
 
 
 class EpochSampler:
-    """The sample at each position depends on the seed and the epoch alone, so the whole state is a few integers."""
+    """Deals each epoch's samples to the ranks, in batches of a fixed size.
 
-    _carried: Sequence[Source] = ()  # The places that were carried over, until a loop has begun there.
+    The sample at each position depends on the seed and the epoch alone, so the whole state is a few integers.
+    A loop calls `begin`, `before_batch` for each batch, `after_batches` if it runs out, and always `end`.
+    """
 
     def __init__(
         self,
@@ -90,80 +44,53 @@ class EpochSampler:
         after_break: str | None = None,
     ) -> None:
         one_of("after_break", after_break, (None, "restart", "continue"))
-        self._after_break = after_break if shuffle or after_break else "restart"
+        self._tracker = PositionTracker(info.size, after_break if shuffle or after_break else "restart")
         if drop_last and pad_last:
             raise UsageError("pad_last fills the short last batch that drop_last drops: pass only one of them")
         self.batch_size = integer("batch_size", batch_size, 1, 2**31)
         self.seed = integer("seed", seed, 0, MAX_SEED)
         self.drop_last, self.pad_last = bool(drop_last), bool(pad_last)
         self.ranks = Ranks(rank, world_size)
-        self.handles_fillers = False  # Whether the user or an adapter keeps fillers out of the results.
+        self.handles_fillers = False  # Whether the user or an adapter keeps repeated samples out of the results.
         self._info = info
-        self._sources: Sequence[Source] = info.sources
-        self.order, self.lanes = _choose_order(info, bool(shuffle), order, lanes)
-        self._order_is_free, self._lanes_are_free = shuffle and order == "auto" and lanes is None, lanes is None
-        self._agreement = Agreement() if check_ranks else None
-        self._moves = 0
-        self._promised: tuple[int, int, int] | None = None
-        self._move_to(0, 0)
-
-    def _move_to(self, epoch: int, position: int, *, loaded: bool = False) -> None:
-        self._epoch, self._start = epoch, position  # Where the next loop starts, if none has begun since.
-        self._loaded = loaded
-        self._stay = False  # Whether the user asked for this epoch by name, even if nothing is left of it.
-        self._anew = False  # Whether they have done so since the latest loop began.
-        self._pass: EpochPass | None = None  # The loop that the state follows.
-        self._inner: EpochPass | None = None  # The latest that began inside another.
-        self._moves += 1
+        self._sources: Sequence[mix_state.Source] = info.sources
+        self._carried_over: Sequence[mix_state.Source] = ()  # Where `carry_over` left the sources, until a loop begins.
+        self.order, self.lanes = choose_order(info, bool(shuffle), order, lanes)
+        # What the user has left to us, a loaded state may replace.
+        self._order_is_auto, self._lanes_are_auto = shuffle and order == "auto" and lanes is None, lanes is None
+        self._agreement = RankAgreement() if check_ranks else None
 
     @property
     def latest_loop(self) -> EpochPass | None:
-        return self._pass
+        return self._tracker.loop
 
-    @property
-    def _position(self) -> int:
-        return self._pass.position if self._pass else self._start
-
-    @property
-    def _ended(self) -> bool:
-        left = self._pass
-        if left and self._after_break is None and left.loaded and left.start and left.done == 1:
-            return left.schedule.steps == 1 and (left.running or left.exhausted)  # Else that was a look.
-        return self._position == self._info.size > 0
+    _pass = latest_loop
 
     @property
     def epoch(self) -> int:
         """The epoch of the next batch."""
-        return self._epoch + (self._ended and not self._stay)
+        return self._tracker.next_epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Picks the epoch of the next loop, and starts it anew. A loaded position survives if it lies in that epoch."""
-        epoch, promised, self._promised = integer("epoch", epoch), self._promised, None
-        if self._carried:  # A new phase may number its epochs anew.
-            self._sources = mix_state.going_on(self._info.sources, self._carried, epoch)
-        if promised and promised[0] == epoch:
-            self._move_to(*promised[1:], loaded=True)
-        elif epoch != self._epoch or (self._pass and self._ended):
-            self._move_to(epoch, 0)
-        elif not (self._pass or self._loaded or self._after_break == "continue"):  # This is a copy.
-            self._start = 0
-        self._stay, self._anew, self._inner = self._pass is None, True, None
+        epoch = integer("epoch", epoch)
+        if self._carried_over:  # A new phase of training may number its epochs anew.
+            self._sources = mix_state.continue_from(self._carried_over, self._info.sources, epoch)
+        self._tracker.set_epoch(epoch)
 
     def seek(self, epoch: int, steps: int, *, alias: int | None = None) -> None:
-        """Makes the next loop go on after this many steps of an epoch.
-
-        If the next call of `set_epoch` names `alias`, it leads to this place too.
-        """
-        self._move_to(integer("epoch", epoch), 0)
-        self._move_to(epoch, self.next_schedule().position_after(integer("steps", steps)), loaded=True)
-        self._promised = None if alias is None else (alias, self._epoch, self._start)
+        """Makes the next loop start after this many steps of an epoch, even if `set_epoch(alias)` is called first."""
+        self._tracker.move_to(integer("epoch", epoch), 0)
+        position = self.next_schedule().position_after(integer("steps", steps))
+        self._tracker.move_to(epoch, position, loaded=True)
+        self._tracker.alias = None if alias is None else (alias, LoopStart(epoch, position))
 
     def next_schedule(self) -> _core.Schedule:
         return self._next_pass().schedule
 
     @property
     def steps_left(self) -> int:
-        """The steps of the next loop."""
+        """How many steps the next loop will have."""
         return self.next_schedule().steps
 
     @property
@@ -172,14 +99,14 @@ class EpochSampler:
 
     @property
     def usual_rows(self) -> int:
-        """Those of a batch."""
+        """The number of rows in a typical batch."""
         return self.batch_size
 
     def even_out(self) -> None:
-        """Gives all epochs one `len`, as they have with a batch size."""
+        """Gives all epochs the same `len`. With a fixed batch size they already have it."""
 
     def __len__(self) -> int:
-        """The steps of a whole epoch."""
+        """The number of steps in a whole epoch."""
         self._check_fillers()
         return self._epoch_steps()
 
@@ -188,11 +115,11 @@ class EpochSampler:
         return whole + (rest > 0 and not self.drop_last)
 
     def _check_fillers(self) -> None:
-        """An unshuffled loop is taken for an evaluation, in which a repeated sample gives a wrong figure."""
+        """Refuses unmarked fillers (repeats that keep a rank from being empty) if unshuffled, as in an evaluation."""
         world_size = self.ranks.resolve()[1]
         if self.order != "stored" or world_size == 1 or self.handles_fillers or self.pad_last or self.drop_last:
             return
-        epoch, start, _, _ = self._next_place()
+        epoch, start, _, _ = self._tracker.next_start()
         if self._needs_fillers(epoch, start, world_size):
             raise UsageError(
                 f"the last step of these {self._info.size - start} samples has too few for {world_size} "
@@ -201,50 +128,27 @@ class EpochSampler:
             )
 
     def _needs_fillers(self, epoch: int, start: int, world_size: int) -> bool:
-        """Larger batches lend samples to the last step, if there is a step before it."""
+        """With a batch size above 1, a short last step borrows samples from the step before it, if there is one."""
         left = self._info.size - start
         return 0 < left < world_size or (self.batch_size == 1 and left % world_size > 0)
 
     def _next_pass(self) -> EpochPass:
-        epoch, start, loaded, looks = self._next_place()
-        return EpochPass(self._schedule(epoch, start), epoch, start, moves=self._moves, loaded=loaded, looks=looks)
-
-    def _next_place(self) -> tuple[int, int, bool, int]:
-        """The next loop's epoch and start, whether the user has loaded those, and the looks before it."""
-        if self.epoch != self._epoch:
-            return self.epoch, 0, self._loaded and self._pass is None, 0
-        return self._epoch, *(self._start_after(self._pass) if self._pass else (self._start, self._loaded, 0))
-
-    def _start_after(self, left: EpochPass) -> tuple[int, bool, int]:
-        """The same, for a loop in the epoch of `left`."""
-        if self._after_break == "continue":
-            return left.position, False, 0
-        if left.running and left.taken > 1 and self._after_break is None:
-            # Nothing was left. Loops inside another go on from each other, so that none repeats the same few samples.
-            inner = self._inner
-            if inner is None or inner.done == inner.schedule.steps:
-                return 0, False, 0
-            left = inner
-        is_look = left.taken <= 1
-        if is_look and left.loaded:
-            return left.start, True, left.looks + left.taken
-        if self._after_break == "restart" or self._anew:
-            return 0, False, 0
-        return left.start if is_look and not left.looks else left.reached(), False, is_look * (left.looks + left.taken)
+        start = self._tracker.next_start()
+        return EpochPass(self._schedule(start.epoch, start.position), *start, self._tracker.generation)
 
     def _recipe(self) -> _core.Recipe:
         info = self._info
         firsts = [[source.first for source in self._sources[: len(info.sources)]]] if info.sources else []
         return info.recipe(*firsts) if info.recipe else _core.chunks_recipe([info.size], 0)
 
-    def _shuffling(self, epoch: int) -> dict[str, Any]:
+    def _shuffle_options(self, epoch: int) -> dict[str, Any]:
         return {"shuffle": self.order != "stored", "lanes": self.lanes, "seed": self.seed, "epoch": epoch}
 
     def _schedule(self, epoch: int, start: int) -> _core.Schedule:
         rank, world_size = self.ranks.resolve()
         return _core.Schedule(
             self._recipe(),
-            **self._shuffling(epoch),
+            **self._shuffle_options(epoch),
             start=start,
             batch_size=self.batch_size,
             rank=rank,
@@ -254,23 +158,22 @@ class EpochSampler:
         )
 
     def begin(self) -> EpochPass:
-        """Starts a loop, which the state then follows."""
+        """Starts a loop. From now on, the state has that loop's position."""
         self._check_fillers()
-        current, world_size, left = self._next_pass(), self.ranks.resolve()[1], self._pass
-        self._check_loop(current)
-        inside = left if left and left.running else None
+        loop, world_size, last = self._next_pass(), self.ranks.resolve()[1], self._tracker.loop
+        self._check_loop(loop)
+        outer = last if last and last.running else None
         if self._agreement and world_size > 1 and has_process_group():
-            facts = {**EpochSampler.state_dict(self), "epoch": current.epoch, "position": current.start}
-            facts |= {name: getattr(self, name) for name in ("batch_size", "drop_last", "pad_last")}
-            continues = bool(left and not inside and left.taken > 1 and current.start and not current.loaded)
-            current.shared = self._agreement.begin({**facts, "world_size": world_size}, continues=continues)
-        self._carried, self._anew, current.outer = (), False, inside
-        self._inner = current if inside and inside.epoch == current.epoch else None
-        self._follow(current)
-        return current
+            settings = {**EpochSampler.state_dict(self), "epoch": loop.epoch, "position": loop.start}
+            settings |= {name: getattr(self, name) for name in ("batch_size", "drop_last", "pad_last")}
+            continues = bool(last and not outer and last.taken > 1 and loop.start and not loop.loaded)
+            loop.shared = self._agreement.begin({**settings, "world_size": world_size}, continues=continues)
+        self._carried_over = ()
+        self._tracker.begin(loop, outer)
+        return loop
 
-    def _check_loop(self, coming: EpochPass) -> None:
-        if not coming.schedule.steps and not coming.start:
+    def _check_loop(self, loop: EpochPass) -> None:
+        if not loop.schedule.steps and not loop.start:
             size = self._info.size
             raise UsageError(
                 f"an epoch has no batch, since drop_last drops all {size} samples: they do not fill one step on "
@@ -278,21 +181,16 @@ class EpochSampler:
                 if size
                 else "an epoch has no batch, since this data has no samples"
             )
-        if coming.loaded and coming.looks >= _MOST_LOOKS and self._after_break is None:
+        if loop.loaded and loop.peeks >= _MAX_PEEKS and self._tracker.after_break is None:
             raise UsageError(
-                f"{coming.looks} loops in a row have each taken the same one batch, since a look does not use up a "
+                f"{loop.peeks} loops in a row have each taken the same one batch, since a peek does not use up a "
                 'loaded position. Keep one iterator and call next on it, or pass after_break="continue"'
             )
 
     def before_batch(self, loop: EpochPass) -> None:
         if loop.shared:
             loop.shared.before_batch(loop.done + 1, loop.schedule.steps, loop.reached)
-        self._follow(loop)
-
-    def _follow(self, loop: EpochPass) -> None:
-        """A loop that began before the user last set the position is ignored."""
-        if loop is not self._pass and loop.moves == self._moves:
-            self._pass, self._epoch, self._start, self._stay = loop, loop.epoch, loop.start, False
+        self._tracker.follow(loop)
 
     def after_batches(self, loop: EpochPass) -> None:
         loop.exhausted = True
@@ -300,17 +198,23 @@ class EpochSampler:
             loop.shared.after_batches()
 
     def end(self, loop: EpochPass) -> None:
-        """After a short look from inside another loop, the state is that one's again."""
-        outer, loop.outer = loop.outer, None
-        if outer and outer.running and loop is self._pass and loop.epoch == outer.epoch:
-            finished = loop.done == loop.schedule.steps
-            if loop.done <= 1 or (not finished and loop.position <= outer.position):
-                self._follow(outer)
+        self._tracker.end(loop)
         if loop.shared:
             loop.shared.leave()
 
+    def rewind_loop(self, loop: EpochPass, done: int, waiting: int) -> None:
+        """Undoes a prefetching thread's reading ahead: `loop` has `done` batches, `waiting` of them with workers."""
+        loop.done, loop.waiting, loop.exhausted = done, range(waiting), False
+        if loop.shared and self._agreement and loop.taken < loop.schedule.steps:
+            # Each rank's thread has read a different way ahead, and what the ranks do next must not depend on that.
+            if self._next_pass().start != loop.start:
+                self._agreement.forget()
+            elif loop.schedule.steps > 2:
+                loop.shared.finished = False
+                loop.shared.before_batch(2, loop.schedule.steps, loop.reached)
+
     def chunks_at_a_time(self) -> int:
-        """How many chunks of one source this rank reads side by side, with room for those that take their place."""
+        """How many chunks of one source this rank reads side by side, plus room for the chunks that follow them."""
         world_size = self.ranks.resolve()[1]
         share = -(-self.lanes // world_size) + 2 * self.lanes // (world_size * self.batch_size) + 2
         return min(self.lanes, share) + 2
@@ -323,124 +227,51 @@ class EpochSampler:
             "order": self.order,
             "lanes": self.lanes,
             "seed": self.seed,
-            "epoch": self._epoch,
-            "position": self._position,
+            "epoch": self._tracker.epoch,
+            "position": self._tracker.position,
             **({"sources": mix_state.encode(self._sources)} if self._sources else {}),
-            **self._batching(),
+            **self._batching_state(),
         }
 
-    def _batching(self) -> dict[str, Any]:
-        """What else a position depends on."""
+    def _batching_state(self) -> dict[str, Any]:
+        """Further entries of the state, for a subclass whose position depends on how batches are cut."""
         return {}
 
-    def _take_batching(self, saved: Mapping[str, Any] | None, midway: bool) -> None:
-        """Raises, or else is the first thing to change. `saved` describes the state's budget."""
-        if saved and midway:
+    def _load_batching_state(self, saved: Mapping[str, Any] | None, mid_epoch: bool) -> None:
+        """Loads `saved`, the state's budget. It runs after all other checks, and must change nothing if it raises."""
+        if saved and mid_epoch:
             raise StateError(
                 "this state was saved in the middle of an epoch, under a Budget, so its position would lose and repeat "
                 "samples with a batch size. Finish that epoch as it began; a batch size can follow an epoch's end"
             )
 
     def load_state_dict(self, state: Mapping[str, Any], *, carry_over: bool = False) -> None:
-        """Takes the state's seed too, since its position means nothing under another."""
-        _check_form(state)
-        budget, state = _budget_in(state), {**state, "order": state["order"].removesuffix(BY_BUDGET)}
-        size, identity, named = self._info.size, self._info.identity, self._info.sources
-        if carry_over and not (named and "sources" in state):
-            raise StateError(
-                f"carry_over goes by the names of a mix's sources, and {'the state' if named else 'this data'} has "
-                'none. Name them from the start, as in mix({"web": web, "code": code}, {"web": 0.7, "code": 0.3})'
-            )
-        changed = state["size"] != size or (identity and state["dataset"] not in ("", identity))
-        if changed and not carry_over:
-            raise StateError(
-                f"this state is of other data: it was saved on {state['size']} samples with identity "
-                f"{state['dataset']!r}, and these are {size} samples with identity {identity!r}"
-                + ". To go on with other weights or sources, pass carry_over=True" * bool(named and "sources" in state)
-                + self._info.advice
-            )
+        """Makes the next loop resume. The state's seed replaces ours, since its position depends on that seed."""
+        check_form(state)
+        budget, order, lanes = saved_budget(state), state["order"].removesuffix(BY_BUDGET), state["lanes"]
+        data_changed = check_data(state, self._info, carry_over=carry_over)
         orders = {self.order}
-        if self._order_is_free and self._info.recipe:
+        if self._order_is_auto and self._info.recipe:
             orders |= {"full", "windowed"}
-        if state["order"] not in orders or (not self._lanes_are_free and state["lanes"] != self.lanes):
+        if order not in orders or (not self._lanes_are_auto and lanes != self.lanes):
             raise StateError(
-                f"this state was saved under the order {state['order']!r} with {state['lanes']} lanes, and this is "
+                f"this state was saved under the order {order!r} with {lanes} lanes, and this is "
                 f"{self.order!r} with {self.lanes}. Its position means nothing under another order"
             )
-        sources, carried = mix_state.decode(state) if named else [], []
-        epoch, position = state["epoch"], state["position"]
-        if changed:
-            carried = mix_state.places(sources, state["lanes"], epoch, budget.get("reach", 0) if budget else position)
+        epoch, position, named = state["epoch"], state["position"], self._info.sources
+        sources, carried_over = mix_state.decode(state) if named else [], []
+        if data_changed:
+            carried_over = mix_state.stop_at(sources, lanes, epoch, budget.get("reach", 0) if budget else position)
             epoch, position = epoch + (position == state["size"]), 0
-            sources = mix_state.going_on(named, carried, epoch, self._info.advice)
+            sources = mix_state.continue_from(carried_over, named, epoch, self._info.advice)
         elif [source[:3] for source in sources if source.quota is not None] != [source[:3] for source in named]:
             raise StateError("this state is damaged: its 'sources' are not those of its mix")
-        self._take_batching(budget, 0 < position < size)
-        self.order, self.lanes, self.seed = state["order"], state["lanes"], state["seed"]
+        self._load_batching_state(budget, 0 < position < self._info.size)
+        self.order, self.lanes, self.seed = order, lanes, state["seed"]
         if self._agreement:
             self._agreement.forget()
-        self._sources, self._carried = sorted(sources, key=lambda source: source.quota is None), carried
-        self._move_to(epoch, position, loaded=True)
+        self._sources, self._carried_over = sorted(sources, key=lambda source: source.quota is None), carried_over
+        self._tracker.move_to(epoch, position, loaded=True)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy's next loop is the one that the original would run next."""
-        if self._pass is None:
-            return vars(self)
-        start, loaded, _ = (self._position, False, 0) if self._ended else self._start_after(self._pass)
-        return {**vars(self), "_pass": None, "_inner": None, "_start": start, "_loaded": loaded}
-
-
-def _choose_order(info: DatasetInfo, shuffle: bool, order: str, lanes: int | None) -> tuple[str, int]:
-    one_of("order", order, ("auto", "full", "windowed"))
-    if not shuffle:
-        if order != "auto" or lanes is not None:
-            raise UsageError("order and lanes say how to shuffle: pass shuffle=True with them")
-        return "stored", 0
-    if order == "full" and lanes is not None:
-        raise UsageError('lanes belong to order="windowed", and cannot apply to "full"')
-    if order == "full" or (order == "auto" and lanes is None and not info.prefers_windows):
-        return "full", 0
-    if info.recipe is None:
-        raise UsageError("the windowed order goes by chunks, and this dataset has none")
-    if lanes is not None and integer("lanes", lanes) not in _LANE_COUNTS:
-        raise UsageError(f"lanes must be a power of two up to {_LANE_COUNTS[-1]}, not {lanes}")
-    return "windowed", int(lanes or (16 if info.chunks < 128 else 32))
-
-
-def _check_form(state: Mapping[str, Any]) -> None:
-    if not isinstance(state, Mapping):
-        raise StateError(f"a state is the dict that state_dict() returned, not {type(state).__name__}")
-    if type(state.get("version")) is int and state["version"] > STATE_VERSION:
-        raise FormatVersionError(
-            f"this state has version {state['version']}, and this release reads up to {STATE_VERSION}. Upgrade pyloader"
-        )
-    for key in ("version", "dataset", "size", "order", "lanes", "seed", "epoch", "position"):
-        if type(state.get(key)) is not (str if key in ("dataset", "order") else int):
-            raise StateError(f"this state is not one of ours, or is damaged: its {key!r} is {state.get(key)!r}")
-    allowed = {
-        "version": [STATE_VERSION],
-        "lanes": _LANE_COUNTS if state["order"].startswith("windowed") else [0],
-        "seed": range(MAX_SEED + 1),
-        "epoch": range(2**63),
-        "position": range(state["size"] + 1),
-    }
-    for key, values in allowed.items():
-        if state[key] not in values:
-            raise StateError(f"this state is damaged: its {key!r} is {state[key]}")
-
-
-def _budget_in(state: Mapping[str, Any]) -> dict[str, Any] | None:
-    if not state["order"].endswith(BY_BUDGET):
-        return None
-    try:
-        saved = dict(json.loads(state["budget"]))
-        lowest = {"max_rows": 1, "window": 1, "sorted": 1, "sizes": 0, "batches": 0}
-        lowest |= {"reach": 0} if "sources" in state else {}
-        sound = all(type(saved[key]) is int and least <= saved[key] < 2**32 for key, least in lowest.items())
-        if sound and type(saved["total"]) is float and saved.get("reach", 0) <= state["size"]:
-            return saved
-    except (KeyError, TypeError, ValueError, RecursionError):
-        pass
-    raise StateError(
-        f"this state was saved under a Budget, and its 'budget' is lost or damaged: {repr(state.get('budget'))[:200]}"
-    )
+        return {**vars(self), "_tracker": self._tracker.detached_copy()}

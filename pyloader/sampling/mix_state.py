@@ -1,4 +1,4 @@
-"""Where each source of a named mix stands in its endless sequence of passes."""
+"""Saves how far a named mix has read each source. A source's *items* are its passes, counted end to end."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from pyloader.errors import StateError
 class Source(NamedTuple):
     name: str
     identity: str
-    quota: int | None  # None for one that has been taken out of the mix.
-    first: int = 0  # The item at which epoch 0 begins, which may be negative. For one taken out, its place.
+    quota: int | None  # The samples that it gives to each epoch. None if it has been removed from the mix.
+    first: int = 0  # The item at which epoch 0 begins, which may be negative. For a removed source, its next item.
 
 
 def encode(sources: Sequence[Source]) -> str:
-    """As one string, since torch.distributed.checkpoint needs the same keys whatever the sources are."""
+    """Returns one string, since torch.distributed.checkpoint needs the same keys whatever the sources are."""
     return json.dumps(sources, separators=(",", ":"))
 
 
@@ -39,18 +39,18 @@ def decode(state: Mapping[str, Any]) -> list[Source]:
     raise StateError(f"this state is damaged: its 'sources' is {repr(state.get('sources'))[:200]}")
 
 
-def places(sources: Sequence[Source], lanes: int, epoch: int, position: int) -> list[Source]:
-    """As if all were taken out at this position. Each stands after the furthest item that any lane has drawn."""
+def stop_at(sources: Sequence[Source], lanes: int, epoch: int, position: int) -> list[Source]:
+    """Marks all sources as removed at this position. Each stops after the furthest item that any lane has drawn."""
     mixed = [source for source in sources if source.quota is not None]
     rows = _core.chunks_recipe([1], 0)
     slots = _core.MixRecipe([(rows, source.quota or 0, 0, 0, 0) for source in mixed]).reached(lanes, position)
-    reached = {one.name: epoch * (one.quota or 0) + slot for one, slot in zip(mixed, slots, strict=True)}
-    return [one._replace(quota=None, first=one.first + reached.get(one.name, 0)) for one in sources]
+    reached = {source.name: epoch * (source.quota or 0) + slot for source, slot in zip(mixed, slots, strict=True)}
+    return [source._replace(quota=None, first=source.first + reached.get(source.name, 0)) for source in sources]
 
 
-def going_on(wanted: Sequence[Source], left: Sequence[Source], epoch: int, advice: str = "") -> list[Source]:
-    """The sources of a mix whose epoch of this number begins at the places that were left."""
-    before, sources = {source.name: source for source in left}, []
+def continue_from(stopped: Sequence[Source], wanted: Sequence[Source], epoch: int, advice: str = "") -> list[Source]:
+    """Returns the `wanted` sources, set to begin `epoch` where they had stopped, and then the unwanted ones."""
+    before, sources = {source.name: source for source in stopped}, []
     for source in wanted:
         old = before.pop(source.name, source)
         if old.identity != source.identity:

@@ -1,4 +1,4 @@
-"""Finds this process's place in a distributed job."""
+"""Finds this process's rank and the world size."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ def has_process_group() -> bool:
 
 
 class Ranks:
-    """Resolves at first use, since trainers build loaders before ranks exist, and then must not change."""
+    """A rank and world size. Trainers build loaders before ranks exist, so they are found at first use, then fixed."""
 
     def __init__(self, rank: int | None, world_size: int | None) -> None:
         self._world_size = None if world_size is None else integer("world_size", world_size, 1, 2**31)
@@ -51,7 +51,7 @@ class Ranks:
         return rank or 0, world_size
 
     def require_data_parallel(self, rank: int, size: int) -> None:
-        """For a job in which several ranks share one copy of the model, and so need the same batch."""
+        """Raises unless we have this data-parallel rank and size. Ranks that share a model need the same batch."""
         if (found := self.resolve()) != (rank, size):
             raise UsageError(
                 f"ranks that share a model, as under tensor or context parallelism, need the same batches. This Loader "

@@ -1,4 +1,4 @@
-"""What is known about one of torch's samplers, or one of the user's, and those that it wraps."""
+"""Inspects a `DataLoader`'s sampler, together with the samplers that it wraps."""
 
 from __future__ import annotations
 
@@ -16,63 +16,63 @@ from pyloader.sampling.samplers import ElasticDistributedSampler, ElasticSampler
 _EACH_ONCE = (range, data.BatchSampler, data.SequentialSampler, data.DistributedSampler)
 _EACH_ONCE_OURS = (ElasticSampler, ElasticDistributedSampler)
 _RANDOM = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
-_DEEPEST = 8
+_MAX_SAMPLERS = 8
 
 
 class SamplerChain:
     def __init__(self, sampler: Any) -> None:
-        self.outermost, self._all = sampler, [sampler]
-        for one in self._all:
-            inner = [getattr(one, name, None) for name in ("batch_sampler", "sampler")]
-            self._all += [each for each in inner if each is not None and len(self._all) < _DEEPEST]
-        self._stateful = next(filter(has_state, self._all), None)
-        counting = (one for one in self._all if hasattr(one, "set_epoch") and type(getattr(one, "epoch", None)) is int)
-        self._counting = next(counting, None)
+        self.outermost, self.samplers = sampler, [sampler]  # The list runs from the outermost inwards.
+        self._all = self.samplers
+        for outer in self.samplers:
+            inner = [getattr(outer, name, None) for name in ("batch_sampler", "sampler")]
+            self.samplers += [each for each in inner if each is not None and len(self.samplers) < _MAX_SAMPLERS]
+        self._stateful = next(filter(has_state, self.samplers), None)
+        self._with_epoch = next(filter(_counts_epochs, self.samplers), None)
 
     @property
     def replays(self) -> bool:
-        """Whether a pass is known to follow from the epoch, and from the generators' states at its first batch."""
-        return all(type(one) in (*_EACH_ONCE, *_EACH_ONCE_OURS, *_RANDOM) for one in self._all)
+        """Whether a pass is known to depend only on the epoch and on the generators' states at its first batch."""
+        return all(type(sampler) in (*_EACH_ONCE, *_EACH_ONCE_OURS, *_RANDOM) for sampler in self.samplers)
 
     @property
     def is_fixed(self) -> bool:
-        """Whether a pass is known to follow from the epoch alone."""
-        return all(type(one) in _EACH_ONCE for one in self._all)
+        """Whether a pass is known to depend on the epoch alone."""
+        return all(type(sampler) in _EACH_ONCE for sampler in self.samplers)
 
     @property
     def gives_each_once(self) -> bool:
         return all(
-            type(one) in (*_EACH_ONCE, *_EACH_ONCE_OURS)
-            or (type(one) is data.RandomSampler and not one.replacement and len(one) <= len(one.data_source))
-            for one in self._all
+            type(each) in (*_EACH_ONCE, *_EACH_ONCE_OURS)
+            or (type(each) is data.RandomSampler and not each.replacement and len(each) <= len(each.data_source))
+            for each in self.samplers
         )
 
     @property
     def shards(self) -> bool:
-        """Whether it is known to give each rank a share of its own."""
+        """Whether the chain is known to give each rank a share of its own."""
         kinds = (data.DistributedSampler, ElasticSampler)
-        return any(isinstance(one, kinds) or type(one).__name__ == "BatchSamplerShard" for one in self._all)
+        return any(isinstance(each, kinds) or type(each).__name__ == "BatchSamplerShard" for each in self.samplers)
 
     @property
     def ranks(self) -> tuple[int, int]:
-        for one in self._all:
-            if isinstance(one, data.DistributedSampler):
-                return one.rank, one.num_replicas
-            if isinstance(one, ElasticSampler):
-                return one.ranks.resolve()
+        for sampler in self.samplers:
+            if isinstance(sampler, data.DistributedSampler):
+                return sampler.rank, sampler.num_replicas
+            if isinstance(sampler, ElasticSampler):
+                return sampler.ranks.resolve()
         return Ranks(None, None).resolve()
 
     @property
     def is_sized(self) -> bool:
-        return all(isinstance(one, Sized) for one in self._all)
+        return all(isinstance(sampler, Sized) for sampler in self.samplers)
 
     @property
     def epoch(self) -> int | None:
-        return None if self._counting is None else int(self._counting.epoch)
+        return None if self._with_epoch is None else int(self._with_epoch.epoch)
 
     def set_epoch(self, epoch: int | None) -> None:
-        if self._counting is not None and epoch is not None:
-            self._counting.set_epoch(epoch)
+        if self._with_epoch is not None and epoch is not None:
+            self._with_epoch.set_epoch(epoch)
 
     @property
     def is_stateful(self) -> bool:
@@ -80,17 +80,21 @@ class SamplerChain:
 
     @property
     def latest_loop(self) -> EpochPass | None:
-        """That of an `ElasticSampler`."""
+        """The latest loop of the chain's `ElasticSampler`, if it has one."""
         return self._stateful.latest_loop if isinstance(self._stateful, EpochSampler) else None
 
     def own_state(self) -> Any:
-        if isinstance(self._stateful, EpochSampler):  # A copy is where the next loop would start.
+        if isinstance(self._stateful, EpochSampler):  # A copy's state says where the next loop would start.
             return copy.copy(self._stateful).state_dict()
         return None if self._stateful is None else copy.deepcopy(self._stateful.state_dict())
 
     def load_own_state(self, state: Any) -> None:
         if self._stateful is not None and state is not None:
             self._stateful.load_state_dict(copy.deepcopy(state))
+
+
+def _counts_epochs(sampler: Any) -> bool:
+    return hasattr(sampler, "set_epoch") and type(getattr(sampler, "epoch", None)) is int
 
 
 def length_of(value: Any) -> int | None:

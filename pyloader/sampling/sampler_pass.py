@@ -1,7 +1,7 @@
-"""One pass of any sampler, which can be saved and taken up again.
+"""Saves and resumes one pass of a `DataLoader`'s sampler, which may be any sampler.
 
-A pass is resumed by running the sampler again, with the generators as it had found them, and a checksum proves that it
-gave the same indices. A sampler that we do not know may depend on anything, so the rest of its pass is saved whole.
+A pass is resumed by running the sampler again, with the random generators set as they were, and a checksum proves that
+it gave the same indices. An unknown sampler may depend on anything, so the rest of its indices are saved whole.
 """
 
 from __future__ import annotations
@@ -19,16 +19,16 @@ from pyloader._util.generators import Generators, States
 from pyloader.errors import StateError
 from pyloader.sampling.sampler_chain import SamplerChain, length_of
 
-_MOST_SAVED_INDICES = 1 << 22
-_LONGEST_TAPE = 64
-_EPOCH = "epoch"  # On the tape, beside the generators' names.
+_MAX_SAVED_INDICES = 1 << 22
+_MAX_LOGGED_STEPS = 64
+_EPOCH = "epoch"  # A key in the log of random states, beside the generators' names.
 
 
 class Delivered(NamedTuple):
     """The numbers of the batches that have been handed over, which need not be in order."""
 
-    below: int = 0  # All below this,
-    above: frozenset[int] = frozenset()  # and these.
+    below: int = 0  # Every batch below this number has been handed over.
+    above: frozenset[int] = frozenset()  # So have these later ones.
 
     @property
     def total(self) -> int:
@@ -45,29 +45,30 @@ class Delivered(NamedTuple):
 
 
 class SamplerPass:
-    """It numbers the batches as it draws them. Each change can be repeated after an interrupt."""
+    """Draws a sampler's batches, and numbers them. Each method can be called again after an interrupt."""
 
     def __init__(self, chain: SamplerChain, held: Generators) -> None:
         self._chain, self._held, self._generators = chain, held, generators.GLOBAL | held
         self._epoch, self._first_state = chain.epoch, chain.own_state()
-        # A sampler with a state of its own is left to go at its own pace, since it may adapt to the training.
-        self._replays, self._may_drain = chain.replays, chain.is_sized and not chain.is_stateful
-        self.batches: dict[int, Any] = {}
+        # A sampler with a state of its own is never run ahead to its end, since it may adapt to the training.
+        self._replays, self._may_run_ahead = chain.replays, chain.is_sized and not chain.is_stateful
+        self.batches: dict[int, Any] = {}  # Drawn and not yet forgotten, by number.
         self.exhausted = self._interrupted = self._has_raised = False
         self._numbered: Iterator[tuple[int, Any]] = iter(())
-        self.drawn = self._forgotten = self._opens = self._digest = self._batch_size = 0
-        self._left_in = self._epoch  # The sampler's epoch when it last ran.
-        # For a step: the generators that it used, as it found them, and the epoch if the user had just set that.
-        self._tape: dict[int, States] = {}
-        self._left: States = {}  # As the sampler last left them.
-        # While only a state has looked for the end: each held generator that this moved, before and after, as text.
-        self._ending: dict[str, list[str]] = {}
-        self._saved: tuple[int, Any] = -1, None
+        self.drawn = self._forgotten = self._opens = self._checksum = self._batch_size = 0
+        self._last_epoch = self._epoch  # The sampler's epoch when it last ran.
+        # By step: the states, before that step, of the generators that it used, and the epoch if the user had just set
+        # one. Steps -1 and -2 are the calls of `open`. A state saves this log as "tape".
+        self._rng_log: dict[int, States] = {}
+        self._last_states: States = {}  # The generators' states when the sampler last used them.
+        # After `_probe_end`, until the loop gets there: each held generator that it moved, before and after, as text.
+        self._end_states: dict[str, list[str]] = {}
+        self._encoded: tuple[int, Any] = -1, None  # A value of `drawn`, and the costly part of the state at it.
 
     def open(self) -> None:
-        """torch does this twice for new workers, and a sampler may draw random numbers each time."""
+        """Calls `iter` on the sampler, which may draw random numbers. torch calls it twice when it starts workers."""
         self._opens += 1
-        with self._watched(-self._opens):
+        with self._logging_rng(-self._opens):
             self._numbered = enumerate(self._chain.outermost)
 
     def forget(self, handed: Delivered) -> None:
@@ -76,33 +77,33 @@ class SamplerPass:
         self._forgotten = handed.below
 
     def draw(self) -> bool:
-        """Whether there was another."""
+        """Draws the next batch into `batches`. Returns False if the sampler has ended."""
         if self.exhausted:
-            if self._ending:
+            if self._end_states:
                 generators.restore(self._held, self.states_at_end())
-                self._ending = {}
+                self._end_states = {}
             return False
-        if self.drawn in self.batches or (self.drawn and (self._replays or self._may_drain)):
+        if self.drawn in self.batches or (self.drawn and (self._replays or self._may_run_ahead)):
             return self._draw()
         self._note_epoch()
-        if len(self._tape) < _LONGEST_TAPE:
-            with self._watched(self.drawn):
+        if len(self._rng_log) < _MAX_LOGGED_STEPS:
+            with self._logging_rng(self.drawn):
                 return self._draw()
         found = self._draw()
-        self._left_in = self._chain.epoch
+        self._last_epoch = self._chain.epoch
         return found
 
     def _note_epoch(self) -> None:
-        """Lightning sets it after it has called `iter`, and an endless sampler is given one for each of its rounds."""
+        """Records a change of epoch. Lightning sets it after `iter`, and an endless sampler gets one for each round."""
         epoch = self._chain.epoch
-        if epoch == self._left_in or self.drawn in self.batches:
+        if epoch == self._last_epoch or self.drawn in self.batches:
             return
         if self.drawn:
             if self._chain.is_sized or self._chain.is_stateful:
                 return
-            self._tape.setdefault(-1, {}).setdefault(_EPOCH, self._epoch)
-            self._tape.setdefault(self.drawn, {})[_EPOCH] = epoch
-        self._epoch, self._left_in, self._saved = epoch, epoch, (-1, None)
+            self._rng_log.setdefault(-1, {}).setdefault(_EPOCH, self._epoch)
+            self._rng_log.setdefault(self.drawn, {})[_EPOCH] = epoch
+        self._epoch, self._last_epoch, self._encoded = epoch, epoch, (-1, None)
 
     def _draw(self) -> bool:
         number, step = self.drawn, itertools.islice(self._numbered, 1)
@@ -125,25 +126,28 @@ class SamplerPass:
             self.batches[number] = batch.copy()
         self._batch_size = self._batch_size or (len(batch) if isinstance(batch, list) else 1)
         text = repr(batch.tolist() if hasattr(batch, "tolist") else batch)
-        self._digest, self.drawn = zlib.crc32(text.encode(errors="replace"), self._digest), number + 1
+        self._checksum, self.drawn = zlib.crc32(text.encode(errors="replace"), self._checksum), number + 1
         return True
 
     @contextlib.contextmanager
-    def _watched(self, step: int) -> Iterator[None]:
+    def _logging_rng(self, step: int) -> Iterator[None]:
+        """Logs the generators that the block draws from, unless they are still as the sampler last left them."""
         before = generators.states_of(self._generators)
-        epoch = {key: value for key, value in self._tape.get(step, {}).items() if key == _EPOCH}
-        self._tape[step], self._saved = before | epoch, (-1, None)  # All of them, in case an interrupt comes.
+        epoch = {key: value for key, value in self._rng_log.get(step, {}).items() if key == _EPOCH}
+        self._rng_log[step], self._encoded = before | epoch, (-1, None)  # Logs all, in case of an interrupt.
         yield
-        self._left_in = self._chain.epoch
+        self._last_epoch = self._chain.epoch
         used = {name: now for name, now in generators.states_of(self._generators).items() if now != before[name]}
-        self._tape[step] = {name: before[name] for name in used if before[name] != self._left.get(name)} | epoch
-        if not self._tape[step]:
-            del self._tape[step]
-        self._left |= used
+        self._rng_log[step] = {
+            name: before[name] for name in used if before[name] != self._last_states.get(name)
+        } | epoch
+        if not self._rng_log[step]:
+            del self._rng_log[step]
+        self._last_states |= used
 
     @functools.cached_property
     def _length(self) -> int | None:
-        """Asked for only when it must be, since some samplers run a whole pass to find it."""
+        """The sampler's `len`. It is found only when needed, since some samplers run a whole pass for it."""
         before = generators.states_of(self._generators)
         try:
             return length_of(self._chain.outermost)
@@ -152,24 +156,24 @@ class SamplerPass:
 
     @property
     def _can_save_rest(self) -> bool:
-        if not self._may_drain or self._length is None:
+        if not self._may_run_ahead or self._length is None:
             return False
-        return (self._length - self.drawn) * max(1, self._batch_size) <= _MOST_SAVED_INDICES
+        return (self._length - self.drawn) * max(1, self._batch_size) <= _MAX_SAVED_INDICES
 
     def is_over(self, handed: Delivered) -> bool:
-        """Trainers stop at the length, and never ask for more."""
+        """Whether all batches were handed over. Trainers stop at `len`, so the sampler may not have ended yet."""
         if not self.exhausted and handed.total == self.drawn == self._length:
-            self._look_past_the_length()
+            self._probe_end()
         return self.exhausted and handed.total == self.drawn
 
-    def _look_past_the_length(self) -> None:
-        """A sampler may draw random numbers as it ends, as torch's does. That counts only once the loop gets there."""
+    def _probe_end(self) -> None:
+        """Draws past `len`. If the sampler uses random numbers as it ends, as torch's does, that is undone for now."""
         before = generators.states_of(self._held)
         if self._draw():
             return
         after = generators.states_of(self._held)
         moved = [name for name in after if after[name] != before[name]]
-        self._ending = {name: [generators.to_text(before[name]), generators.to_text(after[name])] for name in moved}
+        self._end_states = {name: [generators.to_text(before[name]), generators.to_text(after[name])] for name in moved}
         generators.restore(self._held, before)
 
     def states_at_end(self) -> States:
@@ -177,14 +181,14 @@ class SamplerPass:
         now = generators.states_of(self._held)
         untouched = {
             name: generators.from_text(after)
-            for name, (before, after) in self._ending.items()
+            for name, (before, after) in self._end_states.items()
             if generators.to_text(now.get(name)) == before
         }
-        if len(untouched) == len(self._ending) or not self._replays:
+        if len(untouched) == len(self._end_states) or not self._replays:
             return untouched
-        # Others have drawn from them since, so the pass is run again, to end it from where they are.
+        # Other code has drawn from those generators since, so replay the pass, and end it from their present states.
         again = SamplerPass(self._chain, self._held)
-        again._tape = self._tape | {self.drawn: now}
+        again._rng_log = self._rng_log | {self.drawn: now}
         try:
             again._replay({"opens": self._opens, "drawn": self.drawn, "exhausted": True}, Delivered(self.drawn))
             return generators.states_of(self._held)
@@ -196,19 +200,19 @@ class SamplerPass:
             self.draw()
         if self._replays or self.exhausted or not self._can_save_rest:
             return
-        with self._watched(self.drawn):
+        with self._logging_rng(self.drawn):
             while self.drawn < (self._length or 0) and self._draw():
                 pass
             if self.drawn == self._length and not self.exhausted:
-                self._look_past_the_length()
+                self._probe_end()
 
     def state(self, handed: Delivered) -> dict[str, Any]:
         self._note_epoch()
-        if not (self._interrupted or self._has_raised):  # Else it may have lost its place, and a resume runs it again.
+        if not (self._interrupted or self._has_raised):  # Else the sampler may have lost its place; a resume replays.
             self._draw_for_state()
-        if self._saved[0] != self.drawn:  # `prefetch` asks at every step.
+        if self._encoded[0] != self.drawn:  # `prefetch` asks at every step.
             kept = {} if self._replays else self.batches
-            self._saved = self.drawn, {"tape": generators.to_text(self._tape), "batches": _stored(kept)}
+            self._encoded = self.drawn, {"tape": generators.to_text(self._rng_log), "batches": _encode_batches(kept)}
         counts = {
             "opens": self._opens,
             "drawn": self.drawn,
@@ -216,17 +220,17 @@ class SamplerPass:
             "also_handed": sorted(handed.above),
         }
         start = {"epoch": self._epoch, "first_state": self._first_state}
-        end = {"exhausted": self.exhausted, "ending": dict(self._ending)}
-        return {**counts, **start, **self._saved[1], "digest": self._digest, **end}
+        end = {"exhausted": self.exhausted, "ending": dict(self._end_states)}
+        return {**counts, **start, **self._encoded[1], "digest": self._checksum, **end}
 
     def resume(self, state: Mapping[str, Any], last_state: Any, same_rank: bool) -> Delivered:
-        """The sampler is as it was at the start of the pass. `last_state` is its own, as it was saved."""
+        """The sampler must be as at the start of the pass. `last_state` is its own `state_dict` from the save."""
         handed = Delivered(state["handed"], frozenset(state["also_handed"]))
         self._forgotten = handed.below
-        self._tape = {int(step): states for step, states in generators.from_text(state["tape"]).items()}
-        saved = {number: batch for number, batch in _loaded(state["batches"]).items() if not handed.has(number)}
+        self._rng_log = {int(step): states for step, states in generators.from_text(state["tape"]).items()}
+        saved = {number: batch for number, batch in _decode_batches(state["batches"]).items() if not handed.has(number)}
         if same_rank and state["exhausted"] and not self._replays:
-            self._go_on_from(state, saved, last_state)
+            self._resume_from_saved(state, saved, last_state)
         elif self._replay(state, handed) != (state["drawn"], state["digest"]) and same_rank:
             if self._replays or not self._chain.is_stateful:
                 raise StateError(
@@ -234,8 +238,8 @@ class SamplerPass:
                     "The sampler, its seed, the batch size and the dataset must be as they were; and a sampler with no "
                     "length must draw from a generator that it holds, or have state_dict and load_state_dict"
                 )
-            self._go_on_from(state, saved, last_state)
-        self._ending = dict(state.get("ending", {}))
+            self._resume_from_saved(state, saved, last_state)
+        self._end_states = dict(state.get("ending", {}))
         return handed
 
     def _replay(self, state: Mapping[str, Any], handed: Delivered) -> tuple[int, int]:
@@ -243,46 +247,46 @@ class SamplerPass:
         try:
             while self._opens < state["opens"]:
                 self._opens += 1
-                self._wind_to(-self._opens)
+                self._restore_logged(-self._opens)
                 self._numbered = enumerate(self._chain.outermost)
             for step in range(state["drawn"] + state["exhausted"]):
-                if step in self._tape:
-                    self._wind_to(step)
+                if step in self._rng_log:
+                    self._restore_logged(step)
                 if not self._draw():
                     break
                 if handed.has(step):
                     del self.batches[step]
         finally:
             generators.restore(generators.GLOBAL, outside)
-        self._chain.set_epoch(self._tape.get(self.drawn, {}).get(_EPOCH))
-        self._left_in = self._chain.epoch
-        return self.drawn, self._digest
+        self._chain.set_epoch(self._rng_log.get(self.drawn, {}).get(_EPOCH))
+        self._last_epoch = self._chain.epoch
+        return self.drawn, self._checksum
 
-    def _wind_to(self, step: int) -> None:
-        taped = self._tape.get(step, {})
-        generators.restore(self._generators, taped)
-        self._chain.set_epoch(taped.get(_EPOCH))
+    def _restore_logged(self, step: int) -> None:
+        logged = self._rng_log.get(step, {})
+        generators.restore(self._generators, logged)
+        self._chain.set_epoch(logged.get(_EPOCH))
 
-    def _go_on_from(self, state: Mapping[str, Any], batches: dict[int, Any], last_state: Any) -> None:
+    def _resume_from_saved(self, state: Mapping[str, Any], batches: dict[int, Any], last_state: Any) -> None:
         self._chain.load_own_state(last_state)
-        self._opens, self.drawn, self._digest = state["opens"], state["drawn"], state["digest"]
+        self._opens, self.drawn, self._checksum = state["opens"], state["drawn"], state["digest"]
         self.batches, self.exhausted = batches, state["exhausted"]
         if not self.exhausted:
             self._numbered = enumerate(self._chain.outermost, self.drawn)
 
 
 def check_pass(state: Mapping[str, Any]) -> None:
-    """Raises ValueError, TypeError or KeyError if it is not what `SamplerPass.state` gives."""
+    """Raises ValueError, TypeError or KeyError unless `state` is what `SamplerPass.state` gives."""
     generators.from_text(state["tape"])
-    _loaded(state["batches"])
+    _decode_batches(state["batches"])
     if missing := {"epoch", "first_state", "digest", "exhausted", "also_handed"} - state.keys():
         raise KeyError(min(missing))
     if not (0 <= state["handed"] <= state["drawn"] and 0 < state["opens"] <= 2):
         raise ValueError("its counts do not fit together")
 
 
-def _stored(batches: dict[int, Any]) -> Any:
-    """Plain indices become text. Any others stay the objects that they are."""
+def _encode_batches(batches: dict[int, Any]) -> Any:
+    """Encodes batches of integers and strings as one text. Batches of other objects are kept as they are."""
 
     def is_index(value: Any) -> bool:
         return type(value) is str or (type(value) is not bool and isinstance(value, numbers.Integral))
@@ -296,5 +300,5 @@ def _stored(batches: dict[int, Any]) -> Any:
     return generators.to_text([(n, list(map(plain, one)) if type(one) is list else plain(one)) for n, one in pairs])
 
 
-def _loaded(stored: Any) -> dict[int, Any]:
+def _decode_batches(stored: Any) -> dict[int, Any]:
     return dict(generators.from_text(stored) if isinstance(stored, str) else stored)

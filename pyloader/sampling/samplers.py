@@ -42,34 +42,34 @@ class ElasticSampler(EpochSampler, Sampler[list[int]]):
             info, batch_size, shuffle=shuffle, order="full" if shuffle else "auto", seed=seed, rank=rank,
             world_size=world_size, drop_last=drop_last, check_ranks=check_ranks,
         )  # fmt: skip
-        self.handles_fillers = True  # `padding` counts them.
+        self.handles_fillers = True  # `padding` tells the user how many there are.
         self._drawing_thread = 0
-        self._unbound = False  # A loop exists that has not yet asked for its first batch.
+        self._iter_not_started = False  # Whether the latest iterator has yet to be asked for its first batch.
 
     def __iter__(self) -> Iterator[list[int]]:
-        self._unbound = True
+        self._iter_not_started = True
         return self._batches()
 
     def _batches(self) -> Iterator[list[int]]:
-        current, self._unbound = self.begin(), False
-        current.waiting, self._drawing_thread = _tasks_of_workers(), threading.get_ident()
-        at_once = max(1, 256 // self.batch_size)  # A call costs as much as a dozen indices.
+        loop, self._iter_not_started = self.begin(), False
+        loop.waiting, self._drawing_thread = _tasks_of_workers(), threading.get_ident()
+        steps_per_call = max(1, 256 // self.batch_size)  # A call into the engine costs as much as a dozen indices.
         try:
-            current.running = True
-            for first in range(0, current.schedule.steps, at_once):
-                for indices in current.schedule.indices(first, at_once):
-                    if current.shared or current is not self._pass:
-                        self.before_batch(current)
-                    current.done += 1
+            loop.running = True
+            for first in range(0, loop.schedule.steps, steps_per_call):
+                for indices in loop.schedule.indices(first, steps_per_call):
+                    if loop.shared or loop is not self._tracker.loop:
+                        self.before_batch(loop)
+                    loop.done += 1
                     yield indices
-            self.after_batches(current)
+            self.after_batches(loop)
         finally:
-            current.running = False
-            self.end(current)
+            loop.running = False
+            self.end(loop)
 
     def state_dict(self, steps_done: int | None = None) -> dict[str, Any]:
-        """A `DataLoader` with workers draws batches ahead, and so needs `steps_done`: the steps of this loop so far."""
-        state, latest = super().state_dict(), self._pass
+        """The position. Workers draw batches ahead, so with them pass `steps_done`: this loop's steps so far."""
+        state, latest = super().state_dict(), self.latest_loop
         if steps_done is None:
             if latest and (latest.waiting or (latest.running and self._drawing_thread != threading.get_ident())):
                 raise UsageError(
@@ -78,14 +78,14 @@ class ElasticSampler(EpochSampler, Sampler[list[int]]):
                     "pyloader.DataLoader and save its state_dict()"
                 )
             return state
-        current = None if self._unbound else self._pass
-        steps_done = integer("steps_done", steps_done, 0, current.done if current else 0)
-        return {**state, "position": current.schedule.position_after(steps_done)} if current else state
+        loop = None if self._iter_not_started else self.latest_loop
+        steps_done = integer("steps_done", steps_done, 0, loop.done if loop else 0)
+        return {**state, "position": loop.schedule.position_after(steps_done)} if loop else state
 
     @property
     def padding(self) -> int:
-        """The number of fillers that end this rank's epoch: the latest loop's, or else the next one's."""
-        schedule = self._pass.schedule if self._pass else self._next_pass().schedule
+        """How many repeated samples end this rank's epoch, in the latest loop or, before any, in the next."""
+        schedule = (self.latest_loop or self._next_pass()).schedule
         if not schedule.steps:
             return 0
         indices, _, real = schedule.deal(schedule.steps - 1)
@@ -101,7 +101,7 @@ def _tasks_of_workers() -> Sized:
 
 
 class ElasticDistributedSampler(torch_elastic.ElasticDistributedSampler[Any]):
-    """torch's class of this name: the same indices, length, `set_epoch` and errors.
+    """Behaves as torch's class of this name, with the same indices, length, `set_epoch` and errors.
 
     Its `start_index` drops the *low indices*, not the samples already seen, so a shuffled resume repeats some samples
     and misses others. `ElasticSampler` resumes exactly.

@@ -1,4 +1,4 @@
-"""Batches of like length."""
+"""Batches of similar length."""
 
 import functools
 import itertools
@@ -186,11 +186,8 @@ def test_views_and_mixes(stored, nesting, order):
 
 
 def test_a_named_mix_is_carried_over_without_repeats(stored):
-    sources, budget = (
-        {"a": stored.select(range(300)), "b": stored.select(range(300, 600))},
-        Budget("text", 64, window=30),
-    )
-    before, state = run_ranks(mix(sources), 2, budget, None, 5, shuffle=True)
+    sources = {"a": stored.select(range(300)), "b": stored.select(range(300, 600))}
+    before, state = run_ranks(mix(sources), 2, Budget("text", 64, window=30), None, 5, shuffle=True)
     changed = mix(sources, {"a": 1, "b": 2}, length=300)
     after, _ = run_ranks(changed, 3, Budget("text", 200), state, carry_over=True, shuffle=True)
     assert len(set(ids := real(before + after, "id"))) == len(ids) > 300
@@ -222,9 +219,8 @@ def test_what_a_budget_can_go_by(stored, tmp_path):
 def test_a_hugging_face_dataset_in_any_format():
     import datasets
 
-    data = (
-        datasets.Dataset.from_dict({"id": range(600), "text": [[0] * n for n in LENGTHS]}).shuffle(0).select(range(99))
-    )
+    whole = datasets.Dataset.from_dict({"id": range(600), "text": [[0] * n for n in LENGTHS]})
+    data = whole.shuffle(0).select(range(99))
     expected = batches_of(Loader(data, Budget("text", 100), shuffle=True))
     assert sorted(sum(expected, [])) == sorted(data["id"])  # noqa: RUF017
     assert batches_of(Loader(data.with_format("torch"), Budget("text", 100), shuffle=True, columns=["id"])) == expected
@@ -260,12 +256,10 @@ def test_a_state_that_lost_its_budget_is_refused(stored):
 def test_bad_budgets(stored):
     table = pa.table({"n": [1.0, 2.0, None], "m": [1, -2, 3], "flag": [True] * 3})
     first = int(np.flatnonzero(LENGTHS > 40)[0])
+    too_long = f"sample {first}, field text: its size is {LENGTHS[first]}, which"
     rounding = {"transforms": {"text": Pad(0, multiple_of=32)}}
     for message, call in [
-        (
-            f"sample {first}, field text: its size is {LENGTHS[first]}, which",
-            lambda: Loader(stored, Budget("text", 40)),
-        ),
+        (too_long, lambda: Loader(stored, Budget("text", 40))),
         ("and 64 once padded", lambda: Loader(stored, Budget("text", 60), **rounding)),
         ("sample 2, field n: .* null", lambda: Loader(table, Budget("n", 9))),
         ("sample 1, field m: .* -2", lambda: Loader(table, Budget("m", 9))),

@@ -42,7 +42,7 @@ def test_epochs_advance_when_the_last_batch_is_handed_over(small):
     assert epoch_ids(small, 0) != epoch_ids(small, 1) != ids_of(make(small, seed=4))
 
 
-def looks(loader, count):
+def peeks(loader, count):
     return [ids_of([next(iter(loader))]) for _ in range(count)]
 
 
@@ -56,7 +56,7 @@ def test_after_a_break_the_state_stays_and_a_new_loop_can_restart(small, options
     for _ in range(3):
         assert ids_of(itertools.islice(loader, 2)) == first
         assert (loader.epoch, loader.state_dict()["position"]) == (0, 10)
-    assert looks(loader, 3) == [first[:5]] * 3
+    assert peeks(loader, 3) == [first[:5]] * 3
 
 
 def test_a_shuffled_loader_continues_after_a_break(small):
@@ -65,11 +65,11 @@ def test_a_shuffled_loader_continues_after_a_break(small):
     assert seen == epoch_ids(small, 0) + epoch_ids(small, 1)
 
 
-def test_looks_move_on_but_a_single_one_is_free(small):
-    assert looks(make(small), 9) == batches_of(small, 0, [0, 0, 1, 2, 3, 4]) + batches_of(small, 1, [0, 0, 1])
-    looks(loader := make(small), 1)
+def test_peeks_move_on_but_a_single_one_is_free(small):
+    assert peeks(make(small), 9) == batches_of(small, 0, [0, 0, 1, 2, 3, 4]) + batches_of(small, 1, [0, 0, 1])
+    peeks(loader := make(small), 1)
     assert ids_of(itertools.islice(loader, 2)) == epoch_ids(small, 0)[:10]
-    assert looks(loader, 1) == batches_of(small, 0, [2])
+    assert peeks(loader, 1) == batches_of(small, 0, [2])
     assert ids_of(pickle.loads(pickle.dumps(loader))) == ids_of(loader) == epoch_ids(small, 0)[10:]
 
 
@@ -93,16 +93,16 @@ def test_set_epoch_inside_a_loop_leaves_its_state_alone(small):
 
 
 @pytest.mark.parametrize("steps", range(6))
-def test_looks_never_use_up_a_loaded_position(small, steps):
+def test_peeks_never_use_up_a_loaded_position(small, steps):
     list(itertools.islice(saved := make(small), steps))
     rest = epoch_ids(small, 0)[5 * steps :] or epoch_ids(small, 1)
-    assert looks(loader := resumed(small, saved), 4) == [rest[:5]] * 4
+    assert peeks(loader := resumed(small, saved), 4) == [rest[:5]] * 4
     assert ids_of(loader) == rest and loader.epoch == 1 + (steps == 5)
 
 
-def test_training_by_looks_at_a_loaded_position_is_refused(small):
+def test_training_by_peeks_at_a_loaded_position_is_refused(small):
     with pytest.raises(UsageError, match=r'100 loops in a row.*after_break="continue"'):
-        looks(resumed(small, make(small)), 101)
+        peeks(resumed(small, make(small)), 101)
 
 
 def test_loops_inside_another_are_whole_and_short_ones_move_on(small):
@@ -157,21 +157,21 @@ def test_after_a_break_the_next_loop_can_continue(small, path):
 
 
 @pytest.mark.parametrize("held", [False, True])
-def test_a_look_from_inside_a_loop_leaves_the_state_at_that_loop(small, held):
-    loader, seen, looks = make(small), [], []
+def test_a_peek_from_inside_a_loop_leaves_the_state_at_that_loop(small, held):
+    loader, seen, peeks = make(small), [], []
     for batch in loader:
         seen += ids_of([batch])
         assert loader.state_dict()["position"] == len(seen)
         if len(seen) == 15:
-            looks.append(iter(loader))
-            assert ids_of([next(looks[0])]) == seen[:5]
+            peeks.append(iter(loader))
+            assert ids_of([next(peeks[0])]) == seen[:5]
             if not held:
-                looks.clear()
+                peeks.clear()
                 assert loader.state_dict()["position"] == 15
     assert seen == epoch_ids(small, 0) and loader.epoch == 1
 
 
-def test_a_look_at_one_batch_keeps_a_loaded_position(small):
+def test_a_peek_at_one_batch_keeps_a_loaded_position(small):
     next(iter(saved := make(small)))
     loader = resumed(small, saved)
     assert ids_of([next(iter(loader))]) == epoch_ids(small, 0)[5:10]

@@ -10,7 +10,7 @@ from scipy import stats
 
 from pyloader import _core
 
-from order_specification import mixed, windowed
+from order_specification import derive, mixed, permute, windowed
 
 chunkings = st.lists(st.integers(1, 25), min_size=1, max_size=10)
 lane_counts = st.sampled_from([0, 1, 4, 32])
@@ -33,6 +33,11 @@ def sequence(recipe, size, **options):
     return [schedule.deal(step)[0][0] for step in range(size)]
 
 
+def shuffled(size, seed, epoch, start=0, count=None):
+    (schedule,) = schedules(_core.chunks_recipe([size], 0), 1, count or size, seed=seed, epoch=epoch, start=start)
+    return schedule.deal(0)[0]
+
+
 @pytest.mark.slow
 @settings(max_examples=1500)
 @given(chunkings, lane_counts, st.lists(st.tuples(clusters, st.integers(0, 6)), max_size=3), clusters, st.booleans())
@@ -44,10 +49,10 @@ def test_an_epoch_across_restarts(chunks, lanes, stops, last, pad_last):
         assert {rank.steps for rank in ranks} == {-(-left // (world_size * batch_size))}
         steps = min(steps, ranks[0].steps)
         for step in range(steps):
-            hands = [rank.deal(step) for rank in ranks]
-            reals = [real for _, _, real in hands]
+            batches = [rank.deal(step) for rank in ranks]
+            reals = [real for _, _, real in batches]
             assert max(reals) - min(reals) <= 1
-            for indices, _, real in hands:
+            for indices, _, real in batches:
                 assert (batch_size if pad_last else 1) <= len(indices) <= batch_size and max(indices) < size
                 seen += indices[:real]
                 fillers += len(indices) - real
@@ -64,6 +69,13 @@ def test_a_step_holds_the_same_samples_on_any_world_size(chunks, lanes, global_b
         return [{i for rank in ranks for i in rank.deal(step)[0]} for step in range(ranks[0].steps - 2)]
 
     assert steps(1) == steps(2) == steps(3) == steps(6)
+
+
+@pytest.mark.parametrize("size", [1, 2, 37, 256, 257, 10**6 + 3, 10**12, 2**63 - 1])
+def test_the_full_order_matches_its_specification(size):
+    start, count = size // 2, min(40, size - size // 2)
+    expected = [permute(size, derive(5, 2), position) for position in range(start, start + count)]
+    assert shuffled(size, 5, 2, start, count) == expected
 
 
 @pytest.mark.slow
@@ -89,31 +101,17 @@ def test_mixes_match_their_specification_and_keep_their_proportions(sources, lan
 
 def test_pinned_vectors():
     """Users' saved positions mean nothing under another order, so these must never change."""
+    assert shuffled(10, 0, 0) == [3, 2, 9, 5, 8, 4, 6, 0, 1, 7]
+    assert shuffled(10**12, 42, 7, 5 * 10**11, 3) == [540959284816, 150352170563, 245992074364]
     chunks, tokens = _core.chunks_recipe([3, 5, 4], 0), _core.chunks_recipe([30, 7, 20], 8)
     assert sequence(chunks, 12, lanes=2, seed=1) == [5, 9, 3, 11, 6, 10, 7, 8, 4, 1, 0, 2]
     assert sequence(tokens, 7, lanes=2, seed=1) == [0, 6, 1, 5, 3, 4, 2]
-    assert sequence(mix_recipe([chunks, tokens], [4, 9]), 13, seed=1, epoch=2) == [
-        16,
-        6,
-        18,
-        15,
-        8,
-        17,
-        13,
-        18,
-        10,
-        15,
-        16,
-        0,
-        14,
-    ]
+    found = sequence(mix_recipe([chunks, tokens], [4, 9]), 13, seed=1, epoch=2)
+    assert found == [16, 6, 18, 15, 8, 17, 13, 18, 10, 15, 16, 0, 14]
 
 
-def shuffles(size, keys, count=None):
-    recipe = _core.chunks_recipe([size], 0)
-    return np.array(
-        [_core.Schedule(recipe, shuffle=True, seed=s, epoch=e, batch_size=count or size).deal(0)[0] for s, e in keys]
-    )
+def shuffles(size, keys):
+    return np.array([shuffled(size, seed, epoch) for seed, epoch in keys])
 
 
 def assert_uniform(values, cells):

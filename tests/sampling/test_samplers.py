@@ -21,10 +21,8 @@ def flat(batches):
 @pytest.mark.parametrize(("size", "replicas", "start"), [(10, 1, 0), (10, 3, 4), (1000, 4, 400), (7, 4, 3)])
 def test_the_drop_in_sampler_equals_torchs(size, replicas, start):
     for rank, epoch in itertools.product(range(replicas), (0, 3)):
-        pair = [
-            kind(range(size), replicas, rank, start)
-            for kind in (ElasticDistributedSampler, theirs.ElasticDistributedSampler)
-        ]
+        arguments = range(size), replicas, rank, start
+        pair = ElasticDistributedSampler(*arguments), theirs.ElasticDistributedSampler(*arguments)
         for sampler in pair:
             sampler.set_epoch(epoch)
         assert (list(pair[0]), len(pair[0])) == (list(pair[1]), len(pair[1]))
@@ -116,10 +114,7 @@ def test_after_a_break_the_sampler_goes_on_where_the_user_was(kind, options):
 def test_padding(size, batch_size, paddings):
     samplers = [ElasticSampler(size, batch_size, rank=rank, world_size=4) for rank in range(4)]
     assert [sampler.padding for sampler in samplers] == paddings
-    drawn = [flat(sampler) for sampler in samplers]
-    real = [
-        i for indices, sampler in zip(drawn, samplers, strict=True) for i in indices[: len(indices) - sampler.padding]
-    ]
+    real = [i for sampler in samplers for i in flat(sampler)[: -sampler.padding or None]]
     assert sorted(real) == list(range(size))
 
 

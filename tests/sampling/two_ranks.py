@@ -94,7 +94,7 @@ for size in (101, 4):
     with refused(r"the ranks \[1\] did not within", [0]), mock.patch.object(rank_agreement, "_timeout", lambda: 0.5):
         take(held_out, 0 if rank else None)
 
-# Rank 0 takes batches alone, and then all train: as the first loop, in a later epoch, or by looks.
+# Rank 0 takes batches alone, and then all train: as the first loop, in a later epoch, or by peeks.
 for warm, alone in itertools.product((False, True), ([5], [1, 1, 1])):
     train = shuffled()
     take(train, None if warm else 0)
@@ -120,7 +120,7 @@ with refused("rank 0 has taken batches without the other ranks", [1]):
         steps += 1
 assert steps < 8
 
-# None of these is a fault: a lone look, a lone loop that is started anew, and a rank that is late at any point.
+# None of these is a fault: a lone peek, a lone loop that is started anew, and a rank that is late at any point.
 train = shuffled()
 take(train, 0 if rank else 1)
 assert of_all(take(train)) == list(range(400))
