@@ -12,7 +12,7 @@ class PyloaderError(Exception):
     """The base of all our errors."""
 
     def __str__(self) -> str:
-        """Names of fields and files come from the data, and a terminal would obey control codes in them."""
+        """Escapes control codes, which a terminal would obey. Names of fields and files come from the data."""
         return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), super().__str__())
 
 
@@ -33,7 +33,7 @@ class CorruptDataError(PyloaderError):
 
 
 class FormatVersionError(PyloaderError):
-    """A later release of pyloader wrote this."""
+    """A later release of pyloader wrote this data or state."""
 
 
 class StorageError(PyloaderError, OSError):
@@ -41,11 +41,11 @@ class StorageError(PyloaderError, OSError):
 
 
 class DatasetNotFoundError(StorageError, FileNotFoundError):
-    """There is no dataset at this place."""
+    """There is no dataset at this path or URL."""
 
 
 class DatasetExistsError(StorageError, FileExistsError):
-    """There is a dataset at this place already."""
+    """There is already a dataset at this path or URL."""
 
 
 class WorkerError(PyloaderError, RuntimeError):

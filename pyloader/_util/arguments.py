@@ -21,7 +21,7 @@ def integer(name: str, value: Any, lowest: int = 0, highest: int = 2**63 - 1) ->
 
 
 def variable(name: str) -> int | None:
-    """One of torchrun's environment variables."""
+    """Reads an integer from an environment variable, such as torchrun's RANK. None if it is unset or empty."""
     text = os.environ.get(name, "").strip()
     try:
         return int(text) if text else None
@@ -45,7 +45,7 @@ def byte_count(name: str, value: int | float | str) -> int:
 
 
 def paths(value: str | int | Iterable[str | int]) -> tuple[str, ...]:
-    """Dotted paths to fields. One path may stand alone."""
+    """Turns one dotted path to a field, or several, into a tuple of them."""
     return (str(value),) if isinstance(value, str | int) else tuple(map(str, value))
 
 
@@ -54,7 +54,7 @@ def join_path(parent: str, key: object) -> str:
 
 
 def overridden(value: object, package: str, methods: tuple[str, ...]) -> str:
-    """The first of these methods that an object gets from outside this package, if there is one."""
+    """The first of these methods that an object's class has overridden outside `package`, or "" if none."""
     for name in methods:
         for base in type(value).__mro__:
             if name in vars(base):
@@ -65,7 +65,7 @@ def overridden(value: object, package: str, methods: tuple[str, ...]) -> str:
 
 
 def has_state(value: Any) -> bool:
-    """Not if its `state_dict` wants to be told how far a loop has come, as those of some libraries do."""
+    """Whether it has `load_state_dict`, and a `state_dict` that needs no argument (some ask for the steps done)."""
     try:
         inspect.signature(value.state_dict).bind()
     except (AttributeError, TypeError, ValueError):

@@ -7,12 +7,12 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 
-class _Deferred:
+class _LazyModule:
     def __init__(self, module: str) -> None:
         self._module = module
 
     def load(self) -> None:
-        """Call this before forking or starting the threads that will use it."""
+        """Call this before forking or starting the threads that will use the module."""
         importlib.import_module(self._module)
 
     def __getattr__(self, name: str) -> Any:
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     import pyarrow.compute as pc
     import pyarrow.parquet as pq
 else:
-    pa, pc, pq = map(_Deferred, ("pyarrow", "pyarrow.compute", "pyarrow.parquet"))
+    pa, pc, pq = map(_LazyModule, ("pyarrow", "pyarrow.compute", "pyarrow.parquet"))
 
 __all__ = ["pa", "pc", "pq"]
 

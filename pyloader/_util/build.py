@@ -13,7 +13,7 @@ _TORCH_SOURCE = "bindings/torch.cpp"
 
 
 def sources(csrc: Path, *, torch_facing: bool) -> list[str]:
-    """The source files of one of the two modules."""
+    """The source files of the module that links to torch, or else those of `_core`."""
     names = (csrc / "sources.txt").read_text().split()
     return [str(csrc / name) for name in names if (name == _TORCH_SOURCE) == torch_facing]
 

@@ -16,18 +16,18 @@ MOST_COPY_THREADS = 8  # A few cores saturate the memory system.
 
 
 def local_ranks() -> int:
-    """The ranks on this machine, as torchrun, Open MPI, Slurm or Lightning tell them."""
-    if told := variable("LOCAL_WORLD_SIZE") or variable("OMPI_COMM_WORLD_LOCAL_SIZE"):
-        return max(1, told)
+    """The number of ranks on this machine, as torchrun, Open MPI, Slurm or Lightning report it."""
+    if reported := variable("LOCAL_WORLD_SIZE") or variable("OMPI_COMM_WORLD_LOCAL_SIZE"):
+        return max(1, reported)
     if slurm := re.match(r"[1-9]\d*", os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")):  # As in "8(x2)".
         return int(slurm[0])
-    if variable("LOCAL_RANK") is not None:  # Counting the devices starts none.
+    if variable("LOCAL_RANK") is not None:  # Counting the devices does not initialise them.
         return max(1, min(variable("WORLD_SIZE") or 1, torch.accelerator.device_count()))
     return 1
 
 
 def usable_cores() -> int:
-    """Respects the affinity mask, the cgroup's quota, and the other ranks on this machine."""
+    """This rank's share of the cores, given the affinity mask, the cgroup's quota and this machine's other ranks."""
     ranks = local_ranks()
     allowed, machine = len(os.sched_getaffinity(0)), os.cpu_count() or 1
     # A mask of no more than a rank's share was most likely set for this rank alone.
@@ -35,7 +35,7 @@ def usable_cores() -> int:
     return max(1, int(min(mine, cgroup_quota() / ranks) + 0.5))
 
 
-@functools.cache  # Reading it would take half the time that a loop needs to start.
+@functools.cache  # Reading the files would take half the time that a loop needs to start.
 def cgroup_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
     """The tightest CPU quota on this process's cgroup and those above it, in cores."""
     quota = math.inf

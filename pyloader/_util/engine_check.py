@@ -1,4 +1,4 @@
-"""Explains an engine that cannot be loaded."""
+"""Imports the C++ engine, and says what to do if that fails."""
 
 import importlib
 

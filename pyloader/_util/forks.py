@@ -13,11 +13,11 @@ import threading
 import time
 from collections.abc import Iterator
 
-_PATIENCE_SECONDS = 60  # Most children never touch pyarrow, so a stalled call must not keep them from starting.
+_TIMEOUT_SECONDS = 60  # Most children never touch pyarrow, so a stalled call must not keep them from starting.
 _POLL_SECONDS = 0.001  # Ctrl-C can leave a `Condition` locked for good, so both sides poll.
 
-_inside: set[int] = set()
-_forks: list[None] = []  # An entry for each that is under way.
+_inside: set[int] = set()  # The threads that are inside `without_forks`.
+_forks: list[None] = []  # An entry for each fork that is under way.
 
 
 @contextlib.contextmanager
@@ -38,7 +38,7 @@ def without_forks() -> Iterator[None]:
 
 
 def _wait_for_others() -> None:
-    end = time.monotonic() + _PATIENCE_SECONDS
+    end = time.monotonic() + _TIMEOUT_SECONDS
     while _inside - {threading.get_ident()} and time.monotonic() < end:
         time.sleep(_POLL_SECONDS)
 

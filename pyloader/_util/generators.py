@@ -20,7 +20,7 @@ import torch
 
 from pyloader._util.tree import attributes
 
-Generators = dict[str, Any]  # By the way to each, which is the same in every process.
+Generators = dict[str, Any]  # By attribute path, the same in every process. Seeds and saved states depend on the paths.
 States = dict[str, Any]
 
 GLOBAL: Generators = {
@@ -29,21 +29,21 @@ GLOBAL: Generators = {
     "torch": torch.default_generator,
 }
 
-_KINDS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
-_DEAD_ENDS = (str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor, types.ModuleType, type)
-_ENTRIES = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")
+_GENERATOR_TYPES = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+_LEAF_TYPES = (str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor, types.ModuleType, type)
+_ENTRY_METHODS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")
 # The search must not go through a dataset's index of samples: that takes long, and copies a forked worker's memory.
-_LONGEST_SEARCHED = 256
-_MOST_OBJECTS = 100_000
+_MAX_SEARCHED_LENGTH = 256
+_MAX_OBJECTS = 100_000
 
 
 def held_by(roots: Mapping[str, Any], *, skip: Any = None, in_code: bool = True) -> Generators:
-    """Those in attributes and containers, at any depth; and `in_code`, in closures and globals. It runs no code."""
+    """Finds the generators in attributes and containers, and with `in_code` in closures and globals. Runs no code."""
     found: Generators = {}
     seen = {id(value): value for value in (skip, *GLOBAL.values())}
     queue = collections.deque(roots.items())
-    in_modules: collections.deque[tuple[str, Any]] = collections.deque()  # A direct way to a generator comes first.
-    while (queue or in_modules) and len(seen) < _MOST_OBJECTS:
+    in_modules: collections.deque[tuple[str, Any]] = collections.deque()  # Searched last, so direct paths win.
+    while (queue or in_modules) and len(seen) < _MAX_OBJECTS:
         path, value = (queue or in_modules).popleft()
         is_function = type(value) is types.FunctionType
         if id(value) in seen or (is_function and not in_code):
@@ -54,20 +54,20 @@ def held_by(roots: Mapping[str, Any], *, skip: Any = None, in_code: bool = True)
             continue
         with contextlib.suppress(Exception):  # An empty cell, or an object that refuses to be looked at.
             if is_function:
-                in_modules += _ways(path, _in_modules(value))
-            queue += _ways(path, _members(value, seen))
+                in_modules += _with_paths(path, _module_members(value))
+            queue += _with_paths(path, _members(value, seen))
     return found
 
 
-def _ways(path: str, members: Iterator[tuple[object, Any]]) -> Iterator[tuple[str, Any]]:
-    # Not isinstance, which would wake lazy proxies.
-    return ((f"{path}.{key}", member) for key, member in members if not issubclass(type(member), _DEAD_ENDS))
+def _with_paths(path: str, members: Iterator[tuple[object, Any]]) -> Iterator[tuple[str, Any]]:
+    # isinstance would make a lazy proxy load its object.
+    return ((f"{path}.{key}", member) for key, member in members if not issubclass(type(member), _LEAF_TYPES))
 
 
 def _can_seed(value: Any) -> bool:
     kind = type(value)
     return (
-        issubclass(kind, _KINDS)
+        issubclass(kind, _GENERATOR_TYPES)
         and kind is not random.SystemRandom
         and (kind is not torch.Generator or value.device.type == "cpu")
     )
@@ -76,7 +76,7 @@ def _can_seed(value: Any) -> bool:
 def _members(value: Any, seen: dict[int, Any]) -> Iterator[tuple[object, Any]]:
     kind = type(value)
     if kind is types.FunctionType:
-        yield from _of_function(value, seen)
+        yield from _function_members(value, seen)
         return
     if kind is types.CellType:
         yield "cell", value.cell_contents
@@ -92,58 +92,58 @@ def _members(value: Any, seen: dict[int, Any]) -> Iterator[tuple[object, Any]]:
         yield from attributes(value).items()
         if id(kind) not in seen:
             seen[id(kind)] = kind
-            yield from _of_class(kind)
+            yield from _class_members(kind)
 
 
 def _is_searched(members: Any) -> bool:
-    if len(members) <= _LONGEST_SEARCHED:
+    if len(members) <= _MAX_SEARCHED_LENGTH:
         return True
     first = next(iter(members))
-    return callable(first) or issubclass(type(first), (torch.utils.data.Dataset, *_KINDS))
+    return callable(first) or issubclass(type(first), (torch.utils.data.Dataset, *_GENERATOR_TYPES))
 
 
-def _of_function(function: types.FunctionType, seen: dict[int, Any]) -> Iterator[tuple[object, Any]]:
-    space = function.__globals__
+def _function_members(function: types.FunctionType, seen: dict[int, Any]) -> Iterator[tuple[object, Any]]:
+    namespace = function.__globals__
     yield from (("defaults", function.__defaults__), ("keywords", function.__kwdefaults__))
     yield from zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    yield from ((name, space.get(name)) for name in _names(function.__code__))
-    if id(space) not in seen:
-        seen[id(space)] = space
-        yield from ((name, value) for name, value in space.copy().items() if _can_seed(value))
+    yield from ((name, namespace.get(name)) for name in _names_used(function.__code__))
+    if id(namespace) not in seen:
+        seen[id(namespace)] = namespace
+        yield from ((name, value) for name, value in namespace.copy().items() if _can_seed(value))
 
 
-def _in_modules(function: types.FunctionType) -> Iterator[tuple[object, Any]]:
-    """What it may name as `module.member`, in the user's own modules. Libraries would take long to search."""
-    names = dict.fromkeys(_names(function.__code__))
+def _module_members(function: types.FunctionType) -> Iterator[tuple[object, Any]]:
+    """What a function may use as `module.member`, in the user's own modules. Libraries would take long to search."""
+    names = dict.fromkeys(_names_used(function.__code__))
     modules = [(name, function.__globals__.get(name)) for name in names]
     seen = set()
     for path, module in modules:
-        if type(module) is types.ModuleType and id(module) not in seen and _is_the_users(vars(module)):
+        if type(module) is types.ModuleType and id(module) not in seen and _is_user_module(vars(module)):
             seen.add(id(module))
             members = [(f"{path}.{name}", vars(module)[name]) for name in names if name in vars(module)]
             modules += members
             yield from members
 
 
-def _is_the_users(space: dict[str, Any]) -> bool:
-    package, file = space["__name__"].partition(".")[0], space.get("__file__") or ""
+def _is_user_module(namespace: dict[str, Any]) -> bool:
+    package, file = namespace["__name__"].partition(".")[0], namespace.get("__file__") or ""
     return not (package in sys.stdlib_module_names or package == "pyloader" or "-packages/" in file)
 
 
 @functools.lru_cache(maxsize=1024)
-def _methods(kind: type) -> list[str]:
-    """The names in a class that its use as a dataset, sampler or function may reach."""
-    names = [name for name in _ENTRIES if inspect.getattr_static(kind, name, None)]
+def _reachable_methods(kind: type) -> list[str]:
+    """The members of a class that may be reached when it is used as a dataset, a sampler or a function."""
+    names = [name for name in _ENTRY_METHODS if inspect.getattr_static(kind, name, None)]
     for name in names:
         for base in kind.__mro__:
             if type(method := _unwrapped(vars(base).get(name))) is types.FunctionType:
-                used = dict.fromkeys(_names(method.__code__))
+                used = dict.fromkeys(_names_used(method.__code__))
                 names += (n for n in used if n not in names and any(n in vars(one) for one in kind.__mro__))
     return names
 
 
-def _of_class(kind: type) -> Iterator[tuple[object, Any]]:
-    for name in _methods(kind):
+def _class_members(kind: type) -> Iterator[tuple[object, Any]]:
+    for name in _reachable_methods(kind):
         yield from ((f"{name}:{n}", _unwrapped(vars(base).get(name))) for n, base in enumerate(kind.__mro__))
 
 
@@ -151,11 +151,11 @@ def _unwrapped(member: Any) -> Any:
     return member.__func__ if type(member) in (staticmethod, classmethod) else member
 
 
-def _names(code: types.CodeType) -> Iterator[str]:
+def _names_used(code: types.CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if type(constant) is types.CodeType:
-            yield from _names(constant)
+            yield from _names_used(constant)
 
 
 def seed(generator: Any, value: int) -> None:
@@ -168,7 +168,7 @@ def seed(generator: Any, value: int) -> None:
 
 
 def seeder(generator: Any) -> Callable[[int], object]:
-    """Like `seed`, for 64 bits that are well mixed already. It is called for each sample, so it takes short cuts."""
+    """A faster `seed` for this generator, to call for each sample. Its seeds must be 64 well-mixed bits."""
     if isinstance(generator, torch.Generator):
         return generator.manual_seed
     if isinstance(generator, random.Random):
@@ -186,7 +186,7 @@ def seeder(generator: Any) -> Callable[[int], object]:
 
 
 def states_of(generators: Generators) -> States:
-    """They can be compared, and hold only what JSON can."""
+    """Each generator's state, in a form that `==` can compare and JSON can store."""
     return {name: _state(generator) for name, generator in generators.items()}
 
 
@@ -195,8 +195,8 @@ def _state(generator: Any) -> Any:
         return generator.get_state().numpy().tobytes().hex()
     if isinstance(generator, random.Random):
         return generator.getstate()
-    is_new = isinstance(generator, np.random.Generator)
-    return _without_arrays(generator.bit_generator.state if is_new else generator.get_state(legacy=False))
+    is_new_api = isinstance(generator, np.random.Generator)
+    return _without_arrays(generator.bit_generator.state if is_new_api else generator.get_state(legacy=False))
 
 
 def _without_arrays(state: Any) -> Any:
@@ -206,7 +206,7 @@ def _without_arrays(state: Any) -> Any:
 
 
 def restore(generators: Generators, states: States) -> None:
-    """Those that have a state here."""
+    """Sets each generator that has an entry in `states`, and leaves the others alone."""
     for name in generators.keys() & states.keys():
         generator, state = generators[name], states[name]
         if isinstance(generator, torch.Generator):
@@ -229,7 +229,7 @@ def seeded_alike(generator: Any, state: Any) -> bool:
 
 
 def to_text(value: Any) -> str:
-    """One short string, which checkpoint formats do not take apart."""
+    """Compresses a JSON value into one string, since checkpoint formats take dicts and lists apart."""
     return base64.b64encode(zlib.compress(json.dumps(value, separators=(",", ":")).encode(), 1)).decode()
 
 

@@ -1,4 +1,4 @@
-"""Locks between threads and processes. They die with their process.
+"""File locks that work between both threads and processes. A process's locks are released when it dies.
 
 All are POSIX locks on bytes of a file, so many need one descriptor, and a forked child inherits none. Such locks belong
 to the whole process, so a table here tells its threads apart; and closing any descriptor of the file would drop them
@@ -23,7 +23,7 @@ class _Process:
     def __init__(self) -> None:
         # Re-entrant, since the garbage collector may release a lock from inside any other call.
         self.table_guard, self.ledger_guard = threading.RLock(), threading.Lock()
-        self.holders: dict[tuple[int, int], int] = {}  # By descriptor and byte.
+        self.holders: dict[tuple[int, int], int] = {}  # For each descriptor and byte: a count, or _EXCLUSIVE.
 
 
 _process = _Process()
@@ -50,14 +50,14 @@ class LockFile:
             self.descriptor = _descriptors[self.identity]
 
     def close(self) -> None:
-        """Unless this process holds one of its locks."""
+        """Closes the file, unless this process holds a lock on it."""
         with _process.table_guard:
             if all(descriptor != self.descriptor for descriptor, _ in list(_process.holders)):
                 os.close(_descriptors.pop(self.identity))
 
     @contextlib.contextmanager
     def ledger(self) -> Iterator[None]:
-        """The one lock that is waited for."""
+        """Holds the file's one blocking lock, which is exclusive. The locks of `try_lock` are separate from it."""
         with _process.ledger_guard:
             fcntl.lockf(self.descriptor, fcntl.LOCK_EX, 1, 0)
             try:
@@ -66,7 +66,7 @@ class LockFile:
                 fcntl.lockf(self.descriptor, fcntl.LOCK_UN, 1, 0)
 
     def try_lock(self, key: str, *, exclusive: bool) -> Lock | None:
-        """`key` is hexadecimal."""
+        """Takes the lock for a hexadecimal key, or returns None if that would have to wait."""
         place = self.descriptor, 1 + int(key[:15], 16)
         with _process.table_guard:
             holders = _process.holders.get(place, 0)
@@ -85,7 +85,7 @@ class LockFile:
 
 
 class Lock:
-    """Released when it is dropped."""
+    """A lock that is held. It is released at the latest when it is garbage-collected."""
 
     def __init__(self, place: tuple[int, int]) -> None:
         self._place, self._owner = place, os.getpid()
@@ -113,7 +113,7 @@ class Lock:
 
 
 def try_to_own(path: Path) -> Callable[[], None] | None:
-    """Locks a file that exists only while it is held. Returns what releases it, or None if it is busy."""
+    """Locks a file that exists only while it is held. Returns a function that releases it, or None if it is busy."""
     with _process.table_guard:
         while True:
             file = LockFile(path)

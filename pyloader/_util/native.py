@@ -43,7 +43,7 @@ def transfer() -> ModuleType:
         try:
             return importlib.import_module(f"pyloader.{name}")
         except ImportError:
-            pass  # Another build of torch with the same version number.
+            pass  # It was built for another torch with the same version number.
     spec = importlib.util.spec_from_file_location(name, _cached_build(name))
     assert spec and spec.loader
     module = importlib.util.module_from_spec(spec)
@@ -106,12 +106,11 @@ def _built_for() -> list[str]:
 
 def _build_error(reason: str) -> BuildError:
     others = " or ".join(release for release in _built_for() if release != torch.__version__)
+    alternative = f"\nOr install torch {others}, which this pyloader was built for" if others else ""
     return BuildError(
         f"pyloader has no native module for torch {torch.__version__}, and {reason} run this where there is a "
         'compiler, with the same torch: pip install "setuptools>=70.1" pybind11 && pip install --no-build-isolation '
-        f"--no-deps --force-reinstall --no-cache-dir {_installed_from()}"
-        + f"\nOr install torch {others}, which this pyloader was built for"
-        * bool(others)
+        f"--no-deps --force-reinstall --no-cache-dir {_installed_from()}{alternative}"
     )
 
 

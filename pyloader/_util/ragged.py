@@ -33,7 +33,7 @@ class Ragged:
 
     @property
     def knows_offsets(self) -> bool:
-        """Whether `host_offsets` is at hand, with no wait for the device."""
+        """Whether `host_offsets` can be read without waiting for the device."""
         return self._host_offsets is not None or self.offsets.is_cpu
 
     @property
@@ -54,7 +54,7 @@ class Ragged:
         return int(self.host_offsets.diff().max()) if len(self) else 0
 
     def to_padded(self, value: float = 0, length: int | None = None) -> torch.Tensor:
-        """One tensor, rows first.
+        """Pads the rows to one length, and stacks them into one tensor.
 
         Args:
             value: Fills the end of each row.
@@ -80,7 +80,7 @@ class Ragged:
         return torch.nested.nested_tensor_from_jagged(self.values, self.offsets, max_seqlen=self.longest())
 
     def tolist(self) -> list[list[Any]]:
-        """A list for each row."""
+        """The values as Python lists, one for each row."""
         values = self.values.tolist()
         return [values[start:end] for start, end in itertools.pairwise(self.host_offsets.tolist())]
 

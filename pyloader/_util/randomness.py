@@ -13,7 +13,7 @@ import torch
 from pyloader import _core
 from pyloader._util import generators
 
-_LABEL = 1 << 40  # Clear of the labels of native steps' draws.
+_LABEL = 1 << 40  # Separates the keys derived here from those of the native transforms. See docs/format.md.
 
 
 class _Current(threading.local):
@@ -38,12 +38,12 @@ def rng() -> np.random.Generator:
 
 
 def key_rng(key: int | None) -> None:
-    """For this thread."""
+    """Sets the key that seeds `rng()` on this thread. None means that no sample is being made."""
     _current.key, _current.generator = key, None
 
 
 def sample_key() -> int:
-    """That of the sample that a `Loader` is making on this thread."""
+    """The random key of the sample that a `Loader` is making on this thread."""
     assert _current.key is not None
     return _current.key
 
@@ -53,7 +53,7 @@ def batch_key(keys: Sequence[int]) -> int:
 
 
 def keying_all(roots: Mapping[str, Any]) -> Callable[[int], None]:
-    """A function that keys `rng`, the global generators, and those that `roots` hold. For a process of our own."""
+    """Returns a `key_rng` that also seeds the global generators and those that `roots` hold. Only for workers."""
     found = generators.GLOBAL | generators.held_by(roots)
     seeders = [
         (generators.seeder(generator), 2 * _LABEL + zlib.crc32(path.encode(errors="replace")))
@@ -70,14 +70,14 @@ def keying_all(roots: Mapping[str, Any]) -> Callable[[int], None]:
 
 
 class Streams:
-    """Draws a seed from each global generator, and from each that `function` holds, so that seeding those counts.
+    """Reseeds the global generators, and those that `function` holds, for each task. Else workers would repeat draws.
 
-    A forked or unpickled copy would repeat its original's draws. It must be pickled together with the function.
+    The seeds are drawn from those generators, so the user's seeding counts. Pickle this together with the function.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._held = list(generators.held_by({"function": function}).values())
-        self._seeds = [_draw(generator) for generator in self._generators()]
+        self._seeds = [_draw_seed(generator) for generator in self._generators()]
 
     def _generators(self) -> list[Any]:
         return [*generators.GLOBAL.values(), *self._held]
@@ -87,7 +87,7 @@ class Streams:
             generators.seed(generator, _core.derive(seed, task))
 
 
-def _draw(generator: Any) -> int:
+def _draw_seed(generator: Any) -> int:
     if isinstance(generator, torch.Generator):
         return int(torch.randint(2**62, (), generator=generator, device="cpu"))
     return int(generator.random() * 2**53)

@@ -19,8 +19,9 @@ IsLeaf = Callable[[str, Any], bool]
 
 
 class Tree:
-    """`is_leaf(path, value)` is asked about every value, the root first, and may keep a container whole.
+    """A nested value, flattened into `leaves` and their `paths`.
 
+    `is_leaf(path, value)` is asked about every value, the root first, and may keep a container whole.
     A path is the keys, attribute names and positions that lead to a value, joined by dots.
     """
 
@@ -30,14 +31,14 @@ class Tree:
         self._build = _flatten(root, "", 0, is_leaf, self.paths, self.leaves)
 
     def rebuild(self, leaves: Iterable[Any]) -> Any:
-        """New containers around these leaves. The original is never changed."""
+        """Builds the same structure around other leaves. The original is never changed."""
         return self._build(iter(leaves))
 
 
 def _flatten(
     value: Any, path: str, depth: int, is_leaf: IsLeaf, paths: list[str], leaves: list[Any]
 ) -> Callable[[Iterator[Any]], Any]:
-    if is_leaf(path, value) or (parts := _parts(value)) is None:
+    if is_leaf(path, value) or (children := _children(value)) is None:
         paths.append(path)
         leaves.append(value)
         return next
@@ -45,20 +46,20 @@ def _flatten(
         raise UsageError(
             f"a batch is nested more than {MAX_DEPTH} levels deep at {path[:60]}...; it may contain itself"
         )
-    members, rebuild = parts
+    members, rebuild = children
     builders = [_flatten(member, join_path(path, key), depth + 1, is_leaf, paths, leaves) for key, member in members]
     return lambda new: rebuild([build(new) for build in builders])
 
 
 def is_container(value: Any) -> bool:
-    return _parts(value) is not None
+    return _children(value) is not None
 
 
 def lies_in(path: str, roots: Iterable[str]) -> bool:
     return any(path == root or path.startswith(root + ".") for root in roots)
 
 
-def _parts(value: Any) -> tuple[Iterable[tuple[object, Any]], Rebuild] | None:
+def _children(value: Any) -> tuple[Iterable[tuple[object, Any]], Rebuild] | None:
     kind = type(value)
     if kind is list or kind is tuple:
         return enumerate(value), kind
@@ -66,9 +67,8 @@ def _parts(value: Any) -> tuple[Iterable[tuple[object, Any]], Rebuild] | None:
         keys = list(value)
         return value.items(), lambda new: _with_items(value, dict(zip(keys, new, strict=True)))
     if isinstance(value, tuple):
-        return zip(getattr(value, "_fields", range(len(value))), value, strict=True), lambda new: _tuple_like(
-            value, new
-        )
+        names = getattr(value, "_fields", range(len(value)))
+        return zip(names, value, strict=True), lambda new: _tuple_like(value, new)
     if isinstance(value, list | deque):
         return enumerate(value), lambda new: _list_like(value, new)
     if isinstance(value, types.SimpleNamespace) or dataclasses.is_dataclass(kind):
@@ -92,30 +92,30 @@ def with_attributes(value: Any, members: Mapping[str, Any]) -> Any:
     return set_attributes(copy.copy(value), members)
 
 
-def set_attributes(twin: Any, members: Mapping[str, Any]) -> Any:
+def set_attributes(clone: Any, members: Mapping[str, Any]) -> Any:
     for name, member in members.items():
-        if name in _own_dict(twin):
-            vars(twin)[name] = member
+        if name in _own_dict(clone):
+            vars(clone)[name] = member
         else:
-            object.__setattr__(twin, name, member)
-    return twin
+            object.__setattr__(clone, name, member)
+    return clone
 
 
 def _tuple_like(value: tuple[Any, ...], items: list[Any]) -> Any:
     try:
-        twin = tuple.__new__(type(value), items)
+        clone = tuple.__new__(type(value), items)
     except TypeError:  # Defined in C, like torch.Size and the results of torch.max.
         return type(value)(items)
     if _own_dict(value):
-        vars(twin).update(vars(value))
-    return twin
+        vars(clone).update(vars(value))
+    return clone
 
 
 def _list_like(value: list[Any] | deque[Any], items: list[Any]) -> Any:
-    twin = copy.copy(value)
-    twin.clear()
-    twin.extend(items)
-    return twin
+    clone = copy.copy(value)
+    clone.clear()
+    clone.extend(items)
+    return clone
 
 
 def _with_items(value: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
@@ -134,20 +134,20 @@ def _with_items(value: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
 
 
 def _dict_like(value: dict[Any, Any], items: dict[Any, Any]) -> Any:
-    # Not copy.copy, which trips over the dicts that answer every attribute lookup with a key lookup.
-    twin = type(value).__new__(type(value))
+    # copy.copy fails on the dicts that answer every attribute lookup with a key lookup.
+    clone = type(value).__new__(type(value))
     if isinstance(value, defaultdict):
-        object.__setattr__(twin, "default_factory", value.default_factory)
+        object.__setattr__(clone, "default_factory", value.default_factory)
     if _own_dict(value) is value:
-        object.__setattr__(twin, "__dict__", twin)
+        object.__setattr__(clone, "__dict__", clone)
     elif _own_dict(value):
-        vars(twin).update(vars(value))
+        vars(clone).update(vars(value))
     try:
         for key, item in items.items():
-            twin[key] = item
+            clone[key] = item
     except TypeError:  # It is frozen.
         return type(value)(items)
-    return twin
+    return clone
 
 
 def _own_dict(value: Any) -> dict[str, Any]:

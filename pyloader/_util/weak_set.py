@@ -1,4 +1,4 @@
-"""A set that forgets its members as they die."""
+"""A set that holds its members by weak references."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 class WeakSet(Generic[T]):
-    """Unlike a `WeakSet`, it runs no Python at a death, which would swallow an interrupt. It pickles as empty."""
+    """Unlike `weakref.WeakSet`, it has no Python callback, which could swallow Ctrl-C. A pickled copy is empty."""
 
     def __init__(self) -> None:
         self._references: set[weakref.ref[T]] = set()

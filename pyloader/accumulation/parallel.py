@@ -20,11 +20,13 @@ from pyloader.sampling.ranks import has_process_group
 
 
 class Totals(NamedTuple):
+    """What the ranks have for one step, taken together."""
+
     ranks: int
     weight: float
-    most_pieces: int  # That have weight, on any rank.
-    with_data: int  # Ranks that have anything new.
-    without_stand_in: int  # Ranks that have nothing to run a filler on.
+    most_pieces: int  # The most pieces with weight that any rank has.
+    with_data: int  # How many ranks have a new batch.
+    without_stand_in: int  # How many ranks have no batch, even an old one, to run a filler on.
 
 
 class Parallel:
@@ -41,18 +43,18 @@ class Parallel:
         self._wrappers: list[Any] = _outermost_wrappers(model) if model is not None else []
         replicated = [module for module in self._wrappers if isinstance(module, DistributedDataParallel)]
         self._group = replicated[0].process_group if group is None and replicated else group
-        self._model, self._defers = model, sync == "last"
+        self._model, self._defers_sync = model, sync == "last"
         # Whether every piece takes part in a collective, so that all ranks must run as many.
         self.lockstep = (
             model is None
             or bool(self._sharded)
             or len(replicated) < len(self._wrappers)
-            or (bool(replicated) and not self._defers)
+            or (bool(replicated) and not self._defers_sync)
             or any(isinstance(module, nn.SyncBatchNorm) for module in modules)
         )
 
     def totals(self, weight: float, pieces: int, has_data: bool, has_stand_in: bool) -> Totals:
-        """One all-reduce. Each rank's count of pieces has a slot of its own, so a sum also carries the maximum."""
+        """Takes one all-reduce. Each rank's count of pieces has its own element, so the sum also gives the maximum."""
         ranks = dist.get_world_size(self._group) if has_process_group() else 1
         values: list[float] = [weight, has_data, not has_stand_in, *[0] * ranks]
         values[3 + (dist.get_rank(self._group) if ranks > 1 else 0)] = pieces
@@ -63,7 +65,7 @@ class Parallel:
         return Totals(ranks, values[0], int(max(values[3:])), int(values[1]), int(values[2]))
 
     def _device(self) -> torch.device:
-        """Where the group can reduce: on the host if it can, which spares a wait for the device; else by the model."""
+        """The device to all-reduce on: the CPU if the group can, which avoids a sync, and else the model's device."""
         backends = dict(pair.split(":") for pair in dist.get_backend_config(self._group).split(","))
         if backends.get("cpu") == "gloo":
             return torch.device("cpu")
@@ -73,15 +75,15 @@ class Parallel:
 
     @contextlib.contextmanager
     def piece(self, is_last: bool) -> Iterator[None]:
-        """Around a piece's forward and backward. It leaves the model's own setting as it was."""
+        """Wraps a piece's forward and backward, to defer gradient sync. The model's own setting is then restored."""
         with contextlib.ExitStack() as stack:
-            if self._defers and not is_last:
+            if self._defers_sync and not is_last:
                 for module in self._wrappers:
                     stack.enter_context(module.no_sync())
                 for module in self._sharded:
-                    stack.callback(
-                        _restore, [(g, g.reduce_grads, g.all_reduce_grads) for g in _parameter_groups(module)]
-                    )
+                    for group in _parameter_groups(module):
+                        stack.callback(setattr, group, "reduce_grads", group.reduce_grads)
+                        stack.callback(setattr, group, "all_reduce_grads", group.all_reduce_grads)
                     module.set_requires_gradient_sync(False, recurse=False)
             yield
 
@@ -96,8 +98,3 @@ def _parameter_groups(module: Any) -> list[Any]:
     """FSDP2 has a setter for gradient sync and no getter, so its state is read where it is kept."""
     state = module._get_fsdp_state()
     return list(getattr(state, "_fsdp_param_groups", None) or filter(None, [getattr(state, "_fsdp_param_group", None)]))
-
-
-def _restore(settings: list[tuple[Any, bool, bool]]) -> None:
-    for group, reduce, all_reduce in settings:
-        group.reduce_grads, group.all_reduce_grads = reduce, all_reduce

@@ -1,4 +1,4 @@
-"""Finds the rows of any batch, and cuts runs of them out."""
+"""Counts the rows of any nested batch, and slices it by rows."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from pyloader.accumulation.trimming import Trim
 from pyloader.errors import UsageError
 from pyloader.execution.transfer.custom_to import has_own_to
 
-Cut = Callable[[int, int], Any]
+Slicer = Callable[[int, int], Any]
 Sizes = set[int] | None  # The numbers of rows that a value could have. None if it fits any.
 
 
@@ -28,7 +28,7 @@ def _is_array(value: Any) -> bool:
 
 
 def _is_sequence(value: Any) -> bool:
-    """A list or tuple that may be a set of fields, or may have one entry a row."""
+    """Whether it is a list or plain tuple, which may be a set of fields, or may have one entry for each row."""
     return isinstance(value, list) or type(value) is tuple
 
 
@@ -36,8 +36,8 @@ def _is_constant_tuple(value: Any) -> bool:
     return type(value) is tuple and all(isinstance(item, int | float | None) for item in value)
 
 
-class _Counted:
-    """How many rows a batch has."""
+class _RowCounter:
+    """Finds how many rows a batch has. The options are those of `split_batch`."""
 
     def __init__(
         self,
@@ -49,19 +49,19 @@ class _Counted:
     ) -> None:
         self._shared, self._per_sample = paths(shared), paths(per_sample)
         self._dims = {str(path): integer(f"dims[{path!r}]", dim, -64, 63) for path, dim in (dims or {}).items()}
-        self._ends = {str(path): _ends(batch, str(path), given) for path, given in (counts or {}).items()}
-        self._declared = {*self._shared, *self._per_sample, *self._dims, *self._ends}
+        self._offsets = {str(path): _offsets(batch, str(path), given) for path, given in (counts or {}).items()}
+        self._declared = {*self._shared, *self._per_sample, *self._dims, *self._offsets}
         self._seen: set[str] = set()
-        self.count, self._witness, self.agreed = self._find_count(batch)
+        self.count, self._reference, self.agreed = self._find_count(batch)
 
-    def _is_settled(self, path: str, value: Any) -> bool:
+    def _is_one_field(self, path: str, value: Any) -> bool:
         """Whether this value is one field, whatever the number of rows."""
         self._seen.add(path)
         if path in self._shared or path in self._per_sample or isinstance(value, torch.Size | PackedSequence):
             return True
-        return _is_sequence(value) and _nearest(self._ends, path) is not None
+        return _is_sequence(value) and _nearest(self._offsets, path) is not None
 
-    def _is_open(self, path: str, value: Any) -> bool:
+    def _is_undecided(self, path: str, value: Any) -> bool:
         """Whether only the number of rows can tell if this is a set of fields or has one entry a row."""
         declared_as_fields = path in self._dims or any(name.startswith(path + ".") for name in self._declared)
         holds_arrays = _is_sequence(value) and any(_is_array(item) or is_container(item) for item in value)
@@ -70,7 +70,7 @@ class _Counted:
     def _members(self, root: str, value: Any) -> Iterable[tuple[str, Any]]:
         def is_leaf(inner: str, member: Any) -> bool:
             path = join_path(root, inner)
-            return bool(inner) and (self._is_settled(path, member) or self._is_open(path, member))
+            return bool(inner) and (self._is_one_field(path, member) or self._is_undecided(path, member))
 
         tree = Tree(value, is_leaf)
         return ((join_path(root, inner), leaf) for inner, leaf in zip(tree.paths, tree.leaves, strict=True))
@@ -78,8 +78,8 @@ class _Counted:
     def _sizes(self, path: str, value: Any) -> Sizes:
         if lies_in(path, self._shared) or isinstance(value, torch.Size | PackedSequence):
             return None
-        if (ends := _nearest(self._ends, path)) is not None:
-            return {len(ends) - 1}
+        if (offsets := _nearest(self._offsets, path)) is not None:
+            return {len(offsets) - 1}
         if path in self._per_sample:
             return {self._entries(path, value)}
         if _is_array(value):
@@ -93,7 +93,7 @@ class _Counted:
         return set.intersection(*known) if known else None
 
     def _find_count(self, batch: Any) -> tuple[int, str, bool]:
-        """With a field that has so many rows, and whether all do."""
+        """Returns the number of rows, the path of a field that has that many, and whether all fields agree."""
         fields = {path: sizes for path, value in self._members("", batch) if (sizes := self._sizes(path, value))}
         if not fields:
             raise UsageError("this batch has no tensor, array or list with rows. A top-level list is a set of fields")
@@ -124,36 +124,32 @@ class _Counted:
         return len(value) if uneven else int(value.shape[dim])
 
 
-class Rows(_Counted):
-    """A batch's fields, and how each is cut."""
+class Rows(_RowCounter):
+    """Slices a batch by rows. It works out once how each field is cut."""
 
-    def __init__(
-        self,
-        batch: Any,
-        shared: Iterable[str | int] = (),
-        dims: Mapping[Any, int] | None = None,
-        per_sample: Iterable[str | int] = (),
-        counts: Mapping[Any, Any] | None = None,
-        trim: Mapping[Any, Any] | None = None,
-    ) -> None:
-        super().__init__(batch, shared, dims, per_sample, counts)
+    def __init__(self, batch: Any, *, trim: Mapping[Any, Any] | None = None, **options: Any) -> None:
+        super().__init__(batch, **options)
         self._tree = Tree(batch, self._is_field)
         if unknown := self._declared - self._seen:
             known = ", ".join(path for path in self._tree.paths[:50] if path)
             raise UsageError(f"{min(unknown)!r} is not a field of this batch. Its fields are: {known}")
-        self._cuts = list(map(self._cut_of, self._tree.paths, self._tree.leaves))
-        self._trims = [Trim(self._tree, self.count, str(mask), fields) for mask, fields in _by_mask(trim).items()]
+        self._slicers = list(map(self._slicer_for, self._tree.paths, self._tree.leaves))
+        if trim is not None and not isinstance(trim, Mapping):
+            raise UsageError(
+                'trim maps a mask to the fields that are padded like it, as in {"attention_mask": ["input_ids"]}'
+            )
+        self._trims = [Trim(self._tree, self.count, str(mask), fields) for mask, fields in (trim or {}).items()]
 
     def piece(self, start: int, stop: int) -> Any:
-        leaves = [cut(start, stop) for cut in self._cuts]
+        leaves = [slicer(start, stop) for slicer in self._slicers]
         for trim in self._trims:
             trim.apply(leaves, start, stop)
         return self._tree.rebuild(leaves)
 
     def _is_field(self, path: str, value: Any) -> bool:
-        if self._is_settled(path, value):
+        if self._is_one_field(path, value):
             return True
-        if not self._is_open(path, value):
+        if not self._is_undecided(path, value):
             return False
         inside = self._sizes_as_fields(path, value)
         if len(value) != self.count:
@@ -162,12 +158,12 @@ class Rows(_Counted):
             raise _ambiguous(path)
         return True
 
-    def _cut_of(self, path: str, value: Any) -> Cut:
+    def _slicer_for(self, path: str, value: Any) -> Slicer:
         if path in self._shared or isinstance(value, torch.Size):
             return lambda *_: value
-        ends = _nearest(self._ends, path)
+        offsets = _nearest(self._offsets, path)
         listed = path in self._per_sample or (
-            _is_sequence(value) and (ends is not None or self._sizes(path, value) is not None)
+            _is_sequence(value) and (offsets is not None or self._sizes(path, value) is not None)
         )
         if not listed and not _is_array(value):
             if isinstance(value, PackedSequence) or (has_own_to(value) and not isinstance(value, torch.Tensor)):
@@ -178,34 +174,26 @@ class Rows(_Counted):
             return lambda *_: value
         size = self._entries(path, value) if listed else self._length(path, value)
         dim = 0 if listed else _nearest(self._dims, path) or 0
-        if ends is not None and (len(ends) - 1, ends[-1]) != (self.count, size):
+        if offsets is not None and (len(offsets) - 1, offsets[-1]) != (self.count, size):
             raise UsageError(
-                f"counts gives {len(ends) - 1} rows {ends[-1]} items of {path!r}, "
+                f"counts gives {len(offsets) - 1} rows {offsets[-1]} items of {path!r}, "
                 f"but there are {self.count} rows and {size} items"
             )
-        if ends is None and size != self.count:
+        if offsets is None and size != self.count:
             raise UsageError(
-                f"{path!r} has {size} rows, but {self._witness!r} has {self.count}. Name it in shared if it belongs "
+                f"{path!r} has {size} rows, but {self._reference!r} has {self.count}. Name it in shared if it belongs "
                 "to no row, in dims if its rows lie along another axis, "
                 "or in counts if each row owns several of its entries"
             )
-        if ends is None:
+        if offsets is None:
             return lambda start, stop: _slice(value, dim, start, stop)
-        return lambda start, stop: _slice(value, dim, ends[start], ends[stop])
+        return lambda start, stop: _slice(value, dim, offsets[start], offsets[stop])
 
 
 def count_rows(batch: Any) -> int:
-    """A field that could be cut in two ways is no error here, since both have the same count."""
-    counted = _Counted(batch)
-    return counted.count if counted.agreed else Rows(batch).count
-
-
-def _by_mask(trim: Mapping[Any, Any] | None) -> Mapping[Any, Any]:
-    if trim is not None and not isinstance(trim, Mapping):
-        raise UsageError(
-            'trim maps a mask to the fields that are padded like it, as in {"attention_mask": ["input_ids"]}'
-        )
-    return trim or {}
+    """Accepts a field that could be cut in two ways, since both give the same count. `Rows` explains a mismatch."""
+    counter = _RowCounter(batch)
+    return counter.count if counter.agreed else Rows(batch).count
 
 
 def _ambiguous(path: str) -> UsageError:
@@ -216,12 +204,12 @@ def _ambiguous(path: str) -> UsageError:
 
 
 def _nearest(options: Mapping[str, Any], path: str) -> Any:
-    """What was declared for this path, or for the closest container around it."""
+    """The option that was given for this path, or for the closest container around it."""
     return options.get(max((name for name in options if lies_in(path, [name])), key=len, default="\0"))
 
 
-def _ends(batch: Any, path: str, counts: Any) -> list[int]:
-    """`counts` has a number for each row, or is the path of a field that does, or is a function of the batch."""
+def _offsets(batch: Any, path: str, counts: Any) -> list[int]:
+    """Where each row's items begin and end. `counts` is numbers, the path of a field of them, or a function."""
     try:
         if isinstance(counts, str):
             tree = Tree(batch, lambda inner, _: inner == counts)

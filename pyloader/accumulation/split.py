@@ -47,7 +47,7 @@ def split_batch(
     """
     if weight is not None and max_weight is None:
         raise UsageError("weight only matters to split_batch together with max_weight")
-    rows = Rows(batch, shared, dims, per_sample, counts, trim)
+    rows = Rows(batch, shared=shared, dims=dims, per_sample=per_sample, counts=counts, trim=trim)
     return [rows.piece(*span) for span in spans(rows, n, max_rows, max_weight, weight)]
 
 
@@ -58,10 +58,8 @@ def spans(
         raise UsageError("say how to split: either by n, or by max_rows, max_weight or both")
     most_rows = rows.count if max_rows is None else integer("max_rows", max_rows, 1)
     if max_weight is not None:
-        single = (
-            weigh([rows.piece(row, row + 1) for row in range(rows.count)], weight) if weight else [1.0] * rows.count
-        )
-        return list(itertools.pairwise(_within_budget(single, max_weight, most_rows)))
+        weights = weigh([rows.piece(i, i + 1) for i in range(rows.count)], weight) if weight else [1.0] * rows.count
+        return list(itertools.pairwise(_within_budget(weights, max_weight, most_rows)))
     count = -(-rows.count // max(most_rows, 1)) if n is None else min(integer("n", n, 1), rows.count)
     each, extra = divmod(rows.count, max(count, 1))
     return list(itertools.pairwise(piece * each + min(piece, extra) for piece in range(count + 1)))
@@ -81,11 +79,11 @@ def _within_budget(weights: list[float], budget: float, most_rows: int) -> list[
 
 
 def weigh(pieces: Sequence[Any], weight: Weight) -> list[float]:
-    """Weights that are on a device come back in one copy."""
+    """The weight of each piece. Weights that are on a device are fetched in one copy."""
     found = [weight(piece) for piece in pieces]
     try:
-        if found and all(isinstance(one, torch.Tensor) for one in found):
-            found = torch.stack([one.reshape(()) for one in found]).tolist()
+        if found and all(isinstance(value, torch.Tensor) for value in found):
+            found = torch.stack([value.reshape(()) for value in found]).tolist()
         numbers = list(map(float, found))
     except (TypeError, ValueError, RuntimeError) as error:
         raise UsageError(f"weight must return one number for a piece: {error}") from error

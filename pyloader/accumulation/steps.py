@@ -52,9 +52,9 @@ class Micro:
 
 @contextlib.contextmanager
 def _zero_gradients(loss: torch.Tensor) -> Iterator[None]:
-    """A mean over nothing is NaN, and so is its gradient at any scale. The backward must still run, for collectives.
+    """Makes a backward give zero gradients. A filler's must run, for its collectives, but its loss may well be NaN.
 
-    Every node gets zeros, not only the parameters: some, such as a reentrant checkpoint, hide theirs.
+    Every node gets zeros, not only the parameters: some, such as a reentrant checkpoint, hide their parameters.
     """
 
     def zeros(gradients: tuple[torch.Tensor | None, ...]) -> Any:
@@ -144,7 +144,7 @@ def accumulate_batches(
 
 
 def _may_refill(iterable: Iterable[Any]) -> bool:
-    """Whether it may overwrite a batch once the next is asked for."""
+    """Whether the iterable may overwrite a batch once the next is asked for, so that batches must be copied."""
     if type(iterable) is DataLoader or isinstance(iterable, OurDataLoader):
         return not iterable.num_workers and iterable.collate_fn is not default_collate
     return not isinstance(iterable, list | tuple | DeviceIterable)
@@ -163,5 +163,6 @@ def _step(
     work = [(piece, weight) for piece, weight in zip(pieces, weights, strict=True) if weight]
     count = max(1, totals.most_pieces if parallel.lockstep else len(work))
     for index, (piece, weight) in enumerate(work + [(stand_in, 0.0)] * (count - len(work))):
-        with parallel.piece(is_last := index == count - 1):
+        is_last = index == count - 1
+        with parallel.piece(is_last):
             yield Micro(piece, weight, weight and totals.ranks * weight / totals.weight, index, is_last, scaler)

@@ -1,4 +1,4 @@
-"""Takes the padding that none of a piece's rows needs off it."""
+"""Trims a piece of a padded batch to the width of its own longest row."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from pyloader.errors import UsageError
 
 
 class Trim:
-    """One mask, and the fields that are padded like it: paths, or a dict of the axis for each."""
+    """Trims one mask and the `fields` that are padded like it: a list of paths, or a dict from path to axis."""
 
     def __init__(self, tree: Tree, rows: int, mask_path: str, fields: Any) -> None:
         axes = fields if isinstance(fields, Mapping) else dict.fromkeys(paths(fields), 1)
-        self._axes: dict[int, int] = {}  # By the number of the leaf.
+        self._axes: dict[int, int] = {}  # The padded axis, by the index of the tree's leaf.
         for path, axis in {mask_path: 1, **{str(path): axis for path, axis in axes.items()}}.items():
             value = tree.leaves[tree.paths.index(path)] if path in tree.paths else None
             if not isinstance(value, torch.Tensor | np.ndarray):
@@ -37,7 +37,7 @@ class Trim:
         self._real = (torch.as_tensor(mask) != 0).cpu().numpy()
 
     def apply(self, leaves: list[Any], start: int, stop: int) -> None:
-        """Models reshape what they get, so a field that is narrowed is copied. One place is always left."""
+        """Narrows the leaves in place, to a width of at least 1. They are made contiguous, as models call `view`."""
         used = np.flatnonzero(self._real[start:stop].any(0))
         span = slice(int(used[0]), int(used[-1]) + 1) if len(used) else slice(1)
         for number, axis in self._axes.items():

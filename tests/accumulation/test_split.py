@@ -51,10 +51,8 @@ def test_a_multi_view_batch_and_a_dataloaders_list(rows):
 
 
 def ragged(rows):
-    return Ragged(
-        torch.tensor([row for row in rows for _ in range(row % 3)]).long(),
-        torch.tensor([0, *(row % 3 for row in rows)]).cumsum(0),
-    )
+    values = torch.tensor([row for row in rows for _ in range(row % 3)]).long()
+    return Ragged(values, torch.tensor([0, *(row % 3 for row in rows)]).cumsum(0))
 
 
 # Each makes a field from a range of rows.

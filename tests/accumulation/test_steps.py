@@ -39,11 +39,8 @@ def test_seven_batches_in_windows_of_four():
 
 def test_a_checkpoint_at_the_last_piece_loses_no_batch(records):
     loader = Loader(records, 100)
-    assert [loader.state_dict()["position"] for micro in accumulate_batches(loader, 4) if micro.is_last] == [
-        400,
-        800,
-        1003,
-    ]
+    positions = [loader.state_dict()["position"] for micro in accumulate_batches(loader, 4) if micro.is_last]
+    assert positions == [400, 800, 1003]
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
