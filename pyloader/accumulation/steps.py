@@ -17,9 +17,8 @@ from pyloader.accumulation.parallel import Parallel, Totals
 from pyloader.accumulation.rows import Rows, count_rows
 from pyloader.accumulation.split import Weight, spans, weigh
 from pyloader.errors import UsageError
-from pyloader.execution.loop import DeviceIterable
+from pyloader.execution.loop import DeviceIterable, LoopOwner
 from pyloader.execution.transfer.to_device import snapshot
-from pyloader.loaders.data_loader import DataLoader as OurDataLoader
 
 
 @dataclass(frozen=True)
@@ -145,7 +144,7 @@ def accumulate_batches(
 
 def _may_refill(iterable: Iterable[Any]) -> bool:
     """Whether the iterable may overwrite a batch once the next is asked for, so that batches must be copied."""
-    if type(iterable) is DataLoader or isinstance(iterable, OurDataLoader):
+    if isinstance(iterable, DataLoader) and (type(iterable) is DataLoader or isinstance(iterable, LoopOwner)):
         return not iterable.num_workers and iterable.collate_fn is not default_collate
     return not isinstance(iterable, list | tuple | DeviceIterable)
 

@@ -21,22 +21,20 @@ import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
-import torch
 import torch.distributed as dist
 
+from pyloader._util import torch_internals
 from pyloader.errors import UsageError
 from pyloader.sampling.ranks import has_process_group
-
-if TYPE_CHECKING:
-    from torch._C._distributed_c10d import Store
 
 # How long a rank waits at a rendezvous. One that comes later still compares its settings with the first rank's.
 _PATIENCE_SECONDS = 10
 _ONE_RANK_ADVICE = "To read all of the data on one rank, give that loader rank=0, world_size=1"
 _ADVICE = f"{_ONE_RANK_ADVICE}; if they are meant to differ, pass check_ranks=False"
 
+Store = Any  # A `torch.distributed.Store`, whose annotations lack some of its methods.
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _rendezvous_counts: collections.Counter[str] = collections.Counter()  # For each call site.
 _latest_loops: dict[str, int] = {}  # For each rendezvous: the number of this rank's latest loop.
@@ -152,7 +150,7 @@ class SharedLoop:
     def _join(self, store: Store) -> None:
         last, self._agreement.joined = self._agreement.joined, self
         if last is None or last.key != self.key:
-            store.append(self.key + "ranks", f" {dist.get_rank()}")  # type: ignore[attr-defined]
+            store.append(self.key + "ranks", f" {dist.get_rank()}")
             _arrive(store, self._rendezvous, self.key, self.settings)
 
     def _finish(self, store: Store) -> None:
@@ -271,11 +269,11 @@ def _until(store: Store, key: str, seconds: float) -> Iterator[int]:
 
 
 def _timeout() -> float:
-    group = dist.distributed_c10d._get_default_group()
+    group = torch_internals.default_group()
     options = getattr(group._get_backend(group._device_types[0]), "options", None)
     return float(getattr(options, "_timeout", dist.default_pg_timeout).total_seconds())
 
 
 def _group_store() -> Store:
-    prefix = f"pyloader/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{dist.get_world_size()}"
-    return torch._C._distributed_c10d.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT")
+    return torch_internals.default_store(f"pyloader/{restarts}/{dist.get_world_size()}")

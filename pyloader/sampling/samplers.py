@@ -10,8 +10,8 @@ from typing import Any
 
 from torch.distributed.elastic.utils.data import elastic_distributed_sampler as torch_elastic
 from torch.utils.data import Sampler
-from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
+from pyloader._util import torch_internals
 from pyloader._util.arguments import integer
 from pyloader.errors import UsageError
 from pyloader.sampling.epoch_sampler import DatasetInfo, EpochSampler
@@ -95,7 +95,7 @@ class ElasticSampler(EpochSampler, Sampler[list[int]]):
 def _tasks_of_workers() -> Sized:
     """If torch's `DataLoader` is drawing for its workers: its own record of the batches that it has not handed over."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_code is not _MultiProcessingDataLoaderIter._try_put_index.__code__:
+    while frame and frame.f_code is not torch_internals.MultiProcessingIterator._try_put_index.__code__:
         frame = frame.f_back
     return frame.f_locals["self"]._task_info if frame else ()
 
