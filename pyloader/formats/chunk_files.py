@@ -17,10 +17,10 @@ from pyloader.formats.provider import CachedProvider, ChunkProvider, Loaded, Sto
 from pyloader.schema.arrow import describe
 from pyloader.schema.layout import lay_out
 from pyloader.schema.types import Schema, Type
+from pyloader.storage.cache import DEFAULT_FOLDER, DiskCache, room_for
 from pyloader.storage.chunks.column_reader import Read, read_columns
 from pyloader.storage.chunks.file import ChunkFile, parse_chunk
 from pyloader.storage.manifest import ChunkEntry, Manifest
-from pyloader.storage.remote.cache import DiskCache, room_for
 from pyloader.storage.remote.chunks import RemoteChunk, fetch_chunk
 from pyloader.storage.remote.store import Store
 
@@ -101,14 +101,16 @@ class CompressedFolder(Stored, CachedProvider):
 
 
 def cache_for(sizes: Sequence[int], cache_dir: Path | None, cache_bytes: int | None) -> DiskCache:
-    """For files of these sizes."""
+    """The cache on disk for downloads of these sizes."""
     least = room_for(sorted(sizes, reverse=True)[:_FEWEST_CACHED])
     if cache_bytes is not None and cache_bytes < least and sizes:
         raise UsageError(
             f"cache_bytes is too small for the chunks of this dataset: the minimum is {least} bytes. "
             "A shuffled loop does best with room for two chunks for each lane"
         )
-    return DiskCache(cache_dir or cache_root() / "chunks", cache_bytes, least)
+    cache = DiskCache(cache_dir or cache_root() / DEFAULT_FOLDER, cache_bytes, least)
+    cache.prepare()
+    return cache
 
 
 class Downloaded(CachedProvider):

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import abc
-import contextlib
 import dataclasses
 import os
 import time
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pyloader._util.locks import own
 from pyloader._util.native import cache_root
 from pyloader.errors import CorruptDataError, DatasetNotFoundError, FormatVersionError, StorageError
 from pyloader.formats.conversion import Report, Source
 from pyloader.schema.types import Bytes, members, required
+from pyloader.storage.cache import DEFAULT_FOLDER, DiskCache, Version
 from pyloader.storage.chunks.file import ChunkFile
 from pyloader.storage.manifest import (
     MANIFEST_NAME,
@@ -46,7 +44,9 @@ class Part(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Index:
-    folder: Path
+    """An index in the cache on disk."""
+
+    version: Version  # Its folder, which stays while this is alive.
     manifest: Manifest
     parts: list[Part]
     links: list[str]  # The fields whose values are links.
@@ -55,13 +55,13 @@ class Index:
     bytes: int  # About the size of the data.
 
     @classmethod
-    def parse(cls, folder: Path, manifest: Manifest) -> Index:
+    def parse(cls, version: Version, manifest: Manifest) -> Index:
         try:
             about = manifest.metadata["index"]
             if about["version"] > VERSION:
                 raise FormatVersionError("a later release has made it")
             parts = [Part(*part) for part in about["parts"]]
-            index = cls(folder, manifest, parts, about["links"], about["images"], about["remote"], about["bytes"])
+            index = cls(version, manifest, parts, about["links"], about["images"], about["remote"], about["bytes"])
             fields = members(manifest.schema.root) or {}
             sound = all(isinstance(required(fields[name]), Bytes) for name in index.links) and not manifest.compressed
             sound &= set(index.images) <= set(index.links) and sum(part.rows for part in index.parts) == manifest.rows
@@ -76,8 +76,14 @@ class Index:
             raise CorruptDataError("it is damaged")
         return index
 
+    @property
+    def files(self) -> list[ChunkFile]:
+        return [ChunkFile.in_folder(self.version.path, entry) for entry in self.manifest.chunks]
+
 
 class Scan(NamedTuple):
+    """What a pass over the data has found."""
+
     source: Source  # It writes the index's rows.
     parts: list[Part]
     links: list[str]
@@ -86,7 +92,7 @@ class Scan(NamedTuple):
 
 
 class Indexable(abc.ABC):
-    """Data that can be indexed."""
+    """Files that are read in place through an index, such as an image folder or tars."""
 
     name: str
     place: str  # Where it lies, in full.
@@ -103,15 +109,24 @@ class Indexable(abc.ABC):
 
     @abc.abstractmethod
     def restamped(self, index: Index, *, compares: bool = True) -> list[Part] | None:
-        """The index's parts with the stamps that they have now. None if it is stale; unless it `compares`, may be."""
+        """The index's parts with their present stamps, or None if it is stale.
+
+        If a stamp has changed, the content decides. With `compares=False`, any such change gives None.
+        """
 
     @property
     def saved_name(self) -> str:
         return f"{SAVED_PREFIX}-{digest(self.contents)[:8]}"
 
     @property
+    def key(self) -> str:
+        """The key of its index in the cache on disk."""
+        return digest([self.place, self.contents])[:32]
+
+    @property
     def cache(self) -> Path:
-        return cache_root() / "indexes" / digest([self.place, self.contents])[:32]
+        """The pattern of that index's folders, for messages."""
+        return cache_root() / DEFAULT_FOLDER / f"{self.key}.v*"
 
 
 def settle(status: os.stat_result) -> None:
@@ -121,106 +136,110 @@ def settle(status: os.stat_result) -> None:
 
 
 def index_of(data: Indexable, *, anew: bool = False) -> Index:
-    """From the machine's cache, or else from beside the data, or else by a scan. Other processes wait for that."""
+    """The index from the cache on disk, else from beside the data, else by a scan that other processes wait for."""
     if not anew and (found := cached(data)):
         return found
-    with _owning(data.cache):
+    disk = _disk()
+    try:
+        lock = disk.wait_for_lock(data.key)
+    except OSError as error:
+        advice = "Set XDG_CACHE_HOME to another folder"
+        raise StorageError(f"cannot keep an index in {disk.folder}: {error}. {advice}") from None
+    try:
         return (None if anew else _refreshed(data) or _imported(data)) or _scanned(data)
+    finally:
+        lock.release()
 
 
 def cached(data: Indexable) -> Index | None:
-    found = _read(data.cache)
+    """The index in the cache, if the data's stamps alone show that it is current."""
+    found = _latest(data)
     return found if found and data.restamped(found, compares=False) else None
 
 
-@contextlib.contextmanager
-def _owning(folder: Path) -> Iterator[None]:
-    try:
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-        release = own(folder / ".indexing")
-    except OSError as error:
-        raise StorageError(f"cannot keep an index in {folder}: {error}. Set XDG_CACHE_HOME to another folder") from None
-    try:
-        yield
-    finally:
-        release()
+def _disk() -> DiskCache:
+    return DiskCache.for_computed(cache_root())
 
 
-def _read(folder: Path) -> Index | None:
+def _latest(data: Indexable) -> Index | None:
+    version = _disk().latest(data.key)
+    if version is None:
+        return None
     try:
-        index = Index.parse(folder, read_manifest(folder))
+        index = Index.parse(version, read_manifest(version.path))
         if sum(entry.bytes for entry in index.manifest.chunks) <= _CHECKED_AT_ONCE:
-            for entry in index.manifest.chunks:
-                ChunkFile.in_folder(folder, entry).read()
+            for file in index.files:
+                file.read()
     except (DatasetNotFoundError, CorruptDataError, FormatVersionError):
         return None
     return index
 
 
 def _refreshed(data: Indexable) -> Index | None:
-    index = _read(data.cache)
-    return _publish(data, index, parts) if index and (parts := data.restamped(index)) else None
+    """The index in the cache, if the data has only been touched or copied."""
+    index = _latest(data)
+    parts = index and data.restamped(index)
+    return _with_stamps(data, index, parts) if index and parts else None
 
 
-def _publish(data: Indexable, index: Index, parts: list[Part]) -> Index:
-    """With these stamps, so that the content is not compared again."""
+def _with_stamps(data: Indexable, index: Index, parts: list[Part]) -> Index:
+    """Writes its manifest with these stamps, so that the content is not compared again."""
     about = {**index.manifest.metadata["index"], "parts": list(map(list, parts)), "remote": data.remote}
     manifest = dataclasses.replace(index.manifest, metadata={**index.manifest.metadata, "index": about})
-    (draft := data.cache / ".draft").write_bytes(manifest.encode())
-    draft.replace(data.cache / MANIFEST_NAME)
-    return Index.parse(data.cache, manifest)
+    draft = index.version.path / ".draft"
+    draft.write_bytes(manifest.encode())
+    draft.replace(index.version.path / MANIFEST_NAME)
+    return Index.parse(index.version, manifest)
 
 
 def _imported(data: Indexable) -> Index | None:
+    """Copies the index that `save_beside` left into the cache."""
     store, name = data.beside, data.saved_name
     try:
         text = store.read(name, bytes, MAX_MANIFEST_BYTES)
     except (DatasetNotFoundError, StorageError):  # Stores may deny what they lack, or any hidden file.
         return None
     try:
-        index = Index.parse(data.cache, decode_manifest(text, "it"))
-        if not (parts := data.restamped(index)):
-            raise CorruptDataError("the data has changed since it was made")
-        for old in data.cache.glob("*.arrow"):
-            old.unlink()
-        for number, entry in enumerate(index.manifest.chunks):
-            content = fetch_chunk(store, dataclasses.replace(entry, name=f"{name}-{number}"))
-            (data.cache / entry.name).write_bytes(content)
+        with _disk().new_version(data.key) as version:
+            index = Index.parse(version, decode_manifest(text, "it"))
+            if not (parts := data.restamped(index)):
+                raise CorruptDataError("the data has changed since it was made")
+            for number, entry in enumerate(index.manifest.chunks):
+                content = fetch_chunk(store, dataclasses.replace(entry, name=f"{name}-{number}"))
+                (version.path / entry.name).write_bytes(content)
+            return _with_stamps(data, index, parts)
     except (CorruptDataError, FormatVersionError) as error:
         warnings.warn(f"{store.where(name)} is not used: {error}. Run pyloader index again", stacklevel=1)
         return None
-    return _publish(data, index, parts)
 
 
 def _scanned(data: Indexable) -> Index:
     report = Report(title="indexing", delay=1)
-    source, parts, links, images, size = data.scan(report, data.cache)
-    about = {
-        "version": VERSION,
-        "bytes": sum(part.content[0] for part in parts) if size is None else size,
-        "parts": list(map(list, parts)),
-        "links": links,
-        "images": images,
-        "remote": data.remote,
-    }
-    (data.cache / MANIFEST_NAME).unlink(missing_ok=True)  # It may be damaged.
-    for old in data.cache.glob("*.arrow"):
-        old.unlink()
-    with Writer(data.cache, mode="overwrite", metadata={**(source.metadata or {}), "index": about}) as writer:
-        source.write(writer)
+    with _disk().new_version(data.key) as version:
+        source, parts, links, images, size = data.scan(report, version.path)
+        about = {
+            "version": VERSION,
+            "bytes": sum(part.content[0] for part in parts) if size is None else size,
+            "parts": list(map(list, parts)),
+            "links": links,
+            "images": images,
+            "remote": data.remote,
+        }
+        with Writer(version.path, metadata={**(source.metadata or {}), "index": about}) as writer:
+            source.write(writer)
     del report.skipped["stray file"]
     for line in report.lines():
         warnings.warn(f"{data.name}: {line}", stacklevel=1)
-    return Index.parse(data.cache, read_manifest(data.cache))
+    return Index.parse(version, read_manifest(version.path))
 
 
 def save_beside(data: Indexable, index: Index) -> str:
-    """As hidden files and not a folder, which other loaders would take for a class. Returns the first one's place."""
+    """Saves the index as hidden files, since other loaders take a folder for a class. Returns the manifest's place."""
     store, name = data.beside, data.saved_name
     store.delete(name)
     for old in [one for one in store.names() if one.startswith(name)]:
         store.delete(old)
-    for number, entry in enumerate(index.manifest.chunks):
-        store.write(f"{name}-{number}", ChunkFile.in_folder(index.folder, entry).read())
+    for number, file in enumerate(index.files):
+        store.write(f"{name}-{number}", file.read())
     store.write(name, index.manifest.encode())
     return store.where(name)

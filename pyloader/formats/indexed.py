@@ -22,7 +22,6 @@ from pyloader.schema.arrow import describe
 from pyloader.schema.layout import Node, lay_out
 from pyloader.schema.projection import copier, projection
 from pyloader.schema.types import Image, Optional, Schema, Struct, Type, members
-from pyloader.storage.chunks.file import ChunkFile
 from pyloader.storage.manifest import digest
 from pyloader.storage.remote.sealed import SEAL_BYTES
 
@@ -51,7 +50,8 @@ class Indexed(ChunkProvider):
         return None if isinstance(self.data, Folder) else [self.identity, self.data.contents]
 
     def _table(self, links: _core.Links | None) -> _core.Source:
-        files = [ChunkFile.in_folder(self.index.folder, entry).native for entry in self.index.manifest.chunks]
+        self.index.version.hold()  # A worker, or any other child, has not inherited the lock.
+        files = [file.native for file in self.index.files]
         return _core.file_table(_core.CompiledSchema(lay_out(self._stored)), files, _core.Access.auto, True, links)
 
     def _links(self, kind: Type, first: int, archives: Sequence[tuple[object, str]]) -> _core.Links:

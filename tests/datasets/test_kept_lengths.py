@@ -23,7 +23,7 @@ def scans(tmp_path, monkeypatch):
 
 
 def kept(tmp_path):
-    return list((tmp_path / "cache" / "pyloader" / "derived").iterdir())
+    return list((tmp_path / "cache" / "pyloader").glob("chunks/*/array"))
 
 
 def test_one_scan_serves_all(tmp_path, scans):
@@ -54,13 +54,15 @@ def test_a_cache_that_is_damaged_or_unusable_changes_nothing(tmp_path, scans, mo
     whole = file.read_bytes()
     for damaged in (b"", whole[:-1], whole[:-6] + b"\x63" + whole[-5:]):
         file.write_bytes(damaged)
-        assert data.lengths("a").tolist() == list(range(9)) and file.read_bytes() == whole
+        assert data.lengths("a").tolist() == list(range(9))
+        (file,) = kept(tmp_path)
+        assert file.read_bytes() == whole
     monkeypatch.setenv("XDG_CACHE_HOME", str(file))
     assert data.lengths("a").tolist() == list(range(9))
 
 
 def test_the_cache_is_bounded(tmp_path, scans, monkeypatch):
-    monkeypatch.setattr(derived, "_MOST_BYTES", 3500)
+    monkeypatch.setattr("pyloader.storage.cache._LARGEST_DEFAULT", 350_000)
     for key in range(9):
-        derived.derived(key, lambda: np.zeros(1000, np.uint8))
+        derived.derived(key, lambda: np.zeros(100_000, np.uint8))
     assert len(kept(tmp_path)) == 3

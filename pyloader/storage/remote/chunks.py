@@ -10,9 +10,9 @@ from typing import Generic, TypeVar
 
 from pyloader._util.arrow import pa
 from pyloader.errors import CorruptDataError, DatasetNotFoundError
+from pyloader.storage.cache import MemoryFile
 from pyloader.storage.chunks.file import ChunkFile
 from pyloader.storage.manifest import MANIFEST_NAME, MAX_MANIFEST_BYTES, ChunkEntry, Manifest, decode_manifest, digest
-from pyloader.storage.remote.cache import MemoryFile
 from pyloader.storage.remote.store import IsCancelled, LocalFailure, Store, never
 
 T = TypeVar("T")

@@ -17,9 +17,9 @@ from pathlib import Path
 
 from pyloader._util.arrow import pa
 from pyloader.errors import DatasetNotFoundError, StorageError
+from pyloader.storage.cache import MemoryFile
 from pyloader.storage.commit import STAGING_NAME, Transaction
 from pyloader.storage.manifest import MANIFEST_NAME, MAX_MANIFEST_BYTES, ChunkEntry, Manifest
-from pyloader.storage.remote.cache import MemoryFile
 from pyloader.storage.remote.chunks import fetch_chunk, fetch_manifest
 from pyloader.storage.remote.store import Store
 from pyloader.storage.staging import Staging

@@ -1,0 +1,346 @@
+"""The cache on disk: one folder with one bound on its size, shared by the processes of a machine.
+
+It holds two kinds of entry. A download is a file, `KEY.chunk`. Something that was computed, such as an index, is a
+folder, `KEY.vN`. When that goes stale, the next version is built beside it, since a running job may still read it.
+
+An entry is written or deleted under an exclusive lock, and used under a shared one. Turning the first lock into the
+second publishes it. Readers check what they open, so what a crash left behind is made again, or evicted. An entry's
+modification time marks its last use.
+
+The ledger holds the total size. It is raised before a download and lowered after a deletion, so a crash leaves it too
+high, and it is counted afresh whenever room seems to be short.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import functools
+import os
+import re
+import shutil
+import stat
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, Generic, Protocol, TypeVar
+
+from pyloader import _core
+from pyloader._util.locks import Lock, LockFile
+from pyloader._util.native import cache_root
+from pyloader.errors import CorruptDataError, StorageError
+from pyloader.storage.manifest import digest
+from pyloader.storage.remote.store import IsCancelled, pause
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+DEFAULT_FOLDER = "chunks"  # Under `cache_root()`.
+_EARLIER_FOLDERS = ("indexes", "derived")  # Beside it. Earlier releases filled them, and their entries are evicted too.
+_ENTRY_NAME = re.compile(r"[0-9a-f]{32}\.(chunk|v\d+)")
+_BLOCK = 4096
+_LARGEST_DEFAULT = 100 * 10**9
+_PATIENCE_SECONDS = 120  # With a download in another process that has stopped moving, as under a debugger.
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+
+_given_bounds: dict[Path, int] = {}  # By folder.
+
+
+def room_for(sizes: Iterable[int]) -> int:
+    """The bound at which a cache holds files of these sizes."""
+    return _BLOCK + sum(map(_on_disk, sizes))
+
+
+def _on_disk(size: int) -> int:
+    return -(-size // _BLOCK) * _BLOCK
+
+
+class Download(Protocol, Generic[T_co]):
+    """A remote file that the cache can keep."""
+
+    @property
+    def key(self) -> str:
+        """32 hex digits that change whenever the content does."""
+
+    @property
+    def size(self) -> int: ...
+
+    def open(self, path: Path) -> T_co:
+        """Raises `CorruptDataError` if the file is missing or not whole."""
+
+    def download(self, descriptor: int, path: Path, is_cancelled: IsCancelled) -> T_co:
+        """Fills the file, and opens it."""
+
+
+class MemoryFile:
+    """A file with no name on any disk, which is gone once it is dropped and unmapped."""
+
+    def __init__(self) -> None:
+        self._file = open(_core.memory_file(), "r+b", buffering=0)  # noqa: SIM115
+        self.descriptor = self._file.fileno()
+        self.path = Path(f"/proc/self/fd/{self.descriptor}")
+
+    def __del__(self) -> None:
+        if hasattr(self, "_file"):
+            self._file.close()
+
+
+class Version:
+    """The folder of a computed entry. No process deletes it while this object holds it."""
+
+    def __init__(self, cache: DiskCache, path: Path, lock: Lock | None = None) -> None:
+        self.cache, self.path, self._lock = cache, path, lock
+
+    def hold(self) -> bool:
+        """Marks it as used, and locks it for this process. False if it is being written or deleted."""
+        with contextlib.suppress(OSError):  # A cache that is read only can still be read.
+            lock = self.cache.try_lock(self.path.name, exclusive=False)
+            if lock is None:
+                return False
+            self._lock = lock
+            os.utime(self.path)
+        return True
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_lock": None}
+
+
+class DiskCache:
+    """One cache folder. Nothing is created until an entry is.
+
+    By default the bound is half of the room on the disk, up to 100 GB, and no less than `least`.
+    """
+
+    def __init__(self, folder: Path, bound: int | None = None, least: int = 0) -> None:
+        self.folder, self._least = folder, least
+        self._lock_file: LockFile | None = None
+        self._oldest_last: list[tuple[int, str]] | None = None  # From the last count: time of use, and name.
+        self._warned = False
+        if bound is not None:
+            self.bound = _given_bounds[folder] = bound
+
+    @classmethod
+    def for_computed(cls, root: Path) -> DiskCache:
+        """The default cache under this root, with the bound that this process last gave it for downloads."""
+        return cls(root / DEFAULT_FOLDER, _given_bounds.get(root / DEFAULT_FOLDER))
+
+    @functools.cached_property
+    def bound(self) -> int:
+        room = shutil.disk_usage(self.folder).free + self._count()
+        self._oldest_last = None  # The first write counts under the ledger's lock, and so mends the ledger.
+        return max(self._least, min(_LARGEST_DEFAULT, room // 2))
+
+    def prepare(self) -> None:
+        """Creates the folder and fixes the bound, or raises `StorageError`."""
+        try:
+            self._locks()
+            self.bound  # noqa: B018
+        except OSError as error:
+            raise self._unusable(error) from None
+
+    def _unusable(self, error: OSError) -> StorageError:
+        return StorageError(f"cannot keep a cache in {self.folder}: {error}. Pass another cache_dir, on a local disk")
+
+    def _locks(self) -> LockFile:
+        if self._lock_file is None:
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+            self._lock_file = LockFile(self.folder / ".pyloader-ledger")
+        return self._lock_file
+
+    def try_lock(self, name: str, *, exclusive: bool) -> Lock | None:
+        """The lock of an entry, or None if it is busy."""
+        return self._locks().try_lock(name if name.endswith(".chunk") else digest(name), exclusive=exclusive)
+
+    def obtain(self, item: Download[T], is_cancelled: IsCancelled, make_room: Callable[[], object]) -> tuple[T, object]:
+        """Opens a download, fetching it if need be. Also returns the object that keeps its file from eviction.
+
+        `make_room` is asked to let go of files that are not in use. If readers hold all the room even then, the file
+        goes to memory: waiting for them could last for ever.
+        """
+        try:
+            found = self._from_disk(item, is_cancelled, make_room)
+        except OSError as error:
+            if isinstance(error, StorageError) and error.errno not in _DISK_FULL:
+                raise
+            if error.errno not in _DISK_FULL:
+                raise self._unusable(error) from None
+            found = None
+        if found:
+            return found
+        if not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"the cache in {self.folder} cannot hold all the chunks that are being read, so some are kept in "
+                f"memory. Raise cache_bytes from {self.bound}, or lower lanes",
+                stacklevel=1,
+            )
+        file = MemoryFile()
+        return item.download(file.descriptor, file.path, is_cancelled), file
+
+    def _from_disk(
+        self, item: Download[T], is_cancelled: IsCancelled, make_room: Callable[[], object]
+    ) -> tuple[T, Lock] | None:
+        path = self.folder / f"{item.key}.chunk"
+        delay, moved, failures = 0.002, time.time(), 0
+        while failures < 10 and time.time() - moved < _PATIENCE_SECONDS:
+            exclusive = self.try_lock(path.name, exclusive=True)
+            if lock := exclusive or self.try_lock(path.name, exclusive=False):
+                with contextlib.ExitStack() as unless_kept:
+                    unless_kept.callback(lock.release)
+                    opened = self._open(item, path)
+                    if opened is None and exclusive:
+                        if not self._create(path, item.size):
+                            make_room()
+                            if not self._create(path, item.size):
+                                return None
+                        opened = self._download(item, path, is_cancelled)
+                    if opened is not None:
+                        lock.share() if exclusive else None
+                        unless_kept.pop_all()
+                        return opened, lock
+                failures += 1  # Another reader holds a file that is bad. Most likely it is finding that out too.
+            with contextlib.suppress(FileNotFoundError):
+                moved = max(moved, path.stat().st_mtime)
+            delay = min(2 * delay, 0.05)
+            pause(delay, is_cancelled)
+        return None
+
+    @staticmethod
+    def _open(item: Download[T], path: Path) -> T | None:
+        try:
+            os.utime(path)
+            return item.open(path)
+        except (FileNotFoundError, CorruptDataError):
+            return None
+
+    def _download(self, item: Download[T], path: Path, is_cancelled: IsCancelled) -> T:
+        try:
+            with open(path, "r+b", buffering=0) as file:
+                return item.download(file.fileno(), path, is_cancelled)
+        except BaseException:
+            with self._locks().ledger():
+                self._note(self._total() - _delete(path))
+            raise
+
+    def _create(self, path: Path, size: int) -> bool:
+        """Makes an empty file of its full size, if there is room or room can be made."""
+        with self._locks().ledger():
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+            self._note(self._total() - _delete(path))
+            if not self._reserve(_on_disk(size)):
+                return False
+            with open(path, "xb", buffering=0) as file:
+                file.truncate(size)
+        return True
+
+    def latest(self, key: str) -> Version | None:
+        """The newest version of a computed entry, held. The caller must check its content."""
+        numbers = self._versions(key)
+        version = Version(self, self.folder / f"{key}.v{max(numbers, default=0)}")
+        return version if numbers and version.hold() else None
+
+    def _versions(self, key: str) -> list[int]:
+        try:
+            names = [name for name in os.listdir(self.folder) if name.startswith(f"{key}.v")]
+        except OSError:
+            return []
+        return [int(name.partition(".v")[2]) for name in filter(_ENTRY_NAME.fullmatch, names)]
+
+    def wait_for_lock(self, name: str) -> Lock:
+        """An exclusive lock. That of a bare key lets one process compute the entry while the others wait."""
+        while (lock := self.try_lock(name, exclusive=True)) is None:
+            time.sleep(0.05)
+        return lock
+
+    @contextlib.contextmanager
+    def new_version(self, key: str) -> Iterator[Version]:
+        """Gives an empty folder to fill, and publishes it unless that raises. The caller holds the key's lock.
+
+        Earlier versions are deleted if nobody uses them. The new one stays while it is held, even past the bound.
+        """
+        earlier = self._versions(key)
+        number = max(earlier, default=0) + 1
+        while (lock := self.try_lock(f"{key}.v{number}", exclusive=True)) is None:
+            number += 1  # A job still holds this one, which the user has deleted.
+        path = self.folder / f"{key}.v{number}"
+        try:
+            path.mkdir(0o700, parents=True)
+            yield Version(self, path, lock)
+        except BaseException:
+            shutil.rmtree(path, ignore_errors=True)
+            lock.release()
+            raise
+        with self._locks().ledger():
+            for old in earlier:
+                self._evict(f"{key}.v{old}")
+            self._oldest_last = None
+            self._reserve(0)
+        lock.share()
+
+    def _reserve(self, size: int) -> bool:
+        """Evicts the least recently used entries until so many more bytes fit, and adds those to the ledger."""
+        bound, counted = self.bound, self._oldest_last is None
+        total = self._count() if counted else self._total()
+        while total + size > bound:
+            if self._oldest_last:
+                used, name = self._oldest_last.pop()
+                total -= self._evict(name, used)
+            elif counted:
+                self._note(total)
+                return False
+            else:
+                total, counted = self._count(), True
+        self._note(total + size)
+        return True
+
+    def _evict(self, name: str, used: int | None = None) -> int:
+        """Returns the bytes freed: none if the entry is in use, or was used since it was counted."""
+        path, lock = self.folder / name, self.try_lock(name, exclusive=True)
+        if lock is None:
+            return 0
+        try:
+            return _delete(path) if used in (None, path.stat().st_mtime_ns) else 0
+        except FileNotFoundError:
+            return 0
+        finally:
+            lock.release()
+
+    def _count(self) -> int:
+        """Lists the entries by their last use, and returns the bytes that the cache takes."""
+        names = list(filter(_ENTRY_NAME.fullmatch, os.listdir(self.folder)))
+        if self.folder == cache_root() / DEFAULT_FOLDER:
+            for earlier in _EARLIER_FOLDERS:
+                names += [f"../{earlier}/{path.name}" for path in (self.folder.parent / earlier).glob("*")]
+        uses, total = [], _BLOCK
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                status = os.stat(self.folder / name)
+                uses.append((status.st_mtime_ns, name))
+                total += _size_of(self.folder / name, status)
+        self._oldest_last = sorted(uses, reverse=True)
+        return total
+
+    def _total(self) -> int:
+        return int.from_bytes(os.pread(self._locks().descriptor, 8, 0), "little", signed=True)
+
+    def _note(self, total: int) -> None:
+        os.pwrite(self._locks().descriptor, max(0, total).to_bytes(8, "little", signed=True), 0)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_lock_file": None, "_oldest_last": None}
+
+
+def _size_of(path: Path, status: os.stat_result) -> int:
+    inside = path.rglob("*") if stat.S_ISDIR(status.st_mode) else ()
+    return _on_disk(status.st_size) + sum(_on_disk(file.stat().st_size) for file in inside)
+
+
+def _delete(path: Path) -> int:
+    """Returns the bytes freed."""
+    try:
+        size = _size_of(path, path.stat())
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    except FileNotFoundError:
+        return 0
+    return size
