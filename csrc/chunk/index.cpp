@@ -14,19 +14,32 @@ constexpr size_t kHeaderBytes = 3 * 8, kColumnBytes = 7 * 8;
 
 uint64_t block_count(uint64_t bytes, uint64_t block_bits) { return (bytes + (1 << block_bits) - 1) >> block_bits; }
 
-struct Index {
-  int block_bits;
-  std::vector<Column> columns;
-  std::vector<uint32_t> checksums;
-};
-
 Index read_index(const File& file, const ChunkEntry& entry) {
+  const uint64_t start = std::min(entry.index_offset, entry.bytes);
+  Buffer tail;
+  file.read(start, entry.bytes - start, tail.extend(entry.bytes - start));
+  return parse_index(file.name(), {tail.data(), tail.size()}, entry);
+}
+
+// Reading rows never touches the Arrow messages before and after the buffers, but other programs rely on them.
+void check_outside_buffers(const Bytes& bytes, std::span<const Column> columns, uint64_t covered) {
+  uint64_t first = covered, last = 0;
+  for (const Column& column : columns) {
+    for (const Extent& extent : {column.validity, column.offsets, column.values}) {
+      if (extent.size) first = std::min(first, extent.offset), last = std::max(last, extent.offset + extent.size);
+    }
+  }
+  bytes.check(0, first);
+  bytes.check(last, covered - last);
+}
+
+}  // namespace
+
+Index parse_index(const std::string& name, std::span<const uint8_t> tail, const ChunkEntry& entry) {
   const auto require = [&](bool condition, const char* reason) {
-    if (!condition) throw DataError(file.name() + " is damaged: " + reason);
+    if (!condition) throw DataError(name + " is damaged: " + reason);
   };
   require(entry.index_offset < entry.bytes, "it has no index where the manifest says");
-  Buffer tail;
-  file.read(entry.index_offset, entry.bytes - entry.index_offset, tail.extend(entry.bytes - entry.index_offset));
   const uint8_t* next = tail.data();
   const auto word = [&] { return load_unaligned<uint64_t>(std::exchange(next, next + 8)); };
   const auto extent = [&] {
@@ -49,20 +62,6 @@ Index read_index(const File& file, const ChunkEntry& entry) {
   for (uint32_t& checksum : index.checksums) checksum = load_unaligned<uint32_t>(std::exchange(next, next + 4));
   return index;
 }
-
-// Reading rows never touches the Arrow messages before and after the buffers, but other programs rely on them.
-void check_outside_buffers(const Bytes& bytes, std::span<const Column> columns, uint64_t covered) {
-  uint64_t first = covered, last = 0;
-  for (const Column& column : columns) {
-    for (const Extent& extent : {column.validity, column.offsets, column.values}) {
-      if (extent.size) first = std::min(first, extent.offset), last = std::max(last, extent.offset + extent.size);
-    }
-  }
-  bytes.check(0, first);
-  bytes.check(last, covered - last);
-}
-
-}  // namespace
 
 std::string encode_index(std::span<const uint8_t> body, std::span<const Column> columns) {
   Buffer index;

@@ -26,6 +26,15 @@ struct ReadOptions {
   std::shared_ptr<const Links> links = {};
 };
 
+struct Index {
+  int block_bits;
+  std::vector<Column> columns;      // None for a compressed chunk.
+  std::vector<uint32_t> checksums;  // One for each block before the index.
+};
+
+// Checks and interprets `tail`, which is the file from its index on. Errors call the file by `name`.
+Index parse_index(const std::string& name, std::span<const uint8_t> tail, const ChunkEntry& entry);
+
 // The index for a file that starts with `body`.
 std::string encode_index(std::span<const uint8_t> body, std::span<const Column> columns);
 

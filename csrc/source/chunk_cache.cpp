@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "chunk/excerpt.h"
 #include "common/error.h"
@@ -11,19 +12,64 @@ namespace {
 
 constexpr std::chrono::milliseconds kCancelCheck(50);
 
+// A run of a cache's chunks, numbered from 0.
+class CachePart final : public ChunkSource {
+ public:
+  CachePart(std::shared_ptr<const ChunkCache> cache, size_t first, size_t count)
+      : cache_(std::move(cache)), first_(first) {
+    for (size_t number = first; number < first + count; ++number) rows_.add(cache_->rows().count(number));
+  }
+
+  void locate(std::span<const uint64_t> indices, std::span<const uint64_t> variants, Row* rows,
+              Holds& holds) const override {
+    std::vector<uint64_t> shifted(indices.begin(), indices.end());
+    for (uint64_t& index : shifted) {
+      if (index >= size()) throw std::out_of_range("sample index out of range");
+      index += cache_->rows().start(first_);
+    }
+    cache_->locate(shifted, variants, rows, holds);
+  }
+  const Chunk& chunk(size_t number, Holds& holds) const override { return cache_->chunk(first_ + number, holds); }
+  void list_caches(std::vector<const ChunkCache*>& caches) const override { cache_->list_caches(caches); }
+  void list_need(size_t number, std::vector<Need>& needs) const override { cache_->list_need(first_ + number, needs); }
+
+ private:
+  std::shared_ptr<const ChunkCache> cache_;
+  size_t first_;
+};
+
 }  // namespace
 
-std::shared_ptr<ChunkCache> ChunkCache::create(const std::vector<Size>& chunks, Layout layout, Limits limits,
-                                               Load load) {
-  std::shared_ptr<ChunkCache> cache(new ChunkCache(std::move(layout), limits, std::move(load)),
-                                    [](ChunkCache* dropped) {
-                                      if (!dropped->fork_.inherited()) delete dropped;
-                                    });
-  for (const Size& size : chunks) {
-    cache->rows_.add(size.rows);
-    cache->total_bytes_ += cache->slots_.emplace_back().bytes = size.bytes;
+ChunkCache::ChunkCache(std::vector<Dataset> datasets) : datasets_(std::move(datasets)) {
+  for (const Dataset& dataset : datasets_) {
+    firsts_.push_back(slots_.size());
+    windows_.resize(std::max(windows_.size(), dataset.window + 1));
+    uint64_t bytes = 0;
+    for (size_t number = 0; number < dataset.chunks.size(); ++number) {
+      Slot& slot = slots_.emplace_back();
+      slot.dataset = &dataset, slot.number = number, slot.bytes = dataset.chunks[number].bytes;
+      rows_.add(dataset.chunks[number].rows);
+      bytes += slot.bytes;
+    }
+    total_bytes_ += bytes;
+    typical_bytes_ = std::max(typical_bytes_, bytes / std::max<size_t>(dataset.chunks.size(), 1));
   }
+}
+
+std::shared_ptr<ChunkCache> ChunkCache::create(std::vector<Dataset> datasets) {
+  return {new ChunkCache(std::move(datasets)), [](ChunkCache* dropped) {
+            if (!dropped->fork_.inherited()) delete dropped;
+          }};
+}
+
+std::shared_ptr<ChunkCache> ChunkCache::create(std::vector<Size> chunks, Layout layout, Limits limits, Load load) {
+  const std::shared_ptr<ChunkCache> cache = create({{std::move(chunks), std::move(layout), std::move(load)}});
+  cache->set_limits(limits);
   return cache;
+}
+
+std::shared_ptr<ChunkSource> ChunkCache::part(std::shared_ptr<const ChunkCache> cache, size_t dataset) {
+  return std::make_shared<CachePart>(cache, cache->firsts_.at(dataset), cache->datasets_.at(dataset).chunks.size());
 }
 
 ChunkCache::Limits ChunkCache::limits() const {
@@ -31,19 +77,22 @@ ChunkCache::Limits ChunkCache::limits() const {
   return limits_;
 }
 
-void ChunkCache::set_limits(Limits limits) {
+void ChunkCache::set_limits(Limits limits, std::vector<size_t> windows) {
   if (fork_.inherited()) return;
   Chunks evicted;
   std::lock_guard lock(mutex_);
   limits_ = limits;
+  may_evict_ = true;
+  if (windows.empty()) windows = {limits.fewest};
+  windows.resize(windows_.size());
+  for (size_t i = 0; i < windows.size(); ++i) windows_[i].fewest = windows[i];
   for (Slot& slot : slots_) slot.failure = nullptr;
   evict(evicted);
 }
 
 size_t ChunkCache::capacity() const {
   const Limits now = limits();
-  return std::max<size_t>(now.fewest,
-                          now.bytes >= total_bytes_ ? slots_.size() : now.bytes / (total_bytes_ / slots_.size() + 1));
+  return std::max<size_t>(now.fewest, now.bytes >= total_bytes_ ? slots_.size() : now.bytes / (typical_bytes_ + 1));
 }
 
 bool ChunkCache::holds_all() const {
@@ -57,13 +106,21 @@ void ChunkCache::note_use(size_t number, const std::shared_ptr<const Chunk>& chu
   slot.kept = chunk;
   slot.use = uses_.insert(uses_.end(), number);
   bytes_ += slot.bytes;
+  ++windows_[slot.dataset->window].kept;
+  may_evict_ = true;
 }
 
 // The caller drops the evicted chunks once it has unlocked.
 void ChunkCache::evict(Chunks& evicted) const {
-  for (; bytes_ > limits_.bytes && uses_.size() > limits_.fewest; uses_.pop_front()) {
-    bytes_ -= slots_[uses_.front()].bytes;
-    evicted.push_back(std::move(slots_[uses_.front()].kept));
+  if (!std::exchange(may_evict_, false)) return;
+  for (auto use = uses_.begin(); bytes_ > limits_.bytes && use != uses_.end();) {
+    Slot& slot = slots_[*use++];
+    Window& window = windows_[slot.dataset->window];
+    if (window.kept <= window.fewest) continue;
+    --window.kept;
+    bytes_ -= slot.bytes;
+    uses_.erase(slot.use);
+    evicted.push_back(std::move(slot.kept));
   }
 }
 
@@ -82,7 +139,7 @@ std::shared_ptr<const Chunk> ChunkCache::load(size_t number, const Holds& holds,
     loaded_.notify_all();
   };
   try {
-    chunk = load_(number, holds);
+    chunk = slot.dataset->load(slot.number, holds);
   } catch (const DataError&) {
     finish(true);
     throw;
@@ -149,8 +206,10 @@ const Chunk& ChunkCache::chunk(size_t number, Holds& holds) const {
 }
 
 bool ChunkCache::are_scattered(std::span<const size_t> numbers, size_t rows) const {
-  const Limits now = limits();
-  if (now.bytes >= total_bytes_ || numbers.size() <= now.fewest) return false;
+  if (numbers.empty()) return false;
+  std::lock_guard lock(mutex_);
+  const Window& window = windows_[slots_[numbers.front()].dataset->window];
+  if (limits_.bytes >= total_bytes_ || numbers.size() <= window.fewest) return false;
   uint64_t stored = 0;
   for (const size_t number : numbers) stored += rows_.count(number);
   return stored > 2 * rows;
@@ -174,7 +233,8 @@ void ChunkCache::locate_copies(std::span<const size_t> numbers, std::span<const 
     const Chunk& whole = chunk(numbers[place], briefly);
     std::vector<Row> wanted;
     for (const size_t slot : slots[place]) wanted.push_back({&whole, indices[slot] - rows_.start(numbers[place])});
-    const Chunk* copy = holds.chunks.emplace_back(excerpt(wanted, layout_, layout_)).get();
+    const Layout& layout = slots_[numbers[place]].dataset->layout;
+    const Chunk* copy = holds.chunks.emplace_back(excerpt(wanted, layout, layout)).get();
     for (size_t i = 0; i < wanted.size(); ++i) rows[slots[place][i]] = {copy, i};
   }
 }

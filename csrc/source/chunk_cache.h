@@ -16,6 +16,10 @@ namespace pyloader {
 
 // Chunks that must be downloaded or decoded to be read, of which the most recently used are kept. Each is loaded by the
 // first thread that needs it. A forked child must make a cache of its own.
+//
+// Several datasets can share one cache, and so one limit in bytes. Their chunks are numbered through, one dataset after
+// another. Each dataset belongs to a window, and each window keeps its own fewest chunks: otherwise a source of a mix
+// that is read often would push out the open chunks of one that is read rarely.
 class ChunkCache final : public ChunkSource {
  public:
   struct Size {
@@ -29,11 +33,23 @@ class ChunkCache final : public ChunkSource {
   // Called with no lock held, as is a chunk's deleter.
   using Load = std::function<std::shared_ptr<const Chunk>(size_t number, const Holds& holds)>;
 
-  static std::shared_ptr<ChunkCache> create(const std::vector<Size>& chunks, Layout layout, Limits limits, Load load);
+  struct Dataset {
+    std::vector<Size> chunks;
+    Layout layout;
+    Load load;
+    size_t window = 0;
+  };
+
+  static std::shared_ptr<ChunkCache> create(std::vector<Dataset> datasets);
+  // For one dataset.
+  static std::shared_ptr<ChunkCache> create(std::vector<Size> chunks, Layout layout, Limits limits, Load load);
+  // The rows of one of its datasets.
+  static std::shared_ptr<ChunkSource> part(std::shared_ptr<const ChunkCache> cache, size_t dataset);
 
   Limits limits() const;
-  // Also forgets which chunks failed to load.
-  void set_limits(Limits limits);
+  // `windows` says how many of the fewest chunks each window keeps. By default all are the first one's.
+  // This also forgets which chunks failed to load.
+  void set_limits(Limits limits, std::vector<size_t> windows = {});
   // About how many chunks the limits keep.
   size_t capacity() const;
   bool holds_all() const;
@@ -54,6 +70,8 @@ class ChunkCache final : public ChunkSource {
   using Chunks = std::vector<std::shared_ptr<const Chunk>>;
 
   struct Slot {
+    const Dataset* dataset = nullptr;
+    size_t number = 0;  // In that dataset.
     uint64_t bytes = 0;
     std::weak_ptr<const Chunk> alive;
     std::shared_ptr<const Chunk> kept;
@@ -63,8 +81,11 @@ class ChunkCache final : public ChunkSource {
     std::exception_ptr failure;
   };
 
-  ChunkCache(Layout layout, Limits limits, Load load)
-      : layout_(std::move(layout)), load_(std::move(load)), limits_(limits) {}
+  struct Window {
+    size_t fewest = 0, kept = 0;
+  };
+
+  explicit ChunkCache(std::vector<Dataset> datasets);
   // Whether to hold all these chunks for so few rows would pass the limits.
   bool are_scattered(std::span<const size_t> numbers, size_t rows) const;
   // Copies the rows out, from one chunk at a time.
@@ -76,15 +97,18 @@ class ChunkCache final : public ChunkSource {
   void evict(Chunks& evicted) const;
 
   const ForkWitness fork_;
-  const Layout layout_;
-  const Load load_;
+  const std::vector<Dataset> datasets_;
+  std::vector<size_t> firsts_;  // The number of each dataset's first chunk.
   uint64_t total_bytes_ = 0;
+  uint64_t typical_bytes_ = 0;  // A chunk's mean size, in the dataset where that is largest.
   mutable TimeTotal waiting_;
   mutable std::mutex mutex_;  // Guards everything below.
   mutable std::condition_variable loaded_;
   mutable std::vector<Slot> slots_;
   mutable std::list<size_t> uses_;  // The chunks that are kept, least recently used first.
+  mutable std::vector<Window> windows_;
   mutable uint64_t bytes_ = 0;
+  mutable bool may_evict_ = false;  // Whether a chunk was added, or the limits were set, since the last eviction.
   Limits limits_;
 };
 

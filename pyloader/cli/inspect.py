@@ -16,6 +16,7 @@ from pyloader._util.arguments import integer
 from pyloader.cli.common import add_dataset, add_transforms, open_dataset, say, size_in_words
 from pyloader.cli.sheet import save_sheet
 from pyloader.datasets.dataset import Dataset
+from pyloader.datasets.native import impl_of
 from pyloader.errors import SchemaError, UsageError
 from pyloader.formats.chunk_files import Stored
 from pyloader.schema.layout import lay_out
@@ -55,16 +56,13 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _facts(dataset: Dataset) -> dict[str, Any]:
-    facts: dict[str, Any] = {
-        "source": dataset._provider.name,
-        "samples": len(dataset),
-        "chunks": dataset._traits.chunks,
-    }
-    if isinstance(dataset._provider, Stored):
-        chunks = dataset._provider.manifest.chunks
+    provider = impl_of(dataset).leaves()[0].provider
+    facts: dict[str, Any] = {"source": provider.name, "samples": len(dataset), "chunks": provider.traits.chunks}
+    if isinstance(provider, Stored):
+        chunks = provider.manifest.chunks
         facts["bytes"] = sum(chunk.bytes for chunk in chunks)
         facts["compression"] = sorted({chunk.compression for chunk in chunks if chunk.compression})
-    facts["decoded_bytes"] = round(dataset._traits.row_bytes * len(dataset))
+    facts["decoded_bytes"] = round(provider.traits.row_bytes * len(dataset))
     return facts | {"identity": dataset.identity, "schema": to_json(dataset.schema.root), "metadata": dataset.metadata}
 
 
@@ -72,7 +70,7 @@ def _print_facts(dataset: Dataset, facts: dict[str, Any]) -> None:
     sizes = [f"{size_in_words(facts['bytes'])} stored", *facts["compression"]] if "bytes" in facts else []
     sizes += [
         f"{size_in_words(facts['decoded_bytes'])} in memory",
-        f"{size_in_words(dataset._traits.row_bytes)} a sample",
+        f"{size_in_words(impl_of(dataset).traits.row_bytes)} a sample",
     ]
     lines = {"samples": f"{len(dataset):,}", "chunks": f"{facts['chunks']:,}", "size": ", ".join(sizes)}
     lines |= {"identity": facts["identity"]} | ({"metadata": _one_line(facts["metadata"])} if facts["metadata"] else {})
@@ -98,7 +96,7 @@ def _samples(dataset: Dataset, indices: range) -> list[Any]:
     try:
         return dataset.__getitems__(indices)
     except SchemaError:  # It needs a codec of the user's, so its bytes must do.
-        return SampleReader(dataset._source, lay_out(dataset.schema.root)).read(indices)
+        return SampleReader(impl_of(dataset).source, lay_out(dataset.schema.root)).read(indices)
 
 
 def _shown(value: Any, *, top: bool = True) -> Any:

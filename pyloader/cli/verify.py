@@ -11,6 +11,7 @@ from pyloader._util.cores import usable_cores
 from pyloader._util.progress import progress_bar
 from pyloader.cli.common import add_dataset, open_dataset, say
 from pyloader.datasets.dataset import Dataset
+from pyloader.datasets.native import impl_of
 from pyloader.errors import PyloaderError
 from pyloader.loaders.loader import Loader
 from pyloader.schema.projection import columns_of
@@ -25,8 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     dataset = open_dataset(arguments)
-    checks, damaged = dataset._provider.checks(), 0
-    threads = ThreadPoolExecutor(8 if dataset._traits.remote else min(8, usable_cores()))
+    provider = impl_of(dataset).leaves()[0].provider
+    checks, damaged = provider.checks(), 0
+    threads = ThreadPoolExecutor(8 if provider.traits.remote else min(8, usable_cores()))
     try:
         with progress_bar(len(checks), " chunks", shown=sys.stderr.isatty(), leave=False) as bar:
             for fault in threads.map(_fault, checks):

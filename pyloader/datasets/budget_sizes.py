@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from pyloader._util.ragged import Ragged
 from pyloader.datasets import columns
-from pyloader.datasets.dataset import Dataset
-from pyloader.datasets.native import NativeDataset, changes_samples
+from pyloader.datasets.dataset import open_columns
+from pyloader.datasets.impl import DatasetImpl
+from pyloader.datasets.native import NativeDataset, changes_samples, impl_of
 from pyloader.datasets.rows import as_array
 from pyloader.errors import UsageError
 from pyloader.formats import hugging_face
@@ -23,19 +24,21 @@ from pyloader.transforms.tensors import Pad
 
 
 def sizes_for(budget: Budget, data: Any, transforms: Mapping[str, Sequence[Any]]) -> NDArray[np.float64]:
-    """By index, with the rounding of the column's `Pad`. It raises for a row that no batch could hold."""
+    """The size of each index, with the rounding of the column's `Pad`. It raises for a row that no batch could hold."""
     pad = None
     if isinstance(path := budget.column, str):
-        data = Dataset._for_columns(data.with_format(None), [path]) if hugging_face.is_dataset(data) else data
+        data = open_columns(data.with_format(None), [path]) if hugging_face.is_dataset(data) else data
         if not isinstance(data, NativeDataset) or changes_samples(data) == "__len__":
             raise UsageError(
                 f"a Budget can read {path!r} only from our datasets, and this is a {type(data).__name__}. "
                 "Give it each sample's length in place of the name, as in Budget(lengths, total)"
             )
         pad = next((step for step in transforms.get(path, ()) if isinstance(step, Pad)), None)
-        sizes = np.concatenate([_stored(part, path, pad) for part in data._indexed(path)], dtype=np.float64)
+        sizes = np.concatenate([_stored(part, path, pad) for part in impl_of(data).indexed(path)], dtype=np.float64)
     else:
-        given, count = as_array(path, "Budget"), data._index_range if isinstance(data, NativeDataset) else len(data)
+        given = as_array(path, "Budget")
+        stored = isinstance(data, NativeDataset) and changes_samples(data) != "__len__"
+        count = impl_of(data).index_range if stored else len(data)
         if given.dtype.kind not in "iuf" or len(given) != count:
             raise UsageError(f"Budget needs a column, or a number for each of {count} samples, not {repr(path)[:100]}")
         sizes = _as_floats(given)
@@ -83,7 +86,7 @@ def _extent(value: Any, dimension: int) -> int:
     return int(shape[dimension]) if dimension < len(shape) else 0
 
 
-def _stored(dataset: NativeDataset, path: str, pad: Pad | None) -> NDArray[Any]:
+def _stored(dataset: DatasetImpl, path: str, pad: Pad | None) -> NDArray[Any]:
     kind = required(find_column(dataset.schema.root, path, "Budget").type)
     if isinstance(kind, Number | Array) and getattr(kind, "shape", ()) == () and DTYPES[kind.dtype].kind in "iuf":
         return columns.remembered(dataset, ["numbers", path], lambda: _as_floats(columns.column(dataset, path)))

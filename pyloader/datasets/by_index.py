@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import ConcatDataset, StackDataset, Subset
 
 from pyloader.datasets.mapping import Mapped
-from pyloader.datasets.native import NativeDataset
+from pyloader.datasets.native import NativeDataset, impl_of
 from pyloader.errors import UsageError
 
 # The modules from which torch's DataLoader, our loaders and `prefetch` call a dataset.
@@ -22,8 +22,8 @@ def check_indexable(dataset: Any) -> None:
     waiting = [dataset]
     while waiting:
         one = waiting.pop()
-        if isinstance(one, NativeDataset) and one._redrawn_by:
-            raise _refusal(one._redrawn_by)
+        if isinstance(one, NativeDataset) and impl_of(one).redrawn_by:
+            raise _refusal(impl_of(one).redrawn_by)
         if isinstance(one, Mapped):
             waiting.append(one.source)
         elif isinstance(one, Subset):

@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sized
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pyloader._util.arrow import pa, pc
+from pyloader.datasets.impl import DatasetImpl
 from pyloader.datasets.rows import as_array
 from pyloader.datasets.scanning import goes_by_chunk, scan
 from pyloader.errors import CorruptDataError, UsageError
@@ -24,24 +25,21 @@ from pyloader.schema.reader import SampleReader
 from pyloader.schema.types import Array, Bytes, Dict, Encoded, List, Nothing, Number, Optional, Text, required
 from pyloader.storage.derived import derived
 
-if TYPE_CHECKING:
-    from pyloader.datasets.native import NativeDataset
-
 Labels = NDArray[np.unsignedinteger[Any]]
 
 
 def _fill(
-    result: NDArray[Any], dataset: NativeDataset, field: Column, convert: Callable[[pa.Array], Any]
+    result: NDArray[Any], dataset: DatasetImpl, field: Column, convert: Callable[[pa.Array], Any]
 ) -> NDArray[Any]:
     for indices, samples in scan(dataset, narrowed(dataset.schema.root, [field])):
         result[indices.view(np.int64)] = convert(field.of(samples))
     return result
 
 
-def column(dataset: NativeDataset, path: str | int) -> NDArray[Any]:
-    field, size = find_column(dataset.schema.root, path, "column"), len(dataset)
+def column(dataset: DatasetImpl, path: str | int) -> NDArray[Any]:
+    field, size = find_column(dataset.schema.root, path, "column"), dataset.size
     kind = required(field.type)
-    dataset._class_names([str(path)])
+    dataset.class_names([str(path)])
     if isinstance(kind, Encoded) and (unit := time_type(dataset, str(path))):
         return _fill(np.empty(size, unit), dataset, field, lambda one: datetimes.to_numpy(one, kind, unit, str(path)))
     if (isinstance(kind, Number) or (isinstance(kind, Array) and kind.fixed)) and DTYPES[kind.dtype].kind != "x":
@@ -54,7 +52,7 @@ def column(dataset: NativeDataset, path: str | int) -> NDArray[Any]:
     return _fill(np.empty(size, object), dataset, field, objects)
 
 
-def _numbers(dataset: NativeDataset, field: Column, dtype: np.dtype[Any], shape: tuple[int, ...]) -> NDArray[Any]:
+def _numbers(dataset: DatasetImpl, field: Column, dtype: np.dtype[Any], shape: tuple[int, ...]) -> NDArray[Any]:
     optional = isinstance(field.type, Optional)
 
     def numbers(values: pa.Array) -> Any:
@@ -68,14 +66,14 @@ def _numbers(dataset: NativeDataset, field: Column, dtype: np.dtype[Any], shape:
         found[values.is_null().to_numpy(zero_copy_only=False)] = np.ma.masked
         return found
 
-    result = np.zeros((len(dataset), *shape), dtype)
+    result = np.zeros((dataset.size, *shape), dtype)
     result = _fill(np.ma.array(result, mask=False) if optional else result, dataset, field, numbers)
     if optional and dtype.kind == "f":  # So that they stay visible to code that drops the mask.
         np.ma.getdata(result)[np.ma.getmaskarray(result)] = np.nan
     return result
 
 
-def unique(dataset: NativeDataset, path: str | int) -> list[Any]:
+def unique(dataset: DatasetImpl, path: str | int) -> list[Any]:
     field = find_column(dataset.schema.root, path, "unique")
     kind = required(field.type)
     while isinstance(kind, List):
@@ -86,7 +84,7 @@ def unique(dataset: NativeDataset, path: str | int) -> list[Any]:
         fits = isinstance(kind, Text | Bytes | Nothing)
     if not fits:
         raise UsageError(f"unique needs integers, text or bytes, or lists of them, and {path!r} is {field.type}")
-    dataset._class_names([str(path)])
+    dataset.class_names([str(path)])
     found: set[Any] = set()
     for _, samples in scan(dataset, narrowed(dataset.schema.root, [field])):
         values = field.of(samples)
@@ -96,14 +94,14 @@ def unique(dataset: NativeDataset, path: str | int) -> list[Any]:
     return sorted(found - {None})
 
 
-def remembered(dataset: NativeDataset, what: Any, compute: Callable[[], NDArray[Any]]) -> NDArray[Any]:
-    """Kept on the disk if it takes downloading or decoding."""
-    stamps = [stored._provider.stamp for stored, _ in dataset._stored()] if dataset._traits.loaded_bytes else [None]
+def remembered(dataset: DatasetImpl, what: Any, compute: Callable[[], NDArray[Any]]) -> NDArray[Any]:
+    """The result of `compute`, which is kept in the cache on disk if it takes downloading or decoding."""
+    stamps = [leaf.provider.stamp for leaf in dataset.leaves()] if dataset.traits.loaded_bytes else [None]
     return compute() if None in stamps else derived([what, dataset.identity, stamps], compute)
 
 
-def lengths(dataset: NativeDataset, path: str | int, dim: int = 0) -> NDArray[np.int64]:
-    """`dim` is for arrays that vary past their first dimension."""
+def lengths(dataset: DatasetImpl, path: str | int, dim: int = 0) -> NDArray[np.int64]:
+    """Each row's length in this column. `dim` picks the dimension, for arrays that vary past their first."""
     field = find_column(dataset.schema.root, path, "lengths")
     kind = required(field.type)
     measure: Callable[[pa.Array], Any]
@@ -115,14 +113,14 @@ def lengths(dataset: NativeDataset, path: str | int, dim: int = 0) -> NDArray[np
         field, measure = field._replace(type=SHAPES_ALONE), functools.partial(_size_in, dim)
     elif isinstance(kind, Array) and kind.shape:
         if not isinstance(field.type, Optional):
-            return np.full(len(dataset), kind.shape[0], np.int64)
+            return np.full(dataset.size, kind.shape[0], np.int64)
         measure = functools.partial(_where_valid, kind.shape[0])
     else:
         raise UsageError(f"lengths needs lists, arrays, text or bytes, and {path!r} is {field.type}")
 
     def compute() -> NDArray[Any]:
         found = _fill(
-            np.empty(len(dataset), np.int64), dataset, field, lambda one: measure(one).fill_null(0).to_numpy()
+            np.empty(dataset.size, np.int64), dataset, field, lambda one: measure(one).fill_null(0).to_numpy()
         )
         return found.astype(np.min_scalar_type(found.max(initial=0)))
 
@@ -137,13 +135,13 @@ def _where_valid(size: int | None, arrays: pa.Array) -> pa.Array:
     return pc.if_else(arrays.is_valid(), size, 0)
 
 
-def group_numbers(dataset: NativeDataset, by: Any, option: str) -> Labels:
+def group_numbers(dataset: DatasetImpl, by: Any, option: str) -> Labels:
     """For a column, or a label for each row: its values, numbered as they first come. Null is a value too."""
     return numbered(labels(dataset, by, option))
 
 
 def labels(
-    dataset: NativeDataset,
+    dataset: DatasetImpl,
     by: Any,
     option: str,
     convert: Callable[[pa.Array], Any] = lambda values: values,
@@ -152,8 +150,8 @@ def labels(
 ) -> pa.ChunkedArray:
     """A column, or a label for each row, converted a piece at a time."""
     if isinstance(by, Sized) and not isinstance(by, str):
-        if len(by) != len(dataset):
-            raise UsageError(f"{option} names a column, or has a label for each of {len(dataset)} rows, not {len(by)}")
+        if len(by) != dataset.size:
+            raise UsageError(f"{option} names a column, or has a label for each of {dataset.size} rows, not {len(by)}")
         try:
             return pa.chunked_array([convert(pa.array(as_array(by, option)))])
         except (pa.ArrowException, OverflowError) as error:
@@ -163,7 +161,7 @@ def labels(
     is_label = isinstance(kind, Number | Text | Bytes | Encoded | Nothing) or getattr(kind, "shape", None) == ()
     if not (is_label or any_type):
         raise UsageError(f"{option} needs a column with one label a row, and {by!r} is {field.type}")
-    dataset._class_names([str(by)])
+    dataset.class_names([str(by)])
     by_chunk, pieces, places = goes_by_chunk(dataset), [], []
     for indices, samples in scan(dataset, narrowed(dataset.schema.root, [field])):
         pieces.append(convert(field.of(samples)))
@@ -180,27 +178,28 @@ def numbered(values: pa.ChunkedArray) -> Labels:
     return np.concatenate([part.indices.to_numpy() for part in coded], dtype=dtype, casting="unsafe")
 
 
-def time_type(dataset: NativeDataset, path: str) -> str | None:
+def time_type(dataset: DatasetImpl, path: str) -> str | None:
     """The numpy dtype of a column of dates, times or durations, in the finest unit of the datasets behind it."""
+    dataset = getattr(dataset, "_dataset_impl", dataset)
     field = find_column(dataset.schema.root, path, "column")
     if (codec := datetimes.time_codec(field.type)) is None:
         return None
     found = [
-        datetimes.known_time_type(stored._metadata, path, codec) or _first_time_type(stored, path)
-        for stored, _ in dataset._stored()
+        datetimes.known_time_type(leaf.metadata, path, codec) or _first_time_type(leaf, path)
+        for leaf in dataset.leaves()
     ]
     return datetimes.finest(filter(None, found)) if any(found) else None
 
 
-def _first_time_type(dataset: NativeDataset, path: str) -> str | None:
-    """numpy's scalars each have their own, but NaT may have no unit."""
+def _first_time_type(dataset: DatasetImpl, path: str) -> str | None:
+    """The dtype of the first of a column's numpy scalars that has a unit, which NaT may lack."""
     names = (value.dtype.name for value in decoded_values(dataset, path, datetimes.NUMPY_SCALAR))
     name = next((name for name in names if name not in ("datetime64", "timedelta64")), None)
     return name if datetimes.is_time_type(name) else None
 
 
-def decoded_values(dataset: NativeDataset, path: str, codec: str) -> Iterator[Any]:
-    """Those that are not null, for a look at the first few."""
+def decoded_values(dataset: DatasetImpl, path: str, codec: str) -> Iterator[Any]:
+    """A column's values that are not null, decoded lazily, for a look at the first few."""
     field = find_column(dataset.schema.root, path, "column")
     with contextlib.closing(scan(dataset, narrowed(dataset.schema.root, [field]))) as pieces:
         for _, samples in pieces:

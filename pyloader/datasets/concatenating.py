@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
 
 from pyloader._util.arrow import is_table
-from pyloader.datasets import row_keys
-from pyloader.datasets.dataset import Dataset
-from pyloader.datasets.joining import Joined
+from pyloader.datasets.chunk_cache import Window
+from pyloader.datasets.dataset import open_columns
+from pyloader.datasets.impl import DatasetImpl
+from pyloader.datasets.joining import JoinedImpl
 from pyloader.datasets.mapping import check_unmapped
-from pyloader.datasets.native import NativeDataset, check_native, is_native
+from pyloader.datasets.native import NativeDataset, impl_of, is_native, stored_rows
+from pyloader.datasets.row_keys import KeysOf, joined
 from pyloader.datasets.rows import Runs, as_rows
 from pyloader.datasets.views import FixedRows, View, refuse_redrawn
 from pyloader.errors import UsageError
 from pyloader.formats.hugging_face import is_dataset
-from pyloader.formats.pooled import pools_for
-from pyloader.formats.provider import ChunkProvider
 from pyloader.storage.manifest import digest
 
 
@@ -32,62 +32,38 @@ def concat(datasets: Iterable[Any]) -> Concat:
     return Concat([source for source in sources if len(source)] or sources[:1])
 
 
-class Concat(Joined, FixedRows):
+class Concat(FixedRows):
     """What `concat` returns."""
 
-    _maker = "concat"
+    def __init__(self, sources: list[FixedRows]) -> None:
+        self.sources = sources
+        self._dataset_impl = ConcatImpl(list(map(impl_of, sources)))
 
-    def __init__(self, sources: Sequence[FixedRows]) -> None:
-        super().__init__(sources)
-        shared: dict[ChunkProvider, FixedRows] = {}
-        for pool in pools_for(stored._provider for source in sources for stored in _behind(source)):
-            whole, end = Dataset._over(pool), 0
-            for provider in pool.providers:
-                shared[provider] = View(whole, range(end, end := end + sum(provider.chunk_rows)))
-        self._stand_ins = [_reading_from(source, shared) for source in sources]
 
-    def _stored(self) -> Iterator[tuple[Any, int]]:
-        """Each comes once: its sources take turns in one window, where those of a mix have a window each."""
-        found = sorted(super()._stored(), key=lambda pair: pair[1])
-        return iter({id(stored): (stored, more) for stored, more in found}.values())
+class ConcatImpl(JoinedImpl):
+    def __init__(self, sources: Sequence[DatasetImpl]) -> None:
+        super().__init__(sources, "concat")
+        self.size = sum(source.size for source in sources)
 
-    def __len__(self) -> int:
-        return self._size
-
-    @functools.cached_property
-    def _size(self) -> int:
-        return sum(map(len, self.sources))
+    def windows(self) -> list[Window]:
+        """Its sources take turns in one window."""
+        own = super().windows()
+        providers = dict.fromkeys(provider for window in own for provider in window.providers)
+        return [Window(list(providers), max(window.spill for window in own))]
 
     @functools.cached_property
     def identity(self) -> str:
-        return digest(["concat", [source.identity for source in self.sources]])[:32]
+        return digest(["concat", [source.identity for source in self.inputs]])[:32]
 
     @functools.cached_property
-    def _runs(self) -> Runs:
-        return Runs.joined([source._runs for source in self.sources])
+    def runs(self) -> Runs:
+        return Runs.joined([source.runs for source in self.inputs])
 
-    def _row_keys(self) -> row_keys.KeysOf:
-        return row_keys.joined([one._row_keys() for one in self.sources], list(map(len, self.sources)))
+    def row_keys(self) -> KeysOf:
+        return joined([one.row_keys() for one in self.inputs], [one.size for one in self.inputs])
 
     def __repr__(self) -> str:
-        return f"concat({self.sources})"
-
-
-def _behind(rows: FixedRows) -> list[Dataset]:
-    """Not those behind a pack, which goes by their own chunks."""
-    if isinstance(rows, View | Concat):
-        return [one for inner in ([rows.dataset] if isinstance(rows, View) else rows.sources) for one in _behind(inner)]
-    return [rows] if isinstance(rows, Dataset) else []
-
-
-def _reading_from(rows: FixedRows, shared: Mapping[ChunkProvider, FixedRows]) -> Any:
-    if not shared:
-        return rows
-    if isinstance(rows, View):
-        return rows._with(dataset=_reading_from(rows.dataset, shared))
-    if isinstance(rows, Concat):
-        return rows._with(_stand_ins=[_reading_from(source, shared) for source in rows.sources])
-    return shared.get(rows._provider, rows) if isinstance(rows, Dataset) else rows
+        return f"concat({self.inputs})"
 
 
 def several(datasets: Any, user: str) -> list[Any]:
@@ -105,19 +81,21 @@ def could_be_a_view(source: Any) -> bool:
 
 
 def native_rows(source: Any, user: str, columns: Sequence[str] | None = None) -> NativeDataset:
-    """With `columns`, a source that is opened here may lack the others."""
+    """Whatever the function `user` was given, as a dataset of ours. One that is opened here may have only `columns`."""
     check_unmapped(source, user)
     if type(source) is Subset:
         whole = fixed_rows(source.dataset, user, columns)
         return View(whole, as_rows(source.indices, len(whole)))
     if type(source) is ConcatDataset:
         return concat([fixed_rows(one, user, columns) for one in source.datasets])
-    dataset = source if isinstance(source, NativeDataset) else Dataset._for_columns(source, columns)
-    check_native(dataset, user)
+    dataset = source if isinstance(source, NativeDataset) else open_columns(source, columns)
+    stored_rows(dataset, user)
     return dataset
 
 
 def fixed_rows(source: Any, user: str, columns: Sequence[str] | None = None) -> FixedRows:
-    if not isinstance(dataset := native_rows(source, user, columns), FixedRows):
+    """As `native_rows`, but it refuses a dataset that has other rows in each epoch."""
+    dataset = native_rows(source, user, columns)
+    if not isinstance(dataset, FixedRows):
         refuse_redrawn(dataset, user)
     return dataset

@@ -1,26 +1,20 @@
-"""A stored dataset."""
+"""`Dataset`, which opens stored data of any format."""
 
 from __future__ import annotations
 
-import functools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from pyloader import _core
 from pyloader._util.arguments import byte_count, one_of, paths
-from pyloader._util.tree import lies_in
-from pyloader.datasets import row_keys
-from pyloader.datasets.native import NativeDataset
-from pyloader.datasets.rows import Runs
+from pyloader.datasets.impl import StoredImpl
 from pyloader.datasets.views import FixedRows
 from pyloader.errors import UsageError
 from pyloader.formats.find import open_source
 from pyloader.formats.options import Options
-from pyloader.formats.provider import ChunkProvider, StorageTraits
+from pyloader.formats.provider import ChunkProvider
 from pyloader.formats.token_files import TokenFiles
-from pyloader.schema.features import ClassNames, in_metadata
-from pyloader.schema.types import Schema, Type
 from pyloader.storage.remote.urls import local_path
 
 
@@ -53,6 +47,7 @@ class Dataset(FixedRows):
     """
 
     skipped: Sequence[int] = ()
+    _dataset_impl: StoredImpl
 
     def __init__(
         self,
@@ -85,68 +80,26 @@ class Dataset(FixedRows):
             partitioning=partitioning,
             merge={str(name): list(paths(ends)) for name, ends in merge.items()} if merge else None,
         )
-        self._provider = open_source(source, options)
+        self._dataset_impl = StoredImpl(open_source(source, options))
+
+    @property
+    def _provider(self) -> ChunkProvider:
+        return self._dataset_impl.provider
 
     @classmethod
     def _for_columns(cls, source: Any, columns: Sequence[str] | None) -> Dataset:
-        """It has these columns, and others too unless those would cost time."""
-        return cls._over(open_source(source, Options(columns=columns, columns_are_a_hint=True)))
+        return open_columns(source, columns)
 
-    @classmethod
-    def _over(cls, provider: ChunkProvider) -> Dataset:
-        dataset = cls.__new__(cls)
-        dataset._provider = provider
-        return dataset
 
-    @property
-    def schema(self) -> Schema:
-        """The type of its samples."""
-        return self._provider.schema
+def open_columns(source: Any, columns: Sequence[str] | None) -> Dataset:
+    """Opens a source with these columns, and with the others too unless those would cost time."""
+    return _over(open_source(source, Options(columns=columns, columns_are_a_hint=True)))
 
-    @property
-    def _metadata(self) -> dict[str, Any]:
-        return self._provider.metadata
 
-    @property
-    def identity(self) -> str:
-        """A digest of the content. Copies of a dataset share it, and a resume state is matched to it."""
-        return self._provider.identity
-
-    @property
-    def _traits(self) -> StorageTraits:
-        return self._provider.traits
-
-    @functools.cached_property
-    def _rows(self) -> int:
-        return sum(self._provider.chunk_rows)
-
-    def __len__(self) -> int:
-        return self._rows
-
-    @property
-    def _runs(self) -> Runs:
-        return Runs(self._provider.chunk_rows)
-
-    def _row_keys(self) -> row_keys.KeysOf:
-        names = self._provider.row_names()
-        return super()._row_keys() if names is None else row_keys.named(names)
-
-    def _narrowed(self, kind: Type) -> NativeDataset:
-        provider = self._provider.narrowed(kind)
-        return self if provider is self._provider else Dataset._over(provider)
-
-    def _open(self) -> _core.Source:
-        return self._provider.open()
-
-    def _stored(self) -> Iterator[tuple[Dataset, int]]:
-        yield self, 0
-
-    def _class_names(self, columns: Sequence[str] | None) -> ClassNames:
-        named = in_metadata(self._provider.metadata).items()
-        return {path: names for path, names in named if columns is None or lies_in(path, columns)}
-
-    def __repr__(self) -> str:
-        return f"Dataset({self._provider.name!r}, {len(self)} samples, {self.schema})"
+def _over(provider: ChunkProvider) -> Dataset:
+    dataset = Dataset.__new__(Dataset)
+    dataset._dataset_impl = StoredImpl(provider)
+    return dataset
 
 
 def token_files(paths: Any, *, dtype: Any = None, separator: int | None = None) -> Dataset:
@@ -157,4 +110,4 @@ def token_files(paths: Any, *, dtype: Any = None, separator: int | None = None) 
         dtype: That of a bare file's tokens.
         separator: For a file with no index: the token that ends a document. Without it, the file is one document.
     """
-    return Dataset._over(TokenFiles(paths, dtype, separator))
+    return _over(TokenFiles(paths, dtype, separator))

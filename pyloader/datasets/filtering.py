@@ -12,7 +12,7 @@ from pyloader._util.arguments import join_path
 from pyloader._util.arrow import pa, pc
 from pyloader._util.forks import without_forks
 from pyloader.datasets.columns import decoded_values, time_type
-from pyloader.datasets.native import NativeDataset
+from pyloader.datasets.impl import DatasetImpl
 from pyloader.datasets.scanning import goes_by_chunk, scan
 from pyloader.errors import UsageError
 from pyloader.schema import datetimes
@@ -27,36 +27,63 @@ _INDEX = "\0index"
 _TEXTS = {JSON_CODEC, "pyloader.UUID", "pyloader.Path"}
 
 
-def matching(dataset: NativeDataset, expression: Any) -> Indices:
+def matching(dataset: DatasetImpl, expression: Any) -> Indices:
     if not isinstance(expression, pc.Expression):
         raise UsageError(
             f'filter takes an expression such as pyarrow.compute.field("label") == 1, not {sketch(expression)}. '
             "For a test in Python, give select a mask that you make from column()"
         )
-    text, known = str(expression), columns_of(dataset.schema.root)
-    if re.search(r"(^|[( .])FieldPath\(\d", text):
-        raise UsageError(f"filter goes by the names of fields, and {text} gives a number")
-    # Only its text tells which fields it names. A word in a string that passes for one costs time, and nothing else.
-    named = {
-        path: column
-        for path, column in known.items()
-        if path in text and re.search(rf"(^|[( ]){re.escape(path)}($|[), ])", text)
-    }
-    dataset._class_names(list(named))
-    kind, test = narrowed(dataset.schema.root, list(named.values())), _Test(dataset, expression, named)
-    found = [test(np.empty(0, np.uint64), pa.nulls(0, arrow_type(lay_out(kind))))]  # Before anything is read.
+    if re.search(r"(^|[( .])FieldPath\(\d", str(expression)):
+        raise UsageError(f"filter goes by the names of fields, and {expression} gives a number")
+    test = _Test(dataset, expression)
+    kind = test.bind()
+    found = [np.empty(0, np.uint64)]
     found += [test(indices, samples) for indices, samples in scan(dataset, kind)]
     return np.sort(np.concatenate(found)) if goes_by_chunk(dataset) else np.concatenate(found)
 
 
+class _NoSuchField(UsageError):
+    """Holds Arrow's message."""
+
+
 class _Test:
-    def __init__(self, dataset: NativeDataset, expression: Any, named: dict[str, Column]) -> None:
-        self._dataset, self._expression, self._named = dataset, expression, named
+    """Computes an expression over pieces of a dataset."""
+
+    def __init__(self, dataset: DatasetImpl, expression: Any) -> None:
+        self._dataset, self._expression, self._known = dataset, expression, columns_of(dataset.schema.root)
+        self._named: dict[str, Column] = {}
         self._time_types: dict[str, str | None] = {}
         self._zones: dict[str, str | None] = {}
 
+    def bind(self) -> Type:
+        """Finds the columns that the expression reads, and returns the part of the dataset's type that holds them.
+
+        pyarrow does not list an expression's fields. But Arrow names the first that a table lacks, so this gives it an
+        empty table, and adds each column that it asks for.
+        """
+        while True:
+            kind = narrowed(self._dataset.schema.root, list(self._named.values()))
+            try:
+                self(np.empty(0, np.uint64), pa.nulls(0, arrow_type(lay_out(kind))))
+                return kind
+            except _NoSuchField as error:
+                path = self._missing(str(error))
+            self._named[path] = self._known[path]
+            self._dataset.class_names([path])
+
+    def _missing(self, message: str) -> str:
+        """The column that Arrow asks for. For a nested field, that is the outermost one."""
+        reference = message.removeprefix("No match for ").removeprefix("FieldRef.Nested(")
+        for path in self._known:
+            if path not in self._named and reference.startswith(f"FieldRef.Name({path}) "):
+                return path
+        name = ".".join(re.findall(r"FieldRef\.Name\((.*?)\)", reference)) or reference.partition(" in ")[0]
+        fields = ", ".join(list(self._known)[:50])
+        raise UsageError(f"filter names {name!r}, which is not a field. The fields are: {fields}") from None
+
     def __call__(self, indices: Indices, samples: pa.Array) -> Indices:
-        failure = None
+        """The indices of the rows for which it is true."""
+        failures = []
         for zone in (None, "UTC"):  # Timestamps in nanoseconds do not tell whether they had one.
             try:
                 columns = {p: self._plain(one.of(samples), one.type, p, zone) for p, one in self._named.items()}
@@ -64,12 +91,11 @@ class _Test:
                     kept = pa.table({**columns, _INDEX: indices}).filter(self._expression)
                 return np.asarray(kept[_INDEX].to_numpy(), np.uint64)
             except pa.ArrowException as error:
-                failure = failure or str(error).partition("\n")[0]
-        if unknown := re.match(r"No match for (.*?) in (\w*: |\0|$)", str(failure)):
-            fields = ", ".join(list(columns_of(self._dataset.schema.root))[:50])
-            name = ".".join(re.findall(r"FieldRef\.Name\((.*?)\)", unknown[1])) or unknown[1]
-            raise UsageError(f"filter names {name!r}, which is not a field. The fields are: {fields}")
-        raise UsageError(f"filter cannot compute {self._expression}: {failure}")
+                failures.append(str(error))
+        for failure in failures:
+            if failure.startswith("No match for "):
+                raise _NoSuchField(failure)
+        raise UsageError(f"filter cannot compute {self._expression}: {failures[0].splitlines()[0]}")
 
     def _plain(self, values: pa.Array, kind: Type, path: str, zone: str | None) -> pa.Array:
         """In the Arrow type that a user thinks of, where we store a codec's bytes."""

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from pyloader import _core
-from pyloader.datasets.native import NativeDataset
+from pyloader.datasets.chunk_cache import ChunkCache
+from pyloader.datasets.impl import DatasetImpl
 from pyloader.errors import SchemaError
 from pyloader.formats.provider import StorageTraits
 from pyloader.schema.features import ClassNames, common_names
@@ -17,15 +19,11 @@ from pyloader.schema.projection import projection, with_common_integers, with_co
 from pyloader.schema.types import Schema, Type
 
 
-class Joined(NativeDataset):
-    """Its indices count through its sources, one after another."""
+class JoinedImpl(DatasetImpl):
+    """Several datasets whose indices count through them, one after another. `maker` and `names` are for errors."""
 
-    _maker: str
-    _stand_ins: Sequence[Any] = ()  # With the rows of the sources, and read in their place.
-    names: Sequence[str] | None = None
-
-    def __init__(self, sources: Sequence[Any]) -> None:
-        self.sources = list(sources)
+    def __init__(self, sources: Sequence[DatasetImpl], maker: str, names: Sequence[str] | None = None) -> None:
+        self.inputs, self._maker, self.names = sources, maker, names
         try:
             kinds = with_common_integers([source.schema.root for source in sources])
         except Misfit as misfit:
@@ -36,26 +34,23 @@ class Joined(NativeDataset):
                 kind = settle(join(kind, own))
             except Misfit as misfit:
                 raise SchemaError(f"{misfit.at(self._called(number))}") from None
-        self._schema = Schema(kind := with_common_turning(kind, kinds))
+        kind = with_common_turning(kind, kinds)
+        self.schema = Schema(kind)
         for number, source in enumerate(sources):
             try:
                 projection(kind, source.schema.root)
             except LookupError:
                 raise SchemaError(
-                    f"{self._called(number)} has {source.schema}, and together they need {self._schema}. "
+                    f"{self._called(number)} has {source.schema}, and together they need {self.schema}. "
                     "Write them all with that schema"
                 ) from None
 
     def _called(self, number: int) -> str:
         return f"dataset {self.names[number] if self.names else number!r} of this {self._maker}"
 
-    @property
-    def schema(self) -> Schema:
-        return self._schema
-
     @functools.cached_property
-    def _traits(self) -> StorageTraits:
-        traits = [source._traits for source in self.sources]
+    def traits(self) -> StorageTraits:
+        traits = [source.traits for source in self.inputs]
         return StorageTraits(
             sum(t.chunks for t in traits),
             max(t.row_bytes for t in traits),
@@ -66,38 +61,28 @@ class Joined(NativeDataset):
         )
 
     @property
-    def _inputs(self) -> Sequence[NativeDataset]:
-        return self.sources
+    def index_range(self) -> int:
+        return sum(source.index_range for source in self.inputs)
 
     @property
-    def _index_range(self) -> int:
-        return sum(source._index_range for source in self.sources)
-
-    @property
-    def _metadata(self) -> dict[str, Any]:
-        first, *others = parts = [source._metadata for source in self.sources]
+    def metadata(self) -> dict[str, Any]:
+        first, *others = parts = [source.metadata for source in self.inputs]
         shared = {key: value for key, value in first.items() if all(other.get(key) == value for other in others)}
-        names = self._class_names(None)
+        names = self.class_names(None)
         for key in ("classes", "inner_classes"):
             paths = [path for part in parts if isinstance(part.get(key), dict) for path in part[key] if path in names]
             shared |= {key: {path: names[path] for path in paths}} if paths else {}
         return shared
 
-    @property
-    def _read_from(self) -> Sequence[Any]:
-        return self._stand_ins or self.sources
+    def open(self, caches: list[ChunkCache]) -> _core.Source:
+        kind = self.schema.root
+        return _core.mixture([(one.source_in(caches), projection(kind, one.schema.root)) for one in self.inputs])
 
-    def _open(self) -> _core.Source:
-        return _core.mixture([(one._source, projection(self._schema.root, one.schema.root)) for one in self._read_from])
-
-    def _narrowed(self, kind: Type) -> NativeDataset:
-        sources = [source._narrowed(within(kind, source.schema.root)) for source in self._read_from]
-        narrow: NativeDataset = self._with(_stand_ins=sources, _schema=Schema(kind))
+    def narrowed(self, kind: Type) -> DatasetImpl:
+        narrow = copy.copy(self)
+        narrow.inputs = [source.narrowed(within(kind, source.schema.root)) for source in self.inputs]
+        narrow.schema = Schema(kind)
         return narrow
 
-    def _stored(self) -> Iterator[tuple[Any, int]]:
-        for source in self._read_from:
-            yield from source._stored()
-
-    def _class_names(self, columns: Sequence[str] | None) -> ClassNames:
-        return common_names((self._called(n), one._class_names(columns)) for n, one in enumerate(self.sources))
+    def class_names(self, columns: Sequence[str] | None) -> ClassNames:
+        return common_names((self._called(n), one.class_names(columns)) for n, one in enumerate(self.inputs))

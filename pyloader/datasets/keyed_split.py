@@ -14,7 +14,7 @@ from pyloader import _core
 from pyloader._util.arrow import pa
 from pyloader.datasets import columns
 from pyloader.datasets.hashing import hashes
-from pyloader.datasets.native import NativeDataset
+from pyloader.datasets.impl import DatasetImpl
 from pyloader.datasets.row_keys import HASHED, Keys, KeysOf
 from pyloader.datasets.rows import Marked, NumberPart
 from pyloader.schema.projection import Indices
@@ -24,7 +24,7 @@ _PIECE_ROWS = 1 << 18  # A multiple of 64, so that a piece's marks fill whole wo
 
 
 class KeyedSplit:
-    """Among parts that all have a weight above 0."""
+    """Assigns rows to the parts of a split by their keys. Every part has a weight above 0."""
 
     def __init__(self, weights: Sequence[Fraction], key: int) -> None:
         self._count, self._key, ends = len(weights), key, list(itertools.accumulate(weights))
@@ -111,12 +111,12 @@ def _ranked(keys: Keys, codes: columns.Labels) -> tuple[NDArray[np.intp], NDArra
     return order, np.flatnonzero(begins_run), np.cumsum(begins_run | _changes(keys.values[order]))
 
 
-def group_hashes(dataset: NativeDataset, by: Any) -> Indices:
-    """For each row."""
+def group_hashes(dataset: DatasetImpl, by: Any) -> Indices:
+    """The hash of each row's value of `by`."""
     return _by_class_name(dataset, by, columns.labels(dataset, by, "by", hashes, any_type=True).to_numpy())
 
 
-def strata(dataset: NativeDataset, stratify: Any, groups: Indices | None) -> tuple[columns.Labels, Indices]:
+def strata(dataset: DatasetImpl, stratify: Any, groups: Indices | None) -> tuple[columns.Labels, Indices]:
     """The number of each row's value, and the hash of each value. A group has the value of its first row."""
     found = columns.labels(dataset, stratify, "stratify", hashes)
     codes = columns.numbered(found)
@@ -126,10 +126,10 @@ def strata(dataset: NativeDataset, stratify: Any, groups: Indices | None) -> tup
     return codes, _by_class_name(dataset, stratify, found.unique().to_numpy())
 
 
-def _by_class_name(dataset: NativeDataset, column: Any, found: Indices) -> Indices:
-    """For the labels of an image folder, which one more class renumbers. An integer is its own hash."""
-    in_files = any(stored._provider.row_names() is not None for stored, _ in dataset._stored())
-    names = dataset._class_names([column]).get(column) if in_files and isinstance(column, str) else None
+def _by_class_name(dataset: DatasetImpl, column: Any, found: Indices) -> Indices:
+    """Replaces the hashes of an image folder's labels by those of their names, since one more class renumbers them."""
+    in_files = any(leaf.provider.row_names() is not None for leaf in dataset.leaves())
+    names = dataset.class_names([column]).get(column) if in_files and isinstance(column, str) else None
     if not names or found.max(initial=0) >= len(names):
         return found
     return hashes(pa.array([str(name).encode(errors="surrogateescape") for name in names]))[found.view(np.int64)]

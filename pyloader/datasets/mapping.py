@@ -35,9 +35,6 @@ class Mapped(torch.utils.data.Dataset[Any]):
     def split(self, fractions: Any, **options: Any) -> NoReturn:
         _refuse("split")
 
-    def _subject(self) -> Any:
-        return self.source._subject()
-
     def __len__(self) -> int:
         return len(self.source)
 

@@ -14,15 +14,17 @@ from typing import Any
 from pyloader import _core
 from pyloader._util.arguments import integer
 from pyloader.datasets.concatenating import native_rows, several
-from pyloader.datasets.joining import Joined
-from pyloader.datasets.native import NativeDataset
+from pyloader.datasets.impl import DatasetImpl
+from pyloader.datasets.joining import JoinedImpl
+from pyloader.datasets.native import NativeDataset, impl_of
 from pyloader.datasets.splitting import quotas
 from pyloader.datasets.views import Redrawn
 from pyloader.errors import UsageError
 from pyloader.sampling.epoch_sampler import DatasetInfo
 from pyloader.sampling.mix_state import Source
 from pyloader.storage.manifest import digest
-from pyloader.storage.remote.urls import is_url, local_path
+
+_DICT_ADVICE = 'A dict maps names to datasets, as in mix({"web": web, "code": code}, weights=[3, 1])'
 
 
 def mix(
@@ -41,10 +43,12 @@ def mix(
         length: The rows in an epoch, by default those of all the datasets.
     """
     given, names = several(datasets, "mix"), None
-    if isinstance(datasets, Mapping) and not _keyed_by_datasets(datasets):
+    if isinstance(datasets, Mapping):
         names, given = given, list(datasets.values())
         if strays := [name for name in names if not isinstance(name, str)]:
-            raise UsageError(f"the names of a mix's sources are strings, not {strays[0]!r}")
+            raise UsageError(f"the names of a mix's sources are strings, not {strays[0]!r}. {_DICT_ADVICE}")
+        if strays := [one for one in given if isinstance(one, numbers.Number)]:
+            raise UsageError(f"mix got {strays[0]!r} in place of a dataset. {_DICT_ADVICE}")
     if isinstance(weights, Mapping):
         if names is None:
             raise UsageError("weights in a dict need the datasets in a dict too, under the same names")
@@ -71,17 +75,7 @@ def mix(
     return Mix(sources, quotas([Fraction(w if isinstance(w, int) else float(w)) for w in shares], total), names)
 
 
-def _keyed_by_datasets(given: Mapping[Any, Any]) -> bool:
-    """A dict from datasets, or their paths, to their weights or notes on them stands for its keys."""
-
-    def exists(one: Any) -> bool:
-        return not isinstance(one, str) or is_url(one) or local_path(one).exists() or "*" in one
-
-    notes = [one for one in given.values() if not isinstance(one, numbers.Number | Mapping | None)]
-    return not any(map(exists, notes)) and (not notes or all(map(exists, given)))
-
-
-class Mix(Joined, Redrawn):
+class Mix(Redrawn):
     """What `mix` returns. Indexing it gives the draws of epoch 0, unshuffled.
 
     Attributes:
@@ -89,37 +83,40 @@ class Mix(Joined, Redrawn):
         names: Those of the sources, or None.
     """
 
-    _maker = _redrawn_by = "mix"
+    def __init__(self, sources: list[NativeDataset], quotas: list[int], names: list[str] | None) -> None:
+        self.sources, self.quotas, self.names = sources, quotas, names
+        self._dataset_impl = MixImpl(list(map(impl_of, sources)), quotas, names)
 
-    def __init__(self, sources: list[NativeDataset], quotas: list[int], names: list[str] | None = None) -> None:
-        self.quotas, self.names = quotas, names
-        super().__init__(sources)
+
+class MixImpl(JoinedImpl):
+    redrawn_by = "mix"
+
+    def __init__(self, sources: list[DatasetImpl], quotas: list[int], names: list[str] | None) -> None:
+        super().__init__(sources, "mix", names)
+        self.quotas, self.size = quotas, sum(quotas)
 
     @functools.cached_property
     def identity(self) -> str:
         names = [self.names] if self.names else []
-        return digest(["mix", [source.identity for source in self.sources], self.quotas, *names])[:32]
+        return digest(["mix", [source.identity for source in self.inputs], self.quotas, *names])[:32]
 
-    def __len__(self) -> int:
-        return sum(self.quotas)
+    def indexed(self, path: str) -> Sequence[DatasetImpl]:
+        return [inner for source in self.inputs for inner in source.indexed(path)]
 
-    def _indexed(self, path: str) -> Sequence[Any]:
-        return [inner for source in self.sources for inner in source._indexed(path)]
+    def info(self) -> DatasetInfo:
+        named = zip(self.names or (), self.inputs, self.quotas, strict=False)
+        return replace(super().info(), sources=tuple(Source(name, one.identity, n) for name, one, n in named))
 
-    def _subject(self) -> DatasetInfo:
-        named = zip(self.names or (), self.sources, self.quotas, strict=False)
-        return replace(super()._subject(), sources=tuple(Source(name, one.identity, n) for name, one, n in named))
-
-    def _recipe(self, firsts: Sequence[int] = ()) -> _core.Recipe:
+    def recipe(self, firsts: Sequence[int] = ()) -> _core.Recipe:
         parts = []
-        for number, (source, quota) in enumerate(zip(self.sources, self.quotas, strict=True)):
-            passes, position = divmod(firsts[number] if firsts else 0, max(1, len(source)))
+        for number, (source, quota) in enumerate(zip(self.inputs, self.quotas, strict=True)):
+            passes, position = divmod(firsts[number] if firsts else 0, max(1, source.size))
             label = _label(self.names[number]) if self.names else number
-            parts.append((source._recipe(), quota, label, passes % 2**64, position))
+            parts.append((source.recipe(), quota, label, passes % 2**64, position))
         return _core.MixRecipe(parts)
 
     def __repr__(self) -> str:
-        sources = dict(zip(self.names, self.sources, strict=True)) if self.names else self.sources
+        sources = dict(zip(self.names, self.inputs, strict=True)) if self.names else self.inputs
         return f"mix({sources}, quotas={self.quotas})"
 
 

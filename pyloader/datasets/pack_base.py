@@ -12,34 +12,32 @@ from numpy.typing import NDArray
 from pyloader import _core
 from pyloader._util.arguments import integer, join_path
 from pyloader.datasets import columns
-from pyloader.datasets.native import NativeDataset
+from pyloader.datasets.impl import DatasetImpl
 from pyloader.datasets.views import FixedRows
 from pyloader.errors import SchemaError, UsageError
 from pyloader.schema.arrow import BARE_COLUMN
 from pyloader.schema.dtypes import DType
+from pyloader.schema.features import ClassNames
 from pyloader.schema.layout import Node, lay_out
 from pyloader.schema.types import Array, List, Schema, Type
 from pyloader.transforms.tensors import as_element, can_cast
 
 
-class _Column(str):
-    """On a pack, `column` is the name of the first packed one, and also the method that every dataset has."""
-
-    pack: Packed
-
-    def __call__(self, path: str | int) -> Any:
-        return columns.column(self.pack, path)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return str, (str(self),)
-
-
 class Packed(FixedRows):
-    """`separator` and `pad` are None, a number, or a dict with a number for each column."""
+    """What `pack` returns."""
 
-    def __init__(self, dataset: FixedRows, names: Sequence[str], length: int, separator: Any, pad: Any) -> None:
-        self.dataset, self.length = dataset, integer("length", length, 1, 2**31 - 1)
-        vars(self)["column"], *self._beside = names
+    def __init__(self, dataset: FixedRows, impl: PackedImpl) -> None:
+        self.dataset, self._dataset_impl = dataset, impl
+        self.columns, self.length, self.separator, self.pad = list(impl.columns), impl.length, impl.separator, impl.pad
+
+
+class PackedImpl(DatasetImpl):
+    """Rows that are made of documents. `separator` and `pad` are None, a number, or a dict with one for each column."""
+
+    def __init__(self, dataset: DatasetImpl, names: Sequence[str], length: int, separator: Any, pad: Any) -> None:
+        self.dataset, self.inputs = dataset, [dataset]
+        self.columns, self.length = list(names), integer("length", length, 1, 2**31 - 1)
+        self._beside = self.columns[1:]
         added: dict[str, Any] = {"position_ids": Array("int64", (self.length,)), "seq_lens": List(int)}
         added |= {} if pad is None else {"padding": int}
         found = self._packable()
@@ -54,27 +52,16 @@ class Packed(FixedRows):
         dtypes = {name: dtype for name in names if (dtype := found[name][1].dtype)}
         self.separator = _constants("separator", separator, dtypes)
         self.pad = _constants("pad", {**dict.fromkeys(names, 0), **pad} if isinstance(pad, Mapping) else pad, dtypes)
-        self._schema = Schema({name: Array(dtype.name, (self.length,)) for name, dtype in dtypes.items()} | added)
+        self.schema = Schema({name: Array(dtype.name, (self.length,)) for name, dtype in dtypes.items()} | added)
 
     @property
-    def column(self) -> _Column:
-        name = _Column(vars(self)["column"])
-        name.pack = self
-        return name
+    def metadata(self) -> dict[str, Any]:
+        return {}
 
-    @property
-    def columns(self) -> list[str]:
-        return [str(self.column), *self._beside]
+    def class_names(self, columns: Sequence[str] | None) -> ClassNames:
+        return {}
 
-    @property
-    def schema(self) -> Schema:
-        return self._schema
-
-    @property
-    def _inputs(self) -> Sequence[NativeDataset]:
-        return [self.dataset]
-
-    def _narrowed(self, kind: Type) -> NativeDataset:
+    def narrowed(self, kind: Type) -> DatasetImpl:
         return self
 
     def _packable(self) -> dict[str, tuple[list[int], Node]]:
@@ -82,7 +69,7 @@ class Packed(FixedRows):
         return {name or BARE_COLUMN: (path, items) for name, path, items in documents}
 
     def _document_sizes(self) -> NDArray[np.int64]:
-        """With their separators."""
+        """Each document's tokens, with its separator."""
         sizes = columns.lengths(self.dataset, self.columns[0])
         for name in self._beside:
             others = columns.lengths(self.dataset, name)
@@ -101,7 +88,7 @@ class Packed(FixedRows):
 
         found = self._packable()
         fields = [(found[name][0], element(self.separator, name), element(self.pad, name)) for name in self.columns]
-        stored, row = (_core.CompiledSchema(lay_out(schema.root)) for schema in (self.dataset.schema, self._schema))
+        stored, row = (_core.CompiledSchema(lay_out(schema.root)) for schema in (self.dataset.schema, self.schema))
         return _core.Packing(stored, fields, row, self.length)
 
     @property
@@ -127,7 +114,7 @@ def _documents(node: Node, name: str, path: list[int]) -> Iterator[tuple[str, li
 
 
 def _constants(option: str, given: Any, dtypes: dict[str, DType]) -> Any:
-    """As plain numbers. One number stands for all columns."""
+    """Checks a separator or a pad, and gives it as plain numbers. One number stands for all columns."""
 
     def checked(name: str, value: Any) -> Any:
         what, dtype = f"{option} for {name!r}" if len(dtypes) > 1 else option, dtypes[name]

@@ -14,7 +14,10 @@ from numpy.typing import NDArray
 
 from pyloader import _core
 from pyloader._util.arguments import one_of
-from pyloader.datasets.pack_base import Packed
+from pyloader.datasets.chunk_cache import ChunkCache
+from pyloader.datasets.impl import DatasetImpl
+from pyloader.datasets.native import position_in
+from pyloader.datasets.pack_base import Packed, PackedImpl
 from pyloader.datasets.rows import Runs
 from pyloader.datasets.views import FixedRows
 from pyloader.errors import UsageError
@@ -28,14 +31,28 @@ _LABELS, _IGNORED = "labels", -100
 
 
 class WholePack(Packed):
-    """What `pack` returns with `split=False`. The examples of a row come from one *block*: a few neighbouring chunks.
+    """What `pack` returns with `split=False`.
 
     Attributes:
         overlong: The indices of the examples that were truncated or dropped.
     """
 
+    _dataset_impl: WholePackImpl
+
+    def __init__(self, dataset: FixedRows, impl: WholePackImpl) -> None:
+        super().__init__(dataset, impl)
+        self.too_long, self.overlong = impl.too_long, impl.overlong
+
+    def examples(self, row: int) -> list[int]:
+        """The indices of a row's examples, in their order."""
+        return self._dataset_impl.examples(position_in(self, row))
+
+
+class WholePackImpl(PackedImpl):
+    """The examples of a row come from one *block*: a few neighbouring chunks."""
+
     def __init__(
-        self, dataset: FixedRows, names: Sequence[str], length: int, separator: Any, pad: Any, too_long: str
+        self, dataset: DatasetImpl, names: Sequence[str], length: int, separator: Any, pad: Any, too_long: str
     ) -> None:
         one_of("too_long", too_long, ("raise", "truncate", "drop"))
         super().__init__(dataset, names, length, separator, 0 if pad is None else pad)
@@ -59,11 +76,11 @@ class WholePack(Packed):
                 else f"this pack would be empty: {dataset} has no sample of 1 to {self.length} tokens in {names[0]!r}"
             )
 
-        runs = dataset._runs
+        runs = dataset.runs
         indices = np.arange(len(sizes), dtype=np.uint64) if runs.by_chunk is None else runs.by_chunk
         sizes = sizes if runs.by_chunk is None else sizes[runs.by_chunk]
         documents, counts, self._reach = [indices[:0]], [], 1
-        for begin, end, chunks in _blocks(runs.counts, sizes, self.length, dataset._traits.row_bytes):
+        for begin, end, chunks in _blocks(runs.counts, sizes, self.length, dataset.traits.row_bytes):
             if len(kept := begin + np.flatnonzero(sizes[begin:end])):
                 rows = _core.best_fit(sizes[kept].view(np.uint64), self.length).view(np.int64)
                 documents.append(indices[kept[np.argsort(rows, kind="stable")]])
@@ -71,6 +88,10 @@ class WholePack(Packed):
                 self._reach = max(self._reach, chunks)
         self._documents, self._blocks = np.concatenate(documents), list(map(len, counts))
         self._starts = np.cumsum(np.concatenate([[0], *counts]), dtype=np.uint64)
+        self.size = len(self._starts) - 1
+
+    def examples(self, position: int) -> list[int]:
+        return list(self._documents[self._starts[position] : self._starts[position + 1]].tolist())
 
     def _ignore_padded_labels(self, given: Any) -> None:
         """Keeps a loss from counting the padding. One number is meant for the tokens, if labels can do without it."""
@@ -87,14 +108,6 @@ class WholePack(Packed):
                 f'with a signed type, or say what to pad them with, as in pad={{"{_LABELS}": 0}}'
             )
 
-    def __len__(self) -> int:
-        return len(self._starts) - 1
-
-    def examples(self, row: int) -> list[int]:
-        """The indices of a row's examples, in their order."""
-        position = self._position(row)
-        return list(self._documents[self._starts[position] : self._starts[position + 1]].tolist())
-
     @functools.cached_property
     def identity(self) -> str:
         tables = [hashlib.sha256(table.data).hexdigest() for table in (self._documents, self._starts)]
@@ -102,22 +115,19 @@ class WholePack(Packed):
         return digest(["whole", self.dataset.identity, self.columns, self.length, constants, tables, self._blocks])[:32]
 
     @property
-    def _traits(self) -> StorageTraits:
-        whole = self.dataset._traits
+    def traits(self) -> StorageTraits:
+        whole = self.dataset.traits
         leaps = whole.leaps if "windowed" in whole.leaps else ()  # It goes chunk by chunk.
         reach = whole.reach * self._reach
         return replace(whole, chunks=len(self._blocks), row_bytes=self._row_bytes, leaps=leaps, reach=reach)
 
     @property
-    def _runs(self) -> Runs:
+    def runs(self) -> Runs:
         return Runs(self._blocks)
 
-    def _open(self) -> _core.Source:
+    def open(self, caches: list[ChunkCache]) -> _core.Source:
         packing, truncates = self._packing(), self.too_long == "truncate"
-        return _core.whole_packer(self.dataset._source, packing, self._documents, self._starts, truncates)
-
-    def _stored(self) -> Iterator[tuple[Any, int]]:
-        return self.dataset._stored()
+        return _core.whole_packer(self.dataset.source_in(caches), packing, self._documents, self._starts, truncates)
 
     def __repr__(self) -> str:
         return f"pack({self.dataset}, {self._named!r}, {self.length}, separator={self.separator}, split=False)"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,12 +14,13 @@ import torch
 from pyloader import _core
 from pyloader._util.arguments import paths
 from pyloader._util.ragged import Ragged
+from pyloader.datasets.chunk_cache import ChunkCache, Window
 from pyloader.datasets.concatenating import fixed_rows
-from pyloader.datasets.dataset import Dataset
-from pyloader.datasets.pack_base import Packed
-from pyloader.datasets.pack_whole import WholePack
+from pyloader.datasets.impl import DatasetImpl, StoredImpl
+from pyloader.datasets.native import impl_of
+from pyloader.datasets.pack_base import Packed, PackedImpl
+from pyloader.datasets.pack_whole import WholePack, WholePackImpl
 from pyloader.datasets.rows import Runs
-from pyloader.datasets.views import FixedRows
 from pyloader.errors import UsageError
 from pyloader.formats.provider import StorageTraits
 from pyloader.schema.projection import Indices
@@ -56,30 +57,32 @@ def pack(
         raise UsageError("pack needs a column")
     rows = fixed_rows(dataset, "pack", names)
     if not split:
-        return WholePack(rows, names, length, separator, pad, too_long)
+        return WholePack(rows, WholePackImpl(impl_of(rows), names, length, separator, pad, too_long))
     if pad not in (None, 0) or too_long != "raise":
         raise UsageError("pad and too_long cannot apply to rows that are cut from joined documents: pass split=False")
-    return Pack(rows, names, length, separator)
+    return Pack(rows, PackImpl(impl_of(rows), names, length, separator))
 
 
 class Pack(Packed):
     """What `pack` returns by default. Its views have the rows that indexing gives, under any order."""
 
-    _rows_overlap = (
+
+class PackImpl(PackedImpl):
+    rows_overlap = (
         "pack cuts documents across rows, so a split of those rows would put one document in two parts. Split first, "
         "and pack each part, as in [pack(part, ...) for part in dataset.split(fractions)]"
     )
-    _starts: Indices | None = None  # The tokens before each document, where no chunk's offsets tell.
 
-    def __init__(self, dataset: FixedRows, column: str | Sequence[str], length: int, separator: Any) -> None:
-        super().__init__(dataset, paths(column), length, separator, None)
+    def __init__(self, dataset: DatasetImpl, names: Sequence[str], length: int, separator: Any) -> None:
+        super().__init__(dataset, names, length, separator, None)
+        self._starts: Indices | None = None  # The tokens before each document, where no chunk's offsets tell.
         path, items = self._packable()[self.columns[0]]
         counted = None if items.shape else self.columns[0] if path else ""
-        counts = dataset._provider.counts(counted) if isinstance(dataset, Dataset) else None
+        counts = dataset.provider.counts(counted) if isinstance(dataset, StoredImpl) else None
         if counts is None:
-            self._starts = np.zeros(len(dataset) + 1, np.uint64)
+            self._starts = np.zeros(dataset.size + 1, np.uint64)
             np.cumsum(self._document_sizes(), out=self._starts[1:].view(np.int64))
-            self._tokens = np.diff(self._starts[np.cumsum([0, *dataset._runs.counts])]).tolist()
+            self._tokens = np.diff(self._starts[np.cumsum([0, *dataset.runs.counts])]).tolist()
         else:
             if self._beside:
                 self._document_sizes()  # It compares the columns.
@@ -87,8 +90,8 @@ class Pack(Packed):
                 (rows * items.shape[0] if items.shape else tokens) + rows * (separator is not None)
                 for rows, tokens in counts
             ]
-        self._rows = sum(self._tokens) // self.length
-        if not self._rows:
+        self.size = sum(self._tokens) // self.length
+        if not self.size:
             raise UsageError(
                 f"this pack would be empty: {dataset} has {sum(self._tokens)} tokens in {self.columns[0]!r}, and a row "
                 f"takes {self.length}. Lower length, or pass split=False to pad the row"
@@ -96,38 +99,35 @@ class Pack(Packed):
 
     @functools.cached_property
     def identity(self) -> str:
-        implied = self._starts is not None or all(one._provider.counts_are_content() for one, _ in self._stored())
+        implied = self._starts is not None or all(leaf.provider.counts_are_content() for leaf in self.leaves())
         cuts = [] if implied else [self._tokens]  # The windowed order goes by them.
         separator = repr(self.separator) if self._beside else self.separator
         return digest(["pack", self.dataset.identity, self._named, self.length, separator, *cuts])[:32]
 
     @property
-    def _traits(self) -> StorageTraits:
-        whole = self.dataset._traits  # Its documents are joined in their own order, wherever they lie.
+    def traits(self) -> StorageTraits:
+        whole = self.dataset.traits  # Its documents are joined in their own order, wherever they lie.
         return replace(whole, row_bytes=self._row_bytes, leaps=("stored", "windowed") if whole.leaps else ())
 
     @functools.cached_property
-    def _runs(self) -> Runs:
+    def runs(self) -> Runs:
         """A row belongs to the chunk that it starts in."""
-        ends = [min(self._rows, -(-end // self.length)) for end in itertools.accumulate(self._tokens, initial=0)]
+        ends = [min(self.size, -(-end // self.length)) for end in itertools.accumulate(self._tokens, initial=0)]
         return Runs([end - start for start, end in itertools.pairwise(ends) if end > start])
 
-    def __len__(self) -> int:
-        return self._rows
-
-    def _recipe(self) -> _core.Recipe:
+    def recipe(self) -> _core.Recipe:
         return _core.chunks_recipe(self._tokens, self.length)
 
-    def _indexed(self, path: str) -> Sequence[Any]:
+    def indexed(self, path: str) -> Sequence[DatasetImpl]:
         if path == "seq_lens":
             raise UsageError("a Budget cannot go by seq_lens: the rows of a pack all have one length")
         return [self]
 
-    def _open(self) -> _core.Source:
-        return _core.packer(self.dataset._source, self._packing(), self._tokens, self._starts)
+    def open(self, caches: list[ChunkCache]) -> _core.Source:
+        return _core.packer(self.dataset.source_in(caches), self._packing(), self._tokens, self._starts)
 
-    def _stored(self) -> Iterator[tuple[Dataset, int]]:
-        return ((stored, more + 2) for stored, more in self.dataset._stored())
+    def windows(self) -> list[Window]:
+        return [window._replace(spill=window.spill + 2) for window in self.dataset.windows()]
 
     def __repr__(self) -> str:
         return f"pack({self.dataset}, {self._named!r}, {self.length}, separator={self.separator})"

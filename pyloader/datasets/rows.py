@@ -21,7 +21,7 @@ from pyloader.schema.projection import Indices
 
 @dataclass(frozen=True)
 class Shares:
-    """Of each chunk, once its rows are shuffled by the key, a stretch. It needs no table of rows."""
+    """One part of an exact split: a stretch of each chunk, once its rows are shuffled by the key."""
 
     key: int
     chunks: Sequence[tuple[int, int, int]]  # Its rows, how many are passed over, and how many are taken.
@@ -61,7 +61,7 @@ class _NoSuchRow(UsageError, IndexError):
 
 
 def as_rows(chosen: Any, size: int) -> range | Indices:
-    """From what `select` takes. A table is our own, and is never changed."""
+    """Checks what `select` was given. An array that this returns is a copy, and is never changed."""
     if isinstance(chosen, slice):
         try:
             return range(size)[chosen]
@@ -105,7 +105,7 @@ def as_array(values: Any, user: str) -> NDArray[Any]:
 
 
 def simplest(rows: Rows) -> Rows:
-    """So that equal rows have one identity, however they were given."""
+    """Evenly spaced rows as a range, so that equal rows have one identity however they were given."""
     if isinstance(rows, Shares | NumberPart | Marked):
         return rows
     if len(rows) < 2:
@@ -131,7 +131,20 @@ def listed(rows: Rows) -> Indices:
     return rows if isinstance(rows, np.ndarray) else choice(rows).apply(np.arange(len(rows), dtype=np.uint64))
 
 
+def composed(outer: Rows, inner: Rows) -> Rows | None:
+    """The rows that `inner` picks from `outer`. None if that would take a table where there is none."""
+    if isinstance(inner, range) and isinstance(outer, range):
+        plain = simplest(inner)
+        assert isinstance(plain, range)
+        first, step = outer.start + outer.step * plain.start, outer.step * plain.step
+        return range(first, first + step * len(plain), step)
+    if isinstance(inner, np.ndarray) or (isinstance(inner, range) and isinstance(outer, np.ndarray)):
+        return choice(outer).apply(listed(simplest(inner)))
+    return None
+
+
 def described(rows: Rows) -> Any:
+    """The rows as JSON, for a view's identity."""
     if isinstance(rows, range):
         return ["range", rows.start, rows.step, len(rows)]
     if isinstance(rows, NumberPart):
@@ -167,7 +180,7 @@ class Runs:
         return self.numbers is not None and int(np.count_nonzero(np.diff(self.numbers))) > 16 * len(self.counts)
 
     def of(self, rows: Rows) -> Runs:
-        """Those of a view."""
+        """The runs of a view that has these rows."""
         ends = list(itertools.accumulate(self.counts))
         if self.numbers is None and isinstance(rows, Shares):
             return Runs([taken for _, _, taken in rows.chunks if taken])

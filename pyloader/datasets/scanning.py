@@ -4,39 +4,36 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Generator
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from pyloader import _core
 from pyloader._util.arrow import pa
+from pyloader.datasets.impl import DatasetImpl
 from pyloader.datasets.loop_setup import load_threads, reading
 from pyloader.schema.layout import Node, lay_out
 from pyloader.schema.projection import Indices, copier
 from pyloader.schema.types import Type
-
-if TYPE_CHECKING:
-    from pyloader.datasets.native import NativeDataset
 
 _PIECE_BYTES = 16 << 20
 _MOST_ROWS = 1 << 16
 _OPEN_CHUNKS = 2
 
 
-def goes_by_chunk(dataset: NativeDataset) -> bool:
+def goes_by_chunk(dataset: DatasetImpl) -> bool:
     """Whether a scan leaves the rows' own order, in which it would load each chunk many times."""
-    traits = dataset._traits
-    return bool(traits.loaded_bytes) and traits.leaps == ("stored",) and not dataset._redrawn_by
+    traits = dataset.traits
+    return bool(traits.loaded_bytes) and traits.leaps == ("stored",) and not dataset.redrawn_by
 
 
-def scan(dataset: NativeDataset, kind: Type) -> Generator[tuple[Indices, pa.Array], None, None]:
+def scan(dataset: DatasetImpl, kind: Type) -> Generator[tuple[Indices, pa.Array], None, None]:
     """Rows, with their indices, as our chunks hold them. `kind` is the dataset's type, or a part of it."""
-    by_chunk, traits = goes_by_chunk(dataset), dataset._traits
+    by_chunk, traits = goes_by_chunk(dataset), dataset.traits
     rows = min(_MOST_ROWS, int(_PIECE_BYTES // max(1, min(traits.row_bytes, _most_bytes(lay_out(kind))))))
-    rows = max(1, min(rows, len(dataset) // max(1, traits.chunks)) if traits.loaded_bytes else rows)
-    dataset = dataset if kind == dataset.schema.root else dataset._narrowed(kind)
-    copy, source = copier(dataset.schema.root, kind), dataset._source
-    schedule = _core.Schedule(dataset._recipe(), shuffle=by_chunk, lanes=int(by_chunk), batch_size=rows)
+    rows = max(1, min(rows, dataset.size // max(1, traits.chunks)) if traits.loaded_bytes else rows)
+    dataset = dataset if kind == dataset.schema.root else dataset.narrowed(kind)
+    copy, source = copier(dataset.schema.root, kind), dataset.source
+    schedule = _core.Schedule(dataset.recipe(), shuffle=by_chunk, lanes=int(by_chunk), batch_size=rows)
     with (
         reading(dataset, _OPEN_CHUNKS, "windowed" if by_chunk else "stored") as allowed,
         contextlib.closing(_core.Lookahead(source, schedule, load_threads(dataset, allowed))) as lookahead,

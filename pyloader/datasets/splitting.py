@@ -6,7 +6,7 @@ import math
 import numbers
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -14,22 +14,19 @@ from pyloader import _core
 from pyloader._util.arguments import integer
 from pyloader.datasets import row_keys
 from pyloader.datasets.columns import Labels, group_numbers
+from pyloader.datasets.impl import DatasetImpl
 from pyloader.datasets.keyed_split import KeyedSplit, group_hashes, strata
-from pyloader.datasets.native import NativeDataset
 from pyloader.datasets.rows import Rows, Shares
 from pyloader.errors import UsageError
 from pyloader.sampling.epoch_sampler import MAX_SEED
 from pyloader.schema.projection import Indices
-
-if TYPE_CHECKING:
-    from pyloader.datasets.views import FixedRows
 
 _LABEL = 2**35
 _ROWS, _GROUPS, _PHASES, _KEYED = range(4)
 
 
 def quotas(weights: Sequence[Fraction], total: int) -> list[int]:
-    """By largest remainder; the earlier one wins a tie."""
+    """Shares `total` out by weight, rounding by largest remainder. The earlier one wins a tie."""
     whole = sum(weights)
     exact = [weight * total / whole for weight in weights]
     found = [math.floor(share) for share in exact]
@@ -39,10 +36,10 @@ def quotas(weights: Sequence[Fraction], total: int) -> list[int]:
 
 
 def parts(
-    dataset: FixedRows, fractions: Any, seed: int, stratify: Any, by: Any, exact: bool
+    dataset: DatasetImpl, fractions: Any, seed: int, stratify: Any, by: Any, exact: bool
 ) -> tuple[list[Rows], bool]:
     """The rows of each part, and whether the split is exact."""
-    size, (weights, are_counts) = len(dataset), _weights(fractions, len(dataset))
+    size, (weights, are_counts) = dataset.size, _weights(fractions, dataset.size)
     key, exact = _core.derive(integer("seed", seed, 0, MAX_SEED), _LABEL), bool(exact) or are_counts
     if exact and by is not None:
         raise UsageError("by keeps groups whole, so the sizes cannot be exact: pass fractions, and not exact=True")
@@ -51,7 +48,7 @@ def parts(
         some = iter(_by_key(dataset, [weight for weight in weights if weight], key, stratify, by))
         found = [next(some) if weight else range(0) for weight in weights]
     elif stratify is None:
-        found = _by_chunk(dataset._runs.counts, quotas(weights, size), key)
+        found = _by_chunk(dataset.runs.counts, quotas(weights, size), key)
     else:
         found = _by_group(group_numbers(dataset, stratify, "stratify"), weights, key)
     for number, weight in enumerate(weights):
@@ -65,25 +62,25 @@ def parts(
     return list(found), exact
 
 
-def _by_key(dataset: FixedRows, weights: list[Fraction], key: int, stratify: Any, by: Any) -> Sequence[Rows]:
-    if len(weights) > 1 and (overlap := next(filter(None, (one._rows_overlap for one in dataset._lineage())), "")):
+def _by_key(dataset: DatasetImpl, weights: list[Fraction], key: int, stratify: Any, by: Any) -> Sequence[Rows]:
+    if len(weights) > 1 and (overlap := next(filter(None, (one.rows_overlap for one in dataset.lineage())), "")):
         raise UsageError(f"{overlap}. To split these rows all the same, pass exact=True")
-    split, size = KeyedSplit(weights, _core.derive(key, _KEYED + _depth(dataset))), len(dataset)
+    split, size = KeyedSplit(weights, _core.derive(key, _KEYED + _depth(dataset))), dataset.size
     groups = None if by is None else group_hashes(dataset, by)
-    keys_of = dataset._row_keys() if groups is None else row_keys.hashed(groups)
+    keys_of = dataset.row_keys() if groups is None else row_keys.hashed(groups)
     if stratify is not None:
         codes, values = strata(dataset, stratify, groups)
         return split.stratified(keys_of(np.arange(size, dtype=np.uint64)), codes, values)
     return split.of_whole(size) if isinstance(keys_of, row_keys.Numbered) else split.of_keys(keys_of, size)
 
 
-def _depth(dataset: NativeDataset) -> int:
+def _depth(dataset: DatasetImpl) -> int:
     """The most splits that a row has gone through. With their key, another would give all its rows to few parts."""
-    return len(dataset._splits) + max(map(_depth, dataset._inputs), default=0)
+    return len(dataset.splits) + max(map(_depth, dataset.inputs), default=0)
 
 
 def _weights(fractions: Any, size: int) -> tuple[list[Fraction], bool]:
-    """And whether they are counts."""
+    """The parts' weights, and whether they were given as counts of rows."""
     fractions = fractions.tolist() if hasattr(fractions, "tolist") else fractions
     if isinstance(fractions, str | dict) or not isinstance(fractions, Iterable):
         raise UsageError(f"split takes a list of fractions, such as [0.9, 0.1], not {fractions!r}")

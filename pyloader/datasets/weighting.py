@@ -13,10 +13,13 @@ import numpy as np
 
 from pyloader import _core
 from pyloader._util.arguments import integer
+from pyloader.datasets.chunk_cache import ChunkCache
 from pyloader.datasets.columns import group_numbers
 from pyloader.datasets.concatenating import fixed_rows
+from pyloader.datasets.impl import DatasetImpl
+from pyloader.datasets.native import impl_of
 from pyloader.datasets.rows import as_array
-from pyloader.datasets.views import FixedRows, OverOne, Redrawn
+from pyloader.datasets.views import FixedRows, Redrawn
 from pyloader.errors import UsageError
 from pyloader.formats.provider import StorageTraits
 from pyloader.schema.projection import Indices
@@ -39,12 +42,12 @@ def weighted(dataset: Any, weights: Any = None, *, by: Any = None, length: int |
         raise UsageError("weighted needs a dataset that has rows, and this one is empty")
     total = len(rows) if length is None else integer("length", length, 1, 2**56)
     if by is not None:
-        return Weighted(rows, group_numbers(rows, by, "by").astype(np.uint64), total, grouped=True)
+        return Weighted(rows, group_numbers(impl_of(rows), by, "by").astype(np.uint64), total, grouped=True)
     return Weighted(rows, _as_integers(weights, len(rows)), total, grouped=False)
 
 
 def _as_integers(weights: Any, size: int) -> Indices:
-    """Scaled by a power of two to a sum near 2^62, with no step that could round otherwise on another machine."""
+    """The weights as integers with a sum near 2^62. They are scaled by a power of two, so all machines round alike."""
     if isinstance(weights, str):
         raise UsageError(
             f"weights are numbers, as from dataset.column({weights!r}). To balance it, pass by={weights!r}"
@@ -67,41 +70,46 @@ def _as_integers(weights: Any, size: int) -> Indices:
     return np.asarray(np.ldexp(values, power), np.uint64)
 
 
-class Weighted(OverOne, Redrawn):
+class Weighted(Redrawn):
     """What `weighted` returns. Indexing it gives the draws of epoch 0, unshuffled."""
 
-    _redrawn_by = "weighted"
-
     def __init__(self, dataset: FixedRows, table: Indices, length: int, *, grouped: bool) -> None:
-        """The table has each row's group, or else its weight."""
-        self.dataset, self._table, self._length, self._grouped = dataset, table, length, grouped
+        self.dataset = dataset
+        self._dataset_impl = WeightedImpl(impl_of(dataset), table, length, grouped)
 
-    def __len__(self) -> int:
-        return self._length
+
+class WeightedImpl(DatasetImpl):
+    """The table has each row's group if it is `grouped`, and otherwise its weight."""
+
+    redrawn_by = "weighted"
+
+    def __init__(self, whole: DatasetImpl, table: Indices, length: int, grouped: bool) -> None:
+        self.inputs, self.schema, self.size = [whole], whole.schema, length
+        self._table, self._grouped = table, grouped
 
     @property
-    def _index_range(self) -> int:
-        return len(self.dataset)
+    def index_range(self) -> int:
+        return self.inputs[0].size
 
-    def _indexed(self, path: str) -> Sequence[Any]:
-        return [self.dataset]
+    def indexed(self, path: str) -> Sequence[DatasetImpl]:
+        return self.inputs
 
     @functools.cached_property
     def identity(self) -> str:
         table = hashlib.sha256(self._table.data).hexdigest()
-        return digest(["weighted", self.dataset.identity, self._grouped, table, self._length])[:32]
+        return digest(["weighted", self.inputs[0].identity, self._grouped, table, self.size])[:32]
 
     @property
-    def _traits(self) -> StorageTraits:
-        whole = self.dataset._traits
+    def traits(self) -> StorageTraits:
+        whole = self.inputs[0].traits
         return whole if "windowed" in whole.leaps else replace(whole, leaps=())  # It goes chunk by chunk.
 
-    def _recipe(self) -> _core.Recipe:
-        runs, (weights, groups) = self.dataset._runs, (None, self._table) if self._grouped else (self._table, None)
-        return _core.weighted_recipe(runs.counts, runs.by_chunk, weights, groups, self._length)
+    def recipe(self) -> _core.Recipe:
+        runs, (weights, groups) = self.inputs[0].runs, (None, self._table) if self._grouped else (self._table, None)
+        return _core.weighted_recipe(runs.counts, runs.by_chunk, weights, groups, self.size)
 
-    def _open(self) -> _core.Source:
-        return self.dataset._source
+    def open(self, caches: list[ChunkCache]) -> _core.Source:
+        return self.inputs[0].source_in(caches)
 
     def __repr__(self) -> str:
-        return f"weighted({self.dataset}, length={len(self)})"
+        return f"weighted({self.inputs[0]}, length={self.size})"

@@ -9,17 +9,14 @@ from pathlib import Path
 
 from pyloader import _core
 from pyloader._util.arrow import pa
-from pyloader._util.cores import local_ranks
 from pyloader._util.native import cache_root
-from pyloader._util.weak_set import WeakSet
 from pyloader.errors import CorruptDataError, DatasetNotFoundError, StorageError, UsageError
-from pyloader.formats.provider import CachedProvider, ChunkProvider, Loaded, StorageTraits
+from pyloader.formats.provider import ChunkProvider, Footprint, Loaded, StorageTraits
 from pyloader.schema.arrow import describe
 from pyloader.schema.layout import lay_out
 from pyloader.schema.types import Schema, Type
 from pyloader.storage.cache import DEFAULT_FOLDER, DiskCache, room_for
-from pyloader.storage.chunks.column_reader import Read, read_columns
-from pyloader.storage.chunks.file import ChunkFile, parse_chunk
+from pyloader.storage.chunks.file import ChunkFile, parse_chunk, read_columns
 from pyloader.storage.manifest import ChunkEntry, Manifest
 from pyloader.storage.remote.chunks import RemoteChunk, fetch_chunk
 from pyloader.storage.remote.store import Store
@@ -28,6 +25,8 @@ _FEWEST_CACHED = 4  # Two that are being read, and two on their way.
 
 
 class Stored(ChunkProvider):
+    """The chunks that a manifest lists."""
+
     def __init__(self, name: str, manifest: Manifest, verify: bool, access: str) -> None:
         self.name, self.manifest, self._verify, self._access = name, manifest, verify, access
         self.schema, self.metadata = manifest.schema, manifest.metadata
@@ -63,11 +62,12 @@ class Stored(ChunkProvider):
 
 
 class MappedFolder(Stored):
+    """Uncompressed local chunks, which the engine reads where they lie."""
+
     def __init__(self, folder: Path, manifest: Manifest, verify: bool, access: str) -> None:
         super().__init__(str(folder), manifest, verify, access)
-        self.traits = StorageTraits(
-            len(manifest.chunks), sum(c.decoded for c in manifest.chunks) / max(1, manifest.rows)
-        )
+        row_bytes = sum(chunk.decoded for chunk in manifest.chunks) / max(1, manifest.rows)
+        self.traits = StorageTraits(len(manifest.chunks), row_bytes)
 
     def open(self) -> _core.Source:
         files = [ChunkFile.in_folder(self.name, chunk).native for chunk in self.manifest.chunks]
@@ -78,10 +78,12 @@ class MappedFolder(Stored):
         source.notice_changes()
 
 
-class CompressedFolder(Stored, CachedProvider):
+class CompressedFolder(Stored):
+    """Compressed local chunks, which are decoded into memory."""
+
     def __init__(self, folder: Path, manifest: Manifest, verify: bool, access: str, memory_bytes: int) -> None:
-        Stored.__init__(self, str(folder), manifest, verify, access)
-        CachedProvider.__init__(self, [chunk.decoded for chunk in manifest.chunks], memory_bytes)
+        super().__init__(str(folder), manifest, verify, access)
+        self._set_footprint(Footprint([chunk.decoded for chunk in manifest.chunks], memory_bytes))
 
     def load(self, number: int, is_cancelled: Callable[[], bool]) -> Loaded:
         return self._decoded(ChunkFile.in_folder(self.name, self.manifest.chunks[number]), self._verify)
@@ -89,11 +91,15 @@ class CompressedFolder(Stored, CachedProvider):
     def narrowed(self, kind: Type) -> ChunkProvider:
         return SomeColumns(self, kind)
 
-    def with_ranges(self, entry: ChunkEntry, use: Callable[[Read, str], Loaded]) -> Loaded:
+    def load_columns(self, entry: ChunkEntry, kind: Type) -> _core.Chunk:
+        def read(offset: int, size: int) -> bytes:
+            file.seek(offset)
+            return file.read(size)
+
         path = f"{self.name}/{entry.name}"
         try:
             with open(path, "rb") as file:
-                return use(lambda offset, size: (file.seek(offset), file.read(size))[1], path)
+                return read_columns(read, path, entry, self.schema.root, kind)
         except FileNotFoundError:
             raise CorruptDataError(f"{path} is missing") from None
         except OSError as error:
@@ -113,48 +119,9 @@ def cache_for(sizes: Sequence[int], cache_dir: Path | None, cache_bytes: int | N
     return cache
 
 
-class Downloaded(CachedProvider):
-    """Its chunks are decoded into memory; or, if it `maps`, are read where they lie in the cache, and stay locked."""
+class Remote(Stored):
+    """Chunks at a URL. They are mapped from the cache on disk, or if compressed, decoded from there into memory."""
 
-    def __init__(
-        self, sizes: Sequence[int], file_sizes: Sequence[int], memory_bytes: int, disk: DiskCache, *, maps: bool
-    ) -> None:
-        CachedProvider.__init__(self, sizes, memory_bytes, remote=True)
-        self._disk, self._maps, self._keeps_all = disk, maps, room_for(file_sizes) <= disk.bound
-
-    @property
-    def decoded_bytes(self) -> int:
-        return 0 if self._maps else super().decoded_bytes
-
-    @property
-    def room(self) -> int:
-        return self._disk.bound if self._maps else super().room
-
-    @property
-    def keeps_all_files(self) -> bool:
-        return self._keeps_all or not self._maps
-
-    def limits(self, window: int, memory_bytes: int) -> tuple[int, int]:
-        if not self._maps:
-            return super().limits(window, memory_bytes)
-        share = self._disk.bound // local_ranks()
-        return self._keeps_all * sum(self._sizes), self.chunks_ahead(share // self.traits.loaded_bytes - window, window)
-
-    def _room_maker(self) -> Callable[[], None]:
-        """For the cache to call. Datasets that each fit in it may not fit together."""
-
-        def make_room() -> None:
-            for provider in _keeping_all:
-                if provider._keeps_all and provider._disk.folder == self._disk.folder:
-                    provider._keeps_all = False
-                    provider.apply_limits()
-
-        if self._maps and self._keeps_all:
-            _keeping_all.add(self)
-        return make_room
-
-
-class Remote(Stored, Downloaded):
     def __init__(
         self,
         store: Store,
@@ -165,14 +132,15 @@ class Remote(Stored, Downloaded):
         cache_dir: Path | None,
         cache_bytes: int | None,
     ) -> None:
-        Stored.__init__(self, str(store), manifest, verify, access)
-        self._store, sizes = store, [chunk.bytes for chunk in manifest.chunks]
-        decoded, disk = [chunk.decoded for chunk in manifest.chunks], cache_for(sizes, cache_dir, cache_bytes)
-        Downloaded.__init__(self, decoded, sizes, memory_bytes, disk, maps=not manifest.compressed)
+        super().__init__(str(store), manifest, verify, access)
+        sizes, decoded = [chunk.bytes for chunk in manifest.chunks], [chunk.decoded for chunk in manifest.chunks]
+        self._store, self._disk, self._maps = store, cache_for(sizes, cache_dir, cache_bytes), not manifest.compressed
+        footprint = Footprint(decoded, memory_bytes, self._disk if self._maps else None, room_for(sizes))
+        self._set_footprint(footprint, remote=True)
 
     def load(self, number: int, is_cancelled: Callable[[], bool]) -> Loaded:
         item = RemoteChunk(self._store, self.manifest.chunks[number], self._read, self._verify)
-        loaded, holder = self._disk.obtain(item, is_cancelled, self._room_maker())
+        loaded, holder = self._disk.obtain(item, is_cancelled)
         return (loaded[0], holder) if self._maps else loaded
 
     def _read(self, file: ChunkFile, verify: bool) -> Loaded:
@@ -186,31 +154,24 @@ class Remote(Stored, Downloaded):
     def narrowed(self, kind: Type) -> ChunkProvider:
         return SomeColumns(self, kind)
 
-    def with_ranges(self, entry: ChunkEntry, use: Callable[[Read, str], Loaded]) -> Loaded:
-        name = self._store.where(entry.name)
+    def load_columns(self, entry: ChunkEntry, kind: Type) -> _core.Chunk:
+        name, stored = self._store.where(entry.name), self.schema.root
         try:
-            return use(functools.partial(self._store.read_range, entry.name), name)
+            return read_columns(functools.partial(self._store.read_range, entry.name), name, entry, stored, kind)
         except (UsageError, CorruptDataError, DatasetNotFoundError):
             # The server may not serve ranges, or may have garbled one. A download tries again, and says what is wrong.
             whole = self._whole(entry)
-            return use(lambda offset, size: whole[offset:][:size], name)
+            return read_columns(lambda offset, size: whole[offset:][:size], name, entry, stored, kind)
 
 
-class SomeColumns(Stored, CachedProvider):
+class SomeColumns(Stored):
     """Some fields of a compressed or remote dataset. They are read in ranges, and not kept on the disk."""
 
     def __init__(self, whole: CompressedFolder | Remote, kind: Type) -> None:
-        Stored.__init__(self, whole.name, whole.manifest, True, "auto")
-        sizes = [chunk.decoded for chunk in whole.manifest.chunks]
-        CachedProvider.__init__(self, sizes, whole.memory_bytes, remote=whole.traits.remote)
-        self._all, self.schema = whole, Schema(kind)
+        super().__init__(whole.name, whole.manifest, True, "auto")
+        assert whole.footprint
+        self._all, self.schema, self.traits = whole, Schema(kind), whole.traits
+        self.footprint = Footprint(whole.footprint.chunk_bytes, whole.footprint.memory_bytes)
 
     def load(self, number: int, is_cancelled: Callable[[], bool]) -> Loaded:
-        def use(read: Read, name: str) -> Loaded:
-            columns, owner = read_columns(read, name, entry, self.manifest.schema.root, self.schema.root)
-            return _core.memory_chunk(self.compiled(), os.fsencode(name), columns), owner
-
-        return self._all.with_ranges(entry := self.manifest.chunks[number], use)
-
-
-_keeping_all: WeakSet[Downloaded] = WeakSet()
+        return self._all.load_columns(self.manifest.chunks[number], self.schema.root), None

@@ -13,21 +13,21 @@ from pyloader import _core
 from pyloader._util.arrow import pa, pc
 from pyloader.errors import UsageError
 from pyloader.formats.arrow import runs_of
-from pyloader.formats.chunk_files import Downloaded
 from pyloader.formats.index import Index, Indexable, index_of
 from pyloader.formats.indexables import Files, Folder, RemoteTars
-from pyloader.formats.provider import ChunkProvider, Loaded, StorageTraits
+from pyloader.formats.provider import ChunkProvider, Footprint, Loaded, StorageTraits
 from pyloader.formats.webdataset import KEY
 from pyloader.schema.arrow import describe
 from pyloader.schema.layout import Node, lay_out
 from pyloader.schema.projection import copier, projection
 from pyloader.schema.types import Image, Optional, Schema, Struct, Type, members
+from pyloader.storage.cache import room_for
 from pyloader.storage.manifest import digest
 from pyloader.storage.remote.sealed import SEAL_BYTES
 
 
 class Indexed(ChunkProvider):
-    """Local files. For tars at a URL, the fields that lie in the index itself."""
+    """Local files, read through their index. For tars at a URL, only the fields that lie in the index itself."""
 
     def __init__(self, data: Indexable, index: Index, columns: Sequence[str] | None) -> None:
         self.data, self.index, self.name, kind = data, index, data.name, index.manifest.schema.root
@@ -100,24 +100,22 @@ class Indexed(ChunkProvider):
         return [functools.partial(check, *span) for span in itertools.pairwise(edges)]
 
 
-class IndexedAtUrl(Indexed, Downloaded):
-    """A tar is a chunk: its rows of the index, and its copy in the cache."""
+class IndexedAtUrl(Indexed):
+    """Tars at a URL. Each is one chunk, made of its rows of the index and its copy in the cache on disk."""
 
     data: RemoteTars
 
     def __init__(self, data: RemoteTars, index: Index, columns: Sequence[str] | None, memory_bytes: int) -> None:
-        Indexed.__init__(self, data, index, columns)
+        super().__init__(data, index, columns)
         self._numbers = [number for number, part in enumerate(index.parts) if part.rows]
         self._starts = [0, *itertools.accumulate(self.chunk_rows)]
         sizes = [index.parts[number].content[0] for number in self._numbers]
-        Downloaded.__init__(self, sizes, [size + SEAL_BYTES for size in sizes], memory_bytes, data.disk, maps=True)
-
-    def open(self) -> _core.Source:
-        return Downloaded.open(self)
+        on_disk = room_for(size + SEAL_BYTES for size in sizes)
+        self._set_footprint(Footprint(sizes, memory_bytes, data.disk, on_disk), remote=True)
 
     def load(self, number: int, is_cancelled: Callable[[], bool]) -> Loaded:
         kind, own = self.schema.root, self._numbers[number]
-        found, holder = self.data.copy(own, self.index.parts[own].content[1], is_cancelled, self._room_maker())
+        found, holder = self.data.copy(own, self.index.parts[own].content[1], is_cancelled, None)
         rows = copier(self._stored, kind)(
             self._table(None), np.arange(*self._starts[number : number + 2], dtype=np.uint64)
         )

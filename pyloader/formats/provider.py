@@ -1,25 +1,24 @@
-"""What a `Dataset` needs of the place that its rows come from."""
+"""The interface between a file format and a `Dataset`: a provider of chunks."""
 
 from __future__ import annotations
 
 import abc
-import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from pyloader import _core
 from pyloader._util.arrow import pa
-from pyloader._util.weak_set import WeakSet
 from pyloader.schema.layout import lay_out
 from pyloader.schema.types import Schema, Type
+from pyloader.storage.cache import DiskCache
 
 Loaded = tuple[_core.Chunk, object]  # A chunk, and what keeps its memory or its file.
 
 
 @dataclass(frozen=True)
 class StorageTraits:
-    """What a loader's defaults go by."""
+    """How a dataset's rows are stored, as far as a loader's defaults depend on it."""
 
     chunks: int
     row_bytes: float
@@ -30,28 +29,33 @@ class StorageTraits:
 
 
 @dataclass(frozen=True)
-class Window:
-    """What one loop asks of an origin."""
+class Footprint:
+    """The room that a provider's chunks take once they are downloaded or decoded, and the bound on it."""
 
-    chunks: int  # How many it reads side by side. With 0, none need stay open.
+    chunk_bytes: Sequence[int]
     memory_bytes: int
+    disk: DiskCache | None = None  # Set if the chunks are mapped from this cache, and so take no memory.
+    disk_bytes: int = 0  # What they all take there.
 
 
 class ChunkProvider(abc.ABC):
-    """It pickles."""
+    """Supplies a dataset's chunks. It must be picklable, since workers get a copy.
+
+    If the engine can read the chunks where they lie, a provider implements `open`. If each must first be downloaded or
+    decoded, it calls `_set_footprint` and implements `load`, and a chunk cache decides which of them stay open.
+    """
 
     name: str
     schema: Schema
     metadata: dict[str, Any]
     chunk_rows: Sequence[int]  # The runs of rows that the windowed order goes by.
     traits: StorageTraits
+    footprint: Footprint | None = None
 
     @property
     @abc.abstractmethod
-    def identity(self) -> str: ...
-
-    @abc.abstractmethod
-    def open(self) -> _core.Source: ...
+    def identity(self) -> str:
+        """A digest of the content, which resume states are matched to."""
 
     @abc.abstractmethod
     def counts(self, column: str | None) -> list[tuple[int, int]] | None:
@@ -61,8 +65,24 @@ class ChunkProvider(abc.ABC):
     def checks(self) -> list[Callable[[], object]]:
         """For each chunk, a function that reads all of it, and raises unless it is sound."""
 
+    def open(self) -> _core.Source:
+        """The engine's source of its rows."""
+        raise NotImplementedError
+
+    def load(self, number: int, is_cancelled: Callable[[], bool]) -> Loaded:
+        """Downloads or decodes one chunk. The engine's threads call it."""
+        raise NotImplementedError
+
+    def _set_footprint(self, footprint: Footprint, *, remote: bool = False) -> None:
+        """Also sets `traits`, for which it needs `chunk_rows`."""
+        chunks, total = len(footprint.chunk_bytes), sum(footprint.chunk_bytes)
+        self.footprint = footprint
+        self.traits = StorageTraits(
+            chunks, total / max(1, sum(self.chunk_rows)), max(1, total // max(1, chunks)), remote
+        )
+
     def narrowed(self, kind: Type) -> ChunkProvider:
-        """One with the same rows, and at least the fields of this part of its type, that reads little else."""
+        """A provider of the same rows that reads little beyond the fields of `kind`, which is a part of its type."""
         return self
 
     @property
@@ -79,91 +99,14 @@ class ChunkProvider(abc.ABC):
         return True
 
     def notice_changes(self, source: _core.Source) -> None:  # noqa: B027
-        """Before each loop over what `open` gave. After it, a file that was written to is not read unchecked."""
+        """Called before each loop over what `open` gave. After it, a file that was written to is not read unchecked."""
 
     def compiled(self) -> _core.CompiledSchema:
         return _core.CompiledSchema(lay_out(self.schema.root))
 
 
 class CachedProvider(ChunkProvider):
-    """Its chunks must be downloaded or decoded, so the engine keeps only some of them open."""
+    """The base of formats whose chunks are always decoded into memory."""
 
     def __init__(self, sizes: Sequence[int], memory_bytes: int, *, remote: bool = False) -> None:
-        """`chunk_rows` must be set."""
-        self._sizes, self._memory_bytes = sizes, memory_bytes
-        self._windows: list[Window] = []
-        self._caches: WeakSet[_core.ChunkCache] = WeakSet()  # They hold this.
-        total = sum(sizes)
-        self.traits = StorageTraits(
-            len(sizes), total / max(1, sum(self.chunk_rows)), max(1, total // max(1, len(sizes))), remote
-        )
-
-    @property
-    def memory_bytes(self) -> int:
-        return self._memory_bytes
-
-    @property
-    def chunk_bytes(self) -> Sequence[int]:
-        """The size of each chunk once it is loaded, in memory or in the cache."""
-        return self._sizes
-
-    @property
-    def decoded_bytes(self) -> int:
-        """The memory that all its chunks would take."""
-        return sum(self._sizes)
-
-    @property
-    def room(self) -> int:
-        """For its open chunks: in memory, or where they are mapped."""
-        return self._memory_bytes
-
-    @property
-    def largest_bytes(self) -> int:
-        return max(self._sizes)
-
-    @property
-    def keeps_all_files(self) -> bool:
-        """Whether nothing is downloaded twice for want of room on the disk."""
-        return True
-
-    @abc.abstractmethod
-    def load(self, number: int, is_cancelled: Callable[[], bool]) -> Loaded:
-        """Called by the engine's threads."""
-
-    def open(self) -> _core.Source:
-        pa.load()
-        sizes = list(zip(self.chunk_rows, self._sizes, strict=True))
-        self._caches.add(cache := _core.ChunkCache(self.compiled(), sizes, self.load))
-        self.apply_limits()
-        return cache
-
-    @contextlib.contextmanager
-    def window(self, window: Window) -> Iterator[None]:
-        try:
-            self._windows.append(window)
-            self.apply_limits()
-            yield
-        finally:
-            self._windows.remove(window)
-            self.apply_limits()
-
-    def apply_limits(self) -> None:
-        windows = self._windows.copy() or [Window(1, self._memory_bytes)]
-        chunks = sum(window.chunks for window in windows)
-        byte_limit, ahead = self.limits(chunks, max(window.memory_bytes for window in windows))
-        for cache in self._caches:
-            cache.set_limits(byte_limit, chunks, ahead)
-
-    def limits(self, window: int, memory_bytes: int) -> tuple[int, int]:
-        """The bytes of chunks to keep beyond the window, and how many chunks to load ahead."""
-        each, fits = self.traits.loaded_bytes, sum(self._sizes) <= memory_bytes
-        ahead = window and self.chunks_ahead((self._memory_bytes if fits else memory_bytes) // each - window, window)
-        return memory_bytes if fits else max(0, memory_bytes - ahead * each * bool(self._windows)), ahead
-
-    @staticmethod
-    def chunks_ahead(spare: int, window: int) -> int:
-        """Lanes may all reach the end of their chunks together, so a window's worth hides everything."""
-        return max(2, window // 4, min(spare, max(window, 16)))
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _caches=WeakSet(), _windows=[])
+        self._set_footprint(Footprint(sizes, memory_bytes), remote=remote)

@@ -22,13 +22,14 @@ import shutil
 import stat
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
 from pyloader import _core
 from pyloader._util.locks import Lock, LockFile
 from pyloader._util.native import cache_root
+from pyloader._util.weak_set import WeakSet
 from pyloader.errors import CorruptDataError, StorageError
 from pyloader.storage.manifest import digest
 from pyloader.storage.remote.store import IsCancelled, pause
@@ -45,6 +46,7 @@ _PATIENCE_SECONDS = 120  # With a download in another process that has stopped m
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 _given_bounds: dict[Path, int] = {}  # By folder.
+_tenants: dict[Path, WeakSet[Tenant]] = {}
 
 
 def room_for(sizes: Iterable[int]) -> int:
@@ -71,6 +73,13 @@ class Download(Protocol, Generic[T_co]):
 
     def download(self, descriptor: int, path: Path, is_cancelled: IsCancelled) -> T_co:
         """Fills the file, and opens it."""
+
+
+class Tenant(Protocol):
+    """Keeps downloads open, and so locked, in case they are needed again."""
+
+    def release_files(self) -> None:
+        """Closes those that are not being read."""
 
 
 class MemoryFile:
@@ -152,14 +161,17 @@ class DiskCache:
         """The lock of an entry, or None if it is busy."""
         return self._locks().try_lock(name if name.endswith(".chunk") else digest(name), exclusive=exclusive)
 
-    def obtain(self, item: Download[T], is_cancelled: IsCancelled, make_room: Callable[[], object]) -> tuple[T, object]:
+    def add_tenant(self, tenant: Tenant) -> None:
+        """For as long as it lives, it is asked to let go when the folder is full."""
+        _tenants.setdefault(self.folder, WeakSet()).add(tenant)
+
+    def obtain(self, item: Download[T], is_cancelled: IsCancelled, _: object = None) -> tuple[T, object]:
         """Opens a download, fetching it if need be. Also returns the object that keeps its file from eviction.
 
-        `make_room` is asked to let go of files that are not in use. If readers hold all the room even then, the file
-        goes to memory: waiting for them could last for ever.
+        If readers hold all the room, the file goes to memory: waiting for them could last for ever.
         """
         try:
-            found = self._from_disk(item, is_cancelled, make_room)
+            found = self._from_disk(item, is_cancelled)
         except OSError as error:
             if isinstance(error, StorageError) and error.errno not in _DISK_FULL:
                 raise
@@ -178,9 +190,7 @@ class DiskCache:
         file = MemoryFile()
         return item.download(file.descriptor, file.path, is_cancelled), file
 
-    def _from_disk(
-        self, item: Download[T], is_cancelled: IsCancelled, make_room: Callable[[], object]
-    ) -> tuple[T, Lock] | None:
+    def _from_disk(self, item: Download[T], is_cancelled: IsCancelled) -> tuple[T, Lock] | None:
         path = self.folder / f"{item.key}.chunk"
         delay, moved, failures = 0.002, time.time(), 0
         while failures < 10 and time.time() - moved < _PATIENCE_SECONDS:
@@ -191,7 +201,8 @@ class DiskCache:
                     opened = self._open(item, path)
                     if opened is None and exclusive:
                         if not self._create(path, item.size):
-                            make_room()
+                            for tenant in _tenants.get(self.folder, ()):
+                                tenant.release_files()
                             if not self._create(path, item.size):
                                 return None
                         opened = self._download(item, path, is_cancelled)

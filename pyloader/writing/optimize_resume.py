@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from pyloader.datasets.native import is_native
+from pyloader.datasets.native import impl_of, is_native
 from pyloader.errors import CorruptDataError, UsageError
 from pyloader.schema.serial import to_json
 from pyloader.storage.commit import Transaction
@@ -36,7 +36,7 @@ class Call:
         self._function = self._current_version()
         self._job: dict[str, Any] = {}
         # These inputs tell what they hold without being read.
-        stored = is_native(inputs) and all(one._provider.stamp is not None for one, _ in inputs._stored())
+        stored = is_native(inputs) and all(leaf.provider.stamp is not None for leaf in impl_of(inputs).leaves())
         self._whole = fingerprints.of_value(inputs) if stored or isinstance(inputs, range) else None
 
     def _current_version(self) -> str | int:

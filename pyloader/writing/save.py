@@ -14,8 +14,9 @@ from pyloader._util.arrow import pa
 from pyloader.datasets.columns import time_type
 from pyloader.datasets.concatenating import native_rows
 from pyloader.datasets.dataset import Dataset
+from pyloader.datasets.impl import DatasetImpl
 from pyloader.datasets.mapping import Mapped
-from pyloader.datasets.native import NativeDataset
+from pyloader.datasets.native import impl_of
 from pyloader.datasets.scanning import goes_by_chunk, scan
 from pyloader.errors import UsageError
 from pyloader.sampling.epoch_sampler import MAX_SEED
@@ -48,7 +49,7 @@ def save(
         raise UsageError(
             "save stores rows as they are, and would ignore map. To store a function's results, use optimize"
         )
-    rows, key = native_rows(dataset, "save"), _core.derive(integer("seed", seed, 0, MAX_SEED), _LABEL)
+    rows, key = impl_of(native_rows(dataset, "save")), _core.derive(integer("seed", seed, 0, MAX_SEED), _LABEL)
     if seed and not shuffle:
         raise UsageError("seed says how to shuffle: pass shuffle=True with it")
     kind, options = rows.schema.root, dict(writer_options)
@@ -66,18 +67,18 @@ def save(
     return Dataset(output, storage_options=options.get("storage_options"))
 
 
-def _metadata(dataset: NativeDataset) -> dict[str, Any]:
+def _metadata(dataset: DatasetImpl) -> dict[str, Any]:
     """Times keep their units, also where the datasets behind this one differ in them."""
-    noted = [stored._metadata.get(datetimes.METADATA_KEY) for stored, _ in dataset._stored()]
+    noted = [leaf.metadata.get(datetimes.METADATA_KEY) for leaf in dataset.leaves()]
     paths = [path for path in columns_of(dataset.schema.root) if any(isinstance(n, dict) and path in n for n in noted)]
-    return dataset._metadata | ({datetimes.METADATA_KEY: {p: time_type(dataset, p) for p in paths}} if paths else {})
+    return dataset.metadata | ({datetimes.METADATA_KEY: {p: time_type(dataset, p) for p in paths}} if paths else {})
 
 
-def _in_order(dataset: NativeDataset, key: int | None, folder: str | None) -> Generator[pa.Array, None, None]:
-    kind, size = dataset.schema.root, len(dataset)
+def _in_order(dataset: DatasetImpl, key: int | None, folder: str | None) -> Generator[pa.Array, None, None]:
+    kind, size = dataset.schema.root, dataset.size
     with contextlib.closing(scan(dataset, kind)) as pieces:
         if key is None and not goes_by_chunk(dataset):
             yield from (samples for _, samples in pieces)
             return
         placed = pieces if key is None else ((_core.permute(size, key, rows), samples) for rows, samples in pieces)
-        yield from Sorter(kind, folder).sorted(placed, range(size), size * (dataset._traits.row_bytes + 32))
+        yield from Sorter(kind, folder).sorted(placed, range(size), size * (dataset.traits.row_bytes + 32))

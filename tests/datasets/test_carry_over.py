@@ -130,14 +130,13 @@ def test_refusals(sources):
 def test_names_and_weights(sources):
     web, code = sources["web"], sources["code"]
     assert mix({"web": web, "code": code}, {"code": 1, "web": 3}, length=8).quotas == [6, 2]
-    by_path = {web._provider.name: 3, code._provider.name: 1}
-    assert mix(by_path, by_path.values()).identity == mix([web, code], [3, 1]).identity
     for arguments, message in [
         (({"web": web}, {"web": 1, "cod": 1}), "'cod' is in only one"),
         (({"web": web, "code": code}, {"web": 1}), "'code' is in only one"),
         (({"web": web, "code": code}, {"web": 1, "code": -1}), "'code': -1"),
         (([web], {"web": 1}), "in a dict too"),
         (({1: web},), "strings, not 1"),
+        (({web._provider.name: 3},), "got 3 in place of a dataset"),
     ]:
         with pytest.raises(UsageError, match=message):
             mix(*arguments)

@@ -62,6 +62,7 @@ EXPRESSIONS = [
     pc.scalar(True),
     (F("score") < 9) & ~F("kind").isin(["ant"]),
     F("kind") == "id",
+    pc.is_in(F("id"), pa.chunked_array([[3], [7]])),
     F("kind").is_null() | (pc.list_value_length(F("tags")) == 2),
     (F("meta", "n") == 1) & (F("meta", "at") > NOON + dt.timedelta(days=3)),
     (F("naive") >= NOON + dt.timedelta(days=3)) & (F("zoned") < dt.datetime(2024, 5, 15, tzinfo=dt.timezone.utc)),
@@ -159,7 +160,7 @@ def test_other_columns_are_not_read(tmp_path, form):
     content = bytearray(file.read_bytes())
     content[len(content) // 2] ^= 1
     file.write_bytes(content)
-    view = Dataset(tmp_path).select(range(39, 0, -1)).filter((F("label") == 1) & (F("name") != "tokens"))
+    view = Dataset(tmp_path).select(range(39, 0, -1)).filter((F("label") == 1) & (F("name") != "no tokens here"))
     assert view.column("label").tolist() == [1] * 13
     if form != "parquet":
         assert view.lengths("tokens").tolist() == list(range(3037, 3000, -3))
@@ -167,9 +168,9 @@ def test_other_columns_are_not_read(tmp_path, form):
         Dataset(tmp_path).column("tokens")
 
 
-def test_a_packs_column_is_also_its_name(records):
+def test_the_columns_of_a_pack(records):
     packed = pack(records, "ids", 8)
-    assert packed.column == "ids" and packed.column("ids").shape == (len(packed), 8)
+    assert packed.columns == ["ids"] and packed.column("ids").shape == (len(packed), 8)
     assert packed.lengths("seq_lens").tolist() == [len(row["seq_lens"]) for row in packed]
 
 

@@ -16,6 +16,7 @@ import pytest
 from shards import picture, shards
 
 from pyloader import Dataset, Loader, StateError, UsageError, _core, concat, mix, pack, weighted
+from pyloader.datasets.native import impl_of
 
 import order_specification
 from support import ids_of, write
@@ -237,7 +238,7 @@ def test_tars_go_by_their_keys_however_they_are_sharded(tmp_path, stratify):
 def test_parts_know_their_chunks(records, options):
     ends = np.cumsum(records._provider.chunk_rows)
     for part in records.split([0.98, 0.02], **options):
-        assert part._runs.counts == [n for n in np.bincount(np.searchsorted(ends, part.indices, "right")) if n]
+        assert impl_of(part).runs.counts == [n for n in np.bincount(np.searchsorted(ends, part.indices, "right")) if n]
         assert sorted(ids_of(Loader(part, 9, shuffle=True, lanes=2, device="cpu"))) == part.indices.tolist()
 
 

@@ -84,6 +84,21 @@ def test_the_sources_of_a_concat_share_one_window(folder, most_open, tmp_path):
     assert most_open() <= 16  # The bound, and those that threads are loading or dropping. A window each takes 48.
 
 
+def test_joined_datasets_share_one_bound_outside_a_loop(folder, most_open):
+    sources = [Dataset(folder, memory_bytes=8 * CHUNK) for _ in range(4)]
+    joined = concat([pack(source, "tokens", 128) for source in sources])
+    assert [row["tokens"][0] for row in joined] == [*range(320)] * 4 and most_open() <= 10
+
+
+@pytest.mark.filterwarnings("ignore:this loop keeps")
+def test_a_frequent_source_does_not_push_out_the_chunks_of_a_rare_one(folder, monkeypatch):
+    rare, frequent = (Dataset(folder, memory_bytes=1) for _ in range(2))
+    loaded, load = [], rare._provider.load
+    monkeypatch.setattr(rare._provider, "load", lambda number, stop: loaded.append(number) or load(number, stop))
+    list(Loader(mix([rare, frequent], [1, 99], length=3200), 4, shuffle=True, lanes=2, depth=0, device="cpu"))
+    assert len(loaded) == len(set(loaded)) >= 4
+
+
 def test_a_sparse_view_does_not_hold_every_chunk_of_a_batch(folder, most_open):
     view = Dataset(folder, memory_bytes=4 * CHUNK).select(range(0, 320, 8))
     (batch,) = Loader(view, 40, device="cpu", num_threads=1)

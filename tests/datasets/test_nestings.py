@@ -253,17 +253,17 @@ def test_a_view_keeps_its_own_table(records):
     assert view.column("id").tolist() == [5, 3, 9]
 
 
-def test_torchs_wrappers_become_views_for_native_options(records):
+def test_torchs_wrappers_become_views(records):
     train, _ = torch.utils.data.random_split(records, [0.5, 0.5], torch.Generator().manual_seed(0))
     wrapped, ids = ConcatDataset([Subset(train, range(9)), Subset(records, [7, -1])]), [*train.indices[:9], 7, 1002]
-    for options in ({"transforms": {"x": Cast(torch.int16)}}, {"num_threads": 2}):
+    for options in ({}, {"transforms": {"x": Cast(torch.int16)}}, {"num_threads": 2}):
         (batch,) = loader = Loader(wrapped, 11, device="cpu", **options)
         assert batch["ids"].tolist() == [[i] * (i % 5) for i in ids] and loader.dataset is wrapped
     assert sorted(ids_of(Loader(wrapped, 4, shuffle=True, order="windowed", device="cpu"))) == sorted(ids)
     assert [row["id"] for row in mix([wrapped])] == ids
     plain = Loader(Subset(records, [1, 6]), 2, device="cpu")
-    assert_same(next(iter(plain))["ids"], [torch.tensor([1, 6])])
-    assert plain.state_dict()["dataset"] == ""
+    assert next(iter(plain))["ids"].tolist() == [[1], [6]]
+    assert plain.state_dict()["dataset"] == records.select([1, 6]).identity
 
 
 def test_integers_widen_wherever_they_are(tmp_path):

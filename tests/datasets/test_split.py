@@ -10,6 +10,7 @@ import pytest
 import scipy.stats
 
 from pyloader import Dataset, UsageError
+from pyloader.datasets.native import impl_of
 
 import order_specification
 from support import edit_manifest, write
@@ -85,7 +86,13 @@ def test_a_hundred_million_rows_need_no_table(tmp_path, exact):
         train.select(slice(None, None, -9)),
         dataset.select(range(10**7)),
     ]
-    assert [view._subject().recipe() and len(view) for view in views] == [9 * 10**7, 10**7, 45 * 10**6, 10**7, 10**7]
+    assert [impl_of(view).info().recipe() and len(view) for view in views] == [
+        9 * 10**7,
+        10**7,
+        45 * 10**6,
+        10**7,
+        10**7,
+    ]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 10**6

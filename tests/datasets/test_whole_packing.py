@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import pyloader
 from pyloader import Array, Dataset, List, Loader, SchemaError, StateError, UsageError, concat, mix, pack, weighted
+from pyloader.datasets.native import impl_of
 from pyloader.transforms import Cast
 
 import order_specification
@@ -117,7 +118,7 @@ NESTINGS = {
 def test_each_example_comes_once_across_a_resume(chats, nesting, order):
     source = NESTINGS[nesting](chats)
     packed = pack(source, ["ids", "labels"], 32, split=False)
-    assert len(packed._runs.counts) > 1 and packed.column("padding").sum() < 0.01 * 32 * len(packed)
+    assert len(impl_of(packed).runs.counts) > 1 and packed.column("padding").sum() < 0.01 * 32 * len(packed)
     before, state = run_ranks(packed, 3, 16, None, 9, shuffle=True, order=order)
     after, _ = run_ranks(pickle.loads(pickle.dumps(packed)), 5, 7, state, shuffle=True)
     found = [number for row in real(before + after, "ids") for number in numbers_in(row)]

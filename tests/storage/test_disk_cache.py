@@ -1,5 +1,6 @@
 """Indexes and derived arrays share the bound of downloads, and stay while any process uses them."""
 
+import gc
 import os
 import pickle
 import shutil
@@ -27,7 +28,12 @@ def download(tmp_path):
     url = f"memory://{tmp_path.name}/data"
     with Writer(url, chunk_bytes=20_000) as writer:
         writer.write_batch({"x": np.zeros((100, 10_000), np.uint8)})
-    return lambda: len(list(Dataset(url, cache_bytes=200_000)))
+
+    def stream():
+        gc.collect()  # A dataset holds its index until it is freed.
+        return len(list(Dataset(url, cache_bytes=200_000)))
+
+    return stream
 
 
 def test_downloads_evict_only_the_indexes_that_nobody_uses(tmp_path, cache, download):
@@ -62,6 +68,7 @@ def test_a_job_runs_on_when_its_folder_is_indexed_again(tmp_path, cache):
     first = grown("a.png")
     assert len(grown("b.png")) == 2 and first.column("label").tolist() == [0]
     del first
+    gc.collect()
     assert len(grown("c.png")) == 3 and len(list(cache.glob("*.v*"))) == 1
 
 

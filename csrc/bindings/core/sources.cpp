@@ -2,12 +2,14 @@
 #include <pybind11/stl.h>
 
 #include <array>
+#include <numeric>
 
 #include "bindings/core/aside.h"
 #include "bindings/core/bind.h"
 #include "bindings/core/numbers.h"
 #include "bindings/core/unpack.h"
 #include "chunk/crc32c.h"
+#include "chunk/projected_read.h"
 #include "common/error.h"
 #include "source/chunk_cache.h"
 #include "source/mixture.h"
@@ -54,6 +56,32 @@ std::shared_ptr<Table> file_table(const CompiledSchema& schema, const std::vecto
   for (const EntryRecord& record : records) entries.push_back(to_entry(record));
   return std::make_shared<Table>(std::move(entries), schema.layout,
                                  ReadOptions{access, verify, false, std::move(links)});
+}
+
+// Calls a Python function that gives a buffer. The caller holds the GIL.
+OwnedBytes bytes_from(const py::function& function, const py::tuple& arguments) {
+  const py::object result = call_back(function.ptr(), arguments);
+  return {to_span(py::buffer(result).request()), share(result)};
+}
+
+std::shared_ptr<Chunk> projected_chunk(const CompiledSchema& stored, const EntryRecord& record,
+                                       const Projection& projection, const py::function& read,
+                                       const std::optional<py::function>& decompress) {
+  ChunkInput input;
+  input.read = [&](uint64_t offset, uint64_t size) {
+    WithGil held;
+    return bytes_from(read, py::make_tuple(offset, size));
+  };
+  if (decompress) {
+    input.decompress = [&](const OwnedBytes& compressed, uint64_t size) {
+      WithGil held;
+      const py::array_t<uint8_t> view(compressed.bytes.size(), compressed.bytes.data(),
+                                      static_cast<PyObject*>(compressed.owner.get()));
+      return bytes_from(*decompress, py::make_tuple(view, size));
+    };
+  }
+  WithoutGil released;
+  return std::const_pointer_cast<Chunk>(read_projected(to_entry(record), stored.layout, projection, input));
 }
 
 // So that the engine can remember the error, and skip the rows of a damaged chunk.
@@ -116,14 +144,21 @@ std::shared_ptr<const Chunk> load_aside(const std::shared_ptr<PyObject>& load, s
   return loaded.get();
 }
 
-std::shared_ptr<ChunkCache> chunk_cache(const CompiledSchema& schema,
-                                        const std::vector<std::pair<uint64_t, uint64_t>>& chunks, py::object load) {
-  std::vector<ChunkCache::Size> sizes;
-  for (const auto& [rows, bytes] : chunks) sizes.push_back({rows, bytes});
-  return ChunkCache::create(
-      sizes, schema.layout, {}, [load = share(std::move(load))](size_t number, const Holds& holds) {
-        return hears_signals() ? load_aside(load, number, holds) : load_in_python(load.get(), number, holds);
-      });
+// A dataset's schema, the rows and bytes of each of its chunks, the function that loads one, and its window.
+using CachedRecord =
+    std::tuple<std::shared_ptr<CompiledSchema>, std::vector<std::pair<uint64_t, uint64_t>>, py::object, size_t>;
+
+std::shared_ptr<ChunkCache> chunk_cache(const std::vector<CachedRecord>& records) {
+  std::vector<ChunkCache::Dataset> datasets;
+  for (const auto& [schema, chunks, function, window] : records) {
+    std::vector<ChunkCache::Size> sizes;
+    for (const auto& [rows, bytes] : chunks) sizes.push_back({rows, bytes});
+    const auto load = [load = share(function)](size_t number, const Holds& holds) {
+      return hears_signals() ? load_aside(load, number, holds) : load_in_python(load.get(), number, holds);
+    };
+    datasets.push_back({std::move(sizes), schema->layout, load, window});
+  }
+  return ChunkCache::create(std::move(datasets));
 }
 
 std::shared_ptr<Source> mixture(
@@ -190,10 +225,14 @@ void bind_sources(py::module_& module) {
     WithoutGil released;
     table.notice_changes();
   });
-  py::class_<ChunkCache, Source, std::shared_ptr<ChunkCache>>(module, "ChunkCache")
+  py::class_<ChunkCache, std::shared_ptr<ChunkCache>>(module, "ChunkCache")
       .def(py::init(&chunk_cache))
-      .def("set_limits", [](ChunkCache& cache, uint64_t bytes, size_t fewest, size_t ahead) {
-        cache.set_limits({bytes, fewest, ahead});
+      .def("part",
+           [](const std::shared_ptr<ChunkCache>& cache, size_t dataset) -> std::shared_ptr<Source> {
+             return ChunkCache::part(cache, dataset);
+           })
+      .def("set_limits", [](ChunkCache& cache, uint64_t bytes, const std::vector<size_t>& windows, size_t ahead) {
+        cache.set_limits({bytes, std::accumulate(windows.begin(), windows.end(), size_t{0}), ahead}, windows);
       });
   py::class_<Chunk, std::shared_ptr<Chunk>>(module, "Chunk");
   py::class_<Links, std::shared_ptr<Links>>(module, "Links")
@@ -243,6 +282,7 @@ void bind_sources(py::module_& module) {
         return Projection(wanted.layout, stored.layout, std::move(numbers));
       }));
   module.def("take", &take);
+  module.def("projected_chunk", &projected_chunk);
   module.attr("LINK_MARK") = py::bytes(kLinkMark);
   module.def("mixture", &mixture, py::keep_alive<0, 1>());
   py::class_<Packing>(module, "Packing").def(py::init(&to_packing));

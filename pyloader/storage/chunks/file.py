@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pyloader import _core
 from pyloader._util.arrow import pa
@@ -12,6 +14,7 @@ from pyloader._util.forks import without_forks
 from pyloader.errors import CorruptDataError
 from pyloader.schema.arrow import describe, element_counts, from_batch, to_batch
 from pyloader.schema.layout import lay_out
+from pyloader.schema.projection import projection
 from pyloader.schema.types import Type
 from pyloader.storage.manifest import ChunkEntry
 
@@ -45,6 +48,8 @@ def write_chunk(path: Path, samples: pa.Array, kind: Type, compression: str | No
 
 @dataclass(frozen=True)
 class ChunkFile:
+    """A chunk file on a local disk, and what the manifest says of it."""
+
     path: str
     entry: ChunkEntry
     origin: str = ""  # What errors call it, if it is a copy.
@@ -77,6 +82,25 @@ def parse_chunk(whole: pa.Buffer, name: str, entry: ChunkEntry, kind: Type, *, f
     if len(samples) != entry.rows:
         raise CorruptDataError(f"{name} has {len(samples)} rows, and the manifest says {entry.rows}")
     return samples
+
+
+def read_columns(
+    read: Callable[[int, int], Any], name: str, entry: ChunkEntry, stored: Type, wanted: Type
+) -> _core.Chunk:
+    """Has the engine load a part of the stored type. `read(offset, size)` gives a range of the file."""
+
+    def decompress(data: Any, size: int) -> pa.Buffer:
+        if size > 2 * entry.decoded + 64:
+            raise CorruptDataError(f"{name} is damaged: a buffer is larger than the manifest says")
+        try:
+            return pa.Codec(entry.compression).decompress(data, size)
+        except (OSError, pa.ArrowInvalid) as error:
+            raise CorruptDataError(f"{name} is damaged: {error}") from None
+
+    schema, file = _core.CompiledSchema(lay_out(stored)), ChunkFile(name, entry, name).native
+    return _core.projected_chunk(
+        schema, file, projection(wanted, stored), read, decompress if entry.compression else None
+    )
 
 
 def _parse(whole: pa.Buffer, kind: Type) -> pa.Array:

@@ -51,8 +51,7 @@ def pause(seconds: float, is_cancelled: IsCancelled, more: float = 0) -> None:
 
 
 class Store:
-    commit: str | None = None  # For a dataset on the Hub that is only read.
-    _folder: str | None = None
+    """The objects under one URL, or in a local folder. It connects once in each process."""
 
     def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
         if options is not None and not isinstance(options, Mapping):
@@ -63,6 +62,8 @@ class Store:
         if not isinstance(self._timeout, int | float) or self._timeout <= 0:
             raise UsageError("storage_options['timeout'] must be a number of seconds above 0")
         self._connection: tuple[int, Backend] | None = None
+        self._folder: str | None = None
+        self.commit: str | None = None  # For a dataset on the Hub that is only read.
 
     @classmethod
     def local(cls, folder: str) -> Store:

@@ -3,6 +3,7 @@ import pyarrow.compute as pc
 import pytest
 
 from pyloader import CorruptDataError, Loader, concat, mix, pack, save, weighted
+from pyloader.datasets.native import impl_of
 
 from support import check_records, ids_of, record
 
@@ -43,7 +44,7 @@ def test_a_concat_larger_than_the_cache(s3, forty_chunks, tmp_path):
     downloaded(s3)
     batches = Loader(joined, 16, shuffle=True, lanes=2, device="cpu")
     assert sorted(i for batch in batches for i in check_records(batch)) == list(range(1000))
-    assert len(downloaded(s3)) <= joined._traits.chunks + 2 and len(list(joined._stored())) == 1
+    assert len(downloaded(s3)) <= impl_of(joined).traits.chunks + 2 and len(impl_of(joined).windows()) == 1
 
 
 def test_ranks_share_out_the_chunks_of_a_shuffled_selection(s3, forty_chunks, tmp_path):

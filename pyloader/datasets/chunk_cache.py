@@ -1,0 +1,138 @@
+"""Bounds the chunks that a dataset keeps open, if they must be downloaded or decoded to be read.
+
+A dataset has one cache for all the providers behind it that decode into memory, and one for those that map their chunks
+from the same folder. A view or a pack uses the caches of its dataset. A `mix` or a `concat` has its own.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from pyloader import _core
+from pyloader._util.arrow import pa
+from pyloader._util.cores import local_ranks
+from pyloader.formats.provider import ChunkProvider, Footprint
+
+
+class Window(NamedTuple):
+    """Providers whose chunks take turns in the same lanes of a loop. Each source of a mix has a window of its own."""
+
+    providers: Sequence[ChunkProvider]
+    spill: int = 0  # How many further chunks a row may reach into.
+
+
+def caches_for(windows: Sequence[Window]) -> list[ChunkCache]:
+    by_folder: dict[Path | None, dict[ChunkProvider, Footprint]] = {}
+    for window in windows:
+        for provider in window.providers:
+            if footprint := provider.footprint:
+                folder = footprint.disk.folder if footprint.disk else None
+                by_folder.setdefault(folder, {})[provider] = footprint
+    return [ChunkCache(footprints, windows) for footprints in by_folder.values()]
+
+
+class ChunkCache:
+    """The engine's cache of some providers' chunks, and the limits that the running loops give it.
+
+    Attributes:
+        room: The bound in bytes. It is the largest `memory_bytes` of the providers, or if `on_disk`, `cache_bytes`.
+        keeps_all: Whether all the chunks fit in that room.
+    """
+
+    def __init__(self, footprints: dict[ChunkProvider, Footprint], windows: Sequence[Window]) -> None:
+        self.footprints = footprints
+        # A provider that is in several windows keeps all its chunks in the last of them.
+        self._window_of = {p: number for number, one in enumerate(windows) for p in one.providers if p in footprints}
+        self._window_count = len(windows)
+        self._bytes = sum(sum(one.chunk_bytes) for one in footprints.values())
+        self._chunk_bytes = max(provider.traits.loaded_bytes for provider in footprints)
+        self._disks = [one.disk for one in footprints.values() if one.disk]
+        self.on_disk = bool(self._disks)
+        if self.on_disk:
+            self.room = max(disk.bound for disk in self._disks)
+            self.keeps_all = sum(one.disk_bytes for one in footprints.values()) <= self.room
+        else:
+            self.room = max(one.memory_bytes for one in footprints.values())
+            self.keeps_all = self._bytes <= self.room
+        self._loops: list[tuple[list[int], int]] = []  # For each: the chunks of each window, and its bytes of memory.
+        self._opened: tuple[int, _core.ChunkCache, dict[ChunkProvider, _core.Source]] | None = None
+
+    def source_of(self, provider: ChunkProvider) -> _core.Source:
+        if self._opened is None or self._opened[0] != os.getpid():  # A forked child must not share our locks.
+            pa.load()
+            parts = []
+            for one, footprint in self.footprints.items():
+                chunks = list(zip(one.chunk_rows, footprint.chunk_bytes, strict=True))
+                parts.append((one.compiled(), chunks, one.load, self._window_of[one]))
+            native = _core.ChunkCache(parts)
+            self._opened = os.getpid(), native, {one: native.part(n) for n, one in enumerate(self.footprints)}
+            if self.on_disk:
+                self._disks[0].add_tenant(self)
+            self._apply_limits()
+        return self._opened[2][provider]
+
+    def window_sizes(self, windows: Sequence[Window], chunks: int) -> list[int]:
+        """How many chunks each of its windows keeps, for a loop that reads so many side by side in each of these."""
+        sizes, stored = [0] * self._window_count, [0] * self._window_count
+        for provider, number in self._window_of.items():
+            stored[number] += len(provider.chunk_rows)
+        for window in windows:
+            for number in {self._window_of[one] for one in window.providers if one in self.footprints}:
+                sizes[number] += chunks + window.spill
+        return list(map(min, sizes, stored))
+
+    def window_bytes(self, sizes: Sequence[int]) -> int:
+        """About the bytes that windows of these sizes take."""
+        each = [0] * self._window_count
+        for provider, number in self._window_of.items():
+            each[number] = max(each[number], provider.traits.loaded_bytes)
+        return sum(map(operator.mul, sizes, each))
+
+    @contextlib.contextmanager
+    def serving(self, sizes: list[int], memory_bytes: int) -> Iterator[None]:
+        """Lasts while a loop runs. The windows of loops that run at the same time add up."""
+        try:
+            self._loops.append((sizes, memory_bytes))
+            self._apply_limits()
+            yield
+        finally:
+            self._loops.remove((sizes, memory_bytes))
+            self._apply_limits()
+
+    def release_files(self) -> None:
+        """Called when the cache on disk is full. Datasets that each fit in it may not fit together."""
+        if self.keeps_all:
+            self.keeps_all = False
+            self._apply_limits()
+
+    def _apply_limits(self) -> None:
+        if self._opened is None:
+            return
+        loops = self._loops.copy()
+        sizes = [sum(one) for one in zip(*(sizes for sizes, _ in loops), strict=True)] or [1] * self._window_count
+        window = sum(sizes)
+        if self.on_disk:
+            ahead = _chunks_ahead(self.room // local_ranks() // self._chunk_bytes - window, window)
+            kept_bytes = self._bytes if self.keeps_all else 0
+        else:
+            kept_bytes = max((memory_bytes for _, memory_bytes in loops), default=self.room)
+            ahead = window and _chunks_ahead(kept_bytes // self._chunk_bytes - window, window)
+            if loops and self._bytes > kept_bytes:
+                kept_bytes = max(0, kept_bytes - ahead * self._chunk_bytes)
+        self._opened[1].set_limits(kept_bytes, sizes, ahead)
+
+
+def _chunks_ahead(spare: int, window: int) -> int:
+    """How many to load ahead. Lanes may all reach the end of their chunks together, so a window's worth hides all."""
+    return max(2, window // 4, min(spare, max(window, 16)))
+
+
+def largest_sum(caches: Sequence[ChunkCache], chunks: int) -> int:
+    """The bytes of their largest chunks."""
+    sizes = [size for cache in caches for one in cache.footprints.values() for size in one.chunk_bytes]
+    return sum(sorted(sizes, reverse=True)[:chunks])

@@ -1,0 +1,216 @@
+"""What the rest of the package knows of a dataset.
+
+Users see and subclass `Dataset`, views, mixes and packs, so those classes have few members. Each holds a `DatasetImpl`,
+which `native.impl_of` gives. These form a tree whose leaves have the providers, and which opens as the engine's source.
+"""
+
+from __future__ import annotations
+
+import abc
+import copy
+import functools
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from pyloader import _core
+from pyloader._util.tree import lies_in
+from pyloader.datasets.chunk_cache import ChunkCache, Window, caches_for, largest_sum
+from pyloader.datasets.row_keys import KeysOf, Numbered, named
+from pyloader.datasets.rows import Runs
+from pyloader.formats.provider import ChunkProvider, StorageTraits
+from pyloader.sampling.epoch_sampler import DatasetInfo
+from pyloader.schema.features import ClassNames, in_metadata
+from pyloader.schema.layout import lay_out
+from pyloader.schema.reader import SampleReader
+from pyloader.schema.types import Schema, Type
+
+FULL_ORDER_BYTES = 512_000_000  # Up to this, "auto" shuffles loaded chunks fully. They fit the default memory_bytes.
+_EXACT_ADVICE = ". If it was saved on an exact split, as is every split of an earlier release, give split exact=True"
+
+
+class _Opened(NamedTuple):
+    process: int
+    source: _core.Source
+    reader: SampleReader
+    draws: _core.Schedule | None  # Those of epoch 0, if each epoch has other rows.
+
+
+class DatasetImpl(abc.ABC):
+    """The rows of a dataset. The defaults here suit one that has the samples of its only input."""
+
+    schema: Schema
+    size: int
+    inputs: Sequence[DatasetImpl] = ()  # The datasets that it was made from.
+    redrawn_by = ""  # The function that made it, if each epoch has other rows. Indexing then gives those of epoch 0.
+    rows_overlap = ""  # If its rows share data, why a split would leak, and what to do instead.
+    splits: tuple[str, ...] = ()  # "exact" or "keyed", for each split between its inputs and its rows.
+    _opened: _Opened | None = None
+    _labels_agree = False
+
+    @property
+    @abc.abstractmethod
+    def identity(self) -> str:
+        """A digest of the content, which resume states are matched to."""
+
+    @property
+    @abc.abstractmethod
+    def traits(self) -> StorageTraits: ...
+
+    @abc.abstractmethod
+    def open(self, caches: list[ChunkCache]) -> _core.Source:
+        """A new source for the engine, which keeps its loaded chunks in these caches."""
+
+    @property
+    def runs(self) -> Runs:
+        """How its rows lie in chunks. Only a dataset that has the same rows in every epoch has this."""
+        raise NotImplementedError
+
+    def recipe(self) -> _core.Recipe:
+        """What the engine makes each epoch's order from."""
+        return _core.chunks_recipe(self.runs.counts, 0, self.runs.by_chunk)
+
+    def row_keys(self) -> KeysOf:
+        """What a split tells its rows by."""
+        return Numbered(self.identity)
+
+    @property
+    def index_range(self) -> int:
+        """The indices that its order gives lie below this."""
+        return self.size
+
+    def indexed(self, path: str) -> Sequence[DatasetImpl]:
+        """The datasets whose rows those indices count through, for a look at this column."""
+        return [self]
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return self.inputs[0].metadata
+
+    def class_names(self, columns: Sequence[str] | None) -> ClassNames:
+        """The names of these columns' labels. Raises if the labels do not mean the same in all its parts."""
+        return self.inputs[0].class_names(columns)
+
+    def narrowed(self, kind: Type) -> DatasetImpl:
+        """The same rows, for reading little beyond the fields of `kind`, which is a part of its type."""
+        narrow = copy.copy(self)
+        narrow.inputs = [self.inputs[0].narrowed(kind)]
+        narrow.schema = narrow.inputs[0].schema
+        return narrow
+
+    def windows(self) -> list[Window]:
+        return [window for one in self.inputs for window in one.windows()]
+
+    @functools.cached_property
+    def caches(self) -> list[ChunkCache]:
+        """Where it keeps the chunks that must be loaded. There are none if all are read where they lie."""
+        return self.inputs[0].caches if len(self.inputs) == 1 else caches_for(self.windows())
+
+    def lineage(self) -> Iterator[DatasetImpl]:
+        """Itself, and its inputs at any depth."""
+        waiting = [self]
+        while waiting:
+            dataset = waiting.pop()
+            yield dataset
+            waiting += dataset.inputs
+
+    def leaves(self) -> list[StoredImpl]:
+        """The stored datasets behind it, each once."""
+        return list(dict.fromkeys(one for one in self.lineage() if isinstance(one, StoredImpl)))
+
+    def stored_chunks(self) -> int:
+        """The most stored chunks that its rows lie in. For a view, these may be few."""
+        return self.traits.chunks * self.traits.reach * (1 + max(window.spill for window in self.windows()))
+
+    def info(self) -> DatasetInfo:
+        """What a sampler needs. It follows from the data alone, and not from how that was opened."""
+        traits, keyed = self.traits, any("keyed" in one.splits for one in self.lineage())
+        return DatasetInfo(
+            self.size,
+            self.identity,
+            self.recipe,
+            traits.chunks,
+            prefers_windows=largest_sum(self.caches, self.stored_chunks()) > FULL_ORDER_BYTES,
+            redraws=bool(self.redrawn_by),
+            row_bytes=traits.row_bytes,
+            advice=_EXACT_ADVICE if keyed else "",
+        )
+
+    def _in_this_process(self) -> _Opened:
+        if self._opened is None or self._opened.process != os.getpid():  # A forked child must not share our locks.
+            source, draws = self.open(self.caches), _core.Schedule(self.recipe()) if self.redrawn_by else None
+            reader = SampleReader(source, lay_out(self.schema.root, "samples"))
+            self._opened = _Opened(os.getpid(), source, reader, draws)
+        return self._opened
+
+    @property
+    def source(self) -> _core.Source:
+        """The engine's source of its rows, opened once in each process."""
+        return self._in_this_process().source
+
+    def source_in(self, caches: list[ChunkCache]) -> _core.Source:
+        """Its source as an input of another dataset, which has these caches."""
+        return self.source if caches is self.caches or not self.caches else self.open(caches)
+
+    def read(self, indices: Sequence[int], variants: Sequence[int] = ()) -> list[Any]:
+        """The samples at indices that an order gave."""
+        return self._in_this_process().reader.read(indices, variants)
+
+    def samples(self, positions: Sequence[int]) -> list[Any]:
+        """The samples that indexing gives."""
+        if not self._labels_agree:
+            self.class_names(None)
+            self._labels_agree = True
+        draws = self._in_this_process().draws
+        return self.read([draws.deal(position)[0][0] for position in positions] if draws else positions)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has opened nothing."""
+        return {name: value for name, value in vars(self).items() if name not in ("_opened", "caches")}
+
+
+class StoredImpl(DatasetImpl):
+    """The rows of one provider."""
+
+    def __init__(self, provider: ChunkProvider) -> None:
+        self.provider, self.schema, self.size = provider, provider.schema, sum(provider.chunk_rows)
+
+    @property
+    def identity(self) -> str:
+        return self.provider.identity
+
+    @property
+    def traits(self) -> StorageTraits:
+        return self.provider.traits
+
+    @property
+    def runs(self) -> Runs:
+        return Runs(self.provider.chunk_rows)
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return self.provider.metadata
+
+    def open(self, caches: list[ChunkCache]) -> _core.Source:
+        for cache in caches:
+            if self.provider in cache.footprints:
+                return cache.source_of(self.provider)
+        return self.provider.open()
+
+    def row_keys(self) -> KeysOf:
+        names = self.provider.row_names()
+        return super().row_keys() if names is None else named(names)
+
+    def class_names(self, columns: Sequence[str] | None) -> ClassNames:
+        known = in_metadata(self.metadata).items()
+        return {path: names for path, names in known if columns is None or lies_in(path, columns)}
+
+    def narrowed(self, kind: Type) -> DatasetImpl:
+        provider = self.provider.narrowed(kind)
+        return self if provider is self.provider else StoredImpl(provider)
+
+    def windows(self) -> list[Window]:
+        return [Window([self.provider])]
+
+    def __repr__(self) -> str:
+        return f"Dataset({self.provider.name!r}, {self.size} samples, {self.schema})"
