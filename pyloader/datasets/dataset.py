@@ -33,8 +33,8 @@ class Dataset(FixedRows):
         verify: Whether to check each 64 KiB block against its checksum when it is first read. Later reads pay nothing.
         access: "mmap" maps the chunks and "pread" reads them by system calls. "auto" maps, except on network mounts. If
             another program cuts a mapped file short, the reader dies of SIGBUS; with "pread" that is an error.
-        memory_bytes: The most memory that decompressed chunks keep, unless a windowed shuffle needs more. The sources
-            of a mix share the largest of theirs. If you lower it below the data's size, shuffle with order="windowed".
+        memory_bytes: The most memory that decompressed chunks keep, unless a windowed shuffle needs more. Joined
+            datasets share the largest of theirs. If you lower it below the data's size, shuffle with order="windowed".
         columns: For another program's data: the only columns to open.
         split: For a folder or a dataset on the Hub that has several, such as "train".
         partitioning: "hive" reads the files in folders such as day=1 too, and gives those as columns.

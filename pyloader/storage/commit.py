@@ -39,7 +39,7 @@ def storage_errors(folder: Path | str) -> Iterator[None]:
 
 
 class Transaction(abc.ABC):
-    """The mode "resume" keeps what an earlier transaction staged."""
+    """The exclusive right to change the dataset at one place. The mode "resume" keeps what an earlier one staged."""
 
     place: str
     staging: Staging

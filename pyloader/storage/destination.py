@@ -65,7 +65,7 @@ class Destination:
         return stored.root
 
     def check_classes(self, table: pa.Schema) -> None:
-        """For a table that is about to be added."""
+        """Raises if the labels of a table that is about to be added mean other things than those so far."""
         if names := class_names(features_of(table), table.names):
             self._classes = common_names([("the dataset so far", self._classes), ("this table", names)])
 

@@ -54,7 +54,7 @@ class Manifest:
 
     @functools.cached_property
     def identity(self) -> str:
-        """Follows from the content alone: not from its place, nor from the chunks' names."""
+        """A digest of the content. It depends neither on the dataset's place nor on its chunks' names."""
         chunks = [[chunk.rows, chunk.bytes, chunk.checksum] for chunk in self.chunks]
         return digest([to_json(self.schema.root), chunks])[:32]
 

@@ -24,13 +24,13 @@ def flush(path: Path) -> None:
 
 
 class Staging(abc.ABC):
-    """It pickles, for workers."""
+    """Holds unpublished chunks and notes. It must be picklable, since the workers of `optimize` get a copy."""
 
     place: str
 
     @abc.abstractmethod
     def for_job(self, name: str) -> Staging:
-        """A part of its own, which keeps out the stragglers of an earlier job."""
+        """A separate place for one job, so that late workers of an earlier job cannot write into it."""
 
     @abc.abstractmethod
     def put_chunk(self, write: Callable[[Path], ChunkEntry]) -> ChunkEntry: ...

@@ -7,18 +7,18 @@ import os
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import TracebackType
 from typing import Any
 
 from pyloader._util.arguments import one_of
-from pyloader._util.arrow import is_table
+from pyloader._util.arrow import is_table, pa
 from pyloader.errors import UsageError
 from pyloader.schema.infer import settle
 from pyloader.schema.misfit import Misfit
 from pyloader.schema.types import Nothing, Schema, Type
 from pyloader.storage.chunks.chunker import Chunker, ChunkSink, Staged
-from pyloader.storage.chunks.column_checks import Column, as_columns, encode_columns
+from pyloader.storage.chunks.column_checks import Column, as_columns, encode_columns, fit
 from pyloader.storage.chunks.encoder import Encoder
 from pyloader.storage.chunks.widen import RowMisfit
 from pyloader.storage.commit import Transaction, storage_errors
@@ -62,8 +62,8 @@ class Writer:
         self._transaction = to.begin(mode)
         try:
             declared = to.declared_type(self._transaction)
-            self._shelf = ChunkSink(to.chunk_bytes, to.compression, self._transaction.staging)
-            self._chunker = Chunker(self._shelf, Encoder(declared or Nothing(), inferring=declared is None))
+            self._sink = ChunkSink(to.chunk_bytes, to.compression, self._transaction.staging)
+            self._chunker = Chunker(self._sink, Encoder(declared or Nothing(), inferring=declared is None))
         except BaseException:
             self._transaction.close()
             raise
@@ -121,7 +121,7 @@ class Writer:
             self._ended = ""
         finally:
             if self._ended:
-                self._let_go()
+                self._release()
 
     def close(self) -> None:
         """Publishes every sample that was accepted, or raises. After an abort it does nothing."""
@@ -132,7 +132,7 @@ class Writer:
                     self._publish()
                     self._ended = _CLOSED
             finally:
-                self._let_go()
+                self._release()
             if self._ended != _CLOSED:
                 raise UsageError(self._ended)
 
@@ -142,21 +142,21 @@ class Writer:
             kind = settle(self._chunker.encoder.type)
             chunks = [chunk if chunk.has_type(kind) else self._rewrite(chunk, kind) for chunk in staged]
         self._transaction.commit(
-            Manifest(Schema(kind), (), self._to.metadata), [chunk.entry for chunk in chunks], self._shelf.staging
+            Manifest(Schema(kind), (), self._to.metadata), [chunk.entry for chunk in chunks], self._sink.staging
         )
 
     def _rewrite(self, chunk: Staged, kind: Type) -> Staged:
-        rewritten = self._shelf.stage(self._shelf.read(chunk, kind), kind)
-        self._shelf.staging.remove_chunk(chunk.entry)
+        rewritten = self._sink.stage(self._sink.read(chunk, kind), kind)
+        self._sink.staging.remove_chunk(chunk.entry)
         return rewritten
 
     def abort(self) -> None:
         """Drops all that was written, unless it is published already."""
         with self._turn:
             self._ended, self._aborted = self._ended or _CLOSED, True
-            self._let_go()
+            self._release()
 
-    def _let_go(self) -> None:
+    def _release(self) -> None:
         self._forgotten.detach()
         self._chunker.wait()
         self._transaction.close()
@@ -174,6 +174,13 @@ class Writer:
 
 
 _CLOSED = "this writer is closed"
+
+
+def write_arrays(writer: Writer, pieces: Iterable[pa.Array], kind: Type) -> None:
+    """Adds rows that are laid out as in our chunks, under the type `kind`."""
+    with storage_errors(writer._transaction.place):
+        for samples in pieces:
+            writer._write_rows(len(samples), functools.partial(fit, (samples, kind)))
 
 
 def _discard_unclosed(chunker: Chunker, transaction: Transaction, owner: int) -> None:

@@ -28,7 +28,7 @@ class Sorter:
         self._kind, self._folder, self._copy = kind, folder, copier(kind, kind)
 
     def sorted(self, pieces: Iterable[Piece], positions: range, size: float) -> Generator[pa.Array, None, None]:
-        """The pieces hold each of these positions once. `size` is a guess at their bytes."""
+        """The rows in order. The pieces hold each of these positions once. `size` is a guess at their bytes."""
         loads = self._loads(pieces, len(positions))
         if (first := next(loads, None)) is None:
             return
@@ -46,7 +46,7 @@ class Sorter:
                     yield from self.sorted(self._read(file), part, file.seek(0, os.SEEK_END))
 
     def _loads(self, pieces: Iterable[Piece], rows: int) -> Iterator[Piece]:
-        """Joins them, up to about the bound."""
+        """Joins pieces into loads of about `MEMORY_BYTES`."""
         held, size = [], 0
         for piece in pieces:
             held.append(piece)

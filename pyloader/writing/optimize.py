@@ -86,14 +86,14 @@ def optimize(
         with storage_errors(transaction.place):
             work = call.open_work(transaction, mode)
         if work is not None:
-            shelf, declared = ChunkSink(to.chunk_bytes, to.compression, work), to.declared_type(transaction)
-            job = Job(fn, Streams(fn), user_codecs(), declared, shelf, transaction.place, skips)
+            sink, declared = ChunkSink(to.chunk_bytes, to.compression, work), to.declared_type(transaction)
+            job = Job(fn, Streams(fn), user_codecs(), declared, sink, transaction.place, skips)
             workers = Workers(job, inputs, count if total is None else min(count, total), executor)
             try:
                 with progress_bar(total, " inputs", shown=progress) as bar:
                     kind, finished = _run_tasks(workers, tasks, functools.partial(_note, call, transaction, bar))
                 kind = job.declared or kind
-                chunks = _assemble(workers, shelf, [chunk for done in finished for chunk in done.chunks], kind)
+                chunks = _assemble(workers, sink, [chunk for done in finished for chunk in done.chunks], kind)
             finally:
                 workers.close()
             record = call.record(finished)
@@ -195,10 +195,10 @@ def _runs(parts: list[Staged], chunk_bytes: int) -> Iterator[tuple[list[Staged],
         yield run, count
 
 
-def _assemble(workers: Workers, shelf: ChunkSink, parts: list[Staged], kind: Type) -> list[Staged]:
-    runs = list(_runs(parts, shelf.chunk_bytes))
+def _assemble(workers: Workers, sink: ChunkSink, parts: list[Staged], kind: Type) -> list[Staged]:
+    runs = list(_runs(parts, sink.chunk_bytes))
     calls = [
-        (number, (_recut, shelf, run, kind, count))
+        (number, (_recut, sink, run, kind, count))
         for number, (run, count) in enumerate(runs)
         if len(run) > 1 or not run[0].has_type(kind)
     ]
@@ -206,7 +206,7 @@ def _assemble(workers: Workers, shelf: ChunkSink, parts: list[Staged], kind: Typ
     return [chunk for number, (run, _) in enumerate(runs) for chunk in rewritten.get(number, run)]
 
 
-def _recut(shelf: ChunkSink, run: list[Staged], kind: Type, count: int) -> list[Staged]:
+def _recut(sink: ChunkSink, run: list[Staged], kind: Type, count: int) -> list[Staged]:
     size = sum(part.entry.decoded for part in run) // count + 1
-    with storage_errors(shelf.staging.place):
-        return shelf.recut(run, kind, size if count > 1 else max(size, 2 * shelf.chunk_bytes))
+    with storage_errors(sink.staging.place):
+        return sink.recut(run, kind, size if count > 1 else max(size, 2 * sink.chunk_bytes))

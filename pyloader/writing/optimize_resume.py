@@ -91,7 +91,7 @@ class Call:
         staging.write_note(_JOB_NAME, json.dumps(self._job).encode(), lasting=True)
 
     def record(self, tasks: Sequence[Done]) -> dict[str, Any]:
-        """For the manifest."""
+        """What the manifest's `made_by` keeps of this call."""
         return {
             "versions": self._versions(),
             "inputs": sum(task.inputs for task in tasks),

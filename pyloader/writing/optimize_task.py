@@ -34,7 +34,7 @@ class Job:
     streams: Streams
     codecs: list[codecs.Codec]
     declared: Type | None
-    shelf: ChunkSink
+    sink: ChunkSink
     place: str  # Of the dataset.
     skips: bool  # Whether a failing input is left out.
 
@@ -89,7 +89,7 @@ def refuse_other_inputs(place: str, difference: str) -> NoReturn:
 
 
 def run_task(job: Job, start: int, inputs: Sequence[Any]) -> Done:
-    staging, record = job.shelf.staging, f"task-{start}.json"
+    staging, record = job.sink.staging, f"task-{start}.json"
     if (done := Done.load(staging, record)) and done.inputs == len(inputs) and (job.skips or not done.skipped):
         if done.digest != digest_of(start, inputs):
             refuse_other_inputs(job.place, f"one of those from number {start} to {start + len(inputs) - 1} differs")
@@ -121,7 +121,7 @@ class _Task:
 
     def run(self) -> Done:
         skipped, dropped = [], []
-        with Chunker(self._job.shelf, self._encoder) as chunker:
+        with Chunker(self._job.sink, self._encoder) as chunker:
             for number in range(self._start, self._start + len(self._inputs)):
                 first_row = self._rows
                 try:
@@ -132,7 +132,7 @@ class _Task:
                         raise
                     skipped.append((number, _reason(error)))
                     dropped += [range(first_row, self._rows)] * (first_row < self._rows)
-            chunks = _without(self._job.shelf, chunker.finish(), dropped)
+            chunks = _without(self._job.sink, chunker.finish(), dropped)
         return Done(len(self._inputs), self._digest, chunks, self._history, skipped)
 
     def _store(self, number: int, chunker: Chunker) -> None:
@@ -175,7 +175,7 @@ def _reason(error: Exception) -> str:
     return (f"{type(cause).__name__}: {cause}" if cause else str(error.args[0])).partition("\n")[0][:200]
 
 
-def _without(shelf: ChunkSink, chunks: list[Staged], dropped: list[range]) -> list[Staged]:
+def _without(sink: ChunkSink, chunks: list[Staged], dropped: list[range]) -> list[Staged]:
     """Takes out the rows that a generator had yielded before it failed."""
     kept, end = [], 0
     for chunk in chunks:
@@ -184,11 +184,11 @@ def _without(shelf: ChunkSink, chunks: list[Staged], dropped: list[range]) -> li
         if not gaps:
             kept.append(chunk)
             continue
-        samples = shelf.read(chunk, chunk.type)
+        samples = sink.read(chunk, chunk.type)
         edges = [0, *(max(0, edge - begin) for rows in gaps for edge in (rows.start, rows.stop)), end - begin]
         rest = pa.concat_arrays([samples[first:last] for first, last in zip(edges[::2], edges[1::2], strict=True)])
-        kept += [shelf.stage(rest, chunk.type)] if len(rest) else []
-        shelf.staging.remove_chunk(chunk.entry)
+        kept += [sink.stage(rest, chunk.type)] if len(rest) else []
+        sink.staging.remove_chunk(chunk.entry)
     return kept
 
 

@@ -82,7 +82,7 @@ def _dumps(value: Any, what: str) -> bytes:
 
 
 class Workers:
-    """`num_workers=0` and no executor runs everything here."""
+    """Runs calls in forked processes or on an executor. With neither, they run in this process."""
 
     def __init__(self, job: Job, inputs: Any, num_workers: int, executor: futures.Executor | None) -> None:
         self._job, self._executor, self._forked = job, executor, executor is None and num_workers > 0

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 from collections.abc import Generator
 from typing import Any
@@ -23,10 +22,8 @@ from pyloader.sampling.epoch_sampler import MAX_SEED
 from pyloader.schema import datetimes
 from pyloader.schema.projection import columns_of
 from pyloader.schema.types import Nothing
-from pyloader.storage.chunks.column_checks import fit
-from pyloader.storage.commit import storage_errors
 from pyloader.storage.remote.urls import is_url, local_path
-from pyloader.storage.writer import Writer
+from pyloader.storage.writer import Writer, write_arrays
 from pyloader.writing.external_sort import Sorter
 
 _LABEL = 2**36
@@ -60,15 +57,13 @@ def save(
     with (
         Writer(output, **options) as writer,
         contextlib.closing(_in_order(rows, key if shuffle else None, folder)) as pieces,
-        storage_errors(writer._transaction.place),
     ):
-        for samples in pieces:
-            writer._write_rows(len(samples), functools.partial(fit, (samples, kind)))
+        write_arrays(writer, pieces, kind)
     return Dataset(output, storage_options=options.get("storage_options"))
 
 
 def _metadata(dataset: DatasetImpl) -> dict[str, Any]:
-    """Times keep their units, also where the datasets behind this one differ in them."""
+    """The dataset's metadata, with each time column's unit, also where the datasets behind it differ in that."""
     noted = [leaf.metadata.get(datetimes.METADATA_KEY) for leaf in dataset.leaves()]
     paths = [path for path in columns_of(dataset.schema.root) if any(isinstance(n, dict) and path in n for n in noted)]
     return dataset.metadata | ({datetimes.METADATA_KEY: {p: time_type(dataset, p) for p in paths}} if paths else {})

@@ -55,7 +55,7 @@ class ChunkSink:
 
 
 class _Writing:
-    """One chunk, on a thread of its own. Unlike a wait for a `Future`, one for this may be interrupted at any point."""
+    """Writes one chunk on a thread. Unlike a wait for a `Future`, a wait for this may be interrupted at any point."""
 
     def __init__(self, write: Callable[[], Staged]) -> None:
         self._busy = threading.Lock()
@@ -85,14 +85,14 @@ class _Writing:
 
 
 class Chunker:
-    """A chunk ends with the sample that brings it to `chunk_bytes`. One that large by itself gets a chunk of its own.
+    """Cuts samples into chunks. A thread writes each chunk while the next one fills.
 
-    A thread writes each chunk while the next one fills.
+    A chunk ends with the sample that brings it to `chunk_bytes`. One that large by itself gets a chunk of its own.
     """
 
-    def __init__(self, shelf: ChunkSink, encoder: Encoder) -> None:
-        self.encoder, self.chunk_bytes = encoder, shelf.chunk_bytes
-        self._shelf = shelf
+    def __init__(self, sink: ChunkSink, encoder: Encoder) -> None:
+        self.encoder, self.chunk_bytes = encoder, sink.chunk_bytes
+        self._sink = sink
         self._chunks: list[Staged] = []
         self._writing: _Writing | None = None
 
@@ -122,7 +122,7 @@ class Chunker:
 
     def _write(self, samples: pa.Array, kind: Type) -> None:
         self._collect()
-        self._writing = _Writing(functools.partial(self._shelf.stage, samples, kind))
+        self._writing = _Writing(functools.partial(self._sink.stage, samples, kind))
 
     def _collect(self) -> None:
         if self._writing:
@@ -135,7 +135,7 @@ class Chunker:
         return self._chunks
 
     def wait(self) -> None:
-        """Until no chunk is being written. It changes nothing."""
+        """Waits until no chunk is being written."""
         if self._writing:
             self._writing.wait()
 

@@ -32,7 +32,7 @@ class _Run(NamedTuple):
 
 
 class Encoder:
-    """When inferring, the type widens whenever a sample does not fit it."""
+    """Collects samples as columns. When inferring, the type widens whenever a sample does not fit it."""
 
     def __init__(self, kind: Type, *, inferring: bool) -> None:
         self.inferring = inferring
@@ -150,7 +150,7 @@ def _finish(run: _Run | None) -> list[tuple[pa.Array, Type]]:
 
 
 def _emptied(run: _Run) -> _Run:
-    """It keeps the builders, which have reserved room for as much again."""
+    """An empty run of the same type. It keeps the builders, which have reserved room for as much again."""
     if run.node:
         return _Run(run.type, run.builder, run.node)
     fields = {key: _emptied(field) for key, field in run.fields.items()}

@@ -20,7 +20,7 @@ class RowMisfit(Exception):
 
 
 def widen(samples: pa.Array, old: Type, new: Type) -> pa.Array:
-    """`new` must hold every value of `old`. Columns whose layout stays the same are not touched."""
+    """The samples as `new`, which must hold every value of `old`. Columns whose layout stays are not touched."""
     node = lay_out(new)
     target = arrow_type(node)
     if samples.type == target:

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 def fetch_manifest(store: Store) -> Manifest:
-    """It is never cached, so a dataset that was written again at the same URL is seen."""
+    """Downloads the manifest. It is never cached, so a dataset that was written again at the same URL is seen."""
     where = store.where(MANIFEST_NAME)
     try:
         return store.read(MANIFEST_NAME, lambda text: decode_manifest(text, where), MAX_MANIFEST_BYTES)
@@ -39,7 +39,7 @@ def write_pieces(descriptor: int, path: Path, pieces: Iterable[memoryview], done
 
 @dataclass(frozen=True)
 class RemoteChunk(Generic[T]):
-    """An item for the cache. `read(file, verify)` opens a copy. A fresh download is always checked."""
+    """A chunk, as a download for the cache. `read(file, verify)` opens a copy. A fresh one is always checked."""
 
     store: Store
     entry: ChunkEntry

@@ -166,7 +166,7 @@ class FsspecBackend(Backend):
 
 
 class FolderBackend(Backend):
-    """For small files beside local data."""
+    """A local folder as a store, for the small files that are saved beside local data."""
 
     def __init__(self, folder: str) -> None:
         self._folder = Path(folder)

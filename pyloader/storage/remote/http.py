@@ -43,7 +43,7 @@ def request(
 
 
 def _wait_asked(response: urllib3.BaseHTTPResponse) -> float:
-    """By Retry-After, or by the Hub's RateLimit."""
+    """The seconds that the server asks us to wait, by Retry-After or by the Hub's RateLimit."""
     asked = response.headers.get("Retry-After", "").strip()
     if asked.isdigit():
         return int(asked)

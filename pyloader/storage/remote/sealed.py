@@ -1,4 +1,4 @@
-"""Parts of other programs' files, as items of the cache. A checksum at the end shows that a copy is whole."""
+"""Parts of other programs' files, as downloads for the cache. A checksum at the end shows that a copy is whole."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Copy(NamedTuple):
 
 @dataclass(frozen=True)
 class Sealed:
-    """`fetch` makes one attempt, and gives the content in pieces. `version` is whatever changes with that."""
+    """A download that we add a checksum to. `fetch` is one attempt at the content, and `version` changes with it."""
 
     store: Store
     name: str

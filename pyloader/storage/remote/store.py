@@ -72,7 +72,7 @@ class Store:
         return store
 
     def at(self, place: str) -> Store:
-        """For another folder, as `where` writes it, with the same credentials and commit."""
+        """A store for another folder, as `where` writes it, with the same credentials and commit."""
         other = copy.copy(self)
         other.address = copy.copy(self.address)
         other.address.path = place.partition("://")[2].rstrip("/")
@@ -129,7 +129,7 @@ class Store:
         return FsspecBackend(self.address, self._options)
 
     def retrying(self, verb: str, name: str, attempt: Callable[[], T], is_cancelled: IsCancelled = never) -> T:
-        """Damaged content is retried too. A missing object raises `DatasetNotFoundError`."""
+        """Calls `attempt` until it succeeds, also after damaged content. A missing object is `DatasetNotFoundError`."""
         for number in itertools.count(1):
             try:
                 return attempt()
@@ -151,7 +151,7 @@ class Store:
         return False
 
     def _failure(self, error: Exception, what: str, attempts: int) -> Exception | None:
-        """None if another attempt is in order."""
+        """The error to raise, without credentials. None if another attempt is in order."""
         reason, spent = str(error) or type(error).__name__, attempts >= self._attempts
         if isinstance(error, CorruptDataError):
             return CorruptDataError(f"{reason}. It was fetched {attempts} times") if spent else None
@@ -249,7 +249,7 @@ class LocalFailure(StorageError):
 
 
 def _scratch(size: int) -> memoryview:
-    """From Arrow's pool, which hands out the same pages again. The kernel would clear fresh ones."""
+    """A buffer from Arrow's pool, which hands out the same pages again. The kernel would clear fresh ones."""
     return memoryview(pa.allocate_buffer(size)).cast("B")
 
 
