@@ -141,7 +141,7 @@ class Prefetcher(DeviceIterable):
     def _warn_once(self, text: str) -> None:
         if not self._warned:
             self._warned = True
-            warnings.warn(text, stacklevel=5)
+            warnings.warn(text, stacklevel=6)
 
     def _state_reader(self) -> Callable[[], Any] | None:
         return None
