@@ -15,10 +15,12 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from pyloader._util.torch_internals import index_sampler
 from pyloader.datasets.native import NativeDataset
 from pyloader.errors import UsageError
+from pyloader.execution.loop import is_prepared
 from pyloader.formats import hugging_face
+from pyloader.loaders.prefetch import Prefetcher
 from pyloader.sampling.rank_agreement import _PATIENCE_SECONDS, _group_store, _until
 from pyloader.sampling.ranks import has_process_group
-from pyloader.sampling.sampler_chain import length_of
+from pyloader.sampling.sampler_chain import SamplerChain, length_of
 
 _MOST_PARTS = 16
 _SAMPLED = 16
@@ -35,6 +37,16 @@ def refuse_if_sharded(loader: DataLoader[Any], ranks: int, site: str) -> None:
             "samples. If it has, call pyloader.prepare with sharded=True. If every rank has the same data in the same "
             "order, pass sharded=False"
         )
+
+
+def hides_unsharded_loader(value: Any) -> bool:
+    """Whether it is `prefetch` of a map-style `DataLoader` that shows no sign of being sharded."""
+    source = value
+    while isinstance(source, Prefetcher):
+        source = source.source
+    if source is value or not isinstance(source, DataLoader) or is_prepared(value) or is_prepared(source):
+        return False
+    return not (isinstance(source.dataset, IterableDataset) or SamplerChain(index_sampler(source)).shards)
 
 
 def _parts(loader: DataLoader[Any]) -> list[Any]:

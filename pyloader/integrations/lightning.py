@@ -11,7 +11,8 @@ from unittest import mock
 from torch.utils.data import IterableDataset
 
 from pyloader._util.torch_internals import tree_leaves
-from pyloader.errors import StateError
+from pyloader.errors import StateError, UsageError
+from pyloader.integrations.double_sharding import hides_unsharded_loader
 from pyloader.integrations.lightning_metrics import ExactLogs
 from pyloader.loaders.data_loader import DataLoader
 from pyloader.loaders.data_loader_state import MIDDLE
@@ -54,7 +55,15 @@ class ExactResume(Callback):  # type: ignore[misc]
         return given
 
     def _adopt(self, trainer: Any, source: Any, given: Any) -> None:
-        for loader in _among(given.flattened if hasattr(given, "flattened") else tree_leaves(given)):
+        iterables = given.flattened if hasattr(given, "flattened") else tree_leaves(given)
+        shards = trainer.world_size > 1 and trainer._accelerator_connector.use_distributed_sampler
+        if shards and any(map(hides_unsharded_loader, iterables)):
+            raise UsageError(
+                "Lightning cannot shard a DataLoader inside prefetch, so every rank would get all the samples. Give it "
+                "a DistributedSampler, or pass the DataLoader itself. If it has only this rank's share already, pass "
+                "Trainer(use_distributed_sampler=False)"
+            )
+        for loader in _among(iterables):
             if source is trainer.fit_loop._data_source:
                 loader.sampler.handles_fillers = True  # To train on a sample twice does no harm.
                 ExactLogs(trainer.fit_loop.epoch_loop._results, trainer.world_size)
@@ -69,7 +78,7 @@ class ExactResume(Callback):  # type: ignore[misc]
         for number, loader in enumerate(_stateful(trainer) if states else ()):
             if isinstance(loader, DataLoader) and loader._epoch_state:
                 is_over = count.is_last_batch and trained == count.current.ready
-                states[number] = loader._epoch_state.state(trained, is_over=is_over)
+                states[number] = loader._epoch_state.followed().state(trained, is_over=is_over)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         self._states = _states_in(checkpoint)

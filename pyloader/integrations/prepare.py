@@ -14,7 +14,7 @@ from pyloader.errors import UsageError
 from pyloader.execution.loop import DeviceIterable, is_prepared
 from pyloader.execution.transfer.target import DeviceLike
 from pyloader.integrations.accelerate import adopt, extend
-from pyloader.integrations.double_sharding import refuse_if_sharded
+from pyloader.integrations.double_sharding import hides_unsharded_loader, refuse_if_sharded
 from pyloader.integrations.sharding import count_epochs, shard
 from pyloader.loaders.data_loader import DataLoader as OurDataLoader
 from pyloader.loaders.prefetch import Prefetcher, prefetch
@@ -48,7 +48,14 @@ def prepare(
         raise UsageError(f"custom_classes must hold classes, not {classes!r}")
     if not isinstance(sharded, bool | None):
         raise UsageError(f"sharded must be True, False or None, not {sharded!r}")
-    if sharded is not None and (accelerator is None or not any(isinstance(value, DataLoader) for value in objects)):
+    hidden = any(map(hides_unsharded_loader, objects))
+    if hidden and not sharded and accelerator is not None and accelerator.num_processes > 1:
+        raise UsageError(
+            "a DataLoader inside prefetch cannot be sharded, so every rank would get all the samples. Give prepare the "
+            "DataLoader itself, and call prefetch on the result. If it has only this rank's share, pass sharded=True"
+        )
+    has_loader = hidden or any(isinstance(value, DataLoader) for value in objects)
+    if sharded is not None and (accelerator is None or not has_loader):
         raise UsageError("sharded cannot apply without an accelerator and a DataLoader: nothing else is sharded here")
     if device is None and accelerator is not None:
         device = accelerator.device

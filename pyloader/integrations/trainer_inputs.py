@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from pyloader.datasets.native import NativeDataset
 from pyloader.errors import UsageError
 from pyloader.integrations.causal import causal_inputs
 from pyloader.integrations.isolation import check_isolation, check_rows_stay_whole
@@ -32,7 +33,7 @@ class TrainerInputs:
             return
         if advice := needs_collator(self._trainer):
             raise UsageError(f"this trainer's data_collator cannot apply to a Loader. Give the Loader {advice}")
-        if (fields := _packed_fields(loader)) and _is_causal(self._trainer.model):
+        if (fields := packed_fields(loader._resolved.stored)) and _is_causal(self._trainer.model):
             self._check_parallelism()
             read = loader._resolved.request.columns or fields
             if missing := [name for name in ("position_ids", "padding") if name in fields and name not in read]:
@@ -52,7 +53,7 @@ class TrainerInputs:
 
     def _by_default(self, loader: Loader, batch: Any) -> Any:
         names = batch.keys() if isinstance(batch, Mapping) else ()
-        fields, mask_key = _packed_fields(loader), loader._resolved.request.mask_key
+        fields, mask_key = packed_fields(loader._resolved.stored), loader._resolved.request.mask_key
         if "seq_idx" in names and "seq_lens" not in names:  # The user has called causal_inputs.
             return batch
         column = fields[0] if fields and "input_ids" not in names else "input_ids"
@@ -83,9 +84,8 @@ def _runs_user_code(loader: Loader) -> bool:
     return not isinstance(loader._plan, BatchPlan) or bool(loader._batch_transforms)
 
 
-def _packed_fields(loader: Loader) -> list[str]:
-    """The fields of the loader's rows, tokens first, if they are a pack's. They may be a view's or a mix's of one."""
-    stored = loader._resolved.stored
+def packed_fields(stored: NativeDataset | None) -> list[str]:
+    """The fields of a dataset's rows, tokens first, if they are a pack's. They may be a view's or a mix's of one."""
     root = None if stored is None else stored.schema.root
     fields = list(root.fields) if isinstance(root, Struct) else []
     return fields if "position_ids" in fields and "seq_lens" in fields else []

@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 import transformers
 
+from pyloader.datasets.native import NativeDataset
 from pyloader.errors import StateError, UsageError
 from pyloader.integrations.accelerate import check_sharding
 from pyloader.integrations.causal import causal_inputs
@@ -17,7 +18,7 @@ from pyloader.integrations.evaluation import Evaluation
 from pyloader.integrations.gathering import gather_uneven, gathering_with
 from pyloader.integrations.isolation import check_isolation
 from pyloader.integrations.other_trainers import check_batching, is_ready, with_stand_in
-from pyloader.integrations.trainer_inputs import TrainerInputs
+from pyloader.integrations.trainer_inputs import TrainerInputs, packed_fields
 from pyloader.loaders.loader import Loader
 
 __all__ = ["LoaderMixin", "Trainer", "causal_inputs", "check_isolation"]
@@ -78,6 +79,11 @@ class _KeepState(transformers.TrainerCallback):  # type: ignore[misc]
         self._batches.resumes_at = epoch, steps * together
 
 
+def _refuse_bare_pack(data: Any) -> None:
+    if isinstance(data, NativeDataset) and packed_fields(data):
+        raise UsageError("Trainer's own loader would mix the documents of packed rows: pass Loader(pack, batch_size)")
+
+
 class LoaderMixin:
     """Put it before any `Trainer` class, and pass a `Loader` as `train_dataset`, and for evaluation if you like.
 
@@ -120,7 +126,7 @@ class LoaderMixin:
         loader.sampler.handles_fillers = True  # To train on a sample twice does no harm.
         loader.sampler.even_out()
         self._batches = _Batches(loader, self._loader_inputs)
-        self.add_callback(_KeepState(self._batches))
+        self.callback_handler.callbacks.insert(0, _KeepState(self._batches))  # Before any that looks at a batch.
 
     def get_train_dataloader(self: Any) -> Any:
         if self._batches is None:
@@ -131,11 +137,13 @@ class LoaderMixin:
         named = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
         if isinstance(data := self.eval_dataset if named is None else named, Loader):
             return Evaluation(data, self, self._loader_inputs)
+        _refuse_bare_pack(data)
         return super().get_eval_dataloader(eval_dataset)  # type: ignore[misc]
 
     def get_test_dataloader(self: Any, test_dataset: Any) -> Any:
         if isinstance(test_dataset, Loader):
             return Evaluation(test_dataset, self, self._loader_inputs)
+        _refuse_bare_pack(test_dataset)
         return super().get_test_dataloader(test_dataset)  # type: ignore[misc]
 
     def evaluation_loop(self: Any, dataloader: Any, *arguments: Any, **options: Any) -> Any:

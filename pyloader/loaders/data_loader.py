@@ -118,7 +118,9 @@ class DataLoader(DataLoaderBase[T_co]):
         """The position after the last batch handed over. It is this rank's own."""
         if _is_stateless(self.dataset):
             raise _CannotResume(self.dataset)
-        return copy.deepcopy(dict(self._loaded)) if self._loaded else (self._epoch_state or EpochState(self)).state()
+        if self._loaded:
+            return copy.deepcopy(dict(self._loaded))
+        return (self._epoch_state or EpochState(self)).followed().state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next batch the one after that position, even in an open loop. No sample before it is loaded."""

@@ -47,7 +47,7 @@ class DataLoaderEpoch(Epoch):
         self._assigned: dict[int, int] = {}  # The worker of each batch that has been submitted and not handed over.
         self._next, self._turn = progress.delivered.below, progress.turn
         self._sampler_loop: EpochPass | None = None  # An `ElasticSampler` must know how far its user has come.
-        state.queue = executor.queue
+        state.queue, state.is_open = executor.queue, True
 
     def submit_first(self) -> None:
         """Torch's workers start on their batches at `iter`, before any is asked for."""
@@ -61,6 +61,7 @@ class DataLoaderEpoch(Epoch):
         return not self._executor.closings
 
     def close(self) -> None:
+        self.state.is_open = False
         self._executor.close()
         self._executor.drop()
         if self._sampler_loop:

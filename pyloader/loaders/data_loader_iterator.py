@@ -31,6 +31,7 @@ from pyloader.loaders.data_loader_state import MIDDLE, EpochState
 
 T_co = TypeVar("T_co", covariant=True)
 _loop_numbers = itertools.count()
+_MOST_LOOKS = 100  # At one loaded state. A program that takes more is training on them.
 _DEPTH = 2  # Batches on the device or in pinned memory.
 
 
@@ -96,6 +97,12 @@ class _Epochs:
         self._stop()
         self._offers = None
         state, saved, workers = EpochState(loader, begins=True), loader._loaded, loader.num_workers
+        if before := loader._epoch_state:
+            state.outer = next((one for one in (before, before.outer) if one and one.is_open), None)
+            if saved is None and (saved := before.looked_at()):
+                state.outer, state.looks = before.outer, before.looks + 1
+                _check_looks(state.looks)
+                state.prepare(saved)
         pool = self._pool if self._pool and self._pool.is_open and saved is None else None
         if pool:
             state.follow(self.epoch.state)
@@ -140,6 +147,8 @@ class _Epochs:
             loader = self._loader()
             if loader is not None and loader._loaded:
                 self._take_up(loader, loader._loaded)
+            elif loader is not None and self.epoch.is_open:
+                loader._epoch_state = self.epoch.state  # Another loop may have run since its last batch.
             if self._offers is None or self._offers.gi_frame is None:  # type: ignore[attr-defined]
                 self._offers = run_epoch(self.epoch, self._stopwatch)  # An error ends the loop, but not its epoch.
             return next(self._offers)
@@ -149,12 +158,22 @@ class _Epochs:
     def _take_up(self, loader: DataLoaderBase[Any], saved: Mapping[str, Any]) -> None:
         """A state that is loaded while the latest loop is open applies to that loop, which may be the only one."""
         state = self.epoch.state
-        if loader._epoch_state is not state or not self.epoch.is_open:
+        if not (
+            self.epoch.is_open and loader._epoch_state and state in (loader._epoch_state, loader._epoch_state.outer)
+        ):
             return
         if saved["phase"] == MIDDLE or not state.settle().batches:
             self.begin(loader)
         else:
             state.finished = True  # The state leads to another epoch, which is the next loop's.
+
+
+def _check_looks(looks: int) -> None:
+    if looks >= _MOST_LOOKS:
+        raise UsageError(
+            f"{looks} loops in a row have each taken the same one batch, since a look does not use up a loaded state. "
+            "Keep one iterator, and call next on it"
+        )
 
 
 def _job(loader: DataLoaderBase[Any], state: EpochState) -> Job:

@@ -22,6 +22,10 @@ _PHASES = MIDDLE, _LAST_BATCH, _BETWEEN = "middle", "last batch", "between epoch
 _TYPES: dict[str, Any] = {"phase": str, "generators": str, "streams": list | tuple, "ended": list, "pass": list | tuple}
 _TYPES |= dict.fromkeys(("version", "size", "rank", "world_size", "workers", "passes", "batches", "turn"), int)
 _TYPES |= {"seed": int | None, "epoch": int | None, "epoch_is_done": bool, "sampler": object}
+NESTED_LOOP = (
+    "a loop has run inside another loop over the same loader, which is still open, so it is not known whose position "
+    "to save. Evaluate with a second loader. Or if the outer iterator is no longer needed, delete it first"
+)
 _RECENT_KEPT = 3  # A trainer may have taken a batch ahead, and failed in the step before it.
 
 
@@ -71,6 +75,10 @@ class EpochState:
         self._first_epoch = self.chain.epoch
         self.sampler = SamplerPass(self.chain, self._held) if begins and not self.is_stream else None
         self.queue: _core.Queue | None = None
+        self.is_open = False  # Whether its iterator could give more batches.
+        self.outer: EpochState | None = None  # The loop that was open when this one began.
+        self.resumed: Mapping[str, Any] | None = None  # The loaded state that it goes on from, in mid-epoch.
+        self.looks = 0  # How many loops before it have only looked at that state's next batch.
         self.seed: int | None = None  # The workers'. It is drawn whenever they start.
         self.passes = 0  # How many have gone before under that seed.
         self._recent = [EpochProgress()]  # One for each of the latest counts of batches.
@@ -90,6 +98,24 @@ class EpochState:
         if self.sampler:
             self.sampler.forget(self._recent[0].delivered)
         return progress
+
+    def followed(self) -> EpochState:
+        """The loop that a saved state describes: after a look from inside another loop, that other loop."""
+        outer = self.outer
+        if self.is_open or not (outer and outer.is_open):
+            return self
+        if self.settle().batches <= 1 and not self.finished:
+            return outer
+        if outer.settle().batches > 1 and outer.state()["phase"] == MIDDLE:
+            raise StateError(NESTED_LOOP)
+        return self
+
+    def looked_at(self) -> Mapping[str, Any] | None:
+        """The state that it resumed, if it took one batch at most. Such a look does not use a loaded state up."""
+        saved = self.resumed
+        if saved is None or self.settle().batches > saved["batches"] + 1 or self.chain.epoch != self._resumed_epoch:
+            return None
+        return saved if self.state()["phase"] == MIDDLE else None
 
     def has_ended(self, progress: EpochProgress) -> bool:
         return len(progress.ended) == max(1, self.workers)
@@ -213,6 +239,7 @@ class EpochState:
                     streams={worker: pickle.dumps(generators.from_text(one)) for worker, one in saved}
                 )
         if goes_on:
+            self.resumed, self._resumed_epoch = state, self.chain.epoch
             delivered = self.sampler.resume(saved_pass, state["sampler"], same_rank) if self.sampler else Delivered()
             samples = saved_pass.get("samples", state["batches"] * self._batch_size)
             progress = EpochProgress(

@@ -80,7 +80,7 @@ class Prefetcher(DeviceIterable):
         self._warned = False
 
     def _new_loop(self) -> Loop:
-        epoch = PrefetchEpoch(self._open_or_reuse)
+        epoch = PrefetchEpoch(self.source, self._open_or_reuse)
         return Loop(run_epoch(epoch, self._stopwatch), epoch.is_over)
 
     def close(self) -> None:

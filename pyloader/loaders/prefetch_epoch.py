@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from pyloader.execution import executor as executors
 from pyloader.execution.executor import Entry, Executor
+from pyloader.execution.jobs.iterable_style import forget_loaded_state
 from pyloader.execution.loop import Epoch, Offer
 from pyloader.execution.python_threads import ThreadExecutor
 from pyloader.loaders.prefetch_reuse import Reuse
@@ -44,8 +45,8 @@ class OpenIterator:
 
 
 class PrefetchEpoch(Epoch):
-    def __init__(self, open_iterator: Callable[[], OpenIterator]) -> None:
-        self._open_iterator = open_iterator
+    def __init__(self, source: object, open_iterator: Callable[[], OpenIterator]) -> None:
+        self._source, self._open_iterator = source, open_iterator
         self._opened: OpenIterator | None = None
 
     def start(self) -> Executor:
@@ -69,6 +70,8 @@ class PrefetchEpoch(Epoch):
         self._executor.pause()
         self._take(final, self._executor.queue.note if final.error else None)
         self._opened.is_ahead = False
+        if not final.error:
+            forget_loaded_state(self._source)
 
     def leave(self) -> None:
         opened = self._opened

@@ -6,7 +6,6 @@ import abc
 import copy
 import itertools
 import pickle
-import sys
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +15,7 @@ from pyloader import _core
 from pyloader._util import generators
 from pyloader._util.arguments import has_state
 from pyloader._util.tree import Tree
+from pyloader.execution.jobs.iterable_style import is_hugging_face_stream
 from pyloader.loaders.data_loader import DataLoader as OurDataLoader
 from pyloader.loaders.loader import Loader
 from pyloader.sampling.epoch_sampler import EpochSampler
@@ -56,8 +56,7 @@ def rollback_for(source: Any, *, tracks_state: bool) -> Rollback | None:
         if tracks_state and has_state(part):
             # Workers read ahead in a plain loop too. A Hugging Face stream starts over, and is slow to seek in.
             has_workers = isinstance(source, DataLoader) and source.num_workers
-            starts_over = isinstance(part, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
-            return None if has_workers or starts_over else _Replay(part, size, is_whole=part is source)
+            return None if has_workers or is_hugging_face_stream(part) else _Replay(part, size, is_whole=part is source)
     return None
 
 

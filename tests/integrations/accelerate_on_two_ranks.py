@@ -1,5 +1,6 @@
 """Run by torchrun: `prepare` with an `Accelerator`. It prints a line for each check, and goes on after a failure."""
 
+import copy
 import itertools
 import random
 import sys
@@ -293,10 +294,13 @@ def sharded_data_is_not_sharded_again():
 def accelerates_own_prepare_refuses_our_loaders():
     accelerator = new_accelerator()
     sharded = pyloader.DataLoader(range(8), sampler=DistributedSampler(range(8)))
-    for loader in (numbers(8, 2), pyloader.prefetch(KINDS[1](range(8))), sharded):
+    for loader in (numbers(8, 2), pyloader.prefetch(sharded), copy.copy(sharded)):
         with pytest.raises(UsageError, match=r"Call pyloader\.prepare"):
             accelerator.prepare(loader)
         assert accelerator.prepare(pyloader.prepare(loader, accelerator=accelerator)) is loader
+    with pytest.raises(UsageError, match="inside prefetch cannot be sharded"):
+        pyloader.prepare(own := pyloader.prefetch(KINDS[1](range(RANK, 8, 2))), accelerator=accelerator)
+    assert all_ids(pyloader.prepare(own, accelerator=accelerator, sharded=True)) == list(range(8))
     with pytest.raises(UsageError, match="lose keyed=True"):
         accelerator.prepare(keyed := pyloader.DataLoader(range(8), keyed=True))
     assert all_ids(pyloader.prepare(keyed, accelerator=accelerator)) == list(range(8))

@@ -111,6 +111,8 @@ def test_trainer_gives_a_causal_model_each_packed_example_as_if_alone(chats, tmp
     expected = sum(alone(llama(), sample)[1].item() for sample in chats) / tokens
     trainer = Trainer(llama(), arguments(tmp_path), train_dataset=Loader(packed, 99, **options))
     assert trainer.evaluate(Loader(packed, 99, **options))["eval_loss"] == pytest.approx(expected, rel=1e-4)
+    with pytest.raises(UsageError, match=r"pass Loader\(pack"):
+        trainer.evaluate(packed)
     assert trainer.train().training_loss == pytest.approx(expected, rel=1e-4)
 
 

@@ -172,6 +172,19 @@ def test_a_run_that_max_steps_ended_goes_on(long_and_short, tmp_path, saving):
         assert fit_real(*run, resume=saver.best_model_path) == unbroken, steps
 
 
+def test_a_data_loader_that_prefetch_hides_from_sharding_is_refused(monkeypatch):
+    def fit_on_two_ranks(sampler=None, **options):
+        trainer = trainer_with(max_epochs=1, **options)
+        trainer.fit(model := Recorder(), prefetch(torch.utils.data.DataLoader(range(4), 2, sampler=sampler), "cpu"))
+        return model.seen
+
+    monkeypatch.setattr(lightning.Trainer, "world_size", 2)
+    with pytest.raises(UsageError, match="cannot shard a DataLoader inside prefetch"):
+        fit_on_two_ranks()
+    assert fit_on_two_ranks(DistributedSampler(range(4), 2, 1, shuffle=False)) == [[1, 3]]
+    assert fit_on_two_ranks(use_distributed_sampler=False) == [[0, 1], [2, 3]]
+
+
 def test_ranks_that_share_a_model_must_share_their_batches(data, monkeypatch):
     monkeypatch.setattr(lightning.Trainer, "distributed_sampler_kwargs", {"num_replicas": 2, "rank": 1})
     monkeypatch.setattr(lightning.Trainer, "world_size", 4)

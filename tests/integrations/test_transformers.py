@@ -154,6 +154,17 @@ def test_callbacks_that_look_at_a_batch_do_not_move_a_resume(data, tmp_path):
         assert trainer.model.seen == unbroken[done:]
 
 
+def test_a_look_after_an_epochs_last_step_leaves_its_checkpoint_resumable(data, tmp_path):
+    class Look(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, train_dataloader, **_):
+            if state.global_step == 3:
+                next(iter(train_dataloader))
+
+    trainer = Trainer(Recorder(), settings(tmp_path), train_dataset=Loader(data, 4, shuffle=True), callbacks=[Look])
+    trainer.train()
+    assert train(data, tmp_path / "again", tmp_path / "checkpoint-3") == trainer.model.seen[19:]
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_skipping_batches_names_what_to_do(data, workers):
     with pytest.raises(UsageError, match="load_state_dict"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -29,6 +30,16 @@ class IteratorResult(NamedTuple):
     samples: int
 
 
+def is_hugging_face_stream(dataset: Any) -> bool:
+    return isinstance(dataset, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
+
+
+def forget_loaded_state(dataset: Any) -> None:
+    """A Hugging Face stream would start every later loop from the state that it was once given."""
+    if is_hugging_face_stream(dataset):
+        dataset.load_state_dict(None)
+
+
 class IterableStyleJob(Job):
     def __init__(self, dataset: Any, batch_size: int | None, drop_last: bool, collate_fn: Collate | None) -> None:
         self.dataset, self._size, self._drop_last, self._collate = dataset, batch_size, drop_last, collate_fn
@@ -44,6 +55,7 @@ class IterableStyleJob(Job):
         self._loop, self._samples, self._group = request.loop, None, []
         if isinstance(self.dataset, IterDataPipe) and request.pipe_seed is not None:
             graph_settings.apply_random_seed(self.dataset, torch.Generator().manual_seed(request.pipe_seed))
+        self._resumes = request.resume is not None
         if request.resume is not None:
             self.dataset.load_state_dict(pickle.loads(request.resume))
         self._samples = iter(self.dataset)
@@ -56,6 +68,9 @@ class IterableStyleJob(Job):
         except Exception:
             self._group = []
             raise
+        if self._resumes:
+            self._resumes = False
+            forget_loaded_state(self.dataset)
         group, batch = self._group, None
         self._group = []
         has_batch = bool(group) and not (self._drop_last and self._samples is None)
