@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import tempfile
@@ -11,6 +12,8 @@ os.environ.update(NO_ALBUMENTATIONS_UPDATE="1")
 # Nor may any write to the user's caches.
 _caches = tempfile.TemporaryDirectory(prefix="pyloader-tests-")
 os.environ.update(XDG_CACHE_HOME=_caches.name, HF_HOME=f"{_caches.name}/huggingface")
+# Idle threads of these libraries would spin, and take the cores from the tests that run beside this one.
+os.environ.update(OMP_WAIT_POLICY="PASSIVE", OPENBLAS_NUM_THREADS="1")
 pytest.register_assert_rewrite("conversion", "support", "cuda_support", "odd_batches")
 
 from support import record, write  # noqa: E402
@@ -44,6 +47,11 @@ def pytest_collection_modifyitems(config, items):
     if config.option.quick:
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+def pytest_collection_finish():
+    """Each garbage collection would otherwise go through all that the frameworks have imported."""
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)
