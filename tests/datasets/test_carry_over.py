@@ -130,6 +130,7 @@ def test_refusals(sources):
 def test_names_and_weights(sources):
     web, code = sources["web"], sources["code"]
     assert mix({"web": web, "code": code}, {"code": 1, "web": 3}, length=8).quotas == [6, 2]
+    assert mix({"web": web._provider.name}).names == ["web"]
     for arguments, message in [
         (({"web": web}, {"web": 1, "cod": 1}), "'cod' is in only one"),
         (({"web": web, "code": code}, {"web": 1}), "'code' is in only one"),
