@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+import sys
+from collections.abc import Callable, Sized
+from types import FrameType
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -12,6 +14,9 @@ from torch.utils._pytree import tree_iter, tree_leaves, tree_map_only
 from torch.utils.data import DataLoader, dataloader
 from torch.utils.data._utils import collate, fetch, worker
 from torch.utils.data._utils.pin_memory import pin_memory
+
+if TYPE_CHECKING:  # Some builds of torch have no distributed package.
+    from torch._C._distributed_c10d import Store as Store
 
 __all__ = ["collate", "pin_memory", "tree_iter", "tree_leaves", "tree_map_only"]
 
@@ -39,11 +44,32 @@ def reported_length(loader: DataLoader[Any]) -> int | None:
     return loader._IterableDataset_len_called
 
 
+def outstanding_worker_tasks() -> Sized:
+    """If torch's DataLoader is the caller, drawing for its workers: its live record of batches not yet handed over."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code is not MultiProcessingIterator._try_put_index.__code__:
+        frame = frame.f_back
+    return frame.f_locals["self"]._task_info if frame else ()
+
+
+def fsdp_parameter_groups(module: Any) -> list[Any]:
+    """Where FSDP2 keeps a module's setting for gradient sync, which has a setter but no getter."""
+    state = module._get_fsdp_state()
+    return list(getattr(state, "_fsdp_param_groups", None) or filter(None, [getattr(state, "_fsdp_param_group", None)]))
+
+
 def default_group() -> Any:
     return dist.distributed_c10d._get_default_group()
 
 
-def default_store(prefix: str) -> Any:
+def group_timeout() -> float:
+    """The default process group's timeout, in seconds."""
+    group = default_group()
+    options = getattr(group._get_backend(group._device_types[0]), "options", None)
+    return float(getattr(options, "_timeout", dist.default_pg_timeout).total_seconds())
+
+
+def default_store(prefix: str) -> Store:
     """The default process group's key-value store, under a prefix."""
     return torch._C._distributed_c10d.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
 

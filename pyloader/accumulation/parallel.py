@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from pyloader._util.arguments import one_of
+from pyloader._util.torch_internals import fsdp_parameter_groups
 from pyloader.errors import UsageError
 from pyloader.execution.transfer.target import Target
 from pyloader.sampling.ranks import has_process_group
@@ -81,7 +82,7 @@ class Parallel:
                 for module in self._wrappers:
                     stack.enter_context(module.no_sync())
                 for module in self._sharded:
-                    for group in _parameter_groups(module):
+                    for group in fsdp_parameter_groups(module):
                         stack.callback(setattr, group, "reduce_grads", group.reduce_grads)
                         stack.callback(setattr, group, "all_reduce_grads", group.all_reduce_grads)
                     module.set_requires_gradient_sync(False, recurse=False)
@@ -92,9 +93,3 @@ def _outermost_wrappers(module: nn.Module) -> list[nn.Module]:
     if hasattr(type(module), "no_sync"):
         return [module]
     return [wrapper for child in module.children() for wrapper in _outermost_wrappers(child)]
-
-
-def _parameter_groups(module: Any) -> list[Any]:
-    """FSDP2 has a setter for gradient sync and no getter, so its state is read where it is kept."""
-    state = module._get_fsdp_state()
-    return list(getattr(state, "_fsdp_param_groups", None) or filter(None, [getattr(state, "_fsdp_param_group", None)]))

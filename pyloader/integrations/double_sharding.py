@@ -18,7 +18,7 @@ from pyloader.errors import UsageError
 from pyloader.execution.loop import is_prepared
 from pyloader.formats import hugging_face
 from pyloader.loaders.prefetch import Prefetcher
-from pyloader.sampling.rank_agreement import _PATIENCE_SECONDS, _group_store, _until
+from pyloader.sampling.rank_agreement import group_store, wait_briefly_for
 from pyloader.sampling.ranks import has_process_group
 from pyloader.sampling.sampler_chain import SamplerChain, length_of
 
@@ -78,13 +78,13 @@ def _difference(loader: DataLoader[Any], parts: list[Any], site: str) -> str | N
     if isinstance(loader.dataset, IterableDataset) or not has_process_group():
         return None
     _compared[site] += 1
-    store, key = _group_store(), f"prepared/{site}/{_compared[site]}/"
+    store, key = group_store(), f"prepared/{site}/{_compared[site]}/"
     own = str(zlib.crc32(repr([length_of(loader.dataset), *map(_outline, parts)]).encode(errors="replace")))
     if store.compare_set(key + "first", "", own).decode() != own:
         store.set(key + "differs", "")
     if store.add(key + "arrived", 1) == dist.get_world_size():
         store.set(key + "all", "")
-    collections.deque(_until(store, key + "all", _PATIENCE_SECONDS), 0)
+    wait_briefly_for(store, key + "all")
     if store.check([key + "differs"]):
         return "the ranks have other samples or indices, as they also do after a random split with a seed for each rank"
     return None

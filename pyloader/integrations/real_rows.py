@@ -47,7 +47,7 @@ def real_rows_of(loader: Any) -> Callable[[bool], RealRows | None]:
 
 
 def _of_step(epochs: EpochSampler, is_last: bool, skipped: Collection[int]) -> RealRows | None:
-    if (current := epochs._pass) is None:
+    if (current := epochs.latest_loop) is None:
         return None
     indices, _, real = current.schedule.deal((current.schedule.steps if is_last else current.done) - 1)
     bad = set(skipped)

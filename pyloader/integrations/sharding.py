@@ -79,7 +79,8 @@ def count_epochs(loader: Any, source: Any) -> None:
 
 
 def _with_epochs(source: Any) -> list[Any]:
-    return [part for part in (*SamplerChain(index_sampler(source))._all, source.dataset) if hasattr(part, "set_epoch")]
+    parts = [*SamplerChain(index_sampler(source)).samplers, source.dataset]
+    return [part for part in parts if hasattr(part, "set_epoch")]
 
 
 class _EpochCounter:

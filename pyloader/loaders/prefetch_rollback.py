@@ -67,22 +67,16 @@ class _StepBack(Rollback):
         self._epochs = epochs
 
     def read(self, source_state: Any) -> Any:
-        loop = self._epochs._pass
+        loop = self._epochs.latest_loop
         return (loop, loop.done, len(loop.waiting)) if loop else (None, 0, 0)
 
     def apply(self, handed: History, pulled: Position) -> None:
         (current, done, waiting), loop = handed[-1].state, pulled.state[0]
         if loop is None or (loop is not current and handed[-1].items):
             return
-        loop.done, loop.waiting = (done, range(waiting)) if loop is current else (0, ())
-        loop.exhausted = False
-        if loop.shared and self._epochs._agreement and loop.taken < loop.schedule.steps:
-            # The ranks' threads have got more or less far, and what the ranks do next must not depend on that.
-            if self._epochs._next_pass().start != loop.start:
-                self._epochs._agreement.forget()
-            elif loop.schedule.steps > 2:
-                loop.shared.finished = False
-                loop.shared.before_batch(2, loop.schedule.steps, loop.reached)
+        if loop is not current:
+            done = waiting = 0
+        self._epochs.rewind_loop(loop, done, waiting)
 
 
 class _Replay(Rollback):

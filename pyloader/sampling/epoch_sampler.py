@@ -56,15 +56,13 @@ class EpochSampler:
         self._sources: Sequence[mix_state.Source] = info.sources
         self._carried_over: Sequence[mix_state.Source] = ()  # Where `carry_over` left the sources, until a loop begins.
         self.order, self.lanes = choose_order(info, bool(shuffle), order, lanes)
-        # What the user has left to us, a loaded state may replace.
+        # A loaded state may bring its own order and lanes, unless the user has chosen them.
         self._order_is_auto, self._lanes_are_auto = shuffle and order == "auto" and lanes is None, lanes is None
         self._agreement = RankAgreement() if check_ranks else None
 
     @property
     def latest_loop(self) -> EpochPass | None:
         return self._tracker.loop
-
-    _pass = latest_loop
 
     @property
     def epoch(self) -> int:
@@ -208,7 +206,7 @@ class EpochSampler:
         if loop.shared and self._agreement and loop.taken < loop.schedule.steps:
             # Each rank's thread has read a different way ahead, and what the ranks do next must not depend on that.
             if self._next_pass().start != loop.start:
-                self._agreement.forget()
+                self._agreement.reset()
             elif loop.schedule.steps > 2:
                 loop.shared.finished = False
                 loop.shared.before_batch(2, loop.schedule.steps, loop.reached)
@@ -269,7 +267,7 @@ class EpochSampler:
         self._load_batching_state(budget, 0 < position < self._info.size)
         self.order, self.lanes, self.seed = order, lanes, state["seed"]
         if self._agreement:
-            self._agreement.forget()
+            self._agreement.reset()
         self._sources, self._carried_over = sorted(sources, key=lambda source: source.quota is None), carried_over
         self._tracker.move_to(epoch, position, loaded=True)
 

@@ -1,7 +1,7 @@
 """Refuses a job whose ranks do not run the same loops over the same order.
 
-The check goes through the process group's store. A collective would hang whenever only some ranks run a
-loop, and would race with the training step if a loop began on another thread.
+The check goes through the process group's store. A collective would hang whenever only some ranks run a loop, and
+would race with the training step if a loop began on another thread.
 
 At a loader's first loop, and after it loads a state, the ranks *rendezvous*: each waits a little for the others. They
 also *join* every loop at its second batch, so that one rank may peek at a first batch alone. No loop ends until all
@@ -21,7 +21,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FrameType
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch.distributed as dist
 
@@ -29,12 +29,14 @@ from pyloader._util import torch_internals
 from pyloader.errors import UsageError
 from pyloader.sampling.ranks import has_process_group
 
+if TYPE_CHECKING:
+    from pyloader._util.torch_internals import Store
+
 # How long a rank waits at a rendezvous. One that comes later still compares its settings with the first rank's.
 _PATIENCE_SECONDS = 10
 _ONE_RANK_ADVICE = "To read all of the data on one rank, give that loader rank=0, world_size=1"
 _ADVICE = f"{_ONE_RANK_ADVICE}; if they are meant to differ, pass check_ranks=False"
 
-Store = Any  # A `torch.distributed.Store`, whose annotations lack some of its methods.
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _rendezvous_counts: collections.Counter[str] = collections.Counter()  # For each call site.
 _latest_loops: dict[str, int] = {}  # For each rendezvous: the number of this rank's latest loop.
@@ -48,9 +50,9 @@ class RankAgreement:
         while frame and frame.f_code.co_filename.startswith(_PACKAGE):
             frame = frame.f_back
         self.site = f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame else ""
-        self.forget()
+        self.reset()
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         """Makes the ranks rendezvous again at the next loop."""
         self.rendezvous, self.pid = "", 0
         self.joined: SharedLoop | None = None  # The latest loop that this rank has joined.
@@ -143,19 +145,19 @@ class SharedLoop:
     @contextlib.contextmanager
     def _store(self) -> Iterator[Store]:
         try:
-            yield _group_store()
+            yield group_store()
         except dist.DistError:  # The rank that holds the store has done its work and exited.
             self._agreement.pid = 0
 
     def _join(self, store: Store) -> None:
         last, self._agreement.joined = self._agreement.joined, self
         if last is None or last.key != self.key:
-            store.append(self.key + "ranks", f" {dist.get_rank()}")
+            store.append(self.key + "ranks", f" {dist.get_rank()}")  # type: ignore[attr-defined]
             _arrive(store, self._rendezvous, self.key, self.settings)
 
     def _finish(self, store: Store) -> None:
         start, suspect = time.monotonic(), None  # A rank that is in another loop, and since when.
-        for attempt in _until(store, self.key + "all", _timeout()):
+        for attempt in _until(store, self.key + "all", torch_internals.group_timeout()):
             self._raise_if_failed(store)
             now = time.monotonic()
             if now - start > _PATIENCE_SECONDS and not self._waited:
@@ -205,14 +207,14 @@ class SharedLoop:
 
 def _rendezvous(agreement: RankAgreement, settings: dict[str, Any], is_whole_job: bool) -> bool:
     """Compares settings, and waits a little for the other ranks. Returns whether all came."""
-    store, key = _group_store(), f"{agreement.rendezvous}/0/"
+    store, key = group_store(), f"{agreement.rendezvous}/0/"
     _arrive(store, agreement.rendezvous, key, settings)
     if is_whole_job:
         wait_briefly_for(store, key + "all")
     try:
         _raise_posted_error(store, agreement.rendezvous)
     except UsageError:
-        agreement.forget()  # The user may fix the settings, and try again.
+        agreement.reset()  # The user may fix the settings, and try again.
         raise
     came = bool(store.check([key + "all"]))
     if is_whole_job and not came:
@@ -268,12 +270,6 @@ def _until(store: Store, key: str, seconds: float) -> Iterator[int]:
         yield attempt
 
 
-def _timeout() -> float:
-    group = torch_internals.default_group()
-    options = getattr(group._get_backend(group._device_types[0]), "options", None)
-    return float(getattr(options, "_timeout", dist.default_pg_timeout).total_seconds())
-
-
-def _group_store() -> Store:
-    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT")
-    return torch_internals.default_store(f"pyloader/{restarts}/{dist.get_world_size()}")
+def group_store() -> Store:
+    prefix = f"pyloader/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{dist.get_world_size()}"
+    return torch_internals.default_store(prefix)

@@ -22,11 +22,11 @@ _MAX_SAMPLERS = 8
 class SamplerChain:
     def __init__(self, sampler: Any) -> None:
         self.outermost, self.samplers = sampler, [sampler]  # The list runs from the outermost inwards.
-        self._all = self.samplers
         for outer in self.samplers:
             inner = [getattr(outer, name, None) for name in ("batch_sampler", "sampler")]
             self.samplers += [each for each in inner if each is not None and len(self.samplers) < _MAX_SAMPLERS]
         self._stateful = next(filter(has_state, self.samplers), None)
+        self.is_stateful = self._stateful is not None
         self._with_epoch = next(filter(_counts_epochs, self.samplers), None)
 
     @property
@@ -73,10 +73,6 @@ class SamplerChain:
     def set_epoch(self, epoch: int | None) -> None:
         if self._with_epoch is not None and epoch is not None:
             self._with_epoch.set_epoch(epoch)
-
-    @property
-    def is_stateful(self) -> bool:
-        return self._stateful is not None
 
     @property
     def latest_loop(self) -> EpochPass | None:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 from collections.abc import Iterator, Sized
-from types import FrameType
 from typing import Any
 
 from torch.distributed.elastic.utils.data import elastic_distributed_sampler as torch_elastic
@@ -52,7 +50,7 @@ class ElasticSampler(EpochSampler, Sampler[list[int]]):
 
     def _batches(self) -> Iterator[list[int]]:
         loop, self._iter_not_started = self.begin(), False
-        loop.waiting, self._drawing_thread = _tasks_of_workers(), threading.get_ident()
+        loop.waiting, self._drawing_thread = torch_internals.outstanding_worker_tasks(), threading.get_ident()
         steps_per_call = max(1, 256 // self.batch_size)  # A call into the engine costs as much as a dozen indices.
         try:
             loop.running = True
@@ -90,14 +88,6 @@ class ElasticSampler(EpochSampler, Sampler[list[int]]):
             return 0
         indices, _, real = schedule.deal(schedule.steps - 1)
         return len(indices) - real
-
-
-def _tasks_of_workers() -> Sized:
-    """If torch's `DataLoader` is drawing for its workers: its own record of the batches that it has not handed over."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_code is not torch_internals.MultiProcessingIterator._try_put_index.__code__:
-        frame = frame.f_back
-    return frame.f_locals["self"]._task_info if frame else ()
 
 
 class ElasticDistributedSampler(torch_elastic.ElasticDistributedSampler[Any]):

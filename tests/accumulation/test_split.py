@@ -36,13 +36,8 @@ def test_a_multi_view_batch_and_a_dataloaders_list(rows):
         images = {"images": (3, 4, 4), "depths": (4, 4), "extrinsics": (3, 4)}
         fields = {key: ids.reshape(-1, 2, *[1] * len(shape)).expand(-1, -1, *shape) for key, shape in images.items()}
         meta = {"scale": ids[:, 0] / 2, "dataset": "co3d"}
-        return {
-            "seq_name": list("abcde")[start:stop],
-            "ids": ids,
-            **fields,
-            "point_masks": fields["depths"] > 2,
-            "meta": meta,
-        }
+        names = list("abcde")[start:stop]
+        return {"seq_name": names, "ids": ids, **fields, "point_masks": fields["depths"] > 2, "meta": meta}
 
     assert_same(split_batch(batch(0, rows), rows), [batch(row, row + 1) for row in range(rows)])
     samples = [(torch.rand(2), row, f"name {row}") for row in range(rows)]
@@ -110,27 +105,14 @@ def test_lists_of_fields_and_lists_of_rows():
 
 
 def test_declared_fields():
-    batch = {
-        "names": list("abcd"),
-        "owned": torch.tensor([2, 0, 1, 3]),
-        "images": torch.arange(6),
-        "prior": torch.arange(4),
-    }
-    batch |= {"time": {"major": np.arange(20).reshape(5, 4)}, "files": list("uvwxyz")}
+    batch = {"names": list("abcd"), "owned": torch.tensor([2, 0, 1, 3]), "images": torch.arange(6)}
+    batch |= {"prior": torch.arange(4), "time": {"major": np.arange(20).reshape(5, 4)}, "files": list("uvwxyz")}
     for counts in ([2, 0, 1, 3], "owned", lambda whole: whole["owned"]):
         pieces = split_batch(batch, 3, shared=["prior"], dims={"time": -1}, counts={"images": counts, "files": counts})
-        assert [(p["names"], p["images"].tolist(), "".join(p["files"])) for p in pieces] == [
-            (["a", "b"], [0, 1], "uv"),
-            (["c"], [2], "w"),
-            (["d"], [3, 4, 5], "xyz"),
-        ]
-        assert pieces[1]["prior"] is batch["prior"] and pieces[1]["time"]["major"].tolist() == [
-            [2],
-            [6],
-            [10],
-            [14],
-            [18],
-        ]
+        found = [(piece["names"], piece["images"].tolist(), "".join(piece["files"])) for piece in pieces]
+        assert found == [(["a", "b"], [0, 1], "uv"), (["c"], [2], "w"), (["d"], [3, 4, 5], "xyz")]
+        assert pieces[1]["prior"] is batch["prior"]
+        assert pieces[1]["time"]["major"].tolist() == [[2], [6], [10], [14], [18]]
     with pytest.raises(UsageError, match=r"'images' has 6 rows, but 'names' has 4.*counts"):
         split_batch(batch, 2)
 

@@ -56,6 +56,12 @@ def test_sampler_and_loader_share_order_and_state(records):
         sampler.load_state_dict(Loader(records, 1, shuffle=True, order="windowed").state_dict())
 
 
+def test_a_mapped_dataset_keeps_its_identity_and_its_refusal(records):
+    assert ElasticSampler(records.map(dict), 4).state_dict() == ElasticSampler(records, 4).state_dict()
+    with pytest.raises(UsageError, match="give it to a Loader"):
+        ElasticSampler(pyloader.mix([records, records], [1, 2]).map(dict), 4)
+
+
 def test_take_40_on_4_ranks_and_resume_on_3():
     first = [ElasticSampler(100, 5, rank=rank, world_size=4) for rank in range(4)]
     seen = [i for sampler in first for batch in itertools.islice(sampler, 2) for i in batch]

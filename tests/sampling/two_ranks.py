@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from pyloader import ElasticSampler, Loader, UsageError
+from pyloader._util import torch_internals
 from pyloader.sampling import rank_agreement
 
 folder, other = sys.argv[1:]
@@ -84,14 +85,15 @@ assert "rank=0, world_size=1" in str(heard[0].message)
 
 # Or while rank 1 does nothing, until the group's timeout. That holds for a later loop too, and for one of one batch.
 backend = dist.group.WORLD._get_backend(torch.device("cpu"))
-assert rank_agreement._timeout() == 1800
+assert torch_internals.group_timeout() == 1800
 backend._set_default_timeout(timedelta(seconds=0.5))
-assert rank_agreement._timeout() == 0.5
+assert torch_internals.group_timeout() == 0.5
 backend._set_default_timeout(timedelta(seconds=1800))
 for size in (101, 4):
     held_out = Loader(range(size), 8)
     assert len(of_all(take(held_out))) == size
-    with refused(r"the ranks \[1\] did not within", [0]), mock.patch.object(rank_agreement, "_timeout", lambda: 0.5):
+    short_timeout = mock.patch.object(torch_internals, "group_timeout", lambda: 0.5)
+    with refused(r"the ranks \[1\] did not within", [0]), short_timeout:
         take(held_out, 0 if rank else None)
 
 # Rank 0 takes batches alone, and then all train: as the first loop, in a later epoch, or by peeks.
