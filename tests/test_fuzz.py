@@ -313,8 +313,10 @@ def test_saved_indexes(tmp_path, draw, monkeypatch, kind):
     saved, chunk = sorted(source.glob(".pyloader-index*"))
     manifest, content = json.loads(saved.read_text()), chunk.read_bytes()
     monkeypatch.setattr("pyloader.formats.index._scanned", mock.Mock(side_effect=PyloaderError))
+    monkeypatch.setattr("pyloader.formats.index.cache_root", lambda: tmp_path / "cache")
     for round_ in range(ROUNDS):
-        monkeypatch.setattr("pyloader.formats.index.cache_root", lambda own=tmp_path / str(round_): own)
+        for cached in tmp_path.glob("cache/*/*.v*"):
+            shutil.rmtree(cached)
         changed, index = copy.deepcopy(manifest), manifest["chunks"][0]["index"]
         if round_ % 2:
             mutate_json(draw, changed["metadata"])

@@ -22,6 +22,7 @@ from pyloader.cli.common import (
     size_in_words,
 )
 from pyloader.datasets.dataset import Dataset
+from pyloader.datasets.native import impl_of
 from pyloader.errors import UsageError
 from pyloader.loaders.loader import Loader
 from pyloader.storage.writer import Writer
@@ -90,7 +91,9 @@ def _measure(dataset: Dataset, arguments: argparse.Namespace) -> int:
     cause = _cause(
         loader, stats["bottleneck"], waited_for_disk=now.ru_inblock > usage.ru_inblock and busy < stages["gather"] / 2
     )
-    stored = "" if arguments.columns else f", {size_in_words(rate * dataset._traits.row_bytes)}/s of stored data"
+    stored = (
+        "" if arguments.columns else f", {size_in_words(rate * impl_of(dataset).traits.row_bytes)}/s of stored data"
+    )
     say(f"throughput   {rate:,.0f} samples/s{stored}")
     say(f"first batch  {(start - opened) * 1000:,.0f} ms")
     say(f"measured     {samples / len(dataset):,.1f} epochs in the {state['order']} order, to {loader.device}")
@@ -101,7 +104,7 @@ def _measure(dataset: Dataset, arguments: argparse.Namespace) -> int:
 
 def _cause(loader: Loader, stage: str, *, waited_for_disk: bool) -> str:
     if stage == "load":
-        return "download" if loader.dataset._traits.remote else "decompression"
+        return "download" if impl_of(loader.dataset).traits.remote else "decompression"
     if stage != "gather":
         return "transfer" if stage == "copy" else "Python"
     return "disk" if waited_for_disk else "image decoding" if getattr(loader._plan, "has_images", False) else "memory"

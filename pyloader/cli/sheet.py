@@ -11,6 +11,7 @@ import PIL.ImageDraw
 from pyloader._util.tree import lies_in
 from pyloader.cli.common import escaped, image_field, parse_transforms
 from pyloader.datasets.dataset import Dataset
+from pyloader.datasets.native import impl_of
 from pyloader.errors import UsageError
 from pyloader.loaders.loader import Loader
 from pyloader.schema.types import Number, Struct
@@ -29,7 +30,9 @@ def save_sheet(dataset: Dataset, arguments: argparse.Namespace, path: str) -> No
     is_dict = isinstance(root, Struct)
     labelled = isinstance(root, Struct) and isinstance(root.fields.get("label"), Number)
     # From a URL, samples from all over would each cost a chunk.
-    options: dict[str, Any] = {"shuffle": True, "lanes": 2} if dataset._traits.loaded_bytes else {"shuffle": True}
+    options: dict[str, Any] = (
+        {"shuffle": True, "lanes": 2} if impl_of(dataset).traits.loaded_bytes else {"shuffle": True}
+    )
     if is_dict:
         options |= {"columns": [field, *["label"] * labelled], "index_key": "#"}
     loader = Loader(dataset, _COUNT, transforms={field: steps}, depth=0, device="cpu", rank=0, world_size=1, **options)

@@ -180,7 +180,6 @@ def numbered(values: pa.ChunkedArray) -> Labels:
 
 def time_type(dataset: DatasetImpl, path: str) -> str | None:
     """The numpy dtype of a column of dates, times or durations, in the finest unit of the datasets behind it."""
-    dataset = getattr(dataset, "_dataset_impl", dataset)
     field = find_column(dataset.schema.root, path, "column")
     if (codec := datetimes.time_codec(field.type)) is None:
         return None

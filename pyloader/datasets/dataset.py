@@ -86,10 +86,6 @@ class Dataset(FixedRows):
     def _provider(self) -> ChunkProvider:
         return self._dataset_impl.provider
 
-    @classmethod
-    def _for_columns(cls, source: Any, columns: Sequence[str] | None) -> Dataset:
-        return open_columns(source, columns)
-
 
 def open_columns(source: Any, columns: Sequence[str] | None) -> Dataset:
     """Opens a source with these columns, and with the others too unless those would cost time."""

@@ -6,10 +6,10 @@ import contextlib
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from pyloader._util.cores import MOST_COPY_THREADS, usable_cores
 from pyloader.datasets.chunk_cache import largest_sum
+from pyloader.datasets.impl import DatasetImpl
 
 _DOWNLOAD_THREADS = 8  # They mostly wait.
 _WORTH_A_WARNING = 8  # Times the bound. The default lanes of default chunks stay below it.
@@ -24,9 +24,8 @@ class LoopLimits:
 
 
 @contextlib.contextmanager
-def reading(dataset: Any, chunks: int, order: str) -> Iterator[LoopLimits]:
+def reading(dataset: DatasetImpl, chunks: int, order: str) -> Iterator[LoopLimits]:
     """Lasts while a loop reads this many chunks of each source side by side; or, under some orders, all over them."""
-    dataset = getattr(dataset, "_dataset_impl", dataset)
     for leaf in dataset.leaves():
         if not leaf.provider.footprint:
             leaf.provider.notice_changes(leaf.source)
@@ -65,9 +64,8 @@ def reading(dataset: Any, chunks: int, order: str) -> Iterator[LoopLimits]:
         yield limits
 
 
-def load_threads(dataset: Any, limits: LoopLimits) -> int:
+def load_threads(dataset: DatasetImpl, limits: LoopLimits) -> int:
     """How many threads load chunks ahead of the loop."""
-    dataset = getattr(dataset, "_dataset_impl", dataset)
     if not limits.loads_ahead:
         return 0
     return _DOWNLOAD_THREADS if dataset.traits.remote else min(usable_cores(), MOST_COPY_THREADS)

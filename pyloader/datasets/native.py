@@ -4,22 +4,18 @@ from __future__ import annotations
 
 import copy
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, SupportsIndex, TypeGuard, TypeVar
 
 import numpy as np
 import torch.utils.data
 from numpy.typing import NDArray
 
-from pyloader import _core
 from pyloader._util.arguments import overridden
 from pyloader.datasets import columns
 from pyloader.datasets.impl import DatasetImpl
 from pyloader.datasets.mapping import Mapped
 from pyloader.errors import UsageError
-from pyloader.formats.provider import StorageTraits
-from pyloader.sampling.epoch_sampler import DatasetInfo
-from pyloader.schema.features import ClassNames
 from pyloader.schema.types import Schema
 
 T = TypeVar("T")
@@ -55,27 +51,6 @@ class NativeDataset(torch.utils.data.Dataset[Any]):
 
     def __repr__(self) -> str:
         return repr(impl_of(self))
-
-    @property
-    def _traits(self) -> StorageTraits:
-        return impl_of(self).traits
-
-    @property
-    def _source(self) -> _core.Source:
-        return impl_of(self).source
-
-    @property
-    def _index_range(self) -> int:
-        return impl_of(self).index_range
-
-    def _class_names(self, columns: Sequence[str] | None) -> ClassNames:
-        return impl_of(self).class_names(columns)
-
-    def _subject(self) -> DatasetInfo:
-        return impl_of(self).info()
-
-    def _read(self, indices: Sequence[int], variants: Sequence[int] = ()) -> list[Any]:
-        return impl_of(self).read(indices, variants)
 
     def __getitem__(self, index: SupportsIndex | slice) -> Any:
         """One sample, or a list of them for a slice."""

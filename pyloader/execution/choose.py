@@ -9,6 +9,7 @@ from typing import Any
 
 from pyloader._util.cores import MOST_COPY_THREADS, usable_cores
 from pyloader.datasets.loop_setup import LoopLimits, load_threads
+from pyloader.datasets.native import impl_of
 from pyloader.execution.executor import Executor
 from pyloader.execution.jobs.gathered import GatherJob
 from pyloader.execution.jobs.job import Job, Slowest
@@ -67,11 +68,11 @@ class ExecutorChoice:
             job = GatherJob(resolved.data, plan, 1, self.ahead_bytes, in_loop=False)
             options = replace(options, keep_on_host=plan.on_host, checks_paths=False)
         else:
-            threads, depth = self._threads_and_depth(plan, limits, batch_size * resolved.data._traits.row_bytes)
+            threads, depth = self._threads_and_depth(plan, limits, batch_size * impl_of(resolved.data).traits.row_bytes)
             options = replace(options, depth=depth, keep_on_host=plan.on_host, checks_paths=False)
             if not plan.functions:
-                loaders = load_threads(resolved.data, limits) if depth else 0
-                source = resolved.data._source
+                loaders = load_threads(impl_of(resolved.data), limits) if depth else 0
+                source = impl_of(resolved.data).source
                 return NativeExecutor(
                     source, plan.compiled, loop.schedule, options, threads=threads, load_threads=loaders
                 )

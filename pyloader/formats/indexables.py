@@ -150,16 +150,16 @@ class RemoteTars(Files):
         """An index that was uploaded with its tars knows no versions of them."""
         return bool(not index.remote and stamp[0] == part.content[0])
 
-    def copy(self, number: int, checksum: int | None, is_cancelled: IsCancelled, make_room: Any) -> tuple[Copy, object]:
+    def copy(self, number: int, checksum: int | None, is_cancelled: IsCancelled) -> tuple[Copy, object]:
         (store, name), stat = self._places[number], self.stats[number]
         advice = f"has changed since it was indexed. Run pyloader index again, or delete {self.cache}"
         size = stat.size or 0
         fetch = functools.partial(store.pieces, name, size)
         item = Sealed(store, name, stat.version or stat.modified, size, fetch, checksum, advice)
-        return self.disk.obtain(item, is_cancelled, make_room)
+        return self.disk.obtain(item, is_cancelled)
 
     def obtain(self, number: int) -> tuple[Path, Part, object]:
-        copy, holder = self.copy(number, None, never, bool)
+        copy, holder = self.copy(number, None, never)
         stat = self.stats[number]
         stamp, content = [stat.size, stat.version or stat.modified], [len(copy.content), copy.checksum]
         return copy.path, Part(self.names[number], stamp, content, 0), holder

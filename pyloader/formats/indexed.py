@@ -115,7 +115,7 @@ class IndexedAtUrl(Indexed):
 
     def load(self, number: int, is_cancelled: Callable[[], bool]) -> Loaded:
         kind, own = self.schema.root, self._numbers[number]
-        found, holder = self.data.copy(own, self.index.parts[own].content[1], is_cancelled, None)
+        found, holder = self.data.copy(own, self.index.parts[own].content[1], is_cancelled)
         rows = copier(self._stored, kind)(
             self._table(None), np.arange(*self._starts[number : number + 2], dtype=np.uint64)
         )

@@ -20,7 +20,7 @@ from pyloader.formats.row_groups import RowGroupFile
 from pyloader.schema.infer import join
 from pyloader.schema.survey import Feature, features_of, is_image, is_list
 from pyloader.schema.types import Optional, Struct, Type
-from pyloader.storage.remote.cache import DiskCache
+from pyloader.storage.cache import DiskCache
 from pyloader.storage.remote.sealed import Sealed
 from pyloader.storage.remote.store import IsCancelled, Store, never
 
@@ -119,7 +119,7 @@ class ParquetFile(RowGroupFile):
 
         starts = list(itertools.accumulate((size for _, size in spans), initial=0))
         item = Sealed(store, name, [self._version, self.fingerprint, spans], starts[-1], fetch)
-        found, holder = self._disk.obtain(item, is_cancelled, bool)
+        found, holder = self._disk.obtain(item, is_cancelled)
         return [(start, found.content[at:][:size]) for (start, size), at in zip(spans, starts, strict=False)], holder
 
     @contextlib.contextmanager

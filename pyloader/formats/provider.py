@@ -103,10 +103,3 @@ class ChunkProvider(abc.ABC):
 
     def compiled(self) -> _core.CompiledSchema:
         return _core.CompiledSchema(lay_out(self.schema.root))
-
-
-class CachedProvider(ChunkProvider):
-    """The base of formats whose chunks are always decoded into memory."""
-
-    def __init__(self, sizes: Sequence[int], memory_bytes: int, *, remote: bool = False) -> None:
-        self._set_footprint(Footprint(sizes, memory_bytes), remote=remote)

@@ -19,7 +19,7 @@ from pyloader.formats.arrow import open_arrow_file
 from pyloader.formats.listing import REQUESTS_AT_ONCE
 from pyloader.formats.options import OpenOptions
 from pyloader.formats.partitions import Partitions, partition_keys
-from pyloader.formats.provider import CachedProvider, Loaded
+from pyloader.formats.provider import ChunkProvider, Footprint, Loaded
 from pyloader.schema import datetimes
 from pyloader.schema.arrow import describe, element_counts
 from pyloader.schema.infer import join, settle
@@ -84,7 +84,7 @@ class CompressedArrowFile(RowGroupFile):
         return pa.Table.from_batches([batch]).select(columns)
 
 
-class RowGroups(CachedProvider):
+class RowGroups(ChunkProvider):
     """Gives each row group of some files as a chunk."""
 
     def __init__(
@@ -119,7 +119,8 @@ class RowGroups(CachedProvider):
         )
         self._parts = [(file, part) for file in self._files for part, (rows, _) in enumerate(file.parts) if rows > 0]
         self.chunk_rows = [file.parts[part][0] for file, part in self._parts]
-        super().__init__([file.parts[part][1] for file, part in self._parts], options.memory_bytes, remote=remote)
+        sizes = [file.parts[part][1] for file, part in self._parts]
+        self._set_footprint(Footprint(sizes, options.memory_bytes), remote=remote)
 
     @functools.cached_property
     def identity(self) -> str:

@@ -93,7 +93,7 @@ def _difference(loader: DataLoader[Any], parts: list[Any], site: str) -> str | N
 def _outline(part: Any) -> Any:
     """What is the same on ranks that have the same data, as far as that is known without running the user's code."""
     if isinstance(part, NativeDataset):
-        return part._subject().identity
+        return part.identity
     if hugging_face.is_dataset(part):
         columns = part.with_format("arrow")[:1].columns
         return [

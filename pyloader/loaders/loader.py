@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from pyloader._util.arguments import byte_count, integer, one_of, paths
 from pyloader.datasets.budget_sizes import sizes_for
 from pyloader.datasets.mapping import Mapped
-from pyloader.datasets.native import is_native
+from pyloader.datasets.native import impl_of, is_native
 from pyloader.errors import UsageError
 from pyloader.execution.choose import ExecutorChoice
 from pyloader.execution.jobs.job import Slowest
@@ -169,14 +169,14 @@ class Loader(DeviceIterable):
         if depth == 0 and num_threads:
             raise UsageError("with depth=0 the caller's thread makes the batches, so num_threads cannot apply")
         if stored is not None:
-            stored._class_names(None if isinstance(data, Mapped) else columns)
+            impl_of(stored).class_names(None if isinstance(data, Mapped) else columns)
         runs_python = not isinstance(plan, BatchPlan) or bool(plan.functions)
         if num_workers:
             stages = [*["gather"] * is_native(data), "source", "transport", "stage", "copy"]
         elif runs_python:
             stages = ["source", "stage", "copy"]
         else:
-            stages = [*["load"] * bool(data._traits.loaded_bytes), "gather", "copy"]
+            stages = [*["load"] * bool(impl_of(data).traits.loaded_bytes), "gather", "copy"]
         super().__init__(Target(device), *stages)
         self._stopwatch.slowest = Slowest() if runs_python else None
 

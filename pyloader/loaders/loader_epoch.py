@@ -12,7 +12,7 @@ from pyloader import _core
 from pyloader._util import randomness
 from pyloader.datasets.budget_sizes import check_batch
 from pyloader.datasets.loop_setup import LoopLimits, load_threads, reading
-from pyloader.datasets.native import is_native
+from pyloader.datasets.native import impl_of, is_native
 from pyloader.execution.choose import ExecutorChoice
 from pyloader.execution.executor import Entry, Executor, OpenLoops
 from pyloader.execution.jobs.job import Slowest
@@ -59,17 +59,17 @@ class LoaderEpoch(Epoch):
         self.mark_stopped = functools.partial(setattr, loop, "running", False)
         loop.running, self._steps = True, loop.schedule.steps
         if stored is not None:
-            limits = self._resources.enter_context(reading(stored, sampler.chunks_at_a_time(), sampler.order))
+            limits = self._resources.enter_context(reading(impl_of(stored), sampler.chunks_at_a_time(), sampler.order))
         self._resources.callback(self.close)
         sizes = {"batch_size": sampler.usual_rows, "worker_seed": self._key_at(loop, loop.start) >> 2}
         self._executor = self.choice.start(self.resolved, self.plan, loop, self.target, limits, self.slowest, **sizes)
         self.open_loops.add(self._executor)
         self.open_loops.add(self)
         # The engine's threads load ahead by themselves. Workers share what we download, but not what we decode.
-        is_shared = stored is not None and (stored._traits.remote or not self.choice.num_workers)
+        is_shared = stored is not None and (impl_of(stored).traits.remote or not self.choice.num_workers)
         if stored is not None and is_shared and not isinstance(self._executor, NativeExecutor):
-            threads = 0 if self.choice.depth == 0 else load_threads(stored, limits)
-            self._lookahead = _core.Lookahead(stored._source, loop.schedule, threads)
+            threads = 0 if self.choice.depth == 0 else load_threads(impl_of(stored), limits)
+            self._lookahead = _core.Lookahead(impl_of(stored).source, loop.schedule, threads)
         return self._executor
 
     def has_next(self) -> bool:

@@ -19,9 +19,9 @@ from pyloader._util.arrow import is_table
 from pyloader.datasets.by_index import check_indexable
 from pyloader.datasets.columns import time_type
 from pyloader.datasets.concatenating import could_be_a_view, native_rows
-from pyloader.datasets.dataset import Dataset
+from pyloader.datasets.dataset import open_columns
 from pyloader.datasets.mapping import Mapped
-from pyloader.datasets.native import NativeDataset, changes_samples, is_native
+from pyloader.datasets.native import NativeDataset, changes_samples, impl_of, is_native
 from pyloader.errors import SchemaError, UsageError
 from pyloader.formats import hugging_face
 from pyloader.formats.find import is_file_list
@@ -78,7 +78,7 @@ def resolve(source: Any, request: Request, collate_fn: Collate | None, measured:
             data = native_rows(source, "Loader")
             subsets = [(subset, copy.copy(_listed(subset.indices))) for subset in _subsets(source)]
     elif isinstance(source, str | os.PathLike) or is_table(source) or (collate_fn is None and is_file_list(source)):
-        data = shown = Dataset._for_columns(source, columns)
+        data = shown = open_columns(source, columns)
     elif hugging_face.is_dataset(source) and collate_fn is None:
         data = _of_hugging_face(source, columns, has_steps=bool(request.transforms))
     inner = data.source if isinstance(data, Mapped) else data
@@ -102,17 +102,17 @@ def _subsets(source: Any) -> Iterator[Subset[Any]]:
 
 def _of_hugging_face(source: Any, columns: Sequence[str] | None, *, has_steps: bool) -> Any:
     if has_steps:
-        return Dataset._for_columns(source, columns)
+        return open_columns(source, columns)
     # A format such as "torch" has its own dtypes and shapes, which its user expects.
     if source.format["type"] is None and not hugging_face.needs_python(source, columns):
         with contextlib.suppress(SchemaError):
-            return Dataset._for_columns(source, columns)
+            return open_columns(source, columns)
     return source
 
 
 def _info(dataset: Any) -> DatasetInfo:
     if isinstance(dataset, NativeDataset) and changes_samples(dataset) != "__len__":
-        return dataset._subject()
+        return impl_of(dataset).info()
     by_column = type(dataset).__module__.startswith("pyarrow") or hasattr(type(dataset), "iloc")
     by_index = isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
     if by_column or isinstance(dataset, IterableDataset) or not by_index:
@@ -128,7 +128,7 @@ def _info(dataset: Any) -> DatasetInfo:
 def _time_types(data: Any, request: Request) -> dict[str, str | None]:
     known = columns_of(data.schema.root) if request.transforms and is_native(data) else {}
     cleaned = [name for name, steps in request.transforms.items() if name in known and cleans(known[name].type, steps)]
-    return {name: time_type(data, name) for name in cleaned if time_codec(known[name].type)}
+    return {name: time_type(impl_of(data), name) for name in cleaned if time_codec(known[name].type)}
 
 
 def _numbers_and_lists(samples: list[Any]) -> dict[str, Any]:

@@ -165,7 +165,7 @@ class DiskCache:
         """For as long as it lives, it is asked to let go when the folder is full."""
         _tenants.setdefault(self.folder, WeakSet()).add(tenant)
 
-    def obtain(self, item: Download[T], is_cancelled: IsCancelled, _: object = None) -> tuple[T, object]:
+    def obtain(self, item: Download[T], is_cancelled: IsCancelled) -> tuple[T, object]:
         """Opens a download, fetching it if need be. Also returns the object that keeps its file from eviction.
 
         If readers hold all the room, the file goes to memory: waiting for them could last for ever.

@@ -20,6 +20,7 @@ from shards import picture, plain, shards, write_tar
 from pyloader import CorruptDataError, Dataset, DatasetNotFoundError, Loader, SchemaError, StateError, UsageError, save
 from pyloader import transforms as T
 from pyloader.cli import main
+from pyloader.datasets.native import impl_of
 from pyloader.formats import image_folder, index, patterns
 
 from pictures import first_batch, gap
@@ -66,7 +67,7 @@ def test_an_image_folder(folder, scans):
     expected = [{"image": image, "label": label} for image, label in theirs]
     stored = converted(folder)
     assert plain(ours) == plain(stored) == plain(expected) and ours.classes == stored.classes
-    assert ours._traits.row_bytes == sum(os.path.getsize(path) for path, _ in theirs.samples) / 7
+    assert impl_of(ours).traits.row_bytes == sum(os.path.getsize(path) for path, _ in theirs.samples) / 7
     steps = {"image": T.RandomResizedCrop(5)}
     assert_same(first_batch(folder, steps, 7, shuffle=True), first_batch(stored, steps, 7, shuffle=True))
     assert plain(save(pickle.loads(pickle.dumps(ours)), folder.parent / "saved")) == plain(ours) and len(scans) == 1

@@ -73,9 +73,3 @@ def test_a_program_may_set_its_own_metadata_and_classes(records):
     for dataset in (mix([records]), pack(records, "ids", 4)):
         dataset.metadata, dataset.classes = {"by": "us"}, ["a"]
         assert (dataset.metadata, dataset.classes) == ({"by": "us"}, ["a"])
-
-
-def test_a_dict_from_datasets_to_notes_is_a_list_of_them(records):
-    path = records._provider.name
-    assert len(mix({path: "the web"})) == len(mix({records: "the web"})) == len(records)
-    assert mix({"web": path}).names == ["web"]

@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pyloader import Array, Budget, Dataset, Loader, StateError, UsageError, concat, mix, pack, weighted
+from pyloader.datasets.native import impl_of
 from pyloader.formats.chunk_files import CompressedFolder
 from pyloader.transforms import AsList, Pad
 
@@ -290,7 +291,7 @@ def test_a_rank_reads_its_own_share_of_the_chunks(tmp_path, monkeypatch, ranks):
         data = Dataset(tmp_path)
         options = {"shuffle": True, "order": "windowed", "rank": rank, "world_size": ranks}
         list(Loader(data, Budget("text", 256, window=200), **options))
-        assert len(loaded) < (0.4 if ranks == 4 else 0.75) * data._traits.chunks
+        assert len(loaded) < (0.4 if ranks == 4 else 0.75) * impl_of(data).traits.chunks
 
 
 @pytest.mark.slow

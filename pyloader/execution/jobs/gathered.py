@@ -11,7 +11,7 @@ import torch
 
 from pyloader import _core
 from pyloader._util import native
-from pyloader.datasets.native import NativeDataset
+from pyloader.datasets.native import NativeDataset, impl_of
 from pyloader.execution.jobs.job import BatchIndices, Job, WorkerContext
 from pyloader.execution.skipping import SkippedRows
 from pyloader.plan.batch_plan import BatchPlan
@@ -37,7 +37,7 @@ class GatherJob(Job):
         outlet = transfer.Target(torch.device("cpu"), TORCH_DTYPES).open_outlet(
             transfer.TransferState(*self._limits), 1
         )
-        return _core.Reader(self.dataset._source, self._plan.compiled, outlet)
+        return _core.Reader(impl_of(self.dataset).source, self._plan.compiled, outlet)
 
     def cancel(self) -> None:
         self.reader.cancel()

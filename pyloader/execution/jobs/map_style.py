@@ -11,7 +11,7 @@ import torch
 
 from pyloader import _core
 from pyloader.datasets.mapping import Mapped
-from pyloader.datasets.native import is_native, reads_batches
+from pyloader.datasets.native import impl_of, is_native, reads_batches
 from pyloader.execution import collation
 from pyloader.execution.jobs.job import WHOLE_BATCH, BatchIndices, EarlierError, Job, WorkerContext
 from pyloader.execution.skipping import SkippedRows
@@ -99,7 +99,7 @@ class LoaderSampleJob(MapStyleJob):
         dataset = self.dataset
         try:
             if self._maps_native:
-                sample = dataset.apply(dataset.source._read([index], [variant])[0])
+                sample = dataset.apply(impl_of(dataset.source).read([index], [variant])[0])
             elif self._batched:
                 sample = self._read_all([index], [variant])[0]
             else:
@@ -111,7 +111,9 @@ class LoaderSampleJob(MapStyleJob):
         return self._steps.of_sample(sample, index) if self._steps else (sample, None)
 
     def _read_all(self, indices: Sequence[int], variants: Sequence[int]) -> list[Any]:
-        return list(self.dataset._read(indices, variants) if self._is_native else self.dataset.__getitems__(indices))
+        return list(
+            impl_of(self.dataset).read(indices, variants) if self._is_native else self.dataset.__getitems__(indices)
+        )
 
     def make(self, task: BatchIndices, context: WorkerContext, made: Mapping[int, Any]) -> tuple[Any, SkippedRows]:
         request, count = self._request, len(task.indices)
@@ -137,7 +139,7 @@ class LoaderSampleJob(MapStyleJob):
 
     def _index_range(self) -> int:
         rows = self.dataset.source if self._maps_native else self.dataset
-        return rows._index_range if is_native(rows) else len(rows)
+        return impl_of(rows).index_range if is_native(rows) else len(rows)
 
     def _at_once(self, task: BatchIndices, context: WorkerContext) -> list[Any]:
         if self._is_native:

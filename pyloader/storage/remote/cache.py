@@ -1,3 +1,0 @@
-from pyloader.storage.cache import DiskCache
-
-__all__ = ["DiskCache"]
