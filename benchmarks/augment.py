@@ -24,7 +24,7 @@ from benchmarks.own_code import FOLDER, store_images
 from pyloader import _core
 from pyloader import transforms as ours
 from pyloader.transforms.colours import Tone
-from pyloader.transforms.step import Material, among
+from pyloader.transforms.step import PixelFormat, among
 
 STORED = DATA / "augment"
 BATCH_SIZES = {"augment": 64, "views": 64, "cifar": 128}
@@ -200,7 +200,7 @@ def single_steps() -> list[list[str]]:
     }
     rows = []
     for name, (step, theirs) in cases.items():
-        compiled = _core.ImageSteps([step.spec(Material("RGB"))], 1 << 30)
+        compiled = _core.ImageSteps([step.spec(PixelFormat("RGB"))], 1 << 30)
         calls = (lambda compiled=compiled: compiled.apply(planes, False, 0), theirs)
         rows.append([name, *(f"{min(timeit.repeat(call, number=100, repeat=9)) * 1e4:.0f}" for call in calls)])
     return rows

@@ -31,10 +31,11 @@ from pyloader.integrations.prepare import prepare
 from pyloader.loaders.data_loader import DataLoader
 from pyloader.loaders.loader import Loader
 from pyloader.loaders.prefetch import Prefetcher, prefetch
+from pyloader.media.image import Image
 from pyloader.sampling.budgets import Budget
 from pyloader.sampling.samplers import ElasticDistributedSampler, ElasticSampler
 from pyloader.schema.codecs import register_codec
-from pyloader.schema.types import Array, Dict, Image, List, Nothing, Optional, Schema
+from pyloader.schema.types import Array, Dict, List, Nothing, Optional, Schema
 from pyloader.storage.writer import Writer
 from pyloader.writing.optimize import optimize
 from pyloader.writing.save import save

@@ -107,4 +107,4 @@ def _cause(loader: Loader, stage: str, *, waited_for_disk: bool) -> str:
         return "download" if impl_of(loader.dataset).traits.remote else "decompression"
     if stage != "gather":
         return "transfer" if stage == "copy" else "Python"
-    return "disk" if waited_for_disk else "image decoding" if getattr(loader._plan, "has_images", False) else "memory"
+    return "disk" if waited_for_disk else "image decoding" if getattr(loader._plan, "has_decoders", False) else "memory"

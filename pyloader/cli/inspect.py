@@ -21,7 +21,7 @@ from pyloader.errors import SchemaError, UsageError
 from pyloader.formats.chunk_files import Stored
 from pyloader.schema.layout import lay_out
 from pyloader.schema.reader import SampleReader
-from pyloader.schema.serial import to_json
+from pyloader.schema.serialization import to_json
 from pyloader.schema.types import members
 
 _MOST_ITEMS, _MOST_LETTERS, _WIDEST_LINE = 16, 200, 100

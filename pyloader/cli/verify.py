@@ -14,8 +14,9 @@ from pyloader.datasets.dataset import Dataset
 from pyloader.datasets.native import impl_of
 from pyloader.errors import PyloaderError
 from pyloader.loaders.loader import Loader
+from pyloader.media.image import Image
 from pyloader.schema.projection import columns_of
-from pyloader.schema.types import Image, Type
+from pyloader.schema.types import Type
 from pyloader.transforms import Decode
 
 

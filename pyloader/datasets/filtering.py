@@ -19,7 +19,7 @@ from pyloader.schema import datetimes
 from pyloader.schema.arrow import arrow_type
 from pyloader.schema.codecs import JSON_CODEC
 from pyloader.schema.layout import lay_out
-from pyloader.schema.misfit import sketch
+from pyloader.schema.mismatch import short_repr
 from pyloader.schema.projection import Column, Indices, columns_of, narrowed
 from pyloader.schema.types import Encoded, Type, members, required
 
@@ -30,7 +30,7 @@ _TEXTS = {JSON_CODEC, "pyloader.UUID", "pyloader.Path"}
 def matching(dataset: DatasetImpl, expression: Any) -> Indices:
     if not isinstance(expression, pc.Expression):
         raise UsageError(
-            f'filter takes an expression such as pyarrow.compute.field("label") == 1, not {sketch(expression)}. '
+            f'filter takes an expression such as pyarrow.compute.field("label") == 1, not {short_repr(expression)}. '
             "For a test in Python, give select a mask that you make from column()"
         )
     if re.search(r"(^|[( .])FieldPath\(\d", str(expression)):

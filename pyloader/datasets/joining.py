@@ -14,7 +14,7 @@ from pyloader.errors import SchemaError
 from pyloader.formats.provider import StorageTraits
 from pyloader.schema.features import ClassNames, common_names
 from pyloader.schema.infer import join, settle
-from pyloader.schema.misfit import Misfit
+from pyloader.schema.mismatch import TypeMismatch
 from pyloader.schema.projection import projection, with_common_integers, with_common_turning, within
 from pyloader.schema.types import Schema, Type
 
@@ -26,14 +26,14 @@ class JoinedImpl(DatasetImpl):
         self.inputs, self._maker, self.names = sources, maker, names
         try:
             kinds = with_common_integers([source.schema.root for source in sources])
-        except Misfit as misfit:
-            raise SchemaError(f"{misfit.at(f'the datasets of this {self._maker}')}") from None
+        except TypeMismatch as mismatch:
+            raise SchemaError(f"{mismatch.at(f'the datasets of this {self._maker}')}") from None
         kind = kinds[0]
         for number, own in enumerate(kinds):
             try:
                 kind = settle(join(kind, own))
-            except Misfit as misfit:
-                raise SchemaError(f"{misfit.at(self._called(number))}") from None
+            except TypeMismatch as mismatch:
+                raise SchemaError(f"{mismatch.at(self._called(number))}") from None
         kind = with_common_turning(kind, kinds)
         self.schema = Schema(kind)
         for number, source in enumerate(sources):

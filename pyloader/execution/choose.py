@@ -82,12 +82,12 @@ class ExecutorChoice:
         return ThreadExecutor(JobWork(job, loop.schedule, slowest), options, threads)
 
     def _threads_and_depth(self, plan: BatchPlan, limits: LoopLimits, batch_bytes: float) -> tuple[int, int]:
-        most = _MOST_DECODE_THREADS if plan.has_images else MOST_COPY_THREADS
+        most = _MOST_DECODE_THREADS if plan.has_decoders else MOST_COPY_THREADS
         threads = self.num_threads or min(usable_cores(), most)
         threads = min(threads, limits.most_threads or threads)
         # Small batches queue deeper: threads are woken less often, and one that is held up does not stop the others.
         small = min(_DEEPEST_DEFAULT, _SMALL_QUEUE_BYTES // max(1, int(batch_bytes)))
-        default = threads + 2 if plan.has_images or plan.functions else max(threads + 2, small)
+        default = threads + 2 if plan.has_decoders or plan.functions else max(threads + 2, small)
         return threads, default if self.depth is None else self.depth
 
     def _in_workers(self, job: Job, loop: EpochPass, options: TransferOptions, slowest: Slowest, seed: int) -> Executor:

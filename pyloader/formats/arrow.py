@@ -21,8 +21,8 @@ from pyloader.formats.partitions import Partitions
 from pyloader.formats.provider import ChunkProvider, StorageTraits
 from pyloader.schema import datetimes
 from pyloader.schema.arrow import describe, element_counts
+from pyloader.schema.arrow_inference import Feature, features_of
 from pyloader.schema.layout import lay_out
-from pyloader.schema.survey import Feature, features_of
 from pyloader.schema.types import Nothing, Struct
 
 # The windowed order goes by runs of this many rows, and not by record batches, which differ between copies of a table.

@@ -18,7 +18,7 @@ from pyloader.formats.listing import Folder, Listing
 from pyloader.formats.options import ConvertOptions, OpenOptions
 from pyloader.formats.patterns import has_suffix
 from pyloader.formats.provider import ChunkProvider
-from pyloader.schema.images import open_image
+from pyloader.media.image_files import open_image
 from pyloader.storage.writer import Writer
 
 Samples = Iterator[tuple[str, Any]]  # For each: where it comes from, as errors say it, and its value.

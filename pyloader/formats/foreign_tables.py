@@ -17,17 +17,19 @@ from pyloader import _core
 from pyloader._util.arrow import pa
 from pyloader.errors import CorruptDataError, PyloaderError, SchemaError, StorageError, UsageError
 from pyloader.schema.arrow import arrow_type
+from pyloader.schema.arrow_conversion import LinkedImage, has_codes, is_readable, to_readable
+from pyloader.schema.arrow_inference import Feature, features_of, infer_column_type
 from pyloader.schema.codecs import JSON_CODEC
-from pyloader.schema.conform import LinkedImage, conform, has_codes, is_readable
 from pyloader.schema.dtypes import DTYPES
 from pyloader.schema.features import as_metadata, class_names, common_names, undecodable
 from pyloader.schema.infer import join, settle
 from pyloader.schema.layout import lay_out
-from pyloader.schema.misfit import Misfit
+from pyloader.schema.media import Media
+from pyloader.schema.mismatch import TypeMismatch
+from pyloader.schema.operations import Place, map_leaves
 from pyloader.schema.projection import as_source, copier
 from pyloader.schema.reader import SampleReader
-from pyloader.schema.serial import UPRIGHT, to_json
-from pyloader.schema.survey import Feature, features_of, survey_field
+from pyloader.schema.serialization import to_json
 from pyloader.schema.types import Encoded, Nothing, Number, Schema, Struct, Text, Type, required
 
 _SAMPLED_ROWS, _SAMPLED_BYTES = 256, 4 << 20
@@ -68,7 +70,7 @@ def chosen_columns(schema: pa.Schema, columns: Sequence[str] | None, name: str) 
 def survey_table(table: pa.Table, features: Mapping[str, Feature] | None = None) -> Struct:
     features = features_of(table.schema) if features is None else features
     fields = zip(table.schema, table.columns, strict=True)
-    return Struct({field.name: survey_field(column, field, features.get(field.name)) for field, column in fields})
+    return Struct({field.name: infer_column_type(column, field, features.get(field.name)) for field, column in fields})
 
 
 def common_schema(parts: Sequence[tuple[str, Type]]) -> Schema:
@@ -78,10 +80,10 @@ def common_schema(parts: Sequence[tuple[str, Type]]) -> Schema:
         try:
             joined = settle(join(kind, part))
             if not _widens(part, joined) or not _widens(kind, joined):
-                raise Misfit(kind, part)
-        except Misfit as misfit:
-            expected, found, _ = misfit.args
-            place = f", field {misfit.field!r}" if misfit.path else ""
+                raise TypeMismatch(kind, part)
+        except TypeMismatch as mismatch:
+            expected, found, _ = mismatch.args
+            place = f", field {mismatch.field!r}" if mismatch.path else ""
             raise SchemaError(
                 f"{name}{place}: expected {expected}, as in {parts[0][0]}, and found {found}. Open them apart, or "
                 "store them as one with pyloader.Writer"
@@ -114,7 +116,7 @@ def batches_of(table: pa.Table, kind: Type, *, links: bool = False) -> list[pa.A
     for batch in filter(len, table.to_batches()):
         columns = batch.columns
         for number in changed:
-            columns[number] = conform(columns[number], kind.fields[names[number]], links=links)
+            columns[number] = to_readable(columns[number], kind.fields[names[number]], links=links)
         batches.append(pa.StructArray.from_arrays(columns, names))
     return batches
 
@@ -136,11 +138,17 @@ def changed(name: str) -> CorruptDataError:
     return CorruptDataError(f"{name} was changed or replaced after the dataset was opened. Open it again")
 
 
+def _undecoded(_: Place, leaf: Type) -> Type:
+    """The type without what only says how its values are decoded."""
+    if isinstance(leaf, Media):
+        return leaf.with_upright(False)
+    return Text() if leaf == Encoded(JSON_CODEC) else leaf
+
+
 def sampled_identity(source: _core.Source, kind: Type, rows: int) -> str:
     """A digest of evenly spread rows. It does not depend on how they are stored."""
     # Nor on how they are decoded, which stored resume states do not cover.
-    described = json.dumps([to_json(kind), rows]).replace(UPRIGHT, "")
-    described = described.replace(json.dumps(to_json(Encoded(JSON_CODEC))), json.dumps(to_json(Text())))
+    described = json.dumps([to_json(map_leaves(kind, _undecoded)), rows])
     node, digest = lay_out(kind), hashlib.sha256(described.encode())
     reader, builder = SampleReader(source, node), _core.Builder(_core.CompiledSchema(node))
     count = min(rows, _SAMPLED_ROWS)

@@ -18,18 +18,15 @@ from pyloader.formats.listing import Entry, Folder, Listing, is_stray
 from pyloader.formats.options import ConvertOptions, OpenOptions
 from pyloader.formats.patterns import has_suffix
 from pyloader.formats.splits import SPLIT
+from pyloader.media.image import Image
 
-IMAGE_SUFFIXES = tuple(
-    f".{name}"
-    for name in "jpg jpeg jpe jfif png bmp gif tif tiff webp avif jp2 ppm pgm pbm pnm qoi ico pcx tga".split()  # noqa: SIM905
-)
 # Other data, whose arrival makes an index stale. These names enter a folder's identity, so the list cannot change.
 _OTHER_DATA = (".parquet", ".pq", ".arrow", ".arrows", ".feather", ".ipc", ".npy", ".tar", ".tgz")
 
 
 class ImageFolderFormat(Format):
     name = "images"
-    suffixes = IMAGE_SUFFIXES
+    suffixes = Image.suffixes
     reads_folders = opens_in_place = True
     takes = ("shuffle", "on_error")
     unit = " images"
@@ -89,7 +86,7 @@ class ImageFolderFormat(Format):
         for entry in self._entries(folder):
             if not is_stray(entry.name) and entry.is_dir():
                 folders.append(Path(entry.path))
-            elif not is_stray(entry.name) and entry.name.lower().endswith(IMAGE_SUFFIXES):
+            elif not is_stray(entry.name) and entry.name.lower().endswith(Image.suffixes):
                 images.append(entry.path)
             else:
                 self.report.skip("stray file", entry.path)
@@ -159,7 +156,7 @@ class _IndexedImages(indexables.Folder):
             entry.name + "/" * entry.is_dir()
             for entry in entries
             if not is_stray(entry.name)
-            and (entry.name.lower().endswith(IMAGE_SUFFIXES) or entry.is_dir() or has_suffix(entry.name, _OTHER_DATA))
+            and (entry.name.lower().endswith(Image.suffixes) or entry.is_dir() or has_suffix(entry.name, _OTHER_DATA))
         )
         return [len(names), int.from_bytes(hashlib.sha256(os.fsencode("\0".join(names))).digest()[:7], "little")]
 
@@ -173,4 +170,4 @@ class _IndexedImages(indexables.Folder):
 def _has_images(entry: Entry) -> bool:
     """Whether this is an image, or a folder with one below it. It stops at the first."""
     names = (name for _, _, files in os.walk(entry.path) for name in files) if entry.is_folder else [entry.name]
-    return not is_stray(entry.name) and any(name.lower().endswith(IMAGE_SUFFIXES) for name in names)
+    return not is_stray(entry.name) and any(name.lower().endswith(Image.suffixes) for name in names)

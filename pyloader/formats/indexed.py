@@ -17,10 +17,11 @@ from pyloader.formats.index import Index, Indexable, index_of
 from pyloader.formats.indexables import Files, Folder, RemoteTars
 from pyloader.formats.provider import ChunkProvider, Footprint, Loaded, StorageTraits
 from pyloader.formats.webdataset import KEY
+from pyloader.media.image import Image
 from pyloader.schema.arrow import describe
 from pyloader.schema.layout import Node, lay_out
 from pyloader.schema.projection import copier, projection
-from pyloader.schema.types import Image, Optional, Schema, Struct, Type, members
+from pyloader.schema.types import Optional, Schema, Struct, Type, members
 from pyloader.storage.cache import room_for
 from pyloader.storage.manifest import digest
 from pyloader.storage.remote.sealed import SEAL_BYTES

@@ -19,7 +19,7 @@ from pyloader.formats.listing import Listing
 from pyloader.formats.mds import INDEX_NAME, claim_shards, counted_parts, index_in, inside
 from pyloader.formats.options import ConvertOptions
 from pyloader.formats.text_files import decompressed
-from pyloader.schema.images import open_image
+from pyloader.media.image_files import open_image
 
 # Kept as the files that they are, and not decoded.
 _AS_FILES: dict[str, Callable[[bytes], Any]] = {

@@ -23,7 +23,7 @@ from pyloader.formats.conversion import Advance, ConversionReport, Evidence, For
 from pyloader.formats.json_lines import parse_json
 from pyloader.formats.listing import Listing, is_stray
 from pyloader.formats.options import ConvertOptions
-from pyloader.schema.images import open_image
+from pyloader.media.image_files import open_image
 
 INDEX_NAME = "index.json"
 _CODECS = {"zstd": "zstd", "gz": "gzip", "br": "brotli", "snappy": "snappy"}

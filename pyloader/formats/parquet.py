@@ -17,8 +17,8 @@ from pyloader._util.forks import without_forks
 from pyloader.errors import PyloaderError, StorageError
 from pyloader.formats import foreign_tables
 from pyloader.formats.row_groups import RowGroupFile
+from pyloader.schema.arrow_inference import Feature, features_of, is_list, media_type
 from pyloader.schema.infer import join
-from pyloader.schema.survey import Feature, features_of, is_image, is_list
 from pyloader.schema.types import Optional, Struct, Type
 from pyloader.storage.cache import DiskCache
 from pyloader.storage.remote.sealed import Sealed
@@ -160,7 +160,7 @@ class ParquetFile(RowGroupFile):
             self._leaves[name],
             not field.type.num_fields and not isinstance(field.type, pa.BaseExtensionType),
         )
-        if is_image(field.type, features.get(name)):
+        if media_type(field.type, features.get(name)):
             leaves, flat = [leaves[field.type.get_field_index("bytes")]], True
         for part, (rows, _) in enumerate(self.parts):
             nulls = [self._nulls(part, leaf) for leaf in leaves]

@@ -22,10 +22,10 @@ from pyloader.formats.partitions import Partitions, partition_keys
 from pyloader.formats.provider import ChunkProvider, Footprint, Loaded
 from pyloader.schema import datetimes
 from pyloader.schema.arrow import describe, element_counts
+from pyloader.schema.arrow_inference import features_of
 from pyloader.schema.infer import join, settle
 from pyloader.schema.layout import lay_out
-from pyloader.schema.misfit import Misfit
-from pyloader.schema.survey import features_of
+from pyloader.schema.mismatch import TypeMismatch
 from pyloader.schema.types import Schema, Struct, Type, members
 from pyloader.storage.manifest import digest
 from pyloader.storage.remote.store import IsCancelled, never
@@ -189,7 +189,7 @@ class RowGroups(ChunkProvider):
 
 def _checked(file: RowGroupFile, table: pa.Table, kind: Type) -> list[pa.Array]:
     """The table's samples, if they fit the type. The engine would read an unexpected null as a value."""
-    with contextlib.suppress(Misfit):
+    with contextlib.suppress(TypeMismatch):
         if settle(join(kind, foreign_tables.survey_table(table, features_of(file.schema)))) == kind:
             return foreign_tables.batches_of(table, kind)
     raise ValueError("its types or nulls are not those that it declared when it was opened")

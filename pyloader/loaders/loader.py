@@ -230,7 +230,9 @@ class Loader(DeviceIterable):
 
     def _new_loop(self) -> Loop:
         plan = self._plan
-        is_fixed = isinstance(plan, BatchPlan) and (self.persistent_workers or not (plan.has_images or plan.functions))
+        is_fixed = isinstance(plan, BatchPlan) and (
+            self.persistent_workers or not (plan.has_decoders or plan.functions)
+        )
         self._choice.num_workers = self.num_workers  # Users set it, as on torch's DataLoader.
         epoch = LoaderEpoch(
             self._resolved,

@@ -15,13 +15,13 @@ import PIL.ImageOps
 from PIL.ExifTags import Base as Exif
 
 from pyloader.errors import SchemaError
+from pyloader.media import image_files
 from pyloader.media.decoders import PythonDecoder
 from pyloader.media.image_decoder import array_decoder, file_decoder
 from pyloader.media.pillow_decoder import pixels_of
-from pyloader.schema import images as image_files
 from pyloader.schema.codecs import Stored
 from pyloader.schema.media import Decoder, Media, StoredField
-from pyloader.schema.misfit import Misfit, sketch
+from pyloader.schema.mismatch import TypeMismatch, short_repr
 from pyloader.schema.types import Array, Optional, Type, required
 from pyloader.transforms import from_torchvision
 from pyloader.transforms.from_torchvision import ImageValue
@@ -90,19 +90,19 @@ class Image(Media):
                 return image_files.original_file(value) or image_files.encode_pixels(self, value)
             if not isinstance(value, str | os.PathLike | bytes | bytearray | memoryview):
                 advice = "Pass a PIL image, a path or encoded bytes; PIL.Image.fromarray takes arrays"
-                raise Misfit(self, sketch(value), advice)
+                raise TypeMismatch(self, short_repr(value), advice)
             data = Path(value).read_bytes() if isinstance(value, str | os.PathLike) else bytes(value)
             if self.size or self.mode or not data.startswith(_JPEG_AND_PNG):
                 self._check(image_files.open_image(data))
             return data
         except (OSError, ValueError, SyntaxError, PIL.Image.DecompressionBombError) as error:
-            found = repr(os.fspath(value)) if isinstance(value, os.PathLike) else sketch(value)
-            raise Misfit(self, found, f"It cannot be read: {error}") from None
+            found = repr(os.fspath(value)) if isinstance(value, os.PathLike) else short_repr(value)
+            raise TypeMismatch(self, found, f"It cannot be read: {error}") from None
 
     def _check(self, image: PIL.Image.Image) -> None:
         if self.size not in (None, image.size) or self.mode not in (None, image.mode):
             found = f"an image of size {image.size} and mode {image.mode!r}"
-            raise Misfit(self, found, "Resize or convert it, or declare Image() to allow any")
+            raise TypeMismatch(self, found, "Resize or convert it, or declare Image() to allow any")
 
     def decode(self, data: bytes, upright: bool = False) -> PIL.Image.Image:
         """It is converted if another program has stored it in another mode than this type's."""

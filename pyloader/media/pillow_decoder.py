@@ -14,7 +14,7 @@ import PIL.ImageOps
 import torch
 
 from pyloader import _core
-from pyloader.schema.images import open_image
+from pyloader.media.image_files import open_image
 from pyloader.transforms.images import Decode, fits_in_bytes
 
 FAST_PATH_ADVICE = (

@@ -45,7 +45,7 @@ class BatchPlan:
     def __init__(self, kind: Type, request: Request) -> None:
         self._kind, self._request, self.transforms = kind, request, request.transforms
         self.compiled = _core.Plan(lay_out(kind, "batches"), request.max_skipped)
-        self.has_images = False
+        self.has_decoders = False
         self.functions: dict[int, RowFunctions] = {}  # By the number of the output that each takes and replaces.
         self.places: dict[str, list[PlacedStep]] = {}  # For each field that can have steps.
         self._stored: list[str] = []  # The names that `columns` may have.
@@ -104,7 +104,7 @@ class BatchPlan:
     def _add(self, field: Field) -> int:
         """Returns the number of its first output."""
         self._delivered.append(field.name)
-        self.has_images |= field.decoder is not None
+        self.has_decoders |= field.decoder is not None
         return self.compiled.add(field)
 
     def _add_stored(self, stored: StoredField, parent: _Group | None) -> Assemble:

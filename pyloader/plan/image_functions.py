@@ -38,7 +38,7 @@ class ImageStepsFunction:
         if isinstance(step, RandomErasing) and isinstance(image, torch.Tensor) and image.dtype != torch.uint8:
             step.check_channels(len(image))
             drawn = _core.ImageSteps([{**step.rectangle_spec(), "label": label}], self.max_pixels)
-            rectangles = drawn.marks((image.shape[2], image.shape[1]), sample_key())
+            rectangles = drawn.rectangles((image.shape[2], image.shape[1]), sample_key())
             result = image.clone()
             erase(result[None], torch.from_numpy(rectangles), step.value)
             return result

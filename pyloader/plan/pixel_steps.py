@@ -163,7 +163,7 @@ class _OutputPlanner:
             step.element(DTYPES[str(value.dtype).removeprefix("torch.")])
             if step.value or (device.normalize and device.normalize.mean.any()):
                 device.padding = step.value
-                self._rectangles.append({"kind": "mark extent"})
+                self._rectangles.append({"kind": "report extent"})
             self.pad = step.with_value(0)
         return NATIVE
 

@@ -26,6 +26,7 @@ from pyloader.errors import SchemaError, UsageError
 from pyloader.formats import hugging_face
 from pyloader.formats.find import is_file_list
 from pyloader.plan.batch_plan import BatchPlan, Request
+from pyloader.plan.parsing import parse_transforms
 from pyloader.plan.sample_steps import SampleSteps
 from pyloader.plan.table_steps import cleans
 from pyloader.sampling.epoch_sampler import DatasetInfo
@@ -127,7 +128,8 @@ def _info(dataset: Any) -> DatasetInfo:
 
 def _time_types(data: Any, request: Request) -> dict[str, str | None]:
     known = columns_of(data.schema.root) if request.transforms and is_native(data) else {}
-    cleaned = [name for name, steps in request.transforms.items() if name in known and cleans(known[name].type, steps)]
+    parsed = parse_transforms(request.transforms)
+    cleaned = [name for name in parsed if name in known and cleans(known[name].type, parsed[name].steps)]
     return {name: time_type(impl_of(data), name) for name in cleaned if time_codec(known[name].type)}
 
 

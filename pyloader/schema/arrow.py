@@ -15,7 +15,7 @@ from pyloader._util.arguments import join_path
 from pyloader._util.arrow import pa
 from pyloader.schema.dtypes import DTYPES, DType
 from pyloader.schema.layout import Node, lay_out
-from pyloader.schema.serial import to_json
+from pyloader.schema.serialization import to_json
 from pyloader.schema.types import Bytes, Number, Text, Type, members
 
 BARE_COLUMN = "value"

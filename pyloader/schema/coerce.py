@@ -1,4 +1,4 @@
-"""Brings a value into the form in which the native builder takes its type, or raises `Misfit`. Never with loss."""
+"""Converts a value, without loss, to the form that the native builder takes for its type, or raises `TypeMismatch`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from pyloader.schema.codecs import Stored, codec_for, codec_named
 from pyloader.schema.dtypes import DTYPES, DType, find_dtype
 from pyloader.schema.infer import join, type_of
 from pyloader.schema.media import Media
-from pyloader.schema.misfit import Misfit, key_misfit, sketch
+from pyloader.schema.mismatch import TypeMismatch, key_mismatch, short_repr
 from pyloader.schema.types import (
     Array,
     Bytes,
@@ -42,7 +42,9 @@ def coerce(kind: Type, value: Any) -> Any:
             return _fit_shape(kind, _elements(kind, DTYPES[kind.dtype], value), value)
         case Text() if isinstance(value, str):
             if not is_utf8(value):
-                raise Misfit("str", f"{sketch(value)} with a lone surrogate", "Store it as bytes: os.fsencode(value)")
+                raise TypeMismatch(
+                    "str", f"{short_repr(value)} with a lone surrogate", "Store it as bytes: os.fsencode(value)"
+                )
             return value
         case Bytes() if isinstance(value, bytes | bytearray | memoryview):
             return bytes(value)
@@ -62,7 +64,7 @@ def coerce(kind: Type, value: Any) -> Any:
             return dict(value)
         case Struct() if isinstance(value, Mapping):
             if kind.fields.keys() != set(value):
-                raise key_misfit(list(kind.fields), list(value))
+                raise key_mismatch(list(kind.fields), list(value))
             return dict(value)
         case Tuple() if isinstance(value, tuple | list) and len(value) == len(kind.items):
             return tuple(value)
@@ -94,14 +96,14 @@ def _encode(kind: Encoded, value: Any) -> bytes:
     try:
         data = codec.encode(value)
     except Exception as error:
-        raise Misfit(kind, sketch(value), f"Its codec failed with {error!r}") from error
+        raise TypeMismatch(kind, short_repr(value), f"Its codec failed with {error!r}") from error
     if not isinstance(data, bytes | bytearray | memoryview):
-        raise Misfit(kind, sketch(value), f"Its codec must return bytes, not {type(data).__name__}")
+        raise TypeMismatch(kind, short_repr(value), f"Its codec must return bytes, not {type(data).__name__}")
     return bytes(data)
 
 
-def _mismatch(kind: Type, value: Any) -> Misfit:
-    return Misfit(kind, sketch(value), f"Declare the field as Optional({kind})" if value is None else "")
+def _mismatch(kind: Type, value: Any) -> TypeMismatch:
+    return TypeMismatch(kind, short_repr(value), f"Declare the field as Optional({kind})" if value is None else "")
 
 
 def shape_fits(kind: Array, shape: tuple[int, ...]) -> bool:
@@ -116,8 +118,8 @@ def _fit_shape(kind: Array, array: NDArray[Any], value: Any) -> NDArray[Any]:
     if array.shape == (0,) and kind.shape and len(kind.shape) > 1:
         array = array.reshape(0, *(size or 0 for size in kind.shape[1:]))
     if not shape_fits(kind, array.shape):
-        found = sketch(value) if hasattr(value, "shape") else f"values of shape {array.shape}"
-        raise Misfit(kind, found, "Reshape it, or declare a dimension that varies as None")
+        found = short_repr(value) if hasattr(value, "shape") else f"values of shape {array.shape}"
+        raise TypeMismatch(kind, found, "Reshape it, or declare a dimension that varies as None")
     return array
 
 
@@ -131,7 +133,7 @@ def _elements(kind: Type, dtype: DType, value: Any) -> NDArray[Any]:
         if own is dtype:
             return np.asarray(array, order="C")
     elif isinstance(value, np.ma.MaskedArray):
-        raise Misfit(kind, "a masked array", "Store its .data and its .mask as two fields")
+        raise TypeMismatch(kind, "a masked array", "Store its .data and its .mask as two fields")
     elif isinstance(value, np.ndarray | np.generic | int | float | complex):
         array = np.asarray(value)
     elif isinstance(value, list | tuple | range):
@@ -158,7 +160,7 @@ def _from_sequence(kind: Type, values: Any) -> NDArray[Any]:
     try:
         array = np.asarray(values)
     except (ValueError, TypeError, RuntimeError):
-        raise Misfit(kind, sketch(values), "An array's rows must be numbers, and all of one length") from None
+        raise TypeMismatch(kind, short_repr(values), "An array's rows must be numbers, and all of one length") from None
     # numpy makes floats of a list that has both large integers and others, and rounds them.
     if array.dtype.kind in "fc" and array.size and np.any(np.abs(array) >= 2**53):
         items = np.asarray(values, dtype=object)
@@ -168,7 +170,7 @@ def _from_sequence(kind: Type, values: Any) -> NDArray[Any]:
             isinstance(item, int) and item != rounded.item()
             for item, rounded in zip(items.flat, array.flat, strict=True)
         ):
-            raise Misfit(kind, sketch(values), "It mixes floats with integers that a float cannot hold")
+            raise TypeMismatch(kind, short_repr(values), "It mixes floats with integers that a float cannot hold")
     return array
 
 
@@ -176,18 +178,18 @@ def _cast(kind: Type, dtype: DType, array: NDArray[Any], value: Any) -> NDArray[
     if array.size == 0:
         return np.empty(array.shape, dtype.carrier)
     if dtype.kind == "x":
-        raise Misfit(kind, sketch(value), f"Pass a tensor of torch.{dtype.name}")
+        raise TypeMismatch(kind, short_repr(value), f"Pass a tensor of torch.{dtype.name}")
     if array.dtype == dtype.carrier:
         return array
     if array.dtype.kind == "O" and isinstance(value, int):
-        raise Misfit(kind, f"{sketch(value)}, which overflows it", "Store so large a number as str or bytes")
+        raise TypeMismatch(kind, f"{short_repr(value)}, which overflows it", "Store so large a number as str or bytes")
     if array.dtype.kind not in _TAKES[dtype.kind]:
         raise _mismatch(kind, value)
     if dtype.kind in "iu":
         limits = np.iinfo(dtype.carrier)
         if int(array.min()) < limits.min or int(array.max()) > limits.max:
             advice = f"{dtype.name} holds {limits.min} to {limits.max}: declare a type with a range that fits"
-            raise Misfit(kind, f"{sketch(value)}, which overflows it", advice)
+            raise TypeMismatch(kind, f"{short_repr(value)}, which overflows it", advice)
         return array.astype(dtype.carrier)
     with np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -197,5 +199,5 @@ def _cast(kind: Type, dtype: DType, array: NDArray[Any], value: Any) -> NDArray[
         overflowed = array.dtype.kind in "iu" and float(cast.real.max()) > np.iinfo(array.dtype).max
     if overflowed or not np.array_equal(back, array, equal_nan=array.dtype.kind in "fc"):
         advice = f"If rounding is what you want, convert it to {dtype.name} first; else declare a wider type"
-        raise Misfit(kind, f"{sketch(value)}, which {dtype.name} cannot hold exactly", advice)
+        raise TypeMismatch(kind, f"{short_repr(value)}, which {dtype.name} cannot hold exactly", advice)
     return cast

@@ -13,11 +13,11 @@ from pyloader import _core
 from pyloader._util.arguments import join_path
 from pyloader._util.arrow import pa
 from pyloader.schema.arrow import own_time_type
+from pyloader.schema.arrow_inference import is_list
 from pyloader.schema.dtypes import DTYPES
 from pyloader.schema.fields import Cleaning, Field
 from pyloader.schema.layout import lay_out
 from pyloader.schema.projection import as_source
-from pyloader.schema.survey import is_list
 from pyloader.schema.types import Encoded, List, Optional, Type, required
 
 METADATA_KEY = "time_units"

@@ -7,16 +7,16 @@ from typing import Any
 
 from pyloader._util.arguments import join_path
 from pyloader.errors import SchemaError
+from pyloader.schema.arrow_inference import Feature, feature_name
 from pyloader.schema.media import media_of_feature
-from pyloader.schema.survey import Feature, feature_name
 
 ClassNames = Mapping[str, list[Any]]  # By the field's path.
 
 _LISTS = {"List", "LargeList", "Sequence"}
-# Any other is the library's to decode, unless it says decode=False.
+# Any other that is no media type is the library's to decode, unless it says decode=False.
 UNDERSTOOD = {
     *_LISTS,
-    *("Value", "ClassLabel", "Translation", "TranslationVariableLanguages", "Image", "Json"),
+    *("Value", "ClassLabel", "Translation", "TranslationVariableLanguages", "Json"),
     *(f"Array{rank}D" for rank in range(2, 6)),
 }
 

@@ -9,7 +9,7 @@ from pyloader.schema.arrow import TYPE_TAG, arrow_type, scalar_type
 from pyloader.schema.infer import EXACT_IN_FLOAT
 from pyloader.schema.layout import lay_out
 from pyloader.schema.operations import Place, map_leaves
-from pyloader.schema.serial import from_json
+from pyloader.schema.serialization import from_json
 from pyloader.schema.types import MAX_NESTING, Array, List, Nothing, Number, Optional, Struct, Type
 
 

@@ -18,7 +18,7 @@ from pyloader.errors import SchemaError
 from pyloader.schema.codecs import codec_for, numpy_codec
 from pyloader.schema.dtypes import DTYPES, find_dtype
 from pyloader.schema.media import Media, media_of_value
-from pyloader.schema.misfit import ANY_ITEM, Misfit, key_misfit, sketch
+from pyloader.schema.mismatch import ANY_ITEM, TypeMismatch, key_mismatch, short_repr
 from pyloader.schema.operations import Place, map_leaves
 from pyloader.schema.types import (
     MAX_NESTING,
@@ -108,11 +108,13 @@ class _Walk:
 
     def type_of(self, value: Any, depth: int) -> Type:
         if depth > MAX_NESTING:
-            raise Misfit(f"at most {MAX_NESTING} levels of nesting", "more", "Flatten the value; it may contain itself")
+            raise TypeMismatch(
+                f"at most {MAX_NESTING} levels of nesting", "more", "Flatten the value; it may contain itself"
+            )
         try:
             return _leaf_type(value) or self._remembered(value, depth + 1)
         except SchemaError as error:
-            raise Misfit("a value that can be stored", sketch(value), sentence(error)) from None
+            raise TypeMismatch("a value that can be stored", short_repr(value), sentence(error)) from None
 
     def _remembered(self, value: Any, depth: int) -> Type:
         before = self._values
@@ -134,7 +136,7 @@ class _Walk:
             advice = (
                 "Convert it to numbers, str, bytes, dense arrays, lists, tuples or dicts, or call register_codec for it"
             )
-            raise Misfit("a value that can be stored", sketch(value), advice)
+            raise TypeMismatch("a value that can be stored", short_repr(value), advice)
         if isinstance(value, Mapping) and (isinstance(value, FreeDict) or not all(isinstance(k, str) for k in value)):
             return Dict(self._common(value, value.keys(), depth), self._common(value, value.values(), depth))
         check_count(len(value))
@@ -149,7 +151,7 @@ class _Walk:
             if int in classes:
                 integers = items if len(classes) == 1 else [item for item in items if type(item) is int]
                 telling += min(integers), max(integers)
-            with contextlib.suppress(Misfit):  # It is found again below, with its place.
+            with contextlib.suppress(TypeMismatch):  # It is found again below, with its place.
                 return functools.reduce(join, (self.type_of(item, depth) for item in telling))
         for key, item in zip(keys, items, strict=True):
             kind = _inside(key, join, kind, _inside(key, self.type_of, item, depth))
@@ -159,12 +161,12 @@ class _Walk:
 def _inside(key: object, function: Callable[..., Type], *arguments: Any) -> Type:
     try:
         return function(*arguments)
-    except Misfit as misfit:
-        raise misfit.enclose(key) from None
+    except TypeMismatch as mismatch:
+        raise mismatch.enclose(key) from None
 
 
 def join(old: Type, new: Type) -> Type:
-    """The narrowest type that holds the values of both without loss. Raises `Misfit` if there is none."""
+    """The narrowest type that holds the values of both without loss. Raises `TypeMismatch` if there is none."""
     if isinstance(old, Nothing) or isinstance(new, Nothing):
         return new if isinstance(old, Nothing) else old
     if isinstance(old, Optional) or isinstance(new, Optional):
@@ -186,18 +188,18 @@ def join(old: Type, new: Type) -> Type:
             return Dict(_inside(ANY_ITEM, join, old.key, new.key), _inside(ANY_ITEM, join, old.value, new.value))
         case (Dict() as free, Struct(fields=fields)) | (Struct(fields=fields), Dict() as free):
             if fields:
-                raise Misfit(old, new, "Wrap this value in Dict(...) in every sample, or in none")
+                raise TypeMismatch(old, new, "Wrap this value in Dict(...) in every sample, or in none")
             return free
         case Struct(), Struct():
             if old.fields.keys() != new.fields.keys():
-                raise key_misfit(list(old.fields), list(new.fields))
+                raise key_mismatch(list(old.fields), list(new.fields))
             return Struct({key: _inside(key, join, kind, new.fields[key]) for key, kind in old.fields.items()})
         case Tuple(), Tuple():
             if len(old.items) != len(new.items):
                 advice = "A tuple has the same length in every sample: use a list"
-                raise Misfit(f"a tuple of {len(old.items)}", f"a tuple of {len(new.items)}", advice)
+                raise TypeMismatch(f"a tuple of {len(old.items)}", f"a tuple of {len(new.items)}", advice)
             return Tuple(_inside(n, join, *pair) for n, pair in enumerate(zip(old.items, new.items, strict=True)))
-    raise Misfit(old, new, "A field has one type in all samples: convert the value")
+    raise TypeMismatch(old, new, "A field has one type in all samples: convert the value")
 
 
 def _join_numbers(old: Number, new: Number) -> Number:
@@ -206,13 +208,13 @@ def _join_numbers(old: Number, new: Number) -> Number:
         return Number(old.dtype, python=old.python, wide=wide)
     kinds = {DTYPES[old.dtype].kind, DTYPES[new.dtype].kind}
     if "b" in kinds and len(kinds) > 1:
-        raise Misfit(old, new, "Booleans and numbers do not mix in one field: convert the value")
+        raise TypeMismatch(old, new, "Booleans and numbers do not mix in one field: convert the value")
     if "uint64" in (old.dtype, new.dtype) and wide:
-        raise Misfit(old, new, "Convert all values of this field to np.uint64")
+        raise TypeMismatch(old, new, "Convert all values of this field to np.uint64")
     if kinds <= set("biu"):
         return Number("bool" if "b" in kinds else "int64", python=True, wide=wide)
     if wide:
-        raise Misfit(old, new, "The field has integers beyond 2**53, which a float cannot hold: convert one kind")
+        raise TypeMismatch(old, new, "The field has integers beyond 2**53, which a float cannot hold: convert one kind")
     return Number("complex128" if "c" in kinds else "float64", python=True)
 
 
@@ -222,7 +224,9 @@ def _join_arrays(old: Array, new: Array) -> Array:
     elif old.blank or old.dtype == new.dtype:
         dtype, tensor = min(old.dtype, new.dtype), old.tensor and new.tensor
     else:
-        raise Misfit(old, new, "Arrays in one field have one dtype: convert them, or declare the wider one in a schema")
+        raise TypeMismatch(
+            old, new, "Arrays in one field have one dtype: convert them, or declare the wider one in a schema"
+        )
     return _array(dtype, _join_shapes(old, new), tensor, blank=old.blank and new.blank)
 
 
@@ -246,7 +250,7 @@ def _join_lists(old: List | Array, new: List | Array) -> Type:
             return _join_arrays(other, _array(other.dtype, (0,), other.tensor, blank=True))
     lists = [_as_list(kind) for kind in (old, new)]
     if lists[0] is None or lists[1] is None:
-        raise Misfit(old, new, "Only arrays of one dimension mix with lists: convert the value")
+        raise TypeMismatch(old, new, "Only arrays of one dimension mix with lists: convert the value")
     joined = List(_inside(ANY_ITEM, join, lists[0].item, lists[1].item))
     if arrays := [kind.arrays for kind in lists if kind and kind.arrays]:
         joined.arrays = _join_arrays(arrays[0], arrays[-1])

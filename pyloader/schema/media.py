@@ -61,7 +61,7 @@ class Media(Type):
         return None
 
     def encode(self, value: Any) -> bytes:
-        """The file to store for a sample's value. Raises `Misfit` for one that does not fit."""
+        """The file to store for a sample's value. Raises `TypeMismatch` for one that does not fit."""
         raise NotImplementedError
 
     def decode(self, data: bytes, upright: bool = False) -> Any:

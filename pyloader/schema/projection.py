@@ -17,7 +17,7 @@ from pyloader.schema.arrow import BARE_COLUMN, describe, from_buffers
 from pyloader.schema.dtypes import DTYPES
 from pyloader.schema.layout import Node, lay_out
 from pyloader.schema.media import Media, StoredField
-from pyloader.schema.misfit import Misfit
+from pyloader.schema.mismatch import TypeMismatch
 from pyloader.schema.operations import Place, leaves, map_leaves
 from pyloader.schema.reader import SampleReader
 from pyloader.schema.types import (
@@ -122,9 +122,9 @@ def with_common_integers(kinds: Sequence[Type]) -> list[Type]:
             return leaf
         signed = [name for name in names if DTYPES[name].kind == "i"]
         if "uint64" in names and signed:
-            misfit = Misfit("uint64", min(signed), "No integer type holds both")
-            misfit.path = list(place)
-            raise misfit
+            mismatch = TypeMismatch("uint64", min(signed), "No integer type holds both")
+            mismatch.path = list(place)
+            raise mismatch
         name = "uint64" if "uint64" in names else "int64"
         if isinstance(leaf, Array):
             return Array(name, leaf.shape, tensor=leaf.tensor)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import math
 import types
 import typing
@@ -367,9 +366,3 @@ class Schema:
 
     def __repr__(self) -> str:
         return f"Schema({self.root})"
-
-
-def __getattr__(name: str) -> Any:
-    if name != "Image":
-        raise AttributeError(name)
-    return importlib.import_module("pyloader.media.image").Image

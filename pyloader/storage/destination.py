@@ -10,8 +10,8 @@ from typing import Any
 from pyloader._util.arguments import byte_count, one_of
 from pyloader._util.arrow import pa
 from pyloader.errors import SchemaError, UsageError
+from pyloader.schema.arrow_inference import features_of
 from pyloader.schema.features import ClassNames, class_names, common_names, in_metadata
-from pyloader.schema.survey import features_of
 from pyloader.schema.types import Nothing, Schema, Type, check_limits
 from pyloader.storage.commit import FolderTransaction, Transaction
 from pyloader.storage.manifest import COMPRESSIONS

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from pyloader.errors import CorruptDataError, DatasetNotFoundError, FormatVersionError, SchemaError, StorageError
-from pyloader.schema.serial import from_json, to_json
+from pyloader.schema.serialization import from_json, to_json
 from pyloader.schema.types import Schema
 
 MANIFEST_NAME = "manifest.json"

@@ -15,12 +15,12 @@ from pyloader._util.arguments import one_of
 from pyloader._util.arrow import is_table, pa
 from pyloader.errors import UsageError
 from pyloader.schema.infer import settle
-from pyloader.schema.misfit import Misfit
+from pyloader.schema.mismatch import TypeMismatch
 from pyloader.schema.types import Nothing, Schema, Type
 from pyloader.storage.chunks.chunker import Chunker, ChunkSink, Staged
 from pyloader.storage.chunks.column_checks import Column, as_columns, encode_columns, fit
 from pyloader.storage.chunks.encoder import Encoder
-from pyloader.storage.chunks.widen import RowMisfit
+from pyloader.storage.chunks.widen import RowMismatch
 from pyloader.storage.commit import Transaction, storage_errors
 from pyloader.storage.destination import Destination
 from pyloader.storage.manifest import Manifest
@@ -81,8 +81,8 @@ class Writer:
             self._offered += 1
             try:
                 held = self._chunker.encoder.append(sample)
-            except Misfit as misfit:
-                raise misfit.at(f"sample {self._offered - 1}") from None
+            except TypeMismatch as mismatch:
+                raise mismatch.at(f"sample {self._offered - 1}") from None
             if held >= self._chunker.chunk_bytes:
                 self._chunker.wait()  # Out here, an interrupt costs nothing.
                 self._store(self._chunker.cut)
@@ -107,10 +107,10 @@ class Writer:
             samples, kind = encode(encoder.type, inferring=encoder.inferring)
             if kind != encoder.type:
                 encoder.widen_to(kind)
-        except RowMisfit as error:
-            raise error.misfit.at(f"sample {first + error.row}") from None
-        except Misfit as misfit:
-            raise misfit.at(f"sample {first}") from None
+        except RowMismatch as error:
+            raise error.mismatch.at(f"sample {first + error.row}") from None
+        except TypeMismatch as mismatch:
+            raise mismatch.at(f"sample {first}") from None
         self._store(functools.partial(self._chunker.extend, samples, borrowed=True))
 
     def _store(self, step: Callable[[], None]) -> None:

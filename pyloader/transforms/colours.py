@@ -127,7 +127,7 @@ class RandomErasing(ImageStep):
             raise UsageError(f"RandomErasing needs one value or {channels}, one for each channel, not {self.value}")
 
     def rectangle_spec(self) -> Spec:
-        return {"kind": "mark erased", "chance": self.p, "scale": self.scale, "ratio": self.ratio}
+        return {"kind": "report erased", "chance": self.p, "scale": self.scale, "ratio": self.ratio}
 
     def spec(self, pixels: PixelFormat) -> Spec:
         self.check_channels(pixels.channels)

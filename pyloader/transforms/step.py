@@ -106,9 +106,6 @@ def group(kind: str, members: Iterable[ImageStep], pixels: PixelFormat) -> Spec:
     return {"kind": kind, "members": specs(map(DrawNumbering(), members), pixels)}
 
 
-Material = PixelFormat
-
-
 def between(ends: Sequence[float]) -> Amount:
     return list(ends), True
 

@@ -20,7 +20,7 @@ from pyloader.errors import SchemaError, UsageError, WorkerError
 from pyloader.execution.skipping import Skipped
 from pyloader.schema.codecs import user_codecs
 from pyloader.schema.infer import join, settle
-from pyloader.schema.misfit import Misfit
+from pyloader.schema.mismatch import TypeMismatch
 from pyloader.schema.types import Nothing, Schema, Type
 from pyloader.storage.chunks.chunker import ChunkSink, Staged
 from pyloader.storage.commit import Transaction, storage_errors
@@ -149,7 +149,7 @@ def _run_tasks(workers: Workers, tasks: Iterable[Any], on_done: Callable[[Done],
             finished[start], histories[start] = done, done.history
             on_done(done)
             kind = join(kind, done.history[-1][1]) if done.history else kind
-    except Misfit:
+    except TypeMismatch:
         pass  # Found again below, in the order of the inputs and with both samples' names.
     except Refusal as error:
         refusal, start, histories[start] = error.args
@@ -170,8 +170,8 @@ def _join_all(history: History) -> Type:
     for number, (sample, found) in enumerate(history):
         try:
             kind = join(kind, found)
-        except Misfit as misfit:
-            raise conflict(misfit, sample, found, history[:number]) from None
+        except TypeMismatch as mismatch:
+            raise conflict(mismatch, sample, found, history[:number]) from None
     return kind
 
 

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from pyloader.datasets.native import impl_of, is_native
 from pyloader.errors import CorruptDataError, UsageError
-from pyloader.schema.serial import to_json
+from pyloader.schema.serialization import to_json
 from pyloader.storage.commit import Transaction
 from pyloader.storage.destination import Destination
 from pyloader.storage.manifest import Manifest

@@ -14,8 +14,8 @@ from pyloader._util.randomness import Streams
 from pyloader.errors import PyloaderError, SchemaError, UsageError, WorkerError
 from pyloader.schema import codecs
 from pyloader.schema.infer import join, type_of
-from pyloader.schema.misfit import Misfit, sketch
-from pyloader.schema.serial import from_json, to_json
+from pyloader.schema.mismatch import TypeMismatch, short_repr
+from pyloader.schema.serialization import from_json, to_json
 from pyloader.schema.types import Nothing, Optional, Type
 from pyloader.storage.chunks.chunker import Chunker, ChunkSink, Staged
 from pyloader.storage.chunks.encoder import Encoder
@@ -71,14 +71,14 @@ class Refusal(Exception):
         super().__init__(message, start, history)
 
 
-def conflict(misfit: Misfit, sample: str, kind: Type, earlier: Iterable[tuple[str, Type]]) -> SchemaError:
+def conflict(mismatch: TypeMismatch, sample: str, kind: Type, earlier: Iterable[tuple[str, Type]]) -> SchemaError:
     """The error for a sample whose type does not join the others', naming the first that it is at odds with."""
     for other, other_kind in earlier:
         try:
             join(other_kind, kind)
-        except Misfit as direct:
+        except TypeMismatch as direct:
             return SchemaError(f"{direct.at(sample)} The type that was expected comes from {other}.")
-    return misfit.at(sample)
+    return mismatch.at(sample)
 
 
 def refuse_other_inputs(place: str, difference: str) -> NoReturn:
@@ -140,8 +140,8 @@ class _Task:
         for part, sample in self._samples(number):
             try:
                 held = encoder.append(sample)
-            except Misfit as misfit:
-                message = str(_refusal(misfit, _name(number, part), sample, history))
+            except TypeMismatch as mismatch:
+                message = str(_refusal(mismatch, _name(number, part), sample, history))
                 raise Refusal(message, self._start, history) from None
             self._rows += 1
             if encoder.type is not self._known:
@@ -161,7 +161,7 @@ class _Task:
                 return
         except (Exception, SystemExit) as error:
             trace = "".join(traceback.format_exception(error))
-            raise WorkerError(f"fn failed on input {number} ({sketch(shown)}):\n{trace}") from error
+            raise WorkerError(f"fn failed on input {number} ({short_repr(shown)}):\n{trace}") from error
         if result is None and not isinstance(self._job.declared, Optional):
             raise SchemaError(
                 f"fn returned None for input {number}. To skip inputs, make it a generator and yield nothing"
@@ -196,8 +196,8 @@ def _name(number: int, part: int | None) -> str:
     return f"the sample of input {number}" if part is None else f"sample {part} of input {number}"
 
 
-def _refusal(misfit: Misfit, name: str, sample: Any, history: History) -> SchemaError:
+def _refusal(mismatch: TypeMismatch, name: str, sample: Any, history: History) -> SchemaError:
     try:
-        return conflict(misfit, name, type_of(sample), history)
-    except Misfit:
-        return misfit.at(name)
+        return conflict(mismatch, name, type_of(sample), history)
+    except TypeMismatch:
+        return mismatch.at(name)

@@ -62,7 +62,7 @@ PLACES = {
     "in a list": lambda feature, values: (List(feature), [values, []]),
     "in a list of dicts": lambda feature, values: (List({"a": feature}), [[{"a": value} for value in values]]),
 }
-THE_LIBRARYS = sorted(_FEATURE_TYPES.keys() - UNDERSTOOD)
+THE_LIBRARYS = sorted(_FEATURE_TYPES.keys() - UNDERSTOOD - {"Image"})
 
 
 def comparable(value):
@@ -82,7 +82,7 @@ def theirs(feature, values):
 
 
 def test_every_type_has_a_case():
-    assert {type(feature).__name__ for feature, _ in CASES} == UNDERSTOOD - {"Sequence"}
+    assert {type(feature).__name__ for feature, _ in CASES} == (UNDERSTOOD | {"Image"}) - {"Sequence"}
     assert all(hasattr(_FEATURE_TYPES[name], "decode_example") for name in THE_LIBRARYS)
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from pyloader import Dataset, Loader, SchemaError, UsageError, Writer, mix
 from pyloader.formats import row_groups
-from pyloader.schema import survey
+from pyloader.schema import arrow_inference
 
 from conversion import convert, file, refusal
 from support import ids_of
@@ -118,5 +118,7 @@ def test_a_list_of_datasets_says_how_to_join_them(records):
 def test_the_description_of_a_wide_table_is_not_read_for_each_column(tmp_path, monkeypatch):
     datasets.Dataset.from_dict({f"c{number}": [number] for number in range(200)}).to_parquet(tmp_path / "a.parquet")
     calls = []
-    monkeypatch.setattr(row_groups, "features_of", lambda schema: calls.append(0) or survey.features_of(schema))
+    monkeypatch.setattr(
+        row_groups, "features_of", lambda schema: calls.append(0) or arrow_inference.features_of(schema)
+    )
     assert Dataset(tmp_path)[0]["c199"] == 199 and len(calls) < 10

@@ -12,7 +12,7 @@ from pyloader import Dataset, Image, List, Loader, Optional, SchemaError, _core
 from pyloader.media.decoders import TensorDecoder
 from pyloader.schema.dtypes import DTYPES
 from pyloader.schema.media import MEDIA_TYPES, Media, media_of_file
-from pyloader.schema.misfit import Misfit
+from pyloader.schema.mismatch import TypeMismatch
 from pyloader.schema.types import Bytes
 from pyloader.transforms import Cast, Pad
 
@@ -44,7 +44,7 @@ class Tune(Media):
 
     def encode(self, value):
         if not isinstance(value, Notes) or self.rate not in (None, value.rate):
-            raise Misfit(self, value)
+            raise TypeMismatch(self, value)
         return bytes([value.rate, *value.levels])
 
     def decode(self, data, upright=False):

@@ -48,8 +48,12 @@ def test_both_paths_number_their_draws_alike():
 
 def test_steps_in_a_nested_list_are_native_too(tmp_path):
     dataset = write(tmp_path, [{"ids": [1, 2], "at": np.datetime64(5, "s")}, {"ids": [3], "at": np.datetime64(6, "s")}])
-    loader = Loader(dataset, 2, transforms={"ids": [[T.Cast("int16"), T.Pad(0)]]}, device="cpu")
-    assert "python" not in loader.describe() and next(iter(loader))["ids"].tolist() == [[1, 2], [3, 0]]
+    loader = Loader(
+        dataset, 2, transforms={"ids": [[T.Cast("int16"), T.Pad(0)]], "at": [[T.Cast("int64")]]}, device="cpu"
+    )
+    batch = next(iter(loader))
+    assert batch["ids"].tolist() == [[1, 2], [3, 0]] and batch["at"].tolist() == [5, 6]
+    assert "python" not in loader.describe()
 
 
 def test_views_in_python_blend_no_indices_of_a_palette(tmp_path):

@@ -50,7 +50,7 @@ Steps to_steps(py::handle specs) {
                                    "flip",          "vertical flip", "pad",         "random resize",
                                    "shortest size", "scale jitter",  "affine",      "tone",
                                    "sharpen",       "one channel",   "blur",        "erase",
-                                   "mark erased",   "mark extent",   "all",         "shuffled",
+                                   "report erased", "report extent", "all",         "shuffled",
                                    "one of"});
     read(spec, "tone", step.tone,
          {"brightness", "contrast", "saturation", "hue", "grey", "posterize", "solarize", "autocontrast", "equalize"});
@@ -141,7 +141,7 @@ void bind_images(py::module_& module) {
   py::class_<CompiledSteps>(module, "ImageSteps")
       .def(py::init([](py::handle steps, int64_t max_pixels) { return CompiledSteps{to_steps(steps), max_pixels}; }))
       .def("apply", &apply_steps)
-      .def("marks", &draw_rectangles)
+      .def("rectangles", &draw_rectangles)
       .def("size_after",
            [](const CompiledSteps& compiled, std::optional<Size> size) { return size_after(compiled.steps, size); });
 

@@ -19,12 +19,13 @@ import torch
 
 from pyloader.errors import CorruptDataError, UsageError
 from pyloader.formats.conversion import Advance, ConversionReport, Format, Samples, decoding, stored_image
-from pyloader.formats.image_folder import IMAGE_SUFFIXES
 from pyloader.formats.json_lines import parse_json
 from pyloader.formats.listing import is_stray
 from pyloader.formats.options import ConvertOptions
 from pyloader.formats.text_files import decompressed
 from pyloader.formats.webdataset import KEY
+from pyloader.media.image import Image
+from pyloader.schema.media import media_of_file
 
 _MEANINGS = {
     **dict.fromkeys(("cls", "cls2", "class", "count", "index", "inx", "id"), "integer"),
@@ -87,7 +88,7 @@ def _suffix_of(field: str) -> str:
 def meaning_of(field: str) -> str:
     """How a member is decoded, which its last extension tells."""
     suffix = _suffix_of(field)
-    return "image" if f".{suffix}" in IMAGE_SUFFIXES else _MEANINGS.get(suffix, "bytes")
+    return "image" if media_of_file(f".{suffix}") is Image else _MEANINGS.get(suffix, "bytes")
 
 
 class TarReader(Format):

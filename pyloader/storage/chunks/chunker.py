@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pyloader import _core
 from pyloader._util.arrow import pa
 from pyloader.schema.infer import settle
-from pyloader.schema.serial import to_json
+from pyloader.schema.operations import exact_key
 from pyloader.schema.types import Type
 from pyloader.storage.chunks.encoder import Encoder
 from pyloader.storage.chunks.file import parse_chunk, write_chunk
@@ -28,7 +28,7 @@ class Staged:
     type: Type
 
     def has_type(self, kind: Type) -> bool:
-        return to_json(self.type) == to_json(kind)  # Unlike equality, this minds the order of the fields.
+        return bool(exact_key(self.type) == exact_key(kind))
 
 
 @dataclass(frozen=True)

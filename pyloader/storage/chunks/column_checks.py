@@ -18,11 +18,11 @@ from pyloader.schema.dtypes import find_dtype
 from pyloader.schema.from_arrow import adopt
 from pyloader.schema.infer import join, settle, type_of
 from pyloader.schema.layout import lay_out
-from pyloader.schema.misfit import Misfit, key_misfit
+from pyloader.schema.mismatch import TypeMismatch, key_mismatch
 from pyloader.schema.projection import turned_for
 from pyloader.schema.types import Array, FreeDict, Nothing, Struct, Type
 from pyloader.storage.chunks.encoder import Encoder
-from pyloader.storage.chunks.widen import RowMisfit, rebuild, widen
+from pyloader.storage.chunks.widen import RowMismatch, rebuild, widen
 
 Column = tuple["pa.Array", Type]
 
@@ -67,7 +67,7 @@ class _Arrow:
 
 
 def encode_columns(column: Any, rows: int, kind: Type, *, inferring: bool) -> Column:
-    """The rows as one array, and its type: `kind`, or when inferring a wider one. Raises `RowMisfit`."""
+    """The rows as one array, and its type: `kind`, or when inferring a wider one. Raises `RowMismatch`."""
     if not isinstance(column, dict):
         found = _without_python(column)
         return fit(found, kind, inferring) if found else _row_by_row(_values(column), kind, inferring)
@@ -77,13 +77,13 @@ def encode_columns(column: Any, rows: int, kind: Type, *, inferring: bool) -> Co
         raise UsageError(f"a column's name must be text, and these are {list(column)}")
     fields = kind.fields if isinstance(kind, Struct) else dict.fromkeys(column, Nothing())
     if fields.keys() != column.keys():
-        raise RowMisfit(0, key_misfit(list(fields), list(column)))
+        raise RowMismatch(0, key_mismatch(list(fields), list(column)))
     members = {}
     for key, field in fields.items():
         try:
             members[key] = encode_columns(column[key], rows, field, inferring=inferring)
-        except RowMisfit as error:
-            error.misfit.enclose(key)
+        except RowMismatch as error:
+            error.mismatch.enclose(key)
             raise
     kind = Struct({key: member[1] for key, member in members.items()})
     children = [member[0] for member in members.values()]
@@ -126,8 +126,8 @@ def _row_by_row(values: Iterable[Any], kind: Type, inferring: bool) -> Column:
     for row, value in enumerate(values):
         try:
             encoder.append(value)
-        except Misfit as misfit:
-            raise RowMisfit(row, misfit) from None
+        except TypeMismatch as mismatch:
+            raise RowMismatch(row, mismatch) from None
     return encoder.take(), encoder.type
 
 
@@ -136,9 +136,9 @@ def fit(found: Column, kind: Type, inferring: bool) -> Column:
     array = turned_for(kind, array, own)
     try:
         wider = join(kind, own)
-    except Misfit as misfit:
+    except TypeMismatch as mismatch:
         if inferring:
-            raise RowMisfit(0, misfit) from None
+            raise RowMismatch(0, mismatch) from None
     else:
         if inferring:
             return widen(array, own, wider), wider

@@ -13,7 +13,7 @@ from pyloader.schema.arrow import from_buffers
 from pyloader.schema.coerce import coerce_inferred
 from pyloader.schema.infer import join, sentence, type_of
 from pyloader.schema.layout import Node, lay_out
-from pyloader.schema.misfit import Misfit
+from pyloader.schema.mismatch import TypeMismatch
 from pyloader.schema.types import Struct, Type, check_limits, count_fields, required
 from pyloader.storage.chunks.widen import widen
 
@@ -57,7 +57,7 @@ class Encoder:
         narrower = self._run
         try:
             return narrower.builder.append(sample) + narrower.other_bytes + self._sealed_bytes  # type: ignore[no-any-return]
-        except Misfit:
+        except TypeMismatch:
             if not self.inferring:
                 raise
         wider, nests = self._widened(narrower, sample)
@@ -88,7 +88,7 @@ class Encoder:
         """A run that has room for the value, and whether its type may have more fields or levels."""
         try:
             keys = run.builder.misfits(value) if run.fields else ()
-        except Misfit:
+        except TypeMismatch:
             keys = ()
         if not keys:
             kind = join(run.type, type_of(value))
@@ -97,8 +97,8 @@ class Encoder:
         for key in keys:
             try:
                 fields[key], nested = self._widened(run.fields[key], value[key])
-            except Misfit as misfit:
-                raise misfit.enclose(key) from None
+            except TypeMismatch as mismatch:
+                raise mismatch.enclose(key) from None
             nests |= nested
             other_bytes += fields[key].other_bytes - run.fields[key].other_bytes
         assert isinstance(run.type, Struct)
@@ -128,7 +128,7 @@ def _check_limits(kind: Type) -> None:
     try:
         check_limits(kind, stored=True)
     except SchemaError as error:
-        raise Misfit("a sample within the limits", "a larger one", sentence(error)) from None
+        raise TypeMismatch("a sample within the limits", "a larger one", sentence(error)) from None
 
 
 def _builders(kind: Type, fields: Mapping[str, _Run], rows: int) -> _core.FieldBuilders:

@@ -6,7 +6,7 @@ from pyloader import _core
 from pyloader._util.arrow import pa
 from pyloader.schema.arrow import arrow_type, from_buffers
 from pyloader.schema.layout import Node, lay_out
-from pyloader.schema.misfit import Misfit
+from pyloader.schema.mismatch import TypeMismatch
 from pyloader.schema.projection import as_source
 from pyloader.schema.reader import SampleReader
 from pyloader.schema.types import Type, members
@@ -14,9 +14,9 @@ from pyloader.schema.types import Type, members
 _ROWS_AT_ONCE = 256
 
 
-class RowMisfit(Exception):
-    def __init__(self, row: int, misfit: Misfit) -> None:
-        self.row, self.misfit = row, misfit
+class RowMismatch(Exception):
+    def __init__(self, row: int, mismatch: TypeMismatch) -> None:
+        self.row, self.mismatch = row, mismatch
 
 
 def widen(samples: pa.Array, old: Type, new: Type) -> pa.Array:
@@ -33,12 +33,12 @@ def widen(samples: pa.Array, old: Type, new: Type) -> pa.Array:
 
 
 def rebuild(samples: pa.Array, old: Type, new: Node) -> pa.Array:
-    """Reads each value and writes it again. Raises `RowMisfit` for one that does not fit."""
+    """Reads each value and writes it again. Raises `RowMismatch` for one that does not fit."""
     reader, builder = SampleReader(as_source(samples, old), lay_out(old)), _core.Builder(_core.CompiledSchema(new))
     try:
         for start in range(0, len(samples), _ROWS_AT_ONCE):
             for value in reader.read(range(start, min(start + _ROWS_AT_ONCE, len(samples)))):
                 builder.append(value)
-    except Misfit as misfit:
-        raise RowMisfit(builder.rows, misfit) from None
+    except TypeMismatch as mismatch:
+        raise RowMismatch(builder.rows, mismatch) from None
     return from_buffers(new, iter(builder.finish()))

@@ -12,7 +12,7 @@ import PIL.Image
 import PIL.ImageFile
 import PIL.PngImagePlugin
 
-from pyloader.schema.misfit import Misfit
+from pyloader.schema.mismatch import TypeMismatch
 
 # Not all of Pillow's: some of those start other programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "JPEG2000", "PPM", "QOI", "ICO", "PCX", "SGI", "TGA")
@@ -76,7 +76,9 @@ def encode_pixels(kind: object, image: PIL.Image.Image) -> bytes:
     """As PNG or TIFF. `kind` is the field's type, for errors."""
     image.load()
     if 0 in image.size:
-        raise Misfit(kind, f"an image of size {image.size}", "No image format holds one without pixels: pass None")
+        raise TypeMismatch(
+            kind, f"an image of size {image.size}", "No image format holds one without pixels: pass None"
+        )
     file = io.BytesIO()
     if image.mode in _PNG_MODES:
         mark = PIL.PngImagePlugin.PngInfo()
@@ -87,6 +89,6 @@ def encode_pixels(kind: object, image: PIL.Image.Image) -> bytes:
         image.copy().save(file, "TIFF", software=_OUR_SOFTWARE, compression="raw")
         if _same_pixels(open_image(file.getvalue()), image):
             return file.getvalue()
-    raise Misfit(
+    raise TypeMismatch(
         kind, f"an image of mode {image.mode!r}", "No image format holds it: convert it, or store it as an array"
     )

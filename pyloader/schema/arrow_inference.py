@@ -19,7 +19,7 @@ from pyloader.schema.codecs import JSON_CODEC, numpy_codec
 from pyloader.schema.infer import join
 from pyloader.schema.layout import lay_out
 from pyloader.schema.media import Media, media_of_feature
-from pyloader.schema.serial import from_json
+from pyloader.schema.serialization import from_json
 from pyloader.schema.types import (
     MAX_NESTING,
     Array,
@@ -60,22 +60,18 @@ def media_type(kind: pa.DataType, feature: Feature) -> Media | None:
     return media.of_feature(feature) if media and holds_files and feature.get("decode", True) else None
 
 
-def is_image(kind: pa.DataType, feature: Feature) -> bool:
-    return media_type(kind, feature) is not None
-
-
 def is_list(kind: pa.DataType) -> bool:
     checks = ("is_list", "is_large_list", "is_fixed_size_list", "is_list_view", "is_large_list_view")
     return any(getattr(pa.types, check)(kind) for check in checks)
 
 
-def survey_field(column: pa.ChunkedArray, field: pa.Field, feature: Feature) -> Type:
+def infer_column_type(column: pa.ChunkedArray, field: pa.Field, feature: Feature) -> Type:
     if tag := (field.metadata or {}).get(TYPE_TAG):
         with contextlib.suppress(ValueError, RecursionError, AttributeError):
             tagged = from_json(json.loads(tag))
             if arrow_type(lay_out(tagged)) == column.type:
                 return Optional(tagged) if column.null_count else tagged
-    return _survey(column, feature, field.name, 0)
+    return _infer(column, feature, field.name, 0)
 
 
 def plain(array: pa.Array) -> pa.Array:
@@ -103,7 +99,7 @@ def _without_views(array: pa.Array) -> pa.Array:
     return array if (kind := replaced(array.type)) == array.type else array.cast(kind)
 
 
-def _survey(column: pa.ChunkedArray, feature: Feature, path: str, depth: int) -> Type:
+def _infer(column: pa.ChunkedArray, feature: Feature, path: str, depth: int) -> Type:
     kind = column.type
     if depth > MAX_NESTING:
         raise SchemaError(f"the column {path!r} is nested more than {MAX_NESTING} levels deep")
@@ -119,13 +115,13 @@ def _survey(column: pa.ChunkedArray, feature: Feature, path: str, depth: int) ->
 
     def of_part(part: pa.Array) -> Type:
         if isinstance(kind, pa.DictionaryType) and scalar_type(kind.value_type) and not part.dictionary.null_count:
-            found = _survey(pa.chunked_array([], kind.value_type), feature, path, depth)  # Which spares decoding it.
+            found = _infer(pa.chunked_array([], kind.value_type), feature, path, depth)  # Which spares decoding it.
             return Optional(found) if part.null_count else found
         part = plain(part)
         if part.null_count and part.type.num_fields:
             part.validate(full=True)
         valid = part[:0] if not part.type.num_fields else _without_views(part).drop_null() if part.null_count else part
-        found = _survey(pa.chunked_array([valid]), feature, path, depth)
+        found = _infer(pa.chunked_array([valid]), feature, path, depth)
         if isinstance(kind, pa.FixedShapeTensorType) and isinstance(found, Array):
             found = Array(found.dtype, kind.shape)
         return Optional(found) if part.null_count else found
@@ -141,10 +137,10 @@ def _without_nulls(column: pa.ChunkedArray, feature: Feature, path: str, depth: 
         if feature_name(feature) == "Sequence" and isinstance(feature.get("feature"), Mapping):  # A dict of lists.
             hints = {key: [member] for key, member in feature["feature"].items()}
         members = zip(kind, column.flatten(), strict=True)
-        return Struct({f.name: _survey(c, hints.get(f.name), join_path(path, f.name), depth + 1) for f, c in members})
+        return Struct({f.name: _infer(c, hints.get(f.name), join_path(path, f.name), depth + 1) for f, c in members})
     if types.is_map(kind):
         entries = pa.chunked_array(list(map(map_entries, column.chunks)), pa.struct([kind.key_field, kind.item_field]))
-        return Dict(*(_survey(part, None, path, depth + 1) for part in entries.flatten()))
+        return Dict(*(_infer(part, None, path, depth + 1) for part in entries.flatten()))
     if feature_name(feature) == "Json" and feature.get("decode", True) and scalar_type(kind) == Text():
         return Encoded(JSON_CODEC)
     if not is_list(kind):
@@ -152,7 +148,7 @@ def _without_nulls(column: pa.ChunkedArray, feature: Feature, path: str, depth: 
     inner = feature.get("feature") if feature_name(feature) else None
     if isinstance(feature, list) and feature:
         inner = feature[0]
-    items = _survey(_items_of(column), inner, path, depth + 1)
+    items = _infer(_items_of(column), inner, path, depth + 1)
     if types.is_fixed_size_list(kind) and isinstance(items, Number | Array):
         return Array(items.dtype, (kind.list_size, *(items.shape or () if isinstance(items, Array) else ())))
     if feature_name(feature).startswith("Array") and isinstance(feature.get("shape"), list | tuple):

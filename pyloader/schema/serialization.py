@@ -26,7 +26,6 @@ from pyloader.schema.types import (
     as_type,
 )
 
-UPRIGHT = ', "upright": true'  # That flag, as json.dumps writes it.
 _FLAGS = ("wide", "blank", "upright")
 _PLAIN: dict[str, Type] = {"str": Text(), "bytes": Bytes(), "nothing": Nothing()}
 _PLAIN |= {kind.__name__: as_type(kind) for kind in PYTHON_NUMBERS}

@@ -9,10 +9,10 @@ import numpy as np
 from pyloader import _core
 from pyloader._util.arrow import pa, pc
 from pyloader.schema.arrow import arrow_type, element_type, own_time_type
+from pyloader.schema.arrow_inference import is_list, map_entries, plain
 from pyloader.schema.dtypes import DTYPES
 from pyloader.schema.layout import lay_out
 from pyloader.schema.media import Media
-from pyloader.schema.survey import is_list, map_entries, plain
 from pyloader.schema.types import Array, Bytes, Dict, Encoded, List, Struct, Text, Type, required
 
 
@@ -57,7 +57,7 @@ def _has_null_entries(array: pa.Array) -> bool:
     return _has_null_entries(array.values)
 
 
-def conform(array: pa.Array, kind: Type, *, links: bool = False) -> pa.Array:
+def to_readable(array: pa.Array, kind: Type, *, links: bool = False) -> pa.Array:
     """The array in a layout that the engine reads as `kind`. With `links`, an image may be the path of a file."""
     if _needs_no_change(array, kind):
         return array
@@ -69,7 +69,7 @@ def conform(array: pa.Array, kind: Type, *, links: bool = False) -> pa.Array:
         return pa.nulls(len(array), arrow_type(lay_out(kind)))
     mask = array.is_null() if array.null_count else None
     if isinstance(kind, Struct):
-        members = [conform(array.field(name), member, links=links) for name, member in kind.fields.items()]
+        members = [to_readable(array.field(name), member, links=links) for name, member in kind.fields.items()]
         return pa.StructArray.from_arrays(members, list(kind.fields), mask=mask)
     if isinstance(kind, Media):
         return _files(array, links)
@@ -79,10 +79,12 @@ def conform(array: pa.Array, kind: Type, *, links: bool = False) -> pa.Array:
     if isinstance(kind, List):
         lengths = pc.list_value_length(array).fill_null(0).to_numpy()
         offsets = pa.array(np.concatenate([[0], lengths.cumsum(dtype=np.int64)]))
-        return pa.LargeListArray.from_arrays(offsets, conform(array.flatten(), kind.item, links=links), mask=mask)
+        return pa.LargeListArray.from_arrays(offsets, to_readable(array.flatten(), kind.item, links=links), mask=mask)
     if isinstance(kind, Dict):
         keys, values = map_entries(array).flatten()
-        entries = pa.StructArray.from_arrays([conform(keys, kind.key), conform(values, kind.value)], ["key", "value"])
+        entries = pa.StructArray.from_arrays(
+            [to_readable(keys, kind.key), to_readable(values, kind.value)], ["key", "value"]
+        )
         ends = array.offsets.to_numpy().astype(np.int64)
         return pa.LargeListArray.from_arrays(pa.array(ends - ends[0]), entries, mask=mask)
     return (array.cast(pa.large_string()) if isinstance(kind, Encoded) else array).cast(arrow_type(lay_out(kind)))

@@ -16,14 +16,14 @@ from pyloader.errors import SchemaError
 ANY_ITEM = "*"
 
 
-class Misfit(Exception):
+class TypeMismatch(Exception):
     """A value that does not fit. Each container adds its key, and `at` makes a `SchemaError` that names the sample."""
 
     def __init__(self, expected: object, found: object, advice: str = "") -> None:
         super().__init__(str(expected), str(found), advice)
         self.path: list[object] = []
 
-    def enclose(self, key: object) -> Misfit:
+    def enclose(self, key: object) -> TypeMismatch:
         self.path.insert(0, key)
         return self
 
@@ -57,7 +57,7 @@ class _Glance(reprlib.Repr):
         return super().repr1(x, min(level, 3))
 
 
-def sketch(value: object) -> str:
+def short_repr(value: object) -> str:
     """A value's type, and a short look at it."""
     if value is None:
         return "None"
@@ -72,11 +72,11 @@ def sketch(value: object) -> str:
     return f"{type(value).__name__} {_Glance().repr(value)}"
 
 
-def key_misfit(expected: list[str], found: list[object]) -> Misfit:
+def key_mismatch(expected: list[str], found: list[object]) -> TypeMismatch:
     """The error for dicts whose keys differ. It names the first key that does."""
     advice = "Give every sample the same keys, with None for a value that is absent; if the keys are data, use Dict"
     if missing := set(expected).difference(found):
-        return Misfit("this key", "it missing", advice).enclose(next(key for key in expected if key in missing))
+        return TypeMismatch("this key", "it missing", advice).enclose(next(key for key in expected if key in missing))
     known = set(expected)
     extra = next(key for key in found if key not in known)
-    return Misfit(f"only the keys {reprlib.repr(expected)}", "this extra key", advice).enclose(extra)
+    return TypeMismatch(f"only the keys {reprlib.repr(expected)}", "this extra key", advice).enclose(extra)
