@@ -23,7 +23,7 @@ from benchmarks.harness import CORES, DATA, isolated, print_machine, print_table
 from benchmarks.own_code import FOLDER, store_images
 from benchmarks.views import TOKENS, rate
 from pyloader.cli import main as command
-from pyloader.formats.find import open_source
+from pyloader.formats.opening import open_source
 from pyloader.formats.options import OpenOptions
 from pyloader.transforms import RandomResizedCrop
 

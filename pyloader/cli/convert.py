@@ -10,7 +10,7 @@ from pyloader._util.arguments import byte_count, integer
 from pyloader.cli.common import add_merge, add_storage_options, say
 from pyloader.datasets.dataset import Dataset
 from pyloader.errors import UsageError
-from pyloader.formats.conversion import ConversionReport
+from pyloader.formats.base import ConversionReport
 from pyloader.formats.options import ConvertOptions
 from pyloader.writing.convert import convert, convertible_formats
 

@@ -6,9 +6,9 @@ import argparse
 
 from pyloader.cli.common import add_merge, add_storage_options, say
 from pyloader.errors import UsageError
-from pyloader.formats.find import open_source
 from pyloader.formats.index import save_beside
 from pyloader.formats.indexed import Indexed
+from pyloader.formats.opening import open_source
 from pyloader.formats.options import OpenOptions
 
 

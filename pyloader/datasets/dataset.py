@@ -11,8 +11,8 @@ from pyloader._util.arguments import byte_count, one_of, paths
 from pyloader.datasets.impl import StoredImpl
 from pyloader.datasets.views import FixedRows
 from pyloader.errors import UsageError
-from pyloader.formats.find import open_source
-from pyloader.formats.options import Options
+from pyloader.formats.opening import open_source
+from pyloader.formats.options import OpenOptions
 from pyloader.formats.provider import ChunkProvider
 from pyloader.formats.token_files import TokenFiles
 from pyloader.storage.remote.urls import local_path
@@ -68,7 +68,7 @@ class Dataset(FixedRows):
         if not isinstance(merge, Mapping | None):
             raise UsageError(f'merge maps a field to its extensions, as in {{"image": ["jpg", "png"]}}, not {merge!r}')
         one_of("access", access, _core.Access.__members__)
-        options = Options(
+        options = OpenOptions(
             cache_dir=None if cache_dir is None else local_path(cache_dir),
             cache_bytes=None if cache_bytes is None else byte_count("cache_bytes", cache_bytes),
             storage_options=storage_options,
@@ -89,7 +89,7 @@ class Dataset(FixedRows):
 
 def open_columns(source: Any, columns: Sequence[str] | None) -> Dataset:
     """Opens a source with these columns, and with the others too unless those would cost time."""
-    return _over(open_source(source, Options(columns=columns, columns_are_a_hint=True)))
+    return _over(open_source(source, OpenOptions(columns=columns, columns_are_a_hint=True)))
 
 
 def _over(provider: ChunkProvider) -> Dataset:

@@ -11,8 +11,8 @@ from typing import Any
 
 from pyloader.errors import CorruptDataError, DatasetNotFoundError, UsageError
 from pyloader.formats import foreign_tables, indexables
-from pyloader.formats.conversion import Advance, ConversionReport, Evidence, Format, Samples, decoding, stored_image
-from pyloader.formats.index import Part, Scan, cached, settle
+from pyloader.formats.base import Advance, ConversionReport, Evidence, Format, Samples, decoding, stored_image
+from pyloader.formats.index import IndexedPath, Scan, cached, settle
 from pyloader.formats.indexed import Indexed, open_indexed
 from pyloader.formats.listing import Entry, Folder, Listing, is_stray
 from pyloader.formats.options import ConvertOptions, OpenOptions
@@ -127,7 +127,7 @@ class _LinkReader(ImageFolderFormat):
     """Gives a link to each image in place of its bytes, and notes the state of each subfolder."""
 
     def __init__(self, root: Path, report: ConversionReport) -> None:
-        self.parts: list[Part] = []
+        self.parts: list[IndexedPath] = []
         self._prefix = len(os.path.join(root, ""))
         super().__init__([root], ConvertOptions(), report)
 
@@ -136,7 +136,7 @@ class _LinkReader(ImageFolderFormat):
         settle(status)
         entries = super()._entries(folder)
         name = str(folder)[self._prefix :]
-        self.parts.append(Part(name, indexables.stamp_of(status), _IndexedImages.digest_of(entries), 0))
+        self.parts.append(IndexedPath(name, indexables.stamp_of(status), _IndexedImages.digest_of(entries), 0))
         return entries
 
     def estimated_bytes(self) -> int:
@@ -147,7 +147,7 @@ class _LinkReader(ImageFolderFormat):
         return b"F" + os.fsencode(path[self._prefix :])
 
 
-class _IndexedImages(indexables.Folder):
+class _IndexedImages(indexables.IndexableFolder):
     contents = "images"
 
     @staticmethod

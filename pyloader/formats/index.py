@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from pyloader._util.native import cache_root
 from pyloader.errors import CorruptDataError, DatasetNotFoundError, FormatVersionError, StorageError
-from pyloader.formats.conversion import Report, Source
+from pyloader.formats.base import ConversionReport, Format
 from pyloader.schema.types import Bytes, members, required
 from pyloader.storage.cache import DEFAULT_FOLDER, DiskCache, Version
 from pyloader.storage.chunks.file import ChunkFile
@@ -33,7 +33,7 @@ SAVED_PREFIX = ".pyloader-index"
 _CHECKED_AT_ONCE = 256 << 20  # A larger index is checked as it is read.
 
 
-class Part(NamedTuple):
+class IndexedPath(NamedTuple):
     """A file or a folder that was indexed."""
 
     name: str
@@ -48,7 +48,7 @@ class Index:
 
     version: Version  # Its folder, which stays while this is alive.
     manifest: Manifest
-    parts: list[Part]
+    parts: list[IndexedPath]
     links: list[str]  # The fields whose values are links.
     images: list[str]  # Those among them that are images.
     remote: bool  # Whether the stamps are a store's.
@@ -60,7 +60,7 @@ class Index:
             about = manifest.metadata["index"]
             if about["version"] > VERSION:
                 raise FormatVersionError("a later release has made it")
-            parts = [Part(*part) for part in about["parts"]]
+            parts = [IndexedPath(*part) for part in about["parts"]]
             index = cls(version, manifest, parts, about["links"], about["images"], about["remote"], about["bytes"])
             fields = members(manifest.schema.root) or {}
             sound = all(isinstance(required(fields[name]), Bytes) for name in index.links) and not manifest.compressed
@@ -84,8 +84,8 @@ class Index:
 class Scan(NamedTuple):
     """What a pass over the data has found."""
 
-    source: Source  # It writes the index's rows.
-    parts: list[Part]
+    source: Format  # It writes the index's rows.
+    parts: list[IndexedPath]
     links: list[str]
     images: list[str]
     bytes: int | None = None  # Of the data, if the parts do not tell.
@@ -105,10 +105,10 @@ class Indexable(abc.ABC):
         """What tells its index from others in that folder."""
 
     @abc.abstractmethod
-    def scan(self, report: Report, scratch: Path) -> Scan: ...
+    def scan(self, report: ConversionReport, scratch: Path) -> Scan: ...
 
     @abc.abstractmethod
-    def restamped(self, index: Index, *, compares: bool = True) -> list[Part] | None:
+    def restamped(self, index: Index, *, compares: bool = True) -> list[IndexedPath] | None:
         """The index's parts with their present stamps, or None if it is stale.
 
         If a stamp has changed, the content decides. With `compares=False`, any such change gives None.
@@ -182,7 +182,7 @@ def _refreshed(data: Indexable) -> Index | None:
     return _with_stamps(data, index, parts) if index and parts else None
 
 
-def _with_stamps(data: Indexable, index: Index, parts: list[Part]) -> Index:
+def _with_stamps(data: Indexable, index: Index, parts: list[IndexedPath]) -> Index:
     """Writes its manifest with these stamps, so that the content is not compared again."""
     about = {**index.manifest.metadata["index"], "parts": list(map(list, parts)), "remote": data.remote}
     manifest = dataclasses.replace(index.manifest, metadata={**index.manifest.metadata, "index": about})
@@ -214,7 +214,7 @@ def _imported(data: Indexable) -> Index | None:
 
 
 def _scanned(data: Indexable) -> Index:
-    report = Report(title="indexing", delay=1)
+    report = ConversionReport(title="indexing", delay=1)
     with _disk().new_version(data.key) as version:
         source, parts, links, images, size = data.scan(report, version.path)
         about = {

@@ -15,23 +15,24 @@ from pyloader import _core
 from pyloader._util.arrow import pa
 from pyloader.errors import DatasetNotFoundError, StorageError
 from pyloader.formats import foreign_tables
+from pyloader.formats.base import ConversionReport
 from pyloader.formats.chunk_files import cache_for
-from pyloader.formats.conversion import ConversionReport
-from pyloader.formats.index import Index, Indexable, Part, Scan, settle
+from pyloader.formats.index import Index, Indexable, IndexedPath, Scan, settle
 from pyloader.formats.listing import REQUESTS_AT_ONCE, Listing
 from pyloader.formats.options import OpenOptions
 from pyloader.storage.remote.backend import Stat
 from pyloader.storage.remote.sealed import SEAL_BYTES, Copy, Sealed
 from pyloader.storage.remote.store import IsCancelled, Store, never
 
-Scanner = Callable[["Files", ConversionReport, Path], Scan]  # A format's own `Indexable.scan`. It must be picklable.
+# A format's own `Indexable.scan`. It must be picklable.
+Scanner = Callable[["IndexableFiles", ConversionReport, Path], Scan]
 
 
 def stamp_of(status: os.stat_result) -> list[int]:
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
-class Folder(Indexable):
+class IndexableFolder(Indexable):
     """A local folder, whose index has only the names of its files. A file is read as it is when its turn comes."""
 
     def __init__(self, root: str) -> None:
@@ -43,7 +44,7 @@ class Folder(Indexable):
     def digest_of(entries: Iterable[os.DirEntry[str]]) -> list[int]:
         """A digest of those names in one subfolder that decide what it holds."""
 
-    def restamped(self, index: Index, *, compares: bool = True) -> list[Part] | None:
+    def restamped(self, index: Index, *, compares: bool = True) -> list[IndexedPath] | None:
         parts = []
         for part in index.parts:
             if ".." in part.name.split("/") or "\0" in part.name:
@@ -61,8 +62,10 @@ class Folder(Indexable):
         return parts
 
 
-class Files(Indexable):
+class IndexableFiles(Indexable):
     """Local files. One whose times have changed, as by copying, is compared by its checksum."""
+
+    key_field: str | None = None  # The field whose values name the rows, if the format has one.
 
     def __init__(self, listing: Listing, settings: Mapping[str, Any], scan: Scanner) -> None:
         """`settings` are the options that shape the index, so each choice of them has an index of its own."""
@@ -92,17 +95,17 @@ class Files(Indexable):
         except OSError as error:
             raise StorageError(f"cannot read {error.filename}: {error.strerror}") from None
 
-    def obtain(self, number: int) -> tuple[Path, Part, object]:
+    def obtain(self, number: int) -> tuple[Path, IndexedPath, object]:
         """A local path to read a file from, its entry in the index with no rows yet, and what keeps it there."""
         with foreign_tables.reading(path := self.paths[number]), pa.memory_map(os.fsencode(path)) as file:
             settle(status := os.stat(path))
             content = [status.st_size, _core.crc32c(file.read_buffer())]
-        return Path(path), Part(self.names[number], stamp_of(status), content, 0), None
+        return Path(path), IndexedPath(self.names[number], stamp_of(status), content, 0), None
 
-    def _is_same(self, number: int, part: Part, stamp: Any, index: Index) -> bool:
+    def _is_same(self, number: int, part: IndexedPath, stamp: Any, index: Index) -> bool:
         return bool(stamp[0] == part.content[0] and self.obtain(number)[1].content == part.content)
 
-    def restamped(self, index: Index, *, compares: bool = True) -> list[Part] | None:
+    def restamped(self, index: Index, *, compares: bool = True) -> list[IndexedPath] | None:
         if [part.name for part in index.parts] != self.names:
             return None
         pairs = list(zip(index.parts, self.stamps(), strict=True))
@@ -114,11 +117,11 @@ class Files(Indexable):
         return [part._replace(stamp=stamp) for part, stamp in pairs]
 
 
-class CopiedFiles(Files):
+class CopiedFiles(IndexableFiles):
     """Local files whose index is a copy of their rows, and has no links into them."""
 
 
-class RemoteTars(Files):
+class RemoteFiles(IndexableFiles):
     """Files at a URL. Each is checked against the index whenever it is downloaded."""
 
     remote = True
@@ -146,7 +149,7 @@ class RemoteTars(Files):
     def stamps(self) -> list[Any]:
         return [[stat.size, stat.version or stat.modified] for stat in self.stats]
 
-    def _is_same(self, number: int, part: Part, stamp: Any, index: Index) -> bool:
+    def _is_same(self, number: int, part: IndexedPath, stamp: Any, index: Index) -> bool:
         """An index that was uploaded with its tars knows no versions of them."""
         return bool(not index.remote and stamp[0] == part.content[0])
 
@@ -158,8 +161,8 @@ class RemoteTars(Files):
         item = Sealed(store, name, stat.version or stat.modified, size, fetch, checksum, advice)
         return self.disk.obtain(item, is_cancelled)
 
-    def obtain(self, number: int) -> tuple[Path, Part, object]:
+    def obtain(self, number: int) -> tuple[Path, IndexedPath, object]:
         copy, holder = self.copy(number, None, never)
         stat = self.stats[number]
         stamp, content = [stat.size, stat.version or stat.modified], [len(copy.content), copy.checksum]
-        return copy.path, Part(self.names[number], stamp, content, 0), holder
+        return copy.path, IndexedPath(self.names[number], stamp, content, 0), holder

@@ -14,9 +14,8 @@ from pyloader._util.arrow import pa, pc
 from pyloader.errors import UsageError
 from pyloader.formats.arrow import runs_of
 from pyloader.formats.index import Index, Indexable, index_of
-from pyloader.formats.indexables import Files, Folder, RemoteTars
+from pyloader.formats.indexables import IndexableFiles, IndexableFolder, RemoteFiles
 from pyloader.formats.provider import ChunkProvider, Footprint, Loaded, StorageTraits
-from pyloader.formats.webdataset import KEY
 from pyloader.media.image import Image
 from pyloader.schema.arrow import describe
 from pyloader.schema.layout import Node, lay_out
@@ -36,19 +35,19 @@ class Indexed(ChunkProvider):
             kind = kind.replacing({name: _as_image(kind.fields[name]) for name in index.images})
         self._stored, self.schema = kind, Schema(_only(kind, columns, data.name))
         self.metadata = {key: value for key, value in index.manifest.metadata.items() if key != "index"}
-        rows, by_tar = index.manifest.rows, type(data) in (Files, RemoteTars)
+        rows, by_tar = index.manifest.rows, type(data) in (IndexableFiles, RemoteFiles)
         self.chunk_rows = [part.rows for part in index.parts if part.rows] if by_tar else runs_of(rows)
         self.traits = StorageTraits(len(self.chunk_rows), index.bytes / max(1, rows))
 
     @functools.cached_property
     def identity(self) -> str:
         """A folder's follows from its names, and that of files from their content."""
-        named = isinstance(self.data, Folder)
+        named = isinstance(self.data, IndexableFolder)
         return digest([[part.name * named, *part.content] for part in self.index.parts])[:32]
 
     @property
     def stamp(self) -> object:
-        return None if isinstance(self.data, Folder) else [self.identity, self.data.contents]
+        return None if isinstance(self.data, IndexableFolder) else [self.identity, self.data.contents]
 
     def _table(self, links: _core.Links | None) -> _core.Source:
         self.index.version.hold()  # A worker, or any other child, has not inherited the lock.
@@ -59,22 +58,23 @@ class Indexed(ChunkProvider):
         node = lay_out(kind)
         starts = itertools.accumulate(map(_columns_in, node.children), initial=1)
         columns = [start for key, start in zip(node.keys, starts, strict=False) if key in self.index.links]
-        folder = os.fsencode(self.data.place) if isinstance(self.data, Folder) else b""
+        folder = os.fsencode(self.data.place) if isinstance(self.data, IndexableFolder) else b""
         return _core.Links(
             columns, folder, first, [(os.fsencode(str(path)), os.fsencode(name)) for path, name in archives]
         )
 
     def open(self) -> _core.Source:
-        paths = self.data.paths if isinstance(self.data, Files) and not self.data.remote else []
+        paths = self.data.paths if isinstance(self.data, IndexableFiles) and not self.data.remote else []
         table = self._table(self._links(self._stored, 0, [(path, path) for path in paths]))
         if self.schema.root == self._stored:
             return table
         return _core.mixture([(table, projection(self.schema.root, self._stored))])
 
     def row_names(self) -> Iterator[pa.Array] | None:
-        if isinstance(self.data, Folder):  # A link's first byte says that a path follows.
+        if isinstance(self.data, IndexableFolder):  # A link's first byte says that a path follows.
             return (pc.binary_slice(links, 1, 2**31 - 1) for links in self._unlinked("image"))
-        return self._unlinked(KEY) if type(self.data) in (Files, RemoteTars) else None
+        key_field = self.data.key_field if isinstance(self.data, IndexableFiles) else None
+        return self._unlinked(key_field) if key_field else None
 
     def _unlinked(self, field: str) -> Iterator[pa.Array]:
         """One field as the index itself holds it, in pieces."""
@@ -104,9 +104,9 @@ class Indexed(ChunkProvider):
 class IndexedAtUrl(Indexed):
     """Tars at a URL. Each is one chunk, made of its rows of the index and its copy in the cache on disk."""
 
-    data: RemoteTars
+    data: RemoteFiles
 
-    def __init__(self, data: RemoteTars, index: Index, columns: Sequence[str] | None, memory_bytes: int) -> None:
+    def __init__(self, data: RemoteFiles, index: Index, columns: Sequence[str] | None, memory_bytes: int) -> None:
         super().__init__(data, index, columns)
         self._numbers = [number for number, part in enumerate(index.parts) if part.rows]
         self._starts = [0, *itertools.accumulate(self.chunk_rows)]
@@ -139,7 +139,7 @@ def open_indexed(data: Indexable, columns: Sequence[str] | None, memory_bytes: i
     index = index_of(data, anew=anew)
     return (
         IndexedAtUrl(data, index, columns, memory_bytes)
-        if isinstance(data, RemoteTars)
+        if isinstance(data, RemoteFiles)
         else Indexed(data, index, columns)
     )
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from pyloader.errors import CorruptDataError, UsageError
-from pyloader.formats.conversion import Advance, ConversionReport, Format, Samples
+from pyloader.formats.base import Advance, ConversionReport, Format, Samples
 from pyloader.formats.options import ConvertOptions
 from pyloader.formats.partitions import Partitions
 from pyloader.formats.text_files import MAX_LINE, TextFile

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from pyloader.errors import SchemaError, UsageError
-from pyloader.formats.conversion import Advance, ConversionReport, Evidence, Format, Samples, decoding
+from pyloader.formats.base import Advance, ConversionReport, Evidence, Format, Samples, decoding
 from pyloader.formats.listing import Listing
 from pyloader.formats.mds import INDEX_NAME, claim_shards, counted_parts, index_in, inside
 from pyloader.formats.options import ConvertOptions

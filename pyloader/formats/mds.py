@@ -19,7 +19,7 @@ import PIL.Image
 
 from pyloader._util.arrow import pa
 from pyloader.errors import CorruptDataError, SchemaError
-from pyloader.formats.conversion import Advance, ConversionReport, Evidence, Format, Samples, decoding
+from pyloader.formats.base import Advance, ConversionReport, Evidence, Format, Samples, decoding
 from pyloader.formats.json_lines import parse_json
 from pyloader.formats.listing import Listing, is_stray
 from pyloader.formats.options import ConvertOptions

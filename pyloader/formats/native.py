@@ -6,8 +6,8 @@ import re
 from pathlib import Path
 
 from pyloader.errors import DatasetNotFoundError
+from pyloader.formats.base import Format
 from pyloader.formats.chunk_files import CompressedFolder, MappedFolder, Remote
-from pyloader.formats.conversion import Format
 from pyloader.formats.listing import Folder, Listing
 from pyloader.formats.options import URL_OPTIONS, OpenOptions
 from pyloader.formats.provider import ChunkProvider

@@ -13,9 +13,9 @@ from pyloader._util.arrow import pa
 from pyloader.errors import SchemaError
 from pyloader.formats import foreign_tables
 from pyloader.formats.arrow import ArrowBatches
-from pyloader.formats.conversion import Advance, ConversionReport, Format, Samples, decoding
+from pyloader.formats.base import Advance, ConversionReport, Format, Samples, decoding
 from pyloader.formats.index import Scan
-from pyloader.formats.indexables import CopiedFiles, Files
+from pyloader.formats.indexables import CopiedFiles, IndexableFiles
 from pyloader.formats.indexed import open_indexed
 from pyloader.formats.listing import Listing
 from pyloader.formats.options import ConvertOptions, OpenOptions
@@ -120,7 +120,7 @@ def _mapped_type(array: Any) -> Type | None:
     return Array(array.dtype.name, array.shape[1:]) if array.ndim > 1 else as_type(array.dtype.type)
 
 
-def _copy_rows(files: Files, report: ConversionReport, scratch: Path) -> Scan:
+def _copy_rows(files: IndexableFiles, report: ConversionReport, scratch: Path) -> Scan:
     parts = [files.obtain(number)[1] for number in range(len(files.paths))]
     reader = NpyFormat(list(map(Path, files.paths)), ConvertOptions(), report)
     report.notes = ["its rows are not plain numbers in C order, so they are copied into the machine's cache"]

@@ -61,6 +61,3 @@ class ConvertOptions:
     shuffle: bool = False
     on_error: str | None = None
     merge: Mapping[str, Sequence[str]] = field(default_factory=dict)
-
-
-Options = OpenOptions

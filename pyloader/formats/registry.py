@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from pyloader.errors import UsageError
 from pyloader.formats import image_folder, json_lines, litdata, mds, native, npy, tables
-from pyloader.formats.conversion import Evidence, Format
+from pyloader.formats.base import Evidence, Format
 from pyloader.formats.csv.format import CsvFormat
 from pyloader.formats.listing import Listing
 from pyloader.formats.patterns import has_suffix

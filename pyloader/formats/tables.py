@@ -11,8 +11,8 @@ from pathlib import Path
 from pyloader.errors import DatasetNotFoundError, StorageError, UsageError
 from pyloader.formats import foreign_tables
 from pyloader.formats.arrow import ArrowTables, of_files, open_arrow_file
+from pyloader.formats.base import Advance, ConversionReport, Evidence, Format, Samples
 from pyloader.formats.chunk_files import cache_for
-from pyloader.formats.conversion import Advance, ConversionReport, Evidence, Format, Samples
 from pyloader.formats.listing import Listing
 from pyloader.formats.options import URL_OPTIONS, ConvertOptions, OpenOptions
 from pyloader.formats.parquet import ParquetFile

@@ -16,7 +16,7 @@ from typing import IO, Any
 
 from pyloader._util.arrow import pa
 from pyloader.errors import CorruptDataError, UsageError
-from pyloader.formats.conversion import Advance, ConversionReport, decoding
+from pyloader.formats.base import Advance, ConversionReport, decoding
 
 MAX_LINE = 1 << 28  # Characters.
 _PIECE = 1 << 20

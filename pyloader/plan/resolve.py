@@ -24,7 +24,7 @@ from pyloader.datasets.mapping import Mapped
 from pyloader.datasets.native import NativeDataset, changes_samples, impl_of, is_native
 from pyloader.errors import SchemaError, UsageError
 from pyloader.formats import hugging_face
-from pyloader.formats.find import is_file_list
+from pyloader.formats.opening import is_file_list
 from pyloader.plan.batch_plan import BatchPlan, Request
 from pyloader.plan.parsing import parse_transforms
 from pyloader.plan.sample_steps import SampleSteps

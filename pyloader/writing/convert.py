@@ -11,7 +11,7 @@ from typing import Any
 from pyloader.datasets.dataset import Dataset
 from pyloader.errors import DatasetNotFoundError, UsageError
 from pyloader.formats import splits
-from pyloader.formats.conversion import ConversionReport, Format
+from pyloader.formats.base import ConversionReport, Format
 from pyloader.formats.listing import Folder, Listing, find
 from pyloader.formats.options import ConvertOptions
 from pyloader.formats.patterns import has_suffix

@@ -10,9 +10,9 @@ import pytest
 from pyloader import Dataset, DatasetNotFoundError, Loader, UsageError, token_files
 from pyloader.formats import registry
 from pyloader.formats.arrow import ArrowTables, of_table
-from pyloader.formats.conversion import Format
-from pyloader.formats.find import is_file_list
+from pyloader.formats.base import Format
 from pyloader.formats.listing import find
+from pyloader.formats.opening import is_file_list
 
 from conversion import convert, file, refusal
 from support import ids_of

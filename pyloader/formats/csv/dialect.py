@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from pyloader.errors import CorruptDataError
-from pyloader.formats.conversion import Advance, ConversionReport
+from pyloader.formats.base import Advance, ConversionReport
 from pyloader.formats.options import ConvertOptions
 from pyloader.formats.text_files import TextFile
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pyloader._util.arrow import pa
 from pyloader.errors import SchemaError, UsageError
-from pyloader.formats.conversion import Advance, ConversionReport, Format, Samples
+from pyloader.formats.base import Advance, ConversionReport, Format, Samples
 from pyloader.formats.csv.column_types import CsvColumn
 from pyloader.formats.csv.dialect import CsvFile, Row, SplitError
 from pyloader.formats.options import ConvertOptions

@@ -1,3 +1,1 @@
 """WebDataset's tar files. The members of a sample share their path up to the first dot of the file's name."""
-
-KEY = "__key__"  # The field that holds that shared path.

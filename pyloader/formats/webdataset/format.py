@@ -14,14 +14,14 @@ from typing import IO, Any, cast
 from pyloader import _core
 from pyloader.errors import DatasetNotFoundError, UsageError
 from pyloader.formats import foreign_tables
-from pyloader.formats.conversion import Advance, ConversionReport, Samples
-from pyloader.formats.index import Part, Scan
-from pyloader.formats.indexables import Files, RemoteTars
+from pyloader.formats.base import Advance, ConversionReport, Samples
+from pyloader.formats.index import IndexedPath, Scan
+from pyloader.formats.indexables import IndexableFiles, RemoteFiles
 from pyloader.formats.indexed import Indexed, open_indexed
 from pyloader.formats.listing import Listing
 from pyloader.formats.options import URL_OPTIONS, ConvertOptions, OpenOptions
 from pyloader.formats.text_files import opener_for
-from pyloader.formats.webdataset.samples import TarMember, TarReader, is_zipped, meaning_of, unzipped
+from pyloader.formats.webdataset.samples import KEY, TarMember, TarReader, is_zipped, meaning_of, unzipped
 
 _MEMBER = struct.Struct("<cIIQQ")  # A link to a member. csrc/chunk/links.cpp reads it.
 
@@ -35,14 +35,15 @@ class WebDatasetFormat(TarReader):
     def open(cls, listing: Listing, options: OpenOptions) -> Indexed:
         if listing.is_remote:
             options.allow("tars at a URL", *URL_OPTIONS, "columns", "merge")
-            files: Files = RemoteTars(listing, options.merge or {}, _scan, options)
+            files: IndexableFiles = RemoteFiles(listing, options.merge or {}, _scan, options)
         else:
             options.allow("local tars", "columns", "merge")
-            files = Files(listing, options.merge or {}, _scan)
+            files = IndexableFiles(listing, options.merge or {}, _scan)
+        files.key_field = KEY
         return open_indexed(files, options.only_columns, options.memory_bytes, anew=options.indexes_anew)
 
 
-def _scan(files: Files, report: ConversionReport, scratch: Path) -> Scan:
+def _scan(files: IndexableFiles, report: ConversionReport, scratch: Path) -> Scan:
     reader = _LinkReader(files, ConvertOptions(merge=files.settings), report, scratch)
     if not any(part.rows for part in reader.parts):
         raise DatasetNotFoundError(f"there are no samples in {files.name}")
@@ -55,8 +56,8 @@ class _LinkReader(TarReader):
 
     unit = " tars"
 
-    def __init__(self, files: Files, options: ConvertOptions, report: ConversionReport, scratch: Path) -> None:
-        self.parts: list[Part] = []
+    def __init__(self, files: IndexableFiles, options: ConvertOptions, report: ConversionReport, scratch: Path) -> None:
+        self.parts: list[IndexedPath] = []
         self.links: dict[str, set[str]] = {}  # What each field that has links holds.
         self._spool: IO[bytes] = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
         with report.bar("reading", len(files.paths), self.unit) as advance, ThreadPoolExecutor(4) as threads:
@@ -69,7 +70,7 @@ class _LinkReader(TarReader):
                 advance(1)
         super().__init__(cast(list[Path], files.paths), options, report)  # They are only printed.
 
-    def _keep(self, number: int, path: Path, name: str, part: Part, report: ConversionReport) -> int:
+    def _keep(self, number: int, path: Path, name: str, part: IndexedPath, report: ConversionReport) -> int:
         """Writes one tar's members to the temporary file, and returns the number of its samples."""
         with foreign_tables.reading(name), open(path, "rb") as file:
             if opener_for(file.read(10)):

@@ -18,15 +18,15 @@ import numpy as np
 import torch
 
 from pyloader.errors import CorruptDataError, UsageError
-from pyloader.formats.conversion import Advance, ConversionReport, Format, Samples, decoding, stored_image
+from pyloader.formats.base import Advance, ConversionReport, Format, Samples, decoding, stored_image
 from pyloader.formats.json_lines import parse_json
 from pyloader.formats.listing import is_stray
 from pyloader.formats.options import ConvertOptions
 from pyloader.formats.text_files import decompressed
-from pyloader.formats.webdataset import KEY
 from pyloader.media.image import Image
 from pyloader.schema.media import media_of_file
 
+KEY = "__key__"  # The field that holds the path which the members of a sample share.
 _MEANINGS = {
     **dict.fromkeys(("cls", "cls2", "class", "count", "index", "inx", "id"), "integer"),
     **dict.fromkeys(("txt", "text", "transcript"), "text"),

@@ -174,7 +174,3 @@ def stored_image(content: bytes, options: ConvertOptions) -> Any:
     if options.on_error == "skip":
         open_image(content).load()
     return open_image(content)
-
-
-Report = ConversionReport
-Source = Format

@@ -12,7 +12,7 @@ from pyloader._util.arrow import is_table
 from pyloader.errors import DatasetNotFoundError, UsageError
 from pyloader.formats import hugging_face, native, splits, tables
 from pyloader.formats.arrow import ArrowTables, of_table
-from pyloader.formats.conversion import Evidence, Format
+from pyloader.formats.base import Evidence, Format
 from pyloader.formats.listing import Folder, Listing, find
 from pyloader.formats.options import OpenOptions
 from pyloader.formats.partitions import PARTITION
