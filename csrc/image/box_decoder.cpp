@@ -37,7 +37,7 @@ Box scaled(Box box, double across, double down) {
   return {box[0] * across, box[1] * down, box[2] * across, box[3] * down};
 }
 
-// Fractions that are read as pixels all lie in the image's first pixel. Whole numbers there are placeholders.
+// Fractions that are read as pixels all lie in the image's first pixels. Whole numbers there are placeholders.
 void check_unit(std::span<const Box> boxes, bool normalized, Size size) {
   double largest = 0;
   bool all_whole = true;
@@ -48,9 +48,9 @@ void check_unit(std::span<const Box> boxes, bool normalized, Size size) {
     throw StepError("its boxes reach " + std::to_string(largest) +
                     ", which is no fraction of the image. Leave out normalized=True for boxes in pixels");
   }
-  if (!normalized && largest <= 1 && !all_whole && size != Size(1, 1)) {
+  if (!normalized && largest < kLargestFraction && !all_whole && std::min(size.first, size.second) > kLargestFraction) {
     throw StepError(
-        "its boxes all lie within the image's first pixel. Pass normalized=True to Boxes for fractions of the image");
+        "its boxes all lie within the image's first pixels. Pass normalized=True to Boxes for fractions of the image");
   }
 }
 

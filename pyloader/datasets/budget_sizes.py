@@ -77,7 +77,8 @@ def check_batch(budget: Budget, stored: NativeDataset | None, batch: Any) -> Non
         raise UsageError(
             f"a batch has {len(batch)} rows of up to {longest} items in {budget.column!r}, which is over the budget of "
             f"{budget.total:.12g}. A Budget counts the stored lengths, and your function has lengthened them. Give it "
-            "each sample's final length, as in Budget(lengths, total), or store the function's results with optimize"
+            "each sample's final length with any rounding by Pad, as in Budget(lengths, total), or store the "
+            "function's results with optimize"
         )
 
 

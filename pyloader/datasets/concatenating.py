@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from torch.utils.data import ConcatDataset, Subset
 
 from pyloader._util.arrow import is_table
@@ -58,6 +60,9 @@ class ConcatImpl(JoinedImpl):
     @functools.cached_property
     def runs(self) -> Runs:
         return Runs.joined([source.runs for source in self.inputs])
+
+    def per_row(self, compute: Callable[[DatasetImpl], NDArray[Any]]) -> NDArray[Any]:
+        return np.concatenate([one.per_row(compute) for one in self.inputs])
 
     def row_keys(self) -> KeysOf:
         return joined([one.row_keys() for one in self.inputs], [one.size for one in self.inputs])

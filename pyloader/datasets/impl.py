@@ -10,13 +10,15 @@ import abc
 import copy
 import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
 
 from pyloader import _core
 from pyloader._util.tree import lies_in
 from pyloader.datasets.chunk_cache import ChunkCache, Window, caches_for, largest_sum
-from pyloader.datasets.row_keys import KeysOf, Numbered, named
+from pyloader.datasets.row_keys import KeysOf, Numbered, named, selected
 from pyloader.datasets.rows import Runs
 from pyloader.formats.provider import ChunkProvider, StorageTraits
 from pyloader.sampling.epoch_sampler import DatasetInfo
@@ -73,6 +75,10 @@ class DatasetImpl(abc.ABC):
     def row_keys(self) -> KeysOf:
         """What a split tells its rows by."""
         return Numbered(self.identity)
+
+    def per_row(self, compute: Callable[[DatasetImpl], NDArray[Any]]) -> NDArray[Any]:
+        """A value for each row, computed on whole sources, so that it does not depend on `select` or `filter`."""
+        return compute(self)
 
     @property
     def index_range(self) -> int:
@@ -198,8 +204,10 @@ class StoredImpl(DatasetImpl):
         return self.provider.open()
 
     def row_keys(self) -> KeysOf:
-        names = self.provider.row_names()
-        return super().row_keys() if names is None else named(names)
+        names, numbers = self.provider.row_names(), self.provider.row_numbers()
+        if names is not None:
+            return named(names)
+        return super().row_keys() if numbers is None else selected(super().row_keys(), numbers)
 
     def class_names(self, columns: Sequence[str] | None) -> ClassNames:
         known = in_metadata(self.metadata).items()

@@ -17,7 +17,7 @@ from pyloader.datasets.hashing import hashes
 from pyloader.datasets.impl import DatasetImpl
 from pyloader.datasets.row_keys import HASHED, Keys, KeysOf
 from pyloader.datasets.rows import Marked, NumberPart
-from pyloader.schema.projection import Indices
+from pyloader.schema.projection import Indices, columns_of
 
 _NUMBERS, _HASHES, _VALUES = range(3)
 _PIECE_ROWS = 1 << 18  # A multiple of 64, so that a piece's marks fill whole words.
@@ -52,8 +52,8 @@ class KeyedSplit:
                 own[first // 8 :][: len(bits)] = bits
         return [Marked(own.view(np.uint64)) for own in marks]
 
-    def stratified(self, keys: Keys, codes: columns.Labels, values: Indices) -> list[Indices]:
-        """A row's value has the hash `values[codes[row]]`."""
+    def stratified(self, keys: Keys, codes: columns.Labels, values: Indices) -> NDArray[Any]:
+        """The part of each row. A row's value has the hash `values[codes[row]]`."""
         hashed = keys.sources == HASHED
         if hashed.any():
             keys = keys._replace(values=keys.values.copy())
@@ -73,7 +73,7 @@ class KeyedSplit:
                 parts[rows] = self._parts_at((ranks + _fraction(run_keys[runs], 20)) / sizes[runs])
             own_keys, numbers = run_keys[runs[numbered]], ranks[numbered].view(np.uint64)
             parts[rows[numbered]] = _core.parts_of_numbers(self._cuts, own_keys, numbers)
-        return [np.flatnonzero(parts == part).view(np.uint64) for part in range(self._count)]
+        return parts
 
     def _parts_at(self, places: NDArray[np.float64]) -> NDArray[np.intp]:
         return np.searchsorted(self._boundaries, places, "right")
@@ -113,12 +113,23 @@ def _ranked(keys: Keys, codes: columns.Labels) -> tuple[NDArray[np.intp], NDArra
 
 def group_hashes(dataset: DatasetImpl, by: Any) -> Indices:
     """The hash of each row's value of `by`."""
-    return _by_class_name(dataset, by, columns.labels(dataset, by, "by", hashes, any_type=True).to_numpy())
+    found = columns.labels(dataset, _in_any_unit(dataset, by), "by", hashes, any_type=True)
+    return _by_class_name(dataset, by, found.to_numpy())
+
+
+def _in_any_unit(dataset: DatasetImpl, labels: Any) -> Any:
+    """Replaces dates, times and durations by hashes that do not depend on the unit that they are stored in."""
+    if isinstance(labels, str) and labels in columns_of(dataset.schema.root) and columns.time_type(dataset, labels):
+        labels = columns.column(dataset, labels)
+    if not isinstance(labels, np.ndarray) or labels.dtype.kind not in "Mm":
+        return labels
+    seconds = labels.astype(f"{labels.dtype.kind}8[s]")
+    return _core.derive_each(seconds.view(np.uint64), (labels - seconds).astype("m8[ns]").view(np.uint64))
 
 
 def strata(dataset: DatasetImpl, stratify: Any, groups: Indices | None) -> tuple[columns.Labels, Indices]:
     """The number of each row's value, and the hash of each value. A group has the value of its first row."""
-    found = columns.labels(dataset, stratify, "stratify", hashes)
+    found = columns.labels(dataset, _in_any_unit(dataset, stratify), "stratify", hashes)
     codes = columns.numbered(found)
     if groups is not None:
         numbers = columns.numbered(pa.chunked_array([groups]))  # They rise by one at each group's first row.

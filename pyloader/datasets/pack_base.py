@@ -22,6 +22,8 @@ from pyloader.schema.layout import Node, lay_out
 from pyloader.schema.types import Array, List, Schema, Type
 from pyloader.transforms.tensors import as_element, can_cast
 
+_MASKS = ("mask", "masks")
+
 
 class Packed(FixedRows):
     """What `pack` returns."""
@@ -80,6 +82,10 @@ class PackedImpl(DatasetImpl):
                 )
         return sizes + (self.separator is not None)
 
+    def _for_each_column(self, number: Any, *, in_masks: int) -> dict[str, Any]:
+        """One number is a token's id, which has no meaning in a column such as `completion_mask`."""
+        return {name: in_masks if name in self._beside and name.endswith(_MASKS) else number for name in self.columns}
+
     def _packing(self) -> _core.Packing:
         def element(given: Any, name: str) -> bytes:
             dtype = found[name][1].dtype
@@ -87,7 +93,10 @@ class PackedImpl(DatasetImpl):
             return b"" if value is None or dtype is None else as_element(value, dtype, "the constant")
 
         found = self._packable()
-        fields = [(found[name][0], element(self.separator, name), element(self.pad, name)) for name in self.columns]
+        separator = self.separator
+        if separator is not None and not isinstance(separator, dict):
+            separator = self._for_each_column(separator, in_masks=int(bool(separator)))
+        fields = [(found[name][0], element(separator, name), element(self.pad, name)) for name in self.columns]
         stored, row = (_core.CompiledSchema(lay_out(schema.root)) for schema in (self.dataset.schema, self.schema))
         return _core.Packing(stored, fields, row, self.length)
 

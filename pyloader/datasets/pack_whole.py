@@ -57,6 +57,8 @@ class WholePackImpl(PackedImpl):
         one_of("too_long", too_long, ("raise", "truncate", "drop"))
         super().__init__(dataset, names, length, separator, 0 if pad is None else pad)
         self._pad_in_identity = self.pad  # Stored states have it, without the padding that labels get by default.
+        if self._beside and not isinstance(self.pad, dict):
+            self.pad = self._for_each_column(self.pad, in_masks=0)
         self._ignore_padded_labels(pad)
         sizes = self._document_sizes()
         self.too_long, self.overlong = too_long, np.flatnonzero(sizes > self.length)
@@ -100,8 +102,7 @@ class WholePackImpl(PackedImpl):
         dtype, has_number = self._packable()[_LABELS][1].dtype, given is not None and not isinstance(given, Mapping)
         assert dtype
         if dtype.kind not in "ub" and (self._beside or not has_number):
-            pads = self.pad if isinstance(self.pad, dict) else dict.fromkeys(self.columns, self.pad)
-            self.pad = {**pads, _LABELS: _IGNORED} if self._beside else _IGNORED
+            self.pad = {**self.pad, _LABELS: _IGNORED} if self._beside else _IGNORED
         elif not has_number:
             raise UsageError(
                 f"pack pads {_LABELS!r} with {_IGNORED}, which a loss ignores, and these are {dtype.name}. Store them "

@@ -9,6 +9,7 @@ from fractions import Fraction
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pyloader import _core
 from pyloader._util.arguments import integer
@@ -40,6 +41,9 @@ def parts(
 ) -> tuple[list[Rows], bool]:
     """The rows of each part, and whether the split is exact."""
     size, (weights, are_counts) = dataset.size, _weights(fractions, dataset.size)
+    overlap = next((one.rows_overlap for one in dataset.lineage() if one.rows_overlap), "")
+    if overlap and not exact and sum(map(bool, weights)) > 1:
+        raise UsageError(f"{overlap}. To split these rows all the same, pass exact=True")
     key, exact = _core.derive(integer("seed", seed, 0, MAX_SEED), _LABEL), bool(exact) or are_counts
     if exact and by is not None:
         raise UsageError("by keeps groups whole, so the sizes cannot be exact: pass fractions, and not exact=True")
@@ -63,14 +67,20 @@ def parts(
 
 
 def _by_key(dataset: DatasetImpl, weights: list[Fraction], key: int, stratify: Any, by: Any) -> Sequence[Rows]:
-    if len(weights) > 1 and (overlap := next(filter(None, (one.rows_overlap for one in dataset.lineage())), "")):
-        raise UsageError(f"{overlap}. To split these rows all the same, pass exact=True")
     split, size = KeyedSplit(weights, _core.derive(key, _KEYED + _depth(dataset))), dataset.size
     groups = None if by is None else group_hashes(dataset, by)
-    keys_of = dataset.row_keys() if groups is None else row_keys.hashed(groups)
+
+    def stratified(rows: DatasetImpl) -> NDArray[Any]:
+        keys_of = rows.row_keys() if groups is None else row_keys.hashed(groups)
+        return split.stratified(keys_of(np.arange(rows.size, dtype=np.uint64)), *strata(rows, stratify, groups))
+
     if stratify is not None:
-        codes, values = strata(dataset, stratify, groups)
-        return split.stratified(keys_of(np.arange(size, dtype=np.uint64)), codes, values)
+        # Numbers count within each value of the whole source, so that a filter moves no row.
+        by_number = by is None and all(leaf.provider.row_names() is None for leaf in dataset.leaves())
+        in_source = by_number and isinstance(stratify, str | int) and not _depth(dataset)
+        found = dataset.per_row(stratified) if in_source else stratified(dataset)
+        return [np.flatnonzero(found == part).view(np.uint64) for part in range(len(weights))]
+    keys_of = dataset.row_keys() if groups is None else row_keys.hashed(groups)
     return split.of_whole(size) if isinstance(keys_of, row_keys.Numbered) else split.of_keys(keys_of, size)
 
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, NoReturn, SupportsIndex
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pyloader import _core
 from pyloader.datasets import filtering, splitting
@@ -118,6 +119,9 @@ class ViewImpl(DatasetImpl):
 
     def row_keys(self) -> KeysOf:
         return selected(self.inputs[0].row_keys(), self.rows)
+
+    def per_row(self, compute: Callable[[DatasetImpl], NDArray[Any]]) -> NDArray[Any]:
+        return self.inputs[0].per_row(compute)[listed(self.rows).view(np.int64)]
 
     def open(self, caches: list[ChunkCache]) -> _core.Source:
         return _core.selection(self.inputs[0].source_in(caches), choice(self.rows))

@@ -84,6 +84,9 @@ class ArrowBatches(ChunkProvider):
         """All stored samples in order, with the name of their file."""
         return iter(self._batches)
 
+    def row_numbers(self) -> NDArray[np.uint64] | None:
+        return self._chosen
+
     def counts(self, column: str | None) -> list[tuple[int, int]] | None:
         if self._chosen is not None:
             return None

@@ -31,7 +31,7 @@ from pyloader.loaders.data_loader_state import MIDDLE, EpochState
 
 T_co = TypeVar("T_co", covariant=True)
 _loop_numbers = itertools.count()
-_MOST_LOOKS = 100  # At one loaded state. A program that takes more is training on them.
+_MOST_PEEKS = 100  # At one loaded state. A program that takes more is training on them.
 _DEPTH = 2  # Batches on the device or in pinned memory.
 
 
@@ -99,9 +99,9 @@ class _Epochs:
         state, saved, workers = EpochState(loader, begins=True), loader._loaded, loader.num_workers
         if before := loader._epoch_state:
             state.outer = next((one for one in (before, before.outer) if one and one.is_open), None)
-            if saved is None and (saved := before.looked_at()):
-                state.outer, state.looks = before.outer, before.looks + 1
-                _check_looks(state.looks)
+            if saved is None and (saved := before.peeked_at()):
+                state.outer, state.peeks = before.outer, before.peeks + 1
+                _check_peeks(state.peeks)
                 state.prepare(saved)
         pool = self._pool if self._pool and self._pool.is_open and saved is None else None
         if pool:
@@ -168,10 +168,10 @@ class _Epochs:
             state.finished = True  # The state leads to another epoch, which is the next loop's.
 
 
-def _check_looks(looks: int) -> None:
-    if looks >= _MOST_LOOKS:
+def _check_peeks(peeks: int) -> None:
+    if peeks >= _MOST_PEEKS:
         raise UsageError(
-            f"{looks} loops in a row have each taken the same one batch, since a look does not use up a loaded state. "
+            f"{peeks} loops in a row have each taken the same one batch, since a peek does not use up a loaded state. "
             "Keep one iterator, and call next on it"
         )
 

@@ -14,6 +14,7 @@ from pyloader._util import generators
 from pyloader._util.torch_internals import index_sampler, reported_length
 from pyloader.errors import FormatVersionError, StateError
 from pyloader.execution.executor import BatchReport
+from pyloader.sampling.epoch_position import NESTED_LOOP
 from pyloader.sampling.sampler_chain import SamplerChain, length_of
 from pyloader.sampling.sampler_pass import Delivered, SamplerPass, check_pass
 
@@ -22,10 +23,6 @@ _PHASES = MIDDLE, _LAST_BATCH, _BETWEEN = "middle", "last batch", "between epoch
 _TYPES: dict[str, Any] = {"phase": str, "generators": str, "streams": list | tuple, "ended": list, "pass": list | tuple}
 _TYPES |= dict.fromkeys(("version", "size", "rank", "world_size", "workers", "passes", "batches", "turn"), int)
 _TYPES |= {"seed": int | None, "epoch": int | None, "epoch_is_done": bool, "sampler": object}
-NESTED_LOOP = (
-    "a loop has run inside another loop over the same loader, which is still open, so it is not known whose position "
-    "to save. Evaluate with a second loader. Or if the outer iterator is no longer needed, delete it first"
-)
 _RECENT_KEPT = 3  # A trainer may have taken a batch ahead, and failed in the step before it.
 
 
@@ -78,7 +75,7 @@ class EpochState:
         self.is_open = False  # Whether its iterator could give more batches.
         self.outer: EpochState | None = None  # The loop that was open when this one began.
         self.resumed: Mapping[str, Any] | None = None  # The loaded state that it goes on from, in mid-epoch.
-        self.looks = 0  # How many loops before it have only looked at that state's next batch.
+        self.peeks = 0  # How many loops before it have only peeked at that state's next batch.
         self.seed: int | None = None  # The workers'. It is drawn whenever they start.
         self.passes = 0  # How many have gone before under that seed.
         self._recent = [EpochProgress()]  # One for each of the latest counts of batches.
@@ -100,7 +97,7 @@ class EpochState:
         return progress
 
     def followed(self) -> EpochState:
-        """The loop that a saved state describes: after a look from inside another loop, that other loop."""
+        """The loop that a saved state describes: after a peek from inside another loop, that other loop."""
         outer = self.outer
         if self.is_open or not (outer and outer.is_open):
             return self
@@ -110,8 +107,8 @@ class EpochState:
             raise StateError(NESTED_LOOP)
         return self
 
-    def looked_at(self) -> Mapping[str, Any] | None:
-        """The state that it resumed, if it took one batch at most. Such a look does not use a loaded state up."""
+    def peeked_at(self) -> Mapping[str, Any] | None:
+        """The state that it resumed, if it took one batch at most. Such a peek does not use a loaded state up."""
         saved = self.resumed
         if saved is None or self.settle().batches > saved["batches"] + 1 or self.chain.epoch != self._resumed_epoch:
             return None

@@ -11,7 +11,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from pyloader import _core
+from pyloader.errors import StateError
 from pyloader.sampling.rank_agreement import SharedLoop
+
+NESTED_LOOP = (
+    "a loop has run inside another loop over the same loader, which is still open, so it is not known whose position "
+    "to save. Evaluate with a second loader. Or if the outer iterator is no longer needed, delete it first"
+)
 
 
 class LoopStart(NamedTuple):
@@ -65,6 +71,7 @@ class PositionTracker:
         self.epoch, self._start, self._loaded = epoch, position, loaded
         self.loop: EpochPass | None = None  # The loop that is followed. Without one, the next loop starts at `_start`.
         self._inner: EpochPass | None = None  # The latest loop that began inside another.
+        self._undecided: tuple[EpochPass, EpochPass] | None = None  # A nested loop that has passed its outer one.
         self._stays_in_epoch = False  # Whether `set_epoch` has picked this epoch, even if nothing is left of it.
         self._restarts = False  # Whether `set_epoch` was called since the latest loop began.
         self.generation += 1
@@ -134,11 +141,19 @@ class PositionTracker:
             finished = loop.done == loop.schedule.steps
             if loop.done <= 1 or (not finished and loop.position <= outer.position):
                 self.follow(outer)
+            elif 1 < outer.taken < outer.schedule.steps:
+                self._undecided = loop, outer
+
+    def check_one_loop(self) -> None:
+        """An open outer loop may be the training, or an iterator that the user has kept and will never use again."""
+        if self._undecided and self._undecided[0] is self.loop and self._undecided[1].running:
+            raise StateError(NESTED_LOOP)
 
     def detached_copy(self) -> PositionTracker:
         """A picklable copy that follows no loop, and starts where this tracker's next loop would."""
         clone = copy.copy(self)
         if self.loop:
             start = LoopStart(self.epoch, self.position) if self._epoch_ended else self._start_after(self.loop)
-            clone.loop, clone._inner, clone._start, clone._loaded = None, None, start.position, start.loaded
+            clone.loop = clone._inner = clone._undecided = None
+            clone._start, clone._loaded = start.position, start.loaded
         return clone

@@ -162,7 +162,7 @@ class EpochSampler:
         self._check_loop(loop)
         outer = last if last and last.running else None
         if self._agreement and world_size > 1 and has_process_group():
-            settings = {**EpochSampler.state_dict(self), "epoch": loop.epoch, "position": loop.start}
+            settings = {**self._state(), "epoch": loop.epoch, "position": loop.start}
             settings |= {name: getattr(self, name) for name in ("batch_size", "drop_last", "pad_last")}
             continues = bool(last and not outer and last.taken > 1 and loop.start and not loop.loaded)
             loop.shared = self._agreement.begin({**settings, "world_size": world_size}, continues=continues)
@@ -218,6 +218,10 @@ class EpochSampler:
         return min(self.lanes, share) + 2
 
     def state_dict(self) -> dict[str, Any]:
+        self._tracker.check_one_loop()
+        return self._state()
+
+    def _state(self) -> dict[str, Any]:
         return {
             "version": STATE_VERSION,
             "dataset": self._info.identity,

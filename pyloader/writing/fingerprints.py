@@ -6,13 +6,16 @@ holds only the name of a function that can be imported.
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import copyreg
 import dis
 import functools
 import hashlib
+import importlib.machinery
 import importlib.util
 import io
+import itertools
 import marshal
 import os
 import pickle
@@ -72,7 +75,7 @@ class _Encoder:
         if kind in _ATOMS or (kind in (list, tuple) and _ATOMS.issuperset(map(type, value))):
             return marshal.dumps(value, _PLAIN)
         if kind is dict and _ATOMS.issuperset(map(type, value.values())) and {str}.issuperset(map(type, value)):
-            return b"{" + marshal.dumps(sorted(value.items()), _PLAIN)
+            return b"{" + marshal.dumps(list(value.items()), _PLAIN)
         if id(value) not in self._known:
             self._known[id(value)] = value, b"cycle"
             self._depth += 1
@@ -92,7 +95,7 @@ class _Encoder:
         elif kind in (set, frozenset):
             yield from sorted(map(self.encode, value))
         elif kind in (dict, types.MappingProxyType):
-            yield from self._unordered(value.items())
+            yield from map(self.encode, itertools.chain.from_iterable(value.items()))
         elif issubclass(kind, np.ndarray) and not value.dtype.hasobject and not np.ma.isMaskedArray(value):
             yield repr((value.dtype, value.shape)).encode()
             if isinstance(value, np.memmap) and value.nbytes > _LARGEST_MAP:
@@ -105,9 +108,6 @@ class _Encoder:
             yield value.tobytes()
         elif not issubclass(kind, (*_GENERATORS, type(os.environ))):  # Each rank and run has its own.
             yield from map(self.encode, self._parts(value))
-
-    def _unordered(self, items: Iterable[tuple[Any, Any]]) -> list[bytes]:
-        return sorted(self.encode(key) + self.encode(member) for key, member in items)
 
     def _parts(self, value: Any) -> Iterable[Any]:
         kind = type(value)
@@ -142,7 +142,6 @@ class _Encoder:
         make, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
         if isinstance(value, set | frozenset):
             return [type(value), set(value), state]
-        # The order of a plain dict does not count, nor does that of a defaultdict or a Counter.
         return [type(value), make, arguments, state, list(items or ()), dict(pairs or ())]
 
     def _is_own(self, module: object, file: object) -> bool:
@@ -170,11 +169,12 @@ class _Encoder:
         if not self._is_own(function.__globals__.get("__name__"), code.co_filename):
             # A library's wrapper holds the user's function, and caches too.
             yield from (function.__module__, function.__qualname__, vars(function).get("__wrapped__", cells))
+            yield vars(function).get("registry")  # That of functools.singledispatch.
             return
         yield from (code, function.__defaults__, function.__kwdefaults__, vars(function))
         for operation, name, attributes in _names_read(code):
             if operation == "IMPORT_NAME":
-                yield self._source_of(name)
+                yield self._sources_of(name)
             elif name in (space := cells if operation == "LOAD_DEREF" else function.__globals__):
                 yield self._member(space[name], attributes)
 
@@ -189,15 +189,43 @@ class _Encoder:
             value = members[name]
         return value
 
+    def _sources_of(self, module: str) -> dict[str, bytes]:
+        """The text of a module that a function imports as it runs, and of the user's modules that this imports."""
+        sources: dict[str, bytes] = {}
+        waiting = [module]
+        while waiting:
+            name = waiting.pop()
+            if name not in sources and (source := self._source_of(name)) is not None:
+                sources[name] = source
+                with contextlib.suppress(SyntaxError, ValueError):  # It may be an extension module.
+                    waiting += _imported_names(source, name)
+        return sources
+
     def _source_of(self, module: str) -> bytes | None:
-        """For a module that a function imports as it runs."""
-        spec = None
-        with contextlib.suppress(ImportError, ValueError):
-            if (spec := importlib.util.find_spec(package := module.partition(".")[0])) and package != module:
-                spec = importlib.util.find_spec(module) if self._is_own(package, spec.origin) else None
+        """It is found without importing anything: a module may be imported late because that is costly or unsafe."""
+        spec, parts = None, module.split(".")
+        for count in range(1, len(parts) + 1):
+            folders = list(spec.submodule_search_locations or ()) if spec else sys.path
+            spec = importlib.machinery.PathFinder.find_spec(parts[count - 1], folders)
+            if count == 1 and spec is None:  # An editable install has a finder of its own.
+                with contextlib.suppress(ImportError, ValueError):
+                    spec = importlib.util.find_spec(parts[0])
+            if spec is None:
+                return None
         if spec and spec.has_location and spec.origin and self._is_own(module, spec.origin):
             return Path(spec.origin).read_bytes()
         return None
+
+
+def _imported_names(source: bytes, module: str) -> Iterator[str]:
+    """Some may be no modules. A relative import is tried both from a package and from a module in one."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            parents = [module.rsplit(".", up)[0] for up in (node.level - 1, node.level)] if node.level else [""]
+            for base in (".".join(filter(None, [parent, node.module])) for parent in parents):
+                yield from (base, *(f"{base}.{alias.name}" for alias in node.names))
 
 
 def _digest(pieces: Iterable[Any]) -> bytes:

@@ -84,7 +84,7 @@ def conflict(mismatch: TypeMismatch, sample: str, kind: Type, earlier: Iterable[
 def refuse_other_inputs(place: str, difference: str) -> NoReturn:
     raise UsageError(
         f"the data in {place} was made by a call with other inputs: {difference}. Call optimize once with "
-        'mode="overwrite" to replace all of the data, or with mode="append" to add inputs to what is published there'
+        'mode="overwrite" to replace all of the data, or with mode="append" and only the new inputs to add those'
     )
 
 

@@ -2,7 +2,6 @@
 
 import collections
 import datetime
-import itertools
 import pickle
 import random
 import shutil
@@ -47,14 +46,15 @@ def test_pinned_vectors():
     assert order_specification.value_hash("cats/0.jpg") == 0x29832E3C5DDDC7B7
 
 
-def nesting(draw, depth, tags):
-    """A dataset; each row's source and number; and the most splits that a row has gone through."""
+def nesting(draw, depth, sources):
+    """A dataset, and the most splits that a row has gone through. `sources` gets every stored row's label, by id."""
     if depth == 0:
-        tag, size = next(tags), draw.randint(400, 700)
+        tag, size = max(sources, default=-1) // 1000 + 1, draw.randint(400, 700)
         ids = range(1000 * tag, 1000 * tag + size)
         labels = [draw.choice([None, "a", "a", "b", str(draw.randrange(30))]) for _ in ids]
+        sources.update(zip(ids, labels, strict=True))
         return table(ids, y=labels, group=[draw.randrange(150) for _ in ids]), 0
-    dataset, splits = nesting(draw, depth - 1, tags)
+    dataset, splits = nesting(draw, depth - 1, sources)
     match draw.randrange(6):
         case 0:
             return dataset.select(slice(None, None, draw.choice([-1, 2]))), splits
@@ -63,7 +63,7 @@ def nesting(draw, depth, tags):
         case 2:
             return dataset.filter(pc.field("group") > 20), splits
         case 3:
-            other, own = nesting(draw, draw.randrange(depth), tags)
+            other, own = nesting(draw, draw.randrange(depth), sources)
             return concat([dataset, other]), max(splits, own)
     options = draw.choice([{}, {}, {"stratify": "y"}, {"by": "group"}, {"exact": True}])
     return dataset.split([0.8, 0.2], **options)[0], splits + 1
@@ -73,7 +73,7 @@ def nesting(draw, depth, tags):
 def test_it_is_as_specified(seed, monkeypatch):
     monkeypatch.setattr("pyloader.datasets.keyed_split._PIECE_ROWS", 128)
     draw = random.Random(seed)
-    (dataset, depth), fractions = nesting(draw, seed % 4, itertools.count()), draw.choice(FRACTIONS)
+    (dataset, depth), fractions = nesting(draw, seed % 4, sources := {}), draw.choice(FRACTIONS)
     ids, labels, groups = (dataset.column(name).tolist() for name in ("id", "y", "group"))
     firsts = [labels[groups.index(group)] for group in groups]
     for options, keys, values in [
@@ -84,6 +84,10 @@ def test_it_is_as_specified(seed, monkeypatch):
         ({"by": np.array(groups, np.uint8), "stratify": "y"}, groups, firsts),
     ]:
         model = order_specification.keyed_split(keys, fractions, seed, depth, values)
+        if options == {"stratify": "y"} and not depth:
+            stored = [divmod(i, 1000) for i in sources]
+            whole = order_specification.keyed_split(stored, fractions, seed, 0, list(sources.values()))
+            model = list(map(dict(zip(sources, whole, strict=True)).get, ids))
         expected = [[i for i, own in zip(ids, model, strict=True) if own == part] for part in range(len(fractions))]
         assert [part.column("id").tolist() for part in dataset.split(fractions, seed=seed, **options)] == expected
 
@@ -242,12 +246,35 @@ def test_parts_know_their_chunks(records, options):
         assert sorted(ids_of(Loader(part, 9, shuffle=True, lanes=2, device="cpu"))) == part.indices.tolist()
 
 
+def test_a_filter_moves_no_row_of_a_stratified_split():
+    first, second = (table(ids, y=[i % 3 for i in ids]) for ids in (range(300), range(300, 500)))
+    before = parts_of(concat([first, second]).split([0.8, 0.2], stratify="y"))
+    kept = concat([first.filter(pc.field("id") > 4), second]).select(slice(None, None, -2))
+    assert not moved(parts_of(kept.split([0.8, 0.2], stratify="y")), before)
+
+
+def test_a_hugging_face_row_keeps_its_part_through_filter_and_shuffle():
+    rows = pytest.importorskip("datasets").Dataset.from_dict({"id": range(300)})
+    after = parts_of(Dataset(rows.select(range(299, 3, -1)).shuffle(seed=1)).split([0.8, 0.2]))
+    assert not moved(after, parts_of(Dataset(rows).split([0.8, 0.2])))
+
+
+def test_a_time_keeps_its_part_in_another_unit():
+    times = np.arange(-150, 150).astype("datetime64[h]") + np.timedelta64(250, "ms")
+    tables = [table(range(300), at=times.astype(f"datetime64[{unit}]")) for unit in ("ms", "us", "ns")]
+    found = [parts_of(one.split([0.8, 0.2], by="at")) for one in tables]
+    assert found[0] == found[1] == found[2] == parts_of(tables[0].split([0.8, 0.2], by=times))
+    assert 40 < sum(found[0].values()) < 80
+
+
 def test_a_split_of_cut_documents_is_refused(records):
     cut = pack(records, "ids", 16)
     for rows in (cut, cut.select(range(99)), concat([cut, cut]), pack(cut, "ids", 32, split=False)):
         with pytest.raises(UsageError, match=r"one document in two parts. Split first, and pack each part.*exact=True"):
             rows.split([0.9, 0.1])
-    assert list(map(len, cut.split([0.8, 0.2], exact=True))) == list(map(len, cut.split([100, 25]))) == [100, 25]
+    assert list(map(len, cut.split([0.8, 0.2], exact=True))) == [100, 25]
+    with pytest.raises(UsageError, match="one document in two parts"):
+        cut.split([100, 25])
     whole = pack(records, "ids", 16, split=False)
     train, held = ({one for row in part.indices for one in whole.examples(row)} for part in whole.split([0.9, 0.1]))
     assert not train & held

@@ -209,3 +209,9 @@ def test_unsigned_labels_need_a_pad(tmp_path):
     for pad in (9, {"labels": 9}):
         assert pack(stored, ["ids", "labels"], 3, split=False, pad=pad)[0]["labels"].tolist() == [1, 2, 9]
     assert pack(stored, ["ids", "labels"], 2)[0]["labels"].tolist() == [1, 2]
+
+
+def test_one_token_id_stays_out_of_a_packs_masks(tmp_path):
+    rows = write(tmp_path, [{"ids": [5, 6], "loss_mask": [0, 1]}])
+    (row,) = pack(rows, ["ids", "loss_mask"], 5, split=False, separator=77, pad=99)
+    assert (row["ids"].tolist(), row["loss_mask"].tolist()) == ([5, 6, 77, 99, 99], [0, 1, 1, 0, 0])

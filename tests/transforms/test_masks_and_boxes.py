@@ -321,6 +321,8 @@ def test_boxes_that_are_fractions(theirs, tmp_path, format):
     in_pixels, in_fractions = stored("pixels", [1] * 4), stored("fractions", [61, 47] * 2)
     with pytest.raises(TransformError, match=r"sample 1, field boxes.*normalized=True"):
         batch(in_fractions)
+    with pytest.raises(TransformError, match=r"sample 1, field boxes.*normalized=True"):
+        batch(stored("past the edge", [40, 30] * 2))
     found, expected = batch(in_fractions, normalized=True), batch(in_pixels)
     assert found["labels"].tolist() == expected["labels"].tolist() and 20 < len(found["labels"].values) < 42
     torch.testing.assert_close(

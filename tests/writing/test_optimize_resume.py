@@ -45,6 +45,27 @@ class Scene:
         self.number = number
 
 
+def dispatching(number):
+    (function := functools.singledispatch(str)).register(int, lambda _: number)
+    return function
+
+
+def test_a_change_behind_a_module_that_the_function_imports_is_refused(tmp_path, monkeypatch):
+    def function(number):
+        from late.steps import scaled
+
+        return scaled(number)
+
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "late").mkdir()
+    (tmp_path / "late" / "steps.py").write_text("from . import sizes\nscaled = lambda n: n * sizes.SCALE")
+    (tmp_path / "late" / "sizes.py").write_text("SCALE = 2")
+    assert list(resume(function, [1], tmp_path / "data")) == list(resume(function, [1], tmp_path / "data")) == [2]
+    (tmp_path / "late" / "sizes.py").write_text("SCALE = 30")
+    with pytest.raises(UsageError, match="another function"):
+        resume(function, [1], tmp_path / "data")
+
+
 @pytest.mark.parametrize(
     "make",
     [
@@ -55,6 +76,8 @@ class Scene:
         lambda n: pa.table({"a": [n]}),
         lambda n: pytest.importorskip("pandas").DataFrame({"a": [n], "b": ["text"]}),
         lambda n: collections.defaultdict(list, a=[n]),
+        lambda n: dict.fromkeys("ab"[:: 1 if n == 1 else -1], 0),
+        dispatching,
         lambda n: Dataset(pa.table({"a": [n]})),
         lambda n: [threading.Lock(), Scene(n)],
         lambda n: functools.reduce(lambda inner, _: [inner], range(150), n),

@@ -1,11 +1,11 @@
-"""A look at one batch, or a loop inside another, must not spoil a `DataLoader`'s state."""
+"""A peek at one batch, or a loop inside another, must not spoil a loader's state."""
 
 import itertools
 
 import pytest
 import torch
 
-from pyloader import DataLoader, StateError, UsageError, prefetch
+from pyloader import DataLoader, Loader, StateError, UsageError, prefetch
 
 
 def shuffled(**options):
@@ -22,7 +22,7 @@ def resumed(state, **options):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_after_a_look_from_inside_a_loop_the_state_is_that_loops(workers):
+def test_after_a_peek_from_inside_a_loop_the_state_is_that_loops(workers):
     loader, seen, states = shuffled(num_workers=workers), [], []
     for batch in loader:
         seen.append(batch.tolist())
@@ -33,18 +33,20 @@ def test_after_a_look_from_inside_a_loop_the_state_is_that_loops(workers):
         assert lists(resumed(states[done - 1], num_workers=workers)) == seen[done:]
 
 
-def test_after_a_whole_loop_inside_another_a_state_is_refused_until_the_next_batch():
-    loader = shuffled()
+@pytest.mark.parametrize("make", [shuffled, lambda: Loader(range(24), 4, shuffle=True, device="cpu")])
+def test_after_a_whole_loop_inside_another_a_state_is_refused_until_the_next_batch(make):
+    loader, other = make(), make()
     outer = iter(loader)
     next(outer), next(outer), list(loader)
     with pytest.raises(StateError, match="second loader"):
         loader.state_dict()
     next(outer)
-    assert lists(resumed(loader.state_dict())) == lists(outer)
+    other.load_state_dict(loader.state_dict())
+    assert lists(other) == lists(outer)
 
 
 @pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
-def test_a_look_does_not_use_up_a_loaded_state(options):
+def test_a_peek_does_not_use_up_a_loaded_state(options):
     loop = iter(first := shuffled(**options))
     next(loop), next(loop)
     loader, rest = resumed(first.state_dict(), **options), lists(loop)
@@ -53,7 +55,7 @@ def test_a_look_does_not_use_up_a_loaded_state(options):
     assert lists(loader) == lists(first)
 
 
-def test_training_on_looks_at_a_loaded_state_is_refused():
+def test_training_on_peeks_at_a_loaded_state_is_refused():
     next(iter(first := shuffled()))
     loader = resumed(first.state_dict())
     with pytest.raises(UsageError, match="Keep one iterator"):
