@@ -16,7 +16,7 @@ from pyloader.schema.arrow import describe
 from pyloader.schema.layout import lay_out
 from pyloader.schema.types import Schema, Type
 from pyloader.storage.cache import DEFAULT_FOLDER, DiskCache, room_for
-from pyloader.storage.chunks.file import ChunkFile, parse_chunk, read_columns
+from pyloader.storage.chunk_file import ChunkFile, parse_chunk, read_columns
 from pyloader.storage.manifest import ChunkEntry, Manifest
 from pyloader.storage.remote.chunks import RemoteChunk, fetch_chunk
 from pyloader.storage.remote.store import Store

@@ -15,7 +15,7 @@ from pyloader.errors import CorruptDataError, DatasetNotFoundError, FormatVersio
 from pyloader.formats.base import ConversionReport, Format
 from pyloader.schema.types import Bytes, members, required
 from pyloader.storage.cache import DEFAULT_FOLDER, DiskCache, Version
-from pyloader.storage.chunks.file import ChunkFile
+from pyloader.storage.chunk_file import ChunkFile
 from pyloader.storage.manifest import (
     MANIFEST_NAME,
     MAX_MANIFEST_BYTES,

@@ -20,9 +20,10 @@ from pyloader.formats.chunk_files import cache_for
 from pyloader.formats.index import Index, Indexable, IndexedPath, Scan, settle
 from pyloader.formats.listing import REQUESTS_AT_ONCE, Listing
 from pyloader.formats.options import OpenOptions
+from pyloader.storage.cancellation import IsCancelled, never
 from pyloader.storage.remote.backend import Stat
 from pyloader.storage.remote.sealed import SEAL_BYTES, Copy, Sealed
-from pyloader.storage.remote.store import IsCancelled, Store, never
+from pyloader.storage.remote.store import Store
 
 # A format's own `Indexable.scan`. It must be picklable.
 Scanner = Callable[["IndexableFiles", ConversionReport, Path], Scan]

@@ -21,8 +21,9 @@ from pyloader.schema.arrow_inference import Feature, features_of, is_list, media
 from pyloader.schema.infer import join
 from pyloader.schema.types import Optional, Struct, Type
 from pyloader.storage.cache import DiskCache
+from pyloader.storage.cancellation import IsCancelled, never
 from pyloader.storage.remote.sealed import Sealed
-from pyloader.storage.remote.store import IsCancelled, Store, never
+from pyloader.storage.remote.store import Store
 
 _PIECE_BYTES = 16 << 20
 _PROBE_BYTES = 32 << 10

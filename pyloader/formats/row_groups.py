@@ -27,8 +27,8 @@ from pyloader.schema.infer import join, settle
 from pyloader.schema.layout import lay_out
 from pyloader.schema.mismatch import TypeMismatch
 from pyloader.schema.types import Schema, Struct, Type, members
+from pyloader.storage.cancellation import IsCancelled, never
 from pyloader.storage.manifest import digest
-from pyloader.storage.remote.store import IsCancelled, never
 
 
 class RowGroupFile(abc.ABC):

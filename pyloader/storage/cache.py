@@ -31,8 +31,8 @@ from pyloader._util.locks import Lock, LockFile
 from pyloader._util.native import cache_root
 from pyloader._util.weak_set import WeakSet
 from pyloader.errors import CorruptDataError, StorageError
+from pyloader.storage.cancellation import IsCancelled, pause
 from pyloader.storage.manifest import digest
-from pyloader.storage.remote.store import IsCancelled, pause
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pyloader._util.arrow import pa
 from pyloader.errors import PyloaderError
-from pyloader.storage.chunks.file import ChunkFile
+from pyloader.storage.chunk_file import ChunkFile
 from pyloader.storage.manifest import ChunkEntry
 
 

@@ -17,12 +17,12 @@ from pyloader.errors import UsageError
 from pyloader.schema.infer import settle
 from pyloader.schema.mismatch import TypeMismatch
 from pyloader.schema.types import Nothing, Schema, Type
-from pyloader.storage.chunks.chunker import Chunker, ChunkSink, Staged
-from pyloader.storage.chunks.column_checks import Column, as_columns, encode_columns, fit
-from pyloader.storage.chunks.encoder import Encoder
-from pyloader.storage.chunks.widen import RowMismatch
 from pyloader.storage.commit import Transaction, storage_errors
 from pyloader.storage.destination import Destination
+from pyloader.storage.encoding.chunker import Chunker, ChunkSink, Staged
+from pyloader.storage.encoding.column_checks import Column, as_columns, encode_columns, fit
+from pyloader.storage.encoding.encoder import Encoder
+from pyloader.storage.encoding.widen import RowMismatch
 from pyloader.storage.manifest import Manifest
 
 

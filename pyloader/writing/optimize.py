@@ -22,9 +22,9 @@ from pyloader.schema.codecs import user_codecs
 from pyloader.schema.infer import join, settle
 from pyloader.schema.mismatch import TypeMismatch
 from pyloader.schema.types import Nothing, Schema, Type
-from pyloader.storage.chunks.chunker import ChunkSink, Staged
 from pyloader.storage.commit import Transaction, storage_errors
 from pyloader.storage.destination import Destination
+from pyloader.storage.encoding.chunker import ChunkSink, Staged
 from pyloader.storage.manifest import Manifest
 from pyloader.writing.optimize_resume import Call
 from pyloader.writing.optimize_task import Done, History, Job, Refusal, conflict

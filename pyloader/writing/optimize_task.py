@@ -17,9 +17,9 @@ from pyloader.schema.infer import join, type_of
 from pyloader.schema.mismatch import TypeMismatch, short_repr
 from pyloader.schema.serialization import from_json, to_json
 from pyloader.schema.types import Nothing, Optional, Type
-from pyloader.storage.chunks.chunker import Chunker, ChunkSink, Staged
-from pyloader.storage.chunks.encoder import Encoder
 from pyloader.storage.commit import storage_errors
+from pyloader.storage.encoding.chunker import Chunker, ChunkSink, Staged
+from pyloader.storage.encoding.encoder import Encoder
 from pyloader.storage.manifest import ChunkEntry
 from pyloader.storage.staging import Staging
 from pyloader.writing import fingerprints

@@ -15,7 +15,7 @@ from interrupts import at_point
 
 from pyloader import Dataset, Dict, Schema, SchemaError, UsageError, Writer
 from pyloader.schema import infer
-from pyloader.storage.chunks import encoder
+from pyloader.storage.encoding import encoder
 
 from support import assert_same, write
 

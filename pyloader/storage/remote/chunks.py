@@ -11,9 +11,10 @@ from typing import Generic, TypeVar
 from pyloader._util.arrow import pa
 from pyloader.errors import CorruptDataError, DatasetNotFoundError
 from pyloader.storage.cache import MemoryFile
-from pyloader.storage.chunks.file import ChunkFile
+from pyloader.storage.cancellation import IsCancelled, never
+from pyloader.storage.chunk_file import ChunkFile
 from pyloader.storage.manifest import MANIFEST_NAME, MAX_MANIFEST_BYTES, ChunkEntry, Manifest, decode_manifest, digest
-from pyloader.storage.remote.store import IsCancelled, LocalFailure, Store, never
+from pyloader.storage.remote.store import LocalFailure, Store
 
 T = TypeVar("T")
 

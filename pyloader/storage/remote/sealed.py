@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 from pyloader import _core
 from pyloader.errors import CorruptDataError
+from pyloader.storage.cancellation import IsCancelled
 from pyloader.storage.manifest import digest
 from pyloader.storage.remote.chunks import write_pieces
-from pyloader.storage.remote.store import IsCancelled, Store
+from pyloader.storage.remote.store import Store
 
 SEAL_BYTES = 4
 

@@ -6,10 +6,8 @@ import contextlib
 import copy
 import itertools
 import os
-import random
 import ssl
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -17,37 +15,19 @@ from pyloader._util.arguments import integer
 from pyloader._util.arrow import pa
 from pyloader._util.forks import without_forks
 from pyloader.errors import CorruptDataError, DatasetNotFoundError, PyloaderError, StorageError, UsageError
+from pyloader.storage.cancellation import Cancelled, IsCancelled, never, pause
 from pyloader.storage.remote.backend import Backend, Busy, Readable, Stat, status_of
 from pyloader.storage.remote.file_systems import ArrowBackend, FolderBackend, FsspecBackend
 from pyloader.storage.remote.urls import HUB_PATH, Address
 
 T = TypeVar("T")
-IsCancelled = Callable[[], bool]
 
 _PIECE_BYTES = 16 << 20  # One request each: long enough to hide its latency, short enough to stop between them.
 _FIRST_DELAY, _LONGEST_DELAY = 0.1, 10.0
 _LONGEST_WAIT = 900  # That a store may ask for. The Hub counts requests over five minutes.
 _WORTH_RETRYING = (408, 425, 429)
-_jitter = random.SystemRandom()  # Leaves the user's generator alone, and differs between forked ranks.
 _inherited: list[Backend] = []
 _connecting = threading.Lock()
-
-
-class Cancelled(Exception):
-    """Nobody wants the object any more."""
-
-
-def never() -> bool:
-    return False
-
-
-def pause(seconds: float, is_cancelled: IsCancelled, more: float = 0) -> None:
-    end = time.monotonic() + more + seconds * _jitter.uniform(0.5, 1)
-    while not is_cancelled():
-        if (left := end - time.monotonic()) <= 0:
-            return
-        time.sleep(min(left, 0.05))
-    raise Cancelled
 
 
 class Store:

@@ -15,7 +15,7 @@ from pyloader.schema.infer import join, sentence, type_of
 from pyloader.schema.layout import Node, lay_out
 from pyloader.schema.mismatch import TypeMismatch
 from pyloader.schema.types import Struct, Type, check_limits, count_fields, required
-from pyloader.storage.chunks.widen import widen
+from pyloader.storage.encoding.widen import widen
 
 _MOST_FIELDS_TOGETHER = 16  # In a wider dict, each field widens by itself, at a cost that the others do not add to.
 

@@ -13,9 +13,9 @@ from pyloader._util.arrow import pa
 from pyloader.schema.infer import settle
 from pyloader.schema.operations import exact_key
 from pyloader.schema.types import Type
-from pyloader.storage.chunks.encoder import Encoder
-from pyloader.storage.chunks.file import parse_chunk, write_chunk
-from pyloader.storage.chunks.widen import widen
+from pyloader.storage.chunk_file import parse_chunk, write_chunk
+from pyloader.storage.encoding.encoder import Encoder
+from pyloader.storage.encoding.widen import widen
 from pyloader.storage.manifest import ChunkEntry
 from pyloader.storage.staging import Staging
 

@@ -21,8 +21,8 @@ from pyloader.schema.layout import lay_out
 from pyloader.schema.mismatch import TypeMismatch, key_mismatch
 from pyloader.schema.projection import turned_for
 from pyloader.schema.types import Array, FreeDict, Nothing, Struct, Type
-from pyloader.storage.chunks.encoder import Encoder
-from pyloader.storage.chunks.widen import RowMismatch, rebuild, widen
+from pyloader.storage.encoding.encoder import Encoder
+from pyloader.storage.encoding.widen import RowMismatch, rebuild, widen
 
 Column = tuple["pa.Array", Type]
 

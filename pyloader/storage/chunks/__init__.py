@@ -1,1 +1,0 @@
-"""Our own chunk files: from checked samples to columns, and from columns to a file."""
