@@ -1,5 +1,6 @@
 """Lets a download or a wait end early, once its loop has been closed."""
 
+import random
 import time
 from collections.abc import Callable
 
