@@ -46,7 +46,8 @@ def beside_python(workload: str, place: str, step_seconds: float, options: dict[
     warm(Path(place))
     steps = round(BUSY_SECONDS / step_seconds)
     alone = added(itertools.count())
-    loader = read_pyloader(workload, pyloader.Dataset(place, **options))
+    # The stores' cases stand for data that does not fit in memory.
+    loader = read_pyloader(workload, pyloader.Dataset(place, **options), order="windowed" if options else "auto")
     next(batches := itertools.chain.from_iterable(itertools.repeat(loader)))
     before = loader.stats()["wait_seconds"]
     beside, waited = added(batches), (loader.stats()["wait_seconds"] - before) / steps
