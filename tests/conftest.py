@@ -1,6 +1,8 @@
 import gc
+import importlib.util
 import os
 import re
+import sys
 import tempfile
 
 import hypothesis
@@ -14,6 +16,8 @@ _caches = tempfile.TemporaryDirectory(prefix="pyloader-tests-")
 os.environ.update(XDG_CACHE_HOME=_caches.name, HF_HOME=f"{_caches.name}/huggingface")
 # Idle threads of these libraries would spin, and take the cores from the tests that run beside this one.
 os.environ.update(OMP_WAIT_POLICY="PASSIVE", OPENBLAS_NUM_THREADS="1")
+if not importlib.util.find_spec("datasets").origin:  # Without that library, our folder of tests would pass for it.
+    sys.modules["datasets"] = None
 pytest.register_assert_rewrite("conversion", "support", "cuda_support", "odd_batches")
 
 from support import record, write  # noqa: E402

@@ -14,6 +14,7 @@ import select
 import signal
 import socket
 import sys
+import threading
 
 
 def run(address, *arguments):
@@ -59,8 +60,7 @@ def fork_and_watch(client):
             os.close(stream)
         return json.loads(request)
     try:
-        select.select([client, os.pidfd_open(child)], [], [])
-        os.kill(child, signal.SIGKILL)  # One that has ended keeps its status.
+        threading.Thread(target=lambda: client.recv(1) or os.kill(child, signal.SIGKILL), daemon=True).start()
         client.send(b"%d" % os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
     finally:
         os._exit(0)

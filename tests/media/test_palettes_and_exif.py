@@ -1,6 +1,5 @@
 """What an image's file leaves open: whether a palette's indices are labels, and whether it is turned."""
 
-import datasets
 import numpy as np
 import PIL.Image
 import PIL.ImageOps
@@ -22,6 +21,7 @@ REFUSAL = r"field .*palettes.*Mask\(of=.*Decode\('P'\).*Decode\('RGB'\)"
 
 
 def hugging_face(**columns):
+    datasets = pytest.importorskip("datasets")
     features = {name: datasets.Image() for name, values in columns.items() if isinstance(values[0], bytes)}
     rows = datasets.Dataset.from_dict(columns)
     for name, feature in features.items():

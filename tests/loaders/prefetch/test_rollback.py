@@ -4,7 +4,6 @@ import itertools
 import threading
 import time
 
-import datasets
 import pytest
 import torch
 from interrupts import take_all
@@ -124,7 +123,7 @@ def our_loader(**options):
 
 
 def hugging_face():
-    return datasets.Dataset.from_dict({"id": range(SIZE)}).to_iterable_dataset(num_shards=2)
+    return pytest.importorskip("datasets").Dataset.from_dict({"id": range(SIZE)}).to_iterable_dataset(num_shards=2)
 
 
 SOURCES = {
