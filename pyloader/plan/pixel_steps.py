@@ -150,7 +150,7 @@ class _OutputPlanner:
         if own.resizes and self.first_resize is None:
             self.first_resize = step
         value = value if from_torchvision.class_name(step) else replace(value, type="tensor")
-        self._value = replace(value, mode="L") if from_torchvision.makes_grey(own) else value
+        self._value = replace(value, mode="L") if own is from_torchvision.TO_ONE_CHANNEL else value
         return NATIVE
 
     def _take_join(self, step: Pad | AsList, value: ImageValue) -> str | None:

@@ -7,19 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from pyloader.errors import UsageError
-from pyloader.transforms.step import (
-    Amount,
-    ImageStep,
-    PixelFormat,
-    Spec,
-    among,
-    between,
-    colour,
-    group,
-    integers,
-    interval,
-    number,
-)
+from pyloader.transforms.arguments import colour, integers, interval, number
+from pyloader.transforms.step import Amount, ImageStep, PixelFormat, Spec, among, between, group
 
 _NOTHING = among([0])
 

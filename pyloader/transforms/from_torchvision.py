@@ -11,12 +11,14 @@ import torch
 
 from pyloader.errors import UsageError
 from pyloader.transforms import colours, images, policies, warps
+from pyloader.transforms.arguments import number
 from pyloader.transforms.colours import Tone
 from pyloader.transforms.roles import AsPIL, Photometric
-from pyloader.transforms.step import MODES, ImageStep, PixelFormat, among, between, number
+from pyloader.transforms.step import MODES, ImageStep, PixelFormat, among, between
 
 _PACKAGE = "torchvision.transforms"
 _MOVERS = ("Crop", "Resize", "Size", "Flip", "Pad", "Rotation", "Affine", "Perspective", "Elastic", "Zoom", "Scale")
+TO_ONE_CHANNEL = Tone("one channel")  # The only step that changes the mode.
 
 
 @dataclass(frozen=True)
@@ -138,21 +140,12 @@ def is_understood(step: Any, value: ImageValue) -> bool:
     return bool(native_step(step, value) or conversion(step, value))
 
 
-def makes_grey(step: ImageStep) -> bool:
-    return isinstance(step, _OneChannel)
-
-
 def _choice(choice: policies.Choice, value: ImageValue | None) -> ImageStep | None:
     given = [list(flattened(branch)) for branch in choice.branches]
     made = [[native_step(member, value) for member in branch] for branch in given]
-    if any(member is None or makes_grey(member) for branch in made for member in branch):
+    if any(member is None or member is TO_ONE_CHANNEL for branch in made for member in branch):
         return None
     return choice if made == choice.branches else choice.with_branches(made)
-
-
-class _OneChannel(Tone):
-    def __init__(self) -> None:
-        super().__init__("one channel")
 
 
 def _filter(step: Any, value: ImageValue) -> dict[str, Any]:
@@ -185,7 +178,7 @@ def _erasing(step: Any, value: ImageValue) -> ImageStep | None:
 
 def _grey(step: Any, value: ImageValue) -> ImageStep | None:
     if step.num_output_channels == 1:
-        return _OneChannel()
+        return TO_ONE_CHANNEL
     return Tone("grey") if step.num_output_channels == value.channels else None
 
 

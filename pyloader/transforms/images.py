@@ -11,17 +11,8 @@ import torch
 
 from pyloader._util.arguments import integer, one_of
 from pyloader.errors import UsageError
-from pyloader.transforms.step import (
-    Amount,
-    ImageStep,
-    PixelFormat,
-    Spec,
-    colour,
-    filter_named,
-    integers,
-    interval,
-    number,
-)
+from pyloader.transforms.arguments import colour, filter_named, integers, interval, number
+from pyloader.transforms.step import Amount, ImageStep, PixelFormat, Spec
 
 MAX_PIXELS = 89_478_485  # Where Pillow starts to warn.
 _LONGEST_SIDE = 2**20

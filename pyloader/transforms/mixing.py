@@ -11,10 +11,11 @@ from pyloader._util.arguments import integer
 from pyloader._util.randomness import rng
 from pyloader._util.tree import Tree
 from pyloader.errors import UsageError
-from pyloader.transforms.step import number
+from pyloader.transforms.arguments import number
+from pyloader.transforms.step import Step
 
 
-class _Mixing:
+class _Mixing(Step):
     def __init__(
         self, alpha: float = 1.0, num_classes: int | None = None, image: str | int = "image", label: str | int = "label"
     ) -> None:
@@ -45,9 +46,6 @@ class _Mixing:
     def _mix(self, images: torch.Tensor, share: float) -> tuple[torch.Tensor, float]:
         """The mixed images, and the share that each has kept of itself."""
         raise NotImplementedError
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
 
 
 def _blend(values: torch.Tensor, share: float) -> torch.Tensor:

@@ -12,8 +12,9 @@ import torch
 from pyloader._util.arguments import integer
 from pyloader._util.randomness import rng
 from pyloader.errors import UsageError
+from pyloader.transforms.arguments import number
 from pyloader.transforms.colours import Tone
-from pyloader.transforms.step import ImageStep, PixelFormat, Spec, among, group, number
+from pyloader.transforms.step import ImageStep, PixelFormat, Spec, among, group
 from pyloader.transforms.warps import Affine
 
 
@@ -128,9 +129,8 @@ class Policy(ImageStep):
         if name == "Rotate":
             return affine("degrees", signed(self._degrees))
         if name == "Posterize":
-            return [
-                Tone("posterize", among([round(8 - n * self._bits_lost / (count - 1)) for n in range(count)][bins]))
-            ]
+            bits = [round(8 - n * self._bits_lost / (count - 1)) for n in range(count)]
+            return [Tone("posterize", among(bits[bins]))]
         if name in ("Solarize", "Invert"):
             return [Tone("solarize", among([0] if name == "Invert" else [255 * value for value in spread(1, 0)]))]
         return {"Identity": [], "AutoContrast": [Tone("autocontrast")], "Equalize": [Tone("equalize")]}[name]  # type: ignore[return-value]
@@ -177,12 +177,10 @@ class AutoAugment(Policy):
         self, policies: Sequence[Sequence[tuple[str, float, int | None]]], interpolation: Any, fill: Any
     ) -> None:
         super().__init__(10, interpolation, fill)
-        self._choice = RandomChoice(
-            [
-                [RandomApply(self._operation(name, slice(at or 0, (at or 0) + 1)), p) for name, p, at in policy]
-                for policy in policies
-            ]
-        )
+        self._choice = RandomChoice([self._steps_of(policy) for policy in policies])
+
+    def _steps_of(self, policy: Sequence[tuple[str, float, int | None]]) -> list[RandomApply]:
+        return [RandomApply(self._operation(name, slice(at or 0, (at or 0) + 1)), p) for name, p, at in policy]
 
     def spec(self, pixels: PixelFormat) -> Spec:
         return self._choice.spec(pixels)

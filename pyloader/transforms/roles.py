@@ -11,7 +11,7 @@ import torch
 
 from pyloader._util.arguments import integer, one_of, paths
 from pyloader.errors import UsageError
-from pyloader.transforms.step import MODES, MOST_VIEWS
+from pyloader.transforms.step import MODES, MOST_VIEWS, Step
 
 BOX_FORMATS = ("xyxy", "xywh", "cxcywh")  # As in csrc/image/box_decoder.h.
 
@@ -27,29 +27,21 @@ class AsImage:
         return f"AsImage({self.layout!r}{', channels_last=True' * self.channels_last})"
 
 
-class AsPIL:
+class AsPIL(Step):
     """Gives the function after it a PIL image, in place of a tensor."""
 
     def __call__(self, image: Any) -> PIL.Image.Image:
         return image if isinstance(image, PIL.Image.Image) else to_pillow(None, image)
 
-    def __repr__(self) -> str:
-        return "AsPIL()"
-
 
 def checked_pixels(who: Any, pixels: Any) -> torch.Tensor:
-    if (
-        not isinstance(pixels, torch.Tensor)
-        or pixels.dtype != torch.uint8
-        or pixels.ndim != 3
-        or len(pixels) not in MODES
-    ):
-        found = f"{pixels.dtype} {tuple(pixels.shape)}" if isinstance(pixels, torch.Tensor | np.ndarray) else ""
-        raise UsageError(
-            f"{who} takes a PIL image, or a uint8 tensor of 1 to 4 channels before its rows, and got the "
-            f"{type(pixels).__name__} {found}. AsImage makes one of an array"
-        )
-    return pixels
+    if isinstance(pixels, torch.Tensor) and pixels.dtype == torch.uint8 and pixels.ndim == 3 and len(pixels) in MODES:
+        return pixels
+    found = f"{pixels.dtype} {tuple(pixels.shape)}" if isinstance(pixels, torch.Tensor | np.ndarray) else ""
+    raise UsageError(
+        f"{who} takes a PIL image, or a uint8 tensor of 1 to 4 channels before its rows, and got the "
+        f"{type(pixels).__name__} {found}. AsImage makes one of an array"
+    )
 
 
 def to_pillow(mode: str | None, pixels: Any) -> PIL.Image.Image:
@@ -58,7 +50,7 @@ def to_pillow(mode: str | None, pixels: Any) -> PIL.Image.Image:
     return PIL.Image.frombytes(mode, (width, height), pixels.permute(1, 2, 0).numpy().tobytes())
 
 
-class Views:
+class Views(Step):
     """Gives a list of tensors, one for each list of steps. The image is decoded once, and each view has its own draws.
 
     Steps before it are shared, draws and all. Steps after it are added to each view.
@@ -69,18 +61,12 @@ class Views:
             raise UsageError(f"Views takes a list of 1 to {MOST_VIEWS} lists of steps, not {views!r}")
         self.views = list(views)
 
-    def __repr__(self) -> str:
-        return f"Views({self.views!r})"
 
-
-class Mask:
+class Mask(Step):
     """Moves labels as the image `of` is moved, and keeps their stored values. Where it is padded, they are `fill`."""
 
     def __init__(self, of: str | int, fill: int = 0) -> None:
         self.of, self.fill = str(of), integer("fill", fill, -(2**31), 2**31 - 1)
-
-    def __repr__(self) -> str:
-        return f"Mask(of={self.of!r}, fill={self.fill})"
 
 
 class Boxes:
@@ -141,7 +127,7 @@ def _possible_sizes(image: Any) -> set[tuple[int, ...]]:
     return {shape[-2:]} if isinstance(image, torch.Tensor) else {shape[-2:], shape[:2]}
 
 
-class Independent:
+class Independent(Step):
     """Gives a field random draws of its own. Without it, fields that have the same steps get the same draws.
 
     It wraps all of the field's steps: `{"query": steps, "key": Independent(steps)}`.
@@ -149,6 +135,3 @@ class Independent:
 
     def __init__(self, steps: Any) -> None:
         self.steps = list(steps) if isinstance(steps, list | tuple) else [steps]
-
-    def __repr__(self) -> str:
-        return f"Independent({self.steps!r})"

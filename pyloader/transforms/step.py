@@ -1,24 +1,20 @@
-"""The base class of the image steps, the numbering of their random draws, and the checks of their arguments."""
+"""The base classes of the steps, and the numbering of their random draws."""
 
 from __future__ import annotations
 
-import math
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 import PIL.ImageMode
 
-from pyloader._util.arguments import integer, one_of
 from pyloader.errors import UsageError
 
 Spec = dict[str, Any]  # csrc/bindings/core/images.cpp reads it.
 Amount = tuple[list[float], bool]  # Values, and whether they are the ends of a range.
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}  # By channels.
 MOST_VIEWS = 1000
-_PILLOW_FILTERS = {0: "nearest", 2: "bilinear", 3: "bicubic"}
 
 
 @dataclass(frozen=True)
@@ -43,7 +39,15 @@ class PixelFormat:
         return given and (given * 4)[:4]
 
 
-class ImageStep:
+class Step:
+    """Prints as its class and its public attributes."""
+
+    def __repr__(self) -> str:
+        shown = (f"{name}={value!r}" for name, value in vars(self).items() if not name.startswith("_"))
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+class ImageStep(Step):
     """A step that the engine applies to an image. `spec` describes it to the engine."""
 
     moves = False  # Whether masks and boxes must follow it.
@@ -52,10 +56,6 @@ class ImageStep:
 
     def spec(self, pixels: PixelFormat) -> Spec:
         raise NotImplementedError
-
-    def __repr__(self) -> str:
-        shown = (f"{name}={value!r}" for name, value in vars(self).items() if not name.startswith("_"))
-        return f"{type(self).__name__}({', '.join(shown)})"
 
 
 class NumberedStep(NamedTuple):
@@ -112,42 +112,3 @@ def between(ends: Sequence[float]) -> Amount:
 
 def among(values: Iterable[float]) -> Amount:
     return list(values), False
-
-
-def number(name: str, value: Any, lowest: float = -1e6, highest: float = 1e6) -> float:
-    if not isinstance(value, int | float | np.integer | np.floating) or not lowest <= value <= highest:
-        raise UsageError(f"{name} must be from {lowest:g} to {highest:g}, not {value!r}")
-    return float(value)
-
-
-def pair(name: str, value: Any, lowest: float = -1e6, highest: float = 1e6) -> tuple[float, float]:
-    if not isinstance(value, Sequence) or len(value) != 2:
-        raise UsageError(f"{name} must be a pair of numbers, not {value!r}")
-    return number(name, value[0], lowest, highest), number(name, value[1], lowest, highest)
-
-
-def interval(name: str, value: Any, lowest: float = -1e6, highest: float = 1e6) -> tuple[float, float]:
-    ends = pair(name, value, lowest, highest)
-    if not ends[0] <= ends[1] < math.inf:
-        raise UsageError(f"{name} must be a (lowest, highest) pair, not {value!r}")
-    return ends
-
-
-def integers(name: str, value: Any, counts: tuple[int, ...], lowest: int, highest: int) -> tuple[int, ...]:
-    values = tuple(value) if isinstance(value, Sequence) else (value,)
-    if len(values) not in counts:
-        raise UsageError(f"{name} must be {' or '.join(map(str, counts))} integers, not {value!r}")
-    return tuple(integer(name, one, lowest, highest) for one in values)
-
-
-def colour(name: str, value: Any) -> tuple[int, ...]:
-    values = value if isinstance(value, Sequence) else (value,)
-    whole = [int(one) if isinstance(one, float) and one.is_integer() else one for one in values]
-    return integers(name, whole, (1, 2, 3, 4), 0, 255)
-
-
-def filter_named(interpolation: Any, choices: Sequence[str]) -> str:
-    name = getattr(interpolation, "value", interpolation)  # torchvision's and Pillow's are enumerations.
-    name = _PILLOW_FILTERS.get(name, name)
-    one_of("interpolation", name, choices)
-    return str(name)

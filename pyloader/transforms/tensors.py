@@ -14,6 +14,7 @@ from pyloader._util.arguments import integer, one_of
 from pyloader.errors import UsageError
 from pyloader.schema.datetimes import UNITS
 from pyloader.schema.dtypes import DTYPES, DType, find_dtype
+from pyloader.transforms.step import Step
 
 
 def can_cast(dtype: DType) -> bool:
@@ -154,12 +155,9 @@ class Pad:
         return twin
 
     def __repr__(self) -> str:
-        more = "".join(
-            f", {name}={value!r}" for name in ("length", "dim", "size_key") if (value := getattr(self, name))
-        )
-        return (
-            f"Pad({self.value!r}, multiple_of={self.multiple_of}, side={self.side!r}, mask_key={self.mask_key!r}{more})"
-        )
+        given = [name for name in ("length", "dim", "size_key") if getattr(self, name)]
+        shown = (f"{name}={getattr(self, name)!r}" for name in ("multiple_of", "side", "mask_key", *given))
+        return f"Pad({self.value!r}, {', '.join(shown)})"
 
 
 def _one_or_more(name: str, given: Any, lowest: int, highest: int) -> int | tuple[int, ...]:
@@ -172,8 +170,5 @@ def _as_tuple(given: int | tuple[int, ...]) -> tuple[int, ...]:
     return given if isinstance(given, tuple) else (given,)
 
 
-class AsList:
+class AsList(Step):
     """Gives a list with one entry a row, in place of stacking them. For a function whose results differ in size."""
-
-    def __repr__(self) -> str:
-        return "AsList()"

@@ -6,19 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from pyloader.errors import UsageError
-from pyloader.transforms.step import (
-    Amount,
-    ImageStep,
-    PixelFormat,
-    Spec,
-    among,
-    between,
-    colour,
-    filter_named,
-    interval,
-    number,
-    pair,
-)
+from pyloader.transforms.arguments import colour, filter_named, interval, number, pair
+from pyloader.transforms.step import Amount, ImageStep, PixelFormat, Spec, among, between
 
 _UNMOVED = {"degrees": 0, "x": 0, "y": 0, "scale": 1, "shear_x": 0, "shear_y": 0}
 
