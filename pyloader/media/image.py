@@ -42,12 +42,12 @@ class Image(Media):
     )
 
     def __init__(self, size: Iterable[int] | int | None = None, mode: str | None = None) -> None:
-        sides = None if size is None else tuple(size) if isinstance(size, Iterable) else (size, size)
-        if sides is not None and (
-            len(sides) != 2 or not all(isinstance(n, int | np.integer) and 0 <= n < 2**31 for n in sides)
-        ):
-            raise SchemaError(f"an Image's size is (width, height), not {size!r}")
-        self.size = sides and (int(sides[0]), int(sides[1]))
+        self.size: tuple[int, int] | None = None
+        if size is not None:
+            sides = tuple(size) if isinstance(size, Iterable) else (size, size)
+            if len(sides) != 2 or not all(isinstance(n, int | np.integer) and 0 <= n < 2**31 for n in sides):
+                raise SchemaError(f"an Image's size is (width, height), not {size!r}")
+            self.size = int(sides[0]), int(sides[1])
         try:
             self.mode = None if mode is None else PIL.ImageMode.getmode(mode).mode
         except (KeyError, TypeError):

@@ -76,9 +76,8 @@ def encode_pixels(kind: object, image: PIL.Image.Image) -> bytes:
     """As PNG or TIFF. `kind` is the field's type, for errors."""
     image.load()
     if 0 in image.size:
-        raise TypeMismatch(
-            kind, f"an image of size {image.size}", "No image format holds one without pixels: pass None"
-        )
+        advice = "No image format holds one without pixels: pass None"
+        raise TypeMismatch(kind, f"an image of size {image.size}", advice)
     file = io.BytesIO()
     if image.mode in _PNG_MODES:
         mark = PIL.PngImagePlugin.PngInfo()
@@ -89,6 +88,5 @@ def encode_pixels(kind: object, image: PIL.Image.Image) -> bytes:
         image.copy().save(file, "TIFF", software=_OUR_SOFTWARE, compression="raw")
         if _same_pixels(open_image(file.getvalue()), image):
             return file.getvalue()
-    raise TypeMismatch(
-        kind, f"an image of mode {image.mode!r}", "No image format holds it: convert it, or store it as an array"
-    )
+    advice = "No image format holds it: convert it, or store it as an array"
+    raise TypeMismatch(kind, f"an image of mode {image.mode!r}", advice)

@@ -25,9 +25,9 @@ LABELS = "labels"  # In place of a mode: the stored values.
 _COLOURS, _GREYS, _PALETTE = range(3)  # As `Content` in csrc/image/picture.h.
 
 
-def pixels_of(image: PIL.Image.Image, mode: str | None = None) -> torch.Tensor:
+def pixels_of(image: PIL.Image.Image) -> torch.Tensor:
     """A tensor of its pixels, channels first, in the mode's own dtype."""
-    pixels = np.atleast_3d(np.asarray(image.convert("L" if mode == "1" else mode) if mode else image))
+    pixels = np.atleast_3d(np.asarray(image.convert("L") if image.mode == "1" else image))
     return torch.from_numpy(np.array(pixels.transpose(2, 0, 1), pixels.dtype.newbyteorder("="), order="C"))
 
 

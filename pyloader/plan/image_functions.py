@@ -65,7 +65,7 @@ class ImageStepsFunction:
 
 def as_tensor(image: Any) -> torch.Tensor:
     if isinstance(image, PIL.Image.Image):
-        return pixels_of(image, image.mode)
+        return pixels_of(image)
     return image if isinstance(image, torch.Tensor) else torch.from_numpy(np.array(image))
 
 

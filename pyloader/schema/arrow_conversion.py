@@ -26,11 +26,8 @@ def is_readable(stored: pa.DataType, kind: Type) -> bool:
     if isinstance(kind, List):
         return (types.is_list(stored) or types.is_large_list(stored)) and is_readable(stored.value_type, kind.item)
     if isinstance(kind, Dict):
-        return (
-            types.is_map(stored)
-            and is_readable(stored.key_type, kind.key)
-            and is_readable(stored.item_type, kind.value)
-        )
+        has_keys = types.is_map(stored) and is_readable(stored.key_type, kind.key)
+        return has_keys and is_readable(stored.item_type, kind.value)
     if types.is_dictionary(stored):
         return isinstance(kind, Text | Bytes) and is_readable(stored.value_type, kind)
     return stored in (pa.string(), pa.binary()) or bool(own_time_type(stored))
@@ -81,10 +78,8 @@ def to_readable(array: pa.Array, kind: Type, *, links: bool = False) -> pa.Array
         offsets = pa.array(np.concatenate([[0], lengths.cumsum(dtype=np.int64)]))
         return pa.LargeListArray.from_arrays(offsets, to_readable(array.flatten(), kind.item, links=links), mask=mask)
     if isinstance(kind, Dict):
-        keys, values = map_entries(array).flatten()
-        entries = pa.StructArray.from_arrays(
-            [to_readable(keys, kind.key), to_readable(values, kind.value)], ["key", "value"]
-        )
+        keys, values = map(to_readable, map_entries(array).flatten(), (kind.key, kind.value))
+        entries = pa.StructArray.from_arrays([keys, values], ["key", "value"])
         ends = array.offsets.to_numpy().astype(np.int64)
         return pa.LargeListArray.from_arrays(pa.array(ends - ends[0]), entries, mask=mask)
     return (array.cast(pa.large_string()) if isinstance(kind, Encoded) else array).cast(arrow_type(lay_out(kind)))
@@ -101,9 +96,10 @@ def _files(array: pa.StructArray, links: bool) -> pa.Array:
     paths = members["path"].filter(pc.and_(content.is_null(), array.is_valid())).cast(pa.large_string())
     if not links or paths.null_count or pc.any(pc.match_substring(paths, "://")).as_py():
         raise LinkedImage(paths[0].as_py())
-    return pc.coalesce(
-        content.cast(pa.large_binary()), _joined(_core.LINK_MARK, pc.if_else(array.is_valid(), members["path"], None))
-    )
+    binary = pa.large_binary()
+    paths = pc.if_else(array.is_valid(), members["path"], None).cast(binary)
+    marked = pc.binary_join_element_wise(pa.scalar(_core.LINK_MARK, binary), paths, pa.scalar(b"", binary))
+    return pc.coalesce(content.cast(binary), marked)
 
 
 class LinkedImage(Exception):
@@ -113,22 +109,13 @@ class LinkedImage(Exception):
 def _fixed(array: pa.Array, kind: Array, mask: pa.Array | None) -> pa.Array:
     flat, size = array, math.prod(kind.shape or ())  # type: ignore[arg-type]
     if mask is not None and not pa.types.is_fixed_size_list(array.type):  # Its null rows have no elements.
-        return _fixed(array.drop_null(), kind, None).take(
-            pc.if_else(mask, None, pc.subtract(pc.cumulative_sum(array.is_valid().cast("int64")), 1))
-        )
+        places = pc.subtract(pc.cumulative_sum(array.is_valid().cast("int64")), 1)
+        return _fixed(array.drop_null(), kind, None).take(pc.if_else(mask, None, places))
     while is_list(flat.type):
         if pa.types.is_fixed_size_list(flat.type):
             flat = plain(flat.values[flat.offset * flat.type.list_size :][: len(flat) * flat.type.list_size])
         else:
             flat = plain(flat.flatten())
     validity = None if mask is None else pc.invert(mask).buffers()[1]
-    return pa.Array.from_buffers(
-        pa.list_(element_type(DTYPES[kind.dtype]), size), len(array), [validity], children=[flat]
-    )
-
-
-def _joined(*parts: pa.Array | bytes) -> pa.Array:
-    binary = pa.large_binary()
-    return pc.binary_join_element_wise(
-        *(pa.scalar(p, binary) if isinstance(p, bytes) else p.cast(binary) for p in (*parts, b""))
-    )
+    fixed_lists = pa.list_(element_type(DTYPES[kind.dtype]), size)
+    return pa.Array.from_buffers(fixed_lists, len(array), [validity], children=[flat])

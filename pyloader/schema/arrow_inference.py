@@ -15,24 +15,12 @@ from pyloader._util.arguments import join_path
 from pyloader._util.arrow import pa, pc
 from pyloader.errors import SchemaError
 from pyloader.schema.arrow import TYPE_TAG, arrow_type, scalar_type
-from pyloader.schema.codecs import JSON_CODEC, numpy_codec
+from pyloader.schema.codecs import JSON_CODEC, NUMPY_SCALAR
 from pyloader.schema.infer import join
 from pyloader.schema.layout import lay_out
 from pyloader.schema.media import Media, media_of_feature
 from pyloader.schema.serialization import from_json
-from pyloader.schema.types import (
-    MAX_NESTING,
-    Array,
-    Dict,
-    Encoded,
-    List,
-    Nothing,
-    Number,
-    Optional,
-    Struct,
-    Text,
-    Type,
-)
+from pyloader.schema.types import MAX_NESTING, Array, Dict, Encoded, List, Nothing, Number, Optional, Struct, Text, Type
 
 Feature = Any  # How Hugging Face describes a column, as JSON; or None.
 
@@ -182,7 +170,7 @@ def _leaf(kind: pa.DataType, path: str) -> Type:
     if scalar := scalar_type(kind):
         return scalar
     if getattr(kind, "unit", None) == "ns":  # Finer than Python's own types.
-        return Encoded(numpy_codec(array=False).name)
+        return Encoded(NUMPY_SCALAR)
     codecs = {"timestamp": "datetime", "date": "date", "time": "time", "duration": "timedelta", "decimal": "Decimal"}
     for check, codec in codecs.items():
         if getattr(pa.types, f"is_{check}")(kind):

@@ -37,6 +37,11 @@ class Codec:
     decode: Callable[[bytes], Any]
 
 
+_BUILT_IN = "pyloader."
+JSON_CODEC = _BUILT_IN + "json"
+# For numpy's dtypes that no tensor holds: dates, strings, records, long doubles.
+NUMPY_ARRAY, NUMPY_SCALAR = _BUILT_IN + "ndarray", _BUILT_IN + "generic"
+
 _BY_NAME: dict[str, Codec] = {}
 _BY_TYPE: dict[type, Codec] = {}
 _NATIVE_TYPES = (object, bool, int, float, complex, str, bytes, list, tuple, dict, type(None))
@@ -77,11 +82,6 @@ def codec_named(name: str) -> Codec:
     return _BY_NAME[name]
 
 
-def numpy_codec(*, array: bool) -> Codec:
-    """The codec for numpy's dtypes that no tensor holds: dates, strings, records, long doubles."""
-    return _BY_NAME[_BUILT_IN + ("ndarray" if array else "generic")]
-
-
 def _save(value: Any) -> bytes:
     np.save(file := io.BytesIO(), value, allow_pickle=False)
     return file.getvalue()
@@ -100,11 +100,8 @@ def _to_json(value: Any) -> bytes:
 
 def _register_built_ins() -> None:
     def text(kind: type, write: Callable[[Any], str], read: Callable[[str], Any]) -> None:
-        install(
-            Codec(
-                _BUILT_IN + kind.__name__, kind, lambda value: write(value).encode(), lambda data: read(data.decode())
-            )
-        )
+        name = _BUILT_IN + kind.__name__
+        install(Codec(name, kind, lambda value: write(value).encode(), lambda data: read(data.decode())))
 
     def checked_isoformat(value: Any) -> str:
         if getattr(value, "nanosecond", 0):  # pandas' Timestamp.
@@ -119,10 +116,8 @@ def _register_built_ins() -> None:
     text(uuid.UUID, str, uuid.UUID)
     install(Codec(_BUILT_IN + "Path", pathlib.Path, os.fsencode, lambda data: pathlib.Path(os.fsdecode(data))))
     _BY_NAME[JSON_CODEC] = _BY_TYPE[Json] = Codec(JSON_CODEC, object, _to_json, json.loads)
-    _BY_NAME[_BUILT_IN + "ndarray"] = Codec(_BUILT_IN + "ndarray", np.ndarray, _save, _load)
-    _BY_NAME[_BUILT_IN + "generic"] = Codec(_BUILT_IN + "generic", np.generic, _save, lambda data: _load(data)[()])
+    _BY_NAME[NUMPY_ARRAY] = Codec(NUMPY_ARRAY, np.ndarray, _save, _load)
+    _BY_NAME[NUMPY_SCALAR] = Codec(NUMPY_SCALAR, np.generic, _save, lambda data: _load(data)[()])
 
 
-_BUILT_IN = "pyloader."
-JSON_CODEC = _BUILT_IN + "json"
 _register_built_ins()

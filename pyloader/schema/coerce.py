@@ -42,9 +42,8 @@ def coerce(kind: Type, value: Any) -> Any:
             return _fit_shape(kind, _elements(kind, DTYPES[kind.dtype], value), value)
         case Text() if isinstance(value, str):
             if not is_utf8(value):
-                raise TypeMismatch(
-                    "str", f"{short_repr(value)} with a lone surrogate", "Store it as bytes: os.fsencode(value)"
-                )
+                advice = "Store it as bytes: os.fsencode(value)"
+                raise TypeMismatch("str", f"{short_repr(value)} with a lone surrogate", advice)
             return value
         case Bytes() if isinstance(value, bytes | bytearray | memoryview):
             return bytes(value)
@@ -166,10 +165,8 @@ def _from_sequence(kind: Type, values: Any) -> NDArray[Any]:
         items = np.asarray(values, dtype=object)
         if all(type(item) is int and 0 <= item < 2**64 for item in items.flat):
             return items.astype(np.uint64)
-        if any(
-            isinstance(item, int) and item != rounded.item()
-            for item, rounded in zip(items.flat, array.flat, strict=True)
-        ):
+        pairs = zip(items.flat, array.flat, strict=True)
+        if any(isinstance(item, int) and item != rounded.item() for item, rounded in pairs):
             raise TypeMismatch(kind, short_repr(values), "It mixes floats with integers that a float cannot hold")
     return array
 

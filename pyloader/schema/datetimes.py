@@ -14,6 +14,7 @@ from pyloader._util.arguments import join_path
 from pyloader._util.arrow import pa
 from pyloader.schema.arrow import own_time_type
 from pyloader.schema.arrow_inference import is_list
+from pyloader.schema.codecs import NUMPY_SCALAR as NUMPY_SCALAR
 from pyloader.schema.dtypes import DTYPES
 from pyloader.schema.fields import Cleaning, Field
 from pyloader.schema.layout import lay_out
@@ -22,13 +23,12 @@ from pyloader.schema.types import Encoded, List, Optional, Type, required
 
 METADATA_KEY = "time_units"
 UNITS = ("W", "D", "h", "m", "s", "ms", "us", "ns")
-NUMPY_SCALAR = "pyloader.generic"  # Each value says what it is, and most of its kinds are not times.
 _OF_CODEC = {
     "pyloader.datetime": "datetime64[us]",
     "pyloader.date": "datetime64[D]",
     "pyloader.time": "timedelta64[us]",
     "pyloader.timedelta": "timedelta64[us]",
-    NUMPY_SCALAR: None,
+    NUMPY_SCALAR: None,  # Each value says what it is, and most of its kinds are not times.
 }
 
 

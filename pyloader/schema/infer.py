@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from pyloader.errors import SchemaError
-from pyloader.schema.codecs import codec_for, numpy_codec
+from pyloader.schema.codecs import NUMPY_ARRAY, NUMPY_SCALAR, codec_for
 from pyloader.schema.dtypes import DTYPES, find_dtype
 from pyloader.schema.media import Media, media_of_value
 from pyloader.schema.mismatch import ANY_ITEM, TypeMismatch, key_mismatch, short_repr
@@ -68,7 +68,7 @@ def _leaf_type(value: Any) -> Type | None:
     if isinstance(value, bytes | bytearray | memoryview):
         return Bytes()
     if isinstance(value, np.generic | np.ndarray) and not find_dtype(value.dtype) and not value.dtype.hasobject:
-        return Encoded(numpy_codec(array=isinstance(value, np.ndarray)).name)
+        return Encoded(NUMPY_ARRAY if isinstance(value, np.ndarray) else NUMPY_SCALAR)
     if isinstance(value, np.generic):
         dtype = find_dtype(value.dtype)
         return Number(dtype.name, python=False, wide=_is_wide(value)) if dtype else None
@@ -108,9 +108,8 @@ class _Walk:
 
     def type_of(self, value: Any, depth: int) -> Type:
         if depth > MAX_NESTING:
-            raise TypeMismatch(
-                f"at most {MAX_NESTING} levels of nesting", "more", "Flatten the value; it may contain itself"
-            )
+            advice = "Flatten the value; it may contain itself"
+            raise TypeMismatch(f"at most {MAX_NESTING} levels of nesting", "more", advice)
         try:
             return _leaf_type(value) or self._remembered(value, depth + 1)
         except SchemaError as error:
@@ -181,9 +180,7 @@ def join(old: Type, new: Type) -> Type:
         case (List() | Array(), List() | Array()):
             return _join_lists(old, new)
         case Media(), Media() if type(old) is type(new):
-            return type(old)(
-                **{name: one if one == new.arguments[name] else None for name, one in old.arguments.items()}
-            )
+            return type(old)(**{name: one for name, one in old.arguments.items() if one == getattr(new, name)})
         case Dict(), Dict():
             return Dict(_inside(ANY_ITEM, join, old.key, new.key), _inside(ANY_ITEM, join, old.value, new.value))
         case (Dict() as free, Struct(fields=fields)) | (Struct(fields=fields), Dict() as free):
@@ -224,9 +221,8 @@ def _join_arrays(old: Array, new: Array) -> Array:
     elif old.blank or old.dtype == new.dtype:
         dtype, tensor = min(old.dtype, new.dtype), old.tensor and new.tensor
     else:
-        raise TypeMismatch(
-            old, new, "Arrays in one field have one dtype: convert them, or declare the wider one in a schema"
-        )
+        advice = "Arrays in one field have one dtype: convert them, or declare the wider one in a schema"
+        raise TypeMismatch(old, new, advice)
     return _array(dtype, _join_shapes(old, new), tensor, blank=old.blank and new.blank)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -64,20 +64,15 @@ class Node:
         return self.children[0] if self.kind in ("list", "rows") else self
 
 
-@dataclass(frozen=True)
-class _CacheKey:
-    key: Hashable
-    type: Type = field(compare=False)
-
-
 def lay_out(kind: Type, purpose: Purpose = "stored") -> Node:
     """The tree of columns that holds values of this type."""
-    return _cached(_CacheKey(exact_key(kind), kind), purpose)
+    return _cached(exact_key(kind), kind, purpose)
 
 
 @functools.lru_cache(maxsize=256)
-def _cached(key: _CacheKey, purpose: Purpose) -> Node:
-    return _lay_out(key.type, purpose)
+def _cached(key: Hashable, kind: Type, purpose: Purpose) -> Node:
+    """`key` tells apart types that are equal, but are laid out differently."""
+    return _lay_out(kind, purpose)
 
 
 def _lay_out(kind: Type, purpose: Purpose) -> Node:
@@ -141,10 +136,10 @@ def _array(kind: Array, purpose: Purpose) -> Node:
     else:
         sizes = Node("list", (Node("number", dtype=DTYPES["int64"]),))
         node = Node("shaped", (sizes, Node("rows", (Node("array", dtype=dtype),))), ("shape", "data"), shape=shape)
+    if dtype.kind == "x" and purpose == "batches" and dtype.torch:
+        return node
     if dtype.kind == "x" or (kind.tensor and purpose in ("samples", "inferring")):
-        return (
-            node if purpose == "batches" and dtype.torch else replace(node, finish=functools.partial(_to_tensor, dtype))
-        )
+        return replace(node, finish=functools.partial(_to_tensor, dtype))
     return node if kind.blank else replace(node, exact=np.ndarray)
 
 

@@ -73,8 +73,9 @@ class Media(Type):
         return Stored(data)
 
     @property
-    def arguments(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "upright"}
+    def arguments(self) -> Mapping[str, Any]:
+        own = vars(self)  # It is copied only if need be, since the writer compares the type of every value.
+        return {name: value for name, value in own.items() if name != "upright"} if "upright" in own else own
 
     def with_upright(self, upright: bool | None) -> Media:
         twin = copy.copy(self)

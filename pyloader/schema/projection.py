@@ -20,18 +20,7 @@ from pyloader.schema.media import Media, StoredField
 from pyloader.schema.mismatch import TypeMismatch
 from pyloader.schema.operations import Place, leaves, map_leaves
 from pyloader.schema.reader import SampleReader
-from pyloader.schema.types import (
-    Array,
-    List,
-    Nothing,
-    Number,
-    Optional,
-    Struct,
-    Tuple,
-    Type,
-    members,
-    required,
-)
+from pyloader.schema.types import Array, List, Nothing, Number, Optional, Struct, Tuple, Type, members, required
 
 Indices = NDArray[np.uint64]
 SHAPES_ALONE = Struct({"shape": List(int)})  # What arrays that vary past their first dimension can be seen as.

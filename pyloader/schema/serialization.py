@@ -90,8 +90,10 @@ def _from_json(data: Any, depth: int) -> Type:
             return Number(dtype, python=False)
         case {"type": "array" | "tensor", "dtype": str(dtype), "shape": list() | None as shape} if dtype in DTYPES:
             return Array(dtype, shape, tensor=data["type"] == "tensor")
-        case {"type": str(name)} if name in MEDIA_TYPES and MEDIA_TYPES[name]().arguments.keys() <= data.keys():
-            return MEDIA_TYPES[name](**{key: data[key] for key in MEDIA_TYPES[name]().arguments})
+        case {"type": str(name)} if name in MEDIA_TYPES:
+            media = MEDIA_TYPES[name](**{key: data.get(key) for key in MEDIA_TYPES[name]().arguments})
+            if _to_json(media).items() <= data.items():  # A constructor takes more spellings than the format has.
+                return media
         case {"type": "encoded", "codec": str(codec)}:
             return Encoded(codec)
         case {"type": "list", "item": item}:

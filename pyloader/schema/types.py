@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from pyloader.errors import SchemaError
-from pyloader.schema.codecs import codec_for, numpy_codec
+from pyloader.schema.codecs import NUMPY_ARRAY, NUMPY_SCALAR, codec_for
 from pyloader.schema.dtypes import DTYPES, find_dtype
 
 MAX_NESTING = 32
@@ -182,9 +182,8 @@ class Dict(Type):
 
 
 def _hashable(key: Type) -> bool:
-    return isinstance(key, Nothing | Number | Text | Bytes | Encoded | Tuple | Optional) and all(
-        map(_hashable, key.children())
-    )
+    is_immutable = isinstance(key, Nothing | Number | Text | Bytes | Encoded | Tuple | Optional)
+    return is_immutable and all(map(_hashable, key.children()))
 
 
 class Struct(Type):
@@ -281,7 +280,7 @@ def as_type(spec: Any) -> Type:
     if is_numpy and (dtype := find_dtype(spec)):
         return Number(dtype.name, python=False)
     if is_numpy or spec is np.ndarray:
-        return Encoded(numpy_codec(array=spec is np.ndarray).name)
+        return Encoded(NUMPY_ARRAY if spec is np.ndarray else NUMPY_SCALAR)
     if isinstance(spec, type) and (codec := codec_for(spec)):
         return Encoded(codec.name)
     raise _not_a_type(spec)

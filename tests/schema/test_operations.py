@@ -1,10 +1,12 @@
 """Walking, rewriting and comparing types."""
 
 import numpy as np
+import pytest
 
-from pyloader import Dict, Image, List, Optional
+from pyloader import Dict, Image, List, Optional, SchemaError
 from pyloader.schema.layout import lay_out
 from pyloader.schema.operations import exact_key, leaves, map_leaves
+from pyloader.schema.serialization import from_json
 from pyloader.schema.types import as_type
 
 NESTED = as_type({"a": Optional(List((int, str))), "b": Dict(str, Optional(int)), "empty": {}})
@@ -26,3 +28,9 @@ def test_the_exact_key_minds_what_equality_does_not():
     assert (lay_out(one).keys, lay_out(swapped).keys) == (("a", "b"), ("b", "a"))
     turned = Image().with_upright(True)
     assert turned == Image() and exact_key(turned) != exact_key(Image())
+
+
+@pytest.mark.parametrize("arguments", [{"size": 5, "mode": None}, {"size": [5, 5]}])
+def test_an_image_type_that_the_format_does_not_allow_is_refused(arguments):
+    with pytest.raises(SchemaError, match="is not a type"):
+        from_json({"type": "image", **arguments})
