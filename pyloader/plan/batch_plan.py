@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,7 @@ from pyloader.schema.arrow import BARE_COLUMN
 from pyloader.schema.fields import Field
 from pyloader.schema.layout import lay_out
 from pyloader.schema.media import StoredField
+from pyloader.schema.projection import check_known
 from pyloader.schema.types import Struct, Type, members
 
 Assemble = Callable[[list[Any]], Any]  # From the engine's outputs to a part of the batch.
@@ -56,9 +57,9 @@ class BatchPlan:
         if (request.index_key, request.mask_key) != (None, None) and not isinstance(kind, Struct):
             raise UsageError(f"index_key and mask_key add a key to a dict, and these samples are {kind}")
         assemble = self._visit(kind, "", [], request.columns is None, None)
-        _check_known("columns", request.columns or (), self._stored)
-        _check_known("keep_on_host", request.keep_on_host, self._delivered)
-        _check_known("transforms", request.transforms, list(self.places))
+        check_known("columns", request.columns or (), self._stored)
+        check_known("keep_on_host", request.keep_on_host, self._delivered)
+        check_known("transforms", request.transforms, self.places)
         if assemble is None:
             raise UsageError("columns selects no field")
         self._planner.check_lined_up()
@@ -82,9 +83,8 @@ class BatchPlan:
             selected |= name in (self._request.columns or ())
         inside = members(kind)
         if inside is None:
-            return (
-                self._add_stored(StoredField(name if path else BARE_COLUMN, kind, path), parent) if selected else None
-            )
+            stored = StoredField(name if path else BARE_COLUMN, kind, path)
+            return self._add_stored(stored, parent) if selected else None
 
         group = _Group(name, is_dict=isinstance(kind, Struct))
         for number, (key, member) in enumerate(inside.items()):
@@ -155,14 +155,13 @@ class BatchPlan:
 def _after_transfer(plan: FieldPlan, output: Assemble, rectangles_at: int, first_rectangle: int) -> Assemble:
     """Adds the device's steps to an output. `rectangles_at` numbers the output that has their rectangles, if any do."""
     device, as_list = plan.device, plan.as_list
-    own = (
-        slice(first_rectangle, first_rectangle + device.rectangle_count) if device and device.rectangle_count else None
-    )
+    count = device.rectangle_count if device else 0
+    own = slice(first_rectangle, first_rectangle + count)
 
     def finish(outputs: list[Any]) -> Any:
         value = output(outputs)
         if device:
-            value = device(value, outputs[rectangles_at][:, own] if own else None)
+            value = device(value, outputs[rectangles_at][:, own] if count else None)
         return list(value) if as_list else value
 
     return finish if device or as_list else output
@@ -189,9 +188,3 @@ class _Group:
 
 def _member_of(number: int, member: int, outputs: list[Any]) -> Any:
     return outputs[number][member]
-
-
-def _check_known(option: str, names: Iterable[str], known: list[str]) -> None:
-    if unknown := set(names).difference(known):
-        choices = ", ".join(name for name in known[:50] if name) or "none"
-        raise UsageError(f"{option} names {min(unknown)!r}, which is not a field. The fields are: {choices}")

@@ -16,9 +16,8 @@ def describe(places: Mapping[str, Sequence[PlacedStep]], batch_transforms: Seque
         rows += [(name if view is None else f"{name}[{view}]", where, _text(step)) for step, where, view in own]
     rows += [("(batch)", DEVICE, _text(function)) for function in batch_transforms]
     width = max((len(name) for name, _, _ in rows), default=0)
-    return (
-        "\n".join(f"{name:{width}}  {where}  {text}" for name, where, text in rows) or "All fields are read natively."
-    )
+    lines = [f"{name:{width}}  {where}  {text}" for name, where, text in rows]
+    return "\n".join(lines) or "All fields are read natively."
 
 
 def _text(step: Any) -> str:

@@ -19,9 +19,8 @@ from pyloader.errors import UsageError
 from pyloader.media.decoders import PixelDecoder
 from pyloader.plan.device_steps import DeviceSteps
 from pyloader.plan.field_plan import DEVICE, NATIVE, PYTHON, FieldPlan, PlacedStep, must_come_last
-from pyloader.plan.image_functions import ImageStepsFunction, as_tensor
 from pyloader.plan.parsing import FieldSteps
-from pyloader.plan.python_steps import PythonPlanner
+from pyloader.plan.python_steps import ImageStepsFunction, PythonPlanner, as_tensor
 from pyloader.schema.dtypes import DTYPES
 from pyloader.schema.fields import Field
 from pyloader.transforms import from_torchvision
@@ -107,10 +106,10 @@ class _OutputPlanner:
             raise must_come_last(self.pad or AsList(), self._name)
         value, options = self._value_before_device, self._decoder.options
         before: list[Any] = [operator.methodcaller("movedim", -1, -3)] if options.channels_last else []
-        if value.type != "tensor":
-            before += [
-                functools.partial(to_pillow, value.mode) if value.type == "PIL" else from_torchvision.as_tv_tensor
-            ]
+        if value.type == "PIL":
+            before.append(functools.partial(to_pillow, value.mode))
+        elif value.type == "tv_tensor":
+            before.append(from_torchvision.as_tv_tensor)
         is_palette = self._decoder.mode == "P"
         python = PythonPlanner(
             self._name, self.numbering, is_followed, is_palette, options.max_pixels, options.channels_last

@@ -5,8 +5,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from pyloader._core import Form
@@ -16,16 +17,18 @@ from pyloader.plan.field_plan import FieldPlan, must_come_last
 from pyloader.plan.parsing import FieldSteps
 from pyloader.plan.python_steps import PythonPlanner
 from pyloader.plan.row_functions import RowFunctions
-from pyloader.plan.table_steps import cleans, fit_cleaning
-from pyloader.schema.dtypes import DTYPES
-from pyloader.schema.fields import Field
+from pyloader.schema import datetimes
+from pyloader.schema.dtypes import DTYPES, DType, find_dtype
+from pyloader.schema.fields import Cleaning, Field
 from pyloader.schema.layout import Node, lay_out
-from pyloader.schema.types import Array, Type
+from pyloader.schema.types import Array, Bytes, List, Nothing, Number, Text, Type, required
 from pyloader.transforms.images import Decode
 from pyloader.transforms.roles import Views
 from pyloader.transforms.step import ImageStep
 from pyloader.transforms.tables import FillNull, Lookup
-from pyloader.transforms.tensors import Cast, Pad, can_cast
+from pyloader.transforms.tensors import Cast, Pad, as_element, can_cast
+
+_Step = TypeVar("_Step")
 
 
 def plan_plain_field(
@@ -90,17 +93,16 @@ def _plan_python_decoder(plan: FieldPlan, name: str, decoder: PythonDecoder, ste
 
 def _plan_table_steps(plan: FieldPlan, name: str, kind: Type, steps: Sequence[Any], time_type: str | None) -> None:
     own = [step for step in steps if isinstance(step, FillNull | Lookup | Cast)]
-    plan.native.cleaning, made = fit_cleaning(name, kind, own, time_type)
+    plan.native.cleaning, made = _fit_cleaning(name, kind, own, time_type)
     node = lay_out(made, "batches")
     plan.native.form = _form_of(node)
     _plan_numbers(plan, node, [step for step in steps if step not in own])
     null_key = next((step.mask_key for step in own if isinstance(step, FillNull)), None)
-    if null_key is not None:
-        if plan.native.form != Form.dense:
-            raise UsageError(
-                f"FillNull's mask_key needs a number or a fixed array a row, and no Pad. {name!r} is {kind}"
-            )
-        plan.mask_key = null_key
+    if null_key is None:
+        return
+    if plan.native.form != Form.dense:
+        raise UsageError(f"FillNull's mask_key needs a number or a fixed array a row, and no Pad. {name!r} is {kind}")
+    plan.mask_key = null_key
 
 
 def _plan_numbers(plan: FieldPlan, node: Node, steps: Sequence[Any]) -> None:
@@ -138,3 +140,88 @@ def _plan_numbers(plan: FieldPlan, node: Node, steps: Sequence[Any]) -> None:
             f"so Pad needs dim={varying if varying[1:] else varying[0]}"
         )
     plan.pad_natively(pads[0], dtype, len(shape) or None)
+
+
+def cleans(kind: Type, steps: Sequence[Any]) -> bool:
+    """Whether it has a `FillNull`, a `Lookup` or a `Cast` of times, which the engine runs as one `Cleaning`."""
+    timed = datetimes.time_codec(kind) is not None
+    return any(
+        isinstance(step, FillNull | Lookup) or (isinstance(step, Cast) and (timed or step.unit)) for step in steps
+    )
+
+
+def _fit_cleaning(name: str, kind: Type, steps: Sequence[Any], time_type: str | None) -> tuple[Cleaning, Type]:
+    """The engine's form of the steps, and the type that they make of the field."""
+    fill, lookup, cast = _one(FillNull, steps), _one(Lookup, steps), _one(Cast, steps)
+    has_repeats = len(steps) > 3 - [fill, lookup, cast].count(None)
+    if has_repeats or (cast and lookup and steps.index(cast) < steps.index(lookup)):
+        raise UsageError(f"{name!r} takes one FillNull, and one Lookup and then one Cast at most, not {list(steps)}")
+    item, shape = _item_and_shape(required(kind))
+    cleaning, unit = Cleaning(DTYPES["int64"]), cast.unit if cast else None
+    if lookup:
+        cleaning.positions, cleaning.unknown = _positions(name, kind, item, lookup), lookup.unknown
+    elif time_type and cast:
+        cleaning.unit_nanos = datetimes.nanoseconds_in(unit or datetimes.unit_of(time_type))
+        cleaning.rounds = bool(unit)
+    elif isinstance(item, Number | Array):
+        cleaning.dtype = DTYPES[item.dtype]
+    elif isinstance(item, Nothing) and fill:  # It holds nothing but nulls.
+        cleaning.dtype = find_dtype(np.array(fill.value).dtype) or DTYPES["int64"]
+    elif not isinstance(item, Nothing):
+        advice = ". Add a Cast" if time_type else ". Add a Lookup" if isinstance(item, Text | Bytes) else ""
+        raise UsageError(f"{steps[0]} cannot make a tensor of {name!r}, which is {kind}{advice}")
+    if unit and not cleaning.unit_nanos and not isinstance(item, Nothing):
+        raise UsageError(f"the unit of {cast} belongs to dates, times and durations, and {name!r} is {kind}")
+    if cast and cast.dtype != cleaning.dtype.name:
+        if not can_cast(cleaning.dtype):
+            raise UsageError(f"{cast} needs real numbers, and {name!r} is {kind}")
+        cleaning.cast_from, cleaning.dtype = cleaning.dtype, DTYPES[cast.dtype]
+    cleaning.fill = _fill(steps, fill, lookup, cleaning.dtype)
+    return cleaning, Array(cleaning.dtype.name, shape)
+
+
+def _one(kind: type[_Step], steps: Sequence[Any]) -> _Step | None:
+    return next((step for step in steps if isinstance(step, kind)), None)
+
+
+def _item_and_shape(kind: Type) -> tuple[Type, tuple[int | None, ...]]:
+    """The numbers or values that a row is made of, and its shape."""
+    item, outer = (required(kind.item), (None,)) if isinstance(kind, List) else (kind, ())
+    if not isinstance(item, Array):
+        return item, outer
+    if item.fixed or (item.ragged and not outer):
+        return item, (*outer, *(item.shape or ()))
+    return List(item), ()  # Which no step takes.
+
+
+def _positions(name: str, kind: Type, item: Type, lookup: Lookup) -> list[tuple[bytes, int]]:
+    node = lay_out(item).elements
+    is_integer = node.dtype is not None and node.dtype.kind in "biu" and not node.shape and not isinstance(item, List)
+    if not is_integer and not isinstance(item, Text | Bytes | Nothing):
+        raise UsageError(f"Lookup takes strings or integers, or lists of them, and {name!r} is {kind}")
+    wanted = int if is_integer else str if isinstance(item, Text) else bytes if isinstance(item, Bytes) else object
+    values = {value: position for value, position in lookup.positions.items() if value is not None}
+    if strays := [value for value in values if not isinstance(value, wanted)]:
+        raise UsageError(f"the Lookup of {name!r} has the value {strays[0]!r}, and that field is {kind}")
+    if wanted is object:  # It holds nothing but nulls.
+        return []
+    if not is_integer:
+        return [(v.encode(errors="surrogatepass") if wanted is str else v, n) for v, n in values.items()]
+    lowest = 0 if node.dtype is DTYPES["uint64"] else -(2**63)
+    return [((v % 2**64).to_bytes(8, "little"), n) for v, n in values.items() if lowest <= v < lowest + 2**64]
+
+
+def _fill(steps: Sequence[Any], fill: FillNull | None, lookup: Lookup | None, dtype: DType) -> bytes | None:
+    value = fill.value if fill else None
+    if lookup:
+        for number in (max(lookup.positions.values(), default=0), lookup.unknown or 0):
+            as_element(number, dtype, "the position")
+        if fill is None or steps.index(fill) < steps.index(lookup):
+            value = lookup.positions.get(value, lookup.unknown)
+            if value is None and fill:
+                raise UsageError(
+                    f"{fill} stands before a Lookup that lacks its value. To fill in a number, put it after"
+                )
+    if isinstance(value, str | bytes):
+        raise UsageError(f"{fill} makes no number: put it before a Lookup that has its value")
+    return None if value is None else as_element(value, dtype, "the filling")

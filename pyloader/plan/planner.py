@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,6 @@ from pyloader._core import Form
 from pyloader.errors import UsageError
 from pyloader.media import mask_and_box_decoders
 from pyloader.media.decoders import PixelDecoder, PythonDecoder, TensorDecoder
-from pyloader.plan.alignment import check_lined_up
 from pyloader.plan.field_plan import FieldPlan, must_come_last
 from pyloader.plan.parsing import FieldSteps, parse_transforms
 from pyloader.plan.pixel_steps import plan_pixels
@@ -18,14 +18,16 @@ from pyloader.plan.python_steps import PythonPlanner
 from pyloader.schema.dtypes import DTYPES
 from pyloader.schema.fields import Field
 from pyloader.schema.media import MEDIA_TYPES, Decoder, Media, StoredField
-from pyloader.schema.projection import stored_fields
+from pyloader.schema.projection import check_known, stored_fields
 from pyloader.schema.types import Optional, Type, required
 from pyloader.transforms.from_torchvision import moves_at_random
 from pyloader.transforms.images import Decode
 from pyloader.transforms.roles import Boxes, Mask
-from pyloader.transforms.step import ImageStep
+from pyloader.transforms.step import ImageStep, PixelFormat, Spec, specs
 from pyloader.transforms.tables import FillNull, Lookup
 from pyloader.transforms.tensors import AsList, Cast, Pad
+
+_FIXED_MOVES = ("resize", "center crop", "pad")
 
 
 def plan_sample_fields(transforms: Mapping[str, Sequence[Any]], *, mapped: bool) -> dict[str, FieldPlan]:
@@ -40,7 +42,7 @@ def plan_sample_fields(transforms: Mapping[str, Sequence[Any]], *, mapped: bool)
             )
         unused = Field(name, Form.objects, None, False)
         plans[name] = PythonPlanner(name, parsed.new_numbering()).plan(unused, parsed.steps)
-    check_lined_up(plans, fields)
+    _check_lined_up(plans, fields)
     return plans
 
 
@@ -72,28 +74,24 @@ class Planner:
             return self._pictures[field.name][1]
         parsed, decoder = self._steps_of(field), self._decoder(field)
         name = field.name if field.path else ""
+        decoded = Field(name, Form.decoded, [], False)
         if isinstance(decoder, PixelDecoder):
-            plan = plan_pixels(
-                Field(name, Form.decoded, [], False), parsed, decoder, is_followed=field.name in self._followed
-            )
+            plan = plan_pixels(decoded, parsed, decoder, is_followed=field.name in self._followed)
             self._pictures[field.name] = decoder, plan
             return plan
         if isinstance(decoder, TensorDecoder):
-            return _plan_tensors(Field(name, Form.decoded, [], False), parsed, decoder)
+            return _plan_tensors(decoded, parsed, decoder)
         in_python = decoder if isinstance(decoder, PythonDecoder) and not isinstance(field.type, Optional) else None
         native = Field(name, Form.objects, field.path, False)
         return plan_plain_field(native, field.type, parsed, in_python, self._time_types.get(field.name))
 
     def check_lined_up(self) -> None:
         """Once all fields have been planned."""
-        check_lined_up(
-            {name: plan for name, (_, plan) in self._pictures.items() if not plan.view_geometries}, self._parsed
-        )
+        without_views = {name: plan for name, (_, plan) in self._pictures.items() if not plan.view_geometries}
+        _check_lined_up(without_views, self._parsed)
 
     def _field(self, name: str, step: Mask | Boxes) -> StoredField:
-        if name not in self._fields:
-            known = ", ".join(list(self._fields)[:50])
-            raise UsageError(f"{step!r} names {name!r}, which is not a field. The fields are: {known}")
+        check_known(repr(step), [name], self._fields)
         return self._fields[name]
 
     def _steps_of(self, field: StoredField) -> FieldSteps:
@@ -103,10 +101,8 @@ class Planner:
         parsed = self._steps_of(field)
         if field.name in self._following:
             return self._mask_or_box_decoder(field, parsed)
-        if field.name in self._followed and isinstance(
-            required(field.type), Media
-        ):  # A row without one is then a bad row.
-            field = field._replace(type=required(field.type))
+        if field.name in self._followed and isinstance(required(field.type), Media):
+            field = field._replace(type=required(field.type))  # A row without one is then a bad row.
         return next(filter(None, (media.decoder(field, parsed.steps) for media in MEDIA_TYPES.values())), None)
 
     def _mask_or_box_decoder(self, field: StoredField, parsed: FieldSteps) -> TensorDecoder:
@@ -165,3 +161,28 @@ def _plan_tensors(native: Field, parsed: FieldSteps, decoder: TensorDecoder) -> 
     elif decoder.joins_as == "ragged" and not plan.python:
         native.form = Form.ragged
     return plan
+
+
+def _check_lined_up(plans: Mapping[str, FieldPlan], parsed: Mapping[str, FieldSteps]) -> None:
+    """Refuses image fields that share random draws, but would not line up."""
+    sharing = [name for name, plan in plans.items() if plan.geometry and not parsed[name].independent]
+    moves = {name: _moves(specs(plans[name].geometry, PixelFormat("L", (0,)))) for name in sharing}
+    for (name, own), (other, theirs) in itertools.combinations(moves.items(), 2):
+        if own != theirs and any(step in theirs and step["kind"] not in _FIXED_MOVES for step in own):
+            raise UsageError(
+                f"{name!r} and {other!r} share a random step, but their crops, flips and turns differ, so they will "
+                f"not line up. Give both the same steps; or if {other!r} is a mask, give it Mask(of={name!r}); or if "
+                "they need not line up, wrap its steps in Independent([...])"
+            )
+
+
+def _moves(steps: list[Spec]) -> list[Spec]:
+    """The steps up to the last random one, without the arguments that do not change which area is shown."""
+    sized = any(step["kind"] == "random crop" for step in steps)
+    ignored = {"label", "filter", "antialias", "edge", "pads_twice"}
+    kept = [
+        {key: value for key, value in step.items() if key not in ignored and (sized or key != "size")} for step in steps
+    ]
+    while kept and kept[-1]["kind"] in _FIXED_MOVES:
+        kept.pop()
+    return kept

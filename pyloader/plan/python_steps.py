@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+import PIL.Image
+import torch
+
+from pyloader import _core
+from pyloader._util.randomness import sample_key
 from pyloader.errors import UsageError
-from pyloader.plan.device_steps import DeviceSteps
+from pyloader.media.pillow_decoder import pixels_of
+from pyloader.plan.device_steps import DeviceSteps, erase
 from pyloader.plan.field_plan import DEVICE, PYTHON, FieldPlan, PlacedStep
-from pyloader.plan.image_functions import ImageStepsFunction, array_as_image, as_tensor, each_view
 from pyloader.plan.row_functions import RowFunctions
 from pyloader.schema.fields import Field
 from pyloader.transforms import from_torchvision
 from pyloader.transforms.colours import RandomErasing
-from pyloader.transforms.images import MAX_PIXELS, Normalize
+from pyloader.transforms.images import MAX_PIXELS, Normalize, fits_in_bytes
 from pyloader.transforms.policies import is_plain_choice
-from pyloader.transforms.roles import AsImage, Views
-from pyloader.transforms.step import DrawNumbering
+from pyloader.transforms.roles import AsImage, Views, checked_pixels, to_pillow
+from pyloader.transforms.step import MODES, DrawNumbering, NumberedStep, PixelFormat, specs
 
 
 @dataclass(frozen=True)
@@ -53,7 +59,7 @@ class PythonPlanner:
             raise UsageError(f"{strays[0]!r} cannot stand in or after Views that run in Python")
         plan.steps += [PlacedStep(step, PYTHON, number) for number, steps in enumerate(views) for step in steps]
         plan.view_geometries = [planner.numbering.geometry for planner in planners]
-        return functools.partial(each_view, branches)
+        return functools.partial(_each_view, branches)
 
     def _functions(self, steps: Sequence[Any], *, in_choice: bool = False) -> list[Any]:
         functions: list[Any] = []
@@ -70,7 +76,7 @@ class PythonPlanner:
             else:
                 functions.append(ImageStepsFunction([numbered], in_choice, self.is_palette, self.max_pixels))
         elif isinstance(step, AsImage):
-            functions.append(functools.partial(array_as_image, step.layout))
+            functions.append(functools.partial(_array_as_image, step.layout))
         elif isinstance(step, Normalize):
             functions += [as_tensor, step]
         elif isinstance(step, Views):
@@ -91,3 +97,70 @@ class PythonPlanner:
 def _may_move_pixels(step: Any) -> bool:
     """A choice's functions are looked at one by one."""
     return step.moves if is_plain_choice(step) else callable(step) and from_torchvision.may_move_pixels(step)
+
+
+@dataclass
+class ImageStepsFunction:
+    """Applies a run of our steps, with their native draws, to a PIL image or a tensor."""
+
+    steps: list[NumberedStep]
+    keeps_type: bool = False  # Whether a PIL image stays one. Otherwise the result is a tensor.
+    palette: bool = False  # Whether a tensor of one channel holds a palette's indices.
+    max_pixels: int = MAX_PIXELS
+    _compiled: dict[str, _core.ImageSteps] = field(default_factory=dict)
+
+    def __call__(self, image: Any) -> Any:
+        step, label = self.steps[0]
+        if isinstance(step, RandomErasing) and isinstance(image, torch.Tensor) and image.dtype != torch.uint8:
+            step.check_channels(len(image))
+            drawn = _core.ImageSteps([{**step.rectangle_spec(), "label": label}], self.max_pixels)
+            rectangles = drawn.rectangles((image.shape[2], image.shape[1]), sample_key())
+            result = image.clone()
+            erase(result[None], torch.from_numpy(rectangles), step.value)
+            return result
+        is_pil = isinstance(image, PIL.Image.Image)
+        if is_pil:
+            mode = image.mode
+            if not fits_in_bytes(mode):
+                raise UsageError(f"{step} works on bytes, and this image has the mode {mode!r}")
+            array = np.atleast_3d(np.asarray(image.convert("L") if mode == "1" else image))
+        else:
+            array = checked_pixels(step, image).numpy()
+            mode = "P" if self.palette and len(array) == 1 else MODES[len(array)]
+        if mode not in self._compiled:
+            self._compiled[mode] = _core.ImageSteps(specs(self.steps, PixelFormat(mode)), self.max_pixels)
+        result = torch.from_numpy(self._compiled[mode].apply(array, is_pil, sample_key()))
+        return to_pillow(mode, result) if is_pil and self.keeps_type else result
+
+    def __repr__(self) -> str:
+        return repr(self.steps[0].step)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_compiled": {}}
+
+
+def as_tensor(image: Any) -> torch.Tensor:
+    if isinstance(image, PIL.Image.Image):
+        return pixels_of(image)
+    return image if isinstance(image, torch.Tensor) else torch.from_numpy(np.array(image))
+
+
+def _array_as_image(layout: str, array: Any) -> torch.Tensor:
+    if isinstance(array, PIL.Image.Image):
+        return as_tensor(array)
+    pixels = as_tensor(array)
+    if pixels.ndim != len(layout):
+        raise UsageError(f"AsImage({layout!r}) cannot take an array of the shape {tuple(pixels.shape)}")
+    if layout == "HWC":
+        pixels = pixels.permute(2, 0, 1)
+    return checked_pixels("AsImage", pixels[None] if layout == "HW" else pixels)
+
+
+def _each_view(views: Sequence[Sequence[Callable[[Any], Any]]], image: Any) -> list[Any]:
+    results = []
+    for functions in views:
+        value = image.clone() if isinstance(image, torch.Tensor) else image.copy()  # A function may work in place.
+        for function in functions:
+            value = function(value)
+        results.append(value)
+    return results

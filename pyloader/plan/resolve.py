@@ -27,8 +27,8 @@ from pyloader.formats import hugging_face
 from pyloader.formats.opening import is_file_list
 from pyloader.plan.batch_plan import BatchPlan, Request
 from pyloader.plan.parsing import parse_transforms
+from pyloader.plan.plain_fields import cleans
 from pyloader.plan.sample_steps import SampleSteps
-from pyloader.plan.table_steps import cleans
 from pyloader.sampling.epoch_sampler import DatasetInfo
 from pyloader.schema.datetimes import time_codec
 from pyloader.schema.projection import columns_of

@@ -42,11 +42,6 @@ class RowFunctions:
             )
         return cls(name, steps[:count], AsList in joins, joins.get(Cast), joins.get(Pad), channels_last)
 
-    @property
-    def joins_its_rows(self) -> bool:
-        """Whether its results need more than the samples' collation."""
-        return bool(self.as_list or self.cast or self.pad)
-
     def of_row(self, value: Any, index: Any) -> Any:
         try:
             for step in self.steps:

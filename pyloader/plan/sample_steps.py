@@ -25,7 +25,7 @@ class SampleSteps:
         self._fields = {name: plan.python for name, plan in plans.items() if plan.python}
         self._on_device = {name: plan.device for name, plan in plans.items() if plan.device}
         # The values of these are kept out of the samples' collation.
-        self._apart = [name for name, functions in self._fields.items() if functions.joins_its_rows]
+        self._apart = [name for name, one in self._fields.items() if one.as_list or one.cast or one.pad]
         names = [*self._apart, *self._on_device]
         if names and not collates:
             raise UsageError(
@@ -104,9 +104,8 @@ def _select(sample: Any, columns: Sequence[str]) -> Any:
         if path in columns:
             found.update(column for column in columns if lies_in(column, [path]))
             return value
-        members = (
-            value.items() if isinstance(value, Mapping) else enumerate(value) if isinstance(value, tuple | list) else ()
-        )
+        numbered = enumerate(value) if isinstance(value, tuple | list) else ()
+        members = value.items() if isinstance(value, Mapping) else numbered
         named = ((key, join_path(path, key), member) for key, member in members)
         kept = {key: keep(member, name) for key, name, member in named if any(lies_in(c, [name]) for c in columns)}
         return kept if isinstance(value, Mapping) else tuple(kept.values())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -55,6 +55,13 @@ def stored_fields(kind: Type, name: str = "", path: Sequence[int] = ()) -> Itera
         yield StoredField(name if path else BARE_COLUMN, kind, list(path))
     for number, (key, member) in enumerate((inside or {}).items()):
         yield from stored_fields(member, join_path(name, key), [*path, number])
+
+
+def check_known(user: str, names: Iterable[str], known: Collection[str]) -> None:
+    """Refuses any name that is not a field's. `user` is the option or step that has the names."""
+    if unknown := set(names).difference(known):
+        choices = ", ".join(name for name in list(known)[:50] if name) or "none"
+        raise UsageError(f"{user} names {min(unknown)!r}, which is not a field. The fields are: {choices}")
 
 
 def find_column(kind: Type, path: object, user: str) -> Column:
