@@ -35,9 +35,8 @@ class Mapped(torch.utils.data.Dataset[Any]):
     def split(self, fractions: Any, **options: Any) -> NoReturn:
         _refuse("split")
 
-    def _subject(self) -> Any:
-        """`ElasticSampler` looks for this method, to learn the data's identity and whether each epoch redraws it."""
-        return self.source._subject()
+    def _info_for_sampler(self) -> Any:
+        return self.source._info_for_sampler()
 
     def __len__(self) -> int:
         return len(self.source)

@@ -16,6 +16,7 @@ from pyloader.datasets import columns
 from pyloader.datasets.impl import DatasetImpl
 from pyloader.datasets.mapping import Mapped
 from pyloader.errors import UsageError
+from pyloader.sampling.shuffling import DatasetInfo
 from pyloader.schema.types import Schema
 
 T = TypeVar("T")
@@ -65,6 +66,10 @@ class NativeDataset(torch.utils.data.Dataset[Any]):
 
     def _samples(self, indices: Iterable[SupportsIndex]) -> list[Any]:
         return impl_of(self).samples([position_in(self, index) for index in indices])
+
+    def _info_for_sampler(self) -> DatasetInfo:
+        """`ElasticSampler` looks for this method, to learn the data's identity and whether each epoch redraws it."""
+        return impl_of(self).info()
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))

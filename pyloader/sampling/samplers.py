@@ -31,11 +31,14 @@ class ElasticSampler(EpochSampler, Sampler[list[int]]):
         check_ranks: bool = True,
     ) -> None:
         size = len(dataset_or_length) if isinstance(dataset_or_length, Sized) else dataset_or_length
-        info = getattr(dataset_or_length, "_subject", lambda: DatasetInfo(integer("dataset_or_length", size)))()
+        unknown = DatasetInfo(integer("dataset_or_length", size))
+        info = getattr(dataset_or_length, "_info_for_sampler", lambda: unknown)()
         if info.redraws:
             raise UsageError(
                 "mix and weighted draw other rows in each epoch, which indices cannot express: give it to a Loader"
             )
+        if info.size != size:  # A subclass or a wrapper has a length of its own.
+            info = unknown
         super().__init__(
             info, batch_size, shuffle=shuffle, order="full" if shuffle else "auto", seed=seed, rank=rank,
             world_size=world_size, drop_last=drop_last, check_ranks=check_ranks,

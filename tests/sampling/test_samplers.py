@@ -56,6 +56,21 @@ def test_sampler_and_loader_share_order_and_state(records):
         sampler.load_state_dict(Loader(records, 1, shuffle=True, order="windowed").state_dict())
 
 
+def test_a_state_fits_only_the_data_that_it_was_saved_on(records):
+    state = ElasticSampler(records, 4).state_dict()
+    assert state["dataset"] == records.identity
+    with pytest.raises(StateError, match="of other data"):
+        ElasticSampler(records.select(slice(None, None, -1)), 4).load_state_dict(state)
+
+
+def test_a_subclass_is_sampled_by_its_own_length(records):
+    class FirstTen(pyloader.Dataset):
+        def __len__(self):
+            return 10
+
+    assert sorted(flat(ElasticSampler(FirstTen(records._provider.name), 4))) == list(range(10))
+
+
 def test_a_mapped_dataset_keeps_its_identity_and_its_refusal(records):
     assert ElasticSampler(records.map(dict), 4).state_dict() == ElasticSampler(records, 4).state_dict()
     with pytest.raises(UsageError, match="give it to a Loader"):
