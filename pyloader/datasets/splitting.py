@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 from collections.abc import Iterable, Sequence
@@ -70,6 +71,7 @@ def _by_key(dataset: DatasetImpl, weights: list[Fraction], key: int, stratify: A
     split, size = KeyedSplit(weights, _core.derive(key, _KEYED + _depth(dataset))), dataset.size
     groups = None if by is None else group_hashes(dataset, by)
 
+    @functools.cache  # Many joined views may have one source.
     def stratified(rows: DatasetImpl) -> NDArray[Any]:
         keys_of = rows.row_keys() if groups is None else row_keys.hashed(groups)
         return split.stratified(keys_of(np.arange(rows.size, dtype=np.uint64)), *strata(rows, stratify, groups))

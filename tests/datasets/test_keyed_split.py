@@ -15,6 +15,7 @@ import pytest
 from shards import picture, shards
 
 from pyloader import Dataset, Loader, StateError, UsageError, _core, concat, mix, pack, weighted
+from pyloader.datasets import splitting
 from pyloader.datasets.native import impl_of
 
 import order_specification
@@ -251,6 +252,14 @@ def test_a_filter_moves_no_row_of_a_stratified_split():
     before = parts_of(concat([first, second]).split([0.8, 0.2], stratify="y"))
     kept = concat([first.filter(pc.field("id") > 4), second]).select(slice(None, None, -2))
     assert not moved(parts_of(kept.split([0.8, 0.2], stratify="y")), before)
+
+
+def test_a_stratified_split_reads_a_source_once_for_all_its_views(monkeypatch):
+    whole, scans, strata = table(range(300), y=[i % 3 for i in range(300)]), [], splitting.strata
+    before = parts_of(whole.split([0.8, 0.2], stratify="y"))
+    monkeypatch.setattr(splitting, "strata", lambda *arguments: scans.append(arguments) or strata(*arguments))
+    joined = concat([whole.select(range(start, start + 30)) for start in range(0, 300, 30)])
+    assert parts_of(joined.split([0.8, 0.2], stratify="y")) == before and len(scans) == 1
 
 
 def test_a_hugging_face_row_keeps_its_part_through_filter_and_shuffle():
