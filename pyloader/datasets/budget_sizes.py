@@ -13,6 +13,7 @@ from pyloader.datasets import columns
 from pyloader.datasets.dataset import open_columns
 from pyloader.datasets.impl import DatasetImpl
 from pyloader.datasets.native import NativeDataset, changes_samples, impl_of
+from pyloader.datasets.packing import PackImpl
 from pyloader.datasets.rows import as_array
 from pyloader.errors import UsageError
 from pyloader.formats import hugging_face
@@ -34,7 +35,7 @@ def sizes_for(budget: Budget, data: Any, transforms: Mapping[str, Sequence[Any]]
                 "Give it each sample's length in place of the name, as in Budget(lengths, total)"
             )
         pad = next((step for step in transforms.get(path, ()) if isinstance(step, Pad)), None)
-        sizes = np.concatenate([_stored(part, path, pad) for part in impl_of(data).indexed(path)], dtype=np.float64)
+        sizes = np.concatenate([_stored(part, path, pad) for part in impl_of(data).indexed()], dtype=np.float64)
     else:
         given = as_array(path, "Budget")
         stored = isinstance(data, NativeDataset) and changes_samples(data) != "__len__"
@@ -88,6 +89,8 @@ def _extent(value: Any, dimension: int) -> int:
 
 
 def _stored(dataset: DatasetImpl, path: str, pad: Pad | None) -> NDArray[Any]:
+    if isinstance(dataset, PackImpl) and path == "seq_lens":
+        raise UsageError("a Budget cannot go by seq_lens: the rows of a pack all have one length")
     kind = required(find_column(dataset.schema.root, path, "Budget").type)
     if isinstance(kind, Number | Array) and getattr(kind, "shape", ()) == () and DTYPES[kind.dtype].kind in "iuf":
         return columns.remembered(dataset, ["numbers", path], lambda: _as_floats(columns.column(dataset, path)))

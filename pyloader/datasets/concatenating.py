@@ -23,7 +23,6 @@ from pyloader.datasets.rows import Runs, as_rows
 from pyloader.datasets.views import FixedRows, View, refuse_redrawn
 from pyloader.errors import UsageError
 from pyloader.formats.hugging_face import is_dataset
-from pyloader.storage.manifest import digest
 
 
 def concat(datasets: Iterable[Any]) -> Concat:
@@ -53,9 +52,8 @@ class ConcatImpl(JoinedImpl):
         providers = dict.fromkeys(provider for window in own for provider in window.providers)
         return [Window(list(providers), max(window.spill for window in own))]
 
-    @functools.cached_property
-    def identity(self) -> str:
-        return digest(["concat", [source.identity for source in self.inputs]])[:32]
+    def _definition(self) -> list[Any]:
+        return ["concat", [source.identity for source in self.inputs]]
 
     @functools.cached_property
     def runs(self) -> Runs:

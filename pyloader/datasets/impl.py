@@ -26,6 +26,7 @@ from pyloader.schema.features import ClassNames, in_metadata
 from pyloader.schema.layout import lay_out
 from pyloader.schema.reader import SampleReader
 from pyloader.schema.types import Schema, Type
+from pyloader.storage.manifest import digest
 
 FULL_ORDER_BYTES = 512_000_000  # Up to this, "auto" shuffles loaded chunks fully. They fit the default memory_bytes.
 _EXACT_ADVICE = ". If it was saved on an exact split, as is every split of an earlier release, give split exact=True"
@@ -50,10 +51,14 @@ class DatasetImpl(abc.ABC):
     _opened: _Opened | None = None
     _labels_agree = False
 
-    @property
-    @abc.abstractmethod
+    @functools.cached_property
     def identity(self) -> str:
         """A digest of the content, which resume states are matched to."""
+        return digest(self._definition())[:32]
+
+    def _definition(self) -> list[Any]:
+        """All that decides its rows, as JSON. Only a dataset that is made from others has this."""
+        raise NotImplementedError
 
     @property
     @abc.abstractmethod
@@ -83,11 +88,11 @@ class DatasetImpl(abc.ABC):
     @property
     def index_range(self) -> int:
         """The indices that its order gives lie below this."""
-        return self.size
+        return sum(one.size for one in self.indexed())
 
-    def indexed(self, path: str) -> Sequence[DatasetImpl]:
-        """The datasets whose rows those indices count through, for a look at this column."""
-        return [self]
+    def indexed(self) -> list[DatasetImpl]:
+        """The datasets whose rows those indices count through: itself, or those that it draws from."""
+        return [inner for one in self.inputs for inner in one.indexed()] if self.redrawn_by else [self]
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -181,7 +186,7 @@ class StoredImpl(DatasetImpl):
     def __init__(self, provider: ChunkProvider) -> None:
         self.provider, self.schema, self.size = provider, provider.schema, sum(provider.chunk_rows)
 
-    @property
+    @functools.cached_property
     def identity(self) -> str:
         return self.provider.identity
 

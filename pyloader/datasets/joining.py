@@ -24,16 +24,15 @@ class JoinedImpl(DatasetImpl):
 
     def __init__(self, sources: Sequence[DatasetImpl], maker: str, names: Sequence[str] | None = None) -> None:
         self.inputs, self._maker, self.names = sources, maker, names
+        where = f"the datasets of this {maker}"
         try:
             kinds = with_common_integers([source.schema.root for source in sources])
-        except TypeMismatch as mismatch:
-            raise SchemaError(f"{mismatch.at(f'the datasets of this {self._maker}')}") from None
-        kind = kinds[0]
-        for number, own in enumerate(kinds):
-            try:
+            kind = kinds[0]
+            for number, own in enumerate(kinds):
+                where = self._called(number)
                 kind = settle(join(kind, own))
-            except TypeMismatch as mismatch:
-                raise SchemaError(f"{mismatch.at(self._called(number))}") from None
+        except TypeMismatch as mismatch:
+            raise mismatch.at(where) from None
         kind = with_common_turning(kind, kinds)
         self.schema = Schema(kind)
         for number, source in enumerate(sources):
@@ -59,10 +58,6 @@ class JoinedImpl(DatasetImpl):
             max((t.leaps for t in traits), key=len),
             max(t.reach for t in traits),
         )
-
-    @property
-    def index_range(self) -> int:
-        return sum(source.index_range for source in self.inputs)
 
     @property
     def metadata(self) -> dict[str, Any]:

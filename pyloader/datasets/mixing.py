@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import math
 import numbers
@@ -22,7 +21,6 @@ from pyloader.datasets.views import Redrawn
 from pyloader.errors import UsageError
 from pyloader.sampling.epoch_sampler import DatasetInfo
 from pyloader.sampling.mix_state import Source
-from pyloader.storage.manifest import digest
 
 _DICT_ADVICE = 'A dict maps names to datasets, as in mix({"web": web, "code": code}, weights=[3, 1])'
 
@@ -95,13 +93,9 @@ class MixImpl(JoinedImpl):
         super().__init__(sources, "mix", names)
         self.quotas, self.size = quotas, sum(quotas)
 
-    @functools.cached_property
-    def identity(self) -> str:
+    def _definition(self) -> list[Any]:
         names = [self.names] if self.names else []
-        return digest(["mix", [source.identity for source in self.inputs], self.quotas, *names])[:32]
-
-    def indexed(self, path: str) -> Sequence[DatasetImpl]:
-        return [inner for source in self.inputs for inner in source.indexed(path)]
+        return ["mix", [source.identity for source in self.inputs], self.quotas, *names]
 
     def info(self) -> DatasetInfo:
         named = zip(self.names or (), self.inputs, self.quotas, strict=False)

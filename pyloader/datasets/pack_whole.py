@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,7 +21,6 @@ from pyloader.datasets.rows import Runs
 from pyloader.datasets.views import FixedRows
 from pyloader.errors import UsageError
 from pyloader.formats.provider import StorageTraits
-from pyloader.storage.manifest import digest
 
 # Small chunks are packed together, until they fill this many rows or would pass this size.
 _ENOUGH_ROWS, _MOST_BYTES = 1024, 32 << 20
@@ -109,11 +107,10 @@ class WholePackImpl(PackedImpl):
                 f'with a signed type, or say what to pad them with, as in pad={{"{_LABELS}": 0}}'
             )
 
-    @functools.cached_property
-    def identity(self) -> str:
+    def _definition(self) -> list[Any]:
         tables = [hashlib.sha256(table.data).hexdigest() for table in (self._documents, self._starts)]
         constants = repr([self.separator, self._pad_in_identity])
-        return digest(["whole", self.dataset.identity, self.columns, self.length, constants, tables, self._blocks])[:32]
+        return ["whole", self.dataset.identity, self.columns, self.length, constants, tables, self._blocks]
 
     @property
     def traits(self) -> StorageTraits:

@@ -24,7 +24,6 @@ from pyloader.datasets.rows import Runs
 from pyloader.errors import UsageError
 from pyloader.formats.provider import StorageTraits
 from pyloader.schema.projection import Indices
-from pyloader.storage.manifest import digest
 
 
 def pack(
@@ -97,12 +96,11 @@ class PackImpl(PackedImpl):
                 f"takes {self.length}. Lower length, or pass split=False to pad the row"
             )
 
-    @functools.cached_property
-    def identity(self) -> str:
+    def _definition(self) -> list[Any]:
         implied = self._starts is not None or all(leaf.provider.counts_are_content() for leaf in self.leaves())
         cuts = [] if implied else [self._tokens]  # The windowed order goes by them.
         separator = repr(self.separator) if self._beside else self.separator
-        return digest(["pack", self.dataset.identity, self._named, self.length, separator, *cuts])[:32]
+        return ["pack", self.dataset.identity, self._named, self.length, separator, *cuts]
 
     @property
     def traits(self) -> StorageTraits:
@@ -117,11 +115,6 @@ class PackImpl(PackedImpl):
 
     def recipe(self) -> _core.Recipe:
         return _core.chunks_recipe(self._tokens, self.length)
-
-    def indexed(self, path: str) -> Sequence[DatasetImpl]:
-        if path == "seq_lens":
-            raise UsageError("a Budget cannot go by seq_lens: the rows of a pack all have one length")
-        return [self]
 
     def open(self, caches: list[ChunkCache]) -> _core.Source:
         return _core.packer(self.dataset.source_in(caches), self._packing(), self._tokens, self._starts)

@@ -20,7 +20,6 @@ from pyloader.datasets.row_keys import KeysOf, selected
 from pyloader.datasets.rows import Rows, Runs, as_rows, choice, composed, described, listed, simplest
 from pyloader.errors import UsageError
 from pyloader.formats.provider import StorageTraits
-from pyloader.storage.manifest import digest
 
 
 class FixedRows(NativeDataset):
@@ -103,9 +102,8 @@ class ViewImpl(DatasetImpl):
         self.inputs, self.schema, self.splits = [whole], whole.schema, splits
         self.rows, self.size = simplest(rows), len(rows)
 
-    @functools.cached_property
-    def identity(self) -> str:
-        return digest(["view", self.inputs[0].identity, described(self.rows)])[:32]
+    def _definition(self) -> list[Any]:
+        return ["view", self.inputs[0].identity, described(self.rows)]
 
     @functools.cached_property
     def runs(self) -> Runs:

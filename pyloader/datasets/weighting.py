@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,7 +21,6 @@ from pyloader.datasets.views import FixedRows, Redrawn
 from pyloader.errors import UsageError
 from pyloader.formats.provider import StorageTraits
 from pyloader.schema.projection import Indices
-from pyloader.storage.manifest import digest
 
 
 def weighted(dataset: Any, weights: Any = None, *, by: Any = None, length: int | None = None) -> Weighted:
@@ -87,17 +84,9 @@ class WeightedImpl(DatasetImpl):
         self.inputs, self.schema, self.size = [whole], whole.schema, length
         self._table, self._grouped = table, grouped
 
-    @property
-    def index_range(self) -> int:
-        return self.inputs[0].size
-
-    def indexed(self, path: str) -> Sequence[DatasetImpl]:
-        return self.inputs
-
-    @functools.cached_property
-    def identity(self) -> str:
+    def _definition(self) -> list[Any]:
         table = hashlib.sha256(self._table.data).hexdigest()
-        return digest(["weighted", self.inputs[0].identity, self._grouped, table, self.size])[:32]
+        return ["weighted", self.inputs[0].identity, self._grouped, table, self.size]
 
     @property
     def traits(self) -> StorageTraits:
