@@ -25,8 +25,8 @@ from pyloader.transforms.tensors import as_element, can_cast
 _MASKS = ("mask", "masks")
 
 
-class Packed(FixedRows):
-    """What `pack` returns."""
+class Pack(FixedRows):
+    """What `pack` returns. Its views have the rows that indexing gives, under any order."""
 
     def __init__(self, dataset: FixedRows, impl: PackedImpl) -> None:
         self.dataset, self._dataset_impl = dataset, impl
@@ -107,6 +107,10 @@ class PackedImpl(DatasetImpl):
     @property
     def _row_bytes(self) -> int:
         return (8 + 4 * len(self.columns)) * self.length
+
+    def __repr__(self) -> str:
+        whole = "" if self.pad is None else ", split=False"
+        return f"pack({self.dataset}, {self._named!r}, {self.length}, separator={self.separator}{whole})"
 
 
 def _documents(node: Node, name: str, path: list[int]) -> Iterator[tuple[str, list[int], Node]]:

@@ -16,7 +16,7 @@ from pyloader._util.arguments import one_of
 from pyloader.datasets.chunk_cache import ChunkCache
 from pyloader.datasets.impl import DatasetImpl
 from pyloader.datasets.native import position_in
-from pyloader.datasets.pack_base import Packed, PackedImpl
+from pyloader.datasets.pack_base import Pack, PackedImpl
 from pyloader.datasets.rows import Runs
 from pyloader.datasets.views import FixedRows
 from pyloader.errors import UsageError
@@ -28,7 +28,7 @@ _MOST_DOCUMENTS = 1 << 16
 _LABELS, _IGNORED = "labels", -100
 
 
-class WholePack(Packed):
+class WholePack(Pack):
     """What `pack` returns with `split=False`.
 
     Attributes:
@@ -126,9 +126,6 @@ class WholePackImpl(PackedImpl):
     def open(self, caches: list[ChunkCache]) -> _core.Source:
         packing, truncates = self._packing(), self.too_long == "truncate"
         return _core.whole_packer(self.dataset.source_in(caches), packing, self._documents, self._starts, truncates)
-
-    def __repr__(self) -> str:
-        return f"pack({self.dataset}, {self._named!r}, {self.length}, separator={self.separator}, split=False)"
 
 
 def _blocks(

@@ -18,7 +18,7 @@ from pyloader.datasets.chunk_cache import ChunkCache, Window
 from pyloader.datasets.concatenating import fixed_rows
 from pyloader.datasets.impl import DatasetImpl, StoredImpl
 from pyloader.datasets.native import impl_of
-from pyloader.datasets.pack_base import Packed, PackedImpl
+from pyloader.datasets.pack_base import Pack, PackedImpl
 from pyloader.datasets.pack_whole import WholePack, WholePackImpl
 from pyloader.datasets.rows import Runs
 from pyloader.errors import UsageError
@@ -35,7 +35,7 @@ def pack(
     split: bool = True,
     pad: float | Mapping[str, float] | None = None,
     too_long: str = "raise",
-) -> Packed:
+) -> Pack:
     """Joins documents into rows of `length` tokens.
 
     A row is `{column: [length], "position_ids": [length], "seq_lens": List}`.
@@ -60,10 +60,6 @@ def pack(
     if pad not in (None, 0) or too_long != "raise":
         raise UsageError("pad and too_long cannot apply to rows that are cut from joined documents: pass split=False")
     return Pack(rows, PackImpl(impl_of(rows), names, length, separator))
-
-
-class Pack(Packed):
-    """What `pack` returns by default. Its views have the rows that indexing gives, under any order."""
 
 
 class PackImpl(PackedImpl):
@@ -121,9 +117,6 @@ class PackImpl(PackedImpl):
 
     def windows(self) -> list[Window]:
         return [window._replace(spill=window.spill + 2) for window in self.dataset.windows()]
-
-    def __repr__(self) -> str:
-        return f"pack({self.dataset}, {self._named!r}, {self.length}, separator={self.separator})"
 
 
 def cu_seqlens(batch: Mapping[str, Any]) -> tuple[torch.Tensor, int]:
