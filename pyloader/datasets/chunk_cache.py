@@ -7,7 +7,6 @@ from the same folder. A view or a pack uses the caches of its dataset. A `mix` o
 from __future__ import annotations
 
 import contextlib
-import operator
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -41,24 +40,22 @@ class ChunkCache:
 
     Attributes:
         room: The bound in bytes. It is the largest `memory_bytes` of the providers, or if `on_disk`, `cache_bytes`.
-        keeps_all: Whether all the chunks fit in that room.
+        keeps_all: Whether it is on disk, and all the chunks fit in that room.
     """
 
     def __init__(self, footprints: dict[ChunkProvider, Footprint], windows: Sequence[Window]) -> None:
         self.footprints = footprints
         # A provider that is in several windows keeps all its chunks in the last of them.
         self._window_of = {p: number for number, one in enumerate(windows) for p in one.providers if p in footprints}
-        self._window_count = len(windows)
+        self._windows: list[list[ChunkProvider]] = [[] for _ in windows]
+        for provider, number in self._window_of.items():
+            self._windows[number].append(provider)
         self._bytes = sum(sum(one.chunk_bytes) for one in footprints.values())
         self._chunk_bytes = max(provider.traits.loaded_bytes for provider in footprints)
         self._disks = [one.disk for one in footprints.values() if one.disk]
         self.on_disk = bool(self._disks)
-        if self.on_disk:
-            self.room = max(disk.bound for disk in self._disks)
-            self.keeps_all = sum(one.disk_bytes for one in footprints.values()) <= self.room
-        else:
-            self.room = max(one.memory_bytes for one in footprints.values())
-            self.keeps_all = self._bytes <= self.room
+        self.room = max(one.disk.bound if one.disk else one.memory_bytes for one in footprints.values())
+        self.keeps_all = self.on_disk and sum(one.disk_bytes for one in footprints.values()) <= self.room
         self._loops: list[tuple[list[int], int]] = []  # For each: the chunks of each window, and its bytes of memory.
         self._opened: tuple[int, _core.ChunkCache, dict[ChunkProvider, _core.Source]] | None = None
 
@@ -78,9 +75,8 @@ class ChunkCache:
 
     def window_sizes(self, windows: Sequence[Window], chunks: int) -> list[int]:
         """How many chunks each of its windows keeps, for a loop that reads so many side by side in each of these."""
-        sizes, stored = [0] * self._window_count, [0] * self._window_count
-        for provider, number in self._window_of.items():
-            stored[number] += len(provider.chunk_rows)
+        sizes = [0] * len(self._windows)
+        stored = [sum(len(one.chunk_rows) for one in providers) for providers in self._windows]
         for window in windows:
             for number in {self._window_of[one] for one in window.providers if one in self.footprints}:
                 sizes[number] += chunks + window.spill
@@ -88,10 +84,8 @@ class ChunkCache:
 
     def window_bytes(self, sizes: Sequence[int]) -> int:
         """About the bytes that windows of these sizes take."""
-        each = [0] * self._window_count
-        for provider, number in self._window_of.items():
-            each[number] = max(each[number], provider.traits.loaded_bytes)
-        return sum(map(operator.mul, sizes, each))
+        each = [max((one.traits.loaded_bytes for one in providers), default=0) for providers in self._windows]
+        return sum(size * chunk_bytes for size, chunk_bytes in zip(sizes, each, strict=True))
 
     @contextlib.contextmanager
     def serving(self, sizes: list[int], memory_bytes: int) -> Iterator[None]:
@@ -114,7 +108,7 @@ class ChunkCache:
         if self._opened is None:
             return
         loops = self._loops.copy()
-        sizes = [sum(one) for one in zip(*(sizes for sizes, _ in loops), strict=True)] or [1] * self._window_count
+        sizes = [sum(one) for one in zip(*(sizes for sizes, _ in loops), strict=True)] or [1] * len(self._windows)
         window = sum(sizes)
         if self.on_disk:
             ahead = _chunks_ahead(self.room // local_ranks() // self._chunk_bytes - window, window)
