@@ -13,9 +13,8 @@ from numpy.typing import NDArray
 from pyloader import _core
 from pyloader._util.arrow import pa
 from pyloader.datasets import columns
-from pyloader.datasets.hashing import hashes
 from pyloader.datasets.impl import DatasetImpl
-from pyloader.datasets.row_keys import HASHED, Keys, KeysOf
+from pyloader.datasets.row_keys import HASHED, Keys, KeysOf, hashes
 from pyloader.datasets.rows import Marked, NumberPart
 from pyloader.schema.projection import Indices, columns_of
 
