@@ -88,23 +88,19 @@ def _measure(dataset: Dataset, arguments: argparse.Namespace) -> int:
     samples = state["epoch"] * len(dataset) + state["position"]
     rate, busy = samples / (end - opened), now.ru_utime + now.ru_stime - usage.ru_utime - usage.ru_stime
     stages = {name: stats[f"{name}_seconds"] for name in ("load", "gather", "copy") if f"{name}_seconds" in stats}
-    cause = _cause(
-        loader, stats["bottleneck"], waited_for_disk=now.ru_inblock > usage.ru_inblock and busy < stages["gather"] / 2
-    )
-    stored = (
-        "" if arguments.columns else f", {size_in_words(rate * impl_of(dataset).traits.row_bytes)}/s of stored data"
-    )
+    traits = impl_of(dataset).traits
+    if stats["bottleneck"] == "load":
+        cause = "download" if traits.remote else "decompression"
+    elif stats["bottleneck"] != "gather":
+        cause = "transfer" if stats["bottleneck"] == "copy" else "Python"
+    elif now.ru_inblock > usage.ru_inblock and busy < stages["gather"] / 2:
+        cause = "disk"
+    else:
+        cause = "image decoding" if getattr(loader._plan, "has_decoders", False) else "memory"
+    stored = "" if arguments.columns else f", {size_in_words(rate * traits.row_bytes)}/s of stored data"
     say(f"throughput   {rate:,.0f} samples/s{stored}")
     say(f"first batch  {(start - opened) * 1000:,.0f} ms")
     say(f"measured     {samples / len(dataset):,.1f} epochs in the {state['order']} order, to {loader.device}")
     say(f"threads      {', '.join(f'{name} {seconds:.1f} s' for name, seconds in stages.items())}")
     say(f"bottleneck   {cause}: {_ADVICE[cause]}")
     return 0
-
-
-def _cause(loader: Loader, stage: str, *, waited_for_disk: bool) -> str:
-    if stage == "load":
-        return "download" if impl_of(loader.dataset).traits.remote else "decompression"
-    if stage != "gather":
-        return "transfer" if stage == "copy" else "Python"
-    return "disk" if waited_for_disk else "image decoding" if getattr(loader._plan, "has_decoders", False) else "memory"

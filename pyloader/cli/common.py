@@ -55,10 +55,8 @@ def add_merge(parser: argparse.ArgumentParser) -> None:
 def _json_object(text: str) -> dict[str, Any]:
     try:
         return {**json.loads(text)}
-    except (ValueError, TypeError):
-        raise argparse.ArgumentTypeError(
-            "this is not a JSON object"
-        ) from None  # Without the text, which may hold keys.
+    except (ValueError, TypeError):  # The message leaves out the text, which may hold keys.
+        raise argparse.ArgumentTypeError("this is not a JSON object") from None
 
 
 def add_dataset(parser: argparse.ArgumentParser, instead: str = "") -> None:
