@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 import os
 import sys
@@ -91,7 +90,7 @@ def optimize(
             workers = Workers(job, inputs, count if total is None else min(count, total), executor)
             try:
                 with progress_bar(total, " inputs", shown=progress) as bar:
-                    kind, finished = _run_tasks(workers, tasks, functools.partial(_note, call, transaction, bar))
+                    kind, finished = _collect(workers.run_tasks(tasks), call, transaction, bar)
                 kind = job.declared or kind
                 chunks = _assemble(workers, sink, [chunk for done in finished for chunk in done.chunks], kind)
             finally:
@@ -121,13 +120,6 @@ def optimize(
     return dataset
 
 
-def _note(call: Call, transaction: Transaction, bar: Any, done: Done) -> None:
-    bar.update(done.inputs)
-    if len(done.skipped) < done.inputs:
-        with storage_errors(transaction.place):
-            call.note_progress(transaction.staging)
-
-
 def _is_indexed(inputs: Any) -> bool:
     """A mapping or a pandas object is looped over, since its keys are not positions."""
     kind = type(inputs)
@@ -139,15 +131,21 @@ def _is_indexed(inputs: Any) -> bool:
     )
 
 
-def _run_tasks(workers: Workers, tasks: Iterable[Any], on_done: Callable[[Done], None]) -> tuple[Type, list[Done]]:
+def _collect(
+    results: Iterable[tuple[int, Done]], call: Call, transaction: Transaction, bar: Any
+) -> tuple[Type, list[Done]]:
+    """Notes each task as it finishes. Returns the type of all their samples, and the tasks in order."""
     finished: dict[int, Done] = {}
     histories: dict[int, History] = {}
     kind: Type = Nothing()
     refusal = ""
     try:
-        for start, done in workers.run_tasks(tasks):
+        for start, done in results:
             finished[start], histories[start] = done, done.history
-            on_done(done)
+            bar.update(done.inputs)
+            if len(done.skipped) < done.inputs:
+                with storage_errors(transaction.place):
+                    call.note_progress(transaction.staging)
             kind = join(kind, done.history[-1][1]) if done.history else kind
     except TypeMismatch:
         pass  # Found again below, in the order of the inputs and with both samples' names.
