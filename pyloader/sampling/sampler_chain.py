@@ -13,13 +13,20 @@ from pyloader.sampling.epoch_sampler import EpochPass, EpochSampler
 from pyloader.sampling.ranks import Ranks
 from pyloader.sampling.samplers import ElasticDistributedSampler, ElasticSampler
 
-_EACH_ONCE = (range, data.BatchSampler, data.SequentialSampler, data.DistributedSampler)
-_EACH_ONCE_OURS = (ElasticSampler, ElasticDistributedSampler)
-_RANDOM = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
+_FIXED = {range, data.BatchSampler, data.SequentialSampler, data.DistributedSampler}
+_EACH_ONCE = {*_FIXED, ElasticSampler, ElasticDistributedSampler}
+_REPLAYED = {*_EACH_ONCE, data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler}
 _MAX_SAMPLERS = 8
 
 
 class SamplerChain:
+    """A sampler, and those that it wraps.
+
+    Attributes:
+        replays: Whether a pass is known to depend only on the epoch and on the generators' states at its first batch.
+        is_fixed: Whether a pass is known to depend on the epoch alone.
+    """
+
     def __init__(self, sampler: Any) -> None:
         self.outermost, self.samplers = sampler, [sampler]  # The list runs from the outermost inwards.
         for outer in self.samplers:
@@ -28,21 +35,14 @@ class SamplerChain:
         self._stateful = next(filter(has_state, self.samplers), None)
         self.is_stateful = self._stateful is not None
         self._with_epoch = next(filter(_counts_epochs, self.samplers), None)
-
-    @property
-    def replays(self) -> bool:
-        """Whether a pass is known to depend only on the epoch and on the generators' states at its first batch."""
-        return all(type(sampler) in (*_EACH_ONCE, *_EACH_ONCE_OURS, *_RANDOM) for sampler in self.samplers)
-
-    @property
-    def is_fixed(self) -> bool:
-        """Whether a pass is known to depend on the epoch alone."""
-        return all(type(sampler) in _EACH_ONCE for sampler in self.samplers)
+        self.is_sized = all(isinstance(each, Sized) for each in self.samplers)
+        self.replays = all(type(each) in _REPLAYED for each in self.samplers)
+        self.is_fixed = all(type(each) in _FIXED for each in self.samplers)
 
     @property
     def gives_each_once(self) -> bool:
         return all(
-            type(each) in (*_EACH_ONCE, *_EACH_ONCE_OURS)
+            type(each) in _EACH_ONCE
             or (type(each) is data.RandomSampler and not each.replacement and len(each) <= len(each.data_source))
             for each in self.samplers
         )
@@ -61,10 +61,6 @@ class SamplerChain:
             if isinstance(sampler, ElasticSampler):
                 return sampler.ranks.resolve()
         return Ranks(None, None).resolve()
-
-    @property
-    def is_sized(self) -> bool:
-        return all(isinstance(sampler, Sized) for sampler in self.samplers)
 
     @property
     def epoch(self) -> int | None:
