@@ -239,7 +239,7 @@ class DiskCache:
         with self._locks().ledger():
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
             self._note(self._total() - _delete(path))
-            if not self._reserve(_on_disk(size)):
+            if not self._reserve(_on_disk(size), self.bound):
                 return False
             with open(path, "xb", buffering=0) as file:
                 file.truncate(size)
@@ -286,12 +286,13 @@ class DiskCache:
             for old in earlier:
                 self._evict(f"{key}.v{old}")
             self._oldest_last = None
-            self._reserve(0)
+            # Another job may have filled the folder to a larger bound. Then this entry only displaces its own size.
+            self._reserve(0, self.bound if self.folder in _given_bounds else max(self.bound, self._total()))
         lock.share()
 
-    def _reserve(self, size: int) -> bool:
+    def _reserve(self, size: int, bound: int) -> bool:
         """Evicts the least recently used entries until so many more bytes fit, and adds those to the ledger."""
-        bound, counted = self.bound, self._oldest_last is None
+        counted = self._oldest_last is None
         total = self._count() if counted else self._total()
         while total + size > bound:
             if self._oldest_last:

@@ -79,6 +79,16 @@ def test_derived_arrays_keep_to_cache_bytes(cache, download):
         assert sum(path.stat().st_size for path in cache.rglob("*")) <= 200_000
 
 
+def test_a_derived_array_spares_what_another_job_keeps_under_a_larger_bound(cache, download, monkeypatch):
+    download()
+    gc.collect()
+    before = len(list(cache.glob("*.chunk")))
+    monkeypatch.setattr("pyloader.storage.cache._given_bounds", {})
+    monkeypatch.setattr("pyloader.storage.cache._LARGEST_DEFAULT", 20_000)
+    derived("small", lambda: np.zeros(10))
+    assert len(list(cache.glob("*.chunk"))) >= before - 1 > 2
+
+
 def test_what_an_earlier_release_left_is_evicted(cache, download):
     left = [cache.parent / "indexes" / ("a" * 32) / "manifest.json", cache.parent / "derived" / ("b" * 32)]
     for path in left:
