@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import errno
 import functools
 import glob
 import os
 import re
+import stat
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
@@ -139,10 +141,11 @@ def find(source: Any, storage_options: StorageOptions = None) -> Folder | Listin
 
 
 def _find_at_path(path: str) -> Folder | Listing:
-    if os.path.isdir(path):
-        return Folder(path)
-    if os.path.exists(path):
-        return _local_files(path, [path])
+    try:
+        return Folder(path) if stat.S_ISDIR(os.stat(path).st_mode) else _local_files(path, [path])
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG):  # Else it may be a pattern.
+            raise StorageError(f"cannot read {path}: {error.strerror}") from None
     patterns, paths = expand_braces(path), []
     for pattern in patterns:
         matched = in_natural_order(filter(os.path.isfile, glob.glob(pattern, recursive=True)))

@@ -106,9 +106,8 @@ def _open_split(folder: Folder, split: str | None, options: OpenOptions) -> Chun
         files = below.only(entry for claimed in claims for entry in claimed.entries)
         return _open_files(splits.select(files, split), options)
     manifests = below.only(entry for entry in below.entries if entry.name.endswith(f"/{MANIFEST_NAME}"))
-    if folder.store and manifests:
-        name = splits.select(manifests, split).entries[0].name
-        return _open_folder(folder.subfolder(name.rpartition("/")[0]), options)
+    if folder.store and manifests and (chosen := splits.select(manifests, split)):
+        return _open_folder(folder.subfolder(chosen.entries[0].name.rpartition("/")[0]), options)
     if split is None:
         raise _nothing_found(folder, below)
     subfolders = ", ".join(sorted({entry.name.split("/")[0] for entry in below.visible if "/" in entry.name})[:20])

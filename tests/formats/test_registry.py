@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pyloader import Dataset, DatasetNotFoundError, Loader, UsageError, token_files
+from pyloader import Dataset, DatasetNotFoundError, Loader, StorageError, UsageError, token_files
 from pyloader.formats import registry
 from pyloader.formats.arrow import ArrowTables, of_table
 from pyloader.formats.base import Format
@@ -81,6 +81,12 @@ def test_a_shard_that_is_a_dangling_link_is_refused(tmp_path):
 def test_a_folder_of_splits_is_not_converted_whole(tmp_path):
     file(tmp_path, "data/train/a.csv", "id\n1")
     assert f"as in {tmp_path}/data/train" in refusal(tmp_path / "data", status=2)
+
+
+def test_a_path_that_cannot_be_reached_is_not_called_missing(tmp_path):
+    (tmp_path / "loop").symlink_to("loop")
+    with pytest.raises(StorageError, match=r"cannot read .*loop/data: Too many levels"):
+        Dataset(tmp_path / "loop" / "data")
 
 
 def test_token_files_take_braces_too(tmp_path):

@@ -185,6 +185,13 @@ def test_the_hubs_splits_and_commits(tmp_path, monkeypatch):
             Dataset(HUB)
 
 
+def test_a_card_that_names_no_file_of_the_repository():
+    with Store({"own/manifest.json": b"{}"}).running() as store:
+        store.card = {"configs": [{"config_name": "default", "data_files": "data/*"}]}
+        with pytest.raises(DatasetNotFoundError, match="no dataset at"):
+            Dataset(HUB, storage_options={"endpoint": store.url})
+
+
 def test_the_token_of_a_login_is_sent_unless_that_is_forbidden(tmp_path, monkeypatch):
     (tmp_path / "token").write_text("hf_secret\n")
     monkeypatch.setattr(huggingface_hub.constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
