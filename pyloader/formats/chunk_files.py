@@ -1,9 +1,10 @@
-"""Datasets in our own format: in a folder, or at a URL."""
+"""Our own format: chunk files and their manifest, in a folder or at a URL."""
 
 from __future__ import annotations
 
 import functools
 import os
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -11,24 +12,50 @@ from pyloader import _core
 from pyloader._util.arrow import pa
 from pyloader._util.native import cache_root
 from pyloader.errors import CorruptDataError, DatasetNotFoundError, StorageError, UsageError
+from pyloader.formats.base import Format
+from pyloader.formats.listing import Folder, Listing
+from pyloader.formats.options import URL_OPTIONS, OpenOptions
 from pyloader.formats.provider import ChunkProvider, Footprint, Loaded, StorageTraits
 from pyloader.schema.arrow import describe
 from pyloader.schema.layout import lay_out
 from pyloader.schema.types import Schema, Type
 from pyloader.storage.cache import DEFAULT_FOLDER, DiskCache, room_for
 from pyloader.storage.chunk_file import ChunkFile, parse_chunk, read_columns
-from pyloader.storage.manifest import ChunkEntry, Manifest
-from pyloader.storage.remote.chunks import RemoteChunk, fetch_chunk
+from pyloader.storage.manifest import ChunkEntry, Manifest, read_manifest
+from pyloader.storage.remote.chunks import RemoteChunk, fetch_chunk, fetch_manifest
 from pyloader.storage.remote.store import Store
 
 _FEWEST_CACHED = 4  # Two that are being read, and two on their way.
+_CHUNK = re.compile(r"(?:^|/)chunk-[0-9a-f]{6,}-[0-9a-f]{12,}\.arrow$")
+
+
+class NativeFormat(Format):
+    name = "pyloader"
+    converts = False
+
+    @classmethod
+    def open_without_listing(cls, folder: Folder, options: OpenOptions) -> ChunkProvider | None:
+        manifest = fetch_manifest(folder.store) if folder.store else read_manifest(Path(folder.path))
+        if manifest is None:
+            return None
+        if folder.store:
+            options.allow("a dataset in our own format", *URL_OPTIONS, "access")
+            return Remote(folder.store, manifest, options)
+        options.allow("a local dataset in our own format", "access")
+        provider = CompressedFolder if manifest.compressed else MappedFolder
+        return provider(folder.path, manifest, options)
+
+
+def has_chunks(listing: Listing) -> bool:
+    """Whether a local folder has our chunks. They are Arrow files, but only a manifest says which were published."""
+    return not listing.is_remote and any(_CHUNK.search(entry.name) for entry in listing.visible)
 
 
 class Stored(ChunkProvider):
     """The chunks that a manifest lists."""
 
-    def __init__(self, name: str, manifest: Manifest, verify: bool, access: str) -> None:
-        self.name, self.manifest, self._verify, self._access = name, manifest, verify, access
+    def __init__(self, name: str, manifest: Manifest, options: OpenOptions) -> None:
+        self.name, self.manifest, self._verify, self._access = name, manifest, options.verify, options.access
         self.schema, self.metadata = manifest.schema, manifest.metadata
         self.chunk_rows = [chunk.rows for chunk in manifest.chunks]
 
@@ -64,8 +91,8 @@ class Stored(ChunkProvider):
 class MappedFolder(Stored):
     """Uncompressed local chunks, which the engine reads where they lie."""
 
-    def __init__(self, folder: Path, manifest: Manifest, verify: bool, access: str) -> None:
-        super().__init__(str(folder), manifest, verify, access)
+    def __init__(self, name: str, manifest: Manifest, options: OpenOptions) -> None:
+        super().__init__(name, manifest, options)
         row_bytes = sum(chunk.decoded for chunk in manifest.chunks) / max(1, manifest.rows)
         self.traits = StorageTraits(len(manifest.chunks), row_bytes)
 
@@ -81,9 +108,9 @@ class MappedFolder(Stored):
 class CompressedFolder(Stored):
     """Compressed local chunks, which are decoded into memory."""
 
-    def __init__(self, folder: Path, manifest: Manifest, verify: bool, access: str, memory_bytes: int) -> None:
-        super().__init__(str(folder), manifest, verify, access)
-        self._set_footprint(Footprint([chunk.decoded for chunk in manifest.chunks], memory_bytes))
+    def __init__(self, name: str, manifest: Manifest, options: OpenOptions) -> None:
+        super().__init__(name, manifest, options)
+        self._set_footprint(Footprint([chunk.decoded for chunk in manifest.chunks], options.memory_bytes))
 
     def load(self, number: int, is_cancelled: Callable[[], bool]) -> Loaded:
         return self._decoded(ChunkFile.in_folder(self.name, self.manifest.chunks[number]), self._verify)
@@ -106,15 +133,15 @@ class CompressedFolder(Stored):
             raise StorageError(f"cannot read {path}: {error.strerror}") from None
 
 
-def cache_for(sizes: Sequence[int], cache_dir: Path | None, cache_bytes: int | None) -> DiskCache:
+def cache_for(sizes: Sequence[int], options: OpenOptions) -> DiskCache:
     """The cache on disk for downloads of these sizes."""
     least = room_for(sorted(sizes, reverse=True)[:_FEWEST_CACHED])
-    if cache_bytes is not None and cache_bytes < least and sizes:
+    if options.cache_bytes is not None and options.cache_bytes < least and sizes:
         raise UsageError(
             f"cache_bytes is too small for the chunks of this dataset: the minimum is {least} bytes. "
             "A shuffled loop does best with room for two chunks for each lane"
         )
-    cache = DiskCache(cache_dir or cache_root() / DEFAULT_FOLDER, cache_bytes, least)
+    cache = DiskCache(options.cache_dir or cache_root() / DEFAULT_FOLDER, options.cache_bytes, least)
     cache.prepare()
     return cache
 
@@ -122,20 +149,11 @@ def cache_for(sizes: Sequence[int], cache_dir: Path | None, cache_bytes: int | N
 class Remote(Stored):
     """Chunks at a URL. They are mapped from the cache on disk, or if compressed, decoded from there into memory."""
 
-    def __init__(
-        self,
-        store: Store,
-        manifest: Manifest,
-        verify: bool,
-        access: str,
-        memory_bytes: int,
-        cache_dir: Path | None,
-        cache_bytes: int | None,
-    ) -> None:
-        super().__init__(str(store), manifest, verify, access)
+    def __init__(self, store: Store, manifest: Manifest, options: OpenOptions) -> None:
+        super().__init__(str(store), manifest, options)
         sizes, decoded = [chunk.bytes for chunk in manifest.chunks], [chunk.decoded for chunk in manifest.chunks]
-        self._store, self._disk, self._maps = store, cache_for(sizes, cache_dir, cache_bytes), not manifest.compressed
-        footprint = Footprint(decoded, memory_bytes, self._disk if self._maps else None, room_for(sizes))
+        self._store, self._disk, self._maps = store, cache_for(sizes, options), not manifest.compressed
+        footprint = Footprint(decoded, options.memory_bytes, self._disk if self._maps else None, room_for(sizes))
         self._set_footprint(footprint, remote=True)
 
     def load(self, number: int, is_cancelled: Callable[[], bool]) -> Loaded:
@@ -168,7 +186,7 @@ class SomeColumns(Stored):
     """Some fields of a compressed or remote dataset. They are read in ranges, and not kept on the disk."""
 
     def __init__(self, whole: CompressedFolder | Remote, kind: Type) -> None:
-        super().__init__(whole.name, whole.manifest, True, "auto")
+        super().__init__(whole.name, whole.manifest, OpenOptions())
         assert whole.footprint
         self._all, self.schema, self.traits = whole, Schema(kind), whole.traits
         self.footprint = Footprint(whole.footprint.chunk_bytes, whole.footprint.memory_bytes)

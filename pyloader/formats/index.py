@@ -161,12 +161,19 @@ def _disk() -> DiskCache:
     return DiskCache.for_computed(cache_root())
 
 
+def _read(version: Version) -> Index:
+    manifest = read_manifest(version.path)
+    if manifest is None:
+        raise DatasetNotFoundError(f"there is no index in {version.path}")
+    return Index.parse(version, manifest)
+
+
 def _latest(data: Indexable) -> Index | None:
     version = _disk().latest(data.key)
     if version is None:
         return None
     try:
-        index = Index.parse(version, read_manifest(version.path))
+        index = _read(version)
         if sum(entry.bytes for entry in index.manifest.chunks) <= _CHECKED_AT_ONCE:
             for file in index.files:
                 file.read()
@@ -230,7 +237,7 @@ def _scanned(data: Indexable) -> Index:
     del report.skipped["stray file"]
     for line in report.lines():
         warnings.warn(f"{data.name}: {line}", stacklevel=1)
-    return Index.parse(version, read_manifest(version.path))
+    return _read(version)
 
 
 def save_beside(data: Indexable, index: Index) -> str:

@@ -131,7 +131,7 @@ class RemoteFiles(IndexableFiles):
         self._places = listing.in_stores()
         super().__init__(listing, settings, scan)
         sizes = [(stat.size or 0) + SEAL_BYTES for stat in self.stats]
-        self.disk = cache_for(sizes, options.cache_dir, options.cache_bytes)
+        self.disk = cache_for(sizes, options)
 
     def _locate(self) -> tuple[str, list[str], Store]:
         folders = zip(*(path.split("/")[:-1] for path in self.paths), strict=False)

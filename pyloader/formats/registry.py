@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from pyloader.errors import UsageError
-from pyloader.formats import image_folder, json_lines, litdata, mds, native, npy, tables
+from pyloader.formats import chunk_files, image_folder, json_lines, litdata, mds, npy, tables
 from pyloader.formats.base import Evidence, Format
 from pyloader.formats.csv.format import CsvFormat
 from pyloader.formats.listing import Listing
@@ -13,7 +13,7 @@ from pyloader.formats.patterns import has_suffix
 from pyloader.formats.webdataset.format import WebDatasetFormat
 
 FORMATS: list[type[Format]] = [
-    native.NativeFormat,
+    chunk_files.NativeFormat,
     CsvFormat,
     json_lines.JsonLinesFormat,
     tables.TablesFormat,

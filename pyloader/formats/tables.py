@@ -84,7 +84,7 @@ def _saved_by_hugging_face(listing: Listing) -> Listing | None:
 def _open_remote(listing: Listing, options: OpenOptions) -> RowGroups:
     options.allow("Parquet files at a URL", *URL_OPTIONS, "columns", "partitioning")
     try:
-        disk = cache_for([], options.cache_dir, options.cache_bytes)
+        disk = cache_for([], options)
     except StorageError:  # They can do without, as on a machine with no disk to write to.
         if options.cache_dir:
             raise

@@ -19,7 +19,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pyloader._util.locks import is_ours, own, try_to_own
-from pyloader.errors import DatasetExistsError, DatasetNotFoundError, PyloaderError, StorageError
+from pyloader.errors import DatasetExistsError, PyloaderError, StorageError
 from pyloader.storage.manifest import CHUNK_NAME, MANIFEST_NAME, ChunkEntry, Manifest, read_manifest
 from pyloader.storage.staging import Staging, StagingFolder, flush
 
@@ -78,18 +78,12 @@ class FolderTransaction(Transaction):
             if self._unlock is None:
                 raise StorageError(f"another writer is at work in {folder}. Wait for it, or write to another folder")
             try:
-                self._begin(mode, self._current())
+                self._begin(mode, read_manifest(self.folder))
                 self._clean_up(keep_staging=mode == "resume")
                 self._staging.mkdir(exist_ok=True)
             except BaseException:
                 self._unlock()
                 raise
-
-    def _current(self) -> Manifest | None:
-        try:
-            return read_manifest(self.folder)
-        except DatasetNotFoundError:
-            return None
 
     def _flush(self, path: Path) -> None:
         if self._durable:
@@ -125,7 +119,7 @@ class FolderTransaction(Transaction):
             names = json.loads((self._staging / _INTENT_NAME).read_bytes())
         except (FileNotFoundError, ValueError):
             names = []  # No chunk is moved until the record is whole.
-        current = self._current() if names else None
+        current = read_manifest(self.folder) if names else None
         for name in set(names) - {chunk.name for chunk in (current.chunks if current else ())}:
             if CHUNK_NAME.fullmatch(name):
                 (self.folder / name).unlink(missing_ok=True)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pyloader.errors import CorruptDataError, DatasetNotFoundError, FormatVersionError, SchemaError, StorageError
+from pyloader.errors import CorruptDataError, FormatVersionError, SchemaError, StorageError
 from pyloader.schema.serialization import from_json, to_json
 from pyloader.schema.types import Schema
 
@@ -73,7 +73,8 @@ def digest(data: object) -> str:
     return hashlib.sha256(json.dumps(data, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Path) -> Manifest | None:
+    """None if the folder holds no dataset."""
     path = folder / MANIFEST_NAME
     try:
         status = path.stat()
@@ -81,7 +82,7 @@ def read_manifest(folder: Path) -> Manifest:
             raise CorruptDataError(f"{path} is not a regular file of at most {MAX_MANIFEST_BYTES} bytes")
         return decode_manifest(path.read_bytes(), str(path))
     except (FileNotFoundError, NotADirectoryError):
-        raise DatasetNotFoundError(f"there is no dataset in {folder}: {path} does not exist") from None
+        return None
     except OSError as error:
         raise StorageError(f"cannot read {path}: {error.strerror}") from error
 

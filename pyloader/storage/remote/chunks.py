@@ -19,13 +19,13 @@ from pyloader.storage.remote.store import LocalFailure, Store
 T = TypeVar("T")
 
 
-def fetch_manifest(store: Store) -> Manifest:
-    """Downloads the manifest. It is never cached, so a dataset that was written again at the same URL is seen."""
+def fetch_manifest(store: Store) -> Manifest | None:
+    """Downloads the manifest, if there is one. It is never cached, so a dataset that was written again is seen."""
     where = store.where(MANIFEST_NAME)
     try:
         return store.read(MANIFEST_NAME, lambda text: decode_manifest(text, where), MAX_MANIFEST_BYTES)
     except DatasetNotFoundError:
-        raise DatasetNotFoundError(f"there is no dataset at {store}: {where} does not exist (404)") from None
+        return None
 
 
 def write_pieces(descriptor: int, path: Path, pieces: Iterable[memoryview], done: int = 0) -> None:

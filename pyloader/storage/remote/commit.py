@@ -69,17 +69,11 @@ class RemoteTransaction(Transaction):
     def __init__(self, store: Store, mode: str) -> None:
         self.place, self._store, self._token = str(store), store, secrets.token_hex(6)
         self.staging = RemoteStaging(store, self._token)
-        self._begin(mode, self._current())
+        self._begin(mode, fetch_manifest(self._store))
         if mode != "resume":
             self._delete(name for name in store.names() if name.startswith(STAGING_NAME))
         self.staging.write_note(_CLAIM, self._token.encode())
         self._owner, self._may_be_published = os.getpid(), False
-
-    def _current(self) -> Manifest | None:
-        try:
-            return fetch_manifest(self._store)
-        except DatasetNotFoundError:
-            return None
 
     def _holds_claim(self) -> bool:
         return self.staging.read_note(_CLAIM) == self._token.encode()
@@ -87,7 +81,7 @@ class RemoteTransaction(Transaction):
     def commit(self, manifest: Manifest, staged: Sequence[ChunkEntry], staging: Staging) -> None:
         manifest = self._extended(manifest, staged)
         names = set(self._store.names())  # Before the claim is checked, so it holds nothing of a later writer.
-        if not self._holds_claim() or self._current() != self.old:
+        if not self._holds_claim() or fetch_manifest(self._store) != self.old:
             raise StorageError(
                 f"another writer has started at {self.place} since this one did, which publishes nothing"
             )
