@@ -22,7 +22,7 @@ from pyloader.schema.types import Schema, Type
 from pyloader.storage.cache import DEFAULT_FOLDER, DiskCache, room_for
 from pyloader.storage.chunk_file import ChunkFile, parse_chunk, read_columns
 from pyloader.storage.manifest import ChunkEntry, Manifest, read_manifest
-from pyloader.storage.remote.chunks import RemoteChunk, fetch_chunk, fetch_manifest
+from pyloader.storage.remote.downloads import RemoteChunk, fetch_chunk, fetch_manifest
 from pyloader.storage.remote.store import Store
 
 _FEWEST_CACHED = 4  # Two that are being read, and two on their way.

@@ -24,7 +24,7 @@ from pyloader.storage.manifest import (
     digest,
     read_manifest,
 )
-from pyloader.storage.remote.chunks import fetch_chunk
+from pyloader.storage.remote.downloads import fetch_chunk
 from pyloader.storage.remote.store import Store
 from pyloader.storage.writer import Writer
 

@@ -22,7 +22,7 @@ from pyloader.formats.listing import REQUESTS_AT_ONCE, Listing
 from pyloader.formats.options import OpenOptions
 from pyloader.storage.cancellation import IsCancelled, never
 from pyloader.storage.remote.backend import Stat
-from pyloader.storage.remote.sealed import SEAL_BYTES, Copy, Sealed
+from pyloader.storage.remote.downloads import SEAL_BYTES, Copy, Sealed
 from pyloader.storage.remote.store import Store
 
 # A format's own `Indexable.scan`. It must be picklable.

@@ -23,7 +23,7 @@ from pyloader.schema.projection import copier, projection
 from pyloader.schema.types import Optional, Schema, Struct, Type, members
 from pyloader.storage.cache import room_for
 from pyloader.storage.manifest import digest
-from pyloader.storage.remote.sealed import SEAL_BYTES
+from pyloader.storage.remote.downloads import SEAL_BYTES
 
 
 class Indexed(ChunkProvider):

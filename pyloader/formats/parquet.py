@@ -22,7 +22,7 @@ from pyloader.schema.infer import join
 from pyloader.schema.types import Optional, Struct, Type
 from pyloader.storage.cache import DiskCache
 from pyloader.storage.cancellation import IsCancelled, never
-from pyloader.storage.remote.sealed import Sealed
+from pyloader.storage.remote.downloads import Sealed
 from pyloader.storage.remote.store import Store
 
 _PIECE_BYTES = 16 << 20

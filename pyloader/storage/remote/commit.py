@@ -20,7 +20,7 @@ from pyloader.errors import DatasetNotFoundError, StorageError
 from pyloader.storage.cache import MemoryFile
 from pyloader.storage.commit import STAGING_NAME, Transaction
 from pyloader.storage.manifest import MANIFEST_NAME, MAX_MANIFEST_BYTES, ChunkEntry, Manifest
-from pyloader.storage.remote.chunks import fetch_chunk, fetch_manifest
+from pyloader.storage.remote.downloads import fetch_chunk, fetch_manifest
 from pyloader.storage.remote.store import Store
 from pyloader.storage.staging import Staging
 

@@ -5,7 +5,7 @@ import traceback
 import pytest
 
 from pyloader import CorruptDataError, Dataset, DatasetNotFoundError, Loader, PyloaderError, StorageError, Writer
-from pyloader.storage.remote.chunks import RemoteChunk
+from pyloader.storage.remote.downloads import RemoteChunk
 from scripts import s3_server
 
 from support import check_records, ids_of, record, run_python

@@ -1,13 +1,15 @@
-"""Fetches a dataset's manifest and chunks from a store."""
+"""Downloads from a store, each checked: our manifests and chunks, and parts of other programs' files."""
 
 from __future__ import annotations
 
+import mmap
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
+from pyloader import _core
 from pyloader._util.arrow import pa
 from pyloader.errors import CorruptDataError, DatasetNotFoundError
 from pyloader.storage.cache import MemoryFile
@@ -17,6 +19,8 @@ from pyloader.storage.manifest import MANIFEST_NAME, MAX_MANIFEST_BYTES, ChunkEn
 from pyloader.storage.remote.store import LocalFailure, Store
 
 T = TypeVar("T")
+
+SEAL_BYTES = 4
 
 
 def fetch_manifest(store: Store) -> Manifest | None:
@@ -28,7 +32,7 @@ def fetch_manifest(store: Store) -> Manifest | None:
         return None
 
 
-def write_pieces(descriptor: int, path: Path, pieces: Iterable[memoryview], done: int = 0) -> None:
+def _write_pieces(descriptor: int, path: Path, pieces: Iterable[memoryview], done: int = 0) -> None:
     for piece in pieces:
         try:
             while piece:
@@ -63,7 +67,7 @@ class RemoteChunk(Generic[T]):
 
     def download(self, descriptor: int, path: Path, is_cancelled: IsCancelled) -> T:
         def attempt() -> T:
-            write_pieces(descriptor, path, self.store.pieces(self.entry.name, self.size, is_cancelled))
+            _write_pieces(descriptor, path, self.store.pieces(self.entry.name, self.size, is_cancelled))
             return self.read(self._file(path), True)
 
         try:
@@ -77,3 +81,60 @@ def fetch_chunk(store: Store, entry: ChunkEntry) -> pa.Buffer:
     """The whole file, checked, past any cache."""
     file = MemoryFile()
     return RemoteChunk(store, entry, ChunkFile.read).download(file.descriptor, file.path, never)
+
+
+class Copy(NamedTuple):
+    path: Path
+    content: memoryview  # Mapped, and without the seal.
+    checksum: int
+
+
+@dataclass(frozen=True)
+class Sealed:
+    """Another program's data, as a download for the cache. A checksum at its end shows that a copy is whole.
+
+    `fetch` is one attempt at the content, and `version` changes with it.
+    """
+
+    store: Store
+    name: str
+    version: Any
+    content_bytes: int
+    fetch: Callable[[IsCancelled], Iterable[memoryview]]
+    checksum: int | None = None  # If it is known.
+    advice: str = ""  # For content with another checksum.
+
+    @property
+    def key(self) -> str:
+        return digest([self.store.where(self.name), self.version, self.content_bytes])[:32]
+
+    @property
+    def size(self) -> int:
+        return self.content_bytes + SEAL_BYTES
+
+    def _mapped(self, path: Path) -> tuple[Copy, int]:
+        with open(path, "rb") as file:
+            if os.fstat(file.fileno()).st_size != self.size:
+                raise CorruptDataError(f"{path} is not whole")
+            whole = memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
+        copy = Copy(path, whole[:-SEAL_BYTES], _core.crc32c(whole[:-SEAL_BYTES]))
+        if self.checksum not in (None, copy.checksum):
+            raise CorruptDataError(f"{self.store.where(self.name)} {self.advice}")
+        return copy, int.from_bytes(whole[-SEAL_BYTES:], "little")
+
+    def open(self, path: Path) -> Copy:
+        copy, seal = self._mapped(path)
+        if seal != copy.checksum ^ 0xFFFFFFFF:  # Inverted, since a file that a crash left may be all zeros.
+            raise CorruptDataError(f"{path} is not whole")
+        return copy
+
+    def download(self, descriptor: int, path: Path, is_cancelled: IsCancelled) -> Copy:
+        def attempt() -> Copy:
+            _write_pieces(descriptor, path, self.fetch(is_cancelled))
+            _write_pieces(descriptor, path, [memoryview(bytes(SEAL_BYTES))], self.content_bytes)
+            copy, _ = self._mapped(path)
+            seal = (copy.checksum ^ 0xFFFFFFFF).to_bytes(SEAL_BYTES, "little")
+            _write_pieces(descriptor, path, [memoryview(seal)], self.content_bytes)
+            return copy
+
+        return self.store.retrying("read", self.name, attempt, is_cancelled)
