@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import enum
-import pickle
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 
 from pyloader._util.progress import progress_bar
 from pyloader.errors import CorruptDataError, PyloaderError, SchemaError
-from pyloader.formats.json_shapes import JsonShapes
+from pyloader.formats.json_shapes import JsonShapes, Shape
 from pyloader.formats.listing import Folder, Listing
 from pyloader.formats.options import ConvertOptions, OpenOptions
 from pyloader.formats.patterns import has_suffix
@@ -75,7 +75,6 @@ class Format:
     """A file format. To add one, subclass this in a module of its own, and list it in `registry.FORMATS`.
 
     The class claims files, and may `open` them in place. An instance reads their `samples`, to convert or index them.
-    Its constructor reads what it must to know the schema, and refuses what it can before anything is written.
     """
 
     name: ClassVar[str]  # As `pyloader convert --format` takes it.
@@ -90,7 +89,7 @@ class Format:
     unit: ClassVar[str] = "B"  # Of its progress.
     schema: Any = None  # None leaves it to the writer.
     metadata: dict[str, Any] | None = None
-    shapes: JsonShapes | None = None
+    shape: Shape | None = None
 
     @classmethod
     def claim(cls, listing: Listing, evidence: Evidence) -> Listing | None:
@@ -113,28 +112,33 @@ class Format:
 
     def __init__(self, paths: list[Path], options: ConvertOptions, report: ConversionReport) -> None:
         self.paths, self.options, self.report = paths, options, report
+        self.prepare()
 
-    @property
+    def prepare(self) -> None:
+        """Reads what it must to know the schema, and refuses what it can before anything is written."""
+
+    @functools.cached_property
     def total(self) -> int:
-        """How far `samples` will advance, in `unit`."""
+        """How far `samples` will advance. A format whose `unit` is not bytes sets it in `prepare`."""
         return sum(path.stat().st_size for path in self.paths)
 
     def samples(self, advance: Advance, *, surveying: bool) -> Samples:
         """All samples in order. When `surveying`, only the values that came from JSON need be real."""
         raise NotImplementedError
 
-    def survey(self) -> JsonShapes:
+    def survey(self) -> Shape:
         """Reads all samples to find the keys that some lack, so that `write` can fill them in."""
-        self.shapes = JsonShapes(self.options.text)
+        shapes = JsonShapes(self.options.text)
         while True:
             with self.report.bar("scanning", self.total, self.unit) as advance:
-                if self.shapes.survey(self.samples(advance, surveying=True)):
-                    self.report.notes += self.shapes.notes
-                    return self.shapes
+                if shapes.survey(self.samples(advance, surveying=True)):
+                    self.report.notes += shapes.notes
+                    self.shape = shapes.root
+                    return self.shape
 
     def completed(self, sample: Any) -> Any:
         """The sample that `samples` has just given, as it is to be stored."""
-        return self.shapes.fill(sample) if self.shapes else sample
+        return self.shape.fill(sample) if self.shape else sample
 
     def write(self, writer: Writer) -> None:
         with self.report.bar("writing", self.total, self.unit) as advance:
@@ -146,10 +150,6 @@ class Format:
                     writer.write(self.completed(sample))
                 except SchemaError as error:
                     self.report.bad(SchemaError(f"{place}: {error}"), self.options)
-
-    def unpickle(self, data: bytes, what: str) -> Any:
-        self.require_pickle(what)
-        return pickle.loads(data)
 
     def require_pickle(self, what: str) -> None:
         if not self.options.allow_pickle:

@@ -53,12 +53,12 @@ class ImageFolderFormat(Format):
         images = _IndexedImages(listing.paths[0])
         return open_indexed(images, options.only_columns, options.memory_bytes, anew=options.indexes_anew)
 
-    def __init__(self, paths: list[Path], options: ConvertOptions, report: ConversionReport) -> None:
-        super().__init__(paths, options, report)
-        (root,) = paths
-        with report.bar("scanning", None, self.unit) as self._advance:
+    def prepare(self) -> None:
+        (root,) = self.paths
+        with self.report.bar("scanning", None, self.unit) as self._advance:
             self._find(root)
-        if options.shuffle:
+        self.total = len(self._images)
+        if self.options.shuffle:
             random.Random(0).shuffle(self._images)
 
     def _find(self, root: Path) -> None:
@@ -101,10 +101,6 @@ class ImageFolderFormat(Format):
         yield str(folder), images
         for inner in folders:
             yield from self._walk(inner, above | {real})
-
-    @property
-    def total(self) -> int:
-        return len(self._images)
 
     def samples(self, advance: Advance, *, surveying: bool) -> Samples:
         for path, label in self._images:

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from pyloader.errors import CorruptDataError, UsageError
-from pyloader.formats.base import Advance, ConversionReport, Format, Samples
-from pyloader.formats.options import ConvertOptions
+from pyloader.formats.base import Advance, Format, Samples
 from pyloader.formats.partitions import Partitions
 from pyloader.formats.text_files import MAX_LINE, TextFile
 
@@ -58,11 +57,10 @@ class JsonLinesFormat(Format):
     weak_suffixes = (".json",)
     takes = ("encoding", "text", "records", "on_error")
 
-    def __init__(self, paths: list[Path], options: ConvertOptions, report: ConversionReport) -> None:
-        super().__init__(paths, options, report)
-        self._files = [TextFile(path, options.encoding, report) for path in paths]
-        self._path = paths[0]  # Of the latest sample.
-        self._partitions = Partitions(paths, self.survey().type(), report.notes)
+    def prepare(self) -> None:
+        self._files = [TextFile(path, self.options.encoding, self.report) for path in self.paths]
+        self._path = self.paths[0]  # Of the latest sample.
+        self._partitions = Partitions(self.paths, self.survey().type(), self.report.notes)
         self.schema = self._partitions.type
 
     def completed(self, sample: Any) -> Any:

@@ -20,7 +20,7 @@ class _TooManyKeys(Exception):
     pass
 
 
-class _Shape:
+class Shape:
     """All that was seen at one path."""
 
     def __init__(self, owner: JsonShapes, path: str, depth: int) -> None:
@@ -29,14 +29,14 @@ class _Shape:
         self._kinds: dict[type, str] = {}  # With the place where each was first seen.
         self._wide, self._as_json = "", False
         self._values = self._objects = 0
-        self._fields: dict[str, _Shape] = {}
-        self._items: _Shape | None = None
+        self._fields: dict[str, Shape] = {}
+        self._items: Shape | None = None
         owner.text_found |= {path} if self._as_text else set()
 
-    def _child(self, path: str, place: str) -> _Shape:
+    def _child(self, path: str, place: str) -> Shape:
         if self._depth >= MAX_NESTING:
             raise SchemaError(f"{place}: a value is nested more than {MAX_NESTING} levels deep")
-        return _Shape(self._owner, path, self._depth + 1)
+        return Shape(self._owner, path, self._depth + 1)
 
     def _keep_as_json(self, place: str, reason: str) -> None:
         """Stores this field as JSON, since no one type holds all its values."""
@@ -127,23 +127,17 @@ class JsonShapes:
         self.text, self.text_found = set(text), set[str]()
         self.free: set[str] = set()
         self.notes: list[str] = []
-        self._root = _Shape(self, "", 0)
+        self.root = Shape(self, "", 0)
 
     def survey(self, samples: Iterable[tuple[str, Any]]) -> bool:
         """Sees all samples. Returns False if it must see them again."""
-        self._root, self.notes = _Shape(self, "", 0), []
+        self.root, self.notes = Shape(self, "", 0), []
         try:
             for place, sample in samples:
-                self._root.add(sample, place)
+                self.root.add(sample, place)
         except _TooManyKeys as error:
             self.free.add(error.args[0])
             return False
         if unknown := self.text - self.text_found:
             raise UsageError(f"--text names {min(unknown)!r}, which no sample has")
         return True
-
-    def fill(self, sample: Any) -> Any:
-        return self._root.fill(sample)
-
-    def type(self) -> Type:
-        return self._root.type()

@@ -14,10 +14,8 @@ from typing import Any
 import numpy as np
 
 from pyloader.errors import SchemaError, UsageError
-from pyloader.formats.base import Advance, ConversionReport, Evidence, Format, Samples, decoding
-from pyloader.formats.listing import Listing
-from pyloader.formats.mds import INDEX_NAME, claim_shards, counted_parts, index_in, inside
-from pyloader.formats.options import ConvertOptions
+from pyloader.formats.base import Advance, Samples, decoding
+from pyloader.formats.mds import INDEX_NAME, ShardedFormat, counted_parts, index_in, inside
 from pyloader.formats.text_files import decompressed
 from pyloader.media.image_files import open_image
 
@@ -35,28 +33,21 @@ _WITHOUT_CODE = {
 _PLAIN_CONTAINERS = (None, "builtins.dict", "builtins.list", "builtins.tuple", "collections.OrderedDict")
 
 
-class LitdataFormat(Format):
+class LitdataFormat(ShardedFormat):
     name = "litdata"
-    reads_folders = True
-    takes = ("allow_pickle", "text")
-    unit = " samples"
+    index_keys = ("chunks", "config")
 
-    @classmethod
-    def claim(cls, listing: Listing, evidence: Evidence) -> Listing | None:
-        return claim_shards(listing, evidence, "chunks", "config")
-
-    def __init__(self, paths: list[Path], options: ConvertOptions, report: ConversionReport) -> None:
-        super().__init__(paths, options, report)
-        self._total, self._has_json = 0, False
-        self._indexes = [(folder, self._checked_index(index_in(folder))) for folder in paths]
-        if options.text or self._has_json:
+    def prepare(self) -> None:
+        self.total, self._has_json = 0, False
+        self._indexes = [(folder, self._checked_index(index_in(folder))) for folder in self.paths]
+        if self.options.text or self._has_json:
             self.survey()
 
     def _checked_index(self, path: Path) -> Any:
         with decoding(path):
             index = json.loads(path.read_bytes())
             config = index["config"]
-            self._total += sum(int(chunk["chunk_size"]) for chunk in index["chunks"])
+            self.total += sum(int(chunk["chunk_size"]) for chunk in index["chunks"])
             loader, formats = config.get("item_loader") or "PyTreeLoader", config["data_format"] or []
             if config.get("encryption") or loader not in ("PyTreeLoader", "TokensLoader"):
                 raise SchemaError(
@@ -77,10 +68,6 @@ class LitdataFormat(Format):
             self.require_pickle(f"the container {spec['type']} in {path}")
         for child in spec["children_spec"]:
             self._check_containers(child, path)
-
-    @property
-    def total(self) -> int:
-        return self._total
 
     def samples(self, advance: Advance, *, surveying: bool) -> Samples:
         try:

@@ -9,20 +9,20 @@ import functools
 import hashlib
 import itertools
 import json
+import pickle
 import struct
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import PIL.Image
 
 from pyloader._util.arrow import pa
 from pyloader.errors import CorruptDataError, SchemaError
-from pyloader.formats.base import Advance, ConversionReport, Evidence, Format, Samples, decoding
+from pyloader.formats.base import Advance, Evidence, Format, Samples, decoding
 from pyloader.formats.json_lines import parse_json
 from pyloader.formats.listing import Listing, is_stray
-from pyloader.formats.options import ConvertOptions
 from pyloader.media.image_files import open_image
 
 INDEX_NAME = "index.json"
@@ -34,24 +34,33 @@ del _DTYPES[10]
 Decode = Callable[[bytes], Any]
 
 
-def claim_shards(listing: Listing, evidence: Evidence, *keys: str) -> Listing | None:
-    """Claims a folder whose index has these keys; or its subfolders, as writers in parallel leave them."""
+class ShardedFormat(Format):
+    """A folder of shards that an index.json lists."""
 
-    def first_index_fits(folders: Listing) -> bool:
+    index_keys: ClassVar[tuple[str, ...]]  # Those that tell its index from another format's.
+    reads_folders = True
+    takes = ("allow_pickle", "text")
+    unit = " samples"
+
+    @classmethod
+    def claim(cls, listing: Listing, evidence: Evidence) -> Listing | None:
+        """Claims a folder with such an index; or its subfolders, as writers in parallel leave them."""
+        if evidence is Evidence.INDEX and cls._first_index_fits(listing.whole_folder()):
+            return listing.whole_folder()
+        if evidence is Evidence.SUBFOLDER_INDEXES and listing.folder:
+            names = {entry.name.partition("/")[0] for entry in listing.entries if entry.is_folder or "/" in entry.name}
+            parts = listing.only(listing.folder.entry(name, is_folder=True) for name in names if not is_stray(name))
+            with contextlib.suppress(CorruptDataError):  # It is another program's file of that name.
+                return parts if cls._first_index_fits(parts) else None
+        return None
+
+    @classmethod
+    def _first_index_fits(cls, folders: Listing) -> bool:
         for index in filter(Path.is_file, (Path(path, INDEX_NAME) for path in folders.paths)):
             with decoding(index):
                 content = json.loads(index.read_bytes())
-                return all(key in content for key in keys)
+                return all(key in content for key in cls.index_keys)
         return False
-
-    if evidence is Evidence.INDEX and first_index_fits(listing.whole_folder()):
-        return listing.whole_folder()
-    if evidence is Evidence.SUBFOLDER_INDEXES and listing.folder:
-        names = {entry.name.partition("/")[0] for entry in listing.entries if entry.is_folder or "/" in entry.name}
-        parts = listing.only(listing.folder.entry(name, is_folder=True) for name in names if not is_stray(name))
-        with contextlib.suppress(CorruptDataError):  # It is another program's file of that name.
-            return parts if first_index_fits(parts) else None
-    return None
 
 
 def index_in(folder: Path) -> Path:
@@ -113,21 +122,14 @@ _PLAIN: dict[str, Decode] = {
 }
 
 
-class MdsFormat(Format):
+class MdsFormat(ShardedFormat):
     name = "mds"
-    reads_folders = True
-    takes = ("allow_pickle", "text")
-    unit = " samples"
+    index_keys = ("shards",)
 
-    @classmethod
-    def claim(cls, listing: Listing, evidence: Evidence) -> Listing | None:
-        return claim_shards(listing, evidence, "shards")
-
-    def __init__(self, paths: list[Path], options: ConvertOptions, report: ConversionReport) -> None:
-        super().__init__(paths, options, report)
+    def prepare(self) -> None:
         self._shards: list[tuple[Path, dict[str, Any], list[Decode]]] = []  # Each with its index.
-        self._total, names, has_json = 0, set(), False
-        for index in map(index_in, paths):
+        self.total, names, has_json = 0, set(), False
+        for index in map(index_in, self.paths):
             with decoding(index):
                 for shard in json.loads(index.read_bytes())["shards"]:
                     if shard["format"] != "mds":
@@ -138,21 +140,17 @@ class MdsFormat(Format):
                     self._shards.append(
                         (index, shard, list(map(decoder, shard["column_names"], shard["column_encodings"])))
                     )
-                    self._total += int(shard["samples"])
+                    self.total += int(shard["samples"])
                     names.add(tuple(shard["column_names"]))
                     has_json |= "json" in shard["column_encodings"]
-        if len(names) > 1 or options.text or has_json:
+        if len(names) > 1 or self.options.text or has_json:
             self.survey()
-
-    @property
-    def total(self) -> int:
-        return self._total
 
     def _decoder(self, index: Path, column: str, encoding: str) -> Decode:
         name, dtype, shape = [*encoding.split(":"), "", ""][:3]
         if encoding == "pkl":
-            self.require_pickle(what := f"the column {column!r} of {index}")
-            return functools.partial(self.unpickle, what=what)
+            self.require_pickle(f"the column {column!r} of {index}")
+            return pickle.loads
         if name == "ndarray" and dtype in ("", *_DTYPES.values()):
             return functools.partial(_array, dtype, shape)
         if encoding in _DTYPES.values():

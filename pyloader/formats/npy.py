@@ -45,16 +45,15 @@ class NpyFormat(Format):
         files = CopiedFiles(listing, {}, _copy_rows)
         return open_indexed(files, options.only_columns, options.memory_bytes, anew=options.indexes_anew)
 
-    def __init__(self, paths: list[Path], options: ConvertOptions, report: ConversionReport) -> None:
-        super().__init__(paths, options, report)
-        self._rows = {path: len(self.load(path)) for path in paths}
-        self.are_shards = len({re.sub(r"\d+", "0", path.stem) for path in paths}) == 1
-        if self.are_shards and len(paths) > 1:
-            report.notes.append(f"the {len(paths)} files are joined along their first axis")
-        if not self.are_shards and (
-            len(set(self._rows.values())) > 1 or len({path.stem for path in paths}) < len(paths)
-        ):
-            sizes = ", ".join(f"{path.name} has {rows}" for path, rows in list(self._rows.items())[:10])
+    def prepare(self) -> None:
+        rows = {path: len(self.load(path)) for path in self.paths}
+        stems = {path.stem for path in self.paths}
+        self.are_shards = len({re.sub(r"\d+", "0", stem) for stem in stems}) == 1
+        self.total = sum(rows.values()) if self.are_shards else rows[self.paths[0]]
+        if self.are_shards and len(self.paths) > 1:
+            self.report.notes.append(f"the {len(self.paths)} files are joined along their first axis")
+        if not self.are_shards and (len(set(rows.values())) > 1 or len(stems) < len(self.paths)):
+            sizes = ", ".join(f"{path.name} has {count}" for path, count in list(rows.items())[:10])
             raise SchemaError(f"each file becomes a field, so all need names of their own and the same rows: {sizes}")
 
     def load(self, path: Path) -> Any:
@@ -69,10 +68,6 @@ class NpyFormat(Format):
         if array.ndim == 0:
             raise SchemaError(f"{path} holds one value, and has no rows")
         return array
-
-    @property
-    def total(self) -> int:
-        return sum(self._rows.values()) if self.are_shards else self._rows[self.paths[0]]
 
     def samples(self, advance: Advance, *, surveying: bool) -> Samples:
         for paths in [[path] for path in self.paths] if self.are_shards else [self.paths]:

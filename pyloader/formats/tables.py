@@ -11,10 +11,10 @@ from pathlib import Path
 from pyloader.errors import DatasetNotFoundError, StorageError, UsageError
 from pyloader.formats import foreign_tables
 from pyloader.formats.arrow import ArrowTables, of_files, open_arrow_file
-from pyloader.formats.base import Advance, ConversionReport, Evidence, Format, Samples
+from pyloader.formats.base import Advance, Evidence, Format, Samples
 from pyloader.formats.chunk_files import cache_for
 from pyloader.formats.listing import Listing
-from pyloader.formats.options import URL_OPTIONS, ConvertOptions, OpenOptions
+from pyloader.formats.options import URL_OPTIONS, OpenOptions
 from pyloader.formats.parquet import ParquetFile
 from pyloader.formats.partitions import partition_keys
 from pyloader.formats.row_groups import CompressedArrowFile, RowGroups
@@ -43,18 +43,14 @@ class TablesFormat(Format):
             _open_remote(listing, options) if listing.is_remote else _open_local(listing.name, listing.paths, options)
         )
 
-    def __init__(self, paths: list[Path], options: ConvertOptions, report: ConversionReport) -> None:
-        super().__init__(paths, options, report)
-        opening = OpenOptions(columns=tuple(options.columns) or None, partitioning="hive")
-        self._provider = _open_local(f"{len(paths)} files", list(map(str, paths)), opening)
+    def prepare(self) -> None:
+        opening = OpenOptions(columns=tuple(self.options.columns) or None, partitioning="hive")
+        self._provider = _open_local(f"{len(self.paths)} files", list(map(str, self.paths)), opening)
         self.metadata, self.schema = self._provider.metadata, self._provider.schema.root
-        for key in partition_keys(paths):
+        self.total = sum(self._provider.chunk_rows)
+        for key in partition_keys(self.paths):
             if key in list(self._provider.schema):
-                report.notes.append(f"the column {key!r} comes from the names of folders")
-
-    @property
-    def total(self) -> int:
-        return sum(self._provider.chunk_rows)
+                self.report.notes.append(f"the column {key!r} comes from the names of folders")
 
     def samples(self, advance: Advance, *, surveying: bool) -> Samples:
         for name, samples in self._provider.stream():

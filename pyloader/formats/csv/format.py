@@ -6,14 +6,12 @@ import contextlib
 import csv
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
 from pyloader._util.arrow import pa
 from pyloader.errors import SchemaError, UsageError
-from pyloader.formats.base import Advance, ConversionReport, Format, Samples
+from pyloader.formats.base import Advance, Format, Samples
 from pyloader.formats.csv.column_types import CsvColumn
 from pyloader.formats.csv.dialect import CsvFile, Row, SplitError
-from pyloader.formats.options import ConvertOptions
 from pyloader.formats.partitions import Partitions
 from pyloader.formats.text_files import MAX_LINE, TextFile
 from pyloader.schema.arrow import to_batch
@@ -38,11 +36,13 @@ class CsvFormat(Format):
     takes = ("on_error", "encoding", "separator", "header_line", "decimal", "no_quotes", "missing", "text")
     gives_batches = True
 
-    def __init__(self, paths: list[Path], options: ConvertOptions, report: ConversionReport) -> None:
-        super().__init__(paths, options, report)
+    def prepare(self) -> None:
         self._columns: dict[str, CsvColumn] = {}
         with _long_cells():
-            self._tables = [CsvFile(TextFile(path, options.encoding, report), options, report) for path in paths]
+            self._tables = [
+                CsvFile(TextFile(path, self.options.encoding, self.report), self.options, self.report)
+                for path in self.paths
+            ]
             self._check_names()
             try:
                 self._survey()
@@ -54,9 +54,9 @@ class CsvFormat(Format):
         has_commas = separators != {","} and any(column.needs_decimal_comma for column in self._columns.values())
         for name, column in self._columns.items():
             if note := column.settle(semicolons=separators == {";"}, has_commas=has_commas):
-                report.notes.append(f"the column {name!r} {note}")
+                self.report.notes.append(f"the column {name!r} {note}")
         own = Struct({name: column.type for name, column in self._columns.items()})
-        self._partitions = Partitions(paths, own, report.notes)
+        self._partitions = Partitions(self.paths, own, self.report.notes)
         self.schema = self._partitions.type
 
     def _check_names(self) -> None:

@@ -57,10 +57,11 @@ class _LinkReader(TarReader):
     unit = " tars"
 
     def __init__(self, files: IndexableFiles, options: ConvertOptions, report: ConversionReport, scratch: Path) -> None:
+        self.total = len(files.paths)
         self.parts: list[IndexedPath] = []
         self.links: dict[str, set[str]] = {}  # What each field that has links holds.
         self._spool: IO[bytes] = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
-        with report.bar("reading", len(files.paths), self.unit) as advance, ThreadPoolExecutor(4) as threads:
+        with report.bar("reading", self.total, self.unit) as advance, ThreadPoolExecutor(4) as threads:
             coming = (threads.submit(files.obtain, number) for number in range(len(files.paths)))
             ahead = list(itertools.islice(coming, 3 if files.remote else 1))
             for number in range(len(files.paths)):
@@ -94,10 +95,6 @@ class _LinkReader(TarReader):
                 link = _MEMBER.pack(b"M", number, _core.crc32c(member.content), member.offset, len(member.content))
             member = member._replace(content=link)
         return tuple(member)
-
-    @property
-    def total(self) -> int:
-        return len(self.paths)
 
     def samples(self, advance: Advance, *, surveying: bool) -> Samples:
         self._spool.seek(0)

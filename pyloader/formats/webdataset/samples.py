@@ -7,6 +7,7 @@ import functools
 import gzip
 import io
 import itertools
+import pickle
 import posixpath
 import re
 import tarfile
@@ -21,7 +22,6 @@ from pyloader.errors import CorruptDataError, UsageError
 from pyloader.formats.base import Advance, ConversionReport, Format, Samples, decoding, stored_image
 from pyloader.formats.json_lines import parse_json
 from pyloader.formats.listing import is_stray
-from pyloader.formats.options import ConvertOptions
 from pyloader.formats.text_files import decompressed
 from pyloader.media.image import Image
 from pyloader.schema.media import media_of_file
@@ -94,20 +94,19 @@ def meaning_of(field: str) -> str:
 class TarReader(Format):
     takes = ("allow_pickle", "text", "on_error", "merge")
 
-    def __init__(self, paths: list[Path], options: ConvertOptions, report: ConversionReport) -> None:
-        super().__init__(paths, options, report)
+    def prepare(self) -> None:
         self._spellings: dict[str, set[str]] = collections.defaultdict(set)  # By the field's name in lower case.
         self._told_apart: set[str] = set()  # One sample has two spellings of these.
         self._folded: set[str] = set()
-        self._merged = {field.lower(): name for name, fields in options.merge.items() for field in fields}
+        self._merged = {field.lower(): name for name, fields in self.options.merge.items() for field in fields}
         self._needs_image = False
         self.survey()
         if absent := [
-            name for name, fields in options.merge.items() if not self._spellings.keys() & map(str.lower, fields)
+            name for name, fields in self.options.merge.items() if not self._spellings.keys() & map(str.lower, fields)
         ]:
             raise UsageError(f"no sample has a member for the merged field {absent[0]!r}")
         self._folded = {name for name, found in self._spellings.items() if len(found) > 1} - self._told_apart
-        self._needs_image = options.on_error == "skip" and "image" in map(meaning_of, self._spellings)
+        self._needs_image = self.options.on_error == "skip" and "image" in map(meaning_of, self._spellings)
         if self._folded or self._needs_image:
             self.survey()
 
@@ -214,7 +213,7 @@ class TarReader(Format):
                 return dict(loaded) if meaning == "npz" else loaded
             if meaning == "torch":
                 return torch.load(io.BytesIO(content), "cpu", weights_only=False)
-            return self.unpickle(content, place) if meaning == "pickle" else content
+            return pickle.loads(content) if meaning == "pickle" else content
 
 
 def unzipped(content: bytes, place: str) -> bytes:
