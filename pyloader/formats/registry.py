@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from pyloader.errors import UsageError
-from pyloader.formats import chunk_files, image_folder, json_lines, litdata, mds, npy, tables
+from pyloader.formats import chunk_files, image_folder, json_lines, litdata, mds, npy, tables, webdataset
 from pyloader.formats.base import Evidence, Format
 from pyloader.formats.csv.format import CsvFormat
 from pyloader.formats.listing import Listing
 from pyloader.formats.patterns import has_suffix
-from pyloader.formats.webdataset.format import WebDatasetFormat
 
 FORMATS: list[type[Format]] = [
     chunk_files.NativeFormat,
@@ -18,7 +17,7 @@ FORMATS: list[type[Format]] = [
     json_lines.JsonLinesFormat,
     tables.TablesFormat,
     npy.NpyFormat,
-    WebDatasetFormat,
+    webdataset.WebDatasetFormat,
     image_folder.ImageFolderFormat,
     litdata.LitdataFormat,
     mds.MdsFormat,
