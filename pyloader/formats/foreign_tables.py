@@ -15,6 +15,7 @@ import numpy as np
 
 from pyloader import _core
 from pyloader._util.arrow import pa
+from pyloader._util.tree import lies_in
 from pyloader.errors import CorruptDataError, PyloaderError, SchemaError, StorageError, UsageError
 from pyloader.schema.arrow import arrow_type
 from pyloader.schema.arrow_conversion import LinkedImage, has_codes, is_readable, to_readable
@@ -55,13 +56,17 @@ def validate(name: str, samples: pa.Array) -> None:
         samples.validate(full=True)
 
 
+def fields_holding(columns: Sequence[str], fields: list[str], name: str) -> list[str]:
+    """Those top-level fields of a source that hold these dotted paths. An unknown path is refused."""
+    if unknown := [column for column in columns if not lies_in(column, fields)]:
+        known = ", ".join(fields)
+        raise UsageError(f"columns names {unknown[0]!r}, which is not a field of {name}. The fields are: {known}")
+    return [field for field in fields if any(lies_in(column, [field]) for column in columns)]
+
+
 def chosen_columns(schema: pa.Schema, columns: Sequence[str] | None, name: str) -> list[str]:
-    """The top-level columns that hold these dotted paths."""
-    names = schema.names
-    if columns is not None:
-        if unknown := [c for c in columns if not any(c == n or c.startswith(f"{n}.") for n in names)]:
-            raise UsageError(f"columns names {unknown[0]!r}, which is not a field. The fields are: {', '.join(names)}")
-        names = [n for n in names if any(c == n or c.startswith(f"{n}.") for c in columns)]
+    """The columns of a table that hold these dotted paths, or all its columns."""
+    names = schema.names if columns is None else fields_holding(columns, schema.names, name)
     if not names or len(set(names)) < len(names):
         raise SchemaError(f"{name} needs at least one column, and no two of one name. It has {names}")
     return list(names)

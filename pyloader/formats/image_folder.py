@@ -12,13 +12,14 @@ from typing import Any
 from pyloader.errors import CorruptDataError, DatasetNotFoundError, UsageError
 from pyloader.formats import foreign_tables, indexables
 from pyloader.formats.base import Advance, ConversionReport, Evidence, Format, Samples, decoding, stored_image
-from pyloader.formats.index import IndexedPath, Scan, cached, settle
+from pyloader.formats.index import Index, Indexable, IndexedPath, Scan, cached, settle
 from pyloader.formats.indexed import Indexed, open_indexed
 from pyloader.formats.listing import Entry, Folder, Listing, is_stray
 from pyloader.formats.options import ConvertOptions, OpenOptions
 from pyloader.formats.patterns import has_suffix
 from pyloader.formats.splits import SPLIT
 from pyloader.media.image import Image
+from pyloader.storage.remote.store import Store
 
 # Other data, whose arrival makes an index stale. These names enter a folder's identity, so the list cannot change.
 _OTHER_DATA = (".parquet", ".pq", ".arrow", ".arrows", ".feather", ".ipc", ".npy", ".tar", ".tgz")
@@ -51,7 +52,7 @@ class ImageFolderFormat(Format):
     def open(cls, listing: Listing, options: OpenOptions) -> Indexed:
         options.allow("an image folder", "columns")
         images = _IndexedImages(listing.paths[0])
-        return open_indexed(images, options.only_columns, options.memory_bytes, anew=options.indexes_anew)
+        return open_indexed(images, options)
 
     def prepare(self) -> None:
         (root,) = self.paths
@@ -143,11 +144,17 @@ class _LinkReader(ImageFolderFormat):
         return b"F" + os.fsencode(path[self._prefix :])
 
 
-class _IndexedImages(indexables.IndexableFolder):
+class _IndexedImages(Indexable):
     contents = "images"
+    is_folder = True
+
+    def __init__(self, root: str) -> None:
+        self.name = self.place = root
+        self.beside = Store.local(root)
 
     @staticmethod
     def digest_of(entries: Iterable[os.DirEntry[str]]) -> list[int]:
+        """A digest of those names in one subfolder that decide what it holds."""
         names = sorted(
             entry.name + "/" * entry.is_dir()
             for entry in entries
@@ -155,6 +162,23 @@ class _IndexedImages(indexables.IndexableFolder):
             and (entry.name.lower().endswith(Image.suffixes) or entry.is_dir() or has_suffix(entry.name, _OTHER_DATA))
         )
         return [len(names), int.from_bytes(hashlib.sha256(os.fsencode("\0".join(names))).digest()[:7], "little")]
+
+    def restamped(self, index: Index, *, compares: bool = True) -> list[IndexedPath] | None:
+        parts = []
+        for part in index.parts:
+            if ".." in part.name.split("/") or "\0" in part.name:
+                return None
+            folder = f"{self.place}/{part.name}"
+            try:
+                status = os.stat(folder)
+                if indexables.stamp_of(status) != part.stamp:
+                    settle(status)
+                    if not compares or self.digest_of(os.scandir(folder)) != part.content:
+                        return None
+            except (OSError, ValueError):
+                return None
+            parts.append(part._replace(stamp=indexables.stamp_of(status)))
+        return parts
 
     def scan(self, report: ConversionReport, scratch: Path) -> Scan:
         with foreign_tables.reading(self.name):

@@ -97,12 +97,9 @@ class Indexable(abc.ABC):
     name: str
     place: str  # Where it lies, in full.
     beside: Store  # The folder for a saved index.
+    contents: Any  # What tells its index from others in that folder.
     remote = False
-
-    @property
-    @abc.abstractmethod
-    def contents(self) -> Any:
-        """What tells its index from others in that folder."""
+    is_folder = False  # Whether its index has only the names of its files, which are read as they are then.
 
     @abc.abstractmethod
     def scan(self, report: ConversionReport, scratch: Path) -> Scan: ...

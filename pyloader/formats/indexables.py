@@ -1,12 +1,11 @@
-"""Data that has an index: a folder, local files, or files at a URL. Each kind can tell whether its index is stale."""
+"""Files that have an index, local or at a URL. Each kind can tell whether its index is stale."""
 
 from __future__ import annotations
 
-import abc
 import functools
 import itertools
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -33,36 +32,6 @@ def stamp_of(status: os.stat_result) -> list[int]:
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
-class IndexableFolder(Indexable):
-    """A local folder, whose index has only the names of its files. A file is read as it is when its turn comes."""
-
-    def __init__(self, root: str) -> None:
-        self.name = self.place = root
-        self.beside = Store.local(root)
-
-    @staticmethod
-    @abc.abstractmethod
-    def digest_of(entries: Iterable[os.DirEntry[str]]) -> list[int]:
-        """A digest of those names in one subfolder that decide what it holds."""
-
-    def restamped(self, index: Index, *, compares: bool = True) -> list[IndexedPath] | None:
-        parts = []
-        for part in index.parts:
-            if ".." in part.name.split("/") or "\0" in part.name:
-                return None
-            folder = f"{self.place}/{part.name}"
-            try:
-                status = os.stat(folder)
-                if stamp_of(status) != part.stamp:
-                    settle(status)
-                    if not compares or self.digest_of(os.scandir(folder)) != part.content:
-                        return None
-            except (OSError, ValueError):
-                return None
-            parts.append(part._replace(stamp=stamp_of(status)))
-        return parts
-
-
 class IndexableFiles(Indexable):
     """Local files. One whose times have changed, as by copying, is compared by its checksum."""
 
@@ -72,6 +41,7 @@ class IndexableFiles(Indexable):
         """`settings` are the options that shape the index, so each choice of them has an index of its own."""
         self.name, self.paths, self.settings, self._scan = listing.name, listing.paths, settings, scan
         self.place, self.names, self.beside = self._locate()
+        self.contents = [self.names, settings]
 
     def _locate(self) -> tuple[str, list[str], Store]:
         """The folder that holds all the files, their names below it, and where a saved index lies."""
@@ -80,13 +50,6 @@ class IndexableFiles(Indexable):
 
     def scan(self, report: ConversionReport, scratch: Path) -> Scan:
         return self._scan(self, report, scratch)
-
-    @property
-    def contents(self) -> Any:
-        return [self.names, self.settings]
-
-    def where(self, number: int) -> str:
-        return self.paths[number]
 
     def stamps(self) -> list[Any]:
         try:

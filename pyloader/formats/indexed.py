@@ -11,10 +11,11 @@ import numpy as np
 
 from pyloader import _core
 from pyloader._util.arrow import pa, pc
-from pyloader.errors import UsageError
 from pyloader.formats.arrow import runs_of
+from pyloader.formats.foreign_tables import fields_holding
 from pyloader.formats.index import Index, Indexable, index_of
-from pyloader.formats.indexables import IndexableFiles, IndexableFolder, RemoteFiles
+from pyloader.formats.indexables import IndexableFiles, RemoteFiles
+from pyloader.formats.options import OpenOptions
 from pyloader.formats.provider import ChunkProvider, Footprint, Loaded, StorageTraits
 from pyloader.media.image import Image
 from pyloader.schema.arrow import describe
@@ -42,12 +43,11 @@ class Indexed(ChunkProvider):
     @functools.cached_property
     def identity(self) -> str:
         """A folder's follows from its names, and that of files from their content."""
-        named = isinstance(self.data, IndexableFolder)
-        return digest([[part.name * named, *part.content] for part in self.index.parts])[:32]
+        return digest([[part.name * self.data.is_folder, *part.content] for part in self.index.parts])[:32]
 
     @property
     def stamp(self) -> object:
-        return None if isinstance(self.data, IndexableFolder) else [self.identity, self.data.contents]
+        return None if self.data.is_folder else [self.identity, self.data.contents]
 
     def _table(self, links: _core.Links | None) -> _core.Source:
         self.index.version.hold()  # A worker, or any other child, has not inherited the lock.
@@ -58,7 +58,7 @@ class Indexed(ChunkProvider):
         node = lay_out(kind)
         starts = itertools.accumulate(map(_columns_in, node.children), initial=1)
         columns = [start for key, start in zip(node.keys, starts, strict=False) if key in self.index.links]
-        folder = os.fsencode(self.data.place) if isinstance(self.data, IndexableFolder) else b""
+        folder = os.fsencode(self.data.place) if self.data.is_folder else b""
         return _core.Links(
             columns, folder, first, [(os.fsencode(str(path)), os.fsencode(name)) for path, name in archives]
         )
@@ -71,7 +71,7 @@ class Indexed(ChunkProvider):
         return _core.mixture([(table, projection(self.schema.root, self._stored))])
 
     def row_names(self) -> Iterator[pa.Array] | None:
-        if isinstance(self.data, IndexableFolder):  # A link's first byte says that a path follows.
+        if self.data.is_folder:  # A link's first byte says that a path follows.
             return (pc.binary_slice(links, 1, 2**31 - 1) for links in self._unlinked("image"))
         key_field = self.data.key_field if isinstance(self.data, IndexableFiles) else None
         return self._unlinked(key_field) if key_field else None
@@ -83,9 +83,6 @@ class Indexed(ChunkProvider):
         take = copier(self._stored, Struct({field: self._stored.fields[field]}))
         for first in range(0, rows, 1 << 16):
             yield take(table, np.arange(first, min(rows, first + (1 << 16)), dtype=np.uint64)).field(0)
-
-    def counts(self, column: str | None) -> None:
-        return None
 
     def counts_are_content(self) -> bool:
         return False
@@ -120,7 +117,7 @@ class IndexedAtUrl(Indexed):
         rows = copier(self._stored, kind)(
             self._table(None), np.arange(*self._starts[number : number + 2], dtype=np.uint64)
         )
-        name = self.data.where(own)
+        name = self.data.paths[own]
         links = self._links(kind, own, [(found.path, name)])
         chunk = _core.memory_chunk(self.compiled(), os.fsencode(name), describe(rows, lay_out(kind)), links)
         return chunk, (rows, holder)
@@ -135,13 +132,11 @@ class IndexedAtUrl(Indexed):
         return [functools.partial(self.load, number, bool) for number in range(len(self._numbers))]
 
 
-def open_indexed(data: Indexable, columns: Sequence[str] | None, memory_bytes: int, *, anew: bool = False) -> Indexed:
-    index = index_of(data, anew=anew)
-    return (
-        IndexedAtUrl(data, index, columns, memory_bytes)
-        if isinstance(data, RemoteFiles)
-        else Indexed(data, index, columns)
-    )
+def open_indexed(data: Indexable, options: OpenOptions) -> Indexed:
+    index = index_of(data, anew=options.indexes_anew)
+    if isinstance(data, RemoteFiles):
+        return IndexedAtUrl(data, index, options.only_columns, options.memory_bytes)
+    return Indexed(data, index, options.only_columns)
 
 
 def _as_image(kind: Type) -> Type:
@@ -152,13 +147,7 @@ def _only(kind: Type, columns: Sequence[str] | None, name: str) -> Type:
     if columns is None:
         return kind
     fields = kind.fields if isinstance(kind, Struct) else {}
-    if unknown := [one for one in columns if not any(f"{one}.".startswith(f"{key}.") for key in fields)]:
-        raise UsageError(
-            f"columns names {unknown[0]!r}, which is not a field of {name}. The fields are: {', '.join(fields)}"
-        )
-    return Struct(
-        {key: member for key, member in fields.items() if any(f"{one}.".startswith(f"{key}.") for one in columns)}
-    )
+    return Struct({key: fields[key] for key in fields_holding(columns, list(fields), name)})
 
 
 def _columns_in(node: Node) -> int:

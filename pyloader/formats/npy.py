@@ -43,7 +43,7 @@ class NpyFormat(Format):
         if None not in kinds and (not reader.are_shards or all(kind == kinds[0] for kind in kinds)):
             return MappedArrays(listing.name, listing.paths)
         files = CopiedFiles(listing, {}, _copy_rows)
-        return open_indexed(files, options.only_columns, options.memory_bytes, anew=options.indexes_anew)
+        return open_indexed(files, options)
 
     def prepare(self) -> None:
         rows = {path: len(self.load(path)) for path in self.paths}

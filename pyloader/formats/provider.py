@@ -57,9 +57,9 @@ class ChunkProvider(abc.ABC):
     def identity(self) -> str:
         """A digest of the content, which resume states are matched to."""
 
-    @abc.abstractmethod
     def counts(self, column: str | None) -> list[tuple[int, int]] | None:
         """For each chunk of the source, its rows and the items of this list column. None if it has no chunks."""
+        return None
 
     @abc.abstractmethod
     def checks(self) -> list[Callable[[], object]]:

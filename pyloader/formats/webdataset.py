@@ -120,7 +120,7 @@ class WebDatasetFormat(Format):
             options.allow("local tars", "columns", "merge")
             files = IndexableFiles(listing, options.merge or {}, _scan)
         files.key_field = KEY
-        return open_indexed(files, options.only_columns, options.memory_bytes, anew=options.indexes_anew)
+        return open_indexed(files, options)
 
     def prepare(self) -> None:
         self._spellings: dict[str, set[str]] = collections.defaultdict(set)  # By the field's name in lower case.
@@ -277,7 +277,7 @@ class _LinkReader(WebDatasetFormat):
             for number in range(len(files.paths)):
                 path, part, _holder = ahead.pop(0).result()
                 ahead += itertools.islice(coming, 1)
-                self.parts.append(part._replace(rows=self._keep(number, path, files.where(number), part, report)))
+                self.parts.append(part._replace(rows=self._keep(number, path, files.paths[number], part, report)))
                 advance(1)
         super().__init__(cast(list[Path], files.paths), options, report)  # They are only printed.
 
