@@ -41,7 +41,7 @@ class Partitions:
 
     def __init__(self, paths: Sequence[Path | str], own: Type, notes: list[str], only: Collection[str] = ()) -> None:
         named = {str(path): _named(path) for path in paths}
-        self._values: dict[str, dict[str, Any]] = {name: {} for name in named}
+        self.values: dict[str, dict[str, Any]] = {name: {} for name in named}  # By path, and then by key.
         self.added: dict[str, Type] = {}
         for key in partition_keys(paths):
             if not isinstance(own, Struct):
@@ -55,18 +55,15 @@ class Partitions:
         kind = int if all(text is None or _INTEGER.fullmatch(text) for text in texts.values()) else str
         self.added[key] = Optional(kind) if None in texts.values() else as_type(kind)
         for name, text in texts.items():
-            self._values[name][key] = None if text is None else kind(text)
-
-    def values(self, path: str) -> dict[str, Any]:
-        return self._values[path]
+            self.values[name][key] = None if text is None else kind(text)
 
     def extend_table(self, table: pa.Table, path: str, only: Collection[str] | None = None) -> pa.Table:
         """A file's table or record batch, with the columns that its folders give."""
         for key, kind in self.added.items():
             if only is None or key in only:
-                value = pa.scalar(self._values[path][key], arrow_type(lay_out(kind)))
+                value = pa.scalar(self.values[path][key], arrow_type(lay_out(kind)))
                 table = table.append_column(key, pa.repeat(value, len(table)))
         return table
 
     def extend_sample(self, sample: Any, path: Path) -> Any:
-        return {**sample, **self._values[str(path)]} if self.added else sample
+        return {**sample, **self.values[str(path)]} if self.added else sample

@@ -124,7 +124,7 @@ class RowGroups(ChunkProvider):
 
     @functools.cached_property
     def identity(self) -> str:
-        values = [self._partitions.values(file.name) for file in self._files] if self._partitions else []
+        values = [self._partitions.values[file.name] for file in self._files] if self._partitions else []
         return digest([*(file.fingerprint for file in self._files), *values])[:32]
 
     @property

@@ -13,7 +13,6 @@ from pyloader.errors import DatasetNotFoundError, UsageError
 from pyloader.formats.listing import Listing
 from pyloader.formats.partitions import PARTITION
 from pyloader.formats.patterns import matches
-from pyloader.storage.remote.urls import HUB_PATH
 
 SPLIT = re.compile(r"(?<![a-z])(?:train|training|test|testing|val|valid|validation|dev)(?![a-z])")
 _ALIKE = (("train", "training"), ("validation", "valid", "val", "dev"), ("test", "testing", "eval", "evaluation"))
@@ -22,12 +21,8 @@ _SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}.*")
 
 def select(listing: Listing, split: str | None) -> Listing:
     """The files of one split. If none is asked for, the listing must have one at most."""
-    entries, folder = {entry.name: entry for entry in listing.entries}, listing.folder
-    on_hub = HUB_PATH.fullmatch(folder.store.address.path) if folder and folder.store else None
-    card = (
-        folder.card if folder and on_hub and not on_hub["path"] else None
-    )  # Its paths start at the repository's root.
-    names = _by_card(card, list(entries), split, listing.name)
+    entries = {entry.name: entry for entry in listing.entries}
+    names = _by_card(listing.folder and listing.folder.card, list(entries), split, listing.name)
     return replace(listing, entries=[entries[name] for name in names])
 
 

@@ -60,7 +60,7 @@ class Store:
         return other
 
     def pin(self, commits: dict[str, str]) -> Any:
-        """On the Hub, fixes the commit, and gives the card's data unless `commits` has that revision already."""
+        """On the Hub, fixes the commit. At a repository's root, gives its card unless `commits` has that revision."""
         found = HUB_PATH.fullmatch(self.address.path) if self.address.scheme == "hf" else None
         if not found:
             return None
@@ -71,7 +71,7 @@ class Store:
             revision = self.retrying("read", "", HubBackend(self.address, self._options, self._timeout, None).revision)
             commits[key] = revision["sha"]
         self.commit = commits[key]
-        return revision.get("cardData")
+        return None if found["path"] else revision.get("cardData")  # The card's paths start at the root.
 
     def where(self, name: str) -> str:
         if self._folder:
