@@ -51,8 +51,7 @@ class ImageFolderFormat(Format):
     @classmethod
     def open(cls, listing: Listing, options: OpenOptions) -> Indexed:
         options.allow("an image folder", "columns")
-        images = _IndexedImages(listing.paths[0])
-        return open_indexed(images, options)
+        return open_indexed(_IndexedImages(listing.paths[0]), options)
 
     def prepare(self) -> None:
         (root,) = self.paths
@@ -145,6 +144,8 @@ class _LinkReader(ImageFolderFormat):
 
 
 class _IndexedImages(Indexable):
+    """A local folder of images. A file is read as it is when its turn comes."""
+
     contents = "images"
     is_folder = True
 

@@ -99,7 +99,7 @@ class Indexable(abc.ABC):
     beside: Store  # The folder for a saved index.
     contents: Any  # What tells its index from others in that folder.
     remote = False
-    is_folder = False  # Whether its index has only the names of its files, which are read as they are then.
+    is_folder = False  # A folder's index has only the names of its files, and nothing of their content.
 
     @abc.abstractmethod
     def scan(self, report: ConversionReport, scratch: Path) -> Scan: ...

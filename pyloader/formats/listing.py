@@ -144,7 +144,7 @@ def _find_at_path(path: str) -> Folder | Listing:
     try:
         return Folder(path) if stat.S_ISDIR(os.stat(path).st_mode) else _local_files(path, [path])
     except OSError as error:
-        if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG):  # Else it may be a pattern.
+        if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG):  # As a pattern gives.
             raise StorageError(f"cannot read {path}: {error.strerror}") from None
     patterns, paths = expand_braces(path), []
     for pattern in patterns:

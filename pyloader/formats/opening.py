@@ -10,10 +10,9 @@ from typing import Any
 
 from pyloader._util.arrow import is_table
 from pyloader.errors import DatasetNotFoundError, UsageError
-from pyloader.formats import hugging_face, splits, tables
+from pyloader.formats import chunk_files, hugging_face, splits, tables
 from pyloader.formats.arrow import ArrowTables, of_table
 from pyloader.formats.base import Evidence, Format
-from pyloader.formats.chunk_files import has_chunks
 from pyloader.formats.listing import Folder, Listing, find
 from pyloader.formats.options import OpenOptions
 from pyloader.formats.partitions import PARTITION
@@ -83,7 +82,7 @@ def _open_folder(folder: Folder, options: OpenOptions) -> ChunkProvider:
         if provider := format.open_without_listing(folder, options):
             return provider
     listing = folder.list("partitions" if options.partitioning else "top")
-    if not has_chunks(listing):
+    if not chunk_files.has_chunks(listing):
         if own_tables := tables.tables_in(listing):  # They are read whatever else the folder holds.
             return _open_files(own_tables, options)
         formats = [format for format in FORMATS if format.opens_in_place]
@@ -102,7 +101,7 @@ def _open_split(folder: Folder, split: str | None, options: OpenOptions) -> Chun
             return _open_folder(folder.subfolder(name), options)
     below = folder.list("all")
     claims = [claimed for format in _file_formats() if (claimed := format.claim(below, Evidence.NAMES))]
-    if claims and not has_chunks(below):
+    if claims and not chunk_files.has_chunks(below):
         claims = claims[:1] if folder.store else claims  # At a URL, Parquet files are preferred to tars.
         files = below.only(entry for claimed in claims for entry in claimed.entries)
         return _open_files(splits.select(files, split), options)

@@ -39,10 +39,8 @@ class CsvFormat(Format):
     def prepare(self) -> None:
         self._columns: dict[str, CsvColumn] = {}
         with _long_cells():
-            self._tables = [
-                CsvFile(TextFile(path, self.options.encoding, self.report), self.options, self.report)
-                for path in self.paths
-            ]
+            files = (TextFile(path, self.options.encoding, self.report) for path in self.paths)
+            self._tables = [CsvFile(file, self.options, self.report) for file in files]
             self._check_names()
             try:
                 self._survey()
