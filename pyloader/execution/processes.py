@@ -75,8 +75,6 @@ class ProcessExecutor(ThreadExecutor):
         return super().seconds() | self._results.seconds
 
     def close(self) -> None:
-        self._results.closed = True
-        self._pool.end_waits()
         super().close()
         if not self._persistent:
             self._pool.close()
@@ -90,7 +88,6 @@ class _Results(Work):
     ) -> None:
         self._pool, self._device, self._slowest = pool, device, slowest
         self._first_ticket, self._in_order, self._timeout = first, in_order, timeout
-        self.closed = False
         self.awaited_since: float | None = None
         self.seconds = {"source": 0.0, "transport": 0.0}
         self._opened = -1, 0  # The number that was asked for last, and its ticket.
@@ -119,8 +116,12 @@ class _Results(Work):
     def queued(self) -> None:
         self._pool.release(self._opened[1])
 
+    def cancel(self) -> None:
+        self.cancelled = True
+        self._pool.end_waits()
+
     def _check(self) -> None:
-        if self.closed:
+        if self.cancelled:
             raise RuntimeError(CLOSED)
         if (since := self.awaited_since) is not None:
             self._pool.check_time(since, self._timeout)

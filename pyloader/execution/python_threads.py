@@ -9,7 +9,6 @@ import functools
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -32,6 +31,8 @@ _PATIENCE_SECONDS = 1.0
 
 class Work(abc.ABC):
     """What the threads of a `ThreadExecutor` do."""
+
+    cancelled = False  # Whether `cancel` has stopped it for good.
 
     @abc.abstractmethod
     def make(self, number: int) -> tuple[Any, Any] | None:
@@ -62,14 +63,16 @@ class JobWork(Work):
         self._submitted = number, task
 
     def make(self, number: int) -> tuple[Any, BatchReport] | None:
-        if self._schedule is None:  # As in torch's DataLoader, the dataset sees the caller's default device.
-            return self._run(*self._submitted)
+        if self._schedule is None:
+            return self._run_submitted(*self._submitted)
         if number >= self._schedule.steps:
             return None
         with on_the_host():
-            return self._run(number, BatchIndices(*self._schedule.deal_keyed(number)))
+            batch, skipped = self._job.make_in_process(BatchIndices(*self._schedule.deal_keyed(number)), self._context)
+        return batch, BatchReport(number, 0, skipped)
 
-    def _run(self, number: int, task: BatchIndices) -> tuple[Any, BatchReport]:
+    def _run_submitted(self, number: int, task: BatchIndices) -> tuple[Any, BatchReport]:
+        """As in torch's `DataLoader`, the dataset sees the caller's default device, and an error costs one batch."""
         try:
             batch, details = self._job.make_in_process(task, self._context)
         except Exception as error:
@@ -77,14 +80,8 @@ class JobWork(Work):
         return batch, BatchReport(number, 0, details)
 
     def cancel(self) -> None:
+        self.cancelled = True
         self._job.cancel()
-
-
-@dataclass
-class _Seconds:
-    source: float = 0.0
-    stage: float = 0.0
-    wait: float = 0.0
 
 
 class ThreadExecutor(Executor):
@@ -107,7 +104,7 @@ class ThreadExecutor(Executor):
         self._moving = threading.Lock()
         self._mover: Callable[[], Mover] | None = None  # Set while running.
         self._final = -1  # The ticket of the latest final entry. Nothing is made past it until it is taken.
-        self._seconds = _Seconds()
+        self._seconds = {"source": 0.0, "stage": 0.0, "wait": 0.0}
 
     def discard(self, entry: Entry) -> None:
         self.queue.take(entry, None)
@@ -127,7 +124,7 @@ class ThreadExecutor(Executor):
             if entry:
                 # If it was held back, the device had earlier batches to work on.
                 if not (entry.pending_copy and entry.pending_copy.held_back):
-                    self._seconds.wait += time.perf_counter() - start
+                    self._seconds["wait"] += time.perf_counter() - start
                 return entry
             if self._thread_locks:
                 self.queue.wait()
@@ -136,7 +133,7 @@ class ThreadExecutor(Executor):
         raise RuntimeError(CLOSED)
 
     def seconds(self) -> dict[str, float]:
-        return {**vars(self._seconds), "copy": self._transfer_state.copy_seconds}
+        return {**self._seconds, "copy": self._transfer_state.copy_seconds}
 
     def pause(self) -> None:
         """Stops the threads, and keeps the queue. A thread that is held up in a batch leaves when that is done."""
@@ -176,6 +173,7 @@ class ThreadExecutor(Executor):
 
     def close(self) -> None:
         self.closings += 1
+        self._mover = None  # Before our threads leave, since whoever drops it last may have to wait for its copies.
         self._work.cancel()
         self.pause()
 
@@ -239,10 +237,12 @@ class ThreadExecutor(Executor):
         try:
             entry = self._make(ticket, mover())
         except caught as error:
-            entry = Entry(error=error, final=True)
+            # The traceback of a cancellation would keep the mover, and its pinned memory, in the queue.
+            entry = Entry(error=RuntimeError(CLOSED) if self._work.cancelled else error, final=True)
         if entry.final:
             self._final = ticket
         self.queue.put(ticket, entry, self._transfer_state.room)
+        del entry  # Its error's traceback holds this frame.
         self._work.queued()
 
     def _make(self, ticket: int, mover: Mover) -> Entry:
@@ -250,7 +250,7 @@ class ThreadExecutor(Executor):
         with ProfilerRange("pyloader::source"):
             made = self._work.make(ticket)
         elapsed = time.perf_counter() - start
-        self._seconds.source += elapsed
+        self._seconds["source"] += elapsed
         if made is None:
             return Entry(final=True)
         batch, note = made
@@ -262,7 +262,7 @@ class ThreadExecutor(Executor):
         with self._moving, ProfilerRange("pyloader::stage"):
             start = time.perf_counter() - self._device_seconds()
             batch, pending_copy = mover.move(batch)
-            self._seconds.stage += time.perf_counter() - self._device_seconds() - start
+            self._seconds["stage"] += time.perf_counter() - self._device_seconds() - start
         return Entry(batch, pending_copy, note)
 
     def _device_seconds(self) -> float:

@@ -133,6 +133,7 @@ class _Epochs:
 
     def close(self) -> None:
         self._stop()
+        self._offers = None  # That stops its stopwatch.
         if self._pool:
             self._pool.close()
 
@@ -149,11 +150,13 @@ class _Epochs:
                 self._take_up(loader, loader._loaded)
             elif loader is not None and self.epoch.is_open:
                 loader._epoch_state = self.epoch.state  # Another loop may have run since its last batch.
-            if self._offers is None or self._offers.gi_frame is None:  # type: ignore[attr-defined]
-                self._offers = run_epoch(self.epoch, self._stopwatch)  # An error ends the loop, but not its epoch.
-            return next(self._offers)
+            offers = self._offers
+            if offers is None or offers.gi_frame is None:  # type: ignore[attr-defined]
+                offers = self._offers = run_epoch(self.epoch, self._stopwatch)  # An error ends a loop, not its epoch.
+            return next(offers)
         finally:
-            self = loader = None  # type: ignore[assignment]  # A traceback keeps this frame, but not the workers.
+            # A traceback keeps this frame, and must not keep the workers.
+            self = loader = offers = None  # type: ignore[assignment]
 
     def _take_up(self, loader: DataLoaderBase[Any], saved: Mapping[str, Any]) -> None:
         """A state that is loaded while the latest loop is open applies to that loop, which may be the only one."""

@@ -18,6 +18,7 @@ from pyloader.execution.executor import Entry, Executor, OpenLoops
 from pyloader.execution.jobs.job import Slowest
 from pyloader.execution.loop import Epoch, Offer
 from pyloader.execution.native_threads import NativeExecutor
+from pyloader.execution.python_threads import ThreadExecutor
 from pyloader.execution.skipping import Skipped, note_skipped
 from pyloader.execution.transfer.target import Target
 from pyloader.plan.batch_plan import BatchPlan
@@ -43,6 +44,7 @@ class LoaderEpoch(Epoch):
 
     def __post_init__(self) -> None:
         self._loop: EpochPass | None = None
+        self._executor: Executor | None = None
         self._resources = contextlib.ExitStack()
         self._lookahead: _core.Lookahead | None = None
         self._step = 0  # How many batches have been offered.
@@ -60,7 +62,7 @@ class LoaderEpoch(Epoch):
         loop.running, self._steps = True, loop.schedule.steps
         if stored is not None:
             limits = self._resources.enter_context(reading(impl_of(stored), sampler.chunks_at_a_time(), sampler.order))
-        self._resources.callback(self.close)
+        self._resources.callback(self._close_and_drop)
         sizes = {"batch_size": sampler.usual_rows, "worker_seed": self._key_at(loop, loop.start) >> 2}
         self._executor = self.choice.start(self.resolved, self.plan, loop, self.target, limits, self.slowest, **sizes)
         self.open_loops.add(self._executor)
@@ -77,7 +79,7 @@ class LoaderEpoch(Epoch):
 
     def offer(self, entry: Entry) -> Offer:
         loop, report = self._loop, entry.note
-        assert loop
+        assert loop and self._executor
         self._executor.discard(entry)
         if report.error:
             raise report.error()
@@ -122,7 +124,13 @@ class LoaderEpoch(Epoch):
 
     def close(self) -> None:
         """Stops the threads and workers."""
-        if hasattr(self, "_executor"):
+        if self._executor:
             self._executor.close()
         if self._lookahead:
             self._lookahead.close()
+
+    def _close_and_drop(self) -> None:
+        """Also frees what was made ahead. Only the loop itself may, or it could pass over a batch."""
+        self.close()
+        if isinstance(self._executor, ThreadExecutor):
+            self._executor.drop()

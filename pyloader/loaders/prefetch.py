@@ -102,8 +102,8 @@ class Prefetcher(DeviceIterable):
                 self._start_over(opened)
         if opened.executor.queue.note is None:
             opened.executor.queue.note = opened.work.begin()
-        if self._latest and self._latest is not opened:
-            self._latest.is_latest = False
+        if self._latest:
+            self._latest.is_latest = self._latest is opened
         self._latest = opened
         return opened
 

@@ -413,6 +413,13 @@ def test_stats_name_the_slowest_samples(make, workers):
     assert not workers or 0 < stats["transport_seconds"] < stats["source_seconds"]
 
 
+def test_a_closed_data_loader_counts_no_more_time():
+    loader = data_loader_of(Calls(12, large), 4, persistent_workers=True)
+    next(iter(loader))
+    loader.close()
+    assert loader.stats() == loader.stats()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["Loader", "map", "iterable", "no workers"])
 def test_ctrl_c_at_any_point_loses_nothing(kind):

@@ -237,3 +237,25 @@ def test_an_iterator_that_may_or_may_not_start_over_is_refused_until_that_is_sai
         list(batches)
     batches, plain = prefetch(HoldsItsIterator(rewinds), "cpu", rewinds=rewinds), HoldsItsIterator(rewinds)
     assert [take(batches, count) for count in (3, 2, 20)] == [take(plain, count) for count in (3, 2, 20)]
+
+
+def test_no_item_is_lost_after_the_source_has_refused_a_state():
+    class Counts:
+        def __init__(self):
+            self.numbers = iter(range(SIZE))
+
+        def __iter__(self):
+            return self.numbers
+
+        def state_dict(self):
+            return {}
+
+        def load_state_dict(self, state):
+            raise KeyError("next")
+
+    batches = prefetch(Counts(), "cpu", rewinds=False)
+    assert list(itertools.islice(batches, 2)) == [0, 1]
+    with pytest.raises(KeyError):
+        batches.load_state_dict({})
+    assert list(itertools.islice(batches, 2)) == [2, 3]
+    assert list(batches) == list(range(4, SIZE))

@@ -12,8 +12,10 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from interrupts import no_collections
 
 from pyloader import DataLoader, Loader, prefetch
+from pyloader.execution.transfer.to_device import Mover
 
 from cuda_support import (
     DEVICE,
@@ -158,6 +160,19 @@ def test_the_consumers_thread_waits_for_no_copy_not_even_the_last(deliver):
         assert count_wrong(reads, values) == 0
         del reads
     assert still_copying
+
+
+def test_an_ended_loop_leaves_no_mover_to_the_garbage_collector(deliver):
+    """It would hold pinned memory, and whichever thread collected it might then wait for the device."""
+
+    def movers():
+        return sum(type(one) is Mover for one in gc.get_objects())
+
+    batches = deliver(fresh_values(3), depth=4)  # With room for a fourth, a thread is waiting when the loop ends.
+    with no_collections():
+        before = movers()
+        assert len(list(batches)) == 3
+        assert movers() == before
 
 
 def test_copies_come_from_pinned_memory_on_a_stream_of_their_own(deliver):
