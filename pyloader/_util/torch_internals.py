@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Callable, Sized
 from types import FrameType
@@ -12,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_iter, tree_leaves, tree_map_only
 from torch.utils.data import DataLoader, dataloader
-from torch.utils.data._utils import collate, fetch, worker
+from torch.utils.data._utils import collate, worker
 from torch.utils.data._utils.pin_memory import pin_memory
 
 if TYPE_CHECKING:  # Some builds of torch have no distributed package.
@@ -20,11 +21,8 @@ if TYPE_CHECKING:  # Some builds of torch have no distributed package.
 
 __all__ = ["collate", "pin_memory", "tree_iter", "tree_leaves", "tree_map_only"]
 
-FETCH_MODULE = fetch.__name__  # Where torch's DataLoader calls a dataset.
 DataLoaderIterator = dataloader._BaseDataLoaderIter
-MultiProcessingIterator = dataloader._MultiProcessingDataLoaderIter
 ProfilerRange = torch._C._profiler._RecordFunctionFast  # record_function costs microseconds even with no profiler.
-has_function_mode = torch._C._is_torch_function_mode_enabled
 nested_view_from_buffer = torch._nested_view_from_buffer
 make_subclass = torch.Tensor._make_subclass
 
@@ -32,6 +30,13 @@ make_subclass = torch.Tensor._make_subclass
 pipe_sharding = dataloader._get_distributed_settings
 pipe_worker_init = dataloader._sharding_worker_init_fn
 share_pipe_seed = dataloader._share_dist_seed
+
+
+def on_the_host() -> contextlib.AbstractContextManager[object]:
+    """A context that undoes `torch.set_default_device`. It does nothing unless needed, as it slows torch's calls."""
+    if torch._C._is_torch_function_mode_enabled() and torch.get_default_device().type != "cpu":
+        return torch.device("cpu")
+    return contextlib.nullcontext()
 
 
 def index_sampler(loader: DataLoader[Any]) -> Any:
@@ -47,7 +52,7 @@ def reported_length(loader: DataLoader[Any]) -> int | None:
 def outstanding_worker_tasks() -> Sized:
     """If torch's DataLoader is the caller, drawing for its workers: its live record of batches not yet handed over."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_code is not MultiProcessingIterator._try_put_index.__code__:
+    while frame and frame.f_code is not dataloader._MultiProcessingDataLoaderIter._try_put_index.__code__:
         frame = frame.f_back
     return frame.f_locals["self"]._task_info if frame else ()
 
@@ -58,13 +63,9 @@ def fsdp_parameter_groups(module: Any) -> list[Any]:
     return list(getattr(state, "_fsdp_param_groups", None) or filter(None, [getattr(state, "_fsdp_param_group", None)]))
 
 
-def default_group() -> Any:
-    return dist.distributed_c10d._get_default_group()
-
-
 def group_timeout() -> float:
     """The default process group's timeout, in seconds."""
-    group = default_group()
+    group = dist.distributed_c10d._get_default_group()
     options = getattr(group._get_backend(group._device_types[0]), "options", None)
     return float(getattr(options, "_timeout", dist.default_pg_timeout).total_seconds())
 

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pyloader._util import native
-from pyloader._util.default_device import on_the_host
+from pyloader._util import native, torch_internals
 from pyloader._util.torch_internals import collate as torchs
 
 _TORCHS_OWN_RULES = {
@@ -33,5 +32,5 @@ def collate(samples: Any) -> Any:
         batch = native.transfer().collate(samples)
         if batch is not None:
             return batch
-    with on_the_host():
+    with torch_internals.on_the_host():
         return torchs.default_collate(samples)

@@ -16,13 +16,11 @@ import torch
 from pyloader import _core
 from pyloader._util import native
 from pyloader._util.cores import MOST_COPY_THREADS, usable_cores
-from pyloader._util.default_device import on_the_host
-from pyloader._util.torch_internals import ProfilerRange, pin_memory
+from pyloader._util.torch_internals import ProfilerRange, on_the_host, pin_memory
 from pyloader.execution import executor
 from pyloader.execution.executor import CLOSED, BatchReport, Entry, Executor
 from pyloader.execution.jobs.job import BatchIndices, Job, Slowest, WorkerContext
 from pyloader.execution.transfer.target import TransferOptions
-from pyloader.execution.transfer.thread_state import as_this_thread
 from pyloader.execution.transfer.to_device import Mover, check_paths
 
 # How long a loop that is left early waits for threads that are in the middle of a batch.
@@ -191,7 +189,7 @@ class ThreadExecutor(Executor):
         self.queue.reopen()
         for lock in self._thread_locks:
             modes = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
-            arguments = self._serve, lock, mover, as_this_thread(self._device), *modes
+            arguments = self._serve, lock, mover, _as_this_thread(self._device), *modes
             thread = threading.Thread(
                 target=contextvars.copy_context().run, args=arguments, name="pyloader-prefetch", daemon=True
             )
@@ -267,3 +265,18 @@ class ThreadExecutor(Executor):
 
     def _device_seconds(self) -> float:
         return float(self._transfer_state.copy_seconds + self._transfer_state.held_seconds)
+
+
+def _as_this_thread(device: torch.device) -> Callable[[], None]:
+    """A function that readies a thread of ours for the user's code, on the caller's current stream of `device`.
+
+    For the CPU, that is the caller's current device, if it has started one.
+    """
+    accelerator = torch.accelerator.current_accelerator()
+    if device.type != "cpu":
+        stream = torch.accelerator.current_stream(device)
+    elif accelerator and torch.get_device_module(accelerator).is_initialized():
+        stream = torch.accelerator.current_stream()
+    else:
+        return lambda: None
+    return functools.partial(native.transfer().enter_thread, stream)

@@ -15,7 +15,8 @@ from pyloader._util.torch_internals import tree_map_only
 from pyloader.accumulation.rows import Rows
 from pyloader.errors import UsageError
 from pyloader.integrations.accelerate import announcing
-from pyloader.integrations.gathering import gather_uneven, gathering_with
+from pyloader.integrations.other_trainers import gathering_with
+from pyloader.integrations.real_rows import gather_uneven
 from pyloader.integrations.trainer_inputs import TrainerInputs
 from pyloader.loaders.loader import Loader
 

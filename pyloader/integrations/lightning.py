@@ -8,12 +8,13 @@ import math
 from typing import Any
 from unittest import mock
 
+import torch
 from torch.utils.data import IterableDataset
 
-from pyloader._util.torch_internals import tree_leaves
+from pyloader._util.ragged import Ragged
+from pyloader._util.torch_internals import tree_iter, tree_leaves
 from pyloader.errors import StateError, UsageError
 from pyloader.integrations.double_sharding import hides_unsharded_loader
-from pyloader.integrations.lightning_metrics import ExactLogs
 from pyloader.loaders.data_loader import DataLoader
 from pyloader.loaders.data_loader_state import MIDDLE
 from pyloader.loaders.loader import Loader
@@ -40,7 +41,7 @@ class ExactResume(Callback):  # type: ignore[misc]
         self._states: list[Any] = []  # The loaders', in the checkpoint that is being resumed.
         self._global_batches: list[int] = []  # From that checkpoint too.
         self._is_uneven = False  # Whether a Budget is finishing an epoch that it began without this callback.
-        self._logs: ExactLogs | None = None  # Of the latest evaluation.
+        self._logs: _ExactLogs | None = None  # Of the latest evaluation.
         self._filler_steps: list[int | None] = []  # For each of its loaders.
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -66,7 +67,7 @@ class ExactResume(Callback):  # type: ignore[misc]
         for loader in _among(iterables):
             if source is trainer.fit_loop._data_source:
                 loader.sampler.handles_fillers = True  # To train on a sample twice does no harm.
-                ExactLogs(trainer.fit_loop.epoch_loop._results, trainer.world_size)
+                _ExactLogs(trainer.fit_loop.epoch_loop._results, trainer.world_size)
             loader.sampler.even_out()
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
@@ -183,7 +184,7 @@ class ExactResume(Callback):  # type: ignore[misc]
         iterables = loop._combined_loader.flattened
         for loader in _among(iterables):
             _hold_start(loader)
-        self._logs = ExactLogs(loop._results, trainer.world_size) if _among(iterables) else None
+        self._logs = _ExactLogs(loop._results, trainer.world_size) if _among(iterables) else None
         # In any other mode, a step has a batch of each.
         apart = len(iterables) == 1 or loop._combined_loader._mode == "sequential"
         self._filler_steps = [_filler_step(one) if apart else None for one in iterables]
@@ -195,6 +196,37 @@ class ExactResume(Callback):  # type: ignore[misc]
             self._logs.is_filler = batch_idx == self._filler_steps[dataloader_idx]
 
     on_test_start, on_test_batch_start = on_validation_start, on_validation_batch_start
+
+
+class _ExactLogs:
+    """Makes the values of `self.log` exact when the ranks' batches differ in size, or are fillers.
+
+    It replaces two methods of the collection in which one of Lightning's loops keeps what is logged.
+    """
+
+    def __init__(self, results: Any, world_size: int) -> None:
+        self._results, self._world_size = results, world_size
+        self.is_filler = False  # Whether the latest batch has no row of this rank's own.
+        results.update_metrics, results._extract_batch_size = self._update, self._batch_size
+
+    def _batch_size(self, metric: Any, given: int | None, meta: Any) -> Any:
+        """Lightning would take the length of a `Ragged`'s first row for the batch's size."""
+        results = self._results
+        if given is None and results.batch_size is None and meta.on_epoch:
+            first = next((leaf for leaf in tree_iter(results.batch) if isinstance(leaf, torch.Tensor | Ragged)), None)
+            if isinstance(first, Ragged):
+                results.batch_size = len(first)
+        return type(results)._extract_batch_size(results, metric, given, meta)
+
+    def _update(self, key: str, value: Any, batch_size: int) -> None:
+        results, metric = self._results, self._results[key]
+        update = type(results).update_metrics
+        if self.is_filler and results.batch is not None and metric.is_tensor and metric.meta.on_epoch:
+            before = metric.value
+            update(results, key, value, 0)  # It cannot be skipped, since the ranks may meet in it.
+            metric.value = before
+        else:  # Lightning truncates the mean of the ranks' weights. These leave no remainder.
+            update(results, key, value, batch_size * self._world_size if metric.meta.sync.should else batch_size)
 
 
 def _sources(trainer: Any) -> list[Any]:

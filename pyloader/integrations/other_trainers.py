@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
+import torch
+
+from pyloader._util.torch_internals import tree_map_only
 from pyloader.errors import UsageError
 from pyloader.loaders.loader import Loader
 
@@ -94,3 +101,10 @@ def check_batching(trainer: Any, loader: Loader) -> None:
             "dataloader_drop_last is on, as Sentence Transformers has it on several ranks, and cannot apply to a "
             "Loader. Give the Loader drop_last=True"
         )
+
+
+def gathering_with(trainer: Any, gather: Callable[[torch.Tensor], Any]) -> contextlib.AbstractContextManager[Any]:
+    """TRL's trainers gather metrics of their own inside a step, and expect equal shapes. This has them use `gather`."""
+    if trainer.accelerator.num_processes == 1 or not trl_name(trainer):
+        return contextlib.nullcontext()
+    return mock.patch.object(trainer.accelerator, "gather", functools.partial(tree_map_only, torch.Tensor, gather))

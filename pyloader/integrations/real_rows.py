@@ -12,7 +12,6 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from pyloader._util.torch_internals import index_sampler
 from pyloader.errors import UsageError
-from pyloader.integrations.gathering import gather_uneven
 from pyloader.loaders.loader import Loader
 from pyloader.loaders.prefetch import Prefetcher
 from pyloader.sampling.epoch_sampler import EpochSampler
@@ -96,6 +95,19 @@ def _gather(accelerator: Any, own: torch.Tensor, shapes: tuple[tuple[int, ...], 
             "accelerator.pad_across_processes(tensor, dim=...) first, or gather lists with use_gather_object=True"
         )
     return accelerator.gather(own) if len(set(shapes)) == 1 else gather_uneven(accelerator, own)
+
+
+def gather_uneven(accelerator: Any, own: torch.Tensor) -> torch.Tensor:
+    """Gathers a tensor whose rows differ in number between the ranks, as a `Loader`'s last batches do."""
+    own, ranks = torch.atleast_1d(own), accelerator.num_processes
+    if ranks == 1:
+        return own
+    gather = functools.partial(type(accelerator).gather, accelerator)  # The instance's may be this function.
+    counts = gather(torch.tensor([len(own)], device=accelerator.device)).tolist()
+    padded = own.new_zeros(max(counts), *own.shape[1:], device=accelerator.device)
+    padded[: len(own)] = own.detach()
+    parts = gather(padded).tensor_split(ranks)
+    return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
 
 
 def _as_rows(value: Any) -> list[Any]:

@@ -15,9 +15,9 @@ from pyloader.errors import StateError, UsageError
 from pyloader.integrations.accelerate import check_sharding
 from pyloader.integrations.causal import causal_inputs
 from pyloader.integrations.evaluation import Evaluation
-from pyloader.integrations.gathering import gather_uneven, gathering_with
 from pyloader.integrations.isolation import check_isolation
-from pyloader.integrations.other_trainers import check_batching, is_ready, with_stand_in
+from pyloader.integrations.other_trainers import check_batching, gathering_with, is_ready, with_stand_in
+from pyloader.integrations.real_rows import gather_uneven
 from pyloader.integrations.trainer_inputs import TrainerInputs, packed_fields
 from pyloader.loaders.loader import Loader
 

@@ -17,12 +17,40 @@ from pyloader.execution.loop import DeviceIterable, Loop, run_epoch
 from pyloader.execution.skipping import Skipped
 from pyloader.execution.transfer.target import DeviceLike, Target
 from pyloader.loaders.loader_epoch import LoaderEpoch
-from pyloader.loaders.torch_arguments import NoBatchSampler, refuse_arguments
 from pyloader.plan.batch_plan import BatchPlan, Request
 from pyloader.plan.describe import describe
 from pyloader.plan.resolve import resolve
 from pyloader.sampling.budgets import Budget, BudgetSampler
 from pyloader.sampling.epoch_sampler import EpochSampler
+
+# What takes the place of each argument of torch's DataLoader.
+_INSTEAD = {
+    "sampler": "it shards by itself: pass shuffle=True, and no DistributedSampler. For weights, use weighted or mix",
+    "batch_sampler": "it makes batches by itself: pass batch_size and shuffle",
+    "pin_memory": "it always copies through pinned memory: pass device, and keep_on_host for fields that stay",
+    "pin_memory_device": "pass device",
+    "prefetch_factor": "pass depth, or ahead_bytes",
+    "generator": "pass seed",
+    "in_order": "it always keeps the order, and its workers share a batch that is slow",
+    "multiprocessing_context": "call torch.multiprocessing.set_start_method",
+    "timeout": "it waits for as long as a sample takes",
+    "keyed": "its draws are always keyed",
+}
+
+
+class _NoBatchSampler:
+    """Stops a tool that rebuilds a `DataLoader` from a loader's parts, as `skip_first_batches` does."""
+
+    def __bool__(self) -> bool:
+        return False
+
+    def __iter__(self) -> NoReturn:
+        raise UsageError(
+            "a Loader cannot be rebuilt as a DataLoader, as skip_first_batches would. To go on from a checkpoint, save "
+            "loader.state_dict() and call loader.load_state_dict: that reads none of the batches before it"
+        )
+
+    __len__ = __iter__
 
 
 class Loader(DeviceIterable):
@@ -80,7 +108,7 @@ class Loader(DeviceIterable):
     """
 
     # Lightning and Accelerate read these from whatever they take for a DataLoader.
-    batch_sampler, prefetch_factor = NoBatchSampler(), None
+    batch_sampler, prefetch_factor = _NoBatchSampler(), None
 
     def __init__(
         self,
@@ -115,7 +143,7 @@ class Loader(DeviceIterable):
         batch_transforms: Iterable[Callable[[Any], Any]] | Callable[[Any], Any] = (),
         **refused: NoReturn,
     ) -> None:
-        refuse_arguments(refused)
+        _refuse_arguments(refused)
         one_of("on_error", on_error, ("raise", "skip"))
         if on_error == "raise" and max_errors != 100:
             raise UsageError('max_errors only applies with on_error="skip"')
@@ -267,3 +295,16 @@ def _steps(transforms: Mapping[Any, Any] | None) -> dict[str, tuple[Any, ...]]:
         str(name): tuple(steps) if isinstance(steps, list | tuple) else (steps,)
         for name, steps in (transforms or {}).items()
     }
+
+
+class _NoSuchArgument(UsageError, TypeError):
+    pass
+
+
+def _refuse_arguments(names: Iterable[str]) -> None:
+    for name in names:
+        raise _NoSuchArgument(
+            f"Loader has no {name}: {_INSTEAD[name]}. Or use pyloader.DataLoader, which takes all of torch's arguments"
+            if name in _INSTEAD
+            else f"Loader got an unexpected keyword argument {name!r}"
+        )

@@ -16,7 +16,7 @@ import torch
 
 from pyloader import _core
 from pyloader._util import native
-from pyloader._util.default_device import on_the_host
+from pyloader._util.torch_internals import on_the_host
 from pyloader.errors import WorkerError
 from pyloader.execution.jobs.job import BatchIndices
 from pyloader.execution.workers.serialization import Serialized, serialize

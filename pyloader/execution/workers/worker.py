@@ -16,7 +16,6 @@ import torch
 
 from pyloader import _core
 from pyloader._util import generators, randomness, torch_internals
-from pyloader._util.default_device import on_the_host
 from pyloader.execution.jobs.job import (
     STOPPED,
     WHOLE_BATCH,
@@ -75,7 +74,7 @@ def serve(config: WorkerConfig, descriptor: int, number: int) -> None:
     # Once glibc has freed a block of this size, it keeps smaller ones for reuse, in place of faulting them in anew.
     np.empty(31 << 20, np.uint8)
     torch_internals.replace_shared_storage(_new_private)
-    with on_the_host():
+    with torch_internals.on_the_host():
         _Worker(config, slot, number).serve()
 
 
