@@ -68,14 +68,12 @@ class ExecutorChoice:
             job = GatherJob(resolved.data, plan, 1, self.ahead_bytes, in_loop=False)
             options = replace(options, keep_on_host=plan.on_host, checks_paths=False)
         else:
-            threads, depth = self._threads_and_depth(plan, limits, batch_size * impl_of(resolved.data).traits.row_bytes)
+            dataset = impl_of(resolved.data)
+            threads, depth = self._threads_and_depth(plan, limits, batch_size * dataset.traits.row_bytes)
             options = replace(options, depth=depth, keep_on_host=plan.on_host, checks_paths=False)
             if not plan.functions:
-                loaders = load_threads(impl_of(resolved.data), limits) if depth else 0
-                source = impl_of(resolved.data).source
-                return NativeExecutor(
-                    source, plan.compiled, loop.schedule, options, threads=threads, load_threads=loaders
-                )
+                loaders = load_threads(dataset, limits) if depth else 0
+                return NativeExecutor(dataset.source, plan.compiled, loop.schedule, options, threads, loaders)
             job = GatherJob(resolved.data, plan, depth, self.ahead_bytes, in_loop=True)
         if self.num_workers:
             return self._in_workers(job, loop, options, slowest, worker_seed)

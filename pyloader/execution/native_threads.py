@@ -19,7 +19,6 @@ class NativeExecutor(Executor):
         plan: _core.Plan,
         schedule: _core.Schedule,
         options: TransferOptions,
-        *,
         threads: int,
         load_threads: int,
     ) -> None:

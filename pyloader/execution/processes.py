@@ -53,9 +53,8 @@ class ProcessExecutor(ThreadExecutor):
 
     def _submit_scheduled(self) -> None:
         schedule = self._schedule
-        while (
-            schedule and not self.closings and self._submitted < min(schedule.steps, self.queue.taken + self.capacity())
-        ):
+        steps = schedule.steps if schedule else 0
+        while schedule and not self.closings and self._submitted < min(steps, self.queue.taken + self.capacity()):
             self.submit(self._submitted, BatchIndices(*schedule.deal_keyed(self._submitted)))
             self._submitted += 1
 
@@ -109,9 +108,8 @@ class _Results(Work):
                 self._slowest.add(times.slowest)
         seconds["transport"] += time.perf_counter() - start
         error = result.failure and result.failure.error
-        return batch, BatchReport(
-            ticket - self._first_ticket, result.worker, result.details, error, result.generator_states
-        )
+        report = BatchReport(ticket - self._first_ticket, result.worker, result.details, error, result.generator_states)
+        return batch, report
 
     def queued(self) -> None:
         self._pool.release(self._opened[1])

@@ -147,9 +147,8 @@ class ThreadExecutor(Executor):
         if stuck and executor.exiting:
             # One that came back from a torch operation while Python is being torn down would abort the process.
             for thread in stuck:
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                    ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit)
-                )
+                identity = ctypes.c_ulong(thread.ident or 0)
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(identity, ctypes.py_object(SystemExit))
             self._join(_PATIENCE_SECONDS)
             self._threads = []
         _core.call_whole(self._forget_ended_threads)  # Python runs as a `Thread` dies, and would swallow an interrupt.
@@ -189,7 +188,7 @@ class ThreadExecutor(Executor):
         self.queue.reopen()
         for lock in self._thread_locks:
             modes = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
-            arguments = self._serve, lock, mover, _as_this_thread(self._device), *modes
+            arguments = self._serve, lock, mover, _current_stream(self._device), modes
             thread = threading.Thread(
                 target=contextvars.copy_context().run, args=arguments, name="pyloader-prefetch", daemon=True
             )
@@ -213,19 +212,16 @@ class ThreadExecutor(Executor):
         return Mover(stager, self._device, options.keep_on_host, options.copies)
 
     def _serve(
-        self,
-        lock: threading.Lock,
-        mover: Callable[[], Mover],
-        enter: Callable[[], None],
-        inference: bool,
-        gradients: bool,
+        self, lock: threading.Lock, mover: Callable[[], Mover], stream: torch.Stream | None, modes: tuple[bool, bool]
     ) -> None:
         @functools.cache
         def entered() -> Mover:
-            enter()
+            if stream is not None:
+                native.transfer().enter_thread(stream)
             with self._moving:
                 return mover()
 
+        inference, gradients = modes
         with lock, torch.inference_mode(inference), torch.set_grad_enabled(gradients):
             while self._final < self.queue.taken and (ticket := self.queue.claim()) is not None:
                 self._fill(ticket, entered, BaseException)
@@ -267,16 +263,10 @@ class ThreadExecutor(Executor):
         return float(self._transfer_state.copy_seconds + self._transfer_state.held_seconds)
 
 
-def _as_this_thread(device: torch.device) -> Callable[[], None]:
-    """A function that readies a thread of ours for the user's code, on the caller's current stream of `device`.
-
-    For the CPU, that is the caller's current device, if it has started one.
-    """
-    accelerator = torch.accelerator.current_accelerator()
+def _current_stream(device: torch.device) -> torch.Stream | None:
+    """The stream on which our threads run the user's code. For the CPU, that of any device the caller has started."""
     if device.type != "cpu":
-        stream = torch.accelerator.current_stream(device)
-    elif accelerator and torch.get_device_module(accelerator).is_initialized():
-        stream = torch.accelerator.current_stream()
-    else:
-        return lambda: None
-    return functools.partial(native.transfer().enter_thread, stream)
+        return torch.accelerator.current_stream(device)
+    accelerator = torch.accelerator.current_accelerator()
+    is_started = accelerator and torch.get_device_module(accelerator).is_initialized()
+    return torch.accelerator.current_stream() if is_started else None

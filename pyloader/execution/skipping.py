@@ -22,10 +22,10 @@ class Skipped(int):
 
 def note_skipped(skipped: list[Skipped], rows: SkippedRows, max_errors: int) -> None:
     """A sample counts once, in however many epochs it comes."""
-    known = set(skipped)
+    known: set[int] = set(skipped)
     for index, reason in rows:
         if index not in known:
-            known.add(Skipped(index))
+            known.add(index)
             if len(skipped) == max_errors:
                 raise CorruptDataError(
                     f"more samples are bad than max_errors={max_errors} allows. The last is {reason}"

@@ -112,10 +112,8 @@ class DataLoaderEpoch(Epoch):
         while sampler and sampler.drawn < end and sampler.draw():
             pass
         if sampler and sampler.drawn and (loop := self.state.chain.latest_loop):
-            self._sampler_loop, loop.waiting = (
-                loop,
-                range(sampler.drawn - progress.delivered.total if self._tasks.window else 0),
-            )
+            self._sampler_loop = loop
+            loop.waiting = range(sampler.drawn - progress.delivered.total if self._tasks.window else 0)
         if progress.report:
             self._assigned.pop(progress.report.number, None)
         while (number := self._next) < (sampler.drawn if sampler else end) and not self._executor.closings:
@@ -135,10 +133,8 @@ class DataLoaderEpoch(Epoch):
         workers = (worker % count for worker in range(self._turn, self._turn + count))
         workers = (worker for worker in workers if worker not in progress.ended)
         if not self._in_order and self._tasks.window and len(progress.ended) < count:
-            loads, most = (
-                collections.Counter(self._assigned.values()),
-                self._tasks.window // (count - len(progress.ended)),
-            )
+            loads = collections.Counter(self._assigned.values())
+            most = self._tasks.window // (count - len(progress.ended))
             workers = (worker for worker in workers if loads[worker] < most)
         worker = ANY_WORKER if self._keyed else next(workers, None)
         if worker is not None:

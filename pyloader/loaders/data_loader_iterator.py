@@ -7,7 +7,7 @@ import itertools
 import pickle
 import warnings
 import weakref
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -71,7 +71,7 @@ class DataLoaderIterator(Loop):
         raise NotImplementedError("the iterator of a DataLoader cannot be pickled: save loader.state_dict()")
 
 
-class _Epochs:
+class _Epochs(Iterator[Offer]):
     """The offers of one epoch after another. No thread refers to it, so dropping the iterator stops its workers."""
 
     def __init__(self, loader: DataLoaderBase[Any]) -> None:
@@ -101,7 +101,11 @@ class _Epochs:
             state.outer = next((one for one in (before, before.outer) if one and one.is_open), None)
             if saved is None and (saved := before.peeked_at()):
                 state.outer, state.peeks = before.outer, before.peeks + 1
-                _check_peeks(state.peeks)
+                if state.peeks >= _MOST_PEEKS:
+                    raise UsageError(
+                        f"{state.peeks} loops in a row have each taken the same one batch, since a peek does not use "
+                        "up a loaded state. Keep one iterator, and call next on it"
+                    )
                 state.prepare(saved)
         pool = self._pool if self._pool and self._pool.is_open and saved is None else None
         if pool:
@@ -140,9 +144,6 @@ class _Epochs:
     def is_over(self) -> bool:
         return self.epoch.is_over()
 
-    def __iter__(self) -> _Epochs:
-        return self
-
     def __next__(self) -> Offer:
         try:
             loader = self._loader()
@@ -160,23 +161,13 @@ class _Epochs:
 
     def _take_up(self, loader: DataLoaderBase[Any], saved: Mapping[str, Any]) -> None:
         """A state that is loaded while the latest loop is open applies to that loop, which may be the only one."""
-        state = self.epoch.state
-        if not (
-            self.epoch.is_open and loader._epoch_state and state in (loader._epoch_state, loader._epoch_state.outer)
-        ):
+        state, latest = self.epoch.state, loader._epoch_state
+        if not (self.epoch.is_open and latest and state in (latest, latest.outer)):
             return
         if saved["phase"] == MIDDLE or not state.settle().batches:
             self.begin(loader)
         else:
             state.finished = True  # The state leads to another epoch, which is the next loop's.
-
-
-def _check_peeks(peeks: int) -> None:
-    if peeks >= _MOST_PEEKS:
-        raise UsageError(
-            f"{peeks} loops in a row have each taken the same one batch, since a peek does not use up a loaded state. "
-            "Keep one iterator, and call next on it"
-        )
 
 
 def _job(loader: DataLoaderBase[Any], state: EpochState) -> Job:
@@ -215,9 +206,9 @@ def _new_epoch(
     executor: ThreadExecutor
     tasks: ProcessExecutor | JobWork
     if pool:
-        waiting: dict[str, Any] = {"in_order": loader.in_order, "timeout": loader.timeout}
+        persistent = loader.persistent_workers
         executor = tasks = ProcessExecutor(
-            pool, None, options, slowest, persistent=loader.persistent_workers, **waiting
+            pool, None, options, slowest, persistent=persistent, in_order=loader.in_order, timeout=loader.timeout
         )
     else:
         if loader.timeout:

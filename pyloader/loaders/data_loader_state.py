@@ -134,12 +134,10 @@ class EpochState:
             phase = _LAST_BATCH if self.has_ended(progress) or is_complete or is_over else MIDDLE
         rank, world_size = self.chain.ranks
         saved_pass: dict[str, Any] = {}
-        if phase == MIDDLE:
-            saved_pass = (
-                {**self.sampler.state(progress.delivered), "rank": rank}
-                if self.sampler
-                else {"samples": progress.samples}
-            )
+        if phase == MIDDLE and self.sampler:
+            saved_pass = {**self.sampler.state(progress.delivered), "rank": rank}
+        elif phase == MIDDLE:
+            saved_pass = {"samples": progress.samples}
         held = generators.states_of(self._held)
         if self.sampler and phase == _LAST_BATCH and not is_over:
             held |= self.sampler.states_at_end()
@@ -225,23 +223,22 @@ class EpochState:
         saved_epoch = saved_pass.get("epoch", state["epoch"])
         is_that_epoch = self.chain.epoch in (None, saved_epoch)  # `prepare` saves a dataset's epoch there too.
         goes_on: bool = state["phase"] == MIDDLE and is_that_epoch
-        saved, progress = [(worker, one) for worker, one in enumerate(state["streams"]) if one], EpochProgress()
+        saved = [(worker, one) for worker, one in enumerate(state["streams"]) if one]
+        streams: dict[int, bytes] = {}
         if state["seed"] is not None and (goes_on or persistent):
             self.seed = state["seed"] if same_rank or keyed else _core.derive(state["seed"], rank) >> 2
             self.passes = state["passes"] + (not goes_on)
             if self.is_stream:
-                progress = EpochProgress(streams={worker: pickle.dumps(one[0]) for worker, one in saved})
+                streams = {worker: pickle.dumps(one[0]) for worker, one in saved}
             elif same_rank and state["workers"] == self.workers:
-                progress = EpochProgress(
-                    streams={worker: pickle.dumps(generators.from_text(one)) for worker, one in saved}
-                )
+                streams = {worker: pickle.dumps(generators.from_text(one)) for worker, one in saved}
+        progress = EpochProgress(streams=streams)
         if goes_on:
             self.resumed, self._resumed_epoch = state, self.chain.epoch
             delivered = self.sampler.resume(saved_pass, state["sampler"], same_rank) if self.sampler else Delivered()
             samples = saved_pass.get("samples", state["batches"] * self._batch_size)
-            progress = EpochProgress(
-                delivered, state["batches"], state["turn"], frozenset(state["ended"]), progress.streams, None, samples
-            )
+            ended = frozenset(state["ended"])
+            progress = EpochProgress(delivered, state["batches"], state["turn"], ended, streams, None, samples)
         elif self.sampler and state["epoch_is_done"] and is_that_epoch and self.chain.epoch is not None:
             self.sampler.exhausted = goes_on = True  # The user has asked for that epoch by name.
             self.seed = state["seed"]

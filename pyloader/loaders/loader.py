@@ -258,15 +258,12 @@ class Loader(DeviceIterable):
 
     def _new_loop(self) -> Loop:
         plan = self._plan
-        is_fixed = isinstance(plan, BatchPlan) and (
-            self.persistent_workers or not (plan.has_decoders or plan.functions)
-        )
+        if not isinstance(plan, BatchPlan) or ((plan.has_decoders or plan.functions) and not self.persistent_workers):
+            plan = self._resolved.plan()  # torchvision's objects may have changed, as for a larger crop.
         self._choice.num_workers = self.num_workers  # Users set it, as on torch's DataLoader.
         epoch = LoaderEpoch(
             self._resolved,
-            plan
-            if is_fixed
-            else self._resolved.plan(),  # torchvision's objects may have changed, as for a larger crop.
+            plan,
             self.sampler,
             self.budget,
             self._batch_transforms,

@@ -75,7 +75,7 @@ class Prefetcher(DeviceIterable):
     def __init__(self, source: Any, target: Target, options: PrefetchOptions) -> None:
         super().__init__(target, "source", "stage", "copy")
         self.source, self._options = source, options
-        self._latest: OpenIterator | None = None  # The latest.
+        self._latest: OpenIterator | None = None
         self._rollback = rollback_for(source, tracks_state=isinstance(self, StatefulPrefetcher))
         self._warned = False
 
@@ -108,20 +108,22 @@ class Prefetcher(DeviceIterable):
         return opened
 
     def _open(self, iterator: Any, reuse: Reuse) -> OpenIterator:
-        depth = self._options.depth
+        options, depth = self._options, self._options.depth
         if depth and reuse is Reuse.UNKNOWN and iterator is self.source:
             depth = 0
-            self._warn_once(
-                f"this {type(self.source).__name__} is not read ahead, since its __iter__ returns itself and may or "
-                f"may not start it over. {_SAY_WHICH}"
-            )
+            if not self._warned:
+                self._warned = True
+                warnings.warn(
+                    f"this {type(self.source).__name__} is not read ahead, since its __iter__ returns itself and may "
+                    f"or may not start it over. {_SAY_WHICH}",
+                    stacklevel=5,
+                )
         if is_prepared(self.source):  # It would announce its last batch too early.
             depth = 0
-        needs_none = reuse is Reuse.GOES_ON or self._options.rewinds or not (depth or self._around_loop)
+        needs_none = reuse is Reuse.GOES_ON or options.rewinds or not (depth or self._around_loop)
         rollback = None if needs_none else self._rollback
-        work = IteratorWork(iterator, self._options, self._state_reader(), rollback, closes=reuse is Reuse.NONE)
+        work = IteratorWork(iterator, options, self._state_reader(), rollback, closes=reuse is Reuse.NONE)
         # A group is made of copies already, but a collate_fn may return a buffer that it refills.
-        options = self._options
         copies = options.copy and not (options.batch_size and options.collate_fn is None)
         transfer = TransferOptions(self._target, depth, options.ahead_bytes, options.keep_on_host, copies=copies)
         executor = ThreadExecutor(work, transfer)
@@ -137,11 +139,6 @@ class Prefetcher(DeviceIterable):
                 f"would be lost unless its __iter__ starts it over. {_SAY_WHICH}"
             )
         opened.executor.queue.note, opened.dropped = None, False
-
-    def _warn_once(self, text: str) -> None:
-        if not self._warned:
-            self._warned = True
-            warnings.warn(text, stacklevel=6)
 
     def _state_reader(self) -> Callable[[], Any] | None:
         return None
@@ -178,9 +175,8 @@ class StatefulPrefetcher(Prefetcher):
         self._latest, self._rollback = None, rollback_for(self.source, tracks_state=True)
 
     def _state_reader(self) -> Callable[[], Any]:
-        if isinstance(
-            self.source, EpochSampler
-        ):  # Nothing stands between it and us, so it need not be told the steps done.
+        # Nothing stands between such a sampler and us, so it need not be told the steps done.
+        if isinstance(self.source, EpochSampler):
             return functools.partial(EpochSampler.state_dict, self.source)
         return self.source.state_dict  # type: ignore[no-any-return]
 

@@ -14,8 +14,8 @@ from pyloader._util import native
 from pyloader.datasets.native import NativeDataset, impl_of
 from pyloader.execution.jobs.job import BatchIndices, Job, WorkerContext
 from pyloader.execution.skipping import SkippedRows
+from pyloader.execution.transfer.target import Target
 from pyloader.plan.batch_plan import BatchPlan
-from pyloader.schema.dtypes import TORCH_DTYPES
 
 
 class GatherJob(Job):
@@ -33,10 +33,7 @@ class GatherJob(Job):
     @functools.cached_property
     def reader(self) -> _core.Reader:
         """Opened at first use, and so in the worker process if there is one."""
-        transfer = native.transfer()
-        outlet = transfer.Target(torch.device("cpu"), TORCH_DTYPES).open_outlet(
-            transfer.TransferState(*self._limits), 1
-        )
+        outlet = Target("cpu").native().open_outlet(native.transfer().TransferState(*self._limits), 1)
         return _core.Reader(impl_of(self.dataset).source, self._plan.compiled, outlet)
 
     def cancel(self) -> None:

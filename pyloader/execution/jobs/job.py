@@ -11,6 +11,7 @@ from pyloader._util import randomness
 from pyloader.execution import collation
 
 WHOLE_BATCH = -1  # In place of a row.
+STOPPED = "the dataset or collate_fn raised StopIteration in the middle of an epoch"
 _SLOWEST = 10
 
 
@@ -23,10 +24,12 @@ class BatchIndices(NamedTuple):
     keys: Sequence[int] = ()  # Empty unless the draws are keyed.
     request: Any = None  # An `IteratorRequest`, for an iterable, which has no indices.
 
-    def key(self, row: int) -> int | None:
-        if not self.keys:
-            return None
-        return randomness.batch_key(self.keys) if row == WHOLE_BATCH else self.keys[row]
+    def batch_key(self) -> int | None:
+        return randomness.batch_key(self.keys) if self.keys else None
+
+    def describe(self, row: int) -> str:
+        """Names one of its rows, or all of them, in an error."""
+        return describe(row, self.indices if row == WHOLE_BATCH or self.request else list(self.indices)[row])
 
 
 class Slowest:
@@ -63,7 +66,7 @@ class WorkerContext:
         try:
             result = function(*arguments)
         except Exception as error:
-            self.name_sample(error, row, index)
+            self.name_sample(error, describe(row, index))
             raise
         seconds = time.perf_counter() - start
         self._progress[0] = WHOLE_BATCH
@@ -72,8 +75,11 @@ class WorkerContext:
             self.slowest.add([(index, seconds)])
         return result
 
-    def name_sample(self, error: Exception, row: int, index: Any) -> None:
-        vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), f"This was raised for {describe(row, index)}."]
+    def run_for_batch(self, task: BatchIndices, function: Callable[..., Any], *arguments: Any) -> Any:
+        return self.run(WHOLE_BATCH, task.indices, task.batch_key(), function, *arguments)
+
+    def name_sample(self, error: Exception, name: str) -> None:
+        vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), f"This was raised for {name}."]
 
     def store_early(self, sample: Any, row: int, rows: int) -> Any:
         """Lets a worker copy a sample into its batch at once. Returns what stands for the sample until `collate`."""
@@ -122,6 +128,3 @@ class Job(abc.ABC):
             raise RuntimeError(STOPPED) from error
         finally:
             randomness.key_rng(None)
-
-
-STOPPED = "the dataset or collate_fn raised StopIteration in the middle of an epoch"

@@ -13,7 +13,7 @@ from pyloader import _core
 from pyloader.datasets.mapping import Mapped
 from pyloader.datasets.native import impl_of, is_native, reads_batches
 from pyloader.execution import collation
-from pyloader.execution.jobs.job import WHOLE_BATCH, BatchIndices, EarlierError, Job, WorkerContext
+from pyloader.execution.jobs.job import WHOLE_BATCH, BatchIndices, EarlierError, Job, WorkerContext, describe
 from pyloader.execution.skipping import SkippedRows
 from pyloader.plan.batch_plan import Request
 from pyloader.plan.sample_steps import SampleSteps, add_key
@@ -41,27 +41,25 @@ class MapStyleJob(Job):
 
     def make(self, task: BatchIndices, context: WorkerContext, made: Mapping[int, Any]) -> tuple[Any, Any]:
         if self._batched:
-            samples = self._run_for_batch(task, context, self.dataset.__getitems__, task.indices)
+            samples = context.run_for_batch(task, self.dataset.__getitems__, task.indices)
         else:
             task = task._replace(indices=list(task.indices))
-            rows = range(len(task.indices))
-            samples = [_unless_failed(made[row]) if row in made else self.sample(task, row, context) for row in rows]
+            samples = self._one_by_one(task, context, made)
         return self._join(samples, task, context), ()
+
+    def _one_by_one(self, task: BatchIndices, context: WorkerContext, made: Mapping[int, Any]) -> list[Any]:
+        rows = range(len(task.indices))
+        return [_unless_failed(made[row]) if row in made else self.sample(task, row, context) for row in rows]
 
     def _join(self, samples: Any, task: BatchIndices, context: WorkerContext) -> Any:
         if self._collate:
-            key = task.key(WHOLE_BATCH)
+            key = task.batch_key()
             return context.run(WHOLE_BATCH, task.indices, key and _core.derive(key, 0), self._collate, samples)
         try:
             return context.collate(samples, stored_early=self._stores_early)
         except Exception as error:
-            context.name_sample(error, WHOLE_BATCH, task.indices)
+            context.name_sample(error, describe(WHOLE_BATCH, task.indices))
             raise
-
-    def _run_for_batch(
-        self, task: BatchIndices, context: WorkerContext, function: Callable[..., Any], *arguments: Any
-    ) -> Any:
-        return context.run(WHOLE_BATCH, task.indices, task.key(WHOLE_BATCH), function, *arguments)
 
 
 def _unless_failed(made: Any) -> Any:
@@ -111,9 +109,9 @@ class LoaderSampleJob(MapStyleJob):
         return self._steps.of_sample(sample, index) if self._steps else (sample, None)
 
     def _read_all(self, indices: Sequence[int], variants: Sequence[int]) -> list[Any]:
-        return list(
-            impl_of(self.dataset).read(indices, variants) if self._is_native else self.dataset.__getitems__(indices)
-        )
+        if self._is_native:
+            return list(impl_of(self.dataset).read(indices, variants))
+        return list(self.dataset.__getitems__(indices))
 
     def make(self, task: BatchIndices, context: WorkerContext, made: Mapping[int, Any]) -> tuple[Any, SkippedRows]:
         request, count = self._request, len(task.indices)
@@ -126,9 +124,7 @@ class LoaderSampleJob(MapStyleJob):
         elif self._batched:
             rows = self._at_once(task, context)
         else:
-            rows = [
-                _unless_failed(made[row]) if row in made else self.sample(task, row, context) for row in range(count)
-            ]
+            rows = self._one_by_one(task, context, made)
         batch = self._join([sample for sample, _ in rows], task, context)
         batch = self._steps.join(batch, [apart for _, apart in rows], task.indices, context.collate)
         if request.index_key is not None:
@@ -147,7 +143,7 @@ class LoaderSampleJob(MapStyleJob):
             samples = self._read_all(task.indices, task.variants)
             context.gather_seconds += time.perf_counter() - start
         else:
-            samples = self._run_for_batch(task, context, self._read_all, task.indices, task.variants)
+            samples = context.run_for_batch(task, self._read_all, task.indices, task.variants)
         if not self._steps:
             return [(sample, None) for sample in samples]
         rows = enumerate(zip(samples, task.indices, strict=True))

@@ -20,7 +20,7 @@ from pyloader._util.torch_internals import on_the_host
 from pyloader.errors import WorkerError
 from pyloader.execution.jobs.job import BatchIndices
 from pyloader.execution.workers.serialization import Serialized, serialize
-from pyloader.execution.workers.worker import Result, WorkerConfig, describe_task, serve
+from pyloader.execution.workers.worker import Result, WorkerConfig, serve
 
 ANY_WORKER = -1
 _MOST_LENT = 16  # Batches that the user holds in shared memory. Further ones are copied out of it.
@@ -37,6 +37,7 @@ class Pool:
         """`window` is the most tasks that are out at once."""
         self.config, self.window, self._ahead_bytes = config, window, ahead_bytes
         self._queue = queue = _core.TaskQueue(window + _MOST_LENT + 3, config.count)
+        self.release, self.end_waits = queue.release, queue.end_waits
         self._largest = 0  # The bytes of a batch.
         self._checked = time.monotonic()
         self._pinned: dict[int, tuple[int, Any]] = {}  # For each slot: the bytes, and what keeps them pinned.
@@ -45,11 +46,10 @@ class Pool:
         try:
             for number in range(config.count):
                 arguments = config, _Descriptor(queue.descriptor), number
-                self.processes.append(
-                    (context or torch.multiprocessing).Process(target=serve, args=arguments, daemon=True)
-                )
+                process = (context or torch.multiprocessing).Process(target=serve, args=arguments, daemon=True)
+                self.processes.append(process)
                 with on_the_host():  # A forked child could not even ask which device is the default.
-                    self.processes[-1].start()
+                    process.start()
         except BaseException:
             self.close()
             raise
@@ -89,9 +89,6 @@ class Pool:
             self._check_workers()
         return self._queue.ticket(slot), slot
 
-    def end_waits(self) -> None:
-        self._queue.end_waits()
-
     def result(self, slot: int) -> Result:
         self._largest = max(self._largest, self._queue.used(slot))
         return pickle.loads(self._queue.result(slot))  # type: ignore[no-any-return]
@@ -118,9 +115,6 @@ class Pool:
                 return False
             self._pinned[slot] = size, native.transfer().Pinned(device, alias)
         return True
-
-    def release(self, ticket: int) -> None:
-        self._queue.release(ticket)
 
     def check_time(self, start: float, timeout: float) -> None:
         if timeout and time.monotonic() - start > timeout:
@@ -155,7 +149,8 @@ class Pool:
             )
 
     def _held(self, slot: int, row: int) -> str:
-        return describe_task(pickle.loads(self._queue.task(slot)), row)
+        task: BatchIndices = pickle.loads(self._queue.task(slot))
+        return task.describe(row)
 
     def _fail(self, message: str) -> WorkerError:
         for process in list(self.processes):

@@ -16,16 +16,7 @@ import torch
 
 from pyloader import _core
 from pyloader._util import generators, randomness, torch_internals
-from pyloader.execution.jobs.job import (
-    STOPPED,
-    WHOLE_BATCH,
-    BatchIndices,
-    EarlierError,
-    Job,
-    Slowest,
-    WorkerContext,
-    describe,
-)
+from pyloader.execution.jobs.job import STOPPED, WHOLE_BATCH, BatchIndices, EarlierError, Job, Slowest, WorkerContext
 from pyloader.execution.workers.exceptions import Failure
 from pyloader.execution.workers.serialization import Serialized, serialize
 from pyloader.execution.workers.shared_collation import SharedBatch
@@ -179,22 +170,17 @@ class _Worker(WorkerContext):
         if type(error) is EarlierError:
             return error.args[0]  # type: ignore[no-any-return]
         named, self._named = self._named, None
-        samples = named[1] if named and named[0] is error else describe_task(task, WHOLE_BATCH)
+        samples = named[1] if named and named[0] is error else task.describe(WHOLE_BATCH)
         if isinstance(error, StopIteration):
             cause, error = error, RuntimeError(STOPPED)
             error.__cause__ = cause
         return Failure.of(error, f"for {samples} in worker {self._number}")
 
-    def name_sample(self, error: Exception, row: int, index: Any) -> None:
-        self._named = error, describe(row, index)
+    def name_sample(self, error: Exception, name: str) -> None:
+        self._named = error, name
 
     def store_early(self, sample: Any, row: int, rows: int) -> Any:
         return self._shared_batch.store_early(sample, row, rows)
 
     def collate(self, samples: Sequence[Any], *, stored_early: bool = False) -> Any:
         return self._shared_batch.collate(samples, stored_early=stored_early)
-
-
-def describe_task(task: BatchIndices, row: int) -> str:
-    """Names a row of a task, or the whole task, in an error."""
-    return describe(row, task.indices if row == WHOLE_BATCH or task.request else list(task.indices)[row])
