@@ -1,9 +1,10 @@
-"""What Accelerate must be told about a loader that it did not shard itself."""
+"""Keeps Accelerate's accumulation, schedulers and metrics right for a loader that it did not shard itself."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from pyloader.errors import UsageError
@@ -12,46 +13,38 @@ from pyloader.integrations.real_rows import RealRows, gather_real_rows, real_row
 from pyloader.loaders.loader import Loader
 
 
+@dataclass(eq=False)
 class Progress:
-    """What Accelerate's `GradientState` reads from the loader in use, and what we read there."""
+    """Stands for one of our loops in Accelerate's `GradientState`, which reads from it when the loop ends."""
 
-    end_of_dataloader = False
-
-    def __init__(self, remainder: int = -1, *, own_length: bool = False) -> None:
-        self.remainder = remainder  # What Accelerate's `gather_for_metrics` keeps of the last batch, or -1 for all.
-        self.own_length = own_length  # Whether the loader's length was one rank's steps before it was prepared.
-        self.real_rows: Callable[[], RealRows | None] | None = None  # Of the latest batch. It replaces `remainder`.
-
-    def run(self, gradient_state: Any, loop: RunLoop) -> Iterator[Any]:
-        gradient_state._add_dataloader(self)
-        try:
-            for batch in loop(lambda: setattr(self, "end_of_dataloader", True)):
-                if gradient_state.active_dataloader is not self:  # Accelerate's own stay active after a `break`.
-                    gradient_state._remove_dataloader(self)
-                    gradient_state._add_dataloader(self)
-                yield batch
-                del batch  # If the user has dropped it too, its memory can hold the next one.
-        finally:
-            gradient_state._remove_dataloader(self)
+    remainder: int = -1  # What Accelerate's `gather_for_metrics` keeps of the last batch, or -1 for all.
+    own_length: bool = False  # Whether the loader's length was one rank's steps before it was prepared.
+    # Gives the latest batch's real rows, if told whether that is the last. It replaces `remainder`.
+    real_rows: Callable[[bool], RealRows | None] | None = None
+    end_of_dataloader: bool = False
 
 
-def announcing(gradient_state: Any, loop: RunLoop, remainder: int = -1) -> Iterator[Any]:
-    """Runs `loop(announce_last)`, so that `accelerator.accumulate` steps on the last batch of a short window."""
-    return Progress(remainder).run(gradient_state, loop)
+def announcing(accelerator: Any, loop: RunLoop, **fields: Any) -> Iterator[Any]:
+    """Runs a loop under a `Progress` with these fields, so that `accelerator.accumulate` steps on its last batch."""
+    progress, gradient_state = Progress(**fields), accelerator.gradient_state
+    gradient_state._add_dataloader(progress)
+    try:
+        for batch in loop(lambda: setattr(progress, "end_of_dataloader", True)):
+            if gradient_state.active_dataloader is not progress:  # Accelerate's own stay active after a `break`.
+                gradient_state._remove_dataloader(progress)
+                gradient_state._add_dataloader(progress)
+            yield batch
+            del batch  # If the user has dropped it too, its memory can hold the next one.
+    finally:
+        gradient_state._remove_dataloader(progress)
 
 
 def adopt(loader: Any, accelerator: Any) -> None:
-    """For a loader that gives each rank its share by itself."""
+    """Makes a loader that shards itself report its loops to Accelerate."""
     real_rows = real_rows_of(loader)
-
-    def around_loop(loop: RunLoop) -> Iterator[Any]:
-        progress = Progress(own_length=True)
-        progress.real_rows = lambda: real_rows(progress.end_of_dataloader)
-        return progress.run(accelerator.gradient_state, loop)
-
     if isinstance(loader, Loader):
         check_sharding(loader, accelerator)
-    loader._around_loop = around_loop
+    loader._around_loop = functools.partial(announcing, accelerator, own_length=True, real_rows=real_rows)
 
 
 def extend(accelerator: Any, *, shards_a_loader: bool) -> None:
@@ -69,7 +62,7 @@ def _gather_for_metrics(accelerator: Any, input_data: Any, use_gather_object: bo
     active = accelerator.gradient_state.active_dataloader
     real_rows = active.real_rows if isinstance(active, Progress) else None
     if active is None or real_rows:
-        real = real_rows() if real_rows else None
+        real = real_rows(active.end_of_dataloader) if real_rows else None
         return gather_real_rows(accelerator, input_data, real, as_objects=use_gather_object)
     return type(accelerator).gather_for_metrics(accelerator, input_data, use_gather_object)
 
@@ -110,6 +103,7 @@ def partners_of(accelerator: Any, tensor_parallel: int = 1) -> int:
 
 
 def check_sharding(loader: Loader, accelerator: Any, tensor_parallel: int = 1) -> None:
+    """Refuses a `Loader` that would give different batches to ranks that share a model."""
     if (partners := partners_of(accelerator, tensor_parallel)) > 1:
         size = accelerator.num_processes // partners
         if loader.sampler.ranks.resolve()[1] != size:  # With the right size, its mesh may be another.

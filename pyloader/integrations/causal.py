@@ -1,4 +1,4 @@
-"""From a batch of packed or padded rows to the keyword arguments of a causal language model."""
+"""The inputs of a causal language model, made from a batch of packed or padded rows."""
 
 from __future__ import annotations
 
@@ -17,7 +17,9 @@ _IGNORED = -100
 def causal_inputs(
     batch: Mapping[str, Any], column: str = "input_ids", *, mask_key: str | None = None
 ) -> dict[str, Any]:
-    """With these arguments, no token attends to, or is trained to predict, another document or padding.
+    """Turns a batch into the keyword arguments of a causal language model.
+
+    With them, no token attends to, or is trained to predict, another document or padding.
 
     It takes the rows of a `pack`, rows that were padded with `mask_key="attention_mask"`, or a `Ragged`. The labels are
     the batch's `labels`, or else its tokens. `check_isolation` tests whether a model obeys the arguments for a pack.

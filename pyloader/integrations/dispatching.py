@@ -14,7 +14,7 @@ from pyloader.accumulation.rows import count_rows
 from pyloader.accumulation.split import split_batch
 from pyloader.errors import StateError, UsageError
 from pyloader.execution.loop import RunLoop
-from pyloader.integrations.accelerate import Progress, partners_of
+from pyloader.integrations.accelerate import announcing, partners_of
 from pyloader.integrations.real_rows import RealRows
 from pyloader.loaders.data_loader import DataLoader, StatelessDataLoader
 from pyloader.loaders.data_loader_state import MIDDLE
@@ -27,36 +27,26 @@ class _Share(NamedTuple):
     is_last: bool
 
 
-def dispatcher(loader: DataLoader[Any], options: dict[str, Any], accelerator: Any) -> Dispatcher:
-    options = {**options, "batch_size": loader.batch_size, "drop_last": loader.drop_last}
-    ours = (Dispatcher if has_state(loader.dataset) else StatelessDispatcher)(loader.dataset, **options)
-    options |= {"device": None, "keep_on_host": (), "pin_memory": False}
-    ours._reader = DataLoader(loader.dataset, **options)
-    ours._accelerator, ours._partners = accelerator, partners_of(accelerator)
-    ours._shares = accelerator.num_processes // ours._partners
-    ours._batches_a_step = 1 if accelerator.split_batches else ours._shares
-    return ours
-
-
 class Dispatcher(DataLoader[Any]):
-    """Rank 0 sends each rank a batch for each step. Its state serves all ranks, and any number of them."""
+    """A `DataLoader` whose batches rank 0 reads and sends to the others. Its state serves any number of ranks."""
 
-    _reader: DataLoader[Any]
-    _accelerator: Any
-    _partners: int
-    _shares: int
-    _batches_a_step: int
     _is_filler = _is_midway = False  # At the latest batch.
     _state: dict[str, Any] | Exception | None = None  # The reader's, before it read a step ahead.
+
+    def __init__(self, dataset: Any, accelerator: Any, **options: Any) -> None:
+        super().__init__(dataset, **options)
+        options |= {"device": None, "keep_on_host": (), "pin_memory": False}
+        self._reader: DataLoader[Any] = DataLoader(dataset, **options)
+        self._accelerator, self._partners = accelerator, partners_of(accelerator)
+        self._shares: int = accelerator.num_processes // self._partners
+        self._batches_a_step = 1 if accelerator.split_batches else self._shares
 
     def __len__(self) -> int:
         whole, rest = divmod(len(self._reader), self._batches_a_step)
         return whole + (rest > 0 and not self.drop_last)
 
     def in_step(self, loop: RunLoop) -> Iterator[Any]:
-        progress = Progress()
-        progress.real_rows = lambda: RealRows([], 1) if self._is_filler else None
-        return progress.run(self._accelerator.gradient_state, loop)
+        return announcing(self._accelerator, loop, real_rows=lambda _: RealRows([], 1) if self._is_filler else None)
 
     def _announcing(self, announce_last: Callable[[], None]) -> Iterator[Any]:
         batches = self._received(announce_last)
@@ -80,7 +70,7 @@ class Dispatcher(DataLoader[Any]):
                 return
 
     def _steps(self) -> Iterator[list[Any]]:
-        """For each step, what each rank is sent."""
+        """Yields a list for each step, with the `_Share` of each rank."""
         loop, size = iter(self._reader), self._batches_a_step
 
         def read() -> list[Any]:

@@ -28,7 +28,7 @@ _compared: collections.Counter[str] = collections.Counter()  # For each call sit
 
 
 def refuse_if_sharded(loader: DataLoader[Any], ranks: int, site: str) -> None:
-    """`site` is the user's line, which pairs the ranks' loaders even if some rank has extra ones."""
+    """Raises if it seems to be sharded. Ranks compare the loaders that were prepared on the same line, `site`."""
     parts = _parts(loader)
     sign = next(filter(None, (_sign_in(part, ranks) for part in parts)), None) or _difference(loader, parts, site)
     if sign:
@@ -74,7 +74,7 @@ def _sign_in(part: Any, ranks: int) -> str | None:
 
 
 def _difference(loader: DataLoader[Any], parts: list[Any], site: str) -> str | None:
-    """Through the group's store, since a collective would hang if the ranks prepare one after another."""
+    """Compares the ranks' data through the group's store. A collective would hang if they prepare in turn."""
     if isinstance(loader.dataset, IterableDataset) or not has_process_group():
         return None
     _compared[site] += 1
@@ -108,7 +108,7 @@ def _outline(part: Any) -> Any:
 
 
 def _as_index(value: Any) -> int | None:
-    """Other values may be noise that each rank has drawn for itself."""
+    """The value if it is an integer. Any other may be noise that each rank has drawn for itself."""
     if isinstance(value, np.generic | torch.Tensor) and not value.ndim:
         value = value.item()
     return value if isinstance(value, int) else None

@@ -22,7 +22,7 @@ from pyloader.loaders.loader import Loader
 
 
 class Evaluation:
-    """What the trainer loops over. It also gathers the ranks' results, in the trainer's place."""
+    """The trainer's evaluation loader. It also gathers the ranks' results in the trainer's place, without fillers."""
 
     def __init__(self, loader: Loader, trainer: Any, inputs: TrainerInputs) -> None:
         ranks = trainer.accelerator.num_processes
@@ -51,9 +51,9 @@ class Evaluation:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[Any]:
-        return announcing(self._trainer.accelerator.gradient_state, self._inputs)
+        return announcing(self._trainer.accelerator, self._inputs)
 
-    def _inputs(self, announce_last: Callable[[], None] | None) -> Iterator[Any]:
+    def _inputs(self, announce_last: Callable[[], None]) -> Iterator[Any]:
         self._loader.sampler.seek(0, 0)
         schedule, self._indices = self._loader.sampler.next_schedule(), []
         for step, batch in enumerate(self._loader):
@@ -67,7 +67,7 @@ class Evaluation:
                     )
                 batch = rows.piece(0, self._rows)
             self._indices.append(self._of_all_ranks(torch.tensor(indices[: self._rows or None])).cpu())
-            if announce_last and step + 1 == schedule.steps:
+            if step + 1 == schedule.steps:
                 announce_last()
             yield self._convert(self._loader, batch)
 
@@ -80,7 +80,7 @@ class Evaluation:
         return tree_map_only(torch.Tensor, self._of_all_ranks, results)
 
     def in_order(self, results: Any) -> Any:
-        """By the samples' indices, for those that have one entry a sample."""
+        """Sorts the arrays that have one entry for each sample by the samples' indices."""
         indices = torch.cat(self._indices).numpy() if self._indices else np.zeros(0)
         if (indices[1:] >= indices[:-1]).all() or not self._trainer.args.eval_do_concat_batches:
             return results
@@ -89,6 +89,8 @@ class Evaluation:
 
     @contextlib.contextmanager
     def in_charge(self) -> Iterator[None]:
+        """Patches the trainer, for one evaluation, to gather and to compute metrics through this object."""
+
         def measure(found: Any) -> Any:
             parts = {name: getattr(found, name) for name in ("predictions", "label_ids", "inputs", "losses")}
             return compute(transformers.EvalPrediction(**self.in_order(parts)))

@@ -49,7 +49,7 @@ def check_isolation(model: Any) -> None:
 
 
 def check_rows_stay_whole(parallelism: Any) -> None:
-    """Takes Accelerate's `ParallelismConfig`, or None."""
+    """Raises if Accelerate's `ParallelismConfig`, which may be None, cuts rows among the ranks."""
     if getattr(parallelism, "cp_size", 1) * getattr(parallelism, "sp_size", 1) > 1:
         raise UsageError(
             "context parallelism and sequence parallelism cut each row among the ranks, and lose the bounds of a "
@@ -58,7 +58,7 @@ def check_rows_stay_whole(parallelism: Any) -> None:
 
 
 def _middle_logits(model: Any, *, swapped: bool = False, apart: bool = True) -> torch.Tensor:
-    """Of three documents. To swap the outer two keeps the load of each expert, and so the rounding, as it was."""
+    """The logits of the second of three documents. Swapping the others keeps each expert's load, and its rounding."""
     weight = next(model.parameters())
     # DeepSpeed may keep weights on the host between their uses.
     device = torch.accelerator.current_accelerator() if hasattr(weight, "ds_id") else weight.device

@@ -1,4 +1,4 @@
-"""Keeps our loaders in step with Lightning's own count of batches."""
+"""The callback that keeps our loaders in step with Lightning's count of batches, and its logged values exact."""
 
 from __future__ import annotations
 
@@ -45,17 +45,14 @@ class ExactResume(Callback):  # type: ignore[misc]
         self._filler_steps: list[int | None] = []  # For each of its loaders.
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        """Lightning asks for a loader's length once, as soon as it has the loader."""
+        """Hooks the requests for loaders, since Lightning asks for a length only once, when it gets one."""
         self._has_trained = False
-        for source in _sources(trainer):
+        for source in trainer.fit_loop._data_source, trainer.fit_loop.epoch_loop.val_loop._data_source:
             source.dataloader = functools.partial(self._request, trainer, source)
 
     def _request(self, trainer: Any, source: Any) -> Any:
+        """Gets the loaders of a loop that keeps their lengths for many epochs, and makes those lengths constant."""
         given = type(source).dataloader(source)
-        self._adopt(trainer, source, given)
-        return given
-
-    def _adopt(self, trainer: Any, source: Any, given: Any) -> None:
         iterables = given.flattened if hasattr(given, "flattened") else tree_leaves(given)
         shards = trainer.world_size > 1 and trainer._accelerator_connector.use_distributed_sampler
         if shards and any(map(hides_unsharded_loader, iterables)):
@@ -69,9 +66,10 @@ class ExactResume(Callback):  # type: ignore[misc]
                 loader.sampler.handles_fillers = True  # To train on a sample twice does no harm.
                 _ExactLogs(trainer.fit_loop.epoch_loop._results, trainer.world_size)
             loader.sampler.even_out()
+        return given
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        """Lightning takes a batch ahead from a loader with no length, and a step may have been cut short."""
+        """Saves each state as of the last trained batch. Lightning may have taken one ahead, or cut a step short."""
         if global_batches := [loader.sampler.global_batch for loader in _loaders(trainer)]:
             checkpoint["callbacks"][self.state_key] = {"global_batches": global_batches}
         states, count = _states_in(checkpoint), trainer.fit_loop.epoch_loop.batch_progress
@@ -229,11 +227,6 @@ class _ExactLogs:
             update(results, key, value, batch_size * self._world_size if metric.meta.sync.should else batch_size)
 
 
-def _sources(trainer: Any) -> list[Any]:
-    """Those of the loops that use a loader's length for many epochs."""
-    return [trainer.fit_loop._data_source, trainer.fit_loop.epoch_loop.val_loop._data_source]
-
-
 def _among(iterables: list[Any]) -> list[Loader]:
     """The `Loader`s, also those inside a `prefetch` that passes their batches on one by one."""
     inner = (one.source if isinstance(one, Prefetcher) and not one._options.batch_size else one for one in iterables)
@@ -285,7 +278,7 @@ def _states_in(checkpoint: dict[str, Any]) -> list[Any]:
 
 
 def _reopen_epoch(trainer: Any) -> None:
-    """Lightning counts an epoch that max_steps or should_stop cut short as done."""
+    """Goes back into an epoch that max_steps or should_stop cut short, which Lightning counts as done."""
     progress = trainer.fit_loop.epoch_progress
     for tracker in (progress.current, progress.total):
         tracker.processed, tracker.completed = tracker.processed - 1, min(tracker.completed, tracker.processed - 1)

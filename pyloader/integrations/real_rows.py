@@ -18,7 +18,7 @@ from pyloader.sampling.epoch_sampler import EpochSampler
 
 
 class RealRows(NamedTuple):
-    """Those of one rank's batch that are not fillers."""
+    """The rows of one rank's batch that are not fillers."""
 
     numbers: list[int]
     rows: int  # With the fillers.
@@ -26,9 +26,9 @@ class RealRows(NamedTuple):
 
 
 def real_rows_of(loader: Any) -> Callable[[bool], RealRows | None]:
-    """A function for the batch that was last handed over, which is told whether that ends the epoch.
+    """Returns a function that gives the real rows of the latest batch, when told whether that ends the epoch.
 
-    It gives None if no filler is known. From here on, the loader leaves its fillers to us.
+    That gives None if no filler is known. From here on, the loader leaves its fillers to us.
     """
     source = loader
     while isinstance(source, Prefetcher) and not source._options.batch_size:
@@ -54,7 +54,7 @@ def _of_step(epochs: EpochSampler, is_last: bool, skipped: Collection[int]) -> R
 
 
 def _of_last_batch(batches: Any) -> RealRows | None:
-    """A `DistributedSampler` repeats samples at the end, until all ranks have as many."""
+    """The real rows under a `DistributedSampler`, which repeats samples at the end until all ranks have as many."""
     sampler, short = batches.sampler, len(batches.sampler) % batches.batch_size
     if short and batches.drop_last:
         return None
@@ -119,7 +119,7 @@ def _has_rows(value: Any) -> bool:
 
 
 def _without_fillers(data: Any, real: RealRows | None, as_objects: bool) -> Any:
-    """Among objects, a list has an entry for each row. So has a tuple, unless each of its own entries does."""
+    """Removes fillers. Among objects, a list's entries are rows, as are a tuple's, unless each has all rows."""
     if real is None:
         return data
     if isinstance(data, Mapping):
@@ -132,7 +132,7 @@ def _without_fillers(data: Any, real: RealRows | None, as_objects: bool) -> Any:
 
 
 def _real_part(value: Any, real: RealRows | None) -> Any:
-    """A value with another length is about the whole batch, as a mean or a count is."""
+    """The real rows of a value. One with another length is about the whole batch, as a mean is, and stays whole."""
     if real is None or len(value) == len(real.numbers):
         return value
     if real.numbers and len(value) != real.rows and not _is_repeated_loss(value, real):
@@ -141,6 +141,6 @@ def _real_part(value: Any, real: RealRows | None) -> Any:
 
 
 def _is_repeated_loss(value: Any, real: RealRows) -> bool:
-    """Accelerate's examples gather `loss.repeat(batch_size)`, and expect it to be cut to a short batch's rows."""
+    """Whether it is `loss.repeat(batch_size)`, which Accelerate's examples expect to be cut to a short batch."""
     is_floats = isinstance(value, torch.Tensor) and value.is_floating_point()
     return is_floats and value.shape == (real.full,) and real.rows < len(value) and bool((value == value[0]).all())

@@ -10,11 +10,12 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, IterDataPipe
 
+from pyloader._util.arguments import has_state
 from pyloader._util.torch_internals import index_sampler
 from pyloader.errors import UsageError
 from pyloader.execution.loop import RunLoop
 from pyloader.integrations.accelerate import announcing
-from pyloader.integrations.dispatching import dispatcher
+from pyloader.integrations.dispatching import Dispatcher, StatelessDispatcher
 from pyloader.loaders.data_loader import DataLoader
 from pyloader.loaders.data_loader_state import MIDDLE
 from pyloader.sampling.epoch_sampler import EpochSampler
@@ -24,20 +25,22 @@ _BATCHING = ("batch_size", "drop_last", "sampler", "batch_sampler")
 
 
 def shard(loader: DataLoader[Any], accelerator: Any) -> Any:
-    """A new loader, with this rank's batches."""
+    """Returns a new `pyloader.DataLoader` that has only this rank's batches."""
     names = inspect.signature(DataLoader.__init__).parameters.keys() - {"self", "dataset", "shuffle", *_BATCHING}
     options = {name: getattr(loader, "_device" if name == "device" else name) for name in names}
     # A DataPipe needs all ranks to start a loop.
     is_stream = isinstance(loader.dataset, IterableDataset) and not isinstance(loader.dataset, IterDataPipe)
     if accelerator.dispatch_batches and not is_stream:
         raise UsageError("dispatch_batches can apply to a pyloader.DataLoader only if that reads an IterableDataset")
+    batching: dict[str, Any] = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
     ours: Any
     around_loop: Callable[[RunLoop], Iterator[Any]]
     if is_stream and accelerator.num_processes == 1:
-        ours = DataLoader(loader.dataset, **options, batch_size=loader.batch_size, drop_last=loader.drop_last)
-        around_loop = functools.partial(announcing, accelerator.gradient_state)
+        ours = DataLoader(loader.dataset, **options, **batching)
+        around_loop = functools.partial(announcing, accelerator)
     elif is_stream and accelerator.dispatch_batches is not False:
-        ours = dispatcher(loader, options, accelerator)
+        kind = Dispatcher if has_state(loader.dataset) else StatelessDispatcher
+        ours = kind(loader.dataset, accelerator, **options, **batching)
         around_loop = ours.in_step
     else:
         twin = copy.copy(loader)
@@ -53,22 +56,22 @@ def shard(loader: DataLoader[Any], accelerator: Any) -> Any:
         else:
             options["batch_sampler"] = theirs.batch_sampler
         ours = DataLoader(theirs.dataset, **options)
-        around_loop = functools.partial(_in_step, theirs, accelerator.gradient_state)
+        around_loop = functools.partial(_in_step, theirs, accelerator)
     _EpochCounter(ours, ours, around_loop)
     if loader._loaded:
         ours.load_state_dict(loader._loaded)
     return ours
 
 
-def _in_step(theirs: Any, gradient_state: Any, loop: RunLoop) -> Iterator[Any]:
-    """As Accelerate's own loader."""
+def _in_step(theirs: Any, accelerator: Any, loop: RunLoop) -> Iterator[Any]:
+    """Runs a loop as Accelerate's loader `theirs` would: with the ranks' generators in step, and its remainder."""
     from accelerate.utils import synchronize_rng_states
 
     if theirs.rng_types:
         synchronize_rng_states(theirs.rng_types, theirs.synchronized_generator)
     theirs.begin()  # It works out the remainder.
     theirs.end()
-    return announcing(gradient_state, loop, theirs.remainder)
+    return announcing(accelerator, loop, remainder=theirs.remainder)
 
 
 def count_epochs(loader: Any, source: Any) -> None:
@@ -84,9 +87,10 @@ def _with_epochs(source: Any) -> list[Any]:
 
 
 class _EpochCounter:
-    """It sets the next epoch after a loop, and not before one as Accelerate does, since a state may have set that.
+    """Attaches itself to a loader, and calls `set_epoch` on its sampler and dataset after each whole loop.
 
-    A loader's state has the epoch of a sampler that counts them. Otherwise it gets the epoch from here.
+    Accelerate does that before a loop, which would undo a loaded state. If no sampler counts epochs, this also adds
+    the epoch to the loader's state.
     """
 
     def __init__(self, loader: Any, source: Any, around_loop: Callable[[RunLoop], Iterator[Any]]) -> None:

@@ -20,7 +20,7 @@ _LOSS_MASKS = ("completion_mask", "assistant_masks")
 
 
 class TrainerInputs:
-    """`to_inputs` is the user's function, which goes before any rule here."""
+    """Turns batches into a model's arguments: with the user's `to_inputs` if there is one, else by its own rules."""
 
     def __init__(self, trainer: Any, to_inputs: Callable[[Any], Any] | None) -> None:
         self._trainer, self._to_inputs = trainer, to_inputs
@@ -92,6 +92,6 @@ def packed_fields(stored: NativeDataset | None) -> list[str]:
 
 
 def _is_causal(model: Any) -> bool:
-    """PEFT's and torch.compile's wrappers pass these attributes on."""
+    """Whether it is a causal language model. PEFT's and torch.compile's wrappers pass these attributes on."""
     generates = hasattr(model, "can_generate") and model.can_generate() and not model.config.is_encoder_decoder
     return bool(generates) or type(model).__name__.endswith("ForCausalLM")

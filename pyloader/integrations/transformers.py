@@ -27,7 +27,7 @@ _KEY = "pyloader"  # Among the callbacks' states, so that it is saved in one fil
 
 
 class _Batches:
-    """What the trainer loops over. It is not given to Accelerate, which would shard it again."""
+    """The trainer's training loader. It is not given to Accelerate, which would shard it again."""
 
     def __init__(self, loader: Loader, inputs: TrainerInputs) -> None:
         self.loader, self.dataset, self.set_epoch = loader, loader.dataset, loader.set_epoch
@@ -44,6 +44,8 @@ class _Batches:
 
 
 class _KeepState(transformers.TrainerCallback):  # type: ignore[misc]
+    """Saves the loader's state with the trainer's, and puts the loader at its place when training begins."""
+
     def __init__(self, batches: _Batches) -> None:
         self._batches, self._loader = batches, batches.loader
 
@@ -85,7 +87,7 @@ def _refuse_bare_pack(data: Any) -> None:
 
 
 class LoaderMixin:
-    """Put it before any `Trainer` class, and pass a `Loader` as `train_dataset`, and for evaluation if you like.
+    """Lets any `Trainer` class take a `Loader` as `train_dataset`, and for evaluation. Put it before that class.
 
     Args:
         to_inputs: Turns a batch into the model's keyword arguments. By default that is `causal_inputs` for a pack
@@ -152,9 +154,8 @@ class LoaderMixin:
             return loop(dataloader, *arguments, **options)
         with dataloader.in_charge():
             output = loop(dataloader, *arguments, **options)
-        return output._replace(
-            **dataloader.in_order({"predictions": output.predictions, "label_ids": output.label_ids})
-        )
+        ordered = dataloader.in_order({"predictions": output.predictions, "label_ids": output.label_ids})
+        return output._replace(**ordered)
 
     def training_step(self: Any, *arguments: Any, **options: Any) -> Any:
         accelerator = self.accelerator
@@ -182,7 +183,7 @@ class LoaderMixin:
         return super().preprocess_dataset(dataset, *arguments, **options)  # type: ignore[misc]
 
     def add_model_card_callback(self: Any, *arguments: Any, **options: Any) -> None:
-        """The card can describe only a Hugging Face dataset."""
+        """Hides our loaders from the model card, which can describe only a Hugging Face dataset."""
         evaluated = None if is_ready(self.eval_dataset) else self.eval_dataset
         with mock.patch.multiple(self, train_dataset=None, eval_dataset=evaluated):
             super().add_model_card_callback(*arguments, **options)  # type: ignore[misc]
