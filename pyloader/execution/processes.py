@@ -52,9 +52,9 @@ class ProcessExecutor(ThreadExecutor):
         self._most_rows = max(self._most_rows, rows)
 
     def _submit_scheduled(self) -> None:
-        schedule = self._schedule
-        steps = schedule.steps if schedule else 0
-        while schedule and not self.closings and self._submitted < min(steps, self.queue.taken + self.capacity()):
+        if (schedule := self._schedule) is None:
+            return
+        while not self.closings and self._submitted < min(schedule.steps, self.queue.taken + self.capacity()):
             self.submit(self._submitted, BatchIndices(*schedule.deal_keyed(self._submitted)))
             self._submitted += 1
 

@@ -15,7 +15,7 @@ from pyloader.loaders.loader import Loader
 
 @dataclass(eq=False)
 class Progress:
-    """Stands for one of our loops in Accelerate's `GradientState`, which reads from it when the loop ends."""
+    """Stands for one of our loops in Accelerate's `GradientState`, and says whether it is at its last batch."""
 
     remainder: int = -1  # What Accelerate's `gather_for_metrics` keeps of the last batch, or -1 for all.
     own_length: bool = False  # Whether the loader's length was one rank's steps before it was prepared.
