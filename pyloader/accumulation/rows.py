@@ -234,7 +234,7 @@ def _slice(value: Any, dim: int, start: int, stop: int) -> Any:
 
 
 class _Trim:
-    """Trims a mask and its `fields` to a piece's longest row. They are paths, or a dict from path to axis."""
+    """Trims a mask and its `fields` to a piece's longest row. `fields` has paths, or maps paths to axes."""
 
     def __init__(self, tree: Tree, rows: int, mask_path: str, fields: Any) -> None:
         axes = fields if isinstance(fields, Mapping) else dict.fromkeys(paths(fields), 1)
