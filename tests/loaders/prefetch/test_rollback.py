@@ -1,6 +1,7 @@
 """After a `break`, `prefetch` gives what a plain loop over a twin of its source does."""
 
 import itertools
+import operator
 import threading
 import time
 
@@ -257,5 +258,9 @@ def test_no_item_is_lost_after_the_source_has_refused_a_state():
     assert list(itertools.islice(batches, 2)) == [0, 1]
     with pytest.raises(KeyError):
         batches.load_state_dict({})
-    assert list(itertools.islice(batches, 2)) == [2, 3]
-    assert list(batches) == list(range(4, SIZE))
+    loop = iter(batches)
+    assert [next(loop) for _ in range(3)] == [2, 3, 4]
+    while operator.length_hint(batches.numbers) == SIZE - 5:  # Until it has read ahead.
+        time.sleep(0.001)
+    loop.close()
+    assert list(batches) == list(range(5, SIZE))
