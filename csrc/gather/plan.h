@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "gather/cleaning.h"
 #include "gather/copy_list.h"
 #include "gather/row_decoder.h"
+#include "gather/table_steps.h"
 
 namespace pyloader {
 

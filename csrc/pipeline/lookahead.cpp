@@ -12,6 +12,7 @@ Lookahead::Lookahead(std::shared_ptr<const Source> source, std::shared_ptr<const
   source_->list_caches(caches);
   size_t lacking = 0;
   for (const ChunkCache* cache : caches) {
+    if (tracks_.contains(cache)) continue;  // The sources of a mix share one.
     const size_t chunks = cache->rows().runs();
     const bool full = cache->holds_all();
     tracks_[cache] = {cache->limits(), cache->capacity(), 0, full ? chunks : 0, std::vector<uint64_t>(chunks, full)};

@@ -8,8 +8,8 @@
 
 #include "transfer/borrowed_buffers.h"
 #include "transfer/copier.h"
+#include "transfer/device_link.h"
 #include "transfer/host_pool.h"
-#include "transfer/link.h"
 
 namespace pyloader {
 

@@ -8,8 +8,8 @@
 
 #include "common/buffer.h"
 #include "common/delivery.h"
+#include "transfer/device_link.h"
 #include "transfer/host_pool.h"
-#include "transfer/link.h"
 
 namespace pyloader {
 

@@ -51,22 +51,18 @@ class ExactResume(Callback):  # type: ignore[misc]
             source.dataloader = functools.partial(self._request, trainer, source)
 
     def _request(self, trainer: Any, source: Any) -> Any:
-        """Gets the loaders of a loop that keeps their lengths for many epochs, and makes those lengths constant."""
         given = type(source).dataloader(source)
+        self._adopt(trainer, source, given)
+        return given
+
+    def _adopt(self, trainer: Any, source: Any, given: Any) -> None:
+        """Gives a loop's loaders constant lengths. The entry point calls this for a hook that imports pyloader."""
         iterables = given.flattened if hasattr(given, "flattened") else tree_leaves(given)
-        shards = trainer.world_size > 1 and trainer._accelerator_connector.use_distributed_sampler
-        if shards and any(map(hides_unsharded_loader, iterables)):
-            raise UsageError(
-                "Lightning cannot shard a DataLoader inside prefetch, so every rank would get all the samples. Give it "
-                "a DistributedSampler, or pass the DataLoader itself. If it has only this rank's share already, pass "
-                "Trainer(use_distributed_sampler=False)"
-            )
         for loader in _among(iterables):
             if source is trainer.fit_loop._data_source:
                 loader.sampler.handles_fillers = True  # To train on a sample twice does no harm.
                 _ExactLogs(trainer.fit_loop.epoch_loop._results, trainer.world_size)
             loader.sampler.even_out()
-        return given
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         """Saves each state as of the last trained batch. Lightning may have taken one ahead, or cut a step short."""
@@ -85,6 +81,7 @@ class ExactResume(Callback):  # type: ignore[misc]
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         fit, states, self._states = trainer.fit_loop, self._states, []
+        _refuse_unsharded(trainer, fit._combined_loader.flattened)
         were_loaded = not fit._combined_loader_states_to_load
         if loaders := _loaders(trainer):
             _check_sharding(trainer, loaders)
@@ -180,6 +177,7 @@ class ExactResume(Callback):  # type: ignore[misc]
             self._logs.is_filler = False
         loop = trainer._evaluation_loop
         iterables = loop._combined_loader.flattened
+        _refuse_unsharded(trainer, iterables)
         for loader in _among(iterables):
             _hold_start(loader)
         self._logs = _ExactLogs(loop._results, trainer.world_size) if _among(iterables) else None
@@ -252,6 +250,16 @@ def _filler_step(iterable: Any) -> int | None:
         if schedule.steps and not schedule.deal(schedule.steps - 1)[2]:
             return schedule.steps - 1
     return None
+
+
+def _refuse_unsharded(trainer: Any, iterables: list[Any]) -> None:
+    shards = trainer.world_size > 1 and trainer._accelerator_connector.use_distributed_sampler
+    if shards and any(map(hides_unsharded_loader, iterables)):
+        raise UsageError(
+            "Lightning cannot shard a DataLoader inside prefetch, so every rank would get all the samples. Give it "
+            "a DistributedSampler, or pass the DataLoader itself. If it has only this rank's share already, pass "
+            "Trainer(use_distributed_sampler=False)"
+        )
 
 
 def _check_sharding(trainer: Any, loaders: list[Loader]) -> None:

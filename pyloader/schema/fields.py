@@ -10,7 +10,7 @@ from pyloader.schema.dtypes import DType
 
 @dataclass
 class Cleaning:
-    """A field's `FillNull`, `Lookup` and `Cast`, as csrc/gather/cleaning.h takes them."""
+    """A field's `FillNull`, `Lookup` and `Cast`, as csrc/gather/table_steps.h takes them."""
 
     dtype: DType
     positions: list[tuple[bytes, int]] | None = None

@@ -2,8 +2,8 @@
 
 #include <pybind11/stl.h>
 
-#include "bindings/core/aside.h"
 #include "bindings/core/bind.h"
+#include "bindings/core/side_thread.h"
 #include "common/fork.h"
 #include "pipeline/ordered_queue.h"
 

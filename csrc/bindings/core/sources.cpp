@@ -4,9 +4,9 @@
 #include <array>
 #include <numeric>
 
-#include "bindings/core/aside.h"
 #include "bindings/core/bind.h"
 #include "bindings/core/numbers.h"
+#include "bindings/core/side_thread.h"
 #include "bindings/core/unpack.h"
 #include "chunk/crc32c.h"
 #include "chunk/projected_read.h"

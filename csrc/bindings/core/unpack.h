@@ -3,7 +3,7 @@
 #include <pybind11/numpy.h>
 
 #include "bindings/core/schema.h"
-#include "bindings/outlet.h"
+#include "bindings/delivery_capsule.h"
 #include "chunk/column_builder.h"
 #include "gather/gather.h"
 

@@ -6,8 +6,8 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include "bindings/delivery_capsule.h"
 #include "bindings/gil.h"
-#include "bindings/outlet.h"
 #include "bindings/torch/plain_items.h"
 #include "transfer/forks.h"
 #include "transfer/registration.h"

@@ -16,7 +16,7 @@
 #include <vector>
 
 #include "common/clock.h"
-#include "transfer/lead.h"
+#include "transfer/host_lead.h"
 #include "transfer/pinned_pool.h"
 #include "transfer/prefetch_limit.h"
 

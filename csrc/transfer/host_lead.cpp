@@ -1,4 +1,4 @@
-#include "transfer/lead.h"
+#include "transfer/host_lead.h"
 
 #include <utility>
 

@@ -1,4 +1,4 @@
-#include "gather/cleaning.h"
+#include "gather/table_steps.h"
 
 #include <algorithm>
 #include <bit>

@@ -1,4 +1,4 @@
-#include "transfer/link.h"
+#include "transfer/device_link.h"
 
 #include <ATen/ops/from_blob.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
