@@ -146,7 +146,8 @@ def _find_at_path(path: str) -> Folder | Listing:
     except OSError as error:
         if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG):  # As a pattern gives.
             raise StorageError(f"cannot read {path}: {error.strerror}") from None
-    patterns, paths = expand_braces(path), []
+    has_braces_in_name = "{" in path and any(glob.iglob(path, recursive=True))
+    patterns, paths = [path] if has_braces_in_name else expand_braces(path), []
     for pattern in patterns:
         matched = in_natural_order(filter(os.path.isfile, glob.glob(pattern, recursive=True)))
         # What braces name must be there, so it is listed even if it is missing.

@@ -44,10 +44,12 @@ def open_source(source: Any, options: OpenOptions) -> ChunkProvider:
             "Dataset opens a folder, a URL, files, an Arrow table or a Hugging Face dataset, "
             f"not {type(source).__name__}"
         )
+    if is_list and options.split is not None:
+        raise UsageError("split cannot apply to a list of files. List only that split's, or give a folder or a pattern")
     found = find(source, options.storage_options)
     if isinstance(found, Folder):
         return _open_folder(found, options)
-    if options.split is not None and not is_list:
+    if options.split is not None:
         found, options = splits.select(found, options.split), replace(options, split=None)
     return _open_files(found, options)
 
@@ -88,7 +90,11 @@ def _open_folder(folder: Folder, options: OpenOptions) -> ChunkProvider:
         formats = [format for format in FORMATS if format.opens_in_place]
         if chosen := choose_format(listing, formats, "Name the files with a pattern, or a folder"):
             format, claimed = chosen
-            return format.open(claimed, options) if format.reads_folders else _open_files(claimed, options)
+            if format.reads_folders:
+                return format.open(claimed, options)
+            if odd := [one.path for one in listing.visible if one.is_folder and has_suffix(one.name, format.suffixes)]:
+                raise UsageError(f"{odd[0]} is a folder, and would be left out. Name the files with a pattern")
+            return _open_files(claimed, options)
     if folder.store and folder.store.commit:  # On the Hub, data usually lies in a subfolder.
         return _open_split(folder, None, options)
     raise _nothing_found(folder, listing)

@@ -3,10 +3,12 @@
 import functools
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import pyloader
 from pyloader import Dataset, DatasetNotFoundError, Loader, StorageError, UsageError, token_files
 from pyloader.formats import registry
 from pyloader.formats.arrow import ArrowTables, of_table
@@ -103,3 +105,26 @@ def test_a_list_of_data_files_is_opened(name):
 @pytest.mark.parametrize("source", [["a.jpg", "b.png"], ["a.txt"], ["a.csv"], ["a.tar", "word"], ["a.tar", 1], []])
 def test_any_other_list_is_a_dataset_of_its_items(source):
     assert not is_file_list(source)
+
+
+def test_braces_in_a_folders_name_are_text(tmp_path):
+    (folder := tmp_path / "run{1,2}").mkdir()
+    np.arange(4, dtype="uint16").tofile(folder / "a.bin")
+    (document,) = pyloader.token_files(folder / "*.bin", dtype="uint16")
+    assert document["tokens"].tolist() == [0, 1, 2, 3]
+
+
+def test_a_folder_with_a_data_files_name_is_not_left_out(tmp_path):
+    (tmp_path / "more.npy").mkdir()
+    for name in ("a.npy", "more.npy/b.npy"):
+        np.save(tmp_path / name, np.arange(3))
+    with pytest.raises(pyloader.UsageError, match=r"more\.npy is a folder"):
+        pyloader.Dataset(tmp_path)
+
+
+@pytest.mark.filterwarnings("error")
+def test_split_cannot_apply_to_a_list(tmp_path):
+    for name in (names := [tmp_path / "train.npy", tmp_path / "val.npy"]):
+        np.save(name, np.arange(3))
+    with pytest.raises(pyloader.UsageError, match="split cannot apply to a list"):
+        pyloader.Dataset(names, split="train")
