@@ -18,7 +18,7 @@ from pyloader.integrations.double_sharding import hides_unsharded_loader
 from pyloader.loaders.data_loader import DataLoader
 from pyloader.loaders.data_loader_state import MIDDLE
 from pyloader.loaders.loader import Loader
-from pyloader.loaders.prefetch import Prefetcher
+from pyloader.loaders.prefetch import batch_source
 from pyloader.sampling.epoch_sampler import BY_BUDGET
 
 try:
@@ -227,8 +227,7 @@ class _ExactLogs:
 
 def _among(iterables: list[Any]) -> list[Loader]:
     """The `Loader`s, also those inside a `prefetch` that passes their batches on one by one."""
-    inner = (one.source if isinstance(one, Prefetcher) and not one._options.batch_size else one for one in iterables)
-    return [one for one in inner if isinstance(one, Loader)]
+    return [one for one in map(batch_source, iterables) if isinstance(one, Loader)]
 
 
 def _loaders(trainer: Any) -> list[Loader]:

@@ -13,7 +13,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 from pyloader._util.torch_internals import index_sampler
 from pyloader.errors import UsageError
 from pyloader.loaders.loader import Loader
-from pyloader.loaders.prefetch import Prefetcher
+from pyloader.loaders.prefetch import batch_source
 from pyloader.sampling.epoch_sampler import EpochSampler
 
 
@@ -30,9 +30,7 @@ def real_rows_of(loader: Any) -> Callable[[bool], RealRows | None]:
 
     That gives None if no filler is known. From here on, the loader leaves its fillers to us.
     """
-    source = loader
-    while isinstance(source, Prefetcher) and not source._options.batch_size:
-        source = source.source
+    source = batch_source(loader)
     sampler = source.sampler if isinstance(source, Loader) else source
     sampler = index_sampler(source) if isinstance(source, DataLoader) else sampler
     if isinstance(sampler, EpochSampler):

@@ -28,10 +28,10 @@ from pyloader.execution.workers.pool import Pool
 from pyloader.execution.workers.worker import WorkerConfig
 from pyloader.loaders.data_loader_epoch import DataLoaderEpoch
 from pyloader.loaders.data_loader_state import MIDDLE, EpochState
+from pyloader.sampling.epoch_position import check_peeks
 
 T_co = TypeVar("T_co", covariant=True)
 _loop_numbers = itertools.count()
-_MOST_PEEKS = 100  # At one loaded state. A program that takes more is training on them.
 _DEPTH = 2  # Batches on the device or in pinned memory.
 
 
@@ -101,11 +101,7 @@ class _Epochs(Iterator[Offer]):
             state.outer = next((one for one in (before, before.outer) if one and one.is_open), None)
             if saved is None and (saved := before.peeked_at()):
                 state.outer, state.peeks = before.outer, before.peeks + 1
-                if state.peeks >= _MOST_PEEKS:
-                    raise UsageError(
-                        f"{state.peeks} loops in a row have each taken the same one batch, since a peek does not use "
-                        "up a loaded state. Keep one iterator, and call next on it"
-                    )
+                check_peeks(state.peeks)
                 state.prepare(saved)
         pool = self._pool if self._pool and self._pool.is_open and saved is None else None
         if pool:

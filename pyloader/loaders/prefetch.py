@@ -154,6 +154,13 @@ class Prefetcher(DeviceIterable):
         return type(self), (self.source, self._target, self._options)
 
 
+def batch_source(loader: Any) -> Any:
+    """What makes a loader's batches: the loader itself, or the source of a `prefetch` that does not regroup them."""
+    while isinstance(loader, Prefetcher) and not loader._options.batch_size:
+        loader = loader.source
+    return loader
+
+
 class SizedPrefetcher(Prefetcher):
     def __len__(self) -> int:
         return -(-len(self.source) // (self._options.batch_size or 1))

@@ -11,13 +11,23 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from pyloader import _core
-from pyloader.errors import StateError
+from pyloader.errors import StateError, UsageError
 from pyloader.sampling.rank_agreement import SharedLoop
 
 NESTED_LOOP = (
     "a loop has run inside another loop over the same loader, which is still open, so it is not known whose position "
     "to save. Evaluate with a second loader. Or if the outer iterator is no longer needed, delete it first"
 )
+_MAX_PEEKS = 100  # At one loaded position. A program that takes more is training on the same batch.
+
+
+def check_peeks(peeks: int, other_remedy: str = "") -> None:
+    """Refuses too many peeks in a row at a loaded position."""
+    if peeks >= _MAX_PEEKS:
+        raise UsageError(
+            f"{peeks} loops in a row have each taken the same one batch, since a peek does not use up a loaded "
+            f"position. Keep one iterator and call next on it{other_remedy}"
+        )
 
 
 class LoopStart(NamedTuple):

@@ -9,15 +9,13 @@ from pyloader import _core
 from pyloader._util.arguments import integer, one_of
 from pyloader.errors import StateError, UsageError
 from pyloader.sampling import mix_state
-from pyloader.sampling.epoch_position import EpochPass, LoopStart, PositionTracker
+from pyloader.sampling.epoch_position import EpochPass, LoopStart, PositionTracker, check_peeks
 from pyloader.sampling.rank_agreement import RankAgreement
 from pyloader.sampling.ranks import Ranks, has_process_group
 from pyloader.sampling.shuffling import MAX_SEED, DatasetInfo, choose_order
 from pyloader.sampling.state_checks import BY_BUDGET, STATE_VERSION, check_data, check_form, saved_budget
 
 __all__ = ["BY_BUDGET", "MAX_SEED", "DatasetInfo", "EpochPass", "EpochSampler"]
-
-_MAX_PEEKS = 100  # At one loaded position. A program that takes more is training on the same batch.
 
 
 class EpochSampler:
@@ -179,11 +177,8 @@ class EpochSampler:
                 if size
                 else "an epoch has no batch, since this data has no samples"
             )
-        if loop.loaded and loop.peeks >= _MAX_PEEKS and self._tracker.after_break is None:
-            raise UsageError(
-                f"{loop.peeks} loops in a row have each taken the same one batch, since a peek does not use up a "
-                'loaded position. Keep one iterator and call next on it, or pass after_break="continue"'
-            )
+        if loop.loaded and self._tracker.after_break is None:
+            check_peeks(loop.peeks, ', or pass after_break="continue"')
 
     def before_batch(self, loop: EpochPass) -> None:
         if loop.shared:
