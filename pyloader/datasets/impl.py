@@ -214,6 +214,10 @@ class StoredImpl(DatasetImpl):
             return named(names)
         return super().row_keys() if numbers is None else selected(super().row_keys(), numbers)
 
+    def per_row(self, compute: Callable[[DatasetImpl], NDArray[Any]]) -> NDArray[Any]:
+        numbers = self.provider.row_numbers()
+        return compute(self) if numbers is None else compute(StoredImpl(self.provider.unselected()))[numbers]
+
     def class_names(self, columns: Sequence[str] | None) -> ClassNames:
         known = in_metadata(self.metadata).items()
         return {path: names for path, names in known if columns is None or lies_in(path, columns)}

@@ -84,6 +84,12 @@ class ArrowBatches(ChunkProvider):
         """All stored samples in order, with the name of their file."""
         return iter(self._batches)
 
+    def unselected(self) -> ChunkProvider:
+        whole = object.__new__(type(self))  # `copy` would load the tables again.
+        vars(whole).update({name: value for name, value in vars(self).items() if name != "identity"})
+        whole._hold(self._batches, self._files, links=self._links)
+        return whole
+
     def row_numbers(self) -> NDArray[np.uint64] | None:
         return self._chosen
 

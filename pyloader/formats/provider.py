@@ -94,6 +94,10 @@ class ChunkProvider(abc.ABC):
         """Each row's path below its folder or its key in a tar, in pieces. None if its rows have only numbers."""
         return None
 
+    def unselected(self) -> ChunkProvider:
+        """The whole table that `row_numbers` counts in."""
+        return self
+
     def row_numbers(self) -> Any:
         """Each row's number in a larger table that it was selected from, as an array. None if it was not."""
         return None

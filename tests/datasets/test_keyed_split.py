@@ -262,10 +262,11 @@ def test_a_stratified_split_reads_a_source_once_for_all_its_views(monkeypatch):
     assert parts_of(joined.split([0.8, 0.2], stratify="y")) == before and len(scans) == 1
 
 
-def test_a_hugging_face_row_keeps_its_part_through_filter_and_shuffle():
-    rows = pytest.importorskip("datasets").Dataset.from_dict({"id": range(300)})
-    after = parts_of(Dataset(rows.select(range(299, 3, -1)).shuffle(seed=1)).split([0.8, 0.2]))
-    assert not moved(after, parts_of(Dataset(rows).split([0.8, 0.2])))
+@pytest.mark.parametrize("stratify", [None, "y"])
+def test_a_hugging_face_row_keeps_its_part_through_filter_and_shuffle(stratify):
+    rows = pytest.importorskip("datasets").Dataset.from_dict({"id": range(300), "y": [0, 1, 2] * 100})
+    after = parts_of(Dataset(rows.select(range(299, 3, -1)).shuffle(seed=1)).split([0.8, 0.2], stratify=stratify))
+    assert not moved(after, parts_of(Dataset(rows).split([0.8, 0.2], stratify=stratify)))
 
 
 def test_a_time_keeps_its_part_in_another_unit():
