@@ -7,9 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
-
-import torch
+from typing import Literal
 
 from pyloader._core import RowDecoder
 from pyloader.schema.dtypes import DType
@@ -41,13 +39,3 @@ class TensorDecoder(Decoder):
     joins_as: Literal["stacked", "ragged"] | None = None  # If no step says. By default, stacked only at a fixed size.
     fit_pad: Callable[[Pad], Pad] = lambda pad: pad  # Sets the dimensions, if the user need not name them.
     views: int = 0  # If it has an output for each of several.
-
-
-@dataclass
-class PythonDecoder(Decoder):
-    """Makes a tensor of each row's value in Python, unless the user's functions do. Only a `Pad` can stand alone."""
-
-    to_tensor: Callable[[Any], torch.Tensor]
-    has_fixed_size: bool
-    fit_pad: Callable[[Pad], Pad]
-    why_not_native: str  # The error for any other built-in step.

@@ -14,9 +14,8 @@ import PIL.ImageMode
 import PIL.ImageOps
 from PIL.ExifTags import Base as Exif
 
-from pyloader.errors import SchemaError
+from pyloader.errors import SchemaError, UsageError
 from pyloader.media import image_files
-from pyloader.media.decoders import PythonDecoder
 from pyloader.media.image_decoder import array_decoder, file_decoder
 from pyloader.media.pillow_decoder import pixels_of
 from pyloader.schema.codecs import Stored
@@ -27,7 +26,7 @@ from pyloader.transforms import from_torchvision
 from pyloader.transforms.from_torchvision import ImageValue
 from pyloader.transforms.images import Decode, fits_in_bytes
 from pyloader.transforms.roles import AsImage, Views
-from pyloader.transforms.tensors import Pad
+from pyloader.transforms.tensors import AsList, Pad
 
 _JPEG_AND_PNG = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n")  # How their files start.
 
@@ -76,11 +75,16 @@ class Image(Media):
         decode = first if is_declared and isinstance(first, Decode) else Decode()
         if fits_in_bytes(decode.mode or kind.mode or "RGB"):
             return file_decoder(field._replace(type=kind), decode, others)
-        why = (
+        if isinstance(field.type, Optional) or callable(first):
+            return None
+        if isinstance(first, Pad):  # The engine's pictures are bytes, so Python makes the tensors of wider pixels.
+            return Decoder((), [pixels_of, first.for_images(), *steps[1:]])
+        if first is None or isinstance(first, AsList):
+            return Decoder((), [pixels_of, *(steps if steps or kind.size else [AsList()])])
+        raise UsageError(
             f"the image {field.name!r} has the mode {kind.mode!r}. Start with Decode(mode='L', scale=True) to scale it "
             "to bytes, or Decode(mode='L') to clip it; or use a Mask or a function"
         )
-        return PythonDecoder((), steps, pixels_of, bool(kind.size), Pad.for_images, why)
 
     def encode(self, value: Any) -> bytes:
         """A file's own bytes are kept, and pixels from memory are encoded without loss."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -23,8 +22,7 @@ from pyloader.transforms.step import MODES, PixelFormat, Spec
 def file_decoder(field: StoredField, decode: Decode, steps: Sequence[Any], *, labels: bool = False) -> PixelDecoder:
     """For a field of the type `Image`. With `labels`, it keeps the stored values of an image of one channel."""
     kind: Any = field.type
-    options = copy.copy(decode)  # With what it leaves to the schema filled in.
-    options.mode, options.exif = decode.mode or kind.mode, kind.upright if decode.exif is None else decode.exif
+    options = decode.replacing(mode=decode.mode or kind.mode, exif=kind.upright if decode.exif is None else decode.exif)
     mode = options.mode or "RGB"
     if labels and (not options.mode or PixelFormat(mode).channels == 1):
         mode = LABELS
@@ -54,7 +52,7 @@ def array_decoder(
     sides = dict(zip(axes, shape, strict=False))
     fits = isinstance(kind, Array) and (DTYPES[kind.dtype].kind in "biuf" if labels else kind.dtype == "uint8")
     if not isinstance(kind, Array) or not fits or len(shape) != len(axes) or sides.get("C", 1) not in MODES:
-        needs = f"{step!r} needs a uint8 array of that layout, with 1 to 4 channels,"
+        needs = f"{step!r} needs a uint8 array of the layout {axes!r}, with 1 to 4 channels,"
         needs = "a Mask needs an image, or an array of 2 dimensions," if labels else needs
         raise UsageError(f"{needs} in every row, and {field.name!r} is {kind}")
     mode = LABELS if labels else MODES[sides.get("C", 1)]

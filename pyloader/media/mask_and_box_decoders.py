@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -31,9 +30,8 @@ def mask_decoder(
     """`steps` start with a `Mask`, or with a `Decode` and then a `Mask`."""
     steps = steps if isinstance(steps[0], Decode) else [Decode(), *steps]
     decode, mask, *others = steps
-    if decode.exif is None:  # It is turned as its image is told to be.
-        decode = copy.copy(decode)
-        decode.exif = None if image.source.get("exif_by_source", True) else image.options.exif
+    if decode.exif is None and not image.source.get("exif_by_source", True):  # It is turned as its image is told to be.
+        decode = decode.replacing(exif=image.options.exif)
     if isinstance(field.type, Image):
         source = file_decoder(field, decode, (), labels=True).source
         stored = DTYPES[_LABEL_DTYPES.get(field.type.mode or "", "uint8")]

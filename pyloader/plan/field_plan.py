@@ -44,18 +44,9 @@ class FieldPlan:
     def added_keys(self) -> list[str]:
         return [key for key in (self.mask_key, self.size_key) if key is not None]
 
-    @property
-    def is_stacked(self) -> bool:
-        return self.native.padding is not None and not self.native.padding.dimensions
-
     def begin_natively(self, steps: Iterable[Any]) -> None:
         """Lists these steps before all others, as native."""
         self.steps[:0] = [PlacedStep(step, NATIVE) for step in steps]
-
-    def run_in_python(self, functions: RowFunctions) -> None:
-        self.python = functions
-        if functions.pad:
-            self.mask_key, self.size_key = functions.pad.mask_key, functions.pad.size_key
 
     def pad_natively(self, pad: Pad, dtype: DType, rank: int | None) -> None:
         self.native.form = Form.padded

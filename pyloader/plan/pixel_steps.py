@@ -163,7 +163,7 @@ class _OutputPlanner:
             if step.value or (device.normalize and device.normalize.mean.any()):
                 device.padding = step.value
                 self._rectangles.append({"kind": "report extent"})
-            self.pad = step.with_value(0)
+            self.pad = step.replacing(value=0)
         return NATIVE
 
     def _take_conversion(self, step: Any, value: ImageValue) -> str | None:

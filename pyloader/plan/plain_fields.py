@@ -12,11 +12,9 @@ import torch
 
 from pyloader._core import Form
 from pyloader.errors import SchemaError, UsageError
-from pyloader.media.decoders import PythonDecoder
 from pyloader.plan.field_plan import FieldPlan, must_come_last
 from pyloader.plan.parsing import FieldSteps
 from pyloader.plan.python_steps import PythonPlanner
-from pyloader.plan.row_functions import RowFunctions
 from pyloader.schema import datetimes
 from pyloader.schema.dtypes import DTYPES, DType, find_dtype
 from pyloader.schema.fields import Cleaning, Field
@@ -31,9 +29,7 @@ from pyloader.transforms.tensors import Cast, Pad, as_element, can_cast
 _Step = TypeVar("_Step")
 
 
-def plan_plain_field(
-    native: Field, kind: Type, parsed: FieldSteps, decoder: PythonDecoder | None, time_type: str | None
-) -> FieldPlan:
+def plan_plain_field(native: Field, kind: Type, parsed: FieldSteps, time_type: str | None) -> FieldPlan:
     """`time_type` is numpy's dtype for the field, if it holds dates or times."""
     name, node = parsed.name, lay_out(kind, "batches")
     native.form = _form_of(node)
@@ -44,8 +40,6 @@ def plan_plain_field(
     plan.begin_natively(first)
     if cleans(kind, first) and not plan.python and not plan.device:
         _plan_table_steps(plan, name, kind, first, time_type)
-    elif decoder:
-        _plan_python_decoder(plan, name, decoder, first)
     elif any(isinstance(step, Decode | ImageStep | Views) for step in first) and not node.elements.is_media:
         raise UsageError(f"{first[0]!r} cannot apply: {name!r} is not an image. AsImage makes one of an array")
     elif not plan.python:
@@ -78,17 +72,6 @@ def _items(node: Node) -> Node:
 def _is_built_in(step: Any) -> bool:
     """A subclass that can be called counts as the user's function."""
     return isinstance(step, Cast | Pad | FillNull | Lookup | Decode | ImageStep | Views) and not callable(step)
-
-
-def _plan_python_decoder(plan: FieldPlan, name: str, decoder: PythonDecoder, steps: Sequence[Any]) -> None:
-    pad = steps[-1] if steps and isinstance(steps[-1], Pad) else None
-    if pad and plan.python:
-        raise must_come_last(pad, name)
-    if len(steps) > bool(pad):
-        raise UsageError(decoder.why_not_native)
-    as_list = not (decoder.has_fixed_size or pad)
-    functions = plan.python or RowFunctions(name, (), as_list=as_list, pad=pad and decoder.fit_pad(pad))
-    plan.run_in_python(replace(functions, steps=functions.steps or [decoder.to_tensor]))
 
 
 def _plan_table_steps(plan: FieldPlan, name: str, kind: Type, steps: Sequence[Any], time_type: str | None) -> None:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from pyloader._core import Form
 from pyloader.errors import UsageError
 from pyloader.media import mask_and_box_decoders
-from pyloader.media.decoders import PixelDecoder, PythonDecoder, TensorDecoder
+from pyloader.media.decoders import PixelDecoder, TensorDecoder
 from pyloader.plan.field_plan import FieldPlan, must_come_last
 from pyloader.plan.parsing import FieldSteps, parse_transforms
 from pyloader.plan.pixel_steps import plan_pixels
@@ -19,7 +20,7 @@ from pyloader.schema.dtypes import DTYPES
 from pyloader.schema.fields import Field
 from pyloader.schema.media import MEDIA_TYPES, Decoder, Media, StoredField
 from pyloader.schema.projection import check_known, stored_fields
-from pyloader.schema.types import Optional, Type, required
+from pyloader.schema.types import Type, required
 from pyloader.transforms.from_torchvision import moves_at_random
 from pyloader.transforms.images import Decode
 from pyloader.transforms.roles import Boxes, Mask
@@ -81,9 +82,9 @@ class Planner:
             return plan
         if isinstance(decoder, TensorDecoder):
             return _plan_tensors(decoded, parsed, decoder)
-        in_python = decoder if isinstance(decoder, PythonDecoder) and not isinstance(field.type, Optional) else None
+        parsed = replace(parsed, steps=decoder.other_steps) if decoder else parsed
         native = Field(name, Form.objects, field.path, False)
-        return plan_plain_field(native, field.type, parsed, in_python, self._time_types.get(field.name))
+        return plan_plain_field(native, field.type, parsed, self._time_types.get(field.name))
 
     def check_lined_up(self) -> None:
         """Once all fields have been planned."""
@@ -122,8 +123,8 @@ class Planner:
         if isinstance(step, Mask):
             geometries = plan.view_geometries or [plan.geometry]
             decoder = mask_and_box_decoders.mask_decoder(field, parsed.steps, image, geometries)
-            decoder.joins_as, decoder.views = "stacked" if plan.is_stacked else None, len(plan.view_geometries)
-            return decoder
+            is_stacked = plan.native.padding is not None and not plan.native.padding.dimensions
+            return replace(decoder, joins_as="stacked" if is_stacked else None, views=len(plan.view_geometries))
         if plan.view_geometries:
             raise UsageError(f"Boxes cannot follow the Views of {step.of!r}")
         others = parsed.steps[1:] if owner == field.name else parsed.steps

@@ -49,7 +49,9 @@ class PythonPlanner:
                 self._add(step, functions)
                 plan.steps.append(PlacedStep(step, PYTHON))
         if functions:
-            plan.run_in_python(RowFunctions.of_steps(self.name, functions, self.channels_last))
+            plan.python = RowFunctions.of_steps(self.name, functions, self.channels_last)
+        if plan.python and plan.python.pad:
+            plan.mask_key, plan.size_key = plan.python.pad.mask_key, plan.python.pad.size_key
         return plan
 
     def _views(self, plan: FieldPlan, views: Sequence[Sequence[Any]]) -> Any:

@@ -32,8 +32,7 @@ def _leaves(feature: Feature, path: str) -> Iterator[tuple[str, Feature]]:
 
 
 def _of_columns(features: Mapping[str, Feature], columns: Iterable[str]) -> Iterator[tuple[str, Feature]]:
-    for column in columns:
-        yield from _leaves(features.get(column), column)
+    return _leaves({column: features.get(column) for column in columns}, "")
 
 
 def undecodable(features: Mapping[str, Feature], columns: Iterable[str]) -> str:

@@ -13,10 +13,6 @@ from pyloader.schema.serialization import from_json
 from pyloader.schema.types import MAX_NESTING, Array, List, Nothing, Number, Optional, Struct, Type
 
 
-class _Unsupported(Exception):
-    pass
-
-
 def adopt(array: pa.Array, field: pa.Field | None = None) -> tuple[pa.Array, Type] | None:
     """The array in our layout, and its type as inference would find it. None if it must go through Python values."""
     if field is not None and TYPE_TAG in (field.metadata or {}):
@@ -28,7 +24,7 @@ def adopt(array: pa.Array, field: pa.Field | None = None) -> tuple[pa.Array, Typ
     try:
         kind = _type_of(array)
         return array.cast(arrow_type(lay_out(kind))), kind
-    except (_Unsupported, pa.ArrowNotImplementedError):
+    except NotImplementedError:  # Arrow's too.
         return None
 
 
@@ -42,7 +38,7 @@ def _assume_wide(_: Place, leaf: Type) -> Type:
 def _type_of(array: pa.Array, depth: int = 0) -> Type:
     kind = array.type
     if depth > MAX_NESTING:
-        raise _Unsupported
+        raise NotImplementedError
     if pa.types.is_null(kind):
         return Optional(Nothing()) if len(array) else Nothing()
     if array.null_count:
@@ -59,4 +55,4 @@ def _type_of(array: pa.Array, depth: int = 0) -> Type:
         if pa.types.is_fixed_size_list(kind) and isinstance(items, Number):
             return Array(items.dtype, (kind.list_size,))
         return List(items)
-    raise _Unsupported
+    raise NotImplementedError

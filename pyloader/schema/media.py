@@ -21,7 +21,7 @@ class StoredField(NamedTuple):
 
 @dataclass
 class Decoder:
-    """Turns a stored field into tensors. media/decoders.py has the kinds that the planner knows."""
+    """Turns a stored field into tensors. media/decoders.py has the native kinds. A plain one only adds functions."""
 
     own_steps: Sequence[Any]  # Those that it runs itself, as `describe()` lists them.
     other_steps: Sequence[Any]  # The rest of the field's steps.

@@ -66,8 +66,7 @@ def check_known(user: str, names: Iterable[str], known: Collection[str]) -> None
 
 def find_column(kind: Type, path: object, user: str) -> Column:
     known = columns_of(kind)
-    if not isinstance(path, str | int) or str(path) not in known:
-        raise UsageError(f"{user} names {path!r}, which is not a field. The fields are: {', '.join(list(known)[:50])}")
+    check_known(user, [str(path)], known)
     return known[str(path)]
 
 

@@ -38,23 +38,17 @@ class Type:
         return hash(type(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (type(self), vars(self))
+        return object.__new__, (type(self),), vars(self)  # The `__new__` of List and Dict needs arguments.
 
     def children(self) -> Iterable[Type]:
         return ()
 
-
-def _restore(kind: type[Type], members: dict[str, Any]) -> Type:
-    restored = object.__new__(kind)
-    vars(restored).update(members)
-    return restored
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(map(repr, self.children()))})"
 
 
 class Nothing(Type):
     """The type of the items of a list that is always empty. A value that is always None is `Optional(Nothing())`."""
-
-    def __repr__(self) -> str:
-        return "Nothing()"
 
 
 class Number(Type):
@@ -153,9 +147,6 @@ class List(Type):
     def children(self) -> Iterable[Type]:
         return (self.item,)
 
-    def __repr__(self) -> str:
-        return f"List({self.item})"
-
 
 class FreeDict(dict[Any, Any]):
     """A dict in a sample whose keys are data, and not the names of fields."""
@@ -177,9 +168,6 @@ class Dict(Type):
     def children(self) -> Iterable[Type]:
         return self.key, self.value
 
-    def __repr__(self) -> str:
-        return f"Dict({self.key}, {self.value})"
-
 
 def _hashable(key: Type) -> bool:
     is_immutable = isinstance(key, Nothing | Number | Text | Bytes | Encoded | Tuple | Optional)
@@ -198,7 +186,9 @@ class Struct(Type):
         check_count(count_fields(self))
 
     def replacing(self, fields: Mapping[str, Type]) -> Type:
-        return _restore(Struct, {"fields": {**self.fields, **fields}})
+        twin = Struct({})  # The fields are not checked again.
+        twin.fields = {**self.fields, **fields}
+        return twin
 
     def children(self) -> Iterable[Type]:
         return self.fields.values()
@@ -229,9 +219,6 @@ class Optional(Type):
 
     def children(self) -> Iterable[Type]:
         return (self.item,)
-
-    def __repr__(self) -> str:
-        return f"Optional({self.item})"
 
 
 def required(kind: Type) -> Type:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -156,8 +158,10 @@ def _filter(step: Any, value: ImageValue) -> dict[str, Any]:
     return {"interpolation": "nearest-exact" if name in ("nearest", 0) else name, "antialias": True}
 
 
-def _warping(step: Any, value: ImageValue) -> dict[str, Any]:
-    return {"interpolation": step.interpolation, "fill": _for(value, step.fill)}
+def _namesake(kind: type[ImageStep], step: Any, value: ImageValue) -> ImageStep:
+    """Our step of the same name. It has the same arguments, which torchvision's object keeps as attributes."""
+    arguments = {name: _for(value, getattr(step, name)) for name in inspect.signature(kind).parameters}
+    return kind(**(arguments | _filter(step, value) if "antialias" in arguments else arguments))
 
 
 def _crop(step: Any, value: ImageValue) -> ImageStep:
@@ -182,13 +186,15 @@ def _grey(step: Any, value: ImageValue) -> ImageStep | None:
     return Tone("grey") if step.num_output_channels == value.channels else None
 
 
+_NAMESAKES = (
+    *(images.Resize, images.CenterCrop, images.RandomResizedCrop, images.RandomHorizontalFlip),
+    *(images.RandomVerticalFlip, warps.RandomRotation, warps.RandomAffine),
+    *(colours.ColorJitter, colours.RandomGrayscale, colours.GaussianBlur, colours.RandomSolarize),
+    *(policies.RandAugment, policies.TrivialAugmentWide),
+)
 _MAKERS: dict[str, Callable[[Any, ImageValue], ImageStep | None]] = {
-    "Resize": lambda s, value: images.Resize(s.size, max_size=s.max_size, **_filter(s, value)),
-    "CenterCrop": lambda s, _: images.CenterCrop(s.size),
+    **{kind.__name__: functools.partial(_namesake, kind) for kind in _NAMESAKES},
     "RandomCrop": _crop,
-    "RandomResizedCrop": lambda s, value: images.RandomResizedCrop(s.size, s.scale, s.ratio, **_filter(s, value)),
-    "RandomHorizontalFlip": lambda s, _: images.RandomHorizontalFlip(s.p),
-    "RandomVerticalFlip": lambda s, _: images.RandomVerticalFlip(s.p),
     "Pad": lambda s, value: images.Border(s.padding, _for(value, s.fill) or 0, s.padding_mode),
     "RandomResize": lambda s, value: images.Rescale(
         "random resize", between((s.min_size, s.max_size)), (0, 0), **_filter(s, value)
@@ -199,29 +205,15 @@ _MAKERS: dict[str, Callable[[Any, ImageValue], ImageStep | None]] = {
     "ScaleJitter": lambda s, value: images.Rescale(
         "scale jitter", between(s.scale_range), s.target_size, **_filter(s, value)
     ),
-    "RandomRotation": lambda s, value: warps.RandomRotation(
-        s.degrees, expand=s.expand, center=s.center, **_warping(s, value)
-    ),
-    "RandomAffine": lambda s, value: warps.RandomAffine(
-        s.degrees, s.translate, s.scale, s.shear, center=s.center, **_warping(s, value)
-    ),
-    "ColorJitter": lambda s, _: colours.ColorJitter(s.brightness, s.contrast, s.saturation, s.hue),
     "Grayscale": _grey,
-    "RandomGrayscale": lambda s, _: colours.RandomGrayscale(s.p),
-    "GaussianBlur": lambda s, _: colours.GaussianBlur(s.kernel_size, s.sigma),
-    "RandomSolarize": lambda s, _: colours.RandomSolarize(s.threshold, s.p),
     "RandomInvert": lambda s, _: colours.RandomSolarize(0, s.p),
     "RandomPosterize": lambda s, _: Tone("posterize", among([number("bits", s.bits, 0, 8)]), s.p),
     "RandomAdjustSharpness": lambda s, _: Tone("sharpen", among([number("factor", s.sharpness_factor, 0)]), s.p),
     "RandomAutocontrast": lambda s, _: Tone("autocontrast", p=s.p),
     "RandomEqualize": lambda s, _: Tone("equalize", p=s.p),
     "RandomErasing": _erasing,
-    "RandAugment": lambda s, value: policies.RandAugment(
-        s.num_ops, s.magnitude, s.num_magnitude_bins, **_warping(s, value)
-    ),
-    "TrivialAugmentWide": lambda s, value: policies.TrivialAugmentWide(s.num_magnitude_bins, **_warping(s, value)),
     "AutoAugment": lambda s, value: policies.AutoAugment(
-        getattr(s, "policies", None) or s._policies, **_warping(s, value)
+        getattr(s, "policies", None) or s._policies, s.interpolation, _for(value, s.fill)
     ),
     "RandomApply": lambda s, value: _choice(policies.RandomApply(s.transforms, s.p), value),
     "RandomChoice": lambda s, value: _choice(policies.RandomChoice(s.transforms, s.p), value),

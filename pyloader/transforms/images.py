@@ -12,7 +12,7 @@ import torch
 from pyloader._util.arguments import integer, one_of
 from pyloader.errors import UsageError
 from pyloader.transforms.arguments import colour, filter_named, integers, interval, number
-from pyloader.transforms.step import Amount, ImageStep, PixelFormat, Spec
+from pyloader.transforms.step import Amount, ImageStep, PixelFormat, Spec, Step
 
 MAX_PIXELS = 89_478_485  # Where Pillow starts to warn.
 _LONGEST_SIDE = 2**20
@@ -21,7 +21,7 @@ _FILTERS = ("nearest", "nearest-exact", "bilinear", "bicubic")
 _EDGES = ("constant", "edge", "reflect", "symmetric")
 
 
-class Decode:
+class Decode(Step):
     """Says how an image is decoded. If it is given, it comes first among the field's steps.
 
     Args:
@@ -58,10 +58,6 @@ class Decode:
         self.channels_last, self.scale = bool(channels_last), bool(scale)
         self.max_pixels = integer("max_pixels", max_pixels, 1, 2**31 - 1)
 
-    def __repr__(self) -> str:
-        changed = (f"{name}={value!r}" for name, value in vars(self).items() if value != getattr(Decode(), name))
-        return f"Decode({', '.join(changed)})"
-
 
 def fits_in_bytes(mode: str) -> bool:
     try:
@@ -74,8 +70,7 @@ class Geometric(ImageStep):
     """A crop, resize, flip or border. Each sets the arguments that it has, and leaves the others as they are here."""
 
     moves, _kind = True, ""
-    size = (0, 0)  # Height and width.
-    sides = (0, 0)  # The shorter side, and the longer at most.
+    size: tuple[int, ...] = (0, 0)  # Height and width.
     interpolation, antialias = "bilinear", True
     scale = ratio = (1.0, 1.0)
     p = 0.0
@@ -91,7 +86,7 @@ class Geometric(ImageStep):
         """Pixels that do not blend are resized by picking the nearest: a mask's as torchvision does it."""
         picking = "nearest-exact" if pixels.label_fill is None else "nearest"
         return {
-            **{name: getattr(self, name) for name in ("size", "sides", "antialias", "pad_if_needed", "scale", "ratio")},
+            **{name: getattr(self, name) for name in ("size", "antialias", "pad_if_needed", "scale", "ratio")},
             "kind": self._kind,
             "filter": self.interpolation if pixels.blends or "nearest" in self.interpolation else picking,
             "chance": self.p,
@@ -130,13 +125,14 @@ class Resize(Geometric):
         antialias: bool | None = True,
     ) -> None:
         self._set_filter(interpolation, antialias)
-        sides = (0,) if size is None and max_size else integers("size", size, (1, 2), 1, _LONGEST_SIDE)
-        if len(sides) == 1:
-            self.sides = sides[0], 0 if max_size is None else integer("max_size", max_size, sides[0] + 1, _LONGEST_SIDE)
-        elif max_size is None:
-            self.size = sides[0], sides[1]
-        else:
+        self.size = (0,) if size is None and max_size else integers("size", size, (1, 2), 1, _LONGEST_SIDE)
+        if len(self.size) == 2 and max_size is not None:
             raise UsageError("max_size cannot apply when size gives both sides")
+        self.max_size = None if max_size is None else integer("max_size", max_size, self.size[0] + 1, _LONGEST_SIDE)
+
+    def spec(self, pixels: PixelFormat) -> Spec:
+        by_shorter_side = {"size": (0, 0), "sides": (self.size[0], self.max_size or 0)}
+        return super().spec(pixels) | (by_shorter_side if len(self.size) == 1 else {})
 
 
 class CenterCrop(Geometric):
@@ -225,7 +221,7 @@ class Rescale(Geometric):
         self._set_filter(interpolation, antialias)
 
     def spec(self, pixels: PixelFormat) -> Spec:
-        return {**super().spec(pixels), "amounts": [self._amount]}
+        return {**super().spec(pixels), "amounts": [self._amount], "sides": self.sides}
 
 
 class Normalize:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeGuard
@@ -22,38 +21,21 @@ class Choice(ImageStep):
     """Runs one of several lists of steps. If they are functions, it is one too, and draws from `rng()`."""
 
     def __init__(self, branches: Iterable[Iterable[Any]], shares: Sequence[float]) -> None:
-        self._branches, self._shares = [list(branch) for branch in branches], list(shares)
-
-    @property
-    def branches(self) -> list[list[Any]]:
-        return self._branches
+        self.branches, self._shares = [list(branch) for branch in branches], list(shares)
+        members = [one for branch in self.branches for one in branch]
+        self.moves = any(isinstance(one, ImageStep) and one.moves for one in members)
+        self.resizes = any(isinstance(one, ImageStep) and one.resizes for one in members)
+        self.commutes = all(isinstance(one, ImageStep) and one.commutes for one in members)
 
     def with_branches(self, branches: list[list[Any]]) -> Choice:
-        twin = copy.copy(self)
-        twin._branches = branches
-        return twin
-
-    def _of_members(self, quality: str) -> list[bool]:
-        return [isinstance(one, ImageStep) and getattr(one, quality) for branch in self._branches for one in branch]
-
-    @property
-    def moves(self) -> bool:  # type: ignore[override]
-        return any(self._of_members("moves"))
-
-    @property
-    def resizes(self) -> bool:  # type: ignore[override]
-        return any(self._of_members("resizes"))
-
-    @property
-    def commutes(self) -> bool:  # type: ignore[override]
-        return all(self._of_members("commutes"))
+        return self.replacing(**vars(Choice(branches, self._shares)))
 
     def spec(self, pixels: PixelFormat) -> Spec:
-        members = [group("all", branch, pixels) for branch in self._branches]
+        members = [group("all", branch, pixels) for branch in self.branches]
         return {"kind": "one of", "members": members, "shares": self._shares}
 
     def __call__(self, value: Any) -> Any:
-        for function in self._branches[rng().choice(len(self._shares), p=self._shares)]:
+        for function in self.branches[rng().choice(len(self._shares), p=self._shares)]:
             if not callable(function):
                 raise UsageError(f"{function!r} is a step of an image, and belongs in a Loader's transforms")
             value = function(value)

@@ -16,15 +16,12 @@ from pyloader.transforms.step import MODES, MOST_VIEWS, Step
 BOX_FORMATS = ("xyxy", "xywh", "cxcywh")  # As in csrc/image/box_decoder.h.
 
 
-class AsImage:
+class AsImage(Step):
     """Takes an array of bytes as an image of 1 to 4 channels. `layout` is "HWC", "CHW" or "HW"."""
 
     def __init__(self, layout: str = "HWC", *, channels_last: bool = False) -> None:
         one_of("layout", layout, ("HWC", "CHW", "HW"))
         self.layout, self.channels_last = layout, bool(channels_last)
-
-    def __repr__(self) -> str:
-        return f"AsImage({self.layout!r}{', channels_last=True' * self.channels_last})"
 
 
 class AsPIL(Step):
@@ -69,7 +66,7 @@ class Mask(Step):
         self.of, self.fill = str(of), integer("fill", fill, -(2**31), 2**31 - 1)
 
 
-class Boxes:
+class Boxes(Step):
     """Moves boxes as their image is moved, and clips them to it. A box is a row of four numbers.
 
     Args:
@@ -92,10 +89,6 @@ class Boxes:
         self.normalized = bool(normalized)
         self.of, self.format, self.labels = str(of), str(getattr(format, "value", format)).lower(), paths(labels)
         one_of("format", self.format, BOX_FORMATS)
-
-    def __repr__(self) -> str:
-        unit = ", normalized=True" if self.normalized else ""
-        return f"Boxes(of={self.of!r}, format={self.format!r}, labels={list(self.labels)}{unit})"
 
 
 class Photometric:

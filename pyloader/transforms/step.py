@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
+import inspect
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import PIL.ImageMode
 
@@ -15,6 +17,7 @@ Spec = dict[str, Any]  # csrc/bindings/core/images.cpp reads it.
 Amount = tuple[list[float], bool]  # Values, and whether they are the ends of a range.
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}  # By channels.
 MOST_VIEWS = 1000
+_Step = TypeVar("_Step", bound="Step")
 
 
 @dataclass(frozen=True)
@@ -40,11 +43,20 @@ class PixelFormat:
 
 
 class Step:
-    """Prints as its class and its public attributes."""
+    """Prints as a call of its class, without the arguments that have their defaults."""
 
     def __repr__(self) -> str:
-        shown = (f"{name}={value!r}" for name, value in vars(self).items() if not name.startswith("_"))
+        shown = []
+        for name, parameter in inspect.signature(type(self)).parameters.items():
+            if name in vars(self) and (text := repr(vars(self)[name])) != repr(parameter.default):
+                shown.append(text if parameter.default is parameter.empty else f"{name}={text}")
         return f"{type(self).__name__}({', '.join(shown)})"
+
+    def replacing(self: _Step, **attributes: Any) -> _Step:
+        """A copy with these attributes changed. The user's own object stays as it is."""
+        twin = copy.copy(self)
+        vars(twin).update(attributes)
+        return twin
 
 
 class ImageStep(Step):

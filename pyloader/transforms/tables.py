@@ -10,9 +10,10 @@ import numpy as np
 
 from pyloader._util.arguments import integer
 from pyloader.errors import UsageError
+from pyloader.transforms.step import Step
 
 
-class FillNull:
+class FillNull(Step):
     """Puts a value in the place of each null: a number, or before a `Lookup` one of its values.
 
     `mask_key` adds a bool field beside this one that is false where there was a null.
@@ -22,9 +23,6 @@ class FillNull:
         self.value, self.mask_key = _plain(value), mask_key
         if not isinstance(self.value, int | float | complex | str | bytes):
             raise UsageError(f"FillNull needs a number, or one of a Lookup's values, not {value!r}")
-
-    def __repr__(self) -> str:
-        return f"FillNull({self.value!r}, mask_key={self.mask_key!r})"
 
 
 class Lookup:

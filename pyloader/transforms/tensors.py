@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -43,7 +42,7 @@ def _narrows(source: torch.dtype, target: torch.dtype) -> bool:
     return given.min < held.min or given.max > held.max
 
 
-class Cast:
+class Cast(Step):
     """Converts a field as `Tensor.to(dtype)` would. A value outside the dtype's range is an error.
 
     A float dtype rounds the values, and an integer dtype drops their fractions.
@@ -83,11 +82,8 @@ class Cast:
             )
         return result
 
-    def __repr__(self) -> str:
-        return f"Cast(torch.{self.dtype}{f', unit={self.unit!r}' if self.unit else ''})"
 
-
-class Pad:
+class Pad(Step):
     """Makes one tensor of lists, arrays or images that differ in size. It is as large as the batch's largest.
 
     Args:
@@ -142,22 +138,10 @@ class Pad:
             raise UsageError(f"Pad's dim, {self.dim}, does not fit rows of {rank} dimensions")
         return sorted(zip(numbers, lengths, strict=True))
 
-    def with_value(self, value: float) -> Pad:
-        twin = copy.copy(self)
-        twin.value = value
-        return twin
-
     def for_images(self, channels_last: bool = False) -> Pad:
         if self.dim not in (0, (1, 2), (-2, -1)):
             raise UsageError(f"an image is padded in its height and width, so Pad's dim={self.dim} cannot apply")
-        twin = copy.copy(self)
-        twin.dim = (0, 1) if channels_last else (1, 2)
-        return twin
-
-    def __repr__(self) -> str:
-        given = [name for name in ("length", "dim", "size_key") if getattr(self, name)]
-        shown = (f"{name}={getattr(self, name)!r}" for name in ("multiple_of", "side", "mask_key", *given))
-        return f"Pad({self.value!r}, {', '.join(shown)})"
+        return self.replacing(dim=(0, 1) if channels_last else (1, 2))
 
 
 def _one_or_more(name: str, given: Any, lowest: int, highest: int) -> int | tuple[int, ...]:
