@@ -22,9 +22,10 @@ import shutil
 import stat
 import time
 import warnings
+import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from pyloader import _core
 from pyloader._util.locks import Lock, LockFile
@@ -58,15 +59,11 @@ def _on_disk(size: int) -> int:
     return -(-size // _BLOCK) * _BLOCK
 
 
-class Download(Protocol, Generic[T_co]):
+class Download(Protocol[T_co]):
     """A remote file that the cache can keep."""
 
-    @property
-    def key(self) -> str:
-        """32 hex digits that change whenever the content does."""
-
-    @property
-    def size(self) -> int: ...
+    key: str  # 32 hex digits that change whenever the content does.
+    size: int
 
     def open(self, path: Path) -> T_co:
         """Raises `CorruptDataError` if the file is missing or not whole."""
@@ -86,13 +83,9 @@ class MemoryFile:
     """A file with no name on any disk, which is gone once it is dropped and unmapped."""
 
     def __init__(self) -> None:
-        self._file = open(_core.memory_file(), "r+b", buffering=0)  # noqa: SIM115
-        self.descriptor = self._file.fileno()
+        self.descriptor = _core.memory_file()
         self.path = Path(f"/proc/self/fd/{self.descriptor}")
-
-    def __del__(self) -> None:
-        if hasattr(self, "_file"):
-            self._file.close()
+        weakref.finalize(self, os.close, self.descriptor).atexit = False  # Threads may still use it at exit.
 
 
 class Version:
@@ -171,15 +164,11 @@ class DiskCache:
         If readers hold all the room, the file goes to memory: waiting for them could last for ever.
         """
         try:
-            found = self._from_disk(item, is_cancelled)
+            if found := self._from_disk(item, is_cancelled):
+                return found
         except OSError as error:
-            if isinstance(error, StorageError) and error.errno not in _DISK_FULL:
-                raise
             if error.errno not in _DISK_FULL:
-                raise self._unusable(error) from None
-            found = None
-        if found:
-            return found
+                raise error if isinstance(error, StorageError) else self._unusable(error) from None
         if not self._warned:
             self._warned = True
             warnings.warn(
@@ -252,10 +241,7 @@ class DiskCache:
         return version if numbers and version.hold() else None
 
     def _versions(self, key: str) -> list[int]:
-        try:
-            names = [name for name in os.listdir(self.folder) if name.startswith(f"{key}.v")]
-        except OSError:
-            return []
+        names = [path.name for path in self.folder.glob(f"{key}.v*")]
         return [int(name.partition(".v")[2]) for name in filter(_ENTRY_NAME.fullmatch, names)]
 
     def wait_for_lock(self, name: str) -> Lock:

@@ -21,7 +21,7 @@ from pathlib import Path
 from pyloader._util.locks import is_ours, own, try_to_own
 from pyloader.errors import DatasetExistsError, PyloaderError, StorageError
 from pyloader.storage.manifest import CHUNK_NAME, MANIFEST_NAME, ChunkEntry, Manifest, read_manifest
-from pyloader.storage.staging import Staging, StagingFolder, flush
+from pyloader.storage.staging import Staging, StagingFolder
 
 STAGING_NAME = ".pyloader-staging"
 _LOCK_NAME = ".pyloader-lock"
@@ -67,8 +67,8 @@ class Transaction(abc.ABC):
 class FolderTransaction(Transaction):
     def __init__(self, folder: Path, mode: str, *, durable: bool = True) -> None:
         self.place, self.folder, self._staging = str(folder), folder, folder / STAGING_NAME
-        self.staging = StagingFolder(self._staging, durable)
-        self._durable, self._owner = durable, os.getpid()
+        self.staging: StagingFolder = StagingFolder(self._staging, durable)
+        self._owner = os.getpid()
         with storage_errors(folder):
             folder.mkdir(parents=True, exist_ok=True)
             self._unlock = try_to_own(lock := folder.resolve() / _LOCK_NAME)
@@ -85,34 +85,26 @@ class FolderTransaction(Transaction):
                 self._unlock()
                 raise
 
-    def _flush(self, path: Path) -> None:
-        if self._durable:
-            flush(path)
-
     def commit(self, manifest: Manifest, staged: Sequence[ChunkEntry], staging: Staging) -> None:
         place, kept = Path(staging.place), self.base.chunks if self.base else ()
         token = secrets.token_hex(6)  # A name never comes back with other content, whatever has cached it.
         new = [replace(chunk, name=f"chunk-{n:06}-{token}.arrow") for n, chunk in enumerate(staged, len(kept))]
         names = [chunk.name for chunk in (*new, *(self.old.chunks if self.old else ()))]
         with storage_errors(self.folder):
-            self._stage(MANIFEST_NAME, self._extended(manifest, new).encode())
-            self._stage(_INTENT_NAME, json.dumps(names).encode())
-            self._flush(self._staging)
+            self.staging.write_note(MANIFEST_NAME, self._extended(manifest, new).encode(), lasting=True)
+            self.staging.write_note(_INTENT_NAME, json.dumps(names).encode(), lasting=True)
+            self.staging.flush(self._staging)
             for chunk, published in zip(staged, new, strict=True):
-                self._flush(place / chunk.name)
+                self.staging.flush(place / chunk.name)
                 try:  # A link leaves the staged chunk for a resume, should this commit be cut short.
                     os.link(place / chunk.name, self.folder / published.name)
                 except OSError:
                     os.rename(place / chunk.name, self.folder / published.name)
-            self._flush(self.folder)
+            self.staging.flush(self.folder)
             os.replace(self._staging / MANIFEST_NAME, self.folder / MANIFEST_NAME)
-            self._flush(self.folder)
+            self.staging.flush(self.folder)
             if not self.old:
-                self._flush(self.folder.parent)
-
-    def _stage(self, name: str, content: bytes) -> None:
-        (self._staging / name).write_bytes(content)
-        self._flush(self._staging / name)
+                self.staging.flush(self.folder.parent)
 
     def _clean_up(self, *, keep_staging: bool) -> None:
         try:

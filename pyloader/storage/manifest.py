@@ -88,38 +88,35 @@ def read_manifest(folder: Path) -> Manifest | None:
 
 
 def decode_manifest(text: bytes, name: str) -> Manifest:
-    def damaged(reason: str) -> CorruptDataError:
-        return CorruptDataError(f"{name} is damaged: {reason}")
-
     try:
         data = json.loads(text)
         if not isinstance(data, dict) or data.get("format") != FORMAT_NAME:
             raise CorruptDataError(f'{name} is damaged, or is not ours: it lacks "format": "{FORMAT_NAME}"')
         sound = data.pop("checksum", None) == digest(data)
     except (ValueError, RecursionError) as error:
-        raise damaged(f"it is not valid JSON ({error})") from None
+        raise CorruptDataError(f"{name} is damaged: it is not valid JSON ({error})") from None
 
     version = data.get("version")
     if type(version) is int and version > FORMAT_VERSION:
         raise FormatVersionError(
             f"{name} has format version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade pyloader"
         )
-    if version != FORMAT_VERSION or not isinstance(data.get("chunks"), list):
-        raise damaged("it lacks its format version or its list of chunks")
-    notes = {key: data.get(key, {}) for key in ("metadata", "made_by")}
-    for key, note in notes.items():
-        if not isinstance(note, dict):
-            raise damaged(f"its {key} is not an object")
     try:
+        if version != FORMAT_VERSION or not isinstance(data.get("chunks"), list):
+            raise ValueError("it lacks its format version or its list of chunks")
+        notes = {key: data.get(key, {}) for key in ("metadata", "made_by")}
+        for key, note in notes.items():
+            if not isinstance(note, dict):
+                raise ValueError(f"its {key} is not an object")
         manifest = Manifest(Schema(from_json(data.get("schema"))), tuple(map(_chunk_entry, data["chunks"])), **notes)
+        if not sound:
+            raise ValueError("its content does not match its checksum")
+        if len({chunk.name for chunk in manifest.chunks}) < len(manifest.chunks) or manifest.rows >= MAX_ROWS:
+            raise ValueError("it lists a chunk twice, or impossibly many rows")
     except SchemaError as error:
-        raise damaged(f"its schema is invalid: {error}") from None
+        raise CorruptDataError(f"{name} is damaged: its schema is invalid: {error}") from None
     except ValueError as error:
-        raise damaged(str(error)) from None
-    if not sound:
-        raise damaged("its content does not match its checksum")
-    if len({chunk.name for chunk in manifest.chunks}) < len(manifest.chunks) or manifest.rows >= MAX_ROWS:
-        raise damaged("it lists a chunk twice, or impossibly many rows")
+        raise CorruptDataError(f"{name} is damaged: {error}") from None
     return manifest
 
 

@@ -14,15 +14,6 @@ from pyloader.storage.chunk_file import ChunkFile
 from pyloader.storage.manifest import ChunkEntry
 
 
-def flush(path: Path) -> None:
-    """Makes a file's content, or a folder's list of names, survive a power cut."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 class Staging(abc.ABC):
     """Holds unpublished chunks and notes. It must be picklable, since the workers of `optimize` get a copy."""
 
@@ -85,6 +76,15 @@ class StagingFolder(Staging):
     def write_note(self, name: str, content: bytes, *, lasting: bool = False) -> None:
         draft = self.folder / f"{name}.{secrets.token_hex(4)}"
         draft.write_bytes(content)
-        if lasting and self._durable:
-            flush(draft)
+        if lasting:
+            self.flush(draft)
         os.replace(draft, self.folder / name)
+
+    def flush(self, path: Path) -> None:
+        """If the dataset is to be durable, makes a file's content, or a folder's list of names, survive a power cut."""
+        if self._durable:
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import functools
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from pyloader import _core
@@ -54,36 +54,6 @@ class ChunkSink:
             return chunker.finish()
 
 
-class _Writing:
-    """Writes one chunk on a thread. Unlike a wait for a `Future`, a wait for this may be interrupted at any point."""
-
-    def __init__(self, write: Callable[[], Staged]) -> None:
-        self._busy = threading.Lock()
-        self._busy.acquire()
-        self._outcome: Staged | BaseException
-        _core.call_whole(functools.partial(self._start, write))
-
-    def _start(self, write: Callable[[], Staged]) -> None:
-        threading.Thread(target=self._run, args=(write,), name="pyloader-write", daemon=False).start()
-
-    def _run(self, write: Callable[[], Staged]) -> None:
-        try:
-            self._outcome = write()
-        except BaseException as error:
-            self._outcome = error
-        self._busy.release()
-
-    def wait(self) -> None:
-        with self._busy:
-            pass
-
-    def result(self) -> Staged:
-        self.wait()
-        if isinstance(self._outcome, BaseException):
-            raise self._outcome
-        return self._outcome
-
-
 class Chunker:
     """Cuts samples into chunks. A thread writes each chunk while the next one fills.
 
@@ -94,7 +64,9 @@ class Chunker:
         self.encoder, self.chunk_bytes = encoder, sink.chunk_bytes
         self._sink = sink
         self._chunks: list[Staged] = []
-        self._writing: _Writing | None = None
+        self._failure: BaseException | None = None
+        # Held while a chunk is written. Unlike a wait for a `Future`, a wait for this may be interrupted at any point.
+        self._busy = threading.Lock()
 
     def extend(self, samples: pa.Array, *, borrowed: bool) -> None:
         """Adds samples of the encoder's type. If their memory is `borrowed`, it is free again when this returns."""
@@ -122,12 +94,25 @@ class Chunker:
 
     def _write(self, samples: pa.Array, kind: Type) -> None:
         self._collect()
-        self._writing = _Writing(functools.partial(self._sink.stage, samples, kind))
+        _core.call_whole(functools.partial(self._start_thread, samples, kind))
+
+    def _start_thread(self, samples: pa.Array, kind: Type) -> None:
+        busy = threading.Lock()
+        busy.acquire()
+        threading.Thread(target=self._stage, args=(samples, kind, busy), name="pyloader-write", daemon=False).start()
+        self._busy = busy
+
+    def _stage(self, samples: pa.Array, kind: Type, busy: threading.Lock) -> None:
+        try:
+            self._chunks.append(self._sink.stage(samples, kind))
+        except BaseException as error:
+            self._failure = error
+        busy.release()
 
     def _collect(self) -> None:
-        if self._writing:
-            self._chunks.append(self._writing.result())
-            self._writing = None
+        self.wait()
+        if self._failure:
+            raise self._failure
 
     def finish(self) -> list[Staged]:
         self.cut()
@@ -136,8 +121,8 @@ class Chunker:
 
     def wait(self) -> None:
         """Waits until no chunk is being written."""
-        if self._writing:
-            self._writing.wait()
+        with self._busy:
+            pass
 
     def __enter__(self) -> Chunker:
         return self

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import abc
-import contextlib
 import re
 from typing import Any, NamedTuple, Protocol
+
+from pyloader.errors import UsageError
 
 
 class Readable(Protocol):
@@ -29,7 +30,12 @@ class Busy(OSError):
 
 
 class Backend(abc.ABC):
-    """Names are relative to the store's URL. The empty name is that URL itself."""
+    """Names are relative to the store's URL. The empty name is that URL itself. By default it is read only."""
+
+    _root: str  # The store's URL, as the backend writes it.
+
+    def _path(self, name: str) -> str:
+        return "/".join(filter(None, (self._root, name)))
 
     @abc.abstractmethod
     def open(self, name: str, expected: int = 0) -> tuple[Readable, int | None]:
@@ -41,25 +47,23 @@ class Backend(abc.ABC):
         file.seek(start)
         return file
 
-    def stat(self, name: str) -> Stat:
-        file, size = self.open(name)
-        with contextlib.closing(file):
-            return Stat(size)
+    @abc.abstractmethod
+    def stat(self, name: str) -> Stat: ...
 
     def recover(self, error: Exception) -> bool:
         """Whether it has changed something, so that the call which raised this may now succeed."""
         return False
 
-    @abc.abstractmethod
     def names(self, *, below: bool = False) -> list[str]:
         """The objects directly under the URL, or also `below` that, if the store can list them."""
+        return []
 
-    @abc.abstractmethod
     def write(self, name: str, content: memoryview) -> None:
         """Readers see the old object or the whole new one."""
+        self.delete(name)
 
-    @abc.abstractmethod
-    def delete(self, name: str) -> None: ...
+    def delete(self, name: str) -> None:
+        raise UsageError(f"{self._root} is read only. Write to a folder or an object store, and serve that")
 
 
 _STATUS = re.compile(r"(?:HTTP status |HTTP Error |status_code=|status=)(\d{3})")

@@ -32,7 +32,7 @@ def fetch_manifest(store: Store) -> Manifest | None:
         return None
 
 
-def _write_pieces(descriptor: int, path: Path, pieces: Iterable[memoryview], done: int = 0) -> None:
+def _write_pieces(descriptor: int, path: Path, pieces: Iterable[memoryview | bytes], done: int = 0) -> None:
     for piece in pieces:
         try:
             while piece:
@@ -42,39 +42,33 @@ def _write_pieces(descriptor: int, path: Path, pieces: Iterable[memoryview], don
             raise LocalFailure(error.errno, f"cannot write {path}: {error.strerror}") from None
 
 
-@dataclass(frozen=True)
 class RemoteChunk(Generic[T]):
     """A chunk, as a download for the cache. `read(file, verify)` opens a copy. A fresh one is always checked."""
 
-    store: Store
-    entry: ChunkEntry
-    read: Callable[[ChunkFile, bool], T]
-    verify: bool = True
-
-    @property
-    def key(self) -> str:
-        return digest([self.entry.name, self.entry.bytes, self.entry.checksum])[:32]
-
-    @property
-    def size(self) -> int:
-        return self.entry.bytes
+    def __init__(
+        self, store: Store, entry: ChunkEntry, read: Callable[[ChunkFile, bool], T], verify: bool = True
+    ) -> None:
+        self._store, self._entry, self._read, self._verify = store, entry, read, verify
+        self.key, self.size = digest([entry.name, entry.bytes, entry.checksum])[:32], entry.bytes
 
     def _file(self, path: Path) -> ChunkFile:
-        return ChunkFile(str(path), self.entry, self.store.where(self.entry.name))
+        return ChunkFile(str(path), self._entry, self._store.where(self._entry.name))
 
     def open(self, path: Path) -> T:
-        return self.read(self._file(path), self.verify)
+        return self._read(self._file(path), self._verify)
 
     def download(self, descriptor: int, path: Path, is_cancelled: IsCancelled) -> T:
         def attempt() -> T:
-            _write_pieces(descriptor, path, self.store.pieces(self.entry.name, self.size, is_cancelled))
-            return self.read(self._file(path), True)
+            _write_pieces(descriptor, path, self._store.pieces(self._entry.name, self.size, is_cancelled))
+            return self._read(file, True)
 
+        file = self._file(path)
         try:
-            return self.store.retrying("read", self.entry.name, attempt, is_cancelled)
+            return self._store.retrying("read", self._entry.name, attempt, is_cancelled)
         except DatasetNotFoundError:
-            where = self.store.where(self.entry.name)
-            raise CorruptDataError(f"{where} is missing (404). If the dataset was replaced, open it again") from None
+            raise CorruptDataError(
+                f"{file.name} is missing (404). If the dataset was replaced, open it again"
+            ) from None
 
 
 def fetch_chunk(store: Store, entry: ChunkEntry) -> pa.Buffer:
@@ -89,7 +83,7 @@ class Copy(NamedTuple):
     checksum: int
 
 
-@dataclass(frozen=True)
+@dataclass
 class Sealed:
     """Another program's data, as a download for the cache. A checksum at its end shows that a copy is whole.
 
@@ -104,13 +98,9 @@ class Sealed:
     checksum: int | None = None  # If it is known.
     advice: str = ""  # For content with another checksum.
 
-    @property
-    def key(self) -> str:
-        return digest([self.store.where(self.name), self.version, self.content_bytes])[:32]
-
-    @property
-    def size(self) -> int:
-        return self.content_bytes + SEAL_BYTES
+    def __post_init__(self) -> None:
+        self.key = digest([self.store.where(self.name), self.version, self.content_bytes])[:32]
+        self.size = self.content_bytes + SEAL_BYTES
 
     def _mapped(self, path: Path) -> tuple[Copy, int]:
         with open(path, "rb") as file:
@@ -131,10 +121,10 @@ class Sealed:
     def download(self, descriptor: int, path: Path, is_cancelled: IsCancelled) -> Copy:
         def attempt() -> Copy:
             _write_pieces(descriptor, path, self.fetch(is_cancelled))
-            _write_pieces(descriptor, path, [memoryview(bytes(SEAL_BYTES))], self.content_bytes)
+            _write_pieces(descriptor, path, [bytes(SEAL_BYTES)], self.content_bytes)
             copy, _ = self._mapped(path)
             seal = (copy.checksum ^ 0xFFFFFFFF).to_bytes(SEAL_BYTES, "little")
-            _write_pieces(descriptor, path, [memoryview(seal)], self.content_bytes)
+            _write_pieces(descriptor, path, [seal], self.content_bytes)
             return copy
 
         return self.store.retrying("read", self.name, attempt, is_cancelled)

@@ -8,7 +8,6 @@ import posixpath
 import secrets
 import urllib.parse
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from pyloader.errors import UsageError
@@ -48,9 +47,6 @@ class ArrowBackend(Backend):
             self._fs, self._settings, self._timeout = kind(**settings), settings, timeout
         except (TypeError, ValueError) as error:
             raise UsageError(f"storage_options do not fit pyarrow.fs.{kind.__name__}: {error}") from None
-
-    def _path(self, name: str) -> str:
-        return f"{self._root}/{name}" if name else self._root
 
     def open(self, name: str, expected: int = 0) -> tuple[Readable, int | None]:
         file = self._fs.open_input_file(self._path(name))
@@ -121,28 +117,25 @@ def _with_scheme(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 class FsspecBackend(Backend):
-    def __init__(self, address: Address, options: Mapping[str, Any]) -> None:
+    def __init__(self, address: Address, options: Mapping[str, Any], folder: str | None = None) -> None:
+        """A local `folder` stands for the address's path, since a URL cannot spell every name."""
         try:
             import fsspec
 
             self._fs, root = fsspec.core.url_to_fs(address.whole, **options)
         except (ImportError, ValueError, TypeError) as error:
             raise UsageError(f"fsspec cannot open {address}: {error}") from None
-        self._root = root.rstrip("/")
-
-    def _path(self, name: str) -> str:
-        return posixpath.join(self._root, name) if name else self._root
+        self._root = folder or root.rstrip("/")
 
     def open(self, name: str, expected: int = 0) -> tuple[Readable, int | None]:
-        self._fs.invalidate_cache()  # A listing that it remembers may hold the size of a manifest since replaced.
-        size = self._fs.size(self._path(name))
+        size = self.stat(name).size
         return self._fs.open(self._path(name), "rb"), size
 
     def stat(self, name: str) -> Stat:
-        self._fs.invalidate_cache()
+        self._fs.invalidate_cache()  # A listing that it remembers may hold the size of a manifest since replaced.
         info = self._fs.info(self._path(name))
-        if info["type"] == "directory":
-            raise IsADirectoryError(name)
+        if info["type"] in ("directory", "other"):
+            raise FileNotFoundError(name)
         times = [str(info[key]) for key in ("mtime", "last_modified", "created") if info.get(key)]
         return Stat(info["size"], None, times[0] if times else None)
 
@@ -163,25 +156,3 @@ class FsspecBackend(Backend):
 
     def delete(self, name: str) -> None:
         self._fs.rm_file(self._path(name))
-
-
-class FolderBackend(Backend):
-    """A local folder as a store, for the small files that are saved beside local data."""
-
-    def __init__(self, folder: str) -> None:
-        self._folder = Path(folder)
-
-    def open(self, name: str, expected: int = 0) -> tuple[Readable, int | None]:
-        if not (path := self._folder / name).is_file():
-            raise FileNotFoundError(name)
-        return path.open("rb"), path.stat().st_size
-
-    def names(self, *, below: bool = False) -> list[str]:
-        return os.listdir(self._folder)
-
-    def write(self, name: str, content: memoryview) -> None:
-        (draft := self._folder / f"{name}.{secrets.token_hex(4)}").write_bytes(content)
-        draft.replace(self._folder / name)
-
-    def delete(self, name: str) -> None:
-        (self._folder / name).unlink()

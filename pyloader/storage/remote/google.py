@@ -13,22 +13,8 @@ from pyloader.storage.remote.file_systems import ArrowBackend
 from pyloader.storage.remote.http import WebBackend
 from pyloader.storage.remote.urls import Address
 
+_HOST = "storage.googleapis.com"
 _KEPT_FILES = 64
-
-
-class _Media(WebBackend):
-    def __init__(self, address: Address, settings: Mapping[str, Any], timeout: float) -> None:
-        token = settings.get("access_token")
-        super().__init__(
-            Address(str(address)), {"headers": {"Authorization": f"Bearer {token}"} if token else {}}, timeout
-        )
-        self._endpoint = (
-            f"{settings.get('scheme') or 'https'}://{settings.get('endpoint_override') or 'storage.googleapis.com'}"
-        )
-
-    def _url(self, name: str) -> str:
-        bucket, _, key = "/".join(filter(None, (self._address.path, name))).partition("/")
-        return f"{self._endpoint}/storage/v1/b/{bucket}/o/{urllib.parse.quote(key, safe='')}?alt=media"
 
 
 class GoogleBackend(ArrowBackend):
@@ -36,8 +22,12 @@ class GoogleBackend(ArrowBackend):
 
     def __init__(self, address: Address, options: Mapping[str, Any], timeout: float) -> None:
         super().__init__(address, options, timeout)
-        plain = self._settings.get("anonymous") or self._settings.get("access_token")
-        self._media = _Media(address, self._settings, timeout) if plain else None
+        settings, self._media = self._settings, None
+        if (token := settings.get("access_token")) or settings.get("anonymous"):
+            scheme, host = settings.get("scheme") or "https", settings.get("endpoint_override") or _HOST
+            objects = Address(f"{scheme}://{host}/storage/v1/b/{address.path.partition('/')[0]}/o?alt=media")
+            headers = {"Authorization": f"Bearer {token}"} if token else {}
+            self._media = WebBackend(objects, {"headers": headers}, timeout)
         self._kept = functools.lru_cache(_KEPT_FILES)(self._fs.open_input_file)
 
     def open(self, name: str, expected: int = 0) -> tuple[Readable, int | None]:
@@ -45,7 +35,8 @@ class GoogleBackend(ArrowBackend):
 
     def open_range(self, name: str, start: int, count: int) -> Readable:
         if self._media:
-            return self._media.open_range(name, start, count)
+            key = self._path(name).partition("/")[2]
+            return self._media.open_range(urllib.parse.quote(key, safe=""), start, count)
         try:
             return io.BytesIO(self._kept(self._path(name)).read_at(count, start))
         except OSError:

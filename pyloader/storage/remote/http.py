@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import email.utils
 import io
 import re
 import ssl
-import time
 import urllib.parse
 import urllib.request
 from collections.abc import Mapping
@@ -44,11 +42,9 @@ def request(
 
 def _wait_asked(response: urllib3.BaseHTTPResponse) -> float:
     """The seconds that the server asks us to wait, by Retry-After or by the Hub's RateLimit."""
-    asked = response.headers.get("Retry-After", "").strip()
-    if asked.isdigit():
-        return int(asked)
-    if date := email.utils.parsedate_tz(asked):
-        return max(0, email.utils.mktime_tz(date) - time.time())
+    with contextlib.suppress(urllib3.exceptions.InvalidHeader):
+        if seconds := urllib3.Retry().get_retry_after(response):
+            return seconds
     spent = re.search(r"\br=0\s*;\s*t=(\d+)", response.headers.get("RateLimit", ""))
     return int(spent[1]) if spent else 0
 
@@ -59,15 +55,16 @@ class WebBackend(Backend):
             raise UsageError(
                 f"a web server takes the storage_options headers, timeout and attempts, not {min(unknown)}"
             )
-        self._address, self._timeout, self._headers = address, timeout, dict(options.get("headers", {}))
+        self._root, self._query = str(address), address.query
+        self._timeout, self._headers = timeout, dict(options.get("headers", {}))
         if address.user:
             login = f"{address.user}:{address.password}".encode().decode("latin-1")  # Sent as UTF-8.
             self._headers = {key: value for key, value in self._headers.items() if key.lower() != "authorization"}
             self._headers |= urllib3.make_headers(basic_auth=login)
 
     def _url(self, name: str) -> str:
-        url = urllib.parse.quote(f"{self._address}/{name}" if name else str(self._address), safe="/:%[]@+=,;")
-        return f"{url}?{self._address.query}" if self._address.query else url
+        url = urllib.parse.quote(self._path(name), safe="/:%[]@+=,;")
+        return f"{url}?{self._query}" if self._query else url
 
     def _trusts(self, url: str) -> bool:
         """Whether our headers, which may be credentials, follow a redirect to there."""
@@ -95,9 +92,13 @@ class WebBackend(Backend):
             headers, size = body.response.headers, body.response.length_remaining
         if body.response.status == HTTPStatus.PARTIAL_CONTENT:
             total = headers.get("Content-Range", "").rpartition("/")[2]
-            size = int(total) if total.isdigit() else super().stat(name).size
+            size = int(total) if total.isdigit() else self._size_of_whole(name)
         version = headers.get("ETag")
         return Stat(size, None if not version or version.startswith("W/") else version, headers.get("Last-Modified"))
+
+    def _size_of_whole(self, name: str) -> int | None:
+        with self._get(name, {}) as body:
+            return body.response.length_remaining
 
     def open(self, name: str, expected: int = 0) -> tuple[Readable, int | None]:
         body = self._get(name, {}, large=expected >= _READ_BYTES)
@@ -107,17 +108,8 @@ class WebBackend(Backend):
         body = self._get(name, {"Range": f"bytes={start}-{start + max(count, 1) - 1}"}, large=count >= _READ_BYTES)
         if start and body.response.status != HTTPStatus.PARTIAL_CONTENT:
             body.close()
-            raise UsageError(f"{self._address} must be read in ranges, and its server does not serve those")
+            raise UsageError(f"{self._root} must be read in ranges, and its server does not serve those")
         return body
-
-    def names(self, *, below: bool = False) -> list[str]:
-        return []
-
-    def write(self, name: str, content: memoryview) -> None:
-        self.delete(name)
-
-    def delete(self, name: str) -> None:
-        raise UsageError(f"{self._address} is read only. Write to a folder or an object store, and serve that")
 
 
 class Body(io.RawIOBase):

@@ -67,7 +67,7 @@ class HubBackend(WebBackend):
         """What the Hub knows of the revision: its commit as `sha`, and its card as `cardData`."""
         found, _ = self._ask(self._api_url("revision"))
         if not isinstance(found, dict) or not isinstance(found.get("sha"), str):
-            raise StorageError(f"the Hub has not named the commit of {self._address}")
+            raise StorageError(f"the Hub has not named the commit of {self._root}")
         return found
 
     def names(self, *, below: bool = False) -> list[str]:

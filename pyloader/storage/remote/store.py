@@ -17,7 +17,7 @@ from pyloader._util.forks import without_forks
 from pyloader.errors import CorruptDataError, DatasetNotFoundError, PyloaderError, StorageError, UsageError
 from pyloader.storage.cancellation import Cancelled, IsCancelled, never, pause
 from pyloader.storage.remote.backend import Backend, Busy, Readable, Stat, status_of
-from pyloader.storage.remote.file_systems import ArrowBackend, FolderBackend, FsspecBackend
+from pyloader.storage.remote.file_systems import ArrowBackend, FsspecBackend
 from pyloader.storage.remote.urls import HUB_PATH, Address
 
 T = TypeVar("T")
@@ -47,7 +47,7 @@ class Store:
 
     @classmethod
     def local(cls, folder: str) -> Store:
-        store = cls("folder://", {"attempts": 1})
+        store = cls("file:///", {"attempts": 1})
         store._folder = folder
         return store
 
@@ -78,20 +78,17 @@ class Store:
             return os.path.join(self._folder, name)
         return f"{self.address}/{name}" if name else str(self.address)
 
-    @contextlib.contextmanager
-    def _backend(self) -> Iterator[Backend]:
+    def _once(self, call: Callable[[Backend], T]) -> T:
         with without_forks():
             with _connecting:
                 if self._connection is None or self._connection[0] != os.getpid():
                     if self._connection:
                         _inherited.append(self._connection[1])  # Closing it would close the parent's connections.
                     self._connection = os.getpid(), self._connect()
-            yield self._connection[1]
+            return call(self._connection[1])
 
     def _connect(self) -> Backend:
         options = {name: value for name, value in self._options.items() if name != "timeout"}
-        if self._folder:
-            return FolderBackend(self._folder)
         if self.address.scheme in ("s3", "s3a"):
             return ArrowBackend(self.address, options, self._timeout)
         if self.address.scheme in ("gs", "gcs"):
@@ -106,7 +103,7 @@ class Store:
             from pyloader.storage.remote.http import WebBackend
 
             return WebBackend(self.address, options, self._timeout)
-        return FsspecBackend(self.address, self._options)
+        return FsspecBackend(self.address, self._options, self._folder)
 
     def retrying(self, verb: str, name: str, attempt: Callable[[], T], is_cancelled: IsCancelled = never) -> T:
         """Calls `attempt` until it succeeds, also after damaged content. A missing object is `DatasetNotFoundError`."""
@@ -153,16 +150,10 @@ class Store:
             return StorageError(f"{what}: {reason}")
         return StorageError(f"{what}, after {attempts} attempts: {reason}") if spent else None
 
-    @contextlib.contextmanager
-    def _opened(self, name: str, expected: int = 0) -> Iterator[tuple[Readable, int | None]]:
-        with self._backend() as backend:
-            file, size = backend.open(name, expected)
-        with contextlib.closing(file):
-            yield file, size
-
     def pieces(self, name: str, size: int, is_cancelled: IsCancelled) -> Iterator[memoryview]:
         """One attempt at an object of this size. Each piece lasts until the next."""
-        with self._opened(name, size) as (file, found):
+        file, found = self._once(lambda backend: backend.open(name, size))
+        with contextlib.closing(file):
             if found not in (None, size):
                 raise CorruptDataError(f"{self.where(name)} has {found} bytes, and should have {size}")
             yield from _in_pieces(file, size, is_cancelled)
@@ -171,7 +162,8 @@ class Store:
         """A small object, which is fetched again if `parse` finds it damaged."""
 
         def attempt() -> T:
-            with self._opened(name) as (file, size):
+            file, size = self._once(lambda backend: backend.open(name))
+            with contextlib.closing(file):
                 content, buffer = bytearray(), bytearray(min(size or _PIECE_BYTES, _PIECE_BYTES))
                 while max(len(content), size or 0) <= limit and len(content) != size and (count := _read(file, buffer)):
                     content += buffer[:count]
@@ -183,16 +175,12 @@ class Store:
 
     def range_pieces(self, name: str, start: int, count: int, is_cancelled: IsCancelled) -> Iterator[memoryview]:
         """One attempt at a range. Each piece lasts until the next."""
-        with self._backend() as backend:
-            file = backend.open_range(name, start, count)
-        with contextlib.closing(file):
+        with contextlib.closing(self._once(lambda backend: backend.open_range(name, start, count))) as file:
             yield from _in_pieces(file, count, is_cancelled)
 
     def read_range(self, name: str, start: int, count: int) -> memoryview:
         def attempt() -> memoryview:
-            with self._backend() as backend:
-                file = backend.open_range(name, start, count)
-            with contextlib.closing(file):
+            with contextlib.closing(self._once(lambda backend: backend.open_range(name, start, count))) as file:
                 return _fill(file, _scratch(count))
 
         return self.retrying("read", name, attempt)
@@ -201,11 +189,7 @@ class Store:
         return self._call("read", name, lambda backend: backend.stat(name))
 
     def _call(self, verb: str, name: str, call: Callable[[Backend], T]) -> T:
-        def attempt() -> T:
-            with self._backend() as backend:
-                return call(backend)
-
-        return self.retrying(verb, name, attempt)
+        return self.retrying(verb, name, lambda: self._once(call))
 
     def names(self, *, below: bool = False) -> list[str]:
         return self._call("list", "", lambda backend: backend.names(below=below))
