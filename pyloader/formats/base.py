@@ -82,6 +82,8 @@ class Format:
     weak_suffixes: ClassVar[tuple[str, ...]] = ()
     url_suffixes: ClassVar[tuple[str, ...]] = ()  # Those of the files that it also opens at a URL.
     reads_folders: ClassVar[bool] = False  # Whether it takes whole folders, and never files that the user names.
+    companions: ClassVar[tuple[str, ...]] = ()  # Patterns for the files that it reads beside those with its suffixes.
+    has_columns: ClassVar[bool] = True  # Whether its files are tables, which take partitions and may name other files.
     opens_in_place: ClassVar[bool] = False
     converts: ClassVar[bool] = True
     takes: ClassVar[tuple[str, ...]] = ()  # The options of a conversion that apply.

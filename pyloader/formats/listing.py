@@ -23,7 +23,19 @@ Depth = Literal["top", "partitions", "all"]
 StorageOptions = Mapping[str, Any] | None
 
 REQUESTS_AT_ONCE = 32  # To a store, when the files of a listing are opened.
-_HIDDEN = re.compile(r"(?:^|/)(?:\.|_(?![^/]*=[^/]*/))")
+_HIDDEN = re.compile(r"(?:^|/)(?:\.|_(?![^/]*=[^/]*/))")  # But for a partition, such as _day=1.
+_STRAYS = ("__macosx", "thumbs.db", "desktop.ini")
+_NO_DATA = re.compile(
+    r"""
+    (?P<documentation>.*\.(md|rst|cff|bib)
+        | ((readme|licen[cs]e)([-_]\w+)? | copying | notice | citation | changelog | notes)(\.(txt|html|pdf))?)
+    | (?P<checksums>.*\.(crc|md5|sha\d*)(sum)?(\.txt)? | (md5|sha\d*|check)sums?(\.txt)?)
+    | (?P<code>.*\.(py|pyc|sh|ipynb) | requirements\.txt)
+    | (?P<bookkeeping>.*\.(log|lock|ya?ml|toml) | .*_\$folder\$
+        | (dataset_(infos?|dict) | config | schema | sizes | (\w+_)?stats | tokenizer\w*)\.json)
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
 
 
 class Entry(NamedTuple):
@@ -89,6 +101,7 @@ class Folder:
     path: str
     store: Store | None = None
     card: Any = None  # The data of a dataset's card on the Hugging Face Hub.
+    other_splits: tuple[str, ...] = ()  # If `split` has picked it: the paths of the folders beside it that are splits.
 
     def entry(self, name: str, *, is_folder: bool = False) -> Entry:
         path = self.store.where(name) if self.store else os.path.join(self.path, name)
@@ -190,6 +203,14 @@ def _remote_files(name: str, urls: Sequence[str], storage_options: StorageOption
     return Listing(name, entries)
 
 
+def no_data(name: str) -> str:
+    """Why a file is known to be no data, by its path below the source. It is empty if the file may be data."""
+    if _HIDDEN.search(name) or any(map(is_stray, name.split("/"))):
+        return "hidden"
+    found = _NO_DATA.fullmatch(name.rpartition("/")[2])
+    return found.lastgroup or "" if found else ""
+
+
 def is_stray(name: str) -> bool:
     """Whether a file or folder of this name was left by an operating system or an editor."""
-    return name.startswith(".") or name.endswith("~") or name.lower() in ("__macosx", "thumbs.db", "desktop.ini")
+    return name.startswith(".") or name.endswith("~") or name.lower() in _STRAYS

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import os
 import re
 import urllib.parse
 from collections.abc import Collection, Sequence
@@ -14,7 +14,7 @@ from pyloader.schema.arrow import arrow_type
 from pyloader.schema.layout import lay_out
 from pyloader.schema.types import Optional, Struct, Type, as_type
 
-PARTITION = re.compile(r"(\w+)=(.*)")
+PARTITION = re.compile(r"([^=]+)=(.*)")
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
@@ -24,26 +24,39 @@ def in_partitions(name: str) -> bool:
     return all(map(PARTITION.fullmatch, name.split("/")[:-1]))
 
 
-def _named(place: Path | str) -> dict[str, str | None]:
-    """The keys and values that the folders straight above a file name, up to the working folder."""
-    path = Path(place)
-    folder = path.parent.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path.parent
-    found = [*filter(None, itertools.takewhile(bool, map(PARTITION.fullmatch, folder.parts[::-1])))]
-    return {match[1]: None if match[2] == _NULL else urllib.parse.unquote(match[2]) for match in found[::-1]}
+def _named(paths: Sequence[Path | str], root: str) -> dict[str, dict[str, str | None]]:
+    """For each file, the keys and values that its folders name.
+
+    Those are all folders below the source's, and the partitions straight above that, up to the working folder. Unless
+    `root` is the source's folder, the one that the files share is taken for it.
+    """
+    folders, working = {str(path): Path(path).parent for path in paths}, Path.cwd()
+    shared = Path(os.path.commonpath(list(folders.values())))
+    top = Path(root) if root and shared.is_relative_to(root) else shared
+    while PARTITION.fullmatch(top.name) and top != working:
+        top = top.parent
+    named = {}
+    for path, folder in folders.items():
+        found = filter(None, map(PARTITION.fullmatch, folder.parts[len(top.parts) :]))
+        pairs = (map(urllib.parse.unquote, match.groups()) for match in found)
+        named[path] = {key: None if value == _NULL else value for key, value in pairs}
+    return named
 
 
-def partition_keys(paths: Sequence[Path | str]) -> list[str]:
-    return list(dict.fromkeys(key for path in paths for key in _named(path)))
+def partition_keys(paths: Sequence[Path | str], root: str = "") -> list[str]:
+    return list(dict.fromkeys(key for values in _named(paths, root).values() for key in values))
 
 
 class Partitions:
     """The columns that some files' folders give, after their own: integers if all values are, and else text."""
 
-    def __init__(self, paths: Sequence[Path | str], own: Type, notes: list[str], only: Collection[str] = ()) -> None:
-        named = {str(path): _named(path) for path in paths}
+    def __init__(
+        self, paths: Sequence[Path | str], own: Type, notes: list[str], only: Collection[str] = (), root: str = ""
+    ) -> None:
+        named = _named(paths, root)
         self.values: dict[str, dict[str, Any]] = {name: {} for name in named}  # By path, and then by key.
         self.added: dict[str, Type] = {}
-        for key in partition_keys(paths):
+        for key in partition_keys(paths, root):
             if not isinstance(own, Struct):
                 notes.append(f"the folders' {key!r} is not stored, since these samples have no named fields")
             elif key not in own.fields and (not only or key in only):

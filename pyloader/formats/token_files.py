@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyloader import _core
-from pyloader._util.arguments import integer
+from pyloader._util.arguments import integer, one_of
 from pyloader._util.arrow import pa
 from pyloader.errors import CorruptDataError, DatasetNotFoundError, SchemaError, UsageError
 from pyloader.formats import foreign_tables, splits
@@ -31,6 +31,7 @@ _LLMC_HEAD_BYTES = 1024
 _LLMC_FORMS = {20240520: ("uint16", (1,)), 20240801: ("uint32", (7, 1))}  # By magic: the dtype and the versions.
 _COMPRESSED = (".gz", ".zst", ".zstd", ".bz2", ".xz", ".lz4", ".zip", ".npz")
 _PIECE_TOKENS, _WORTH_KEEPING_BYTES = 1 << 22, 64 << 20
+_END_ADVICE = '. If an earlier release saved it on shards of llm.c, give token_files separator_at="end"'
 
 Tokens = NDArray[np.integer[Any]]
 Offsets = NDArray[np.int64]
@@ -39,7 +40,10 @@ Offsets = NDArray[np.int64]
 class TokenFiles(ArrowBatches):
     """Gives each document of the files as a sample, with the field `tokens`."""
 
-    def __init__(self, places: Any, dtype: Any, separator: int | None) -> None:
+    def __init__(self, places: Any, dtype: Any, separator: int | None, separator_at: str | None = None) -> None:
+        one_of("separator_at", separator_at, (None, "start", "end"))
+        if separator_at and separator is None:
+            raise UsageError("separator_at says where a document has its separator, so it needs a separator")
         alone = isinstance(places, str | os.PathLike) or not isinstance(places, Iterable)
         self._paths = _without_indices([path for place in ([places] if alone else places) for path in _files(place)])
         if not self._paths:
@@ -49,7 +53,7 @@ class TokenFiles(ArrowBatches):
         if dtype is not None and (not found or found.kind not in "iu" or swapped):
             raise UsageError(f"{self._paths[0]}: tokens are little-endian integers, so dtype cannot be {dtype!r}")
         self.name = str(places) if alone else f"{len(self._paths)} token files"
-        self._dtype, self._separator = found.name if found else None, separator
+        self._dtype, self._separator, self._separator_at = found.name if found else None, separator, separator_at
         splits.warn_if_several(self._paths)
         self._load()
 
@@ -74,14 +78,16 @@ class TokenFiles(ArrowBatches):
             if self._separator is not None:
                 raise UsageError(f"{index} tells where the documents end, so separator cannot apply")
             return _megatron(path, data, index)
-        tokens = _tokens(path, data, self._dtype)
+        tokens, usual_side = _tokens(path, data, self._dtype)
         if self._separator is None:
             return tokens, np.unique([0, len(tokens)])
-        limits = np.iinfo(tokens.dtype)
-        cut = functools.partial(
-            _cut, tokens, integer(f"the separator of {path}", self._separator, limits.min, limits.max)
-        )
-        key = ["documents", path, foreign_tables.stamp_of(status), status.st_ctime_ns, tokens.dtype.name, cut.args[1]]
+        if usual_side == "start" and not self._separator_at:
+            self.state_advice = _END_ADVICE
+        limits, side = np.iinfo(tokens.dtype), self._separator_at or usual_side
+        separator = integer(f"the separator of {path}", self._separator, limits.min, limits.max)
+        cut = functools.partial(_cut, tokens, separator, side)
+        stamp = [foreign_tables.stamp_of(status), status.st_ctime_ns]
+        key = ["documents", path, stamp, tokens.dtype.name, separator, side]
         return tokens, derived(key, cut) if tokens.nbytes >= _WORTH_KEEPING_BYTES else cut()
 
     @functools.cached_property
@@ -130,8 +136,8 @@ def _mapped(path: str) -> NDArray[np.uint8]:
         return np.frombuffer(file.read_buffer(), np.uint8)
 
 
-def _tokens(path: str, data: NDArray[np.uint8], given: str | None) -> Tokens:
-    """The tokens of a file that has no index."""
+def _tokens(path: str, data: NDArray[np.uint8], given: str | None) -> tuple[Tokens, str]:
+    """The tokens of a file that has no index, and the side of a document on which its writer puts the separator."""
     head = data[:12].tobytes()
     magic, version, count = struct.unpack("<iiI", head.ljust(12, b"\0"))
     if magic in _LLMC_FORMS:
@@ -151,15 +157,15 @@ def _tokens(path: str, data: NDArray[np.uint8], given: str | None) -> Tokens:
         name, start, count = given, 0, -(-len(data) // np.dtype(given).itemsize)
     if len(data) != (size := start + count * np.dtype(name).itemsize):
         raise ValueError(f"it has {len(data)} bytes, and {count} tokens of {name} would make {size}")
-    return data[start:].view(name)
+    return data[start:].view(name), "start" if magic in _LLMC_FORMS else "end"
 
 
-def _cut(tokens: Tokens, separator: int) -> Offsets:
-    """The offsets of documents that each end with the separator."""
-    starts = range(0, len(tokens), _PIECE_TOKENS)
-    ends = [start + 1 + np.flatnonzero(tokens[start:][:_PIECE_TOKENS] == separator) for start in starts]
-    rest = [len(tokens)] * bool(len(tokens) and tokens[-1] != separator)
-    return np.concatenate([[0], *ends, rest], dtype=np.int64, casting="unsafe")
+def _cut(tokens: Tokens, separator: int, side: str) -> Offsets:
+    """The offsets of documents that each have the separator on this side. The first or the last may lack it."""
+    starts, shift = range(0, len(tokens), _PIECE_TOKENS), side == "end"
+    cuts = [start + shift + np.flatnonzero(tokens[start:][:_PIECE_TOKENS] == separator) for start in starts]
+    inner = [piece[(piece > 0) & (piece < len(tokens))] for piece in cuts]
+    return np.concatenate([[0], *inner, [len(tokens)] * bool(len(tokens))], dtype=np.int64, casting="unsafe")
 
 
 def _megatron(path: str, data: NDArray[np.uint8], index: str) -> tuple[Tokens, Offsets]:

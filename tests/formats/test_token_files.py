@@ -61,7 +61,7 @@ def test_megatrons_documents_of_several_sentences(tmp_path):
 
 
 def test_shards_and_bare_files(tmp_path, monkeypatch):
-    tokens, cut = [99, 1, 2, 99, 99, 3], [[99], [1, 2, 99], [99], [3]]
+    tokens, cut, begun = [99, 1, 2, 99, 99, 3], [[99], [1, 2, 99], [99], [3]], [[99, 1, 2], [99], [99, 3]]
     np.array(tokens, "<u2").tofile(tmp_path / "bare.bin")
     np.save(tmp_path / "array.npy", np.array(tokens, "<i4"))
     monkeypatch.setattr(module, "_PIECE_TOKENS", 4)
@@ -72,9 +72,9 @@ def test_shards_and_bare_files(tmp_path, monkeypatch):
         (tmp_path / "bare.bin", {"dtype": "uint16"}, "uint16"),
         (tmp_path / "array.npy", {}, "int32"),
     ]:
+        is_llmc = place.stem in ("gpt", "llama")
         assert contents(token_files(place, **options)) == [tokens]
-        assert contents(dataset := token_files(place, separator=99, **options)) == cut
-        assert contents(token_files(place, separator=3, **options)) == [tokens]
+        assert contents(dataset := token_files(place, separator=99, **options)) == (begun if is_llmc else cut)
         assert dataset[0]["tokens"].dtype == dtype
     np.array(tokens[::-1], "<u2").tofile(tmp_path / "bare.bin")
     assert contents(token_files(tmp_path / "bare.bin", dtype="uint16", separator=99)) == [[3, 99], [99], [2, 1, 99]]
@@ -82,14 +82,14 @@ def test_shards_and_bare_files(tmp_path, monkeypatch):
 
 def test_they_are_datasets_like_any_other(tmp_path):
     for number in (2, 10):
-        llmc(tmp_path / f"shard_{number}.bin", [*range(100 * number, 100 * number + 7), 0, 1, 0])
+        llmc(tmp_path / f"shard_{number}.bin", [*range(100 * number, 100 * number + 8), 0, 1])
     dataset = token_files(tmp_path, separator=0)
     joined = list(itertools.chain(*contents(dataset)))
     assert joined[::10] == [200, 1000]
     assert [t for row in pack(dataset, "tokens", 4) for t in row["tokens"].tolist()] == joined
     assert pack(dataset, "tokens", 10, split=False).column("padding").tolist() == [0, 0]
     assert sorted(len(batch["tokens"]) for batch in Loader(dataset, Budget("tokens", 8), shuffle=True)) == [1, 1, 2]
-    assert contents(pyloader.save(dataset.select([3, 0]), tmp_path / "saved")) == [[1, 0], joined[:8]]
+    assert contents(pyloader.save(dataset.select([3, 0]), tmp_path / "saved")) == [[0, 1], joined[:8]]
 
 
 def test_the_identity_follows_the_content(tmp_path):
