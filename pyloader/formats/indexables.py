@@ -26,6 +26,7 @@ from pyloader.storage.remote.store import Store
 
 # A format's own `Indexable.scan`. It must be picklable.
 Scanner = Callable[["IndexableFiles", ConversionReport, Path], Scan]
+_UNCHECKED = "unchecked"  # It ends the stamp of a file at a URL whose content was never compared with the index.
 
 
 def stamp_of(status: os.stat_result) -> list[int]:
@@ -66,7 +67,7 @@ class IndexableFiles(Indexable):
             content = [status.st_size, _core.crc32c(file.read_buffer())]
         return Path(path), IndexedPath(self.names[number], stamp_of(status), content, 0), None
 
-    def _is_same(self, number: int, part: IndexedPath, stamp: Any, index: Index) -> bool:
+    def _is_same(self, number: int, part: IndexedPath, stamp: Any) -> bool:
         return bool(stamp[0] == part.content[0] and self.obtain(number)[1].content == part.content)
 
     def restamped(self, index: Index, *, compares: bool = True) -> list[IndexedPath] | None:
@@ -74,7 +75,7 @@ class IndexableFiles(Indexable):
             return None
         pairs = list(zip(index.parts, self.stamps(), strict=True))
         if not all(
-            stamp == part.stamp or (compares and self._is_same(number, part, stamp, index))
+            stamp == part.stamp or (compares and self._is_same(number, part, stamp))
             for number, (part, stamp) in enumerate(pairs)
         ):
             return None
@@ -113,9 +114,20 @@ class RemoteFiles(IndexableFiles):
     def stamps(self) -> list[Any]:
         return [[stat.size, stat.version or stat.modified] for stat in self.stats]
 
-    def _is_same(self, number: int, part: IndexedPath, stamp: Any, index: Index) -> bool:
-        """An index that was uploaded with its tars knows no versions of them."""
-        return bool(not index.remote and stamp[0] == part.content[0])
+    def restamped(self, index: Index, *, compares: bool = True) -> list[IndexedPath] | None:
+        """An index that was uploaded with its files knows no versions of them. It goes by their sizes, and says so."""
+        if [part.name for part in index.parts] != self.names or not (index.remote or compares):
+            return None
+        pairs = list(zip(index.parts, self.stamps(), strict=True))
+        if index.remote:
+            return index.parts if all(part.stamp in (stamp, [*stamp, _UNCHECKED]) for part, stamp in pairs) else None
+        if any(stamp[0] != part.content[0] for part, stamp in pairs):
+            return None
+        return [part._replace(stamp=[*stamp, _UNCHECKED]) for part, stamp in pairs]
+
+    def vouches_for(self, index: Index) -> bool:
+        """Whether a current index was made from these very files. If not, only downloading them can tell."""
+        return all(len(part.stamp) == 2 for part in index.parts)
 
     def copy(self, number: int, checksum: int | None, is_cancelled: IsCancelled) -> tuple[Copy, object]:
         (store, name), stat = self._places[number], self.stats[number]
