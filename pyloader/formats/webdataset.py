@@ -5,22 +5,23 @@ They are decoded as the webdataset library does, and opened in place through an 
 
 from __future__ import annotations
 
+import codecs
 import collections
 import functools
 import gzip
 import io
 import itertools
 import marshal
+import operator
 import pickle
-import posixpath
 import re
 import struct
-import tarfile
 import tempfile
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import IO, Any, NamedTuple, cast
+from typing import IO, Any, cast
 
 import numpy as np
 import torch
@@ -35,6 +36,7 @@ from pyloader.formats.indexed import Indexed, open_indexed
 from pyloader.formats.json_lines import parse_json
 from pyloader.formats.listing import Listing, is_stray
 from pyloader.formats.options import URL_OPTIONS, ConvertOptions, OpenOptions
+from pyloader.formats.tar_reader import TarReader
 from pyloader.formats.text_files import decompressed, opener_for
 from pyloader.media.image import Image
 from pyloader.schema.media import media_of_file
@@ -50,46 +52,18 @@ _MEANINGS = {
     "npz": "npz",
 }
 _LEFT_AS_BYTES = ("ten", "tb", "mp", "msg", "cbor")  # WebDataset decodes these with code that we do not have.
+_LINKED = ("image", "bytes")  # An index links to the members that have these meanings.
 _LARGEST_MEMBER = 1 << 30
 _METADATA = re.compile(r"__[^/]*__($|/)")
 _MEMBER = struct.Struct("<cIIQQ")  # A link to a member. csrc/chunk/links.cpp reads it.
+_THREADS = 4  # The cache on disk has room for this many downloads, however small it is.
+_SPOOLED_SAMPLES = 128
+
+Fields = tuple[str, ...]  # What follows the key in the name of each member of a sample.
+TarSample = tuple[str, Fields, list[bytes]]  # Its key, its fields and their contents.
 
 
-class _Archive(tarfile.TarFile):
-    """A tar that is read on past its end markers, since `cat` may have joined several."""
-
-    ends = 0  # The blocks of zeros so far.
-    after_end = has_rest = False
-
-
-class _CheckedHeader(tarfile.TarInfo):
-    """A header that raises if it is missing or damaged. tarfile would take it for the end, or skip it."""
-
-    @classmethod
-    def fromtarfile(cls, archive: Any) -> Any:
-        try:
-            member = super().fromtarfile(archive)
-        except tarfile.EOFHeaderError:  # type: ignore[attr-defined]
-            archive.ends, archive.after_end = archive.ends + 1, True
-            raise
-        except tarfile.HeaderError as error:
-            if not archive.after_end:
-                raise ValueError(f"it is cut short or damaged ({error})") from None
-            archive.has_rest |= not isinstance(error, tarfile.EmptyHeaderError)  # type: ignore[attr-defined]
-            raise
-        archive.after_end = False
-        return member
-
-
-class TarMember(NamedTuple):
-    name: str
-    key: str
-    field: str
-    content: bytes
-    archive: int  # It differs between the archives of one file.
-    offset: int | None  # Of its content, if that lies in one piece.
-
-
+@functools.lru_cache(1024)
 def is_zipped(field: str) -> bool:
     return f".{field.lower()}".endswith(".gz")
 
@@ -109,6 +83,7 @@ class WebDatasetFormat(Format):
     name = "webdataset"
     suffixes = url_suffixes = (".tar", ".tgz")
     opens_in_place = True
+    has_columns = False
     takes = ("allow_pickle", "text", "on_error", "merge")
 
     @classmethod
@@ -139,109 +114,118 @@ class WebDatasetFormat(Format):
             self.survey()
 
     def samples(self, advance: Advance, *, surveying: bool) -> Samples:
-        for path in self.paths:
-            earlier: dict[str, frozenset[str]] = {}  # The fields of each key's latest sample.
-            kinds: dict[frozenset[str], frozenset[str]] = {}
-            members = self._members(path, advance, surveying)
-            for (_, key), group in itertools.groupby(members, lambda member: (member.archive, member.key)):
-                own = list(group)
-                for member in own:
-                    self._spellings[member.field.lower()].add(member.field)
-                lower = [member.field.lower() for member in own]
-                fields = kinds.setdefault(frozenset(lower), frozenset(lower))
-                if len(fields) < len(lower):
-                    self._told_apart.update(field for field in fields if lower.count(field) > 1)
-                if key in earlier and fields.isdisjoint(earlier[key]):  # Else it is another sample of that name.
-                    raise CorruptDataError(
-                        f"{path}: the sample {key!r} is split: its member {own[-1].name!r} is not next to the others. "
-                        "Pack the archive in order, as tar --sort=name does"
-                    )
-                earlier[key] = fields
+        names_of = functools.lru_cache(1024)(self._names_of)  # Most samples have the same members.
+        for number, path in enumerate(map(str, self.paths)):
+            for key, fields, contents in self._read(number, advance, surveying):
                 try:
-                    sample = self._sample(path, key, own, surveying)
+                    sample = self._sample(path, key, names_of(fields), contents, surveying)
                 except CorruptDataError as error:
                     self.report.bad(error, self.options, counts=not surveying)
                 else:
                     yield f"{path}, sample {key!r}", sample
 
-    def _sample(self, path: Path, key: str, members: list[TarMember], surveying: bool) -> dict[str, Any]:
-        if self._needs_image and not any(meaning_of(member.field) == "image" for member in members):
+    def _read(self, number: int, advance: Advance, surveying: bool) -> Iterator[TarSample]:
+        path, report = self.paths[number], ConversionReport() if surveying else self.report
+        with decoding(path), decompressed(path, advance) as file:
+            yield from _samples_in(file, str(path), report, lambda field, content, offset: content)
+
+    def _names_of(self, fields: Fields) -> list[tuple[str, str]]:
+        """Each of a sample's fields, with the name that it gets. It also notes how they are spelt."""
+        lower = [field.lower() for field in fields]
+        self._told_apart.update(name for name, count in collections.Counter(lower).items() if count > 1)
+        names = []
+        for field, name in zip(fields, lower, strict=True):
+            self._spellings[name].add(field)
+            names.append((field, self._merged.get(name) or (name if name in self._folded else field)))
+            if _suffix_of(field) in _LEFT_AS_BYTES:
+                self.report.notes.append(f"the field {names[-1][1]!r} is stored as bytes")
+        return names
+
+    def _sample(
+        self, path: str, key: str, names: list[tuple[str, str]], contents: list[bytes], surveying: bool
+    ) -> dict[str, Any]:
+        if self._needs_image and not any(meaning_of(field) == "image" for field, _ in names):
             raise CorruptDataError(f"{path}: the sample {key!r} has no image")
         sample: dict[str, Any] = {KEY: key}
-        for member in members:
-            lower = member.field.lower()
-            name = self._merged.get(lower) or (lower if lower in self._folded else member.field)
+        for (field, name), content in zip(names, contents, strict=True):
+            member = f"{key}.{field}"
             if name in sample:
-                raise CorruptDataError(f"{path}: the member {member.name!r} comes twice, as the field {name!r}")
-            sample[name] = self._decode(
-                name, member.field, member.content, f"{path}, member {member.name!r}", surveying
-            )
+                raise CorruptDataError(f"{path}: the member {member!r} comes twice, as the field {name!r}")
+            place = f"{path}, member {member!r}"
+            try:
+                sample[name] = self._decode(name, field, content, place, surveying)
+            except Exception:
+                with decoding(place):  # Entering it for each member would take longer than decoding most.
+                    raise
         return sample
-
-    def _members(self, path: Path, advance: Advance, surveying: bool) -> Iterator[TarMember]:
-        return self.read(path, str(path), advance, ConversionReport() if surveying else self.report)
-
-    @staticmethod
-    def read(
-        path: Path, place: str, advance: Advance | None, report: ConversionReport, size: int | None = None
-    ) -> Iterator[TarMember]:
-        """The members of one tar, which errors call `place`. Anything past `size` is not the tar's."""
-        with (
-            decoding(place),
-            decompressed(path, advance, size) as file,
-            _Archive.open(fileobj=file, mode="r|", tarinfo=_CheckedHeader, ignore_zeros=True) as tar,
-        ):
-            while member := tar.next():
-                tar.members.clear()  # type: ignore[attr-defined]
-                name = member.name.removeprefix("./")
-                folder, base = posixpath.split(name)
-                stem, _, field = base.partition(".")
-                if member.isdir():
-                    continue
-                if not field or is_stray(base) or "__MACOSX" in folder or _METADATA.match(name):
-                    report.skip("stray file", f"{name} in {place}")
-                elif not member.isfile():
-                    raise CorruptDataError(
-                        f"{place}: {name!r} is a link. Pack it with tar --dereference --hard-dereference"
-                    )
-                else:
-                    content = tar.extractfile(member)
-                    assert content
-                    offset = None if member.issparse() else member.offset_data
-                    yield TarMember(name, posixpath.join(folder, stem), field, content.read(), tar.ends, offset)
-            if tar.has_rest:
-                report.notes.append(f"{place} has bytes after an end marker that are no archive. They are skipped")
 
     def _decode(self, name: str, field: str, content: bytes, place: str, surveying: bool) -> Any:
         """`name` is the field's in the sample, and `field` the member's."""
         meaning = "text" if name in self.options.text else meaning_of(field)
         content = unzipped(content, place) if is_zipped(field) else content
-        with decoding(place):
-            is_left = _suffix_of(field) in _LEFT_AS_BYTES
-            if is_left and surveying and (note := f"the field {name!r} is stored as bytes") not in self.report.notes:
-                self.report.notes.append(note)
-            if meaning == "text":
-                return content.decode("utf-8-sig")
-            if meaning == "json":
-                return parse_json(content.decode("utf-8-sig"), place)
-            if meaning == "integer":
-                if not content.strip().lstrip(b"-").isdigit():
-                    raise ValueError(
-                        f"{content[:20]!r} is not an integer. To store it as text, convert it with --text {name}"
-                    )
-                return int(content)
-            if meaning in ("pickle", "torch"):
-                self.require_pickle(place)
-            if surveying:
-                return b""
-            if meaning == "image":
-                return stored_image(content, self.options)
-            if meaning in ("npy", "npz"):
-                loaded = np.load(io.BytesIO(content), allow_pickle=self.options.allow_pickle)
-                return dict(loaded) if meaning == "npz" else loaded
-            if meaning == "torch":
-                return torch.load(io.BytesIO(content), "cpu", weights_only=False)
-            return pickle.loads(content) if meaning == "pickle" else content
+        if meaning == "text":
+            return content.removeprefix(codecs.BOM_UTF8).decode()
+        if meaning == "json":
+            return parse_json(content.removeprefix(codecs.BOM_UTF8).decode(), place)
+        if meaning == "integer":
+            if not content.strip().lstrip(b"-").isdigit():
+                raise ValueError(
+                    f"{content[:20]!r} is not an integer. To store it as text, convert it with --text {name}"
+                )
+            return int(content)
+        if meaning in ("pickle", "torch"):
+            self.require_pickle(place)
+        if surveying:
+            return b""
+        if meaning == "image":
+            return stored_image(content, self.options)
+        if meaning in ("npy", "npz"):
+            loaded = np.load(io.BytesIO(content), allow_pickle=self.options.allow_pickle)
+            return dict(loaded) if meaning == "npz" else loaded
+        if meaning == "torch":
+            return torch.load(io.BytesIO(content), "cpu", weights_only=False)
+        return pickle.loads(content) if meaning == "pickle" else content
+
+
+def _samples_in(
+    file: IO[bytes], place: str, report: ConversionReport, kept: Callable[[str, bytes, int | None], bytes]
+) -> Iterator[TarSample]:
+    """The samples of one tar. `kept` takes a member's field, content and offset, and gives what is to stand for it."""
+    earlier: dict[str, Fields] = {}  # The fields of each key's latest sample.
+    known: dict[Fields, Fields] = {}  # So that equal tuples are one object.
+    for (_, key), members in itertools.groupby(_members_in(file, place, report), operator.itemgetter(0)):
+        own, contents = [], []
+        for _, field, content, offset in members:
+            own.append(field)
+            contents.append(kept(field, content, offset))
+        fields = known.setdefault(tuple(own), tuple(own))
+        # If they share a field, it is another sample of that name.
+        if key in earlier and set(map(str.lower, fields)).isdisjoint(map(str.lower, earlier[key])):
+            raise CorruptDataError(
+                f"{place}: the sample {key!r} is split: its member {key + '.' + fields[-1]!r} is not next to the "
+                "others. Pack the archive in order, as tar --sort=name does"
+            )
+        earlier[key] = fields
+        yield key, fields, contents
+
+
+def _members_in(
+    file: IO[bytes], place: str, report: ConversionReport
+) -> Iterator[tuple[tuple[int, str], str, bytes, int | None]]:
+    """For each member that is data: its archive's number and its key, its field, its content and its offset."""
+    tar = TarReader(file)
+    for name, content, archive, offset in tar:
+        name = name.removeprefix("./")
+        folder, slash, base = name.rpartition("/")
+        stem, _, field = base.partition(".")
+        if not field or is_stray(base) or "__MACOSX" in folder or _METADATA.match(name):
+            report.skip("stray file", f"{name} in {place}")
+        elif content is None:
+            raise CorruptDataError(f"{place}: {name!r} is a link. Pack it with tar --dereference --hard-dereference")
+        else:
+            yield (archive, (folder.rstrip("/") or folder) + slash + stem), field, content, offset
+    if tar.has_rest:
+        report.notes.append(f"{place} has bytes after an end marker that are no archive. They are skipped")
 
 
 def unzipped(content: bytes, place: str) -> bytes:
@@ -262,64 +246,75 @@ def _scan(files: IndexableFiles, report: ConversionReport, scratch: Path) -> Sca
 
 
 class _LinkReader(WebDatasetFormat):
-    """Gives links in place of large members. It reads each tar once, and the members again from a temporary file."""
+    """Gives links in place of large members. It reads each tar once, and the samples again from a temporary file."""
 
-    unit = " tars"
+    unit = " samples"
 
     def __init__(self, files: IndexableFiles, options: ConvertOptions, report: ConversionReport, scratch: Path) -> None:
-        self.total = len(files.paths)
-        self.parts: list[IndexedPath] = []
         self.links: dict[str, set[str]] = {}  # What each field that has links holds.
         self._spool: IO[bytes] = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
-        with report.bar("reading", self.total, self.unit) as advance, ThreadPoolExecutor(4) as threads:
-            coming = (threads.submit(files.obtain, number) for number in range(len(files.paths)))
-            ahead = list(itertools.islice(coming, 3 if files.remote else 1))
-            for number in range(len(files.paths)):
-                path, part, _holder = ahead.pop(0).result()
-                ahead += itertools.islice(coming, 1)
-                self.parts.append(part._replace(rows=self._keep(number, path, files.paths[number], part, report)))
-                advance(1)
+        self._spooled: list[list[tuple[int, int]]] = [[] for _ in files.paths]  # Each tar's sizes and offsets in it.
+        self._turn, self._stopped = threading.Lock(), threading.Event()
+        reports = [ConversionReport() for _ in files.paths]
+        size = sum(stamp[0] for stamp in files.stamps())
+        with report.bar("reading", size) as advance, ThreadPoolExecutor(_THREADS) as threads:
+            try:
+                self.parts = list(
+                    threads.map(functools.partial(self._keep, files, advance), itertools.count(), reports)
+                )
+            finally:
+                self._stopped.set()
+        report.notes += [note for own in reports for note in own.notes]
+        self.total = sum(part.rows for part in self.parts)
         super().__init__(cast(list[Path], files.paths), options, report)  # They are only printed.
 
-    def _keep(self, number: int, path: Path, name: str, part: IndexedPath, report: ConversionReport) -> int:
-        """Writes one tar's members to the temporary file, and returns the number of its samples."""
-        with foreign_tables.reading(name), open(path, "rb") as file:
-            if opener_for(file.read(10)):
+    def _keep(self, files: IndexableFiles, advance: Advance, number: int, report: ConversionReport) -> IndexedPath:
+        """Writes one tar's samples to the temporary file, and returns its entry in the index."""
+        name, rows = files.paths[number], 0
+        path, part, _holder = files.obtain(number)
+        with foreign_tables.reading(name), open(path, "rb") as start:
+            if opener_for(start.read(10)):
                 raise UsageError(
                     f"{name} is compressed, so it cannot be read in place. Run pyloader convert, or unpack it"
                 )
-        members, rows, last = self.read(path, name, None, report, part.content[0]), 0, None
-        while batch := [self._linked(number, member) for member in itertools.islice(members, 256)]:
-            marshal.dump(batch, self._spool)
-            for _, key, _, _, archive, _ in batch:
-                rows, last = rows + ((archive, key) != last), (archive, key)
-        marshal.dump([], self._spool)
-        return rows
-
-    @staticmethod
-    def _linked(number: int, member: TarMember) -> tuple[Any, ...]:
-        if meaning_of(member.field) in ("image", "bytes"):
-            if member.offset is None or is_zipped(member.field):
-                link = b"I" + member.content  # It cannot be read from the tar in one piece, so the index holds it.
-            else:
-                link = _MEMBER.pack(b"M", number, _core.crc32c(member.content), member.offset, len(member.content))
-            member = member._replace(content=link)
-        return tuple(member)
+        with decoding(name), decompressed(path, advance, part.content[0]) as file:  # A download's seal follows.
+            samples = _samples_in(file, name, report, functools.partial(_linked, number))
+            while not self._stopped.is_set() and (batch := list(itertools.islice(samples, _SPOOLED_SAMPLES))):
+                rows += len(batch)
+                with self._turn:
+                    offset = self._spool.tell()
+                    self._spooled[number].append((self._spool.write(marshal.dumps(batch)), offset))
+        return part._replace(rows=rows)
 
     def samples(self, advance: Advance, *, surveying: bool) -> Samples:
-        self._spool.seek(0)
         self.links.clear()
         yield from super().samples(advance, surveying=surveying)
         if not surveying:
             self._spool.close()
 
-    def _members(self, path: Path, advance: Advance, surveying: bool) -> Iterator[TarMember]:
-        while batch := marshal.load(self._spool):
-            yield from itertools.starmap(TarMember, batch)
-        advance(1)
+    def _read(self, number: int, advance: Advance, surveying: bool) -> Iterator[TarSample]:
+        for size, offset in self._spooled[number]:
+            self._spool.seek(offset)
+            yield from (batch := marshal.loads(self._spool.read(size)))
+            advance(len(batch))
+
+    def _names_of(self, fields: Fields) -> list[tuple[str, str]]:
+        names = super()._names_of(fields)
+        for field, name in names:
+            if meaning_of(field) in _LINKED:
+                self.links.setdefault(name, set()).add(meaning_of(field))
+        return names
 
     def _decode(self, name: str, field: str, content: bytes, place: str, surveying: bool) -> Any:
-        if (meaning := meaning_of(field)) not in ("image", "bytes"):
+        if meaning_of(field) not in _LINKED:
             return super()._decode(name, field, content, place, surveying)
-        self.links.setdefault(name, set()).add(meaning)
         return b"I" + unzipped(content[1:], place) if is_zipped(field) else content
+
+
+def _linked(number: int, field: str, content: bytes, offset: int | None) -> bytes:
+    """A link in place of a member of this tar, unless Python must decode it."""
+    if meaning_of(field) not in _LINKED:
+        return content
+    if offset is None or is_zipped(field):
+        return b"I" + content  # It cannot be read from the tar in one piece, so the index holds it.
+    return _MEMBER.pack(b"M", number, _core.crc32c(content), offset, len(content))

@@ -1,0 +1,92 @@
+"""`tarfile` is the oracle."""
+
+import io
+import random
+import shutil
+import subprocess
+import tarfile
+
+import pytest
+
+from pyloader.formats import tar_reader
+from pyloader.formats.tar_reader import TarReader
+
+from support import unavailable
+
+NAMES = ["a.x", "./b/c.x", "é.x", "\udcff.x", "d" * 98 + "/e.x", "f" * 150 + ".x", "g\n9 size=1\n.x", "ÿ" * 49, "h=i j"]
+
+
+def random_archive(draw):
+    form = draw.choice([tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+    shared = draw.choice([{}, {"comment": "for all members"}])
+    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w", format=form, pax_headers=shared) as archive:
+        for name in draw.choices(NAMES[:5] if form == tarfile.USTAR_FORMAT else NAMES, k=6):
+            info = tarfile.TarInfo(name)
+            info.type = draw.choice([tarfile.REGTYPE] * 4 + [tarfile.AREGTYPE, tarfile.DIRTYPE, tarfile.SYMTYPE])
+            info.size, info.mtime = draw.choice([0, 1, 511, 512, 513]) * info.isfile(), draw.choice([1, 1.5])
+            info.pax_headers = draw.choice([{}, {}, {"size": str(info.size)}, {"SCHILY.xattr.user.a": "\n"}])
+            archive.addfile(info, io.BytesIO(draw.randbytes(info.size)))
+    return file.getvalue()
+
+
+def ours(data):
+    return [(name, content, offset) for name, content, _, offset in TarReader(io.BytesIO(data))]
+
+
+def theirs(data):
+    with tarfile.open(fileobj=io.BytesIO(data), ignore_zeros=True, encoding="utf-8") as archive:
+        return [
+            (info.name, archive.extractfile(info).read(), None if info.issparse() else info.offset_data)
+            if info.isfile()
+            else (info.name, None, None)
+            for info in archive
+            if not info.isdir()
+        ]
+
+
+def test_archives_of_every_format(monkeypatch):
+    monkeypatch.setattr(tar_reader, "_PIECE", 200)
+    draw = random.Random(0)
+    for _ in range(150):
+        data = b"".join(random_archive(draw) for _ in range(draw.choice([1, 2])))
+        assert ours(data) == theirs(data)
+
+
+def test_a_damaged_archive_is_refused_or_read_as_tarfile_does():
+    draw, refused = random.Random(1), 0
+    for _ in range(400):
+        data = bytearray(random_archive(draw))
+        data[draw.randrange(8) * 512 + draw.randrange(160)] ^= 1 << draw.randrange(8)
+        try:
+            found = ours(bytes(data))
+        except ValueError:
+            refused += 1
+        else:
+            assert found == theirs(bytes(data))
+    assert 100 < refused < 400
+
+
+def test_an_archive_that_is_cut_before_its_end_marker_is_refused():
+    whole = random_archive(random.Random(2))
+    for size in range(0, len(whole.rstrip(b"\0")) + 1, 64):
+        with pytest.raises(ValueError, match="cut short"):
+            ours(whole[:size])
+
+
+def test_a_false_size_takes_no_memory():
+    (info := tarfile.TarInfo("a.x")).size = 2**60
+    with pytest.raises(ValueError, match="cut short"):
+        list(TarReader(io.BufferedReader(io.BytesIO(info.tobuf() + bytes(1024)))))
+
+
+@pytest.mark.parametrize("form", ["gnu", "posix"])
+def test_sparse_members(tmp_path, form):
+    if not shutil.which("tar"):
+        unavailable("this test needs tar")
+    with open(tmp_path / "a.bin", "wb") as file:
+        for offset in range(0, 1 << 20, 1 << 17):
+            file.seek(offset + 70_000)
+            file.write(b"data")
+    (tmp_path / "b.bin").write_bytes(b"next")
+    data = subprocess.check_output(["tar", "-cS", f"--format={form}", "-f", "-", "a.bin", "b.bin"], cwd=tmp_path)
+    assert ours(data) == theirs(data) and ours(data)[0][1] == (tmp_path / "a.bin").read_bytes()
