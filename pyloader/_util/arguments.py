@@ -56,11 +56,9 @@ def join_path(parent: str, key: object) -> str:
 def overridden(value: object, package: str, methods: tuple[str, ...]) -> str:
     """The first of these methods that an object's class has overridden outside `package`, or "" if none."""
     for name in methods:
-        for base in type(value).__mro__:
-            if name in vars(base):
-                if base.__module__.partition(".")[0] != package:
-                    return name
-                break
+        owner = next((base for base in type(value).__mro__ if name in vars(base)), None)
+        if owner is not None and owner.__module__.partition(".")[0] != package:
+            return name
     return ""
 
 

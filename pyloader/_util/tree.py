@@ -28,27 +28,24 @@ class Tree:
     def __init__(self, root: Any, is_leaf: IsLeaf) -> None:
         self.paths: list[str] = []
         self.leaves: list[Any] = []
-        self._build = _flatten(root, "", 0, is_leaf, self.paths, self.leaves)
+        self._build = self._flatten(root, "", 0, is_leaf)
 
     def rebuild(self, leaves: Iterable[Any]) -> Any:
         """Builds the same structure around other leaves. The original is never changed."""
         return self._build(iter(leaves))
 
-
-def _flatten(
-    value: Any, path: str, depth: int, is_leaf: IsLeaf, paths: list[str], leaves: list[Any]
-) -> Callable[[Iterator[Any]], Any]:
-    if is_leaf(path, value) or (children := _children(value)) is None:
-        paths.append(path)
-        leaves.append(value)
-        return next
-    if depth == MAX_DEPTH:
-        raise UsageError(
-            f"a batch is nested more than {MAX_DEPTH} levels deep at {path[:60]}...; it may contain itself"
-        )
-    members, rebuild = children
-    builders = [_flatten(member, join_path(path, key), depth + 1, is_leaf, paths, leaves) for key, member in members]
-    return lambda new: rebuild([build(new) for build in builders])
+    def _flatten(self, value: Any, path: str, depth: int, is_leaf: IsLeaf) -> Callable[[Iterator[Any]], Any]:
+        if is_leaf(path, value) or (children := _children(value)) is None:
+            self.paths.append(path)
+            self.leaves.append(value)
+            return next
+        if depth == MAX_DEPTH:
+            raise UsageError(
+                f"a batch is nested more than {MAX_DEPTH} levels deep at {path[:60]}...; it may contain itself"
+            )
+        members, rebuild = children
+        builders = [self._flatten(member, join_path(path, key), depth + 1, is_leaf) for key, member in members]
+        return lambda new: rebuild([build(new) for build in builders])
 
 
 def is_container(value: Any) -> bool:

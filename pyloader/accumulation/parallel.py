@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import sys
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,16 +18,6 @@ from pyloader._util.torch_internals import fsdp_parameter_groups
 from pyloader.errors import UsageError
 from pyloader.execution.transfer.target import Target
 from pyloader.sampling.ranks import has_process_group
-
-
-class Totals(NamedTuple):
-    """What the ranks have for one step, taken together."""
-
-    ranks: int
-    weight: float
-    most_pieces: int  # The most pieces with weight that any rank has.
-    with_data: int  # How many ranks have a new batch.
-    without_stand_in: int  # How many ranks have no batch, even an old one, to run a filler on.
 
 
 class Parallel:
@@ -54,16 +44,17 @@ class Parallel:
             or any(isinstance(module, nn.SyncBatchNorm) for module in modules)
         )
 
-    def totals(self, weight: float, pieces: int, has_data: bool, has_stand_in: bool) -> Totals:
-        """Takes one all-reduce. Each rank's count of pieces has its own element, so the sum also gives the maximum."""
+    def summed(self, values: list[float], own: int) -> tuple[list[float], list[float]]:
+        """The sums of `values` over the ranks, and each rank's `own`. It takes one all-reduce."""
         ranks = dist.get_world_size(self._group) if has_process_group() else 1
-        values: list[float] = [weight, has_data, not has_stand_in, *[0] * ranks]
-        values[3 + (dist.get_rank(self._group) if ranks > 1 else 0)] = pieces
-        if ranks > 1:
-            summed = torch.tensor(values, dtype=torch.float64, device=self._device())
-            dist.all_reduce(summed, group=self._group)
-            values = summed.tolist()
-        return Totals(ranks, values[0], int(max(values[3:])), int(values[1]), int(values[2]))
+        if ranks == 1:
+            return values, [own]
+        each = [0] * ranks
+        each[dist.get_rank(self._group)] = own
+        sums = torch.tensor([*values, *each], dtype=torch.float64, device=self._device())
+        dist.all_reduce(sums, group=self._group)
+        found = sums.tolist()
+        return found[:-ranks], found[-ranks:]
 
     def _device(self) -> torch.device:
         """The device to all-reduce on: the CPU if the group can, which avoids a sync, and else the model's device."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, default_collate
 
 from pyloader._util.arguments import integer
-from pyloader.accumulation.parallel import Parallel, Totals
+from pyloader.accumulation.parallel import Parallel
 from pyloader.accumulation.rows import Rows, count_rows
 from pyloader.accumulation.split import Weight, spans, weigh
 from pyloader.errors import UsageError
@@ -98,12 +98,7 @@ def accumulate(
     cuts = spans(rows, n, max_rows, max_weight, weight)
     pieces = [rows.piece(*span) for span in cuts]
     weights = weigh(pieces, weight) if weight else [float(stop - start) for start, stop in cuts]
-
-    def run() -> Iterator[Micro]:
-        totals = parallel.totals(sum(weights), sum(map(bool, weights)), True, True)
-        yield from _step(parallel, totals, pieces, weights, pieces[-1] if pieces else batch, scaler)
-
-    return run()
+    return _step(parallel, pieces, weights, pieces[-1:] or [batch], scaler, has_data=True)
 
 
 def accumulate_batches(
@@ -127,16 +122,12 @@ def accumulate_batches(
         batches = (batch for batch in iterable)
         copies = size - 1 if _may_refill(iterable) else 0  # A step's last batch is used before the next is asked for.
         latest: list[Any] = []
-        while True:
+        goes_on = True
+        while goes_on:
             window = list(map(snapshot, itertools.islice(batches, copies)))
             window += itertools.islice(batches, size - copies)
             latest, weights = window[-1:] or latest, weigh(window, weight or _row_count)
-            totals = parallel.totals(sum(weights), sum(map(bool, weights)), bool(window), bool(latest))
-            if not totals.with_data:
-                return
-            if totals.without_stand_in:
-                raise UsageError("a rank has no batch at all while others have, so it has nothing to keep in step with")
-            yield from _step(parallel, totals, window, weights, latest[0], scaler)
+            goes_on = yield from _step(parallel, window, weights, latest, scaler, has_data=bool(window))
             del window
 
     return run()
@@ -157,11 +148,18 @@ def _row_count(batch: Any) -> int:
 
 
 def _step(
-    parallel: Parallel, totals: Totals, pieces: list[Any], weights: list[float], stand_in: Any, scaler: Any
-) -> Iterator[Micro]:
+    parallel: Parallel, pieces: list[Any], weights: list[float], stand_in: list[Any], scaler: Any, *, has_data: bool
+) -> Generator[Micro, None, bool]:
+    """Returns whether any rank had data. `stand_in` holds the batch that fillers run on, if this rank ever had one."""
     work = [(piece, weight) for piece, weight in zip(pieces, weights, strict=True) if weight]
-    count = max(1, totals.most_pieces if parallel.lockstep else len(work))
-    for index, (piece, weight) in enumerate(work + [(stand_in, 0.0)] * (count - len(work))):
+    (total, with_data, without_stand_in), counts = parallel.summed([sum(weights), has_data, not stand_in], len(work))
+    if not with_data:
+        return False
+    if without_stand_in:
+        raise UsageError("a rank has no batch at all while others have, so it has nothing to keep in step with")
+    ranks, count = len(counts), max(1, int(max(counts)) if parallel.lockstep else len(work))
+    for index, (piece, weight) in enumerate(work + [(stand_in[0], 0.0)] * (count - len(work))):
         is_last = index == count - 1
         with parallel.piece(is_last):
-            yield Micro(piece, weight, weight and totals.ranks * weight / totals.weight, index, is_last, scaler)
+            yield Micro(piece, weight, weight and ranks * weight / total, index, is_last, scaler)
+    return True

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pyloader._util.cores import MOST_COPY_THREADS, usable_cores
@@ -15,7 +15,7 @@ from pyloader.execution.jobs.gathered import GatherJob
 from pyloader.execution.jobs.job import Job, Slowest
 from pyloader.execution.jobs.map_style import LoaderSampleJob
 from pyloader.execution.native_threads import NativeExecutor
-from pyloader.execution.processes import ProcessExecutor
+from pyloader.execution.processes import PoolWork, ProcessExecutor
 from pyloader.execution.python_threads import JobWork, ThreadExecutor
 from pyloader.execution.transfer.target import Target, TransferOptions
 from pyloader.execution.workers.pool import Pool
@@ -33,29 +33,24 @@ _WIDEST_WINDOW = 256
 
 @dataclass
 class ExecutorChoice:
-    """A loader's options for speed, and the worker processes that it keeps between loops."""
+    """A loader's data and options for speed, and the worker processes that it keeps between loops."""
 
+    resolved: Resolved
     num_threads: int | None
     num_workers: int
     depth: int | None
     ahead_bytes: int
     worker_init_fn: Callable[[int], object] | None
     persistent_workers: bool
+    slowest: Slowest = field(default_factory=Slowest)
     _pool: Pool | None = None
     _pool_user: tuple[EpochPass, weakref.ref[Executor]] | None = None  # The latest loop that used `_pool`.
 
     def start(
-        self,
-        resolved: Resolved,
-        plan: BatchPlan | SampleSteps,
-        loop: EpochPass,
-        target: Target,
-        limits: LoopLimits,
-        slowest: Slowest,
-        *,
-        batch_size: int,
-        worker_seed: int,
+        self, plan: BatchPlan | SampleSteps, loop: EpochPass, target: Target, limits: LoopLimits, rows: int, seed: int
     ) -> Executor:
+        """`rows` is the usual size of a batch, and `seed` is for new workers."""
+        resolved = self.resolved
         options = TransferOptions(target, 2 if self.depth is None else self.depth, self.ahead_bytes)
         job: Job
         threads = 1
@@ -69,15 +64,15 @@ class ExecutorChoice:
             options = replace(options, keep_on_host=plan.on_host, checks_paths=False)
         else:
             dataset = impl_of(resolved.data)
-            threads, depth = self._threads_and_depth(plan, limits, batch_size * dataset.traits.row_bytes)
+            threads, depth = self._threads_and_depth(plan, limits, rows * dataset.traits.row_bytes)
             options = replace(options, depth=depth, keep_on_host=plan.on_host, checks_paths=False)
             if not plan.functions:
                 loaders = load_threads(dataset, limits) if depth else 0
                 return NativeExecutor(dataset.source, plan.compiled, loop.schedule, options, threads, loaders)
             job = GatherJob(resolved.data, plan, depth, self.ahead_bytes, in_loop=True)
         if self.num_workers:
-            return self._in_workers(job, loop, options, slowest, worker_seed)
-        return ThreadExecutor(JobWork(job, loop.schedule, slowest), options, threads)
+            return self._in_workers(job, loop, options, seed)
+        return ThreadExecutor(JobWork(job, loop.schedule, self.slowest), options, threads)
 
     def _threads_and_depth(self, plan: BatchPlan, limits: LoopLimits, batch_bytes: float) -> tuple[int, int]:
         most = _MOST_DECODE_THREADS if plan.has_decoders else MOST_COPY_THREADS
@@ -88,7 +83,7 @@ class ExecutorChoice:
         default = threads + 2 if plan.has_decoders or plan.functions else max(threads + 2, small)
         return threads, default if self.depth is None else self.depth
 
-    def _in_workers(self, job: Job, loop: EpochPass, options: TransferOptions, slowest: Slowest, seed: int) -> Executor:
+    def _in_workers(self, job: Job, loop: EpochPass, options: TransferOptions, seed: int) -> Executor:
         options = replace(options, depth=min(options.depth, _WIDEST_WINDOW))
         pool = self._pool if self._pool and self._pool.is_open and self._pool.config.count == self.num_workers else None
         last_loop, last = (self._pool_user[0], self._pool_user[1]()) if pool and self._pool_user else (None, None)
@@ -101,7 +96,7 @@ class ExecutorChoice:
             pool = Pool(config, None, window=max(2 * self.num_workers, options.depth), ahead_bytes=self.ahead_bytes)
         if persistent:
             self._pool = pool
-        executor = ProcessExecutor(pool, loop.schedule, options, slowest, persistent=persistent)
+        executor = ProcessExecutor(PoolWork(pool, self.slowest, persistent), loop.schedule, options)
         if persistent:
             self._pool_user = loop, weakref.ref(executor)
         return executor

@@ -5,8 +5,9 @@ from __future__ import annotations
 import abc
 import atexit
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
+from pyloader import _core
 from pyloader._util.weak_set import WeakSet
 
 CLOSED = "the loader was closed during this loop"
@@ -52,10 +53,7 @@ class Executor(abc.ABC):
         """Stops its threads. A loop that still uses it then fails."""
 
 
-class Closable(Protocol):
-    def close(self) -> None: ...
-
-
+Closable = Executor | _core.Lookahead
 _everything: WeakSet[Closable] = WeakSet()
 
 

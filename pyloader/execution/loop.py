@@ -19,8 +19,7 @@ from pyloader.execution.transfer.target import DeviceLike, Target
 # A batch, and the function that records its hand-over. That function is written in C, so that Ctrl-C cannot come
 # between the record and the batch's arrival. If it gives False, another loop has taken the batch first.
 Offer = tuple[Any, Callable[[], object]]
-# Runs one loop, and calls its argument just before it yields the last batch.
-RunLoop = Callable[[Callable[[], None]], Iterator[Any]]
+NewLoop = Callable[[], Any]  # Starts a loop of a loader.
 
 
 class Epoch(abc.ABC):
@@ -103,24 +102,13 @@ class LoopOwner:
     _open_loops: OpenLoops
     _stopwatch: Stopwatch
     # Set by `prepare`, for a framework that must hear when a loop starts and ends.
-    _around_loop: Callable[[RunLoop], Iterator[Any]] | None = None
+    _around_loop: Callable[[NewLoop], Iterator[Any]] | None = None
 
-    def _new_loop(self) -> Loop:
+    def _new_loop(self) -> Iterator[Any]:
         raise NotImplementedError
 
     def __iter__(self) -> Iterator[Any]:
-        return self._around_loop(self._announcing) if self._around_loop else self._new_loop()
-
-    def _announcing(self, announce_last: Callable[[], None]) -> Iterator[Any]:
-        loop = self._new_loop()
-        try:
-            for batch in loop:
-                if loop.is_over():
-                    announce_last()
-                yield batch
-                del batch  # If the user has dropped it too, its memory can hold the next one.
-        finally:
-            del loop  # A traceback keeps this frame, and must not keep the workers.
+        return self._around_loop(self._new_loop) if self._around_loop else self._new_loop()
 
     def stats(self) -> dict[str, Any]:
         """Says where the time of all loops so far went.

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pyloader.errors import UsageError
-from pyloader.execution.loop import RunLoop
+from pyloader.execution.loop import NewLoop
 from pyloader.integrations.real_rows import RealRows, gather_real_rows, real_rows_of
 from pyloader.loaders.loader import Loader
 
@@ -21,21 +21,25 @@ class Progress:
     own_length: bool = False  # Whether the loader's length was one rank's steps before it was prepared.
     # Gives the latest batch's real rows, if told whether that is the last. It replaces `remainder`.
     real_rows: Callable[[bool], RealRows | None] | None = None
+    is_last: Callable[[], bool] | None = None  # Says that of the latest batch, for a loop that has no `is_over`.
     end_of_dataloader: bool = False
 
 
-def announcing(accelerator: Any, loop: RunLoop, **fields: Any) -> Iterator[Any]:
+def announcing(accelerator: Any, start: NewLoop, **fields: Any) -> Iterator[Any]:
     """Runs a loop under a `Progress` with these fields, so that `accelerator.accumulate` steps on its last batch."""
     progress, gradient_state = Progress(**fields), accelerator.gradient_state
     gradient_state._add_dataloader(progress)
     try:
-        for batch in loop(lambda: setattr(progress, "end_of_dataloader", True)):
+        loop = start()
+        for batch in loop:
+            progress.end_of_dataloader = progress.is_last() if progress.is_last else loop.is_over()
             if gradient_state.active_dataloader is not progress:  # Accelerate's own stay active after a `break`.
                 gradient_state._remove_dataloader(progress)
                 gradient_state._add_dataloader(progress)
             yield batch
             del batch  # If the user has dropped it too, its memory can hold the next one.
     finally:
+        loop = None  # A traceback keeps this frame, and must not keep the workers.
         gradient_state._remove_dataloader(progress)
 
 

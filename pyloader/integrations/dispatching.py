@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -13,7 +13,7 @@ from pyloader._util.arguments import has_state
 from pyloader.accumulation.rows import count_rows
 from pyloader.accumulation.split import split_batch
 from pyloader.errors import StateError, UsageError
-from pyloader.execution.loop import RunLoop
+from pyloader.execution.loop import NewLoop
 from pyloader.integrations.accelerate import announcing, partners_of
 from pyloader.integrations.real_rows import RealRows
 from pyloader.loaders.data_loader import DataLoader, StatelessDataLoader
@@ -30,7 +30,8 @@ class _Share(NamedTuple):
 class Dispatcher(DataLoader[Any]):
     """A `DataLoader` whose batches rank 0 reads and sends to the others. Its state serves any number of ranks."""
 
-    _is_filler = _is_midway = False  # At the latest batch.
+    _is_midway = False  # At the latest batch.
+    _real: RealRows | None = None  # No rows, if that batch is a filler.
     _state: dict[str, Any] | Exception | None = None  # The reader's, before it read a step ahead.
 
     def __init__(self, dataset: Any, accelerator: Any, **options: Any) -> None:
@@ -45,16 +46,16 @@ class Dispatcher(DataLoader[Any]):
         whole, rest = divmod(len(self._reader), self._batches_a_step)
         return whole + (rest > 0 and not self.drop_last)
 
-    def in_step(self, loop: RunLoop) -> Iterator[Any]:
-        return announcing(self._accelerator, loop, real_rows=lambda _: RealRows([], 1) if self._is_filler else None)
+    def in_step(self, start: NewLoop) -> Iterator[Any]:
+        return announcing(self._accelerator, start, real_rows=lambda _: self._real, is_last=lambda: not self._is_midway)
 
-    def _announcing(self, announce_last: Callable[[], None]) -> Iterator[Any]:
-        batches = self._received(announce_last)
+    def _new_loop(self) -> Iterator[Any]:
+        batches = self._received()
         if self._target is None:
             return batches
         return iter(prefetch(batches, self._target.resolve(), depth=0, keep_on_host=self.keep_on_host, copy=False))
 
-    def _received(self, announce_last: Callable[[], None]) -> Iterator[Any]:
+    def _received(self) -> Iterator[Any]:
         ranks = self._accelerator.num_processes
         steps = self._steps() if self._accelerator.is_main_process else None
         received: list[Any] = [None]
@@ -62,9 +63,7 @@ class Dispatcher(DataLoader[Any]):
             dist.scatter_object_list(received, next(steps, [None] * ranks) if steps else None, src=0)
             if (share := received[0]) is None:
                 return
-            self._is_filler, self._is_midway = share.is_filler, not share.is_last
-            if share.is_last:
-                announce_last()
+            self._real, self._is_midway = RealRows([], 1) if share.is_filler else None, not share.is_last
             yield share.batch
             if share.is_last:
                 return

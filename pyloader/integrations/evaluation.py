@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
@@ -44,16 +44,16 @@ class Evaluation:
         self._loader, self.dataset, self._trainer, self._convert = loader, loader.dataset, trainer, inputs.convert
         self._indices: list[torch.Tensor] = []  # Of all ranks' samples so far.
         self._rows = 0  # This rank's, in this step.
-        self._loss_is_next = False
+        self._loss_is_next = self._is_last = False
         loader.sampler.seek(0, 0)
 
     def __len__(self) -> int:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[Any]:
-        return announcing(self._trainer.accelerator, self._inputs)
+        return announcing(self._trainer.accelerator, self._inputs, is_last=lambda: self._is_last)
 
-    def _inputs(self, announce_last: Callable[[], None]) -> Iterator[Any]:
+    def _inputs(self) -> Iterator[Any]:
         self._loader.sampler.seek(0, 0)
         schedule, self._indices = self._loader.sampler.next_schedule(), []
         for step, batch in enumerate(self._loader):
@@ -67,8 +67,7 @@ class Evaluation:
                     )
                 batch = rows.piece(0, self._rows)
             self._indices.append(self._of_all_ranks(torch.tensor(indices[: self._rows or None])).cpu())
-            if step + 1 == schedule.steps:
-                announce_last()
+            self._is_last = step + 1 == schedule.steps
             yield self._convert(self._loader, batch)
 
     def _of_all_ranks(self, own: torch.Tensor) -> torch.Tensor:

@@ -28,8 +28,7 @@ def check_isolation(model: Any) -> None:
     It runs the model on four rows of 12 tokens, with no gradients or dropout. Call it on all ranks if they share the
     model's weights, and after the model is on its device.
     """
-    state = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
-    check_rows_stay_whole(state._shared_state.get("parallelism_config") if state else None)
+    check_rows_stay_whole()
     modes = {module: module.training for module in model.modules()}
     try:
         for module in modes:
@@ -48,8 +47,10 @@ def check_isolation(model: Any) -> None:
         )
 
 
-def check_rows_stay_whole(parallelism: Any) -> None:
-    """Raises if Accelerate's `ParallelismConfig`, which may be None, cuts rows among the ranks."""
+def check_rows_stay_whole() -> None:
+    """Raises if Accelerate is set up to cut rows among the ranks."""
+    state = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
+    parallelism = state._shared_state.get("parallelism_config") if state else None
     if getattr(parallelism, "cp_size", 1) * getattr(parallelism, "sp_size", 1) > 1:
         raise UsageError(
             "context parallelism and sequence parallelism cut each row among the ranks, and lose the bounds of a "

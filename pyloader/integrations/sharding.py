@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset, IterDataPipe
 from pyloader._util.arguments import has_state
 from pyloader._util.torch_internals import index_sampler
 from pyloader.errors import UsageError
-from pyloader.execution.loop import RunLoop
+from pyloader.execution.loop import NewLoop
 from pyloader.integrations.accelerate import announcing
 from pyloader.integrations.dispatching import Dispatcher, StatelessDispatcher
 from pyloader.loaders.data_loader import DataLoader
@@ -34,7 +34,7 @@ def shard(loader: DataLoader[Any], accelerator: Any) -> Any:
         raise UsageError("dispatch_batches can apply to a pyloader.DataLoader only if that reads an IterableDataset")
     batching: dict[str, Any] = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
     ours: Any
-    around_loop: Callable[[RunLoop], Iterator[Any]]
+    around_loop: Callable[[NewLoop], Iterator[Any]]
     if is_stream and accelerator.num_processes == 1:
         ours = DataLoader(loader.dataset, **options, **batching)
         around_loop = functools.partial(announcing, accelerator)
@@ -63,7 +63,7 @@ def shard(loader: DataLoader[Any], accelerator: Any) -> Any:
     return ours
 
 
-def _in_step(theirs: Any, accelerator: Any, loop: RunLoop) -> Iterator[Any]:
+def _in_step(theirs: Any, accelerator: Any, start: NewLoop) -> Iterator[Any]:
     """Runs a loop as Accelerate's loader `theirs` would: with the ranks' generators in step, and its remainder."""
     from accelerate.utils import synchronize_rng_states
 
@@ -71,7 +71,7 @@ def _in_step(theirs: Any, accelerator: Any, loop: RunLoop) -> Iterator[Any]:
         synchronize_rng_states(theirs.rng_types, theirs.synchronized_generator)
     theirs.begin()  # It works out the remainder.
     theirs.end()
-    return announcing(accelerator, loop, remainder=theirs.remainder)
+    return announcing(accelerator, start, remainder=theirs.remainder)
 
 
 def count_epochs(loader: Any, source: Any) -> None:
@@ -93,7 +93,7 @@ class _EpochCounter:
     the epoch to the loader's state.
     """
 
-    def __init__(self, loader: Any, source: Any, around_loop: Callable[[RunLoop], Iterator[Any]]) -> None:
+    def __init__(self, loader: Any, source: Any, around_loop: Callable[[NewLoop], Iterator[Any]]) -> None:
         """`loader` is the `DataLoader` in `source`, or `prefetch` of it."""
         self._loader, self._around_loop, self._parts = loader, around_loop, _with_epochs(source)
         self._chain, self._dataset = SamplerChain(index_sampler(source)), source.dataset
@@ -109,14 +109,14 @@ class _EpochCounter:
         for part in self._parts:
             part.set_epoch(epoch)
 
-    def _loop(self, loop: RunLoop) -> Iterator[Any]:
+    def _loop(self, start: NewLoop) -> Iterator[Any]:
         told = (self._chain.epoch, getattr(self._dataset, "epoch", None), self._epoch)
         epoch = self._epoch = self._latest = next(one for one in told if type(one) is int)
         loaded, self._loaded, self._has_begun = self._loaded, None, True
         if loaded and loaded["phase"] == MIDDLE and loaded["epoch"] != epoch:  # The user has picked another.
             self._load({**loaded, "phase": "between epochs", "pass": ()})
         if not (loaded and loaded["epoch_is_done"] and loaded["epoch"] == epoch):
-            yield from self._around_loop(loop)
+            yield from self._around_loop(start)
         if self._loaded is None or self._loaded["phase"] == MIDDLE:  # A state may have been loaded during the loop.
             self._loaded = None
             self.set_epoch(self._latest + 1)

@@ -34,7 +34,7 @@ class TrainerInputs:
         if advice := needs_collator(self._trainer):
             raise UsageError(f"this trainer's data_collator cannot apply to a Loader. Give the Loader {advice}")
         if (fields := packed_fields(loader._resolved.stored)) and _is_causal(self._trainer.model):
-            self._check_parallelism()
+            check_rows_stay_whole()
             read = loader._resolved.request.columns or fields
             if missing := [name for name in ("position_ids", "padding") if name in fields and name not in read]:
                 raise UsageError(
@@ -46,7 +46,6 @@ class TrainerInputs:
         inputs = self._to_inputs(batch) if self._to_inputs else self._by_default(loader, batch)
         is_packed = isinstance(inputs, Mapping) and "seq_idx" in inputs
         if is_packed and not self._is_isolated and _is_causal(self._trainer.model):
-            self._check_parallelism()
             check_isolation(self._trainer.model)  # Not before the first batch, when its weights may be unprepared.
             self._is_isolated = True
         return inputs
@@ -74,9 +73,6 @@ class TrainerInputs:
         used = (column, mask_key, "attention_mask", *_OF_A_PACK)
         others = {name: value for name, value in batch.items() if name not in used}
         return others | causal_inputs(batch, column, mask_key=mask_key)
-
-    def _check_parallelism(self) -> None:
-        check_rows_stay_whole(getattr(self._trainer.accelerator, "parallelism_config", None))
 
 
 def _runs_user_code(loader: Loader) -> bool:

@@ -26,39 +26,35 @@ __all__ = ["LoaderMixin", "Trainer", "causal_inputs", "check_isolation"]
 _KEY = "pyloader"  # Among the callbacks' states, so that it is saved in one file with the step count.
 
 
-class _Batches:
-    """The trainer's training loader. It is not given to Accelerate, which would shard it again."""
+class _Batches(transformers.TrainerCallback):  # type: ignore[misc]
+    """The trainer's training loader. It is not given to Accelerate, which would shard it again.
+
+    As a callback, it saves the loader's state with the trainer's, and restores it when training begins.
+    """
 
     def __init__(self, loader: Loader, inputs: TrainerInputs) -> None:
         self.loader, self.dataset, self.set_epoch = loader, loader.dataset, loader.set_epoch
         self._convert = functools.partial(inputs.convert, loader)
-        self.resumes_at: tuple[int, int] | None = None  # Until a step has ended, since a callback may look at a batch.
+        self._resumes_at: tuple[int, int] | None = None  # Until a step has ended, since a callback may look at a batch.
 
     def __len__(self) -> int:
         return len(self.loader)
 
     def __iter__(self) -> Iterator[Any]:
-        if self.resumes_at:
-            self.loader.sampler.seek(*self.resumes_at)
+        if self._resumes_at:
+            self.loader.sampler.seek(*self._resumes_at)
         return map(self._convert, self.loader)
 
-
-class _KeepState(transformers.TrainerCallback):  # type: ignore[misc]
-    """Saves the loader's state with the trainer's, and puts the loader at its place when training begins."""
-
-    def __init__(self, batches: _Batches) -> None:
-        self._batches, self._loader = batches, batches.loader
-
     def _global_batch(self, args: Any) -> int:
-        return int(self._loader.sampler.global_batch * args.gradient_accumulation_steps)
+        return int(self.loader.sampler.global_batch * args.gradient_accumulation_steps)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._batches.resumes_at = None
-        state.stateful_callbacks[_KEY] = {"loader": self._loader.state_dict(), "global_batch": self._global_batch(args)}
+        self._resumes_at = None
+        state.stateful_callbacks[_KEY] = {"loader": self.loader.state_dict(), "global_batch": self._global_batch(args)}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        loader, saved = self._loader, state.stateful_callbacks.get(_KEY)
-        self._batches.resumes_at = None
+        loader, saved = self.loader, state.stateful_callbacks.get(_KEY)
+        self._resumes_at = None
         if not state.global_step or args.ignore_data_skip:
             loader.sampler.seek(0, 0)
             return
@@ -78,7 +74,7 @@ class _KeepState(transformers.TrainerCallback):  # type: ignore[misc]
                 "in the data from its count of steps, which no longer fits. Keep batch size times ranks times "
                 f"accumulation steps as it was. {advice}"
             )
-        self._batches.resumes_at = epoch, steps * together
+        self._resumes_at = epoch, steps * together
 
 
 def _refuse_bare_pack(data: Any) -> None:
@@ -128,7 +124,7 @@ class LoaderMixin:
         loader.sampler.handles_fillers = True  # To train on a sample twice does no harm.
         loader.sampler.even_out()
         self._batches = _Batches(loader, self._loader_inputs)
-        self.callback_handler.callbacks.insert(0, _KeepState(self._batches))  # Before any that looks at a batch.
+        self.callback_handler.callbacks.insert(0, self._batches)  # Before any that looks at a batch.
 
     def get_train_dataloader(self: Any) -> Any:
         if self._batches is None:

@@ -18,7 +18,8 @@ from pyloader.execution.executor import OpenLoops
 from pyloader.execution.jobs.job import Slowest
 from pyloader.execution.stats import Stopwatch
 from pyloader.execution.transfer.target import DeviceLike, Target
-from pyloader.loaders.data_loader_iterator import DataLoaderBase, DataLoaderIterator
+from pyloader.loaders.data_loader_epoch import DataLoaderBase
+from pyloader.loaders.data_loader_iterator import DataLoaderIterator
 from pyloader.loaders.data_loader_state import EpochState
 from pyloader.sampling.sampler_chain import SamplerChain
 

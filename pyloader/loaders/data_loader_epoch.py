@@ -4,23 +4,47 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
+import pickle
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
 
-from torch.utils.data import DataLoader
+import torch
+from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe, default_collate, graph_settings
 
 from pyloader import _core
-from pyloader._util.torch_internals import reported_length
+from pyloader._util.torch_internals import pipe_sharding, pipe_worker_init, reported_length
+from pyloader.errors import UsageError
 from pyloader.execution.executor import Entry, Executor
-from pyloader.execution.jobs.iterable_style import IteratorRequest
-from pyloader.execution.jobs.job import BatchIndices
-from pyloader.execution.loop import Epoch, Offer
-from pyloader.execution.processes import ProcessExecutor
+from pyloader.execution.jobs.iterable_style import IterableStyleJob, IteratorRequest
+from pyloader.execution.jobs.job import BatchIndices, Job, Slowest
+from pyloader.execution.jobs.map_style import MapStyleJob
+from pyloader.execution.loop import Epoch, LoopOwner, Offer
+from pyloader.execution.processes import PoolWork, ProcessExecutor
 from pyloader.execution.python_threads import JobWork, ThreadExecutor
-from pyloader.execution.workers.pool import ANY_WORKER
+from pyloader.execution.transfer.target import Target, TransferOptions
+from pyloader.execution.workers.pool import ANY_WORKER, Pool
+from pyloader.execution.workers.worker import WorkerConfig
 from pyloader.loaders.data_loader_state import EpochProgress, EpochState
 from pyloader.sampling.epoch_sampler import EpochPass
+
+T_co = TypeVar("T_co", covariant=True)
+_loop_numbers = itertools.count()
+_DEPTH = 2  # Batches on the device or in pinned memory.
+
+
+class DataLoaderBase(LoopOwner, DataLoader[T_co]):  # type: ignore[misc]
+    """What its loops read from a `pyloader.DataLoader`, besides torch's own attributes."""
+
+    keyed: bool
+    shared_state: bool
+    keep_on_host: tuple[str, ...]
+    _target: Target | None
+    _ahead_bytes: int
+    _epoch_state: EpochState | None  # Of the latest loop.
+    _loaded: Mapping[str, Any] | None  # The state for the next loop.
 
 
 class DataLoaderEpoch(Epoch):
@@ -29,25 +53,38 @@ class DataLoaderEpoch(Epoch):
     stop: Callable[[], object]  # Calls `close`, once.
 
     def __init__(
-        self,
-        loader: DataLoader[Any],
-        state: EpochState,
-        executor: ThreadExecutor,
-        tasks: ProcessExecutor | JobWork,
-        requests: list[IteratorRequest],
-        *,
-        keyed: bool,
+        self, loader: DataLoaderBase[Any], state: EpochState, pool: Pool | None, pipe_seed: int | None
     ) -> None:
-        """`tasks` takes what the executor is to make. `requests` start an iterable, one in each worker."""
-        self.state, self._executor, self._tasks, self._requests, self._keyed = state, executor, tasks, requests, keyed
+        self.state, self._keyed = state, loader.keyed
+        progress, streams = state.settle(), range(max(1, state.workers) if state.is_stream else 0)
+        # These start an iterable, one in each worker.
+        self._requests = [IteratorRequest(next(_loop_numbers), pipe_seed, progress.streams.get(n)) for n in streams]
+        self._executor, self._tasks = self._open(loader, pool)
+        loader._open_loops.add(self._executor)
         self._batched, self._in_order = loader.batch_sampler is not None, loader.in_order
         self._told_length = reported_length(loader)
         self._key, self._by_index = _core.derive(state.seed or 0, state.passes), state.chain.gives_each_once
-        progress = state.settle()
         self._assigned: dict[int, int] = {}  # The worker of each batch that has been submitted and not handed over.
         self._next, self._turn = progress.delivered.below, progress.turn
         self._sampler_loop: EpochPass | None = None  # An `ElasticSampler` must know how far its user has come.
-        state.queue, state.is_open = executor.queue, True
+        state.queue, state.is_open = self._executor.queue, True
+
+    def _open(self, loader: DataLoaderBase[Any], pool: Pool | None) -> tuple[ThreadExecutor, PoolWork | JobWork]:
+        """The executor, and what takes its tasks."""
+        options, slowest = _transfer_options(loader), loader._stopwatch.slowest or Slowest()
+        if pool:
+            workers = PoolWork(pool, slowest, loader.persistent_workers, loader.in_order, loader.timeout)
+            return ProcessExecutor(workers, None, options), workers
+        if loader.timeout:
+            raise UsageError("timeout cannot apply without num_workers")
+        if isinstance(loader.dataset, IterDataPipe | MapDataPipe):
+            graph_settings.apply_sharding(loader.dataset, *pipe_sharding())
+        job = _job(loader, self.state)
+        if isinstance(job, IterableStyleJob) and not self.state.has_ended(self.state.settle()):
+            job.begin(self._requests[0])
+        # Nothing is made ahead, since the dataset may draw from the generators that the training draws from.
+        work = JobWork(job, None, slowest)
+        return ThreadExecutor(work, replace(options, depth=0, ahead_bytes=1, copies=options.to_device)), work
 
     def submit_first(self) -> None:
         """Torch's workers start on their batches at `iter`, before any is asked for."""
@@ -154,3 +191,39 @@ class DataLoaderEpoch(Epoch):
         # An index may come again, and must then get other draws.
         key = _core.derive(_core.derive(self._key, 2**63 + self.state.chain.ranks[0]), number)
         return BatchIndices(indices, keys=[_core.derive(key, row) for row in range(len(indices))])
+
+
+def _job(loader: DataLoaderBase[Any], state: EpochState) -> Job:
+    stacks = loader.collate_fn is default_collate and loader.batch_sampler is not None
+    collate = None if stacks else loader.collate_fn
+    if state.is_stream:
+        return IterableStyleJob(loader.dataset, loader.batch_size, loader.drop_last, collate)
+    if loader.batch_sampler is not None:
+        return MapStyleJob(loader.dataset, collate)
+    return MapStyleJob(loader.dataset, functools.partial(_of_the_only, loader.collate_fn), batched=False)
+
+
+def _of_the_only(function: Callable[[Any], Any], samples: list[Any]) -> Any:
+    return function(samples[0])
+
+
+def start_workers(loader: DataLoaderBase[Any], state: EpochState) -> Pool:
+    init, count = loader.worker_init_fn, loader.num_workers
+    if not loader.prefetch_factor:
+        raise UsageError("prefetch_factor must be greater than 0")
+    if isinstance(loader.dataset, IterDataPipe | MapDataPipe):
+        init = functools.partial(pipe_worker_init, init, *pipe_sharding())
+    streams = {} if state.is_stream else state.settle().streams
+    states = {worker: pickle.loads(pickled) for worker, pickled in streams.items()}
+    config = WorkerConfig(_job(loader, state), count, state.seed or 0, init, loader.keyed, not state.is_stream, states)
+    window = loader.prefetch_factor * count
+    return Pool(config, loader.multiprocessing_context, window=window, ahead_bytes=loader._ahead_bytes)
+
+
+def _transfer_options(loader: DataLoaderBase[Any]) -> TransferOptions:
+    if loader._target is not None:
+        return TransferOptions(loader._target, _DEPTH, loader._ahead_bytes, loader.keep_on_host)
+    pins = loader.pin_memory and torch.accelerator.is_available()
+    if loader.pin_memory and not pins:
+        warnings.warn("'pin_memory' argument is set as true but no accelerator is found", stacklevel=2)
+    return TransferOptions(Target("cpu"), _DEPTH, loader._ahead_bytes, moves=False, pins=pins)

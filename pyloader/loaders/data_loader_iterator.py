@@ -2,49 +2,20 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
-import pickle
-import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
-from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import IterDataPipe, MapDataPipe, default_collate, graph_settings
+from torch.utils.data import IterDataPipe
 
 from pyloader._util import torch_internals
-from pyloader.errors import UsageError
-from pyloader.execution.jobs.iterable_style import IterableStyleJob, IteratorRequest
-from pyloader.execution.jobs.job import Job, Slowest
-from pyloader.execution.jobs.map_style import MapStyleJob
-from pyloader.execution.loop import Loop, LoopOwner, Offer, run_epoch
-from pyloader.execution.processes import ProcessExecutor
-from pyloader.execution.python_threads import JobWork, ThreadExecutor
-from pyloader.execution.transfer.target import Target, TransferOptions
+from pyloader.execution.loop import Loop, Offer, run_epoch
 from pyloader.execution.workers.pool import Pool
-from pyloader.execution.workers.worker import WorkerConfig
-from pyloader.loaders.data_loader_epoch import DataLoaderEpoch
+from pyloader.loaders.data_loader_epoch import DataLoaderBase, DataLoaderEpoch, start_workers
 from pyloader.loaders.data_loader_state import MIDDLE, EpochState
 from pyloader.sampling.epoch_position import check_peeks
-
-T_co = TypeVar("T_co", covariant=True)
-_loop_numbers = itertools.count()
-_DEPTH = 2  # Batches on the device or in pinned memory.
-
-
-class DataLoaderBase(LoopOwner, torch.utils.data.DataLoader[T_co]):  # type: ignore[misc]
-    """What the iterator reads from a `pyloader.DataLoader`, besides torch's own attributes."""
-
-    keyed: bool
-    shared_state: bool
-    keep_on_host: tuple[str, ...]
-    _target: Target | None
-    _ahead_bytes: int
-    _epoch_state: EpochState | None  # Of the latest loop.
-    _loaded: Mapping[str, Any] | None  # The state for the next loop.
 
 
 class DataLoaderIterator(Loop):
@@ -118,9 +89,9 @@ class _Epochs(Iterator[Offer]):
         loader._epoch_state, loader._loaded = state, None
         if workers and not pool:
             self.close()
-            pool = self._pool = _start_workers(loader, state)
+            pool = self._pool = start_workers(loader, state)
             self.processes = list(pool.processes)
-        self.epoch = _new_epoch(loader, state, pool, pipe_seed)
+        self.epoch = DataLoaderEpoch(loader, state, pool, pipe_seed)
         self._stop = self.epoch.stop = weakref.finalize(self, self.epoch.close)
         self.epoch.submit_first()
 
@@ -164,67 +135,3 @@ class _Epochs(Iterator[Offer]):
             self.begin(loader)
         else:
             state.finished = True  # The state leads to another epoch, which is the next loop's.
-
-
-def _job(loader: DataLoaderBase[Any], state: EpochState) -> Job:
-    stacks = loader.collate_fn is default_collate and loader.batch_sampler is not None
-    collate = None if stacks else loader.collate_fn
-    if state.is_stream:
-        return IterableStyleJob(loader.dataset, loader.batch_size, loader.drop_last, collate)
-    if loader.batch_sampler is not None:
-        return MapStyleJob(loader.dataset, collate)
-    return MapStyleJob(loader.dataset, functools.partial(_of_the_only, loader.collate_fn), batched=False)
-
-
-def _of_the_only(function: Callable[[Any], Any], samples: list[Any]) -> Any:
-    return function(samples[0])
-
-
-def _start_workers(loader: DataLoaderBase[Any], state: EpochState) -> Pool:
-    init, count = loader.worker_init_fn, loader.num_workers
-    if not loader.prefetch_factor:
-        raise UsageError("prefetch_factor must be greater than 0")
-    if isinstance(loader.dataset, IterDataPipe | MapDataPipe):
-        init = functools.partial(torch_internals.pipe_worker_init, init, *torch_internals.pipe_sharding())
-    streams = {} if state.is_stream else state.settle().streams
-    states = {worker: pickle.loads(pickled) for worker, pickled in streams.items()}
-    config = WorkerConfig(_job(loader, state), count, state.seed or 0, init, loader.keyed, not state.is_stream, states)
-    window = loader.prefetch_factor * count
-    return Pool(config, loader.multiprocessing_context, window=window, ahead_bytes=loader._ahead_bytes)
-
-
-def _new_epoch(
-    loader: DataLoaderBase[Any], state: EpochState, pool: Pool | None, pipe_seed: int | None
-) -> DataLoaderEpoch:
-    options, slowest = _transfer_options(loader), loader._stopwatch.slowest or Slowest()
-    progress, workers = state.settle(), range(max(1, state.workers) if state.is_stream else 0)
-    requests = [IteratorRequest(next(_loop_numbers), pipe_seed, progress.streams.get(worker)) for worker in workers]
-    executor: ThreadExecutor
-    tasks: ProcessExecutor | JobWork
-    if pool:
-        persistent = loader.persistent_workers
-        executor = tasks = ProcessExecutor(
-            pool, None, options, slowest, persistent=persistent, in_order=loader.in_order, timeout=loader.timeout
-        )
-    else:
-        if loader.timeout:
-            raise UsageError("timeout cannot apply without num_workers")
-        if isinstance(loader.dataset, IterDataPipe | MapDataPipe):
-            graph_settings.apply_sharding(loader.dataset, *torch_internals.pipe_sharding())
-        job = _job(loader, state)
-        if isinstance(job, IterableStyleJob) and not state.has_ended(progress):
-            job.begin(requests[0])
-        # Nothing is made ahead, since the dataset may draw from the generators that the training draws from.
-        tasks = JobWork(job, None, slowest)
-        executor = ThreadExecutor(tasks, replace(options, depth=0, ahead_bytes=1, copies=options.to_device))
-    loader._open_loops.add(executor)
-    return DataLoaderEpoch(loader, state, executor, tasks, requests, keyed=loader.keyed)
-
-
-def _transfer_options(loader: DataLoaderBase[Any]) -> TransferOptions:
-    if loader._target is not None:
-        return TransferOptions(loader._target, _DEPTH, loader._ahead_bytes, loader.keep_on_host)
-    pins = loader.pin_memory and torch.accelerator.is_available()
-    if loader.pin_memory and not pins:
-        warnings.warn("'pin_memory' argument is set as true but no accelerator is found", stacklevel=2)
-    return TransferOptions(Target("cpu"), _DEPTH, loader._ahead_bytes, moves=False, pins=pins)

@@ -12,7 +12,6 @@ from pyloader.datasets.mapping import Mapped
 from pyloader.datasets.native import impl_of, is_native
 from pyloader.errors import UsageError
 from pyloader.execution.choose import ExecutorChoice
-from pyloader.execution.jobs.job import Slowest
 from pyloader.execution.loop import DeviceIterable, Loop, run_epoch
 from pyloader.execution.skipping import Skipped
 from pyloader.execution.transfer.target import DeviceLike, Target
@@ -178,6 +177,7 @@ class Loader(DeviceIterable):
         _check_functions("batch_transforms", self._batch_transforms)
         _check_functions("worker_init_fn", [] if worker_init_fn is None else [worker_init_fn])
         self._choice = ExecutorChoice(
+            resolved,
             None if num_threads is None else integer("num_threads", num_threads, 1, 1024),
             integer("num_workers", num_workers, 0, 1024),
             None if depth is None else integer("depth", depth, 0, 1 << 16),
@@ -206,7 +206,7 @@ class Loader(DeviceIterable):
         else:
             stages = [*["load"] * bool(impl_of(data).traits.loaded_bytes), "gather", "copy"]
         super().__init__(Target(device), *stages)
-        self._stopwatch.slowest = Slowest() if runs_python else None
+        self._stopwatch.slowest = self._choice.slowest if runs_python else None
 
     @property
     def collate_fn(self) -> Callable[[list[Any]], Any] | None:
@@ -262,15 +262,13 @@ class Loader(DeviceIterable):
             plan = self._resolved.plan()  # torchvision's objects may have changed, as for a larger crop.
         self._choice.num_workers = self.num_workers  # Users set it, as on torch's DataLoader.
         epoch = LoaderEpoch(
-            self._resolved,
+            self._choice,
             plan,
             self.sampler,
             self.budget,
             self._batch_transforms,
-            self._choice,
             self._target,
             self._open_loops,
-            self._stopwatch.slowest or Slowest(),
             self.skipped,
         )
         return Loop(run_epoch(epoch, self._stopwatch), epoch.is_over)

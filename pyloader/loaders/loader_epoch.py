@@ -15,14 +15,12 @@ from pyloader.datasets.loop_setup import LoopLimits, load_threads, reading
 from pyloader.datasets.native import impl_of, is_native
 from pyloader.execution.choose import ExecutorChoice
 from pyloader.execution.executor import Entry, Executor, OpenLoops
-from pyloader.execution.jobs.job import Slowest
 from pyloader.execution.loop import Epoch, Offer
 from pyloader.execution.native_threads import NativeExecutor
 from pyloader.execution.python_threads import ThreadExecutor
 from pyloader.execution.skipping import Skipped, note_skipped
 from pyloader.execution.transfer.target import Target
 from pyloader.plan.batch_plan import BatchPlan
-from pyloader.plan.resolve import Resolved
 from pyloader.plan.sample_steps import SampleSteps
 from pyloader.sampling.budgets import Budget
 from pyloader.sampling.epoch_sampler import EpochPass, EpochSampler
@@ -30,15 +28,13 @@ from pyloader.sampling.epoch_sampler import EpochPass, EpochSampler
 
 @dataclass(eq=False)
 class LoaderEpoch(Epoch):
-    resolved: Resolved
+    choice: ExecutorChoice
     plan: BatchPlan | SampleSteps
     sampler: EpochSampler
     budget: Budget | None
     batch_transforms: Sequence[Callable[[Any], Any]]
-    choice: ExecutorChoice
     target: Target
     open_loops: OpenLoops
-    slowest: Slowest
     skipped: list[Skipped]
     shares_executor = False
 
@@ -48,7 +44,7 @@ class LoaderEpoch(Epoch):
         self._resources = contextlib.ExitStack()
         self._lookahead: _core.Lookahead | None = None
         self._step = 0  # How many batches have been offered.
-        plan = self.plan
+        plan, self.resolved = self.plan, self.choice.resolved
         self._assemble = plan.assemble if isinstance(plan, BatchPlan) else plan.after_transfer
         changes_rows = not is_native(self.resolved.data) or (isinstance(plan, BatchPlan) and bool(plan.functions))
         self._checks_budget = changes_rows and isinstance(getattr(self.budget, "column", None), str)
@@ -62,16 +58,16 @@ class LoaderEpoch(Epoch):
         loop.running, self._steps = True, loop.schedule.steps
         if stored is not None:
             limits = self._resources.enter_context(reading(impl_of(stored), sampler.chunks_at_a_time(), sampler.order))
-        self._resources.callback(self._close_and_drop)
-        sizes = {"batch_size": sampler.usual_rows, "worker_seed": self._key_at(loop, loop.start) >> 2}
-        self._executor = self.choice.start(self.resolved, self.plan, loop, self.target, limits, self.slowest, **sizes)
+        self._resources.callback(self._close)
+        worker_seed = self._key_at(loop, loop.start) >> 2
+        self._executor = self.choice.start(self.plan, loop, self.target, limits, sampler.usual_rows, worker_seed)
         self.open_loops.add(self._executor)
-        self.open_loops.add(self)
         # The engine's threads load ahead by themselves. Workers share what we download, but not what we decode.
         is_shared = stored is not None and (impl_of(stored).traits.remote or not self.choice.num_workers)
         if stored is not None and is_shared and not isinstance(self._executor, NativeExecutor):
             threads = 0 if self.choice.depth == 0 else load_threads(impl_of(stored), limits)
             self._lookahead = _core.Lookahead(impl_of(stored).source, loop.schedule, threads)
+            self.open_loops.add(self._lookahead)
         return self._executor
 
     def has_next(self) -> bool:
@@ -122,15 +118,11 @@ class LoaderEpoch(Epoch):
             if self._loop:
                 self.sampler.end(self._loop)
 
-    def close(self) -> None:
-        """Stops the threads and workers."""
+    def _close(self) -> None:
+        """Stops the threads and workers, and frees what was made ahead. Only the loop may, or it could miss a batch."""
         if self._executor:
             self._executor.close()
         if self._lookahead:
             self._lookahead.close()
-
-    def _close_and_drop(self) -> None:
-        """Also frees what was made ahead. Only the loop itself may, or it could pass over a batch."""
-        self.close()
         if isinstance(self._executor, ThreadExecutor):
             self._executor.drop()

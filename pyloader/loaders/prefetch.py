@@ -14,8 +14,7 @@ from pyloader.errors import UsageError
 from pyloader.execution.loop import DeviceIterable, Loop, is_prepared, run_epoch
 from pyloader.execution.python_threads import ThreadExecutor
 from pyloader.execution.transfer.target import DeviceLike, Target, TransferOptions
-from pyloader.loaders.prefetch_epoch import OpenIterator, PrefetchEpoch
-from pyloader.loaders.prefetch_reuse import Reuse, check_rewinds, never_rewinds, reuse_of
+from pyloader.loaders.prefetch_epoch import OpenIterator, PrefetchEpoch, Reuse, check_rewinds, never_rewinds, reuse_of
 from pyloader.loaders.prefetch_rollback import rollback_for
 from pyloader.loaders.prefetch_source import IteratorWork, PrefetchOptions
 from pyloader.sampling.epoch_sampler import EpochSampler
@@ -66,7 +65,9 @@ def prefetch(
     stateful = track_state and all(callable(getattr(iterable, name, None)) for name in _STATE_METHODS)
     if is_prepared(iterable):  # Accelerate's loaders have those methods even where they fail.
         stateful = stateful and getattr(iterable, "use_stateful_dataloader", True)
-    return _CLASSES[isinstance(iterable, Sized), bool(stateful)](iterable, Target(device), options)
+    if isinstance(iterable, Sized):
+        return (SizedStatefulPrefetcher if stateful else SizedPrefetcher)(iterable, Target(device), options)
+    return (StatefulPrefetcher if stateful else Prefetcher)(iterable, Target(device), options)
 
 
 class Prefetcher(DeviceIterable):
@@ -194,9 +195,3 @@ class SizedStatefulPrefetcher(SizedPrefetcher, StatefulPrefetcher):
 
 _SAY_WHICH = "Pass rewinds=True if it does, and rewinds=False if it goes on where it was"
 _STATE_METHODS = ("state_dict", "load_state_dict")
-_CLASSES = {
-    (False, False): Prefetcher,
-    (True, False): SizedPrefetcher,
-    (False, True): StatefulPrefetcher,
-    (True, True): SizedStatefulPrefetcher,
-}

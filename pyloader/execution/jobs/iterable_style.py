@@ -11,8 +11,7 @@ import torch
 from torch.utils.data import IterDataPipe, graph_settings
 
 from pyloader._util.arguments import has_state
-from pyloader.execution.jobs.job import WHOLE_BATCH, BatchIndices, Job, WorkerContext
-from pyloader.execution.jobs.map_style import Collate
+from pyloader.execution.jobs.job import WHOLE_BATCH, BatchIndices, Collate, Job, WorkerContext
 
 
 class IteratorRequest(NamedTuple):
@@ -47,9 +46,6 @@ class IterableStyleJob(Job):
         self._loop = -1
         self._samples: Iterator[Any] | None = None  # None once it has ended.
         self._group: list[Any] = []  # It outlasts an interrupt.
-
-    def code(self) -> dict[str, Any]:
-        return {"dataset": self.dataset, "collate_fn": self._collate}
 
     def begin(self, request: IteratorRequest) -> None:
         self._loop, self._samples, self._group = request.loop, None, []

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from pyloader._util import randomness
 from pyloader.execution import collation
 
+Collate = Callable[[Any], Any]
 WHOLE_BATCH = -1  # In place of a row.
 STOPPED = "the dataset or collate_fn raised StopIteration in the middle of an epoch"
 _SLOWEST = 10
@@ -104,11 +105,12 @@ class EarlierError(Exception):
 
 class Job(abc.ABC):
     dataset: Any
+    _collate: Collate | None = None  # The user's.
     shares_rows = False  # Whether it has `sample`, so that several workers can make one batch.
 
-    @abc.abstractmethod
     def code(self) -> dict[str, Any]:
         """The user's objects that it calls, by names that do not depend on how it is run."""
+        return {"dataset": self.dataset, "collate_fn": self._collate}
 
     @abc.abstractmethod
     def make(self, task: BatchIndices, context: WorkerContext, made: Mapping[int, Any]) -> tuple[Any, Any]:

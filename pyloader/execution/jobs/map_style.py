@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,12 +13,10 @@ from pyloader import _core
 from pyloader.datasets.mapping import Mapped
 from pyloader.datasets.native import impl_of, is_native, reads_batches
 from pyloader.execution import collation
-from pyloader.execution.jobs.job import WHOLE_BATCH, BatchIndices, EarlierError, Job, WorkerContext, describe
+from pyloader.execution.jobs.job import WHOLE_BATCH, BatchIndices, Collate, EarlierError, Job, WorkerContext
 from pyloader.execution.skipping import SkippedRows
 from pyloader.plan.batch_plan import Request
 from pyloader.plan.sample_steps import SampleSteps, add_key
-
-Collate = Callable[[Any], Any]
 
 
 class MapStyleJob(Job):
@@ -30,9 +28,6 @@ class MapStyleJob(Job):
         self._batched = batched and reads_batches(dataset)
         self._stores_early = collate_fn is None and not self._batched
         self.shares_rows = self._stores_early and collation.has_torchs_rules()
-
-    def code(self) -> dict[str, Any]:
-        return {"dataset": self.dataset, "collate_fn": self._collate}
 
     def sample(self, task: BatchIndices, row: int, context: WorkerContext) -> Any:
         index = task.indices[row]
@@ -58,7 +53,7 @@ class MapStyleJob(Job):
         try:
             return context.collate(samples, stored_early=self._stores_early)
         except Exception as error:
-            context.name_sample(error, describe(WHOLE_BATCH, task.indices))
+            context.name_sample(error, task.describe(WHOLE_BATCH))
             raise
 
 
