@@ -1,8 +1,9 @@
-"""Translates torchvision's objects into our steps, if we know their class and arguments, without importing it."""
+"""Translates torchvision's objects into our steps, if we know their class and arguments. It needs no torchvision."""
 
 from __future__ import annotations
 
 import functools
+import importlib
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -20,6 +21,7 @@ from pyloader.transforms.step import MODES, ImageStep, PixelFormat, among, betwe
 
 _PACKAGE = "torchvision.transforms"
 _MOVERS = ("Crop", "Resize", "Size", "Flip", "Pad", "Rotation", "Affine", "Perspective", "Elastic", "Zoom", "Scale")
+_IMAGE_PRESETS = ("ImageClassification", "SemanticSegmentation", "ObjectDetection")
 TO_ONE_CHANNEL = Tone("one channel")  # The only step that changes the mode.
 
 
@@ -44,22 +46,42 @@ def class_name(step: Any) -> str | None:
     return None if any(callable(getattr(kind, name, None)) for name in own) else kind.__name__
 
 
+def _is_v2(step: Any) -> bool:
+    return ".v2" in type(step).__module__
+
+
 def flattened(steps: Iterable[Any]) -> Iterator[Any]:
-    """The steps, out of any lists and `Compose` around them."""
+    """The steps, out of any lists, `Compose` and presets around them."""
     for step in steps:
         if class_name(step) == "Compose":
             yield from flattened(step.transforms)
+        elif class_name(step) in _IMAGE_PRESETS:
+            yield from _steps_of_preset(step)
         elif type(step) in (list, tuple) or (type(step) is torch.nn.Sequential and all(map(class_name, step))):
             yield from flattened(step)
         else:
             yield step
 
 
+def _steps_of_preset(preset: Any) -> Iterator[Any]:
+    """torchvision's objects that do what a `weights.transforms()` does. Like it, they take a PIL image or a tensor."""
+    name, v1, v2 = class_name(preset), sys.modules[_PACKAGE], importlib.import_module(f"{_PACKAGE}.v2")
+    if name == "ImageClassification" or (name == "SemanticSegmentation" and isinstance(preset.resize_size, list)):
+        yield v1.Resize(preset.resize_size, preset.interpolation, antialias=preset.antialias)
+    if name == "ImageClassification":
+        yield v1.CenterCrop(preset.crop_size)
+    yield v2.PILToTensor()
+    yield v1.ConvertImageDtype(torch.float)
+    if name != "ObjectDetection":
+        yield v1.Normalize(preset.mean, preset.std)
+
+
 def may_move_pixels(step: Any) -> bool:
     """Whether a function may crop, flip or turn. The user's own may, unless it is wrapped in `Photometric`."""
     if (name := class_name(step)) in (None, "Lambda"):
         return not isinstance(step, Photometric | images.Normalize) and type(step) is not AsPIL
-    return _is_geometric(name) or any(map(may_move_pixels, getattr(step, "transforms", ())))
+    members = flattened(getattr(step, "transforms", ()))
+    return _is_geometric(name) or name == "VideoClassification" or any(map(may_move_pixels, members))
 
 
 def moves_at_random(step: Any) -> bool:
@@ -100,6 +122,8 @@ def conversion(step: Any, value: ImageValue) -> tuple[ImageValue, tuple[Any, Any
         return ImageValue("tensor", value.mode, torch.get_default_dtype()), (0, 255)
     if (name == "PILToTensor" and is_pil) or name == "ToImage":
         return replace(value, type="tensor" if name == "PILToTensor" else "tv_tensor"), None
+    if name == "PILToTensor" and _is_v2(step):  # It passes a tensor on, which v1's refuses.
+        return value, None
     if name == "ToPureTensor" or (name == "RGB" and value.mode == "RGB"):
         return replace(value, type="tensor") if value.type == "tv_tensor" and name != "RGB" else value, None
     if name == "ToPILImage" and is_bytes and step.mode is None and value.mode != "P":
@@ -165,7 +189,7 @@ def _namesake(kind: type[ImageStep], step: Any, value: ImageValue) -> ImageStep:
 
 
 def _crop(step: Any, value: ImageValue) -> ImageStep:
-    padding, is_v2 = step.padding, ".v2" in type(step).__module__
+    padding, is_v2 = step.padding, _is_v2(step)
     if padding and is_v2:
         padding = [padding[n] for n in (0, 2, 1, 3)]
     crop = images.RandomCrop(step.size, padding, step.pad_if_needed, _for(value, step.fill) or 0, step.padding_mode)
