@@ -21,11 +21,11 @@ from pyloader.media.pillow_decoder import pixels_of
 from pyloader.schema.codecs import Stored
 from pyloader.schema.media import Decoder, Media, StoredField
 from pyloader.schema.mismatch import TypeMismatch, short_repr
-from pyloader.schema.types import Array, Optional, Type, required
+from pyloader.schema.types import Array, List, Optional, Type, required
 from pyloader.transforms import from_torchvision
 from pyloader.transforms.from_torchvision import ImageValue
-from pyloader.transforms.images import Decode, fits_in_bytes
-from pyloader.transforms.roles import AsImage, Views
+from pyloader.transforms.images import Decode, Normalize, fits_in_bytes
+from pyloader.transforms.roles import AsImage, AsPIL, Views
 from pyloader.transforms.tensors import AsList, Pad
 
 _JPEG_AND_PNG = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n")  # How their files start.
@@ -67,6 +67,12 @@ class Image(Media):
         others = steps[is_declared:]
         if isinstance(first, AsImage):
             return array_decoder(field, first, others)
+        if isinstance(kind, List) and isinstance(required(kind.item), Image) and _needs_one_image(first):
+            raise UsageError(  # torchvision's v2 would take a list, and change only the first of its plain tensors.
+                f"{first!r} takes one image, and {field.name!r} has a list of them in each row. Give it a function "
+                "of the list, and then AsList: [lambda images: [steps(image) for image in images], AsList()]. The "
+                "function gets PIL images, which torchvision's steps take"
+            )
         if not isinstance(kind, Image):
             layout = _layout_for_torchvision(field.type, first)
             return array_decoder(field, AsImage(layout), others, is_pil=layout == "HWC") if layout else None
@@ -125,6 +131,11 @@ class Image(Media):
 
 def _needs_an_image(step: Any) -> bool:
     return isinstance(step, Views) or from_torchvision.is_understood(step, ImageValue("PIL", "RGB"))
+
+
+def _needs_one_image(step: Any) -> bool:
+    is_theirs = from_torchvision.class_name(step) not in (None, "Lambda")
+    return is_theirs or isinstance(step, Decode | AsPIL | Normalize) or _needs_an_image(step)
 
 
 def _layout_for_torchvision(kind: Type, step: Any) -> str | None:
