@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sized
 from typing import Any
@@ -86,12 +85,18 @@ def unique(dataset: DatasetImpl, path: str | int) -> list[Any]:
         raise UsageError(f"unique needs integers, text or bytes, or lists of them, and {path!r} is {field.type}")
     dataset.class_names([str(path)])
     found: set[Any] = set()
+    for values in _items(dataset, field):
+        found.update(values.unique().to_pylist())
+    return sorted(found - {None})
+
+
+def _items(dataset: DatasetImpl, field: Column) -> Iterator[pa.Array]:
+    """The values of a column, or the items of its lists, a piece at a time."""
     for _, samples in scan(dataset, narrowed(dataset.schema.root, [field])):
         values = field.of(samples)
         while pa.types.is_large_list(values.type) or pa.types.is_fixed_size_list(values.type):
             values = values.flatten()
-        found.update(values.unique().to_pylist())
-    return sorted(found - {None})
+        yield values
 
 
 def remembered(dataset: DatasetImpl, what: Any, compute: Callable[[], NDArray[Any]]) -> NDArray[Any]:
@@ -135,11 +140,6 @@ def _where_valid(size: int | None, arrays: pa.Array) -> pa.Array:
     return pc.if_else(arrays.is_valid(), size, 0)
 
 
-def group_numbers(dataset: DatasetImpl, by: Any, option: str) -> Labels:
-    """For a column, or a label for each row: its values, numbered as they first come. Null is a value too."""
-    return numbered(labels(dataset, by, option))
-
-
 def labels(
     dataset: DatasetImpl,
     by: Any,
@@ -171,6 +171,7 @@ def labels(
 
 
 def numbered(values: pa.ChunkedArray) -> Labels:
+    """The values, numbered as they first come. Null is a value too."""
     if pa.types.is_null(values.type) or not len(values):
         return np.zeros(len(values), np.uint8)
     coded = (values.cast(pa.float32()) if values.type == pa.float16() else values).dictionary_encode("encode").chunks
@@ -199,15 +200,10 @@ def _first_time_type(dataset: DatasetImpl, path: str) -> str | None:
 
 def decoded_values(dataset: DatasetImpl, path: str, codec: str) -> Iterator[Any]:
     """A column's values that are not null, decoded lazily, for a look at the first few."""
-    field = find_column(dataset.schema.root, path, "column")
-    with contextlib.closing(scan(dataset, narrowed(dataset.schema.root, [field]))) as pieces:
-        for _, samples in pieces:
-            values = field.of(samples)
-            while pa.types.is_large_list(values.type):
-                values = values.flatten()
-            for value in values.drop_null():
-                try:
-                    decoded = codec_named(codec).decode(value.as_py())
-                except (ValueError, EOFError) as error:
-                    raise CorruptDataError(f"field {path}: a stored value cannot be decoded: {error}") from None
-                yield decoded
+    for values in _items(dataset, find_column(dataset.schema.root, path, "column")):
+        for value in values.drop_null():
+            try:
+                decoded = codec_named(codec).decode(value.as_py())
+            except (ValueError, EOFError) as error:
+                raise CorruptDataError(f"field {path}: a stored value cannot be decoded: {error}") from None
+            yield decoded

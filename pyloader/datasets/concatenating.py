@@ -1,72 +1,31 @@
-"""Datasets end to end; and what our functions make of the datasets that they are given."""
+"""`concat`, and what our functions make of the datasets that they are given."""
 
 from __future__ import annotations
 
-import functools
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
 from torch.utils.data import ConcatDataset, Subset
 
 from pyloader._util.arrow import is_table
-from pyloader.datasets.chunk_cache import Window
 from pyloader.datasets.dataset import open_columns
-from pyloader.datasets.impl import DatasetImpl
-from pyloader.datasets.joining import JoinedImpl
+from pyloader.datasets.joining import ConcatImpl
 from pyloader.datasets.mapping import check_unmapped
 from pyloader.datasets.native import NativeDataset, impl_of, is_native, stored_rows
-from pyloader.datasets.row_keys import KeysOf, joined
-from pyloader.datasets.rows import Runs, as_rows
+from pyloader.datasets.rows import as_rows
 from pyloader.datasets.views import FixedRows, View, refuse_redrawn
 from pyloader.errors import UsageError
 from pyloader.formats.hugging_face import is_dataset
 
 
-def concat(datasets: Iterable[Any]) -> Concat:
+def concat(datasets: Iterable[Any]) -> FixedRows:
     """The rows of each dataset in turn. They need the same fields and types, but for the width of integers."""
     sources = [fixed_rows(source, "concat") for source in several(datasets, "concat")]
     if isinstance(datasets, Mapping) or not sources:
         raise UsageError("concat takes a list of one or more datasets")
-    return Concat([source for source in sources if len(source)] or sources[:1])
-
-
-class Concat(FixedRows):
-    """What `concat` returns."""
-
-    def __init__(self, sources: list[FixedRows]) -> None:
-        self.sources = sources
-        self._dataset_impl = ConcatImpl(list(map(impl_of, sources)))
-
-
-class ConcatImpl(JoinedImpl):
-    def __init__(self, sources: Sequence[DatasetImpl]) -> None:
-        super().__init__(sources, "concat")
-        self.size = sum(source.size for source in sources)
-
-    def windows(self) -> list[Window]:
-        """Its sources take turns in one window."""
-        own = super().windows()
-        providers = dict.fromkeys(provider for window in own for provider in window.providers)
-        return [Window(list(providers), max(window.spill for window in own))]
-
-    def _definition(self) -> list[Any]:
-        return ["concat", [source.identity for source in self.inputs]]
-
-    @functools.cached_property
-    def runs(self) -> Runs:
-        return Runs.joined([source.runs for source in self.inputs])
-
-    def per_row(self, compute: Callable[[DatasetImpl], NDArray[Any]]) -> NDArray[Any]:
-        return np.concatenate([one.per_row(compute) for one in self.inputs])
-
-    def row_keys(self) -> KeysOf:
-        return joined([one.row_keys() for one in self.inputs], [one.size for one in self.inputs])
-
-    def __repr__(self) -> str:
-        return f"concat({self.inputs})"
+    sources = [source for source in sources if len(source)] or sources[:1]
+    return FixedRows(ConcatImpl(list(map(impl_of, sources)), "concat", sum(map(len, sources))))
 
 
 def several(datasets: Any, user: str) -> list[Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 from typing import Any
 
@@ -36,9 +37,8 @@ def matching(dataset: DatasetImpl, expression: Any) -> Indices:
     if re.search(r"(^|[( .])FieldPath\(\d", str(expression)):
         raise UsageError(f"filter goes by the names of fields, and {expression} gives a number")
     test = _Test(dataset, expression)
-    kind = test.bind()
     found = [np.empty(0, np.uint64)]
-    found += [test(indices, samples) for indices, samples in scan(dataset, kind)]
+    found += [test(indices, samples) for indices, samples in scan(dataset, test.bind())]
     return np.sort(np.concatenate(found)) if goes_by_chunk(dataset) else np.concatenate(found)
 
 
@@ -52,8 +52,8 @@ class _Test:
     def __init__(self, dataset: DatasetImpl, expression: Any) -> None:
         self._dataset, self._expression, self._known = dataset, expression, columns_of(dataset.schema.root)
         self._named: dict[str, Column] = {}
-        self._time_types: dict[str, str | None] = {}
-        self._zones: dict[str, str | None] = {}
+        self._time_type = functools.cache(functools.partial(time_type, dataset))
+        self._first_value = functools.cache(lambda path, codec: next(decoded_values(dataset, path, codec), None))
 
     def bind(self) -> Type:
         """Finds the columns that the expression reads, and returns the part of the dataset's type that holds them.
@@ -91,10 +91,9 @@ class _Test:
                     kept = pa.table({**columns, _INDEX: indices}).filter(self._expression)
                 return np.asarray(kept[_INDEX].to_numpy(), np.uint64)
             except pa.ArrowException as error:
+                if str(error).startswith("No match for "):
+                    raise _NoSuchField(str(error)) from None
                 failures.append(str(error))
-        for failure in failures:
-            if failure.startswith("No match for "):
-                raise _NoSuchField(failure)
         raise UsageError(f"filter cannot compute {self._expression}: {failures[0].splitlines()[0]}")
 
     def _plain(self, values: pa.Array, kind: Type, path: str, zone: str | None) -> pa.Array:
@@ -108,13 +107,7 @@ class _Test:
             return values
         if kind.codec == "pyloader.Decimal":
             return _decimals(values.cast(pa.large_string()))
-        if path not in self._time_types:
-            self._time_types[path] = time_type(self._dataset, path)
-            if kind.codec == "pyloader.datetime" and (
-                first := next(decoded_values(self._dataset, path, kind.codec), None)
-            ):
-                self._zones[path] = first.tzinfo and "UTC"
-        if (name := self._time_types[path]) is None:
+        if (name := self._time_type(path)) is None:
             return values.view(pa.large_string()) if kind.codec in _TEXTS else values
         times = datetimes.to_numpy(values, kind, name, path)
         if name != "datetime64[D]":  # Arrow has no other unit above seconds.
@@ -123,7 +116,8 @@ class _Test:
         if kind.codec == "pyloader.time":
             return found.cast(pa.duration("us")).view(pa.time64("us"))
         if pa.types.is_timestamp(found.type):
-            return found.view(pa.timestamp(found.type.unit, self._zones.get(path, zone)))
+            first = self._first_value(path, kind.codec) if kind.codec == "pyloader.datetime" else None
+            return found.view(pa.timestamp(found.type.unit, (first.tzinfo and "UTC") if first else zone))
         return found
 
 

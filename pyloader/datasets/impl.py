@@ -10,26 +10,27 @@ import abc
 import copy
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
-
-from numpy.typing import NDArray
 
 from pyloader import _core
 from pyloader._util.tree import lies_in
 from pyloader.datasets.chunk_cache import ChunkCache, Window, caches_for, largest_sum
-from pyloader.datasets.row_keys import KeysOf, Numbered, named, selected
 from pyloader.datasets.rows import Runs
 from pyloader.formats.provider import ChunkProvider, StorageTraits
 from pyloader.sampling.epoch_sampler import DatasetInfo
 from pyloader.schema.features import ClassNames, in_metadata
 from pyloader.schema.layout import lay_out
+from pyloader.schema.projection import Indices, within
 from pyloader.schema.reader import SampleReader
 from pyloader.schema.types import Schema, Type
 from pyloader.storage.manifest import digest
 
 FULL_ORDER_BYTES = 512_000_000  # Up to this, "auto" shuffles loaded chunks fully. They fit the default memory_bytes.
 _EXACT_ADVICE = ". If it was saved on an exact split, as is every split of an earlier release, give split exact=True"
+_NOT_COPIED = ("_opened", "caches", "_choice", "_unselected")
+
+Origin = tuple["DatasetImpl", Indices, Any]  # A source, rows' numbers in it, and their places among those asked for.
 
 
 class _Opened(NamedTuple):
@@ -77,13 +78,9 @@ class DatasetImpl(abc.ABC):
         """What the engine makes each epoch's order from."""
         return _core.chunks_recipe(self.runs.counts, 0, self.runs.by_chunk)
 
-    def row_keys(self) -> KeysOf:
-        """What a split tells its rows by."""
-        return Numbered(self.identity)
-
-    def per_row(self, compute: Callable[[DatasetImpl], NDArray[Any]]) -> NDArray[Any]:
-        """A value for each row, computed on whole sources, so that it does not depend on `select` or `filter`."""
-        return compute(self)
+    def origins(self, indices: Indices) -> Iterator[Origin]:
+        """Traces these rows through views and concats, to the stored datasets or packs that are their sources."""
+        yield self, indices, slice(None)
 
     @property
     def index_range(self) -> int:
@@ -105,8 +102,8 @@ class DatasetImpl(abc.ABC):
     def narrowed(self, kind: Type) -> DatasetImpl:
         """The same rows, for reading little beyond the fields of `kind`, which is a part of its type."""
         narrow = copy.copy(self)
-        narrow.inputs = [self.inputs[0].narrowed(kind)]
-        narrow.schema = narrow.inputs[0].schema
+        narrow.inputs = [one.narrowed(within(kind, one.schema.root)) for one in self.inputs]
+        narrow.schema = narrow.inputs[0].schema if len(self.inputs) == 1 else Schema(kind)
         return narrow
 
     def windows(self) -> list[Window]:
@@ -177,7 +174,7 @@ class DatasetImpl(abc.ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has opened nothing."""
-        return {name: value for name, value in vars(self).items() if name not in ("_opened", "caches")}
+        return {name: value for name, value in vars(self).items() if name not in _NOT_COPIED}
 
 
 class StoredImpl(DatasetImpl):
@@ -208,15 +205,13 @@ class StoredImpl(DatasetImpl):
                 return cache.source_of(self.provider)
         return self.provider.open()
 
-    def row_keys(self) -> KeysOf:
-        names, numbers = self.provider.row_names(), self.provider.row_numbers()
-        if names is not None:
-            return named(names)
-        return super().row_keys() if numbers is None else selected(super().row_keys(), numbers)
+    @functools.cached_property
+    def _unselected(self) -> DatasetImpl:
+        return StoredImpl(self.provider.unselected())
 
-    def per_row(self, compute: Callable[[DatasetImpl], NDArray[Any]]) -> NDArray[Any]:
+    def origins(self, indices: Indices) -> Iterator[Origin]:
         numbers = self.provider.row_numbers()
-        return compute(self) if numbers is None else compute(StoredImpl(self.provider.unselected()))[numbers]
+        return super().origins(indices) if numbers is None else self._unselected.origins(numbers[indices])
 
     def class_names(self, columns: Sequence[str] | None) -> ClassNames:
         known = in_metadata(self.metadata).items()

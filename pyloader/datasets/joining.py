@@ -1,29 +1,33 @@
-"""Several datasets under one schema: what `concat` and `mix` share."""
+"""Several datasets under one schema: the rows of a `concat`, and the base of a `mix`."""
 
 from __future__ import annotations
 
-import copy
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from pyloader import _core
-from pyloader.datasets.chunk_cache import ChunkCache
-from pyloader.datasets.impl import DatasetImpl
+from pyloader.datasets.chunk_cache import ChunkCache, Window
+from pyloader.datasets.impl import DatasetImpl, Origin
+from pyloader.datasets.rows import Runs
 from pyloader.errors import SchemaError
 from pyloader.formats.provider import StorageTraits
 from pyloader.schema.features import ClassNames, common_names
 from pyloader.schema.infer import join, settle
 from pyloader.schema.mismatch import TypeMismatch
-from pyloader.schema.projection import projection, with_common_integers, with_common_turning, within
-from pyloader.schema.types import Schema, Type
+from pyloader.schema.projection import Indices, projection, with_common_integers, with_common_turning
+from pyloader.schema.types import Schema
 
 
 class JoinedImpl(DatasetImpl):
     """Several datasets whose indices count through them, one after another. `maker` and `names` are for errors."""
 
-    def __init__(self, sources: Sequence[DatasetImpl], maker: str, names: Sequence[str] | None = None) -> None:
-        self.inputs, self._maker, self.names = sources, maker, names
+    def __init__(
+        self, sources: Sequence[DatasetImpl], maker: str, size: int, names: Sequence[str] | None = None
+    ) -> None:
+        self.inputs, self._maker, self.size, self.names = sources, maker, size, names
         where = f"the datasets of this {maker}"
         try:
             kinds = with_common_integers([source.schema.root for source in sources])
@@ -73,11 +77,32 @@ class JoinedImpl(DatasetImpl):
         kind = self.schema.root
         return _core.mixture([(one.source_in(caches), projection(kind, one.schema.root)) for one in self.inputs])
 
-    def narrowed(self, kind: Type) -> DatasetImpl:
-        narrow = copy.copy(self)
-        narrow.inputs = [source.narrowed(within(kind, source.schema.root)) for source in self.inputs]
-        narrow.schema = Schema(kind)
-        return narrow
-
     def class_names(self, columns: Sequence[str] | None) -> ClassNames:
         return common_names((self._called(n), one.class_names(columns)) for n, one in enumerate(self.inputs))
+
+
+class ConcatImpl(JoinedImpl):
+    def windows(self) -> list[Window]:
+        """Its sources take turns in one window."""
+        own = super().windows()
+        providers = dict.fromkeys(provider for window in own for provider in window.providers)
+        return [Window(list(providers), max(window.spill for window in own))]
+
+    def _definition(self) -> list[Any]:
+        return ["concat", [source.identity for source in self.inputs]]
+
+    @functools.cached_property
+    def runs(self) -> Runs:
+        return Runs.joined([source.runs for source in self.inputs])
+
+    def origins(self, indices: Indices) -> Iterator[Origin]:
+        starts = np.cumsum([0, *(one.size for one in self.inputs)], dtype=np.uint64)
+        order = np.argsort(indices, kind="stable")
+        edges = np.searchsorted(indices[order], starts)
+        for number in np.flatnonzero(np.diff(edges)).tolist():
+            places = order[edges[number] : edges[number + 1]]
+            for source, numbers, inner in self.inputs[number].origins(indices[places] - starts[number]):
+                yield source, numbers, places[inner]
+
+    def __repr__(self) -> str:
+        return f"concat({self.inputs})"

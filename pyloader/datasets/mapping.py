@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn, SupportsIndex
+from typing import Any, SupportsIndex
 
 import torch.utils.data
 
 from pyloader.errors import UsageError
+
+
+def check_unmapped(dataset: object, user: str, *arguments: Any, **options: Any) -> None:
+    if isinstance(dataset, Mapped):
+        raise UsageError(
+            f"{user} reads the stored rows, and would ignore map. Call map on the result of {user} instead"
+        )
 
 
 class Mapped(torch.utils.data.Dataset[Any]):
@@ -26,14 +34,9 @@ class Mapped(torch.utils.data.Dataset[Any]):
             sample = function(sample)
         return sample
 
-    def select(self, rows: Any) -> NoReturn:
-        _refuse("select")
-
-    def filter(self, expression: Any) -> NoReturn:
-        _refuse("filter")
-
-    def split(self, fractions: Any, **options: Any) -> NoReturn:
-        _refuse("split")
+    select = functools.partialmethod(check_unmapped, "select")
+    filter = functools.partialmethod(check_unmapped, "filter")
+    split = functools.partialmethod(check_unmapped, "split")
 
     def _info_for_sampler(self) -> Any:
         return self.source._info_for_sampler()
@@ -50,12 +53,3 @@ class Mapped(torch.utils.data.Dataset[Any]):
 
     def __repr__(self) -> str:
         return repr(self.source) + "".join(f".map({function!r})" for function in self.functions)
-
-
-def check_unmapped(dataset: object, user: str) -> None:
-    if isinstance(dataset, Mapped):
-        _refuse(user)
-
-
-def _refuse(user: str) -> NoReturn:
-    raise UsageError(f"{user} reads the stored rows, and would ignore map. Call map on the result of {user} instead")

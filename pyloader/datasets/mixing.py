@@ -90,8 +90,8 @@ class MixImpl(JoinedImpl):
     redrawn_by = "mix"
 
     def __init__(self, sources: list[DatasetImpl], quotas: list[int], names: list[str] | None) -> None:
-        super().__init__(sources, "mix", names)
-        self.quotas, self.size = quotas, sum(quotas)
+        super().__init__(sources, "mix", sum(quotas), names)
+        self.quotas = quotas
 
     def _definition(self) -> list[Any]:
         names = [self.names] if self.names else []

@@ -35,7 +35,8 @@ class _Settable(Generic[T]):
 class NativeDataset(torch.utils.data.Dataset[Any]):
     """What users can do with any dataset of ours. All else is in its `DatasetImpl`."""
 
-    _dataset_impl: DatasetImpl
+    def __init__(self, impl: DatasetImpl) -> None:
+        self._dataset_impl = impl
 
     @property
     def schema(self) -> Schema:

@@ -40,18 +40,23 @@ class PackedImpl(DatasetImpl):
         self.dataset, self.inputs = dataset, [dataset]
         self.columns, self.length = list(names), integer("length", length, 1, 2**31 - 1)
         self._beside = self.columns[1:]
+        self._named = self.columns if self._beside else self.columns[0]
+        self._row_bytes = (8 + 4 * len(self.columns)) * self.length
         added: dict[str, Any] = {"position_ids": Array("int64", (self.length,)), "seq_lens": List(int)}
         added |= {} if pad is None else {"padding": int}
-        found = self._packable()
+        documents = _documents(lay_out(dataset.schema.root), "", [])
+        found = {name or BARE_COLUMN: (path, items) for name, path, items in documents}
+        self._dtypes: dict[str, DType] = {}
         for number, name in enumerate(names):
             dtype = found[name][1].dtype if name in found else None
-            if not dtype or name in (*added, *names[:number]) or not (dtype.kind in "iu" or number):
+            if not dtype or name in added or name in self._dtypes or not (dtype.kind in "iu" or number):
                 raise UsageError(
                     f"pack needs a column of lists or 1-D arrays of integers, and beside it any of numbers, each once "
                     f"and named other than {' or '.join(added)}. {name!r} is not one, and this dataset has: "
                     f"{', '.join(found) or 'none'}"
                 )
-        dtypes = {name: dtype for name in names if (dtype := found[name][1].dtype)}
+            self._dtypes[name] = dtype
+        self._paths, self._items, dtypes = {name: found[name][0] for name in names}, found[names[0]][1], self._dtypes
         self.separator = _constants("separator", separator, dtypes)
         self.pad = _constants("pad", {**dict.fromkeys(names, 0), **pad} if isinstance(pad, Mapping) else pad, dtypes)
         self.schema = Schema({name: Array(dtype.name, (self.length,)) for name, dtype in dtypes.items()} | added)
@@ -65,10 +70,6 @@ class PackedImpl(DatasetImpl):
 
     def narrowed(self, kind: Type) -> DatasetImpl:
         return self
-
-    def _packable(self) -> dict[str, tuple[list[int], Node]]:
-        documents = _documents(lay_out(self.dataset.schema.root), "", [])
-        return {name or BARE_COLUMN: (path, items) for name, path, items in documents}
 
     def _document_sizes(self) -> NDArray[np.int64]:
         """Each document's tokens, with its separator."""
@@ -84,29 +85,19 @@ class PackedImpl(DatasetImpl):
 
     def _for_each_column(self, number: Any, *, in_masks: int) -> dict[str, Any]:
         """One number is a token's id, which has no meaning in a column such as `completion_mask`."""
-        return {name: in_masks if name in self._beside and name.endswith(_MASKS) else number for name in self.columns}
+        return {name: in_masks if n and name.endswith(_MASKS) else number for n, name in enumerate(self.columns)}
 
     def _packing(self) -> _core.Packing:
         def element(given: Any, name: str) -> bytes:
-            dtype = found[name][1].dtype
             value = given[name] if isinstance(given, dict) else given
-            return b"" if value is None or dtype is None else as_element(value, dtype, "the constant")
+            return b"" if value is None else as_element(value, self._dtypes[name], "the constant")
 
-        found = self._packable()
         separator = self.separator
         if separator is not None and not isinstance(separator, dict):
             separator = self._for_each_column(separator, in_masks=int(bool(separator)))
-        fields = [(found[name][0], element(separator, name), element(self.pad, name)) for name in self.columns]
+        fields = [(path, element(separator, name), element(self.pad, name)) for name, path in self._paths.items()]
         stored, row = (_core.CompiledSchema(lay_out(schema.root)) for schema in (self.dataset.schema, self.schema))
         return _core.Packing(stored, fields, row, self.length)
-
-    @property
-    def _named(self) -> Any:
-        return self.columns if self._beside else self.columns[0]
-
-    @property
-    def _row_bytes(self) -> int:
-        return (8 + 4 * len(self.columns)) * self.length
 
     def __repr__(self) -> str:
         whole = "" if self.pad is None else ", split=False"

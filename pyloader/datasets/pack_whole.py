@@ -43,7 +43,8 @@ class WholePack(Pack):
 
     def examples(self, row: int) -> list[int]:
         """The indices of a row's examples, in their order."""
-        return self._dataset_impl.examples(position_in(self, row))
+        impl, position = self._dataset_impl, position_in(self, row)
+        return list(impl.documents[impl.starts[position] : impl.starts[position + 1]].tolist())
 
 
 class WholePackImpl(PackedImpl):
@@ -86,19 +87,15 @@ class WholePackImpl(PackedImpl):
                 documents.append(indices[kept[np.argsort(rows, kind="stable")]])
                 counts.append(np.bincount(rows))
                 self._reach = max(self._reach, chunks)
-        self._documents, self._blocks = np.concatenate(documents), list(map(len, counts))
-        self._starts = np.cumsum(np.concatenate([[0], *counts]), dtype=np.uint64)
-        self.size = len(self._starts) - 1
-
-    def examples(self, position: int) -> list[int]:
-        return list(self._documents[self._starts[position] : self._starts[position + 1]].tolist())
+        self.documents, self._blocks = np.concatenate(documents), list(map(len, counts))
+        self.starts = np.cumsum(np.concatenate([[0], *counts]), dtype=np.uint64)
+        self.size = len(self.starts) - 1
 
     def _ignore_padded_labels(self, given: Any) -> None:
         """Keeps a loss from counting the padding. One number is meant for the tokens, if labels can do without it."""
         if _LABELS not in self.columns or (isinstance(given, Mapping) and _LABELS in given):
             return
-        dtype, has_number = self._packable()[_LABELS][1].dtype, given is not None and not isinstance(given, Mapping)
-        assert dtype
+        dtype, has_number = self._dtypes[_LABELS], given is not None and not isinstance(given, Mapping)
         if dtype.kind not in "ub" and (self._beside or not has_number):
             self.pad = {**self.pad, _LABELS: _IGNORED} if self._beside else _IGNORED
         elif not has_number:
@@ -108,7 +105,7 @@ class WholePackImpl(PackedImpl):
             )
 
     def _definition(self) -> list[Any]:
-        tables = [hashlib.sha256(table.data).hexdigest() for table in (self._documents, self._starts)]
+        tables = [hashlib.sha256(table.data).hexdigest() for table in (self.documents, self.starts)]
         constants = repr([self.separator, self._pad_in_identity])
         return ["whole", self.dataset.identity, self.columns, self.length, constants, tables, self._blocks]
 
@@ -125,7 +122,7 @@ class WholePackImpl(PackedImpl):
 
     def open(self, caches: list[ChunkCache]) -> _core.Source:
         packing, truncates = self._packing(), self.too_long == "truncate"
-        return _core.whole_packer(self.dataset.source_in(caches), packing, self._documents, self._starts, truncates)
+        return _core.whole_packer(self.dataset.source_in(caches), packing, self.documents, self.starts, truncates)
 
 
 def _blocks(

@@ -71,7 +71,7 @@ class PackImpl(PackedImpl):
     def __init__(self, dataset: DatasetImpl, names: Sequence[str], length: int, separator: Any) -> None:
         super().__init__(dataset, names, length, separator, None)
         self._starts: Indices | None = None  # The tokens before each document, where no chunk's offsets tell.
-        path, items = self._packable()[self.columns[0]]
+        path, items = self._paths[self.columns[0]], self._items
         counted = None if items.shape else self.columns[0] if path else ""
         counts = dataset.provider.counts(counted) if isinstance(dataset, StoredImpl) else None
         if counts is None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import itertools
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,42 +18,26 @@ from pyloader._util.arrow import pa
 from pyloader.errors import UsageError
 from pyloader.schema.projection import Indices
 
-
-@dataclass(frozen=True)
-class Shares:
-    """One part of an exact split: a stretch of each chunk, once its rows are shuffled by the key."""
-
-    key: int
-    chunks: Sequence[tuple[int, int, int]]  # Its rows, how many are passed over, and how many are taken.
-
-    def __len__(self) -> int:
-        return sum(taken for _, _, taken in self.chunks)
-
-
-@dataclass(frozen=True)
-class NumberPart:
-    """One part of a split by number, of a whole dataset. It needs no table of rows."""
-
-    cuts: Sequence[tuple[int, int]]
-    key: int
-    part: int
-    among: int  # The dataset's rows.
-
-    def __len__(self) -> int:
-        return choice(self).size
+_RULES: dict[str, Callable[..., _core.Choice]] = {
+    "shares": _core.choose_shares,  # A stretch of each chunk, once its rows are shuffled.
+    "part": _core.choose_part,  # A part by number, of a whole dataset.
+    "marked": _core.choose_marked,  # A bit for each row of the dataset.
+}
 
 
 @dataclass(frozen=True, eq=False)
-class Marked:
-    """A bit for each row of the dataset, which is set if the view has that row."""
+class Rule:
+    """One part of a split, whose rows the engine computes. They go chunk by chunk, and need no table of indices."""
 
-    words: Indices
+    name: str  # A key of `_RULES`.
+    arguments: tuple[Any, ...]
+    definition: list[Any]  # What a view's identity has of them, as JSON.
 
     def __len__(self) -> int:
         return choice(self).size
 
 
-Rows = range | Shares | NumberPart | Marked | Indices
+Rows = range | Rule | Indices
 
 
 class _NoSuchRow(UsageError, IndexError):
@@ -106,7 +90,7 @@ def as_array(values: Any, user: str) -> NDArray[Any]:
 
 def simplest(rows: Rows) -> Rows:
     """Evenly spaced rows as a range, so that equal rows have one identity however they were given."""
-    if isinstance(rows, Shares | NumberPart | Marked):
+    if isinstance(rows, Rule):
         return rows
     if len(rows) < 2:
         return range(int(rows[0]), int(rows[0]) + 1) if len(rows) else range(0)
@@ -120,11 +104,7 @@ def simplest(rows: Rows) -> Rows:
 def choice(rows: Rows) -> _core.Choice:
     if isinstance(rows, range):
         return _core.choose_range(rows.start, rows.step, len(rows))
-    if isinstance(rows, NumberPart):
-        return _core.choose_part(rows.cuts, rows.key, rows.part, rows.among)
-    if isinstance(rows, Marked):
-        return _core.choose_marked(rows.words)
-    return _core.choose_shares(rows.chunks, rows.key) if isinstance(rows, Shares) else _core.choose_listed(rows)
+    return _RULES[rows.name](*rows.arguments) if isinstance(rows, Rule) else _core.choose_listed(rows)
 
 
 def listed(rows: Rows) -> Indices:
@@ -134,10 +114,8 @@ def listed(rows: Rows) -> Indices:
 def composed(outer: Rows, inner: Rows) -> Rows | None:
     """The rows that `inner` picks from `outer`. None if that would take a table where there is none."""
     if isinstance(inner, range) and isinstance(outer, range):
-        plain = simplest(inner)
-        assert isinstance(plain, range)
-        first, step = outer.start + outer.step * plain.start, outer.step * plain.step
-        return range(first, first + step * len(plain), step)
+        first, step = outer.start + outer.step * inner.start, outer.step * inner.step
+        return range(first, first + step * len(inner), step)
     if isinstance(inner, np.ndarray) or (isinstance(inner, range) and isinstance(outer, np.ndarray)):
         return choice(outer).apply(listed(simplest(inner)))
     return None
@@ -147,19 +125,15 @@ def described(rows: Rows) -> Any:
     """The rows as JSON, for a view's identity."""
     if isinstance(rows, range):
         return ["range", rows.start, rows.step, len(rows)]
-    if isinstance(rows, NumberPart):
-        return ["part", rows.cuts, rows.key, rows.part]
-    if isinstance(rows, Marked):
-        return ["marked", described(rows.words)]
-    return ["shares", rows.key, rows.chunks] if isinstance(rows, Shares) else hashlib.sha256(rows.data).hexdigest()
+    return [rows.name, *rows.definition] if isinstance(rows, Rule) else hashlib.sha256(rows.data).hexdigest()
 
 
-def _counts_below(rising: _core.Choice, ends: Sequence[int]) -> Indices:
-    """For each end, how many of the chosen rows lie below it."""
+def _counts_below(chosen: _core.Choice, ends: Sequence[int]) -> Indices:
+    """For each end of a chunk, how many of the chosen rows lie below it. They must go chunk by chunk."""
     limits, counts = np.array(ends, np.uint64), np.zeros(len(ends), np.uint64)
-    for power in reversed(range(rising.size.bit_length())):
-        tried = np.minimum(counts + np.uint64(2**power), np.uint64(rising.size))
-        counts = np.where(rising.apply(tried - np.uint64(1)) < limits, tried, counts)
+    for power in reversed(range(chosen.size.bit_length())):
+        tried = np.minimum(counts + np.uint64(2**power), np.uint64(chosen.size))
+        counts = np.where(chosen.apply(tried - np.uint64(1)) < limits, tried, counts)
     return counts
 
 
@@ -182,37 +156,30 @@ class Runs:
     def of(self, rows: Rows) -> Runs:
         """The runs of a view that has these rows."""
         ends = list(itertools.accumulate(self.counts))
-        if self.numbers is None and isinstance(rows, Shares):
-            return Runs([taken for _, _, taken in rows.chunks if taken])
-        if self.numbers is None and isinstance(rows, range):
-            rising = rows if rows.step > 0 else rows[::-1]
-            below = [0, *(len(range(rising.start, min(end, rising.stop), rising.step)) for end in ends)]
-            return Runs([b - a for a, b in itertools.pairwise(below) if b > a][:: 1 if rows.step > 0 else -1])
-        if self.numbers is None and isinstance(rows, NumberPart | Marked):
+        if self.numbers is None and isinstance(rows, range) and rows.step < 0:
+            return Runs(self.of(rows[::-1]).counts[::-1])
+        if self.numbers is None and (not isinstance(rows, np.ndarray) or (rows[1:] >= rows[:-1]).all()):
             return Runs([count for count in np.diff(_counts_below(choice(rows), [0, *ends])).tolist() if count])
         table = listed(rows).view(np.int64)
-        if self.numbers is None and (table[1:] >= table[:-1]).all():
-            return Runs([count for count in np.diff(np.searchsorted(table, [0, *ends])).tolist() if count])
         numbers = np.searchsorted(ends, table, "right") if self.numbers is None else self.numbers[table]
         counts = np.bincount(numbers)
         starts = np.flatnonzero(np.diff(numbers, prepend=-1))
         if len(starts) == np.count_nonzero(counts):
             return Runs(np.diff(starts, append=len(numbers)).tolist())
-        return Runs._listing(counts[counts > 0].tolist(), (np.cumsum(counts > 0) - 1)[numbers])
+        return _numbered(counts[counts > 0].tolist(), (np.cumsum(counts > 0) - 1)[numbers])
 
     @staticmethod
     def joined(parts: Sequence[Runs]) -> Runs:
         counts = [count for part in parts for count in part.counts]
         if all(part.numbers is None for part in parts):
             return Runs(counts)
-        firsts = itertools.accumulate((len(part.counts) for part in parts), initial=0)
-        numbers = [first + part._all_numbers() for first, part in zip(firsts, parts, strict=False)]
-        return Runs._listing(counts, np.concatenate(numbers))
+        first, numbers = 0, []
+        for part in parts:
+            own = np.repeat(np.arange(len(part.counts)), part.counts) if part.numbers is None else part.numbers
+            numbers.append(first + own.astype(np.int64))
+            first += len(part.counts)
+        return _numbered(counts, np.concatenate(numbers))
 
-    @staticmethod
-    def _listing(counts: list[int], numbers: NDArray[Any]) -> Runs:
-        return Runs(counts, numbers.astype(np.min_scalar_type(-len(counts))))
 
-    def _all_numbers(self) -> NDArray[np.int64]:
-        own = np.repeat(np.arange(len(self.counts)), self.counts) if self.numbers is None else self.numbers
-        return own.astype(np.int64)
+def _numbered(counts: list[int], numbers: NDArray[Any]) -> Runs:
+    return Runs(counts, numbers.astype(np.min_scalar_type(-len(counts))))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import numbers
 from collections.abc import Iterable, Sequence
@@ -10,15 +9,13 @@ from fractions import Fraction
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pyloader import _core
 from pyloader._util.arguments import integer
-from pyloader.datasets import row_keys
-from pyloader.datasets.columns import Labels, group_numbers
+from pyloader.datasets.columns import Labels, labels, numbered
 from pyloader.datasets.impl import DatasetImpl
-from pyloader.datasets.keyed_split import KeyedSplit, group_hashes, strata
-from pyloader.datasets.rows import Rows, Shares
+from pyloader.datasets.keyed_split import KeyedSplit
+from pyloader.datasets.rows import Rows, Rule
 from pyloader.errors import UsageError
 from pyloader.sampling.epoch_sampler import MAX_SEED
 from pyloader.schema.projection import Indices
@@ -50,12 +47,15 @@ def parts(
         raise UsageError("by keeps groups whole, so the sizes cannot be exact: pass fractions, and not exact=True")
     found: Sequence[Rows]
     if not exact:
-        some = iter(_by_key(dataset, [weight for weight in weights if weight], key, stratify, by))
+        split = KeyedSplit(dataset, list(filter(None, weights)), _core.derive(key, _KEYED + _depth(dataset)), by)
+        some = iter(
+            split.plain() if stratify is None else split.stratified(stratify, is_first_split=not _depth(dataset))
+        )
         found = [next(some) if weight else range(0) for weight in weights]
     elif stratify is None:
         found = _by_chunk(dataset.runs.counts, quotas(weights, size), key)
     else:
-        found = _by_group(group_numbers(dataset, stratify, "stratify"), weights, key)
+        found = _by_group(numbered(labels(dataset, stratify, "stratify")), weights, key)
     for number, weight in enumerate(weights):
         if weight and not len(found[number]):
             counts = "" if by is not None else ", counts of rows"
@@ -65,25 +65,6 @@ def parts(
                 f"{'the groups in ' * (by is not None)}{size} rows. Pass a larger fraction{counts}{seeds}"
             )
     return list(found), exact
-
-
-def _by_key(dataset: DatasetImpl, weights: list[Fraction], key: int, stratify: Any, by: Any) -> Sequence[Rows]:
-    split, size = KeyedSplit(weights, _core.derive(key, _KEYED + _depth(dataset))), dataset.size
-    groups = None if by is None else group_hashes(dataset, by)
-
-    @functools.cache  # Many joined views may have one source.
-    def stratified(rows: DatasetImpl) -> NDArray[Any]:
-        keys_of = rows.row_keys() if groups is None else row_keys.hashed(groups)
-        return split.stratified(keys_of(np.arange(rows.size, dtype=np.uint64)), *strata(rows, stratify, groups))
-
-    if stratify is not None:
-        # Numbers count within each value of the whole source, so that a filter moves no row.
-        by_number = by is None and all(leaf.provider.row_names() is None for leaf in dataset.leaves())
-        in_source = by_number and isinstance(stratify, str | int) and not _depth(dataset)
-        found = dataset.per_row(stratified) if in_source else stratified(dataset)
-        return [np.flatnonzero(found == part).view(np.uint64) for part in range(len(weights))]
-    keys_of = dataset.row_keys() if groups is None else row_keys.hashed(groups)
-    return split.of_whole(size) if isinstance(keys_of, row_keys.Numbered) else split.of_keys(keys_of, size)
 
 
 def _depth(dataset: DatasetImpl) -> int:
@@ -111,17 +92,18 @@ def _shuffled(size: int, key: int) -> Indices:
     return _core.permute(size, key, np.arange(size, dtype=np.uint64))
 
 
-def _by_chunk(chunks: Sequence[int], sizes: list[int], key: int) -> list[Shares]:
+def _by_chunk(chunks: Sequence[int], sizes: list[int], key: int) -> list[Rule]:
     """Each part in turn takes its share of what each chunk has left. Roundings carry on from chunk to chunk."""
     order, left, found = _shuffled(len(chunks), _core.derive(key, _GROUPS)).tolist(), list(chunks), []
+    row_key = _core.derive(key, _ROWS)
     for number, size in enumerate(sizes):
-        total, shares = max(1, sum(left)), [(0, 0, 0)] * len(chunks)
+        total, shares = max(1, sum(left)), [(0, 0, 0)] * len(chunks)  # Rows, those passed over, and those taken.
         rest = _core.derive(_core.derive(key, _PHASES), number) % total
         for chunk in order:
             taken, rest = divmod(left[chunk] * size + rest, total)
             shares[chunk] = chunks[chunk], chunks[chunk] - left[chunk], taken
             left[chunk] -= taken
-        found.append(Shares(_core.derive(key, _ROWS), shares))
+        found.append(Rule("shares", (shares, row_key), [row_key, shares]))
     return found
 
 

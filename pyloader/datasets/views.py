@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NoReturn, SupportsIndex
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pyloader import _core
 from pyloader.datasets import filtering, splitting
 from pyloader.datasets.by_index import check_caller
 from pyloader.datasets.chunk_cache import ChunkCache
-from pyloader.datasets.impl import DatasetImpl
+from pyloader.datasets.impl import DatasetImpl, Origin
 from pyloader.datasets.native import NativeDataset, impl_of, stored_rows
-from pyloader.datasets.row_keys import KeysOf, selected
 from pyloader.datasets.rows import Rows, Runs, as_rows, choice, composed, described, listed, simplest
 from pyloader.errors import UsageError
 from pyloader.formats.provider import StorageTraits
+from pyloader.schema.projection import Indices
 
 
 class FixedRows(NativeDataset):
@@ -53,29 +52,24 @@ class FixedRows(NativeDataset):
         return [View(self, rows, split="exact" if exact else "keyed") for rows in parts]
 
 
-class Redrawn(NativeDataset):
-    """A dataset that draws other rows in each epoch, and so has none to choose from."""
-
-    def _samples(self, indices: Iterable[SupportsIndex]) -> list[Any]:
-        check_caller(impl_of(self).redrawn_by)
-        return super()._samples(indices)
-
-    def select(self, rows: Any) -> NoReturn:
-        refuse_redrawn(self, "select")
-
-    def filter(self, expression: Any) -> NoReturn:
-        refuse_redrawn(self, "filter")
-
-    def split(self, fractions: Any, **options: Any) -> NoReturn:
-        refuse_redrawn(self, "split")
-
-
-def refuse_redrawn(dataset: NativeDataset, user: str) -> NoReturn:
+def refuse_redrawn(dataset: NativeDataset, user: str, *arguments: Any, **options: Any) -> NoReturn:
     maker = impl_of(dataset).redrawn_by
     order = f"Call {user} first, and {maker} on the result"
     if maker == "mix" and user in ("pack", "split", "filter"):
         order = f"{user.capitalize()} each one first, and mix the results"
     raise UsageError(f"{user} takes a dataset whose rows are fixed, and {maker} draws others in each epoch. {order}")
+
+
+class Redrawn(NativeDataset):
+    """A dataset that draws other rows in each epoch, and so has none to choose from. Indexing gives epoch 0's."""
+
+    def _samples(self, indices: Iterable[SupportsIndex]) -> list[Any]:
+        check_caller(impl_of(self).redrawn_by)
+        return super()._samples(indices)
+
+    select = functools.partialmethod(refuse_redrawn, "select")
+    filter = functools.partialmethod(refuse_redrawn, "filter")
+    split = functools.partialmethod(refuse_redrawn, "split")
 
 
 class View(FixedRows):
@@ -115,14 +109,15 @@ class ViewImpl(DatasetImpl):
         leaps = whole.leaps if "windowed" in whole.leaps else ("stored",) * self.runs.leaps
         return replace(whole, chunks=len(self.runs.counts), leaps=leaps)
 
-    def row_keys(self) -> KeysOf:
-        return selected(self.inputs[0].row_keys(), self.rows)
+    @functools.cached_property
+    def _choice(self) -> _core.Choice:
+        return choice(self.rows)
 
-    def per_row(self, compute: Callable[[DatasetImpl], NDArray[Any]]) -> NDArray[Any]:
-        return self.inputs[0].per_row(compute)[listed(self.rows).view(np.int64)]
+    def origins(self, indices: Indices) -> Iterator[Origin]:
+        return self.inputs[0].origins(self._choice.apply(indices))
 
     def open(self, caches: list[ChunkCache]) -> _core.Source:
-        return _core.selection(self.inputs[0].source_in(caches), choice(self.rows))
+        return _core.selection(self.inputs[0].source_in(caches), self._choice)
 
     def __repr__(self) -> str:
         return f"View({self.size} samples of {self.inputs[0]})"

@@ -12,18 +12,18 @@ import numpy as np
 from pyloader import _core
 from pyloader._util.arguments import integer
 from pyloader.datasets.chunk_cache import ChunkCache
-from pyloader.datasets.columns import group_numbers
+from pyloader.datasets.columns import labels, numbered
 from pyloader.datasets.concatenating import fixed_rows
 from pyloader.datasets.impl import DatasetImpl
 from pyloader.datasets.native import impl_of
 from pyloader.datasets.rows import as_array
-from pyloader.datasets.views import FixedRows, Redrawn
+from pyloader.datasets.views import Redrawn
 from pyloader.errors import UsageError
 from pyloader.formats.provider import StorageTraits
 from pyloader.schema.projection import Indices
 
 
-def weighted(dataset: Any, weights: Any = None, *, by: Any = None, length: int | None = None) -> Weighted:
+def weighted(dataset: Any, weights: Any = None, *, by: Any = None, length: int | None = None) -> Redrawn:
     """Draws rows by weight. In each epoch a row comes its share of times, rounded up or down at random.
 
     Args:
@@ -32,15 +32,14 @@ def weighted(dataset: Any, weights: Any = None, *, by: Any = None, length: int |
         by: In place of `weights`: a column whose values are to come equally often, or a label for each row.
         length: The rows in an epoch, by default the dataset's.
     """
-    rows = fixed_rows(dataset, "weighted")
+    rows = impl_of(fixed_rows(dataset, "weighted"))
     if (weights is None) == (by is None):
         raise UsageError("weighted takes either weights, one for each row, or by, the name of a column")
-    if not len(rows):
+    if not rows.size:
         raise UsageError("weighted needs a dataset that has rows, and this one is empty")
-    total = len(rows) if length is None else integer("length", length, 1, 2**56)
-    if by is not None:
-        return Weighted(rows, group_numbers(impl_of(rows), by, "by").astype(np.uint64), total, grouped=True)
-    return Weighted(rows, _as_integers(weights, len(rows)), total, grouped=False)
+    total = rows.size if length is None else integer("length", length, 1, 2**56)
+    table = _as_integers(weights, rows.size) if by is None else numbered(labels(rows, by, "by")).astype(np.uint64)
+    return Redrawn(WeightedImpl(rows, table, total, grouped=by is not None))
 
 
 def _as_integers(weights: Any, size: int) -> Indices:
@@ -65,14 +64,6 @@ def _as_integers(weights: Any, size: int) -> Indices:
     power = 62 - size.bit_length() - math.frexp(values.max())[1]
     power += 62 - (int(np.ldexp(values, power).astype(np.uint64).sum()) + size).bit_length()
     return np.asarray(np.ldexp(values, power), np.uint64)
-
-
-class Weighted(Redrawn):
-    """What `weighted` returns. Indexing it gives the draws of epoch 0, unshuffled."""
-
-    def __init__(self, dataset: FixedRows, table: Indices, length: int, *, grouped: bool) -> None:
-        self.dataset = dataset
-        self._dataset_impl = WeightedImpl(impl_of(dataset), table, length, grouped)
 
 
 class WeightedImpl(DatasetImpl):

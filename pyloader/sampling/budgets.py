@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import numbers
 from collections.abc import Mapping
 from typing import Any
 
@@ -34,11 +35,7 @@ class Budget:
     """
 
     def __init__(self, column: Any, total: float, *, max_rows: int | None = None, window: int = 8192) -> None:
-        if (
-            isinstance(total, bool)
-            or not isinstance(total, int | float | np.integer | np.floating)
-            or not 0 < float(total) < math.inf
-        ):
+        if isinstance(total, bool) or not isinstance(total, numbers.Real) or not 0 < float(total) < math.inf:
             raise UsageError(f"a Budget's total must be a number above 0, not {total!r}")
         self.column: Any = str(column) if isinstance(column, int) else column
         self.total: float = total

@@ -67,11 +67,8 @@ class RankAgreement:
 
         If the loader's world size is not the job's, we cannot know who takes part, and wait for nobody.
         """
-        is_whole_job, waited = settings["world_size"] == dist.get_world_size(), False
-        if not self.rendezvous:
-            _rendezvous_counts[self.site] += 1
-            self.rendezvous, self.pid = f"{self.site}/{_rendezvous_counts[self.site]}", os.getpid()
-            waited = not _rendezvous(self, settings, is_whole_job)
+        is_whole_job = settings["world_size"] == dist.get_world_size()
+        waited = not self.rendezvous and not self._meet(settings, is_whole_job)
         if not is_whole_job or not self.is_connected:
             return None
         last = self.joined
@@ -81,6 +78,24 @@ class RankAgreement:
         if last and continues:
             loop.continue_from(last)
         return loop
+
+    def _meet(self, settings: dict[str, Any], is_whole_job: bool) -> bool:
+        """A rendezvous: compares settings, and waits a little for the other ranks. Returns whether all came."""
+        _rendezvous_counts[self.site] += 1
+        self.rendezvous, self.pid = f"{self.site}/{_rendezvous_counts[self.site]}", os.getpid()
+        store, key = group_store(), f"{self.rendezvous}/0/"
+        _arrive(store, self.rendezvous, key, settings)
+        if is_whole_job:
+            wait_briefly_for(store, key + "all")
+        try:
+            _raise_posted_error(store, self.rendezvous)
+        except UsageError:
+            self.reset()  # The user may fix the settings, and try again.
+            raise
+        came = bool(store.check([key + "all"]))
+        if is_whole_job and not came:
+            _warn_of_waiting(self.site)
+        return came
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "rendezvous": "", "joined": None}
@@ -203,23 +218,6 @@ class SharedLoop:
     def _fail_all_ranks(self, store: Store, message: str) -> NoReturn:
         store.set(f"{self._rendezvous}/refusal", message)
         raise UsageError(message)
-
-
-def _rendezvous(agreement: RankAgreement, settings: dict[str, Any], is_whole_job: bool) -> bool:
-    """Compares settings, and waits a little for the other ranks. Returns whether all came."""
-    store, key = group_store(), f"{agreement.rendezvous}/0/"
-    _arrive(store, agreement.rendezvous, key, settings)
-    if is_whole_job:
-        wait_briefly_for(store, key + "all")
-    try:
-        _raise_posted_error(store, agreement.rendezvous)
-    except UsageError:
-        agreement.reset()  # The user may fix the settings, and try again.
-        raise
-    came = bool(store.check([key + "all"]))
-    if is_whole_job and not came:
-        _warn_of_waiting(agreement.site)
-    return came
 
 
 def _arrive(store: Store, rendezvous: str, key: str, settings: dict[str, Any]) -> None:

@@ -154,12 +154,6 @@ class SamplerPass:
         finally:
             generators.restore(self._generators, before)
 
-    @property
-    def _can_save_rest(self) -> bool:
-        if not self._may_run_ahead or self._length is None:
-            return False
-        return (self._length - self.drawn) * max(1, self._batch_size) <= _MAX_SAVED_INDICES
-
     def is_over(self, handed: Delivered) -> bool:
         """Whether all batches were handed over. Trainers stop at `len`, so the sampler may not have ended yet."""
         if not self.exhausted and handed.total == self.drawn == self._length:
@@ -198,10 +192,12 @@ class SamplerPass:
     def _draw_for_state(self) -> None:
         if self.drawn in self.batches or not (self._replays or self.drawn or self.exhausted):
             self.draw()
-        if self._replays or self.exhausted or not self._can_save_rest:
+        if self._replays or self.exhausted or not self._may_run_ahead or self._length is None:
+            return
+        if (self._length - self.drawn) * max(1, self._batch_size) > _MAX_SAVED_INDICES:
             return
         with self._logging_rng(self.drawn):
-            while self.drawn < (self._length or 0) and self._draw():
+            while self.drawn < self._length and self._draw():
                 pass
             if self.drawn == self._length and not self.exhausted:
                 self._probe_end()

@@ -16,7 +16,7 @@ from pyloader._util.progress import progress_bar
 from pyloader._util.randomness import Streams
 from pyloader.datasets.dataset import Dataset
 from pyloader.errors import SchemaError, UsageError, WorkerError
-from pyloader.execution.skipping import Skipped
+from pyloader.execution.skipping import Skipped, note_skipped
 from pyloader.schema.codecs import user_codecs
 from pyloader.schema.infer import join, settle
 from pyloader.schema.mismatch import TypeMismatch
@@ -26,7 +26,7 @@ from pyloader.storage.destination import Destination
 from pyloader.storage.encoding.chunker import ChunkSink, Staged
 from pyloader.storage.manifest import Manifest
 from pyloader.writing.optimize_resume import Call
-from pyloader.writing.optimize_task import Done, History, Job, Refusal, conflict
+from pyloader.writing.optimize_task import Done, History, Job, Refusal
 from pyloader.writing.optimize_workers import Workers, split_inputs
 
 # The sizes, as shares of chunk_bytes, that are near enough for a task's chunk to be published as it is.
@@ -110,7 +110,9 @@ def optimize(
         assert transaction.old
         call.check_finished(manifest := transaction.old, transaction.place, tasks, skips=skips)
     dataset = Dataset(output_dir, storage_options=storage_options)
-    dataset.skipped = left_out = [_skipped(*pair) for pair in manifest.made_by.get("skipped", ())]
+    left_out: list[Skipped] = []
+    note_skipped(left_out, manifest.made_by.get("skipped", []), sys.maxsize)
+    dataset.skipped = left_out
     if left_out:
         print(
             f"pyloader: {transaction.place} lacks {len(left_out)} inputs that failed, which the result lists in "
@@ -132,7 +134,7 @@ def _is_indexed(inputs: Any) -> bool:
 
 
 def _collect(
-    results: Iterable[tuple[int, Done]], call: Call, transaction: Transaction, bar: Any
+    results: Iterable[tuple[range, Done]], call: Call, transaction: Transaction, bar: Any
 ) -> tuple[Type, list[Done]]:
     """Notes each task as it finishes. Returns the type of all their samples, and the tasks in order."""
     finished: dict[int, Done] = {}
@@ -140,8 +142,8 @@ def _collect(
     kind: Type = Nothing()
     refusal = ""
     try:
-        for start, done in results:
-            finished[start], histories[start] = done, done.history
+        for numbers, done in results:
+            finished[numbers.start], histories[numbers.start] = done, done.history
             bar.update(done.inputs)
             if len(done.skipped) < done.inputs:
                 with storage_errors(transaction.place):
@@ -157,19 +159,19 @@ def _collect(
     return settle(kind), [finished[start] for start in sorted(finished)]
 
 
-def _skipped(number: int, reason: str) -> Skipped:
-    skipped = Skipped(number)
-    skipped.reason = reason
-    return skipped
-
-
 def _join_all(history: History) -> Type:
+    """Raises for a sample whose type does not join the others', and names the first that it is at odds with."""
     kind: Type = Nothing()
     for number, (sample, found) in enumerate(history):
         try:
             kind = join(kind, found)
         except TypeMismatch as mismatch:
-            raise conflict(mismatch, sample, found, history[:number]) from None
+            for other, other_kind in history[:number]:
+                try:
+                    join(other_kind, found)
+                except TypeMismatch as direct:
+                    raise SchemaError(f"{direct.at(sample)} The type that was expected comes from {other}.") from None
+            raise mismatch.at(sample) from None
     return kind
 
 

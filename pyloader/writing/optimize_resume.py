@@ -16,7 +16,7 @@ from pyloader.storage.destination import Destination
 from pyloader.storage.manifest import Manifest
 from pyloader.storage.staging import Staging
 from pyloader.writing import fingerprints
-from pyloader.writing.optimize_task import Done, digest_of, refuse_other_inputs
+from pyloader.writing.optimize_task import Done, Task, refuse_other_inputs
 
 _JOB_NAME = "job.json"
 
@@ -72,22 +72,20 @@ class Call:
                 return staging.for_job(Path(job["work"]).name)
         elif mode == "resume" and old:
             return None
-        self._job = {**options, "mode": mode, "old": old, "work": f"job-{secrets.token_hex(6)}", "inputs": self._total}
-        self._write_job(staging)
+        self._write_job(staging, **options, mode=mode, old=old, work=f"job-{secrets.token_hex(6)}", inputs=self._total)
         return staging.for_job(self._job["work"])
 
     def note_progress(self, staging: Staging) -> None:
         """Ties the job to this function, once that has made something."""
         if "versions" not in self._job:
-            self._job["versions"] = [self._function]
-            self._write_job(staging)
+            self._write_job(staging, versions=[self._function])
 
     def note_interruption(self, staging: Staging) -> None:
         if (known := self._job.get("versions")) and (versions := self._versions()) != known:
-            self._job["versions"] = versions
-            self._write_job(staging)
+            self._write_job(staging, versions=versions)
 
-    def _write_job(self, staging: Staging) -> None:
+    def _write_job(self, staging: Staging, **entries: Any) -> None:
+        self._job |= entries
         staging.write_note(_JOB_NAME, json.dumps(self._job).encode(), lasting=True)
 
     def record(self, tasks: Sequence[Done]) -> dict[str, Any]:
@@ -100,9 +98,7 @@ class Call:
             "skipped": [pair for task in tasks for pair in task.skipped],
         }
 
-    def check_finished(
-        self, made: Manifest, place: str, tasks: Iterable[tuple[int, Sequence[Any]]], *, skips: bool
-    ) -> None:
+    def check_finished(self, made: Manifest, place: str, tasks: Iterable[Task], *, skips: bool) -> None:
         """Raises unless this call would have made that dataset. One without a record passes."""
         if not (record := made.made_by):
             return
@@ -116,9 +112,9 @@ class Call:
             return
         count, digest = self._total or 0, 0
         if self._total in (None, record["inputs"]):
-            for start, inputs in tasks:
-                count = start + len(inputs)
-                digest += digest_of(start, inputs)
+            for task in tasks:
+                count = task.numbers.stop
+                digest += task.digest()
                 if count > record["inputs"]:
                     refuse_other_inputs(place, f"it had {record['inputs']}, and these are more")
         if count != record["inputs"]:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import json
+import pickle
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -13,7 +14,7 @@ from pyloader._util.arrow import pa
 from pyloader._util.randomness import Streams
 from pyloader.errors import PyloaderError, SchemaError, UsageError, WorkerError
 from pyloader.schema import codecs
-from pyloader.schema.infer import join, type_of
+from pyloader.schema.infer import type_of
 from pyloader.schema.mismatch import TypeMismatch, short_repr
 from pyloader.schema.serialization import from_json, to_json
 from pyloader.schema.types import Nothing, Optional, Type
@@ -37,6 +38,25 @@ class Job:
     sink: ChunkSink
     place: str  # Of the dataset.
     skips: bool  # Whether a failing input is left out.
+
+
+@dataclass(frozen=True)
+class Task:
+    """A run of inputs."""
+
+    numbers: range
+    inputs: Any = None  # All of the call's inputs, which `numbers` index.
+    pickles: Sequence[bytes] = ()  # In their place: a pickle of each of these inputs.
+
+    def input(self, number: int) -> Any:
+        return pickle.loads(self.pickles[number - self.numbers.start]) if self.pickles else self.inputs[number]
+
+    def digest(self) -> int:
+        digest = 0
+        for number in self.numbers:
+            with contextlib.suppress(Exception):  # An input that cannot be read adds nothing, as when it was skipped.
+                digest += fingerprints.of_input(number, self.input(number))
+        return digest
 
 
 @dataclass(frozen=True)
@@ -65,20 +85,10 @@ class Done:
 
 
 class Refusal(Exception):
-    """A task refused a sample. The cause may be an earlier one of its samples that is at odds with other tasks."""
+    """A task refused a sample. The cause may be an earlier one of its samples that is at odds with other tasks.
 
-    def __init__(self, message: str, start: int, history: History) -> None:
-        super().__init__(message, start, history)
-
-
-def conflict(mismatch: TypeMismatch, sample: str, kind: Type, earlier: Iterable[tuple[str, Type]]) -> SchemaError:
-    """The error for a sample whose type does not join the others', naming the first that it is at odds with."""
-    for other, other_kind in earlier:
-        try:
-            join(other_kind, kind)
-        except TypeMismatch as direct:
-            return SchemaError(f"{direct.at(sample)} The type that was expected comes from {other}.")
-    return mismatch.at(sample)
+    Its arguments are the message, the number of the task's first input, and the task's `History`.
+    """
 
 
 def refuse_other_inputs(place: str, difference: str) -> NoReturn:
@@ -88,32 +98,25 @@ def refuse_other_inputs(place: str, difference: str) -> NoReturn:
     )
 
 
-def run_task(job: Job, start: int, inputs: Sequence[Any]) -> Done:
-    staging, record = job.sink.staging, f"task-{start}.json"
-    if (done := Done.load(staging, record)) and done.inputs == len(inputs) and (job.skips or not done.skipped):
-        if done.digest != digest_of(start, inputs):
-            refuse_other_inputs(job.place, f"one of those from number {start} to {start + len(inputs) - 1} differs")
+def run_task(job: Job, task: Task) -> Done:
+    start, staging = task.numbers.start, job.sink.staging
+    record = f"task-{start}.json"
+    if (done := Done.load(staging, record)) and done.inputs == len(task.numbers) and (job.skips or not done.skipped):
+        if done.digest != task.digest():
+            refuse_other_inputs(job.place, f"one of those from number {start} to {task.numbers[-1]} differs")
         return done
     for codec in job.codecs:
         codecs.install(codec)
     job.streams.start(start)
     with storage_errors(staging.place):
-        done = _Task(job, start, inputs).run()
+        done = _Runner(job, task).run()
         done.save(staging, record)
     return done
 
 
-def digest_of(start: int, inputs: Sequence[Any]) -> int:
-    digest = 0
-    for place in range(len(inputs)):
-        with contextlib.suppress(Exception):  # An input that cannot be read adds nothing, as when it was skipped.
-            digest += fingerprints.of_input(start + place, inputs[place])
-    return digest
-
-
-class _Task:
-    def __init__(self, job: Job, start: int, inputs: Sequence[Any]) -> None:
-        self._job, self._start, self._inputs = job, start, inputs
+class _Runner:
+    def __init__(self, job: Job, task: Task) -> None:
+        self._job, self._task = job, task
         self._encoder = Encoder(job.declared or Nothing(), inferring=job.declared is None)
         self._history: History = []
         self._known = self._encoder.type
@@ -122,7 +125,7 @@ class _Task:
     def run(self) -> Done:
         skipped, dropped = [], []
         with Chunker(self._job.sink, self._encoder) as chunker:
-            for number in range(self._start, self._start + len(self._inputs)):
+            for number in self._task.numbers:
                 first_row = self._rows
                 try:
                     self._store(number, chunker)
@@ -133,7 +136,7 @@ class _Task:
                     skipped.append((number, _reason(error)))
                     dropped += [range(first_row, self._rows)] * (first_row < self._rows)
             chunks = _without(self._job.sink, chunker.finish(), dropped)
-        return Done(len(self._inputs), self._digest, chunks, self._history, skipped)
+        return Done(len(self._task.numbers), self._digest, chunks, self._history, skipped)
 
     def _store(self, number: int, chunker: Chunker) -> None:
         encoder, history = self._encoder, self._history
@@ -141,8 +144,10 @@ class _Task:
             try:
                 held = encoder.append(sample)
             except TypeMismatch as mismatch:
-                message = str(_refusal(mismatch, _name(number, part), sample, history))
-                raise Refusal(message, self._start, history) from None
+                if self._job.declared is None:  # So that the error can name the sample that it is at odds with.
+                    with contextlib.suppress(TypeMismatch):
+                        history.append((_name(number, part), type_of(sample)))
+                raise Refusal(str(mismatch.at(_name(number, part))), self._task.numbers.start, history) from None
             self._rows += 1
             if encoder.type is not self._known:
                 self._known = encoder.type
@@ -153,7 +158,7 @@ class _Task:
     def _samples(self, number: int) -> Iterator[tuple[int | None, Any]]:
         shown = ""
         try:
-            shown = value = self._inputs[number - self._start]
+            shown = value = self._task.input(number)
             self._digest += fingerprints.of_input(number, value)
             result = self._job.function(value)
             if isinstance(result, Iterator):
@@ -194,10 +199,3 @@ def _without(sink: ChunkSink, chunks: list[Staged], dropped: list[range]) -> lis
 
 def _name(number: int, part: int | None) -> str:
     return f"the sample of input {number}" if part is None else f"sample {part} of input {number}"
-
-
-def _refusal(mismatch: TypeMismatch, name: str, sample: Any, history: History) -> SchemaError:
-    try:
-        return conflict(mismatch, name, type_of(sample), history)
-    except TypeMismatch:
-        return mismatch.at(name)

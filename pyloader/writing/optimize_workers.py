@@ -9,7 +9,8 @@ import multiprocessing
 import os
 import pickle
 import signal
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -17,7 +18,7 @@ import torch
 
 from pyloader._util.arrow import pa
 from pyloader.errors import PyloaderError, UsageError, WorkerError
-from pyloader.writing.optimize_task import Done, Job, Refusal, run_task
+from pyloader.writing.optimize_task import Done, Job, Refusal, Task, run_task
 
 T = TypeVar("T")
 
@@ -31,23 +32,11 @@ _PR_SET_PDEATHSIG = 1
 _inherited: tuple[Job, Any]  # In a forked worker.
 
 
-class Slice(Sequence[Any]):
-    def __init__(self, inputs: Any, span: range) -> None:
-        self.inputs, self.span = inputs, span
-
-    def __len__(self) -> int:
-        return len(self.span)
-
-    def __getitem__(self, place: Any) -> Any:
-        return self.inputs[self.span[place]]
-
-
-def split_inputs(inputs: Any, *, indexed: bool) -> Iterator[tuple[int, Sequence[Any]]]:
-    """Each task's first input's number, and its inputs."""
+def split_inputs(inputs: Any, *, indexed: bool) -> Iterator[Task]:
     if indexed:
         size = min(max(1, -(-len(inputs) // _TASKS)), _MOST_INPUTS_A_TASK)
         for start in range(0, len(inputs), size):
-            yield start, Slice(inputs, range(start, min(start + size, len(inputs))))
+            yield Task(range(start, min(start + size, len(inputs))), inputs)
         return
     stream, start = iter(inputs), 0
     while True:
@@ -59,19 +48,8 @@ def split_inputs(inputs: Any, *, indexed: bool) -> Iterator[tuple[int, Sequence[
                 break
         if not task:
             return
-        yield start, _Pickled(task)
+        yield Task(range(start, start + len(task)), pickles=task)
         start += len(task)
-
-
-class _Pickled(Sequence[Any]):
-    def __init__(self, values: list[bytes]) -> None:
-        self.values = values
-
-    def __len__(self) -> int:
-        return len(self.values)
-
-    def __getitem__(self, place: Any) -> Any:
-        return pickle.loads(self.values[place])
 
 
 def _dumps(value: Any, what: str) -> bytes:
@@ -97,18 +75,16 @@ class Workers:
                 num_workers, context, _enter_worker, (job, inputs, os.getpid())
             )
 
-    def run_tasks(self, tasks: Iterable[tuple[int, Sequence[Any]]]) -> Iterator[tuple[int, Done]]:
-        def call(start: int, inputs: Sequence[Any]) -> tuple[Any, ...]:
-            if self._executor is None:
-                return run_task, self._job, start, inputs
-            if self._forked:
-                return _run_inherited, start, inputs.span if isinstance(inputs, Slice) else inputs
-            if isinstance(inputs, Slice):
-                inputs = _Pickled([_dumps(inputs[place], "an input") for place in range(len(inputs))])
-            return _run_pickled, self._pickled_job, start, inputs
+    def run_tasks(self, tasks: Iterable[Task]) -> Iterator[tuple[range, Done]]:
+        return self.run((task.numbers, self._call_for(task)) for task in tasks)
 
-        spans = ((range(start, start + len(inputs)), call(start, inputs)) for start, inputs in tasks)
-        return ((span.start, done) for span, done in self.run(spans))
+    def _call_for(self, task: Task) -> tuple[Any, ...]:
+        if self._executor is None:
+            return run_task, self._job, task
+        if self._forked:
+            return _run_inherited, replace(task, inputs=None)
+        pickles = task.pickles or [_dumps(task.input(number), "an input") for number in task.numbers]
+        return _run_pickled, self._pickled_job, Task(task.numbers, pickles=pickles)
 
     def run(self, calls: Iterable[tuple[T, tuple[Any, ...]]]) -> Iterator[tuple[T, Any]]:
         """Takes pairs of a label and (function, *arguments). Yields labels and results, as they finish."""
@@ -163,10 +139,10 @@ def _enter_worker(job: Job, inputs: Any, parent: int) -> None:
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
 
 
-def _run_inherited(start: int, inputs: Sequence[Any]) -> Done:
-    job, all_inputs = _inherited
-    return run_task(job, start, Slice(all_inputs, inputs) if isinstance(inputs, range) else inputs)
+def _run_inherited(task: Task) -> Done:
+    job, inputs = _inherited
+    return run_task(job, replace(task, inputs=inputs))
 
 
-def _run_pickled(job: bytes, start: int, inputs: Sequence[Any]) -> Done:
-    return run_task(pickle.loads(job), start, inputs)
+def _run_pickled(job: bytes, task: Task) -> Done:
+    return run_task(pickle.loads(job), task)

@@ -15,7 +15,7 @@ import pytest
 from shards import picture, shards
 
 from pyloader import Dataset, Loader, StateError, UsageError, _core, concat, mix, pack, weighted
-from pyloader.datasets import splitting
+from pyloader.datasets import keyed_split
 from pyloader.datasets.native import impl_of
 
 import order_specification
@@ -255,9 +255,9 @@ def test_a_filter_moves_no_row_of_a_stratified_split():
 
 
 def test_a_stratified_split_reads_a_source_once_for_all_its_views(monkeypatch):
-    whole, scans, strata = table(range(300), y=[i % 3 for i in range(300)]), [], splitting.strata
+    whole, scans, strata = table(range(300), y=[i % 3 for i in range(300)]), [], keyed_split.strata
     before = parts_of(whole.split([0.8, 0.2], stratify="y"))
-    monkeypatch.setattr(splitting, "strata", lambda *arguments: scans.append(arguments) or strata(*arguments))
+    monkeypatch.setattr(keyed_split, "strata", lambda *arguments: scans.append(arguments) or strata(*arguments))
     joined = concat([whole.select(range(start, start + 30)) for start in range(0, 300, 30)])
     assert parts_of(joined.split([0.8, 0.2], stratify="y")) == before and len(scans) == 1
 
