@@ -3,6 +3,7 @@
 import atexit
 import functools
 import importlib.util
+import io
 import json
 import os
 import socket
@@ -172,3 +173,8 @@ def torchrun(ranks, script, *arguments, check=True, ends_its_group=False, import
     result = subprocess.run(command, capture_output=True, text=True, timeout=240, env=environment)
     assert (result.returncode == 0) == check, result.stdout + result.stderr
     return result.stdout
+
+
+def through_a_file(state):
+    torch.save(state, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)

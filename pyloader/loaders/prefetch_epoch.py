@@ -17,7 +17,7 @@ from pyloader._util.torch_internals import DataLoaderIterator
 from pyloader.errors import UsageError
 from pyloader.execution import executor as executors
 from pyloader.execution.executor import Entry, Executor
-from pyloader.execution.jobs.iterable_style import forget_loaded_state
+from pyloader.execution.jobs.hugging_face_streams import forget_loaded_state
 from pyloader.execution.loop import Epoch, Offer
 from pyloader.execution.python_threads import ThreadExecutor
 from pyloader.loaders.prefetch_source import IteratorWork

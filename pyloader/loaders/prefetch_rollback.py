@@ -15,7 +15,7 @@ from pyloader import _core
 from pyloader._util import generators
 from pyloader._util.arguments import has_state
 from pyloader._util.tree import Tree
-from pyloader.execution.jobs.iterable_style import is_hugging_face_stream
+from pyloader.execution.jobs.hugging_face_streams import is_hugging_face_stream
 from pyloader.loaders.data_loader import DataLoader as OurDataLoader
 from pyloader.loaders.loader import Loader
 from pyloader.sampling.epoch_sampler import EpochSampler

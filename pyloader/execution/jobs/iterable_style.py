@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import pickle
-import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ import torch
 from torch.utils.data import IterDataPipe, graph_settings
 
 from pyloader._util.arguments import has_state
+from pyloader.execution.jobs.hugging_face_streams import forget_loaded_state, resumable
 from pyloader.execution.jobs.job import WHOLE_BATCH, BatchIndices, Collate, Job, WorkerContext
 
 
@@ -29,16 +29,6 @@ class IteratorResult(NamedTuple):
     samples: int
 
 
-def is_hugging_face_stream(dataset: Any) -> bool:
-    return isinstance(dataset, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
-
-
-def forget_loaded_state(dataset: Any) -> None:
-    """A Hugging Face stream would start every later loop from the state that it was once given."""
-    if is_hugging_face_stream(dataset):
-        dataset.load_state_dict(None)
-
-
 class IterableStyleJob(Job):
     def __init__(self, dataset: Any, batch_size: int | None, drop_last: bool, collate_fn: Collate | None) -> None:
         self.dataset, self._size, self._drop_last, self._collate = dataset, batch_size, drop_last, collate_fn
@@ -51,10 +41,11 @@ class IterableStyleJob(Job):
         self._loop, self._samples, self._group = request.loop, None, []
         if isinstance(self.dataset, IterDataPipe) and request.pipe_seed is not None:
             graph_settings.apply_random_seed(self.dataset, torch.Generator().manual_seed(request.pipe_seed))
-        self._resumes = request.resume is not None
-        if request.resume is not None:
-            self.dataset.load_state_dict(pickle.loads(request.resume))
-        self._samples = iter(self.dataset)
+        state = None if request.resume is None else pickle.loads(request.resume)
+        self._stream, self._resumes = resumable(self.dataset, state), request.resume is not None
+        if self._resumes:
+            self._stream.load_state_dict(state)
+        self._samples = iter(self._stream)
 
     def make(self, task: BatchIndices, context: WorkerContext, made: Mapping[int, Any]) -> tuple[Any, IteratorResult]:
         if task.request.loop != self._loop:
@@ -87,6 +78,6 @@ class IterableStyleJob(Job):
         if not self._has_state or self._samples is None:
             return None
         try:
-            return pickle.dumps(self.dataset.state_dict())
+            return pickle.dumps(self._stream.state_dict())
         except Exception as error:  # It matters only if a state is asked for.
             return repr(error)
