@@ -9,10 +9,11 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from pyloader._util.ragged import Ragged
-from pyloader._util.torch_internals import tree_iter, tree_leaves
+from pyloader._util.torch_internals import index_sampler, tree_iter, tree_leaves
+from pyloader._util.weak_set import WeakSet
 from pyloader.errors import StateError, UsageError
 from pyloader.integrations.double_sharding import hides_unsharded_loader
 from pyloader.loaders.data_loader import DataLoader
@@ -20,6 +21,7 @@ from pyloader.loaders.data_loader_state import MIDDLE
 from pyloader.loaders.loader import Loader
 from pyloader.loaders.prefetch import batch_source
 from pyloader.sampling.epoch_sampler import BY_BUDGET
+from pyloader.sampling.sampler_chain import SamplerChain
 
 try:
     from lightning.pytorch import Callback
@@ -40,6 +42,9 @@ class ExactResume(Callback):  # type: ignore[misc]
         self._has_trained = False
         self._states: list[Any] = []  # The loaders', in the checkpoint that is being resumed.
         self._global_batches: list[int] = []  # From that checkpoint too.
+        self._was_seeded = False  # Whether its loaders had our generators.
+        self._generators: dict[int, torch.Generator] = {}  # By a DataLoader's place among the training loaders.
+        self._borrowers: WeakSet[Any] = WeakSet()  # The samplers and loaders that have one, until the fit ends.
         self._is_uneven = False  # Whether a Budget is finishing an epoch that it began without this callback.
         self._logs: _ExactLogs | None = None  # Of the latest evaluation.
         self._filler_steps: list[int | None] = []  # For each of its loaders.
@@ -47,6 +52,8 @@ class ExactResume(Callback):  # type: ignore[misc]
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         """Hooks the requests for loaders, since Lightning asks for a length only once, when it gets one."""
         self._has_trained = False
+        if stage == "fit":
+            self._generators = {}
         for source in trainer.fit_loop._data_source, trainer.fit_loop.epoch_loop.val_loop._data_source:
             source.dataloader = functools.partial(self._request, trainer, source)
 
@@ -63,11 +70,34 @@ class ExactResume(Callback):  # type: ignore[misc]
                 loader.sampler.handles_fillers = True  # To train on a sample twice does no harm.
                 _ExactLogs(trainer.fit_loop.epoch_loop._results, trainer.world_size)
             loader.sampler.even_out()
+        if source is trainer.fit_loop._data_source and trainer.world_size == 1:
+            self._lend_generators(iterables)
+
+    def _lend_generators(self, iterables: list[Any]) -> None:
+        """Gives a generator to each `DataLoader` that shuffles with the global one, which Lightning does not save."""
+        if not self._was_seeded and any(isinstance(one, dict) and one.get("phase") == MIDDLE for one in self._states):
+            return  # That epoch must be finished as it began.
+        for place, loader in enumerate(map(batch_source, iterables)):
+            if borrowers := _without_generator(loader):
+                if place not in self._generators:  # A loader that is made anew for each epoch goes on with the same.
+                    self._generators[place] = torch.Generator().manual_seed(int(torch.randint(2**62, (), device="cpu")))
+                for one in borrowers:
+                    one.generator = self._generators[place]
+                    self._borrowers.add(one)
+
+    def teardown(self, *_: Any, **__: Any) -> None:
+        for one in self._borrowers:
+            one.generator = None
+        self._borrowers = WeakSet()
+
+    on_exception = teardown
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         """Saves each state as of the last trained batch. Lightning may have taken one ahead, or cut a step short."""
         if global_batches := [loader.sampler.global_batch for loader in _loaders(trainer)]:
             checkpoint["callbacks"][self.state_key] = {"global_batches": global_batches}
+        if self._generators:
+            checkpoint["callbacks"].setdefault(self.state_key, {})["seeded"] = True
         states, count = _states_in(checkpoint), trainer.fit_loop.epoch_loop.batch_progress
         trained = count.current.processed
         for number, loader in enumerate(_stateful(trainer) if states else ()):
@@ -77,7 +107,8 @@ class ExactResume(Callback):  # type: ignore[misc]
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         self._states = _states_in(checkpoint)
-        self._global_batches = checkpoint.get("callbacks", {}).get(self.state_key, {}).get("global_batches", [])
+        own = checkpoint.get("callbacks", {}).get(self.state_key, {})
+        self._global_batches, self._was_seeded = own.get("global_batches", []), own.get("seeded", False)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         fit, states, self._states = trainer.fit_loop, self._states, []
@@ -233,6 +264,14 @@ def _among(iterables: list[Any]) -> list[Loader]:
 def _loaders(trainer: Any) -> list[Loader]:
     combined = trainer.fit_loop._combined_loader
     return [] if combined is None else _among(combined.flattened)
+
+
+def _without_generator(loader: Any) -> list[Any]:
+    """A `DataLoader`'s random samplers that have no generator. With them the loader, which seeds its workers."""
+    samplers = SamplerChain(index_sampler(loader)).samplers if isinstance(loader, DataLoader) else []
+    kinds = RandomSampler | SubsetRandomSampler | WeightedRandomSampler
+    unseeded = [one for one in samplers if isinstance(one, kinds) and getattr(one, "generator", False) is None]
+    return [*unseeded, loader] if unseeded and loader.generator is None else unseeded
 
 
 def _hold_start(loader: Loader) -> None:
