@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import os
 import random
+import threading
 import time
 from collections.abc import Mapping
 
@@ -169,3 +170,12 @@ def eventually(condition, seconds=10):
 
 def pid_of(_):
     return os.getpid()
+
+
+class OnlyIter:
+    def __iter__(self):
+        yield from (1, 2, 3, 4)
+
+
+def our_threads():
+    return [thread for thread in threading.enumerate() if thread.name == "pyloader-prefetch"]

@@ -1,15 +1,13 @@
+"""`prefetch` gives what a plain loop over its source would."""
+
 import contextvars
 import gc
-import io
 import itertools
 import pickle
-import signal
 import sqlite3
-import subprocess
 import threading
 import time
 import traceback
-import warnings
 import weakref
 
 import numpy as np
@@ -20,7 +18,8 @@ from torch.utils.data import DataLoader
 from pyloader import Loader, UsageError, prefetch
 
 from odd_batches import OddBatches
-from support import ids_of, python_command, run_python, write
+from own_code import OnlyIter, our_threads
+from support import ids_of
 
 DEPTHS = pytest.mark.parametrize("depth", [0, 1, 4])
 
@@ -29,11 +28,6 @@ class TestOddBatches(OddBatches):
     @pytest.fixture
     def device(self):
         return torch.device("cpu")
-
-
-class OnlyIter:
-    def __iter__(self):
-        yield from (1, 2, 3, 4)
 
 
 class Counting:
@@ -53,10 +47,6 @@ class Counting:
 
     def load_state_dict(self, state):
         self.state = dict(state)
-
-
-def our_threads():
-    return [thread for thread in threading.enumerate() if thread.name == "pyloader-prefetch"]
 
 
 def wait_for(condition):
@@ -156,114 +146,6 @@ def test_reads_no_further_ahead_than_depth():
     assert len(pulled) == 4
 
 
-@DEPTHS
-@pytest.mark.parametrize("batch_size", [None, 3])
-def test_items_read_ahead_from_an_iterator_wait_for_the_next_loop(depth, batch_size):
-    class Plain:
-        position = 0
-
-        def __iter__(self):
-            return self
-
-        def __next__(self):
-            self.position += 1
-            if self.position > 50:
-                raise StopIteration
-            return self.position - 1
-
-    for source, rewinds in (((i for i in range(50)), None), (iter(range(50)), None), (Plain(), False)):
-        batches, seen = prefetch(source, depth=depth, batch_size=batch_size, rewinds=rewinds), []
-        for count in (1, 2, 1, 3, 1):
-            seen += itertools.islice(batches, count)
-            assert not our_threads()
-        held = iter(batches)
-        seen += [next(held), *batches]
-        assert torch.hstack([torch.as_tensor(batch) for batch in seen]).tolist() == list(range(50))
-        assert list(batches) == []
-
-
-def test_an_item_that_was_on_its_way_at_a_break_is_not_lost():
-    entered, release = threading.Event(), threading.Event()
-
-    def source():
-        yield 0
-        entered.set()
-        release.wait()
-        yield from (1, 2)
-
-    batches = prefetch(source())
-    for _ in batches:
-        entered.wait()
-        break
-    release.set()
-    assert list(batches) == [1, 2]
-
-
-@DEPTHS
-def test_an_iterator_that_restarts_in_iter(depth):
-    class Restarting:
-        def __iter__(self):
-            self.numbers = iter(range(9))
-            return self
-
-        def __next__(self):
-            return next(self.numbers)
-
-    batches = prefetch(Restarting(), depth=depth, rewinds=True)
-    assert next(iter(batches)) == 0
-    assert list(batches) == list(batches) == list(range(9))
-
-
-class Lines:
-    """Its `__iter__` changes none of its attributes."""
-
-    def __init__(self, rewinds):
-        self.file, self.rewinds, self.threads = io.StringIO("0\n1\n2\n3\n4\n"), rewinds, set()
-
-    def __iter__(self):
-        if self.rewinds:
-            self.file.seek(0)
-        return self
-
-    def __next__(self):
-        self.threads.add(threading.current_thread())
-        return int(next(self.file))
-
-
-@DEPTHS
-@pytest.mark.parametrize("declared", [False, True])
-@pytest.mark.parametrize("rewinds", [False, True])
-@pytest.mark.parametrize("counts", [(5, 5, 5, 5), (1, 3, 9, 2), (4, 1, 1, 9)])
-def test_a_source_that_is_its_own_iterator_gives_what_the_plain_loop_does(depth, declared, rewinds, counts):
-    source, plain = Lines(rewinds), Lines(rewinds)
-    batches = prefetch(source, depth=depth, rewinds=rewinds if declared else None)
-    with warnings.catch_warnings(record=True) as heard:
-        warnings.simplefilter("always")
-        for count in counts:
-            assert list(itertools.islice(batches, count)) == list(itertools.islice(plain, count))
-    assert (threading.current_thread() not in source.threads) == bool(depth and declared)
-    expected = [(__file__, True)] * bool(depth and not declared)
-    assert [(one.filename, "rewinds=True" in str(one.message)) for one in heard] == expected
-
-
-@pytest.mark.parametrize("source, rewinds", [([1], True), (OnlyIter(), False), (iter([1]), True), (Lines(True), "yes")])
-def test_rewinds_is_refused_where_it_cannot_apply(source, rewinds):
-    with pytest.raises(UsageError, match="rewinds"):
-        prefetch(source, rewinds=rewinds)
-
-
-def test_an_iterator_that_the_source_keeps_is_not_closed():
-    class Holder:
-        def __init__(self):
-            self.rows = (i for i in itertools.count())
-
-        def __iter__(self):
-            return self.rows
-
-    batches = prefetch(Holder())
-    assert [next(iter(batches)) for _ in range(3)] == [0, 1, 2]
-
-
 def test_items_made_ahead_are_freed_when_the_loop_is_left():
     class Item:
         pass
@@ -357,60 +239,3 @@ def test_bad_arguments():
     ]:
         with pytest.raises(UsageError, match=message):
             call()
-
-
-SOURCES = {
-    "endless": "(torch.ones(9) for _ in itertools.count())",
-    "blocked": "(threading.Event().wait() if i else 0 for i in range(2))",
-    "busy in torch": "(i and any(torch.eye(200).inverse() is None for _ in itertools.count()) for i in range(2))",
-}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", SOURCES)
-def test_exit_with_a_live_loop(name):
-    script = f"""
-        import itertools, threading, time, torch, pyloader
-        assert threading.active_count() == 1
-        loop = iter(pyloader.prefetch({SOURCES[name]}, "cpu"))
-        next(loop)
-        time.sleep(0.1)
-    """
-    assert run_python(script).stderr == ""
-
-
-@pytest.mark.slow
-def test_ctrl_c_while_the_source_blocks_for_ever():
-    script = """
-        import threading, pyloader
-        def source():
-            print(flush=True)
-            threading.Event().wait()
-            yield
-        list(pyloader.prefetch(source(), "cpu"))
-    """
-    with subprocess.Popen(python_command(script), stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
-        child.stdout.readline()
-        child.send_signal(signal.SIGINT)
-        assert child.communicate(timeout=30)[1].endswith(b"KeyboardInterrupt\n")
-        assert child.returncode == -signal.SIGINT
-
-
-@pytest.mark.slow
-def test_forking_dataloaders_beside_running_loops(tmp_path):
-    write(tmp_path, (np.full(20_000, i) for i in range(40)))
-    script = """
-        import torch, pyloader, support
-        dataset = pyloader.Dataset(sys.argv[1])
-        ours = pyloader.prefetch(pyloader.Loader(dataset, 2, num_threads=3, device="cpu"), "cpu")
-        for round in range(200):
-            loop = iter(ours)
-            ours.set_epoch(round)
-            assert next(loop)[1, 0] == 1
-            assert next(iter(torch.utils.data.DataLoader(dataset, 4, num_workers=1)))[3, 0] == 3
-            loop.close()
-            if round == 20:
-                before = support.process_counts()
-        assert support.process_counts()[0] <= before[0] + 1
-    """
-    run_python(script, tmp_path, timeout=280)
