@@ -60,9 +60,9 @@ class BuildError(PyloaderError, ImportError):
     """A native module is missing and could not be built."""
 
 
-def raise_undecodable(cause: Exception, sample: int, field: str) -> NoReturn:
-    """Called by the engine when stored bytes cannot be turned into their Python value."""
+def raise_undecodable(cause: Exception, sample: int, field: str, file: str) -> NoReturn:
+    """Called by the engine when stored bytes cannot be turned into their Python value. `file` may be empty."""
     if isinstance(cause, PyloaderError | MemoryError):
         raise cause
     place = f"sample {sample}, field {field}" if field else f"sample {sample}"
-    raise CorruptDataError(f"{place}: the stored value cannot be decoded: {cause}") from cause
+    raise CorruptDataError(f"{place}: {file or 'the stored value'} cannot be decoded: {cause}") from cause

@@ -60,10 +60,26 @@ Range Chunk::coded_range(const Layout& node, uint64_t row) const {
   return entry(node, number);
 }
 
-void Chunk::spell(const Column& at, Range range, Buffer& target) const {
+std::string Chunk::stored_value(const Layout& node, Range range) const {
+  std::string value(range.count, 0);
+  bytes_->copy(column(node).values.offset + range.begin, range.count, value.data());
+  return value;
+}
+
+std::string Chunk::linked_file(const Layout& node, Range range) const {
+  const Column& at = column(node);
+  if (at.spelling != Column::kLinks) return "";
+  if (at.links) return at.links->file_of(stored_value(node, range));
+  const bool is_link =
+      stored_value(node, {range.begin, std::min<uint64_t>(range.count, kLinkMark.size())}) == kLinkMark;
+  return is_link ? stored_value(node, range).substr(kLinkMark.size()) : "";
+}
+
+void Chunk::spell(const Layout& node, Range range, Buffer& target) const {
+  const Column& at = column(node);
   if (at.has_ticks()) return format_datetime(ticks(at, range.begin), at.tick_nanos, at.spelling, target);
   const size_t start = target.size() - range.count;
-  if (at.links) return at.links->follow(start, target);
+  if (at.links) return at.links->follow(start, target, node.kind == Kind::kText);
   const std::string_view value(reinterpret_cast<const char*>(target.data()) + start, range.count);
   if (at.spelling != Column::kLinks || !value.starts_with(kLinkMark)) return;
   const std::string path(value.substr(kLinkMark.size()));

@@ -45,9 +45,10 @@ struct Column {
   Extent codes = {};
   uint64_t code_bytes = 0, tick_nanos = 0;
   std::shared_ptr<Memo> memo = {};          // For a dictionary that is no longer than its column.
-  std::shared_ptr<const Links> links = {};  // For an index, all of whose values are links.
+  std::shared_ptr<const Links> links = {};  // Set if all its values are links.
   bool upright = false;  // Its own layout's. It stays set when a mixture sees the column under another.
 
+  void link(std::shared_ptr<const Links> to) { spelling = kLinks, links = std::move(to); }
   bool has_codes() const { return spelling >= kCoded; }
   bool has_ticks() const { return spelling > kCoded; }
   uint64_t entries() const { return std::max<uint64_t>(offsets.size >> (offset_bytes == 8 ? 3 : 2), 1) - 1; }
@@ -114,8 +115,13 @@ class Chunk {
     const Column& at = column(node);
     bytes_->copy(at.values.offset + range.begin, range.count, target.extend(range.count));
     if (at.spelling != Column::kPlain) [[unlikely]]
-      spell(at, range, target);
+      spell(node, range, target);
   }
+
+  // One value of text or bytes. A link is not followed.
+  std::string stored_value(const Layout& node, Range range) const;
+  // The file that a value is read from, as errors name it. Empty unless the value is a link to one.
+  std::string linked_file(const Layout& node, Range range) const;
 
   // The bytes of one value: where they lie if they can be read there, else in `scratch`.
   std::span<const uint8_t> value(const Layout& node, Range range, Buffer& scratch) const {
@@ -143,7 +149,7 @@ class Chunk {
 
   // Before it is shared.
   void link(const std::shared_ptr<const Links>& links) {
-    for (size_t number : links->columns) columns_.at(number).spelling = Column::kLinks, columns_[number].links = links;
+    for (size_t number : links->columns) columns_.at(number).link(links);
   }
 
   // The same rows under a layout whose columns have these numbers here.
@@ -155,7 +161,7 @@ class Chunk {
   void adopt(const Layout& node);
   Range coded_range(const Layout& node, uint64_t row) const;
   // Turns what read_value() has appended into the value.
-  void spell(const Column& at, Range range, Buffer& target) const;
+  void spell(const Layout& node, Range range, Buffer& target) const;
 
   std::shared_ptr<const Bytes> bytes_;
   std::vector<Column> columns_;

@@ -1,6 +1,7 @@
 #include "chunk/excerpt.h"
 
 #include <algorithm>
+#include <map>
 #include <optional>
 
 #include "chunk/cast.h"
@@ -16,7 +17,7 @@ void pack_columns(std::vector<ColumnBuilder::Buffers>& columns, const Layout& no
 
 class Copier {
  public:
-  explicit Copier(ColumnBuilder& builder) : builder_(builder) {}
+  Copier(ColumnBuilder& builder, Linked linked) : builder_(builder), linked_(linked) {}
 
   // What lies under a null is left behind: other programs may keep anything there.
   void copy(const Chunk& chunk, const Layout& from, const Layout& to, Range rows) {
@@ -38,7 +39,10 @@ class Copier {
     }
     for (uint64_t row = rows.begin; row < rows.begin + rows.count; ++row) {
       const Range inner = chunk.range(from, row);
-      if (to.children.empty()) {
+      if (linked_ == Linked::kKeep && chunk.column(from).spelling == Column::kLinks) {
+        chunk.bytes().copy(chunk.column(from).values.offset + inner.begin, inner.count,
+                           builder_.extend(to, inner.count));
+      } else if (to.children.empty()) {
         const std::span<const uint8_t> value = chunk.value(from, inner, scratch_);
         builder_.add_content(to, value.data(), value.size());
       } else {
@@ -62,6 +66,7 @@ class Copier {
   }
 
   ColumnBuilder& builder_;
+  Linked linked_;
   Buffer scratch_;
 };
 
@@ -78,11 +83,6 @@ bool point_at(Layout& node, const std::vector<const Layout*>& stored, const std:
   return differs;
 }
 
-void keep_upright(const Chunk& chunk, const Layout& from, Layout& to) {
-  to.upright |= chunk.column(from).upright;
-  for (size_t i = 0; i < to.children.size(); ++i) keep_upright(chunk, from.children[i], to.children[i]);
-}
-
 Extent extent_of(const Buffer& buffer) { return {reinterpret_cast<uintptr_t>(buffer.data()), buffer.size()}; }
 
 }  // namespace
@@ -96,8 +96,8 @@ void pack_bits(Buffer& flags) {
   flags.truncate((flags.size() + 7) / 8);
 }
 
-std::shared_ptr<const Chunk> to_chunk(ColumnBuilder builder, const Layout& layout,
-                                      std::shared_ptr<const Bytes> memory) {
+std::shared_ptr<const Chunk> to_chunk(ColumnBuilder builder, const Layout& layout, std::shared_ptr<const Bytes> memory,
+                                      std::vector<Column> marks) {
   struct Built {
     std::vector<ColumnBuilder::Buffers> buffers;
     std::optional<Chunk> chunk;
@@ -105,11 +105,21 @@ std::shared_ptr<const Chunk> to_chunk(ColumnBuilder builder, const Layout& layou
   const auto built = std::make_shared<Built>();
   built->buffers = std::move(builder).take();
   pack_columns(built->buffers, layout);
-  std::vector<Column> columns;
-  for (const auto& column : built->buffers) {
-    columns.push_back({column.rows, extent_of(column.validity), extent_of(column.offsets), extent_of(column.values)});
+  std::vector<Column> columns = std::move(marks);
+  columns.resize(built->buffers.size());
+  for (size_t i = 0; i < columns.size(); ++i) {
+    const auto& [rows, validity, offsets, values] = built->buffers[i];
+    columns[i].rows = rows, columns[i].validity = extent_of(validity);
+    columns[i].offsets = extent_of(offsets), columns[i].values = extent_of(values);
   }
   return {built, &built->chunk.emplace(std::move(memory), std::move(columns), layout)};
+}
+
+void copy_marks(const Chunk& chunk, const Layout& from, const Layout& to, Linked linked, std::vector<Column>& marks) {
+  const Column& own = chunk.column(from);
+  marks[to.column].upright = own.upright;
+  if (linked == Linked::kKeep && own.spelling == Column::kLinks) marks[to.column].link(own.links);
+  for (size_t i = 0; i < to.children.size(); ++i) copy_marks(chunk, from.children[i], to.children[i], linked, marks);
 }
 
 Projection::Projection(Layout wanted, const Layout& stored, std::vector<size_t> numbers)
@@ -120,8 +130,8 @@ Projection::Projection(Layout wanted, const Layout& stored, std::vector<size_t> 
   changes_nothing = !widens && columns.size() == nodes.size() && std::ranges::is_sorted(columns);
 }
 
-void copy_rows(std::span<const Row> rows, const Layout& from, const Layout& to, ColumnBuilder& builder) {
-  Copier copier(builder);
+void copy_rows(std::span<const Row> rows, const Layout& from, const Layout& to, ColumnBuilder& builder, Linked linked) {
+  Copier copier(builder, linked);
   for (size_t first = 0, count; first < rows.size(); first += count) {
     const auto [chunk, number] = rows[first];
     const auto follows = [&](const Row& row) {
@@ -132,12 +142,25 @@ void copy_rows(std::span<const Row> rows, const Layout& from, const Layout& to, 
   }
 }
 
-std::shared_ptr<const Chunk> excerpt(std::span<const Row> rows, const Layout& from, const Layout& to) {
+std::shared_ptr<const Chunk> excerpt(std::span<const Row> rows, const Layout& from, const Layout& to, Linked linked) {
+  const Chunk& chunk = *rows.front().chunk;
   ColumnBuilder builder(to);
-  copy_rows(rows, from, to, builder);
-  Layout own = to;
-  keep_upright(*rows.front().chunk, from, own);
-  return to_chunk(std::move(builder), own, std::make_shared<const Bytes>(rows.front().chunk->bytes().name()));
+  copy_rows(rows, from, to, builder, linked);
+  std::vector<Column> marks(to.end_column());
+  copy_marks(chunk, from, to, linked, marks);
+  return to_chunk(std::move(builder), to, std::make_shared<const Bytes>(chunk.bytes().name()), std::move(marks));
+}
+
+void replace_by_copies(std::span<Row> rows, std::vector<std::shared_ptr<const Chunk>>& copies,
+                       const std::function<std::shared_ptr<const Chunk>(std::span<const Row>)>& copy) {
+  std::map<const Chunk*, std::vector<Row*>> by_chunk;
+  for (Row& row : rows) by_chunk[row.chunk].push_back(&row);
+  for (const auto& [chunk, its_rows] : by_chunk) {
+    std::vector<Row> originals;
+    for (const Row* row : its_rows) originals.push_back(*row);
+    const Chunk* made = copies.emplace_back(copy(originals)).get();
+    for (size_t i = 0; i < its_rows.size(); ++i) *its_rows[i] = {made, i};
+  }
 }
 
 }  // namespace pyloader

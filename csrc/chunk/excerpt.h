@@ -1,6 +1,7 @@
 // Chunks whose memory is their own.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
@@ -24,13 +25,26 @@ struct Projection {
 // From a byte for each bit, as a builder has them.
 void pack_bits(Buffer& flags);
 
-// `memory` only names it in errors.
-std::shared_ptr<const Chunk> to_chunk(ColumnBuilder builder, const Layout& layout, std::shared_ptr<const Bytes> memory);
+// What a copy does with links. It may keep them only while the chunk that it was made from is held.
+enum class Linked { kFollow, kKeep };
+
+// `memory` only names it in errors. `marks`, if any, say which of its columns are upright, and which hold links.
+std::shared_ptr<const Chunk> to_chunk(ColumnBuilder builder, const Layout& layout, std::shared_ptr<const Bytes> memory,
+                                      std::vector<Column> marks = {});
+
+// Sets those marks for a copy of a chunk's rows.
+void copy_marks(const Chunk& chunk, const Layout& from, const Layout& to, Linked linked, std::vector<Column>& marks);
 
 // Adds copies of these rows to a builder of the layout `to`. The two layouts are one, or those of a Projection.
-void copy_rows(std::span<const Row> rows, const Layout& from, const Layout& to, ColumnBuilder& builder);
+void copy_rows(std::span<const Row> rows, const Layout& from, const Layout& to, ColumnBuilder& builder,
+               Linked linked = Linked::kFollow);
 
-// A copy of some rows of one chunk, in this order, which lets that chunk be freed.
-std::shared_ptr<const Chunk> excerpt(std::span<const Row> rows, const Layout& from, const Layout& to);
+// A copy of some rows of one chunk, in this order, which by default lets that chunk be freed.
+std::shared_ptr<const Chunk> excerpt(std::span<const Row> rows, const Layout& from, const Layout& to,
+                                     Linked linked = Linked::kFollow);
+
+// Has `copy` make a chunk of the rows that lie in each chunk, adds those to `copies`, and points the rows at them.
+void replace_by_copies(std::span<Row> rows, std::vector<std::shared_ptr<const Chunk>>& copies,
+                       const std::function<std::shared_ptr<const Chunk>(std::span<const Row>)>& copy);
 
 }  // namespace pyloader

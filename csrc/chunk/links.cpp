@@ -1,40 +1,76 @@
 #include "chunk/links.h"
 
+#include <bit>
+
 #include "chunk/crc32c.h"
 #include "chunk/file.h"
 
 namespace pyloader {
 namespace {
 
+constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
+
 struct Member {
   uint32_t archive, checksum;
   uint64_t offset, size;
 };
 
-bool stays_inside(const std::string& path) {
-  return path.find('\0') == path.npos && ("/" + path + "/").find("/../") == path.npos;
+bool stays_inside(const std::string& path) { return ("/" + path + "/").find("/../") == path.npos; }
+
+bool is_member(std::string_view link) { return link.starts_with(Links::kMember) && link.size() == 1 + sizeof(Member); }
+
+bool is_utf8(std::string_view text) {
+  constexpr uint32_t kLowest[] = {0, 0, 0x80, 0x800, 0x10000};  // For each length of a sequence.
+  for (size_t at = 0; at < text.size();) {
+    const uint8_t lead = text[at++];
+    const int length = std::countl_one(lead);
+    if (length == 0) continue;
+    if (length == 1 || length > 4) return false;
+    uint32_t point = lead & (0x7f >> length);
+    for (int i = 1; i < length; ++i, ++at) {
+      if (at == text.size() || (text[at] & 0xc0) != 0x80) return false;
+      point = point << 6 | (text[at] & 0x3f);
+    }
+    if (point < kLowest[length] || point > 0x10ffff || (point >= 0xd800 && point < 0xe000)) return false;
+  }
+  return true;
+}
+
+void drop(Buffer& target, size_t start, size_t count) {
+  std::memmove(target.data() + start, target.data() + start + count, target.size() - start - count);
+  target.truncate(target.size() - count);
 }
 
 }  // namespace
 
-void Links::follow(size_t start, Buffer& target) const {
-  uint8_t* const link = target.data() + start;
-  const size_t size = target.size() - start;
-  const char kind = size ? *link : 0;
-  if (kind == 'I') {
-    std::memmove(link, link + 1, size - 1);
-    return target.truncate(target.size() - 1);
+bool Links::is_download(std::string_view path) const {
+  return download && (folder.empty() || path.find("://") != path.npos);
+}
+
+std::string Links::file_of(std::string_view link) const {
+  if (is_member(link)) {
+    const uint64_t number = load_unaligned<Member>(link.data() + 1).archive - first_archive;
+    return number < archives.size() ? archives[number].name : "";
   }
-  if (kind == 'F' && !folder.empty()) {
-    if (const std::string path(link + 1, link + size); stays_inside(path)) {
-      target.truncate(start);
-      return read_whole_file(folder + "/" + path, target);
-    }
-  }
-  if (kind == 'M' && size == 1 + sizeof(Member)) {
-    if (const auto member = load_unaligned<Member>(link + 1); member.archive - first_archive < archives.size()) {
+  if (!link.starts_with(kFile)) return "";
+  const std::string path(link.substr(1));
+  // A URL's query may be a signature.
+  if (is_download(path)) return path.find("://") == path.npos ? path : path.substr(0, path.find('?'));
+  return !confined && path.starts_with('/') ? path : folder + "/" + path;
+}
+
+void Links::read(const std::string& link, Buffer& target) const {
+  if (link.starts_with(kError)) throw DataError(link.substr(1));
+  if (link.starts_with(kFile)) {
+    const std::string path = link.substr(1);
+    if (path.find('\0') != path.npos) throw DataError("the path of its file has a null character");
+    if (is_download(path)) return download(path, target);
+    if (!folder.empty() && (!confined || stays_inside(path))) return read_whole_file(file_of(link), target);
+  } else if (is_member(link)) {
+    const auto member = load_unaligned<Member>(link.data() + 1);
+    if (member.archive - first_archive < archives.size()) {
       const Archive& archive = archives[member.archive - first_archive];
-      target.truncate(start);
+      const size_t start = target.size();
       if (read_part(archive.path, member.offset, member.size, target) &&
           crc32c(target.data() + start, member.size) == member.checksum) {
         return;
@@ -43,6 +79,23 @@ void Links::follow(size_t start, Buffer& target) const {
     }
   }
   throw DataError("its entry in the index is damaged");
+}
+
+void Links::follow(size_t start, Buffer& target, bool is_text) const {
+  const auto value = [&] {
+    return std::string_view(reinterpret_cast<const char*>(target.data()) + start, target.size() - start);
+  };
+  std::string link;
+  if (value().starts_with(kInline)) {
+    drop(target, start, 1);
+  } else {
+    link = value();
+    target.truncate(start);
+    read(link, target);
+  }
+  if (!is_text) return;
+  if (!is_utf8(value())) throw DataError("it is not UTF-8 text" + (link.empty() ? "" : " (in " + file_of(link) + ")"));
+  if (value().starts_with(kByteOrderMark)) drop(target, start, kByteOrderMark.size());
 }
 
 }  // namespace pyloader

@@ -80,12 +80,22 @@ void Gatherer::visit_rows(const Field& field, const Holds& holds, const VisitRow
       values.at(i) = value_of(rows_[row], node, ranges[i][row], decoder.inner_length, scratch.at(i));
       values[i].upright = rows_[row].chunk->column(node).upright;
     }
+    const auto linked_files = [&] {  // A mask reads its image's header too.
+      std::string files;
+      for (size_t i = 0; i < ranges.size(); ++i) {
+        const std::string file = rows_[row].chunk->linked_file(field.layout.at(decoder.inputs[i]), ranges[i][row]);
+        files += files.empty() || file.empty() ? file : ", read with " + file;
+      }
+      return files;
+    };
     try {
       visit(row, std::span(values).first(ranges.size()));
-    } catch (const StepError&) {
-      throw;
+    } catch (const StepError& error) {
+      const std::string files = linked_files();
+      throw StepError(error.what() + (files.empty() ? "" : " (in " + files + ")"));
     } catch (const DataError& error) {
-      throw DataError(std::string(error.what()) + " (in " + rows_[row].chunk->bytes().name() + ")");
+      const std::string files = linked_files();
+      throw DataError(error.what() + (" (in " + (files.empty() ? rows_[row].chunk->bytes().name() : files)) + ")");
     }
   });
 }

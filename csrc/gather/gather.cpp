@@ -24,15 +24,6 @@ void record_number(const Chunk& chunk, const Layout& node, uint64_t row, Buffer&
   }
 }
 
-void record_string(const Chunk& chunk, const Layout& node, Range range, Buffer& tape) {
-  tape.push(range.count);
-  const size_t start = tape.size();
-  chunk.read_value(node, range, tape);
-  uint64_t size = tape.size() - start;  // A link's file has another.
-  if (chunk.column(node).upright && !node.upright) size |= kUprightBit;
-  std::memcpy(tape.data() + start - sizeof size, &size, sizeof size);
-}
-
 }  // namespace
 
 Batch Gatherer::gather(const BatchIndices& batch_rows, Batch batch) {
@@ -234,6 +225,23 @@ void Gatherer::list_cleaned(const Field& field, Holds& holds, Batch& batch) {
   rows_.swap(items);
   field.form == Form::kRagged ? list_ragged(field, made) : list_padded(field, made);
   rows_.swap(items);
+}
+
+void Gatherer::record_string(const Chunk& chunk, const Layout& node, Range range, Buffer& tape) const {
+  tape.push(range.count);
+  const size_t start = tape.size();
+  chunk.read_value(node, range, tape);
+  uint64_t size = tape.size() - start;  // A link's file has another.
+  if (chunk.column(node).spelling == Column::kLinks && node.kind == Kind::kBytes) [[unlikely]] {
+    const std::string file = chunk.linked_file(node, range);
+    const std::string fault = plan_.fault_of ? plan_.fault_of(node, {tape.data() + start, size}) : "";
+    if (!fault.empty()) throw DataError(fault + (file.empty() ? "" : " (in " + file + ")"));
+    tape.push<uint64_t>(file.size());
+    tape.append(file.data(), file.size());
+    size |= kNamedBit;
+  }
+  if (chunk.column(node).upright && !node.upright) size |= kUprightBit;
+  std::memcpy(tape.data() + start - sizeof size, &size, sizeof size);
 }
 
 void Gatherer::list_strings(const Layout& node, Buffer& tape) {

@@ -13,7 +13,7 @@
 
 namespace pyloader {
 
-inline constexpr uint64_t kUprightBit = uint64_t{1} << 63;
+inline constexpr uint64_t kUprightBit = uint64_t{1} << 63, kNamedBit = uint64_t{1} << 62;
 
 // Tensors come in the order of the plan's outputs.
 //
@@ -21,6 +21,7 @@ inline constexpr uint64_t kUprightBit = uint64_t{1} << 63;
 // that is 0 for None. A number is its bytes. Text and bytes are a 64-bit length and the content; a list or map is a
 // 64-bit length and the items; a struct or tuple is its members. An array takes the batch's next tensor.
 // The length of an image has kUprightBit if its source turns it as its EXIF says, and the plan's layout does not.
+// That of bytes from a linked file has kNamedBit, and the file's name follows them as text.
 struct Batch {
   std::unique_ptr<BatchBuffers> batch_buffers;
   Buffer tape;
@@ -68,6 +69,7 @@ class Gatherer {
   void list_offsets(const Field& field);  // Those in `numbers_`.
   void list_cleaned(const Field& field, Holds& holds, Batch& batch);
   void list_strings(const Layout& node, Buffer& tape);
+  void record_string(const Chunk& chunk, const Layout& node, Range range, Buffer& tape) const;
   void list_objects(const Field& field, Buffer& tape);
   void record(const Chunk& chunk, const Layout& node, uint64_t row, Buffer& tape);
   // Of a kShaped node: returns the row's elements, and leaves its shape in `numbers_`.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -63,6 +64,8 @@ struct Plan {
   DType offset_dtype, mask_dtype;
   // If set, a row that cannot be read gives way to a filler, up to this many in a batch.
   std::optional<uint64_t> max_skipped = {};
+  // With `max_skipped`: why Python could not decode a linked file, or "". At hand-over it is too late for a filler.
+  std::function<std::string(const Layout& node, std::span<const uint8_t> file)> fault_of = {};
   std::vector<Field> fields = {};
   std::vector<Output> outputs = {};
   bool draws = false;     // Whether its rows need the keys of their random draws.

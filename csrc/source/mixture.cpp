@@ -8,17 +8,16 @@ namespace {
 
 // Points the rows at chunks of the wanted layout. Only integers that must widen cost a copy.
 void project(const Projection& projection, std::span<Row> rows, Holds& holds) {
-  std::map<const Chunk*, std::vector<Row*>> by_chunk;
-  for (Row& row : rows) by_chunk[row.chunk].push_back(&row);
-  for (const auto& [chunk, its_rows] : by_chunk) {
-    if (projection.widens) {
-      std::vector<Row> copied;
-      for (Row* row : its_rows) copied.push_back({chunk, std::exchange(row->number, copied.size())});
-      holds.chunks.push_back(excerpt(copied, projection.from, projection.to));
-    } else {
-      holds.chunks.push_back(chunk->with_columns(projection.columns, projection.to));
-    }
-    for (Row* row : its_rows) row->chunk = holds.chunks.back().get();
+  if (projection.widens) {
+    return replace_by_copies(rows, holds.chunks, [&](std::span<const Row> own) {
+      return excerpt(own, projection.from, projection.to, Linked::kKeep);
+    });
+  }
+  std::map<const Chunk*, const Chunk*> projected;
+  for (Row& row : rows) {
+    const Chunk*& seen = projected[row.chunk];
+    if (!seen) seen = holds.chunks.emplace_back(row.chunk->with_columns(projection.columns, projection.to)).get();
+    row.chunk = seen;
   }
 }
 

@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from pyloader import _core
 from pyloader._util.arguments import byte_count, one_of, paths
+from pyloader.datasets.file_fields import open_fields
 from pyloader.datasets.impl import StoredImpl
+from pyloader.datasets.keys import with_keys
+from pyloader.datasets.native import NativeDataset, impl_of
 from pyloader.datasets.views import FixedRows
 from pyloader.errors import UsageError
 from pyloader.formats.opening import open_source
 from pyloader.formats.options import OpenOptions
-from pyloader.formats.provider import ChunkProvider
+from pyloader.formats.provider import KEY, ChunkProvider
+from pyloader.formats.templates import Template
 from pyloader.formats.token_files import TokenFiles
+from pyloader.schema.types import as_type
 from pyloader.storage.remote.urls import local_path
+
+_Native = TypeVar("_Native", bound=NativeDataset)
 
 
 class Dataset(FixedRows):
@@ -24,8 +32,12 @@ class Dataset(FixedRows):
     It has a `len`, gives a list for a slice, can be pickled, and works in torch's `DataLoader` too.
 
     Args:
-        source: The folder or URL of a dataset; an image folder; Arrow, Parquet, tar or .npy files, as a path, a folder,
-            a pattern or a list; an Arrow table; or a Hugging Face dataset.
+        source: The folder or URL of a dataset; an image folder; Arrow, Parquet, CSV, JSON Lines, tar or .npy files, as
+            a path, a folder, a pattern or a list; an Arrow table; or a Hugging Face dataset.
+        files: Fields that are read from the files which the rows name, as in {"image": "images/{id}.jpg"}. A template
+            is relative to the source's folder. For a folder, {key} ranges over the first template's files.
+        types: Says that a column of bytes holds images, as in {"jpg": Image()}, or gives images a mode. For a field
+            of `files`, it takes the place of the type that the extension gives.
         cache_dir: For a URL: where chunks are kept. The processes of a machine can share it. By default
             `$XDG_CACHE_HOME/pyloader/chunks`, else under `~/.cache`.
         cache_bytes: For a URL: the most that this folder holds. By default half the room on its disk, up to 100 GB.
@@ -35,10 +47,13 @@ class Dataset(FixedRows):
             another program cuts a mapped file short, the reader dies of SIGBUS; with "pread" that is an error.
         memory_bytes: The most memory that decompressed chunks keep, unless a windowed shuffle needs more. Joined
             datasets share the largest of theirs. If you lower it below the data's size, shuffle with order="windowed".
-        columns: For another program's data: the only columns to open.
+        columns: The only fields to open. Rows that come from files also offer "__key__", their name.
         split: For a folder or a dataset on the Hub that has several, such as "train".
         partitioning: "hive" reads the files in folders such as day=1 too, and gives those as columns.
-        merge: For tars: the extensions that make one field, as in {"image": ["jpg", "png"]}.
+        merge: For tars, the extensions that make one field, as in {"image": ["jpg", "png"]}. For .npy files, their
+            names.
+        classes: For an image folder: the names of its classes, in the order of their labels. It also says that
+            subfolders which look like splits, or like images and masks, are classes.
 
     Attributes:
         metadata: The dict that the writer was given.
@@ -53,6 +68,8 @@ class Dataset(FixedRows):
         self,
         source: Any,
         *,
+        files: Mapping[str, str | os.PathLike[str]] | None = None,
+        types: Mapping[str, Any] | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_bytes: int | str | None = None,
         storage_options: Mapping[str, Any] | None = None,
@@ -63,7 +80,12 @@ class Dataset(FixedRows):
         split: str | None = None,
         partitioning: str | None = None,
         merge: Mapping[str, Iterable[str]] | None = None,
+        classes: Iterable[str] | None = None,
     ) -> None:
+        if not isinstance(files, Mapping | None) or KEY in (files or ()):
+            raise UsageError(f'files maps a field to a template, as in {{"image": "images/{{id}}.jpg"}}, not {files!r}')
+        if not isinstance(types, Mapping | None):
+            raise UsageError(f'types maps a field to its type, as in {{"jpg": Image()}}, not {types!r}')
         one_of("partitioning", partitioning, (None, "hive"))
         if not isinstance(merge, Mapping | None):
             raise UsageError(f'merge maps a field to its extensions, as in {{"image": ["jpg", "png"]}}, not {merge!r}')
@@ -79,8 +101,11 @@ class Dataset(FixedRows):
             split=None if split is None else str(split),
             partitioning=partitioning,
             merge={str(name): list(paths(ends)) for name, ends in merge.items()} if merge else None,
+            classes=None if classes is None else list(paths(classes)),
         )
-        self._dataset_impl = StoredImpl(open_source(source, options))
+        templates = [Template.parse(str(field), template) for field, template in (files or {}).items()]
+        kinds = {str(field): as_type(kind) for field, kind in (types or {}).items()}
+        self._dataset_impl = open_fields(source, options, templates, kinds)
 
     @property
     def _provider(self) -> ChunkProvider:
@@ -92,18 +117,31 @@ def open_columns(source: Any, columns: Sequence[str] | None) -> Dataset:
     return _over(open_source(source, OpenOptions(columns=columns, columns_are_a_hint=True)))
 
 
+def offering(dataset: _Native, columns: Sequence[str] | None) -> _Native:
+    """The dataset, or if these columns name `__key__` and its rows have one, a copy that has that field."""
+    if KEY not in (columns or ()):
+        return dataset
+    keyed = copy.copy(dataset)
+    keyed._dataset_impl = with_keys(impl_of(dataset))
+    return keyed
+
+
 def _over(provider: ChunkProvider) -> Dataset:
     dataset = Dataset.__new__(Dataset)
     dataset._dataset_impl = StoredImpl(provider)
     return dataset
 
 
-def token_files(paths: Any, *, dtype: Any = None, separator: int | None = None) -> Dataset:
+def token_files(
+    paths: Any, *, dtype: Any = None, separator: int | None = None, separator_at: str | None = None
+) -> Dataset:
     """Documents, as the field `tokens`, read in place: Megatron's .bin and .idx, llm.c's shards, or bare tokens.
 
     Args:
         paths: A file, Megatron's prefix, a folder, a pattern, or a list of them.
         dtype: That of a bare file's tokens.
-        separator: For a file with no index: the token that ends a document. Without it, the file is one document.
+        separator: For a file with no index: the token between documents. Without it, the file is one document.
+        separator_at: Whether that token is at the "start" or the "end" of its document. By default "start" for llm.c's
+            shards, and else "end".
     """
-    return _over(TokenFiles(paths, dtype, separator))
+    return _over(TokenFiles(paths, dtype, separator, separator_at))

@@ -156,14 +156,15 @@ def of_table(table: pa.Table | pa.RecordBatch) -> TableContents:
     return TableContents([("the table", table if isinstance(table, pa.Table) else pa.Table.from_batches([table]))])
 
 
-def of_files(paths: Sequence[str], partitioned: bool = False) -> TableContents:
+def of_files(paths: Sequence[str], root: str | None = None) -> TableContents:
+    """With a `root`, the names of the folders below it give columns."""
     tables, files = [], []
     for path in paths:
         with foreign_tables.reading(path):
             files.append((path, os.stat(path)))
             tables.append((path, open_arrow_file(path)[0].read_all()))
-    if partitioned:
-        partitions = Partitions(paths, Struct(dict.fromkeys(tables[0][1].schema.names, Nothing())), [])
+    if root is not None:
+        partitions = Partitions(paths, Struct(dict.fromkeys(tables[0][1].schema.names, Nothing())), [], root=root)
         tables = [(path, partitions.extend_table(table, path)) for path, table in tables]
     return TableContents(tables, files=files)
 

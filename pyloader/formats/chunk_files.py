@@ -35,7 +35,7 @@ class NativeFormat(Format):
 
     @classmethod
     def open_without_listing(cls, folder: Folder, options: OpenOptions) -> ChunkProvider | None:
-        manifest = fetch_manifest(folder.store) if folder.store else read_manifest(Path(folder.path))
+        manifest = manifest_in(folder)
         if manifest is None:
             return None
         if folder.store:
@@ -46,9 +46,13 @@ class NativeFormat(Format):
         return provider(folder.path, manifest, options)
 
 
+def manifest_in(folder: Folder) -> Manifest | None:
+    return fetch_manifest(folder.store) if folder.store else read_manifest(Path(folder.path))
+
+
 def has_chunks(listing: Listing) -> bool:
-    """Whether a local folder has our chunks. They are Arrow files, but only a manifest says which were published."""
-    return not listing.is_remote and any(_CHUNK.search(entry.name) for entry in listing.visible)
+    """Whether a folder has our chunks. They are Arrow files, but only a manifest says which were published."""
+    return any(_CHUNK.search(entry.name) for entry in listing.visible)
 
 
 class Stored(ChunkProvider):

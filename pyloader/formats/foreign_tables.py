@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import hashlib
+import itertools
 import json
 import os
 import warnings
@@ -15,7 +16,6 @@ import numpy as np
 
 from pyloader import _core
 from pyloader._util.arrow import pa
-from pyloader._util.tree import lies_in
 from pyloader.errors import CorruptDataError, PyloaderError, SchemaError, StorageError, UsageError
 from pyloader.schema.arrow import arrow_type
 from pyloader.schema.arrow_conversion import LinkedImage, has_codes, is_readable, to_readable
@@ -58,10 +58,14 @@ def validate(name: str, samples: pa.Array) -> None:
 
 def fields_holding(columns: Sequence[str], fields: list[str], name: str) -> list[str]:
     """Those top-level fields of a source that hold these dotted paths. An unknown path is refused."""
-    if unknown := [column for column in columns if not lies_in(column, fields)]:
-        known = ", ".join(fields)
-        raise UsageError(f"columns names {unknown[0]!r}, which is not a field of {name}. The fields are: {known}")
-    return [field for field in fields if any(lies_in(column, [field]) for column in columns)]
+    known, wanted = set(fields), set[str]()
+    for column in columns:
+        holding = known.intersection(itertools.accumulate(column.split("."), "{}.{}".format))
+        if not holding:
+            listed = ", ".join(fields[:50])
+            raise UsageError(f"columns names {column!r}, which is not a field of {name}. The fields are: {listed}")
+        wanted |= holding
+    return [field for field in fields if field in wanted]
 
 
 def chosen_columns(schema: pa.Schema, columns: Sequence[str] | None, name: str) -> list[str]:

@@ -7,6 +7,7 @@ import dataclasses
 import os
 import time
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,7 +29,7 @@ from pyloader.storage.remote.downloads import fetch_chunk
 from pyloader.storage.remote.store import Store
 from pyloader.storage.writer import Writer
 
-VERSION = 1
+VERSION = 2
 SAVED_PREFIX = ".pyloader-index"
 _CHECKED_AT_ONCE = 256 << 20  # A larger index is checked as it is read.
 
@@ -53,6 +54,8 @@ class Index:
     images: list[str]  # Those among them that are images.
     remote: bool  # Whether the stamps are a store's.
     bytes: int  # About the size of the data.
+    texts: list[str]  # The links that are text.
+    format_version: int
 
     @classmethod
     def parse(cls, version: Version, manifest: Manifest) -> Index:
@@ -61,10 +64,12 @@ class Index:
             if about["version"] > VERSION:
                 raise FormatVersionError("a later release has made it")
             parts = [IndexedPath(*part) for part in about["parts"]]
-            index = cls(version, manifest, parts, about["links"], about["images"], about["remote"], about["bytes"])
+            own = (about["links"], about["images"], about["remote"], about["bytes"], about.get("texts", []))
+            index = cls(version, manifest, parts, *own, about["version"])
             fields = members(manifest.schema.root) or {}
             sound = all(isinstance(required(fields[name]), Bytes) for name in index.links) and not manifest.compressed
-            sound &= set(index.images) <= set(index.links) and sum(part.rows for part in index.parts) == manifest.rows
+            sound &= {*index.images, *index.texts} <= set(index.links)
+            sound &= sum(part.rows for part in index.parts) == manifest.rows
             sound &= type(index.bytes) is int and 0 <= index.bytes < 2**63
             for name, _, content, rows in index.parts:
                 sound &= (
@@ -85,10 +90,11 @@ class Scan(NamedTuple):
     """What a pass over the data has found."""
 
     source: Format  # It writes the index's rows.
-    parts: list[IndexedPath]
+    parts: list[IndexedPath]  # Rows that none of them counts are the first one's.
     links: list[str]
     images: list[str]
     bytes: int | None = None  # Of the data, if the parts do not tell.
+    texts: Sequence[str] = ()
 
 
 class Indexable(abc.ABC):
@@ -158,11 +164,11 @@ def _disk() -> DiskCache:
     return DiskCache.for_computed(cache_root())
 
 
-def _read(version: Version) -> Index:
+def _manifest_of(version: Version) -> Manifest:
     manifest = read_manifest(version.path)
     if manifest is None:
         raise DatasetNotFoundError(f"there is no index in {version.path}")
-    return Index.parse(version, manifest)
+    return manifest
 
 
 def _latest(data: Indexable) -> Index | None:
@@ -170,7 +176,7 @@ def _latest(data: Indexable) -> Index | None:
     if version is None:
         return None
     try:
-        index = _read(version)
+        index = Index.parse(version, _manifest_of(version))
         if sum(entry.bytes for entry in index.manifest.chunks) <= _CHECKED_AT_ONCE:
             for file in index.files:
                 file.read()
@@ -183,17 +189,17 @@ def _refreshed(data: Indexable) -> Index | None:
     """The index in the cache, if the data has only been touched or copied."""
     index = _latest(data)
     parts = index and data.restamped(index)
-    return _with_stamps(data, index, parts) if index and parts else None
+    return _with_parts(data, index.version, index.manifest, parts) if index and parts else None
 
 
-def _with_stamps(data: Indexable, index: Index, parts: list[IndexedPath]) -> Index:
-    """Writes its manifest with these stamps, so that the content is not compared again."""
-    about = {**index.manifest.metadata["index"], "parts": list(map(list, parts)), "remote": data.remote}
-    manifest = dataclasses.replace(index.manifest, metadata={**index.manifest.metadata, "index": about})
-    draft = index.version.path / ".draft"
+def _with_parts(data: Indexable, version: Version, manifest: Manifest, parts: list[IndexedPath]) -> Index:
+    """Writes an index's manifest with these parts. While their stamps hold, the content is not compared again."""
+    about = {**manifest.metadata["index"], "parts": list(map(list, parts)), "remote": data.remote}
+    manifest = dataclasses.replace(manifest, metadata={**manifest.metadata, "index": about})
+    draft = version.path / ".draft"
     draft.write_bytes(manifest.encode())
-    draft.replace(index.version.path / MANIFEST_NAME)
-    return Index.parse(index.version, manifest)
+    draft.replace(version.path / MANIFEST_NAME)
+    return Index.parse(version, manifest)
 
 
 def _imported(data: Indexable) -> Index | None:
@@ -211,7 +217,7 @@ def _imported(data: Indexable) -> Index | None:
             for number, entry in enumerate(index.manifest.chunks):
                 content = fetch_chunk(store, dataclasses.replace(entry, name=f"{name}-{number}"))
                 (version.path / entry.name).write_bytes(content)
-            return _with_stamps(data, index, parts)
+            return _with_parts(data, version, index.manifest, parts)
     except (CorruptDataError, FormatVersionError) as error:
         warnings.warn(f"{store.where(name)} is not used: {error}. Run pyloader index again", stacklevel=1)
         return None
@@ -220,21 +226,23 @@ def _imported(data: Indexable) -> Index | None:
 def _scanned(data: Indexable) -> Index:
     report = ConversionReport(title="indexing", delay=1)
     with _disk().new_version(data.key) as version:
-        source, parts, links, images, size = data.scan(report, version.path)
+        source, parts, links, images, size, texts = data.scan(report, version.path)
         about = {
             "version": VERSION,
             "bytes": sum(part.content[0] for part in parts) if size is None else size,
-            "parts": list(map(list, parts)),
             "links": links,
             "images": images,
-            "remote": data.remote,
+            "texts": list(texts),
         }
-        with Writer(version.path, metadata={**(source.metadata or {}), "index": about}) as writer:
+        with Writer(version.path, schema=source.schema, metadata={**(source.metadata or {}), "index": about}) as writer:
             source.write(writer)
+        manifest = _manifest_of(version)
+        first = parts[0]._replace(rows=manifest.rows - sum(part.rows for part in parts[1:]))
+        index = _with_parts(data, version, manifest, [first, *parts[1:]])
     del report.skipped["stray file"]
     for line in report.lines():
         warnings.warn(f"{data.name}: {line}", stacklevel=1)
-    return _read(version)
+    return index
 
 
 def save_beside(data: Indexable, index: Index) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 import os
@@ -16,12 +17,12 @@ from pyloader.formats.foreign_tables import fields_holding
 from pyloader.formats.index import Index, Indexable, index_of
 from pyloader.formats.indexables import IndexableFiles, RemoteFiles
 from pyloader.formats.options import OpenOptions
-from pyloader.formats.provider import ChunkProvider, Footprint, Loaded, StorageTraits
+from pyloader.formats.provider import KEY, ChunkProvider, Footprint, Loaded, StorageTraits
 from pyloader.media.image import Image
 from pyloader.schema.arrow import describe
 from pyloader.schema.layout import Node, lay_out
 from pyloader.schema.projection import copier, projection
-from pyloader.schema.types import Optional, Schema, Struct, Type, members
+from pyloader.schema.types import Optional, Schema, Struct, Text, Type, members
 from pyloader.storage.cache import room_for
 from pyloader.storage.manifest import digest
 from pyloader.storage.remote.downloads import SEAL_BYTES
@@ -33,12 +34,25 @@ class Indexed(ChunkProvider):
     def __init__(self, data: Indexable, index: Index, columns: Sequence[str] | None) -> None:
         self.data, self.index, self.name, kind = data, index, data.name, index.manifest.schema.root
         if isinstance(kind, Struct):
-            kind = kind.replacing({name: _as_image(kind.fields[name]) for name in index.images})
-        self._stored, self.schema = kind, Schema(_only(kind, columns, data.name))
+            read_as = dict.fromkeys(index.images, Image()) | dict.fromkeys(index.texts, Text())
+            kind = kind.replacing({name: _in_place_of(kind.fields[name], one) for name, one in read_as.items()})
+        self._stored = kind
+        self.schema = Schema(kind if columns is None else self._only(columns))
         self.metadata = {key: value for key, value in index.manifest.metadata.items() if key != "index"}
         rows, by_tar = index.manifest.rows, type(data) in (IndexableFiles, RemoteFiles)
         self.chunk_rows = [part.rows for part in index.parts if part.rows] if by_tar else runs_of(rows)
         self.traits = StorageTraits(len(self.chunk_rows), index.bytes / max(1, rows))
+
+    def _only(self, columns: Sequence[str]) -> Type:
+        fields = (members(self._stored) or {}) | ({KEY: Text()} if self.data.is_folder else {})
+        return Struct({key: fields[key] for key in fields_holding(columns, list(fields), self.name)})
+
+    def with_keys(self) -> ChunkProvider:
+        if self.row_names() is None:
+            return self
+        keyed = copy.copy(self)
+        keyed.schema = Schema(self._only([*self.schema, KEY]))
+        return keyed
 
     @functools.cached_property
     def identity(self) -> str:
@@ -66,6 +80,11 @@ class Indexed(ChunkProvider):
     def open(self) -> _core.Source:
         paths = self.data.paths if isinstance(self.data, IndexableFiles) and not self.data.remote else []
         table = self._table(self._links(self._stored, 0, [(path, path) for path in paths]))
+        if self.data.is_folder and KEY in self.schema.keys():  # noqa: SIM118
+            numbers = {name: number for number, name in enumerate(members(self._stored) or ())}
+            path = _core.PathTemplate([(b"", [numbers["image"]], 0)], b"", None)
+            fields = [numbers.get(name, path) for name in self.schema]
+            return _core.file_fields(table, _core.CompiledSchema(lay_out(self._stored)), self.compiled(), fields)
         if self.schema.root == self._stored:
             return table
         return _core.mixture([(table, projection(self.schema.root, self._stored))])
@@ -88,14 +107,7 @@ class Indexed(ChunkProvider):
         return False
 
     def checks(self) -> list[Callable[[], object]]:
-        source, take = self.open(), copier(self.schema.root, self.schema.root)
-
-        def check(begin: int, end: int) -> None:
-            for first in range(begin, end, 16):
-                take(source, np.arange(first, min(end, first + 16), dtype=np.uint64))
-
-        edges = itertools.accumulate(self.chunk_rows, initial=0)
-        return [functools.partial(check, *span) for span in itertools.pairwise(edges)]
+        return checks_by_reading(self)
 
 
 class IndexedAtUrl(Indexed):
@@ -111,6 +123,10 @@ class IndexedAtUrl(Indexed):
         on_disk = room_for(size + SEAL_BYTES for size in sizes)
         self._set_footprint(Footprint(sizes, memory_bytes, data.disk, on_disk), remote=True)
 
+    @property
+    def stamp(self) -> object:
+        return [super().stamp, [part.stamp for part in self.index.parts]]
+
     def load(self, number: int, is_cancelled: Callable[[], bool]) -> Loaded:
         kind, own = self.schema.root, self._numbers[number]
         found, holder = self.data.copy(own, self.index.parts[own].content[1], is_cancelled)
@@ -124,7 +140,7 @@ class IndexedAtUrl(Indexed):
 
     def narrowed(self, kind: Type) -> ChunkProvider:
         wanted = list(members(kind) or ())
-        if set(wanted) & set(self.index.links):
+        if set(wanted) & set(self.index.links) or not self.data.vouches_for(self.index):
             return self
         return Indexed(self.data, self.index, wanted or list(self.schema)[:1])
 
@@ -139,15 +155,20 @@ def open_indexed(data: Indexable, options: OpenOptions) -> Indexed:
     return Indexed(data, index, options.only_columns)
 
 
-def _as_image(kind: Type) -> Type:
-    return Optional(Image()) if isinstance(kind, Optional) else Image()
+def checks_by_reading(provider: ChunkProvider) -> list[Callable[[], object]]:
+    """The `checks` of a provider that has links. They read each linked file."""
+    source, take = provider.open(), copier(provider.schema.root, provider.schema.root)
+
+    def check(begin: int, end: int) -> None:
+        for first in range(begin, end, 16):
+            take(source, np.arange(first, min(end, first + 16), dtype=np.uint64))
+
+    edges = itertools.accumulate(provider.chunk_rows, initial=0)
+    return [functools.partial(check, *span) for span in itertools.pairwise(edges)]
 
 
-def _only(kind: Type, columns: Sequence[str] | None, name: str) -> Type:
-    if columns is None:
-        return kind
-    fields = kind.fields if isinstance(kind, Struct) else {}
-    return Struct({key: fields[key] for key in fields_holding(columns, list(fields), name)})
+def _in_place_of(stored: Type, kind: Type) -> Type:
+    return Optional(kind) if isinstance(stored, Optional) else kind
 
 
 def _columns_in(node: Node) -> int:

@@ -10,8 +10,12 @@ from typing import IO, Any
 
 from pyloader.errors import CorruptDataError, UsageError
 from pyloader.formats.base import Advance, Format, Samples
+from pyloader.formats.indexed import Indexed
+from pyloader.formats.listing import Listing
+from pyloader.formats.options import OpenOptions
 from pyloader.formats.partitions import Partitions
 from pyloader.formats.text_files import MAX_LINE, TextFile
+from pyloader.formats.text_tables import open_text
 
 _REMARKS = ("//", "#", "```")
 _SPACE = re.compile(r"\s*")
@@ -53,9 +57,14 @@ def _invalid(error: Exception, place: str) -> CorruptDataError:
 
 class JsonLinesFormat(Format):
     name = "jsonl"
-    suffixes = (".jsonl", ".ndjson")
+    suffixes = url_suffixes = (".jsonl", ".ndjson")
     weak_suffixes = (".json",)
+    opens_in_place = True
     takes = ("encoding", "text", "records", "on_error")
+
+    @classmethod
+    def open(cls, listing: Listing, options: OpenOptions) -> Indexed:
+        return open_text(cls, listing, options, options.text)
 
     def prepare(self) -> None:
         self._files = [TextFile(path, self.options.encoding, self.report) for path in self.paths]

@@ -10,11 +10,13 @@ from typing import Any
 from pyloader.errors import UsageError
 
 URL_OPTIONS = ("cache_dir", "cache_bytes", "storage_options")
+# A format may leave `columns` to `Dataset`.
+_FOR_ALL_DATA = ("verify", "memory_bytes", "columns", "text", "in_paths", "columns_are_a_hint", "indexes_anew")
 
 
 @dataclass(frozen=True)
 class OpenOptions:
-    """The arguments of `Dataset`, and two that only our own callers set."""
+    """The arguments of `Dataset`, and some that only our own callers set."""
 
     cache_dir: Path | None = None
     cache_bytes: int | None = None
@@ -26,14 +28,15 @@ class OpenOptions:
     split: str | None = None
     partitioning: str | None = None
     merge: Mapping[str, Sequence[str]] | None = None
+    classes: Sequence[str] | None = None
+    text: Sequence[str] = ()  # The columns that `types` calls text, which CSV and JSON then keep so.
+    in_paths: Sequence[str] = ()  # The columns that templates name.
     columns_are_a_hint: bool = False  # As from a loader, which picks its fields from any dataset.
     indexes_anew: bool = False  # Whether to scan the data even if it has an index.
 
     def allow(self, what: str, *names: str) -> None:
         """Refuses any option that is set, and is not among these or those that apply to all data."""
-        allowed = {*names, "verify", "memory_bytes", "columns_are_a_hint", "indexes_anew"}
-        if self.columns_are_a_hint:
-            allowed.add("columns")
+        allowed = {*names, *_FOR_ALL_DATA}
         for option in fields(self):
             if option.name not in allowed and getattr(self, option.name) != option.default:
                 raise UsageError(f"{option.name} cannot apply to {what}")

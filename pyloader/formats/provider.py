@@ -13,6 +13,7 @@ from pyloader.schema.layout import lay_out
 from pyloader.schema.types import Schema, Type
 from pyloader.storage.cache import DiskCache
 
+KEY = "__key__"  # The field that names a row which comes from files.
 Loaded = tuple[_core.Chunk, object]  # A chunk, and what keeps its memory or its file.
 
 
@@ -51,6 +52,9 @@ class ChunkProvider(abc.ABC):
     chunk_rows: Sequence[int]  # The runs of rows that the windowed order goes by.
     traits: StorageTraits
     footprint: Footprint | None = None
+    state_advice: str = (
+        ""  # Ends the error for a state of other data, if an earlier release read these files otherwise.
+    )
 
     @property
     @abc.abstractmethod
@@ -93,6 +97,10 @@ class ChunkProvider(abc.ABC):
     def row_names(self) -> Iterator[pa.Array] | None:
         """Each row's path below its folder or its key in a tar, in pieces. None if its rows have only numbers."""
         return None
+
+    def with_keys(self) -> ChunkProvider:
+        """A provider that also has those names, as the field `__key__`. Itself if there are none."""
+        return self
 
     def unselected(self) -> ChunkProvider:
         """The whole table that `row_numbers` counts in."""

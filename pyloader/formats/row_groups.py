@@ -98,7 +98,7 @@ class RowGroups(ChunkProvider):
         """Each opener opens one of the paths, given the columns to read."""
         pq.load()
         self._partitions: Partitions | None = None
-        keys, wanted = partition_keys(paths) if options.partitioning else [], options.columns
+        keys, wanted = partition_keys(paths, name) if options.partitioning else [], options.columns
         stored = None if wanted is None else [column for column in wanted if column not in keys] or None
         with ThreadPoolExecutor(REQUESTS_AT_ONCE if remote else 1 + min(7, len(paths) // 64)) as threads:
             self._files = list(threads.map(lambda opener: opener(stored), openers))
@@ -106,7 +106,7 @@ class RowGroups(ChunkProvider):
                 self._files = list(threads.map(lambda opener: opener(stored + own), openers))
         self.name, self.schema = name, foreign_tables.common_schema([(file.name, file.type) for file in self._files])
         if keys:
-            self._partitions = Partitions(paths, self.schema.root, [], wanted or ())
+            self._partitions = Partitions(paths, self.schema.root, [], wanted or (), root=name)
             fields = members(self._partitions.type) or {}
             self.schema = Schema(
                 {key: kind for key, kind in fields.items() if stored or wanted is None or key in wanted}

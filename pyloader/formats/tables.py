@@ -20,7 +20,7 @@ from pyloader.formats.partitions import partition_keys
 from pyloader.formats.row_groups import CompressedArrowFile, RowGroups
 from pyloader.schema.arrow import to_batch
 
-_PARQUET_SUFFIXES = (".parquet", ".pq")
+_PARQUET_SUFFIXES = (".parquet", ".pq", ".parq")
 _SUFFIXES = (*_PARQUET_SUFFIXES, ".arrow", ".arrows", ".feather", ".ipc")
 
 
@@ -36,6 +36,10 @@ class TablesFormat(Format):
     @classmethod
     def claim(cls, listing: Listing, evidence: Evidence) -> Listing | None:
         return _saved_by_hugging_face(listing) if evidence is Evidence.INDEX else super().claim(listing, evidence)
+
+    @classmethod
+    def claim_folder(cls, listing: Listing) -> Listing | None:
+        return _saved_by_hugging_face(listing)
 
     @classmethod
     def open(cls, listing: Listing, options: OpenOptions) -> ArrowTables | RowGroups:
@@ -93,7 +97,9 @@ def _open_local(name: str, paths: list[str], options: OpenOptions) -> ArrowTable
     options.allow("local Arrow or Parquet files", "columns", "partitioning")
     kinds = list(map(_kind_of, paths))
     if set(kinds) <= {"mapped", "stream"}:
-        return ArrowTables(name, functools.partial(of_files, paths, bool(options.partitioning)), options.columns)
+        return ArrowTables(
+            name, functools.partial(of_files, paths, name if options.partitioning else None), options.columns
+        )
     if "stream" in kinds:
         stream = paths[kinds.index("stream")]
         raise UsageError(f"{stream} is an Arrow stream, which cannot be read with compressed files")

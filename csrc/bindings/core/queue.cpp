@@ -5,6 +5,7 @@
 #include "bindings/core/bind.h"
 #include "bindings/core/side_thread.h"
 #include "common/fork.h"
+#include "gather/row_sharing.h"
 #include "pipeline/ordered_queue.h"
 
 namespace pyloader {
@@ -50,8 +51,12 @@ class Queue {
 
   void put(uint64_t ticket, py::object entry, size_t room) {
     queue().limit(room);
+    has_put_ = true;
     queue_->put(ticket, std::move(entry));
   }
+
+  // Lets the engine wait for room before it decodes this ticket's batch. It must not be used once the queue is gone.
+  std::unique_ptr<RowSharing> turn(uint64_t ticket) { return std::make_unique<Turn>(*this, ticket); }
 
   py::object peek() {
     const py::object* entry = queue().peek();
@@ -97,6 +102,21 @@ class Queue {
  private:
   using Objects = OrderedQueue<py::object>;
 
+  struct Turn final : RowSharing {
+    Turn(Queue& owner, uint64_t ticket) : owner(owner), ticket(ticket) {}
+
+    bool works_ahead() const override { return true; }
+
+    // A limit would open the queue past its first two, and Python may yet make far more of what the engine has read.
+    void wait_for_room(size_t batches) override {
+      if (owner.has_put_) owner.queue_->limit(batches);
+      owner.queue_->wait_for_room(ticket);
+    }
+
+    Queue& owner;
+    const uint64_t ticket;
+  };
+
   Objects& queue() {
     if (fork_.inherited()) throw std::runtime_error(kForkedLoop);
     return *queue_;
@@ -104,6 +124,7 @@ class Queue {
 
   const ForkWitness fork_;
   std::unique_ptr<Objects> queue_;
+  std::atomic<bool> has_put_{false};
   std::atomic<uint64_t> turns_{0};
   std::atomic<int> producers_short_waits_{0}, consumers_short_waits_{0};
 };
@@ -143,10 +164,12 @@ void bind_queue(py::module_& module) {
     heap->ht_type.tp_flags |= Py_TPFLAGS_HAVE_GC;
     heap->ht_type.tp_traverse = Queue::traverse;
   });
+  py::class_<RowSharing>(module, "RowSharing");
   py::class_<Queue>(module, "Queue", collected)
       .def(py::init<size_t>())
       .def("claim", &Queue::claim)
       .def("put", &Queue::put)
+      .def("turn", &Queue::turn)
       .def("peek", &Queue::peek)
       .def("wait", &Queue::wait)
       .def("take", &Queue::take)

@@ -72,9 +72,28 @@ Field to_field(const CompiledSchema& schema, py::handle field) {
   return result;
 }
 
+// Why `finish` cannot decode a file, or "".
+std::string fault_of(py::handle finish, std::span<const uint8_t> file) {
+  if (finish.is_none()) return "";
+  WithGil held;
+  try {
+    call_back(finish.ptr(), py::make_tuple(py::bytes(reinterpret_cast<const char*>(file.data()), file.size())));
+    return "";
+  } catch (const py::error_already_set& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    return "it cannot be decoded: " + py::str(error.value()).cast<std::string>();
+  }
+}
+
 CompiledPlan new_plan(py::handle root, std::optional<uint64_t> max_skipped) {
-  return {std::make_shared<CompiledSchema>(root),
-          std::make_shared<Plan>(Plan{named_dtype("int64"), named_dtype("bool"), max_skipped})};
+  const auto schema = std::make_shared<CompiledSchema>(root);
+  const auto plan = std::make_shared<Plan>(Plan{named_dtype("int64"), named_dtype("bool"), max_skipped});
+  if (max_skipped) {  // A Reading keeps the schema for as long as the plan is in use.
+    plan->fault_of = [&hooks = *schema](const Layout& node, std::span<const uint8_t> file) {
+      return fault_of(hooks[node].finish, file);
+    };
+  }
+  return {schema, plan};
 }
 
 // Returns the number of the field's first output.
@@ -125,9 +144,9 @@ class Reader {
       : reading_(source, plan), outlet_(outlet ? take_outlet(*outlet) : NumpyOutlet(*reading_.schema)) {}
 
   // The keys may be empty if the plan has no random step. A read `in_loop` can be cancelled, and does not try again a
-  // chunk that has failed in that loop.
+  // chunk that has failed in that loop. With a `turn` in a queue, it waits for room there.
   py::tuple read(std::vector<uint64_t> indices, std::vector<uint64_t> variants, size_t real, std::vector<uint64_t> keys,
-                 bool in_loop) const {
+                 bool in_loop, RowSharing* turn) const {
     variants.resize(indices.size());
     keys.resize(reading_.plan->draws ? indices.size() : 0);
     const BatchIndices batch_rows{std::move(indices), std::move(variants), real, std::move(keys)};
@@ -135,7 +154,8 @@ class Reader {
     try {
       WithoutGil released;
       RowSharing alone;
-      batch = Gatherer(*reading_.source, *reading_.plan, *outlet_.delivery, alone, in_loop ? &cancelled_ : nullptr)
+      RowSharing& sharing = turn ? *turn : alone;
+      batch = Gatherer(*reading_.source, *reading_.plan, *outlet_.delivery, sharing, in_loop ? &cancelled_ : nullptr)
                   .gather(batch_rows);
       batch.batch_buffers->send();
       batch.batch_buffers->receive();
@@ -300,7 +320,7 @@ void bind_reading(py::module_& module) {
       .def_property_readonly("on_host", &outputs_on_host);
   py::class_<Reader>(module, "Reader")
       .def(py::init<const py::object&, const CompiledPlan&, const std::optional<py::capsule>&>())
-      .def("read", &Reader::read)
+      .def("read", &Reader::read, py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg("turn") = nullptr)
       .def("cancel", &Reader::cancel);
   py::class_<Fillers>(module, "Fillers")
       .def(py::init(

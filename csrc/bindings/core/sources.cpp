@@ -12,6 +12,7 @@
 #include "chunk/projected_read.h"
 #include "common/error.h"
 #include "source/chunk_cache.h"
+#include "source/file_fields.h"
 #include "source/mixture.h"
 #include "source/packer.h"
 #include "source/selection.h"
@@ -168,6 +169,33 @@ std::shared_ptr<Source> mixture(
   return std::make_shared<Mixture>(std::move(parts));
 }
 
+// `download(path)` gives the bytes of a file that is not local.
+std::shared_ptr<Links> links_to_files(std::string folder, const py::function& download) {
+  Links links{.columns = {}, .folder = std::move(folder), .confined = false};
+  links.download = [download = share(download)](const std::string& path, Buffer& target) {
+    WithGil held;
+    try {
+      const py::buffer_info file = py::buffer(call_back(download.get(), py::make_tuple(py::bytes(path)))).request();
+      target.append(file.ptr, to_span(file).size());
+    } catch (const py::error_already_set& error) {
+      rethrow_natively(error);
+    }
+  };
+  return std::make_shared<Links>(std::move(links));
+}
+
+PathTemplate path_template(const std::vector<std::tuple<std::string, std::vector<size_t>, size_t>>& records,
+                           std::string end, std::shared_ptr<Links> links) {
+  PathTemplate paths{{}, std::move(end), std::move(links)};
+  for (const auto& [before, column, digits] : records) paths.parts.push_back({before, column, digits});
+  return paths;
+}
+
+std::shared_ptr<Source> file_fields(std::shared_ptr<Source> source, const CompiledSchema& stored,
+                                    const CompiledSchema& schema, std::vector<FileFields::Field> fields) {
+  return std::make_shared<FileFields>(std::move(source), stored.layout, schema.layout, std::move(fields));
+}
+
 // For each field: its path, its separator and its pad.
 Packing to_packing(const CompiledSchema& stored,
                    const std::vector<std::tuple<std::vector<size_t>, std::string, std::string>>& records,
@@ -242,6 +270,9 @@ void bind_sources(py::module_& module) {
         for (const auto& [path, name] : archives) links.archives.push_back({path, name});
         return links;
       }));
+  module.def("links_to_files", &links_to_files);
+  py::class_<PathTemplate>(module, "PathTemplate").def(py::init(&path_template));
+  module.def("file_fields", &file_fields, py::keep_alive<0, 1>());
   module.def(
       "memory_chunk",
       [](const CompiledSchema& schema, const std::string& name, const ColumnRecords& columns,

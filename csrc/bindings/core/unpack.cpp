@@ -64,8 +64,9 @@ class Unpacker {
         PyList_SET_ITEM(rows.ptr(), row, (plain_text ? text() : value(node)).release().ptr());
       } catch (py::error_already_set& error) {
         if (!error.matches(PyExc_Exception)) throw;
+        const py::object file = checked(PyUnicode_DecodeFSDefaultAndSize(file_.data(), file_.size()));
         py::module_::import("pyloader.errors")
-            .attr("raise_undecodable")(error.value(), batch_.indices[row], field.name);
+            .attr("raise_undecodable")(error.value(), batch_.indices[row], field.name, file);
       }
     }
     return rows;
@@ -76,8 +77,10 @@ class Unpacker {
     const bool upright = node.kind == Kind::kBytes && load_unaligned<uint64_t>(next_) & kUprightBit;
     py::object plain = plain_value(node);
     const py::object& finish = schema_[node].finish;
-    if (upright && !finish.is_none()) return finish(plain, true);
-    return finish.is_none() ? plain : checked(PyObject_CallOneArg(finish.ptr(), plain.ptr()));
+    if (!finish.is_none())
+      plain = upright ? finish(plain, true) : checked(PyObject_CallOneArg(finish.ptr(), plain.ptr()));
+    file_ = "";
+    return plain;
   }
 
   py::object plain_value(const Layout& node) {
@@ -89,8 +92,13 @@ class Unpacker {
       case Kind::kText:
         return text();
       case Kind::kBytes: {
-        const uint64_t size = read<uint64_t>() & ~kUprightBit;
-        return checked(PyBytes_FromStringAndSize(skip(size), size));
+        const uint64_t marked = read<uint64_t>(), size = marked & ~(kUprightBit | kNamedBit);
+        const char* const content = skip(size);
+        if (marked & kNamedBit) {
+          const auto length = read<uint64_t>();
+          file_ = {skip(length), length};
+        }
+        return checked(PyBytes_FromStringAndSize(content, size));
       }
       case Kind::kList: {
         const auto size = read<int64_t>();
@@ -145,6 +153,7 @@ class Unpacker {
   Batch& batch_;
   const CompiledSchema& schema_;
   const Outlet& outlet_;
+  std::string_view file_ = "";  // The one that is being decoded, if any.
   const uint8_t* next_;
   size_t tensors_ = 0;
 };

@@ -12,10 +12,14 @@ from pyloader.errors import SchemaError, UsageError
 from pyloader.formats.base import Advance, Format, Samples
 from pyloader.formats.csv.column_types import CsvColumn
 from pyloader.formats.csv.dialect import CsvFile, Row, SplitError
+from pyloader.formats.indexed import Indexed
+from pyloader.formats.listing import Listing
+from pyloader.formats.options import OpenOptions
 from pyloader.formats.partitions import Partitions
 from pyloader.formats.text_files import MAX_LINE, TextFile
+from pyloader.formats.text_tables import open_text
 from pyloader.schema.arrow import to_batch
-from pyloader.schema.types import MAX_FIELDS, Struct
+from pyloader.schema.types import MAX_FIELDS, Struct, required
 
 _BATCH_CELLS, _BATCH_CHARACTERS = 1 << 18, 8 << 20
 
@@ -31,10 +35,19 @@ def _long_cells() -> Iterator[None]:
 
 class CsvFormat(Format):
     name = "csv"
-    suffixes = (".csv", ".tsv", ".tab")
+    suffixes = url_suffixes = (".csv", ".tsv", ".tab")
     weak_suffixes = (".txt",)
+    opens_in_place = True
     takes = ("on_error", "encoding", "separator", "header_line", "decimal", "no_quotes", "missing", "text")
     gives_batches = True
+
+    @classmethod
+    def open(cls, listing: Listing, options: OpenOptions) -> Indexed:
+        """A column that is part of a path stays text unless it holds integers, since 1.10 must name 1.10.jpg."""
+        opened = open_text(cls, listing, options, options.text)
+        named = [name for name in options.in_paths if name in opened.schema.keys()]  # noqa: SIM118
+        respelled = [name for name in named if required(opened.schema[name]) in (float, bool)]
+        return open_text(cls, listing, options, [*options.text, *respelled]) if respelled else opened
 
     def prepare(self) -> None:
         self._columns: dict[str, CsvColumn] = {}

@@ -1,0 +1,146 @@
+"""A stored dataset's rows with other fields: fewer, under other types, or with the files that the rows name."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from pyloader import _core
+from pyloader._util.arrow import pa, pc
+from pyloader.datasets.chunk_cache import ChunkCache, Window
+from pyloader.datasets.impl import DatasetImpl, StoredImpl
+from pyloader.datasets.keys import with_keys
+from pyloader.datasets.scanning import scan
+from pyloader.formats.file_roots import FileRoot
+from pyloader.formats.indexed import checks_by_reading
+from pyloader.formats.provider import KEY, ChunkProvider
+from pyloader.formats.templates import Template
+from pyloader.schema.layout import lay_out
+from pyloader.schema.projection import Indices, find_column, projection
+from pyloader.schema.types import Bytes, Optional, Schema, Struct, Type, members
+from pyloader.storage.manifest import digest
+
+_FILE_BYTES = 16 << 10  # What a file is taken to hold, since opening looks at none.
+
+
+class PathField(NamedTuple):
+    """A field that the engine makes from a template."""
+
+    template: Template
+    type: Type
+    root: FileRoot | None = None  # Set if it holds the files, and not their paths.
+
+
+class Reshaped(ChunkProvider):
+    """Shows some fields of another provider, and adds those of templates. It copies nothing."""
+
+    def __init__(self, inner: StoredImpl, fields: Mapping[str, Type], made: Mapping[str, PathField]) -> None:
+        """`fields` are those that it shows. `made` may also have `__key__` while that is not shown."""
+        self.inner, self._made, self.schema = inner, made, Schema(Struct(fields))
+        whole = inner.provider
+        self.name, self.metadata, self.chunk_rows = whole.name, whole.metadata, whole.chunk_rows
+        self.state_advice = whole.state_advice
+        self._files = {name: one.root for name, one in made.items() if one.root and name in fields}
+        self.traits = replace(whole.traits, row_bytes=whole.traits.row_bytes + _FILE_BYTES * len(self._files))
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """The files' content is no part of it, as for an image folder."""
+        keys = self._made.get(KEY)
+        return digest([self.inner.identity, keys.template.fill("\0")])[:32] if keys else self.inner.identity
+
+    @property
+    def stamp(self) -> Any:
+        return None if self._made else self.inner.provider.stamp
+
+    def over(self, source: _core.Source) -> _core.Source:
+        """Its source, given that of the inner provider."""
+        stored = self.inner.schema.root
+        if not self._made.keys() & self.schema.keys():
+            return _core.mixture([(source, projection(self.schema.root, stored))])
+        numbers = {name: number for number, name in enumerate(self.inner.schema)}
+        fields: list[int | _core.PathTemplate] = []
+        for name in self.schema:
+            made = self._made.get(name)
+            fields.append(made.template.compiled(stored, made.root and made.root.links()) if made else numbers[name])
+        return _core.file_fields(source, _core.CompiledSchema(lay_out(stored)), self.compiled(), fields)
+
+    def open(self) -> _core.Source:
+        return self.over(self.inner.source)
+
+    def _showing(self, names: Iterable[str]) -> dict[str, Type]:
+        return {name: self.schema[name] for name in names}
+
+    def narrowed(self, kind: Type) -> Reshaped:
+        fields = self._showing(members(kind) or list(self.schema)[:1])
+        made = {name: one for name, one in self._made.items() if name in fields}
+        stored = self.inner.schema.root
+        needed = {find_column(stored, path, "files").keys[0] for one in made.values() for path in one.template.columns}
+        needed |= fields.keys() - made.keys()
+        inner = self.inner.narrowed(
+            Struct({name: self.inner.schema[name] for name in self.inner.schema if name in needed})
+        )
+        assert isinstance(inner, StoredImpl)
+        return Reshaped(inner, fields, made)
+
+    def with_keys(self) -> Reshaped:
+        inner = self.inner if KEY in self._made else with_keys(self.inner)
+        assert isinstance(inner, StoredImpl)
+        kind = self._made[KEY].type if KEY in self._made else (members(inner.schema.root) or {}).get(KEY)
+        return Reshaped(inner, {**self._showing(self.schema), KEY: kind}, self._made) if kind else self
+
+    def row_names(self) -> Iterator[pa.Array] | None:
+        return self._paths() if KEY in self._made else self.inner.provider.row_names()
+
+    def _paths(self) -> Iterator[pa.Array]:
+        """A row that names no file is called by its number."""
+        for indices, paths in filled(self.inner, self._made[KEY].template, Optional(Bytes())):
+            yield (
+                pc.coalesce(paths, pa.array(indices).cast(pa.large_string()).cast(paths.type))
+                if paths.null_count
+                else paths
+            )
+
+    def unselected(self) -> ChunkProvider:
+        whole = self.inner.provider.unselected()
+        return Reshaped(StoredImpl(whole), self._showing(self.schema), self._made)
+
+    def row_numbers(self) -> Any:
+        return self.inner.provider.row_numbers()
+
+    def counts(self, column: str | None) -> list[tuple[int, int]] | None:
+        return None if self._made else self.inner.provider.counts(column)
+
+    def counts_are_content(self) -> bool:
+        return self.inner.provider.counts_are_content()
+
+    def checks(self) -> list[Callable[[], object]]:
+        return checks_by_reading(self) if self._files else self.inner.provider.checks()
+
+
+class ReshapedImpl(StoredImpl):
+    """Its provider's inner dataset is its input, which loads the chunks and keeps them."""
+
+    provider: Reshaped
+
+    def __init__(self, provider: Reshaped) -> None:
+        super().__init__(provider)
+        self.inputs = [provider.inner]
+
+    def open(self, caches: list[ChunkCache]) -> _core.Source:
+        return self.provider.over(self.inputs[0].source_in(caches))
+
+    def windows(self) -> list[Window]:
+        return self.inputs[0].windows()
+
+    def narrowed(self, kind: Type) -> DatasetImpl:
+        return ReshapedImpl(self.provider.narrowed(kind))
+
+
+def filled(inner: StoredImpl, template: Template, kind: Type) -> Iterator[tuple[Indices, pa.Array]]:
+    """The paths that a template gives, in pieces, with their rows' indices. It reads no other column."""
+    paths = Reshaped(inner, {KEY: kind}, {KEY: PathField(template, kind)})
+    for indices, samples in scan(ReshapedImpl(paths.narrowed(paths.schema.root)), paths.schema.root):
+        yield indices, samples.field(0)
