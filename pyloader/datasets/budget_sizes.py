@@ -21,6 +21,8 @@ from pyloader.sampling.budgets import Budget
 from pyloader.schema.dtypes import DTYPES
 from pyloader.schema.projection import find_column
 from pyloader.schema.types import Array, Bytes, List, Number, Text, required
+from pyloader.transforms.from_torchvision import flattened
+from pyloader.transforms.roles import Independent
 from pyloader.transforms.tensors import Pad
 
 
@@ -34,7 +36,7 @@ def sizes_for(budget: Budget, data: Any, transforms: Mapping[str, Sequence[Any]]
                 f"a Budget can read {path!r} only from our datasets, and this is a {type(data).__name__}. "
                 "Give it each sample's length in place of the name, as in Budget(lengths, total)"
             )
-        pad = next((step for step in transforms.get(path, ()) if isinstance(step, Pad)), None)
+        pad = _pad_among(transforms.get(path, ()))
         sizes = np.concatenate([_stored(part, path, pad) for part in impl_of(data).indexed()], dtype=np.float64)
     else:
         given = as_array(path, "Budget")
@@ -46,11 +48,9 @@ def sizes_for(budget: Budget, data: Any, transforms: Mapping[str, Sequence[Any]]
     field = f", field {path}" if isinstance(path, str) else ""
     for row in np.flatnonzero(~(sizes >= 0))[:1]:
         raise UsageError(f"sample {row}{field}: a Budget needs a size of 0 or more, and this is null or {sizes[row]:g}")
-    counted = sizes
-    if pad and (length := pad.dimensions()[0][1]) > 0:
-        counted = np.maximum(sizes, length)
-    elif pad and pad.multiple_of > 1:
-        counted = np.ceil(sizes / pad.multiple_of) * pad.multiple_of
+    if not isinstance(path, str) and budget.multiple_of is None:
+        _refuse_rounding(sizes, transforms)
+    counted = _padded(_rounded(sizes, budget.multiple_of or 1), pad)
     if len(over := np.flatnonzero(counted > budget.total)):
         padded = f", and {counted[over[0]]:.12g} once padded" * bool(counted[over[0]] != sizes[over[0]])
         raise UsageError(
@@ -58,6 +58,35 @@ def sizes_for(budget: Budget, data: Any, transforms: Mapping[str, Sequence[Any]]
             f"{budget.total:.12g}. {len(over)} in all are: raise the budget, or leave them out with select or filter"
         )
     return counted
+
+
+def _pad_among(steps: Sequence[Any]) -> Pad | None:
+    inner = (one for step in steps for one in flattened(step.steps if isinstance(step, Independent) else [step]))
+    return next((step for step in inner if isinstance(step, Pad)), None)
+
+
+def _rounded(sizes: NDArray[np.float64], multiple_of: int) -> NDArray[np.float64]:
+    return sizes if multiple_of == 1 else np.ceil(sizes / multiple_of) * multiple_of
+
+
+def _padded(sizes: NDArray[np.float64], pad: Pad | None) -> NDArray[np.float64]:
+    if pad and (length := pad.dimensions()[0][1]) > 0:
+        return np.maximum(sizes, length)
+    return _rounded(sizes, pad.multiple_of if pad else 1)
+
+
+def _refuse_rounding(lengths: NDArray[np.float64], transforms: Mapping[str, Sequence[Any]]) -> None:
+    """Raises if a `Pad` would round the lengths that the user gave. They may be those of its field, or of another."""
+    for name, steps in transforms.items():
+        if (pad := _pad_among(steps)) and not np.array_equal(_padded(lengths, pad), lengths):
+            call = (
+                "a batch size in its place" if pad.length else f"Budget(lengths, total, multiple_of={pad.multiple_of})"
+            )
+            raise UsageError(
+                f"{pad} lengthens {name!r}, which would take batches past the budget if it has the lengths of that "
+                f"field. If so, pass {call}. If it has other lengths, or to resume a state that counted them as they "
+                "are, pass Budget(lengths, total, multiple_of=1)"
+            )
 
 
 def check_batch(budget: Budget, stored: NativeDataset | None, batch: Any) -> None:
@@ -78,8 +107,7 @@ def check_batch(budget: Budget, stored: NativeDataset | None, batch: Any) -> Non
         raise UsageError(
             f"a batch has {len(batch)} rows of up to {longest} items in {budget.column!r}, which is over the budget of "
             f"{budget.total:.12g}. A Budget counts the stored lengths, and your function has lengthened them. Give it "
-            "each sample's final length with any rounding by Pad, as in Budget(lengths, total), or store the "
-            "function's results with optimize"
+            "each sample's final length, as in Budget(lengths, total), or store the function's results with optimize"
         )
 
 

@@ -24,8 +24,7 @@ def concat(datasets: Iterable[Any]) -> FixedRows:
     sources = [fixed_rows(source, "concat") for source in several(datasets, "concat")]
     if isinstance(datasets, Mapping) or not sources:
         raise UsageError("concat takes a list of one or more datasets")
-    sources = [source for source in sources if len(source)] or sources[:1]
-    return FixedRows(ConcatImpl(list(map(impl_of, sources)), "concat", sum(map(len, sources))))
+    return FixedRows(ConcatImpl([impl_of(source) for source in sources if len(source)] or [impl_of(sources[0])]))
 
 
 def several(datasets: Any, user: str) -> list[Any]:
@@ -36,22 +35,32 @@ def several(datasets: Any, user: str) -> list[Any]:
     return list(datasets)
 
 
+def _wrapped(source: Any) -> list[Any]:
+    """What torch's own `Subset` or `ConcatDataset` holds. `a + b + c` nests these too deep for recursion."""
+    return [source.dataset] if type(source) is Subset else source.datasets if type(source) is ConcatDataset else []
+
+
 def could_be_a_view(source: Any) -> bool:
     """Whether it is torch's own `Subset` or `ConcatDataset`, with nothing but fixed rows of ours behind it."""
-    inner = [source.dataset] if type(source) is Subset else source.datasets if type(source) is ConcatDataset else []
-    return bool(inner) and all((isinstance(one, FixedRows) and is_native(one)) or could_be_a_view(one) for one in inner)
+    behind = list(_wrapped(source))
+    for one in behind:
+        behind += _wrapped(one)
+    return bool(behind) and all(_wrapped(one) or (isinstance(one, FixedRows) and is_native(one)) for one in behind)
 
 
 def native_rows(source: Any, user: str, columns: Sequence[str] | None = None) -> NativeDataset:
     """Whatever the function `user` was given, as a dataset of ours. One that is opened here may have only `columns`."""
+    wrappers = []
+    while inner := _wrapped(source):
+        wrappers.append(source)
+        source = inner[0]
     check_unmapped(source, user)
-    if type(source) is Subset:
-        whole = fixed_rows(source.dataset, user, columns)
-        return View(whole, as_rows(source.indices, len(whole)))
-    if type(source) is ConcatDataset:
-        return concat([fixed_rows(one, user, columns) for one in source.datasets])
     dataset = source if isinstance(source, NativeDataset) else open_columns(source, columns)
     stored_rows(dataset, user)
+    for wrapper in reversed(wrappers):
+        first, *others = (fixed_rows(one, user, columns) for one in (dataset, *_wrapped(wrapper)[1:]))
+        is_subset = type(wrapper) is Subset
+        dataset = View(first, as_rows(wrapper.indices, len(first))) if is_subset else concat([first, *others])
     return dataset
 
 

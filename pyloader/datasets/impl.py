@@ -28,6 +28,8 @@ from pyloader.storage.manifest import digest
 
 FULL_ORDER_BYTES = 512_000_000  # Up to this, "auto" shuffles loaded chunks fully. They fit the default memory_bytes.
 _EXACT_ADVICE = ". If it was saved on an exact split, as is every split of an earlier release, give split exact=True"
+OVERLAP_KEY = "overlap_from"  # In the metadata of rows that were stored: their `overlap_from`.
+OVERLAPS = ("pack", "weighted", "mix")
 _NOT_COPIED = ("_opened", "caches", "_choice", "_unselected")
 
 Origin = tuple["DatasetImpl", Indices, Any]  # A source, rows' numbers in it, and their places among those asked for.
@@ -47,7 +49,6 @@ class DatasetImpl(abc.ABC):
     size: int
     inputs: Sequence[DatasetImpl] = ()  # The datasets that it was made from.
     redrawn_by = ""  # The function that made it, if each epoch has other rows. Indexing then gives those of epoch 0.
-    rows_overlap = ""  # If its rows share data, why a split would leak, and what to do instead.
     splits: tuple[str, ...] = ()  # "exact" or "keyed", for each split between its inputs and its rows.
     _opened: _Opened | None = None
     _labels_agree = False
@@ -56,6 +57,11 @@ class DatasetImpl(abc.ABC):
     def identity(self) -> str:
         """A digest of the content, which resume states are matched to."""
         return digest(self._definition())[:32]
+
+    @functools.cached_property
+    def depth(self) -> int:
+        """The levels of datasets behind it."""
+        return max((one.depth + 1 for one in self.inputs), default=0)
 
     def _definition(self) -> list[Any]:
         """All that decides its rows, as JSON. Only a dataset that is made from others has this."""
@@ -81,6 +87,15 @@ class DatasetImpl(abc.ABC):
     def origins(self, indices: Indices) -> Iterator[Origin]:
         """Traces these rows through views and concats, to the stored datasets or packs that are their sources."""
         yield self, indices, slice(None)
+
+    def unfiltered(self) -> list[DatasetImpl]:
+        """The sources, and parts of splits, that `select`, `filter` and `concat` have taken its rows from."""
+        return [self]
+
+    @property
+    def overlap_from(self) -> str:
+        """The function that has put the same data in several of its rows, which a split would part. Or ""."""
+        return min(filter(None, (one.overlap_from for one in self.inputs)), key=OVERLAPS.index, default="")
 
     @property
     def index_range(self) -> int:
@@ -212,6 +227,13 @@ class StoredImpl(DatasetImpl):
     def origins(self, indices: Indices) -> Iterator[Origin]:
         numbers = self.provider.row_numbers()
         return super().origins(indices) if numbers is None else self._unselected.origins(numbers[indices])
+
+    def unfiltered(self) -> list[DatasetImpl]:
+        return [self if self.provider.row_numbers() is None else self._unselected]
+
+    @property
+    def overlap_from(self) -> str:
+        return next((maker for maker in OVERLAPS if maker == self.metadata.get(OVERLAP_KEY)), "")
 
     def class_names(self, columns: Sequence[str] | None) -> ClassNames:
         known = in_metadata(self.metadata).items()

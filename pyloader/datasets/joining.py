@@ -20,6 +20,8 @@ from pyloader.schema.mismatch import TypeMismatch
 from pyloader.schema.projection import Indices, projection, with_common_integers, with_common_turning
 from pyloader.schema.types import Schema
 
+_DEEP = 64  # Concats that are nested this deep become one.
+
 
 class JoinedImpl(DatasetImpl):
     """Several datasets whose indices count through them, one after another. `maker` and `names` are for errors."""
@@ -82,6 +84,13 @@ class JoinedImpl(DatasetImpl):
 
 
 class ConcatImpl(JoinedImpl):
+    def __init__(self, sources: Sequence[DatasetImpl]) -> None:
+        self.inputs = sources
+        if max(source.depth for source in sources) >= _DEEP:  # As when a loop adds one dataset at a time.
+            self.identity = super().identity  # That of the concats as they were given.
+            sources = _spliced(sources)
+        super().__init__(sources, "concat", sum(source.size for source in sources))
+
     def windows(self) -> list[Window]:
         """Its sources take turns in one window."""
         own = super().windows()
@@ -104,5 +113,13 @@ class ConcatImpl(JoinedImpl):
             for source, numbers, inner in self.inputs[number].origins(indices[places] - starts[number]):
                 yield source, numbers, places[inner]
 
+    def unfiltered(self) -> list[DatasetImpl]:
+        return list(dict.fromkeys(whole for one in self.inputs for whole in one.unfiltered()))
+
     def __repr__(self) -> str:
         return f"concat({self.inputs})"
+
+
+def _spliced(sources: Sequence[DatasetImpl]) -> list[DatasetImpl]:
+    """With its own sources in the place of each concat."""
+    return [inner for one in sources for inner in (_spliced(one.inputs) if isinstance(one, ConcatImpl) else [one])]

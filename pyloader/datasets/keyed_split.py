@@ -35,7 +35,7 @@ class KeyedSplit:
     def __init__(self, dataset: DatasetImpl, weights: Sequence[Fraction], key: int, by: Any) -> None:
         self._dataset, self._count, self._key, ends = dataset, len(weights), key, list(itertools.accumulate(weights))
         self._boundaries = np.array([float(end / ends[-1]) for end in ends[:-1]])
-        self._cuts = _cuts(weights)
+        self._cuts, self._dtype = _cuts(weights), np.min_scalar_type(len(weights))
         self._groups = None if by is None else _label_hashes(dataset, by, "by")
         self._names = functools.cache(_name_hashes)
 
@@ -70,28 +70,37 @@ class KeyedSplit:
                 own[first // 8 :][: len(bits)] = bits
         return [Rule("marked", (words.copy(),), [described(words)]) for words in marks]
 
-    def stratified(self, stratify: Any, *, is_first_split: bool) -> Sequence[Rows]:
+    def stratified(self, stratify: Any) -> Sequence[Rows]:
         dataset, by_number = self._dataset, self._groups is None and not _has_names(self._dataset)
-        if by_number and isinstance(stratify, str | int) and is_first_split:
-            # Numbers count within each value of the whole source, so that a filter moves no row.
-            in_source = functools.cache(self._within_strata)  # Many joined views may have one source.
-            found = np.empty(dataset.size, np.min_scalar_type(self._count))
-            for source, numbers, places in dataset.origins(np.arange(dataset.size, dtype=np.uint64)):
-                found[places] = in_source(source, stratify)[numbers.view(np.int64)]
+        if by_number and isinstance(stratify, str | int):
+            in_sources, found = self._in_sources(stratify), np.empty(dataset.size, self._dtype)
+            for source, numbers, places in dataset.origins(_indices(dataset)):
+                found[places] = in_sources[source][numbers]
         else:
-            found = self._within_strata(dataset, stratify)
+            found = self._within_strata(dataset, _indices(dataset), stratify)
         return [np.flatnonzero(found == part).view(np.uint64) for part in range(self._count)]
 
-    def _within_strata(self, dataset: DatasetImpl, stratify: Any) -> NDArray[Any]:
-        """The part of each row."""
+    def _in_sources(self, column: str | int) -> dict[DatasetImpl, NDArray[Any]]:
+        """The parts of each source's rows. Those that `select` or `filter` left out count too, so these move no row."""
+        counted: dict[DatasetImpl, NDArray[np.bool_]] = {}
+        for whole in self._dataset.unfiltered():
+            for source, numbers, _ in whole.origins(_indices(whole)):
+                counted.setdefault(source, np.zeros(source.size, bool))[numbers] = True
+        parts = {source: np.empty(source.size, self._dtype) for source in counted}
+        for source, mask in counted.items():
+            parts[source][mask] = self._within_strata(source, np.flatnonzero(mask).view(np.uint64), column)
+        return parts
+
+    def _within_strata(self, dataset: DatasetImpl, indices: Indices, stratify: Any) -> NDArray[Any]:
+        """The part of each of these rows."""
         codes, values = strata(dataset, stratify, self._groups)
-        keys, tags = self._keys(dataset, np.arange(dataset.size, dtype=np.uint64))
+        codes, (keys, tags) = codes[indices], self._keys(dataset, indices)
         order, starts, units = _ranked(keys, tags, codes)
         firsts = starts if units is None else units[starts]
         sizes = np.diff(firsts, append=len(order) if units is None else units[-1] + 1)
         run_keys = _core.derive_each(self._own_key(_VALUES), values[codes[order[starts]]])
 
-        parts = np.empty(len(order), np.min_scalar_type(self._count))
+        parts = np.empty(len(order), self._dtype)
         for first in range(0, len(order), _PIECE_ROWS):
             places = np.arange(first, min(len(order), first + _PIECE_ROWS))
             rows, runs = order[places], np.searchsorted(starts, places, "right") - 1
@@ -105,6 +114,10 @@ class KeyedSplit:
 
     def _parts_at(self, places: NDArray[np.float64]) -> _Places:
         return np.searchsorted(self._boundaries, places, "right")
+
+
+def _indices(dataset: DatasetImpl) -> Indices:
+    return np.arange(dataset.size, dtype=np.uint64)
 
 
 def _cuts(weights: Sequence[Fraction]) -> list[tuple[int, int]]:

@@ -83,7 +83,7 @@ class Mix(Redrawn):
 
     def __init__(self, sources: list[NativeDataset], quotas: list[int], names: list[str] | None) -> None:
         self.sources, self.quotas, self.names = sources, quotas, names
-        self._dataset_impl = MixImpl(list(map(impl_of, sources)), quotas, names)
+        super().__init__(MixImpl(list(map(impl_of, sources)), quotas, names))
 
 
 class MixImpl(JoinedImpl):
@@ -96,6 +96,11 @@ class MixImpl(JoinedImpl):
     def _definition(self) -> list[Any]:
         names = [self.names] if self.names else []
         return ["mix", [source.identity for source in self.inputs], self.quotas, *names]
+
+    @property
+    def overlap_from(self) -> str:
+        repeats = any(quota > source.size for source, quota in zip(self.inputs, self.quotas, strict=True))
+        return super().overlap_from or "mix" * repeats
 
     def info(self) -> DatasetInfo:
         named = zip(self.names or (), self.inputs, self.quotas, strict=False)

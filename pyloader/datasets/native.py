@@ -21,6 +21,8 @@ from pyloader.schema.types import Schema
 
 T = TypeVar("T")
 
+_MAX_DEPTH = 100  # Most methods of an impl call themselves on its inputs, and so does pickle.
+
 
 class _Settable(Generic[T]):
     """A property that gives way to an attribute of that name, which a subclass may set."""
@@ -36,6 +38,12 @@ class NativeDataset(torch.utils.data.Dataset[Any]):
     """What users can do with any dataset of ours. All else is in its `DatasetImpl`."""
 
     def __init__(self, impl: DatasetImpl) -> None:
+        if impl.depth > _MAX_DEPTH:
+            raise UsageError(
+                f"views, joins and packs can be nested {_MAX_DEPTH} deep at most. Give mix or concat all datasets in "
+                "one list; take view.select(list(range(len(view)))), which reads straight from the dataset behind a "
+                "view of views; or store the rows with save"
+            )
         self._dataset_impl = impl
 
     @property

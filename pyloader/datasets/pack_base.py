@@ -29,7 +29,8 @@ class Pack(FixedRows):
     """What `pack` returns. Its views have the rows that indexing gives, under any order."""
 
     def __init__(self, dataset: FixedRows, impl: PackedImpl) -> None:
-        self.dataset, self._dataset_impl = dataset, impl
+        super().__init__(impl)
+        self.dataset = dataset
         self.columns, self.length, self.separator, self.pad = list(impl.columns), impl.length, impl.separator, impl.pad
 
 

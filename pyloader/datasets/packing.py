@@ -63,10 +63,7 @@ def pack(
 
 
 class PackImpl(PackedImpl):
-    rows_overlap = (
-        "pack cuts documents across rows, so a split of those rows would put one document in two parts. Split first, "
-        "and pack each part, as in [pack(part, ...) for part in dataset.split(fractions)]"
-    )
+    overlap_from = "pack"
 
     def __init__(self, dataset: DatasetImpl, names: Sequence[str], length: int, separator: Any) -> None:
         super().__init__(dataset, names, length, separator, None)

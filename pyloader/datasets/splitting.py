@@ -39,18 +39,15 @@ def parts(
 ) -> tuple[list[Rows], bool]:
     """The rows of each part, and whether the split is exact."""
     size, (weights, are_counts) = dataset.size, _weights(fractions, dataset.size)
-    overlap = next((one.rows_overlap for one in dataset.lineage() if one.rows_overlap), "")
-    if overlap and not exact and sum(map(bool, weights)) > 1:
-        raise UsageError(f"{overlap}. To split these rows all the same, pass exact=True")
+    if not exact and sum(map(bool, weights)) > 1:
+        _refuse_overlap(dataset.overlap_from, by)
     key, exact = _core.derive(integer("seed", seed, 0, MAX_SEED), _LABEL), bool(exact) or are_counts
     if exact and by is not None:
         raise UsageError("by keeps groups whole, so the sizes cannot be exact: pass fractions, and not exact=True")
     found: Sequence[Rows]
     if not exact:
         split = KeyedSplit(dataset, list(filter(None, weights)), _core.derive(key, _KEYED + _depth(dataset)), by)
-        some = iter(
-            split.plain() if stratify is None else split.stratified(stratify, is_first_split=not _depth(dataset))
-        )
+        some = iter(split.plain() if stratify is None else split.stratified(stratify))
         found = [next(some) if weight else range(0) for weight in weights]
     elif stratify is None:
         found = _by_chunk(dataset.runs.counts, quotas(weights, size), key)
@@ -65,6 +62,22 @@ def parts(
                 f"{'the groups in ' * (by is not None)}{size} rows. Pass a larger fraction{counts}{seeds}"
             )
     return list(found), exact
+
+
+def _refuse_overlap(maker: str, by: Any) -> None:
+    if maker == "pack":
+        cause = (
+            "pack cuts documents across rows, so a split of those rows would put one document in two parts. Split "
+            "first, and pack each part, as in [pack(part, ...) for part in dataset.split(fractions)]"
+        )
+    elif maker and by is None:
+        cause = (
+            f"these rows were drawn by {maker}, which repeats some, so a split would put one row in two parts. Split "
+            f"first, and call {maker} on a part; or pass by, with a column of ids"
+        )
+    else:
+        return
+    raise UsageError(f"{cause}. To split these rows all the same, pass exact=True")
 
 
 def _depth(dataset: DatasetImpl) -> int:

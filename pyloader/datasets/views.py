@@ -79,11 +79,14 @@ class View(FixedRows):
 
     def __init__(self, dataset: FixedRows, rows: Rows, *, split: str = "") -> None:
         splits: tuple[str, ...] = (split,) if split else ()
+        part = dataset._dataset_impl.part if isinstance(dataset, View) else None
         # A view of a view reads straight from the dataset behind it, unless that would take a table where none is.
         while isinstance(dataset, View) and (direct := composed(dataset._dataset_impl.rows, rows)) is not None:
             rows, splits, dataset = direct, splits + impl_of(dataset).splits, dataset.dataset
         self.dataset: FixedRows = dataset
-        self._dataset_impl = ViewImpl(impl_of(dataset), rows, splits)
+        if split:
+            part = ViewImpl(impl_of(dataset), rows, splits, None)
+        super().__init__(ViewImpl(impl_of(dataset), rows, splits, part))
 
     @property
     def indices(self) -> Any:
@@ -92,8 +95,10 @@ class View(FixedRows):
 
 
 class ViewImpl(DatasetImpl):
-    def __init__(self, whole: DatasetImpl, rows: Rows, splits: tuple[str, ...]) -> None:
-        self.inputs, self.schema, self.splits = [whole], whole.schema, splits
+    """`part` is the latest part of a split that it is, or that it was selected from."""
+
+    def __init__(self, whole: DatasetImpl, rows: Rows, splits: tuple[str, ...], part: ViewImpl | None) -> None:
+        self.inputs, self.schema, self.splits, self.part = [whole], whole.schema, splits, part
         self.rows, self.size = simplest(rows), len(rows)
 
     def _definition(self) -> list[Any]:
@@ -115,6 +120,9 @@ class ViewImpl(DatasetImpl):
 
     def origins(self, indices: Indices) -> Iterator[Origin]:
         return self.inputs[0].origins(self._choice.apply(indices))
+
+    def unfiltered(self) -> list[DatasetImpl]:
+        return [self.part] if self.part else self.inputs[0].unfiltered()
 
     def open(self, caches: list[ChunkCache]) -> _core.Source:
         return _core.selection(self.inputs[0].source_in(caches), self._choice)

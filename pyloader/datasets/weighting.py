@@ -26,6 +26,8 @@ from pyloader.schema.projection import Indices
 def weighted(dataset: Any, weights: Any = None, *, by: Any = None, length: int | None = None) -> Redrawn:
     """Draws rows by weight. In each epoch a row comes its share of times, rounded up or down at random.
 
+    The draws come in stored order unless the `Loader` has `shuffle=True`.
+
     Args:
         dataset: One whose rows are the same in every epoch.
         weights: One for each row.
@@ -83,6 +85,10 @@ class WeightedImpl(DatasetImpl):
     def traits(self) -> StorageTraits:
         whole = self.inputs[0].traits
         return whole if "windowed" in whole.leaps else replace(whole, leaps=())  # It goes chunk by chunk.
+
+    @property
+    def overlap_from(self) -> str:
+        return super().overlap_from or "weighted"
 
     def recipe(self) -> _core.Recipe:
         runs, (weights, groups) = self.inputs[0].runs, (None, self._table) if self._grouped else (self._table, None)

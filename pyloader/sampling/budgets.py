@@ -32,19 +32,31 @@ class Budget:
             column's `Pad`.
         max_rows: The most rows in a batch.
         window: How many rows are sorted together. More pad less, and fewer mix better.
+        multiple_of: Rounds each length up, as the padding will. Lengths that you pass need this if a `Pad` rounds any
+            field, since it is not known which field they measure. With 1 they count as they are.
     """
 
-    def __init__(self, column: Any, total: float, *, max_rows: int | None = None, window: int = 8192) -> None:
+    def __init__(
+        self,
+        column: Any,
+        total: float,
+        *,
+        max_rows: int | None = None,
+        window: int = 8192,
+        multiple_of: int | None = None,
+    ) -> None:
         if isinstance(total, bool) or not isinstance(total, numbers.Real) or not 0 < float(total) < math.inf:
             raise UsageError(f"a Budget's total must be a number above 0, not {total!r}")
         self.column: Any = str(column) if isinstance(column, int) else column
         self.total: float = total
         self.max_rows: int | None = None if max_rows is None else integer("max_rows", max_rows, 1, _MAX_ROWS)
         self.window: int = integer("window", window, 1)
+        self.multiple_of: int | None = None if multiple_of is None else integer("multiple_of", multiple_of, 1)
 
     def __repr__(self) -> str:
         column = repr(self.column) if isinstance(self.column, str) else "..."
-        return f"Budget({column}, {self.total}, max_rows={self.max_rows}, window={self.window})"
+        rounding = f", multiple_of={self.multiple_of}" if self.multiple_of else ""
+        return f"Budget({column}, {self.total}, max_rows={self.max_rows}, window={self.window}{rounding})"
 
 
 class BudgetSampler(EpochSampler):
@@ -151,7 +163,11 @@ class BudgetSampler(EpochSampler):
     def _load_batching_state(self, saved: Mapping[str, Any] | None, mid_epoch: bool) -> None:
         changes = [name for name, value in self._settings.items() if saved and saved[name] != value]
         if mid_epoch and (changes or not saved):
-            why = "with a batch size" if not saved else "with rows of other lengths, or another rounding in Pad"
+            why = (
+                "with a batch size"
+                if not saved
+                else "with rows of other lengths, or another rounding by Pad or multiple_of"
+            )
             if saved and changes[0] != "sizes":
                 values = saved[changes[0]], self._settings[changes[0]]
                 was, now = ("None" if value == _MAX_ROWS else f"{value:.12g}" for value in values)

@@ -15,6 +15,8 @@ from pyloader._util.cores import usable_cores
 from pyloader._util.progress import progress_bar
 from pyloader._util.randomness import Streams
 from pyloader.datasets.dataset import Dataset
+from pyloader.datasets.mapping import Mapped
+from pyloader.datasets.native import NativeDataset, impl_of
 from pyloader.errors import SchemaError, UsageError, WorkerError
 from pyloader.execution.skipping import Skipped, note_skipped
 from pyloader.schema.codecs import user_codecs
@@ -28,6 +30,7 @@ from pyloader.storage.manifest import Manifest
 from pyloader.writing.optimize_resume import Call
 from pyloader.writing.optimize_task import Done, History, Job, Refusal
 from pyloader.writing.optimize_workers import Workers, split_inputs
+from pyloader.writing.save import overlap_note
 
 # The sizes, as shares of chunk_bytes, that are near enough for a task's chunk to be published as it is.
 _NEAR = 0.85, 1.1
@@ -74,6 +77,8 @@ def optimize(
         raise UsageError("an executor has workers of its own, so num_workers cannot apply")
     count = usable_cores() if num_workers is None else integer("num_workers", num_workers, 0, 4096)
     to = Destination(output_dir, schema, chunk_bytes, compression, metadata, storage_options, durable)
+    if isinstance(stored := inputs.source if isinstance(inputs, Mapped) else inputs, NativeDataset):
+        to.metadata |= overlap_note(impl_of(stored))
     indexed = _is_indexed(inputs)
     total = len(inputs) if indexed else None  # type: ignore[arg-type]
 

@@ -13,7 +13,7 @@ from pyloader._util.arrow import pa
 from pyloader.datasets.columns import time_type
 from pyloader.datasets.concatenating import native_rows
 from pyloader.datasets.dataset import Dataset
-from pyloader.datasets.impl import DatasetImpl
+from pyloader.datasets.impl import OVERLAP_KEY, DatasetImpl
 from pyloader.datasets.mapping import Mapped
 from pyloader.datasets.native import impl_of
 from pyloader.datasets.scanning import goes_by_chunk, scan
@@ -52,7 +52,7 @@ def save(
     kind, options = rows.schema.root, dict(writer_options)
     if options.get("schema") is None and options.get("mode") != "append" and not isinstance(kind, Nothing):
         options["schema"] = kind
-    options["metadata"] = {**_metadata(rows), **(options.get("metadata") or {})}
+    options["metadata"] = {**_metadata(rows), **overlap_note(rows), **(options.get("metadata") or {})}
     folder = None if is_url(output) else str(local_path(output))
     with (
         Writer(output, **options) as writer,
@@ -60,6 +60,11 @@ def save(
     ):
         write_arrays(writer, pieces, kind)
     return Dataset(output, storage_options=options.get("storage_options"))
+
+
+def overlap_note(dataset: DatasetImpl) -> dict[str, str]:
+    """The metadata by which `split` knows that rows which were made from these share data."""
+    return {OVERLAP_KEY: maker} if (maker := dataset.overlap_from) else {}
 
 
 def _metadata(dataset: DatasetImpl) -> dict[str, Any]:

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 from shards import picture, shards
 
-from pyloader import Dataset, Loader, StateError, UsageError, _core, concat, mix, pack, weighted
+from pyloader import Dataset, Loader, StateError, UsageError, _core, concat, mix, optimize, pack, save, weighted
 from pyloader.datasets import keyed_split
 from pyloader.datasets.native import impl_of
 
@@ -48,33 +48,37 @@ def test_pinned_vectors():
 
 
 def nesting(draw, depth, sources):
-    """A dataset, and the most splits that a row has gone through. `sources` gets every stored row's label, by id."""
+    """A dataset, the most splits that a row has gone through, and the ids that it had before any select or filter.
+
+    `sources` gets every stored row's label, by id.
+    """
     if depth == 0:
         tag, size = max(sources, default=-1) // 1000 + 1, draw.randint(400, 700)
         ids = range(1000 * tag, 1000 * tag + size)
         labels = [draw.choice([None, "a", "a", "b", str(draw.randrange(30))]) for _ in ids]
         sources.update(zip(ids, labels, strict=True))
-        return table(ids, y=labels, group=[draw.randrange(150) for _ in ids]), 0
-    dataset, splits = nesting(draw, depth - 1, sources)
+        return table(ids, y=labels, group=[draw.randrange(150) for _ in ids]), 0, [*ids]
+    dataset, splits, whole = nesting(draw, depth - 1, sources)
     match draw.randrange(6):
         case 0:
-            return dataset.select(slice(None, None, draw.choice([-1, 2]))), splits
+            return dataset.select(slice(None, None, draw.choice([-1, 2]))), splits, whole
         case 1:
-            return dataset.select(draw.choices(range(len(dataset)), k=len(dataset))), splits
+            return dataset.select(draw.choices(range(len(dataset)), k=len(dataset))), splits, whole
         case 2:
-            return dataset.filter(pc.field("group") > 20), splits
+            return dataset.filter(pc.field("group") > 20), splits, whole
         case 3:
-            other, own = nesting(draw, draw.randrange(depth), sources)
-            return concat([dataset, other]), max(splits, own)
+            other, own, more = nesting(draw, draw.randrange(depth), sources)
+            return concat([dataset, other]), max(splits, own), whole + more
     options = draw.choice([{}, {}, {"stratify": "y"}, {"by": "group"}, {"exact": True}])
-    return dataset.split([0.8, 0.2], **options)[0], splits + 1
+    part = dataset.split([0.8, 0.2], **options)[0]
+    return part, splits + 1, part.column("id").tolist()
 
 
 @pytest.mark.parametrize("seed", range(60))
 def test_it_is_as_specified(seed, monkeypatch):
     monkeypatch.setattr("pyloader.datasets.keyed_split._PIECE_ROWS", 128)
     draw = random.Random(seed)
-    (dataset, depth), fractions = nesting(draw, seed % 4, sources := {}), draw.choice(FRACTIONS)
+    (dataset, depth, whole), fractions = nesting(draw, seed % 4, sources := {}), draw.choice(FRACTIONS)
     ids, labels, groups = (dataset.column(name).tolist() for name in ("id", "y", "group"))
     firsts = [labels[groups.index(group)] for group in groups]
     for options, keys, values in [
@@ -85,10 +89,10 @@ def test_it_is_as_specified(seed, monkeypatch):
         ({"by": np.array(groups, np.uint8), "stratify": "y"}, groups, firsts),
     ]:
         model = order_specification.keyed_split(keys, fractions, seed, depth, values)
-        if options == {"stratify": "y"} and not depth:
-            stored = [divmod(i, 1000) for i in sources]
-            whole = order_specification.keyed_split(stored, fractions, seed, 0, list(sources.values()))
-            model = list(map(dict(zip(sources, whole, strict=True)).get, ids))
+        if options == {"stratify": "y"}:
+            keys, values = [divmod(i, 1000) for i in whole], list(map(sources.get, whole))
+            parts = order_specification.keyed_split(keys, fractions, seed, depth, values)
+            model = list(map(dict(zip(whole, parts, strict=True)).get, ids))
         expected = [[i for i, own in zip(ids, model, strict=True) if own == part] for part in range(len(fractions))]
         assert [part.column("id").tolist() for part in dataset.split(fractions, seed=seed, **options)] == expected
 
@@ -254,6 +258,16 @@ def test_a_filter_moves_no_row_of_a_stratified_split():
     assert not moved(parts_of(kept.split([0.8, 0.2], stratify="y")), before)
 
 
+@pytest.mark.parametrize("options", [{}, {"stratify": "y"}, {"by": "id"}, {"exact": True}], ids=str)
+def test_a_filter_of_a_part_moves_no_row_of_its_stratified_split(options):
+    part = table(range(3000), y=[i % 3 for i in range(3000)]).split([0.8, 0.2], **options)[1]
+    halves = part.split([0.5, 0.5], stratify="y")
+    assert np.abs(np.bincount(halves[0].column("y")) - np.bincount(halves[1].column("y"))).max() <= 1
+    kept = part.filter(pc.field("id") > 40)
+    for view in (kept, part.select(slice(5, None)).select([9, 3, *range(20, 400)]), concat([kept, kept])):
+        assert not moved(parts_of(pickle.loads(pickle.dumps(view)).split([0.5, 0.5], stratify="y")), parts_of(halves))
+
+
 def test_a_stratified_split_reads_a_source_once_for_all_its_views(monkeypatch):
     whole, scans, strata = table(range(300), y=[i % 3 for i in range(300)]), [], keyed_split.strata
     before = parts_of(whole.split([0.8, 0.2], stratify="y"))
@@ -288,6 +302,27 @@ def test_a_split_of_cut_documents_is_refused(records):
     whole = pack(records, "ids", 16, split=False)
     train, held = ({one for row in part.indices for one in whole.examples(row)} for part in whole.split([0.9, 0.1]))
     assert not train & held
+
+
+def test_stored_rows_that_overlap_are_not_split(records, tmp_path):
+    cut = pack(records, "ids", 16)
+    save(pack(records, "ids", 16).select([0]), tmp_path / "grown")
+    for rows in (
+        saved := save(cut, tmp_path / "cut", shuffle=True, metadata={"by": "us"}),
+        save(concat([saved.select(range(50)), write(tmp_path / "plain", cut[:9], schema=cut.schema)]), tmp_path / "b"),
+        write(tmp_path / "grown", cut[:50], mode="append"),
+        optimize(len, cut.map(dict), tmp_path / "made", num_workers=0, progress=False),
+    ):
+        with pytest.raises(UsageError, match="one document in two parts"):
+            rows.split([0.8, 0.2])
+    assert list(map(len, saved.split([0.8, 0.2], exact=True))) == [100, 25]
+    for maker, drawn in {"weighted": weighted(records, range(1003)), "mix": mix([records], length=2000)}.items():
+        with pytest.raises(UsageError, match=f"drawn by {maker}, which repeats some.*or pass by"):
+            (rows := save(drawn, tmp_path / maker)).split([0.8, 0.2])
+        train, held = (set(part.column("id")) for part in rows.split([0.8, 0.2], by="id"))
+        assert not train & held
+    for number, rows in enumerate((pack(records, "ids", 16, split=False), mix([records], length=500))):
+        assert sum(map(len, save(rows, tmp_path / str(number)).split([0.8, 0.2]))) == len(rows)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from pyloader import Array, Budget, Dataset, Loader, StateError, UsageError, concat, mix, pack, weighted
 from pyloader.datasets.native import impl_of
 from pyloader.formats.chunk_files import CompressedFolder
-from pyloader.transforms import AsList, Pad
+from pyloader.transforms import AsList, Independent, Pad
 
 import order_specification
 from loops import real, run_ranks
@@ -147,6 +147,25 @@ def test_a_function_may_not_lengthen_rows_past_the_budget(stored):
     for data, budget in [(stored.map(doubled), Budget(2 * LENGTHS, 96)), (stored.map(dict), Budget("text", 96))]:
         batches = list(Loader(data, budget, **PADDED))
         assert sorted(ids_of(batches)) == list(range(600)) and max(batch["text"].numel() for batch in batches) <= 96
+
+
+def test_given_lengths_are_rounded_as_the_user_says(stored):
+    rounding = {"transforms": {"text": Pad(0, multiple_of=32)}, "shuffle": True}
+    for steps, call in [(Pad(0, multiple_of=32), "multiple_of=32"), (Pad(0, length=64), "a batch size")]:
+        for wrapped in (steps, Independent([steps])):
+            with pytest.raises(UsageError, match=f"lengthens 'text'.*If so, pass .*{call}.*multiple_of=1"):
+                Loader(stored, Budget(LENGTHS, 256), transforms={"text": wrapped})
+    expected = batches_of(Loader(stored, Budget("text", 256), **rounding))
+    for budget in (Budget(LENGTHS, 256, multiple_of=32), Budget(np.ceil(LENGTHS / 32) * 32, 256)):
+        assert batches_of(loader := Loader(stored, budget, **rounding)) == expected
+        assert max(batch["text"].numel() for batch in loader) == 256
+    assert batches_of(Loader(stored, Budget("text", 256, multiple_of=32), shuffle=True)) == expected
+
+    unrounded = Loader(stored, Budget(LENGTHS, 256), shuffle=True)
+    list(itertools.islice(unrounded, 3))
+    resumed = Loader(stored, Budget(LENGTHS, 256, multiple_of=1), **rounding)
+    resumed.load_state_dict(unrounded.state_dict())
+    assert batches_of(resumed) == batches_of(unrounded)
 
 
 @pytest.mark.parametrize("order", [{}, {"shuffle": True}, {"shuffle": True, "lanes": 4}])
