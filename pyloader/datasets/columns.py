@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -132,6 +132,26 @@ def lengths(dataset: DatasetImpl, path: str | int, dim: int = 0) -> NDArray[np.i
     return remembered(dataset, ["lengths", str(path), dim], compute).astype(np.int64)
 
 
+def first_unequal(dataset: DatasetImpl, paths: Sequence[str], sizes: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The first row in which one of these columns of lists or 1-D arrays does not have that row's size.
+
+    Gives the row, the column's place among the paths, and its length there; or nothing. It takes one scan for all.
+    """
+    found, varying = [], {}
+    for number, path in enumerate(paths):
+        field = dataset.known_columns[path]
+        if isinstance(field.type, Array) and field.type.fixed:
+            length = lay_out(field.type).shape[0]
+            found += [(row, number, length) for row in np.flatnonzero(sizes != length)[:1]]
+        else:
+            varying[number] = field._replace(type=List(Nothing()))
+    for indices, samples in scan(dataset, narrowed(dataset.schema.root, list(varying.values()))) if varying else ():
+        for number, field in varying.items():
+            own = pc.list_value_length(field.of(samples)).to_numpy()
+            found += [(indices[place], number, own[place]) for place in np.flatnonzero(own != sizes[indices])[:1]]
+    return np.array(min(found, default=()), np.int64)
+
+
 def _size_in(dim: int, arrays: pa.StructArray) -> pa.Array:
     return pc.list_element(arrays.flatten()[0], dim)
 
@@ -181,8 +201,7 @@ def numbered(values: pa.ChunkedArray) -> Labels:
 
 def time_type(dataset: DatasetImpl, path: str) -> str | None:
     """The numpy dtype of a column of dates, times or durations, in the finest unit of the datasets behind it."""
-    field = find_column(dataset.schema.root, path, "column")
-    if (codec := datetimes.time_codec(field.type)) is None:
+    if (codec := datetimes.time_codec(dataset.known_columns[path].type)) is None:
         return None
     found = [
         datetimes.known_time_type(leaf.metadata, path, codec) or _first_time_type(leaf, path)

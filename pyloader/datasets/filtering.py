@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from pyloader.schema.arrow import arrow_type
 from pyloader.schema.codecs import JSON_CODEC
 from pyloader.schema.layout import lay_out
 from pyloader.schema.mismatch import short_repr
-from pyloader.schema.projection import Column, Indices, columns_of, narrowed
+from pyloader.schema.projection import Column, Indices, narrowed
 from pyloader.schema.types import Encoded, Type, members, required
 
 _INDEX = "\0index"
@@ -50,7 +51,7 @@ class _Test:
     """Computes an expression over pieces of a dataset."""
 
     def __init__(self, dataset: DatasetImpl, expression: Any) -> None:
-        self._dataset, self._expression, self._known = dataset, expression, columns_of(dataset.schema.root)
+        self._dataset, self._expression, self._known = dataset, expression, dataset.known_columns
         self._named: dict[str, Column] = {}
         self._time_type = functools.cache(functools.partial(time_type, dataset))
         self._first_value = functools.cache(lambda path, codec: next(decoded_values(dataset, path, codec), None))
@@ -61,15 +62,16 @@ class _Test:
         pyarrow does not list an expression's fields. But Arrow names the first that a table lacks, so this gives it an
         empty table, and adds each column that it asks for.
         """
+        empty = functools.cache(lambda path, zone: self._plain_column(path, zone, None))
         while True:
-            kind = narrowed(self._dataset.schema.root, list(self._named.values()))
             try:
-                self(np.empty(0, np.uint64), pa.nulls(0, arrow_type(lay_out(kind))))
-                return kind
+                self._kept(np.empty(0, np.uint64), empty)
+                break
             except _NoSuchField as error:
                 path = self._missing(str(error))
             self._named[path] = self._known[path]
-            self._dataset.class_names([path])
+        self._dataset.class_names(list(self._named))
+        return narrowed(self._dataset.schema.root, list(self._named.values()))
 
     def _missing(self, message: str) -> str:
         """The column that Arrow asks for. For a nested field, that is the outermost one."""
@@ -83,10 +85,13 @@ class _Test:
 
     def __call__(self, indices: Indices, samples: pa.Array) -> Indices:
         """The indices of the rows for which it is true."""
+        return self._kept(indices, lambda path, zone: self._plain_column(path, zone, samples))
+
+    def _kept(self, indices: Indices, column: Callable[[str, str | None], pa.Array]) -> Indices:
         failures = []
         for zone in (None, "UTC"):  # Timestamps in nanoseconds do not tell whether they had one.
             try:
-                columns = {p: self._plain(one.of(samples), one.type, p, zone) for p, one in self._named.items()}
+                columns = {path: column(path, zone) for path in self._named}
                 with without_forks():
                     kept = pa.table({**columns, _INDEX: indices}).filter(self._expression)
                 return np.asarray(kept[_INDEX].to_numpy(), np.uint64)
@@ -95,6 +100,12 @@ class _Test:
                     raise _NoSuchField(str(error)) from None
                 failures.append(str(error))
         raise UsageError(f"filter cannot compute {self._expression}: {failures[0].splitlines()[0]}")
+
+    def _plain_column(self, path: str, zone: str | None, samples: pa.Array | None) -> pa.Array:
+        """With no samples, it is empty."""
+        field = self._named[path]
+        values = pa.nulls(0, arrow_type(lay_out(field.type))) if samples is None else field.of(samples)
+        return self._plain(values, field.type, path, zone)
 
     def _plain(self, values: pa.Array, kind: Type, path: str, zone: str | None) -> pa.Array:
         """In the Arrow type that a user thinks of, where we store a codec's bytes."""

@@ -11,17 +11,18 @@ import copy
 import functools
 import os
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from pyloader import _core
-from pyloader._util.tree import lies_in
+from pyloader._util.arguments import join_path
 from pyloader.datasets.chunk_cache import ChunkCache, Window, caches_for, largest_sum
 from pyloader.datasets.rows import Runs
 from pyloader.formats.provider import ChunkProvider, StorageTraits
 from pyloader.sampling.epoch_sampler import DatasetInfo
 from pyloader.schema.features import ClassNames, in_metadata
 from pyloader.schema.layout import lay_out
-from pyloader.schema.projection import Indices, within
+from pyloader.schema.projection import Column, Indices, columns_of, within
 from pyloader.schema.reader import SampleReader
 from pyloader.schema.types import Schema, Type
 from pyloader.storage.manifest import digest
@@ -30,7 +31,7 @@ FULL_ORDER_BYTES = 512_000_000  # Up to this, "auto" shuffles loaded chunks full
 _EXACT_ADVICE = ". If it was saved on an exact split, as is every split of an earlier release, give split exact=True"
 OVERLAP_KEY = "overlap_from"  # In the metadata of rows that were stored: their `overlap_from`.
 OVERLAPS = ("pack", "weighted", "mix")
-_NOT_COPIED = ("_opened", "caches", "_choice", "_unselected")
+_NOT_COPIED = ("_opened", "caches", "_choice", "known_columns", "_unselected")
 
 Origin = tuple["DatasetImpl", Indices, Any]  # A source, rows' numbers in it, and their places among those asked for.
 
@@ -62,6 +63,10 @@ class DatasetImpl(abc.ABC):
     def depth(self) -> int:
         """The levels of datasets behind it."""
         return max((one.depth + 1 for one in self.inputs), default=0)
+
+    @functools.cached_property
+    def known_columns(self) -> dict[str, Column]:
+        return columns_of(self.schema.root)
 
     def _definition(self) -> list[Any]:
         """All that decides its rows, as JSON. Only a dataset that is made from others has this."""
@@ -237,7 +242,10 @@ class StoredImpl(DatasetImpl):
 
     def class_names(self, columns: Sequence[str] | None) -> ClassNames:
         known = in_metadata(self.metadata).items()
-        return {path: names for path, names in known if columns is None or lies_in(path, columns)}
+        if columns is None:
+            return dict(known)
+        roots = set(columns)
+        return {path: names for path, names in known if not roots.isdisjoint(accumulate(path.split("."), join_path))}
 
     def narrowed(self, kind: Type) -> DatasetImpl:
         provider = self.provider.narrowed(kind)

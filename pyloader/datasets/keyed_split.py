@@ -21,7 +21,7 @@ from pyloader.datasets import columns
 from pyloader.datasets.hashing import hashes
 from pyloader.datasets.impl import DatasetImpl, StoredImpl
 from pyloader.datasets.rows import Rows, Rule, described
-from pyloader.schema.projection import Indices, columns_of
+from pyloader.schema.projection import Indices
 
 _Places = NDArray[np.intp]
 _NUMBERS, _HASHES, _VALUES = range(3)
@@ -163,7 +163,7 @@ def _name_hashes(source: DatasetImpl) -> Indices | None:
 
 def _label_hashes(dataset: DatasetImpl, labels: Any, option: str) -> Indices:
     """The hash of each row's value, in a column or in a label for each row."""
-    column = labels if isinstance(labels, str) and labels in columns_of(dataset.schema.root) else None
+    column = labels if isinstance(labels, str) and labels in dataset.known_columns else None
     if column and columns.time_type(dataset, column):
         labels = columns.column(dataset, column)
     if isinstance(labels, np.ndarray) and labels.dtype.kind in "Mm":  # The unit that times are stored in has no say.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -75,12 +76,13 @@ class PackedImpl(DatasetImpl):
     def _document_sizes(self) -> NDArray[np.int64]:
         """Each document's tokens, with its separator."""
         sizes = columns.lengths(self.dataset, self.columns[0])
-        for name in self._beside:
-            others = columns.lengths(self.dataset, name)
-            for row in np.flatnonzero(others != sizes)[:1]:
+        if self._beside:
+            compare = functools.partial(columns.first_unequal, self.dataset, self._beside, sizes)
+            if len(unequal := columns.remembered(self.dataset, ["unequal", self.columns], compare)):
+                row, number, length = unequal
                 raise SchemaError(
-                    f"sample {row} of {self.dataset} has {sizes[row]} entries in {self.columns[0]!r} and {others[row]} "
-                    f"in {name!r}, and pack needs columns of equal lengths"
+                    f"sample {row} of {self.dataset} has {sizes[row]} entries in {self.columns[0]!r} and {length} "
+                    f"in {self._beside[number]!r}, and pack needs columns of equal lengths"
                 )
         return sizes + (self.separator is not None)
 

@@ -20,7 +20,6 @@ from pyloader.datasets.scanning import goes_by_chunk, scan
 from pyloader.errors import UsageError
 from pyloader.sampling.epoch_sampler import MAX_SEED
 from pyloader.schema import datetimes
-from pyloader.schema.projection import columns_of
 from pyloader.schema.types import Nothing
 from pyloader.storage.remote.urls import is_url, local_path
 from pyloader.storage.writer import Writer, write_arrays
@@ -70,7 +69,7 @@ def overlap_note(dataset: DatasetImpl) -> dict[str, str]:
 def _metadata(dataset: DatasetImpl) -> dict[str, Any]:
     """The dataset's metadata, with each time column's unit, also where the datasets behind it differ in that."""
     noted = [leaf.metadata.get(datetimes.METADATA_KEY) for leaf in dataset.leaves()]
-    paths = [path for path in columns_of(dataset.schema.root) if any(isinstance(n, dict) and path in n for n in noted)]
+    paths = [path for path in dataset.known_columns if any(isinstance(n, dict) and path in n for n in noted)]
     return dataset.metadata | ({datetimes.METADATA_KEY: {p: time_type(dataset, p) for p in paths}} if paths else {})
 
 

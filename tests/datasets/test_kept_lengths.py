@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pyloader import Dataset
+from pyloader import Dataset, SchemaError, pack
 from pyloader.datasets import columns
 from pyloader.storage import derived
 
@@ -36,6 +36,15 @@ def test_one_scan_serves_all(tmp_path, scans):
     assert [(one.tolist(), one.dtype) for one in found] == [(list(range(9)), np.int64)] * 4 and len(scans) == 1
     assert Dataset(tmp_path / "d").lengths("b").tolist() == [300] * 9
     assert Dataset(tmp_path / "d").select([5, 2]).lengths("a").tolist() == [5, 2]
+
+
+def test_a_pack_compares_all_its_columns_in_one_scan(scans):
+    lists = {f"c{n}": [[1, 2], [3, 4], [5, 6]] for n in range(30)}
+    assert len(pack(pa.table(lists), list(lists), 2, split=False)) == 3 and len(scans) == 2
+    fixed = pa.array([[1], [2], [3]], pa.list_(pa.int64(), 1))
+    for row, length, column in [(1, 3, [[1, 2], [3, 4, 0], [5]]), (0, 1, fixed)]:
+        with pytest.raises(SchemaError, match=f"(?s)sample {row} of .* 2 entries in 'c0' and {length} in 'c7'"):
+            pack(pa.table(lists | {"c3": [[1, 2], [3, 4], []], "c7": column}), list(lists), 2)
 
 
 def test_a_rewritten_file_is_scanned_again(tmp_path, scans):
