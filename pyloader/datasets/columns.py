@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 
 from pyloader._util.arrow import pa, pc
 from pyloader.datasets.impl import DatasetImpl
+from pyloader.datasets.keys import with_keys
 from pyloader.datasets.rows import as_array
 from pyloader.datasets.scanning import goes_by_chunk, scan
 from pyloader.errors import CorruptDataError, UsageError
+from pyloader.formats.provider import KEY
 from pyloader.schema import datetimes
 from pyloader.schema.arrow import arrow_type
 from pyloader.schema.codecs import codec_named
@@ -27,6 +29,12 @@ from pyloader.storage.derived import derived
 Labels = NDArray[np.unsignedinteger[Any]]
 
 
+def _find(dataset: DatasetImpl, path: object, user: str) -> tuple[DatasetImpl, Column]:
+    """The column, and the dataset to read it from, which has `__key__` if that is the one."""
+    dataset = with_keys(dataset) if isinstance(path, str) and path == KEY else dataset
+    return dataset, find_column(dataset.schema.root, path, user)
+
+
 def _fill(
     result: NDArray[Any], dataset: DatasetImpl, field: Column, convert: Callable[[pa.Array], Any]
 ) -> NDArray[Any]:
@@ -36,8 +44,8 @@ def _fill(
 
 
 def column(dataset: DatasetImpl, path: str | int) -> NDArray[Any]:
-    field, size = find_column(dataset.schema.root, path, "column"), dataset.size
-    kind = required(field.type)
+    dataset, field = _find(dataset, path, "column")
+    kind, size = required(field.type), dataset.size
     dataset.class_names([str(path)])
     if isinstance(kind, Encoded) and (unit := time_type(dataset, str(path))):
         return _fill(np.empty(size, unit), dataset, field, lambda one: datetimes.to_numpy(one, kind, unit, str(path)))
@@ -73,7 +81,7 @@ def _numbers(dataset: DatasetImpl, field: Column, dtype: np.dtype[Any], shape: t
 
 
 def unique(dataset: DatasetImpl, path: str | int) -> list[Any]:
-    field = find_column(dataset.schema.root, path, "unique")
+    dataset, field = _find(dataset, path, "unique")
     kind = required(field.type)
     while isinstance(kind, List):
         kind = required(kind.item)
@@ -107,7 +115,7 @@ def remembered(dataset: DatasetImpl, what: Any, compute: Callable[[], NDArray[An
 
 def lengths(dataset: DatasetImpl, path: str | int, dim: int = 0) -> NDArray[np.int64]:
     """Each row's length in this column. `dim` picks the dimension, for arrays that vary past their first."""
-    field = find_column(dataset.schema.root, path, "lengths")
+    dataset, field = _find(dataset, path, "lengths")
     kind = required(field.type)
     measure: Callable[[pa.Array], Any]
     if isinstance(kind, List | Dict) or (isinstance(kind, Array) and kind.ragged):
@@ -176,7 +184,7 @@ def labels(
             return pa.chunked_array([convert(pa.array(as_array(by, option)))])
         except (pa.ArrowException, OverflowError) as error:
             raise UsageError(f"{option} needs labels that are numbers or text: {error}") from None
-    field = find_column(dataset.schema.root, by, option)
+    dataset, field = _find(dataset, by, option)
     kind = required(field.type)
     is_label = isinstance(kind, Number | Text | Bytes | Encoded | Nothing) or getattr(kind, "shape", None) == ()
     if not (is_label or any_type):

@@ -15,8 +15,10 @@ from pyloader._util.arrow import pa, pc
 from pyloader._util.forks import without_forks
 from pyloader.datasets.columns import decoded_values, time_type
 from pyloader.datasets.impl import DatasetImpl
+from pyloader.datasets.keys import with_keys
 from pyloader.datasets.scanning import goes_by_chunk, scan
 from pyloader.errors import UsageError
+from pyloader.formats.provider import KEY
 from pyloader.schema import datetimes
 from pyloader.schema.arrow import arrow_type
 from pyloader.schema.codecs import JSON_CODEC
@@ -37,6 +39,7 @@ def matching(dataset: DatasetImpl, expression: Any) -> Indices:
         )
     if re.search(r"(^|[( .])FieldPath\(\d", str(expression)):
         raise UsageError(f"filter goes by the names of fields, and {expression} gives a number")
+    dataset = with_keys(dataset) if KEY in str(expression) else dataset
     test = _Test(dataset, expression)
     found = [np.empty(0, np.uint64)]
     found += [test(indices, samples) for indices, samples in scan(dataset, test.bind())]

@@ -161,7 +161,7 @@ class DatasetImpl(abc.ABC):
             prefers_windows=largest_sum(self.caches, self.stored_chunks()) > FULL_ORDER_BYTES,
             redraws=bool(self.redrawn_by),
             row_bytes=traits.row_bytes,
-            advice=_EXACT_ADVICE if keyed else "",
+            advice=_EXACT_ADVICE * keyed + "".join(dict.fromkeys(one.provider.state_advice for one in self.leaves())),
         )
 
     def _in_this_process(self) -> _Opened:
