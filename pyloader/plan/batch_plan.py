@@ -47,6 +47,7 @@ class BatchPlan:
         self._kind, self._request, self.transforms = kind, request, request.transforms
         self.compiled = _core.Plan(lay_out(kind, "batches"), request.max_skipped)
         self.has_decoders = False
+        self._columns = set(request.columns or ())
         self.functions: dict[int, RowFunctions] = {}  # By the number of the output that each takes and replaces.
         self.places: dict[str, list[PlacedStep]] = {}  # For each field that can have steps.
         self._stored: list[str] = []  # The names that `columns` may have.
@@ -80,7 +81,7 @@ class BatchPlan:
         """Adds the selected fields in this part of a sample. None if there are none."""
         if path:
             self._stored.append(name)
-            selected |= name in (self._request.columns or ())
+            selected |= name in self._columns
         inside = members(kind)
         if inside is None:
             stored = StoredField(name if path else BARE_COLUMN, kind, path)

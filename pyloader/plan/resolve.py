@@ -19,7 +19,7 @@ from pyloader._util.arrow import is_table
 from pyloader.datasets.by_index import check_indexable
 from pyloader.datasets.columns import time_type
 from pyloader.datasets.concatenating import could_be_a_view, native_rows
-from pyloader.datasets.dataset import open_columns
+from pyloader.datasets.dataset import offering, open_columns
 from pyloader.datasets.mapping import Mapped
 from pyloader.datasets.native import NativeDataset, changes_samples, impl_of, is_native
 from pyloader.errors import SchemaError, UsageError
@@ -83,6 +83,8 @@ def resolve(source: Any, request: Request, collate_fn: Collate | None, measured:
     elif hugging_face.is_dataset(source) and collate_fn is None:
         data = _of_hugging_face(source, columns, has_steps=bool(request.transforms))
     inner = data.source if isinstance(data, Mapped) else data
+    if is_native(inner) and (keyed := offering(inner, columns)) is not inner:
+        data, inner = Mapped(keyed, data.functions) if isinstance(data, Mapped) else keyed, keyed
     request = replace(request, time_types=_time_types(data, request))
     stored = inner if isinstance(inner, NativeDataset) else None
     return Resolved(data, shown, stored, _info(inner), request, collate_fn, subsets)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -19,7 +20,10 @@ class SampleSteps:
         self, columns: Sequence[str] | None, transforms: Mapping[str, Sequence[Any]], *, mapped: bool, collates: bool
     ) -> None:
         """`mapped` says that `map` makes the samples. `collates` is false if a `collate_fn` collates them."""
-        self.transforms, self._columns = transforms, columns
+        self.transforms, self._columns = transforms, None if columns is None else set(columns)
+        self._leading = {
+            path for column in columns or () for path in itertools.accumulate(column.split("."), "{}.{}".format)
+        }
         plans = plan_sample_fields(transforms, mapped=mapped)
         self.places = {name: plan.steps for name, plan in plans.items()}
         self._fields = {name: plan.python for name, plan in plans.items() if plan.python}
@@ -39,7 +43,7 @@ class SampleSteps:
     def of_sample(self, sample: Any, index: Any) -> tuple[Any, dict[str, Any]]:
         """The sample, with 0 in the place of each value that is joined apart; and those values."""
         if self._columns is not None:
-            sample = _select(sample, self._columns)
+            sample = _select(sample, self._columns, self._leading)
         if not self._fields:
             return sample, {}
         tree, places = _find(sample, list(self._fields))
@@ -97,20 +101,21 @@ def _find(value: Any, names: list[str]) -> tuple[Tree, dict[str, int]]:
     return tree, {name: tree.paths.index(name) for name in names}
 
 
-def _select(sample: Any, columns: Sequence[str]) -> Any:
+def _select(sample: Any, columns: set[str], leading: set[str]) -> Any:
+    """`leading` has the columns, and the paths of all that they lie in."""
     found: set[str] = set()
 
     def keep(value: Any, path: str) -> Any:
         if path in columns:
-            found.update(column for column in columns if lies_in(column, [path]))
+            found.add(path)
             return value
         numbered = enumerate(value) if isinstance(value, tuple | list) else ()
         members = value.items() if isinstance(value, Mapping) else numbered
         named = ((key, join_path(path, key), member) for key, member in members)
-        kept = {key: keep(member, name) for key, name, member in named if any(lies_in(c, [name]) for c in columns)}
+        kept = {key: keep(member, name) for key, name, member in named if name in leading}
         return kept if isinstance(value, Mapping) else tuple(kept.values())
 
     selected = keep(sample, "")
-    if missing := set(columns) - found:
+    if missing := [column for column in columns - found if not lies_in(column, found)]:
         raise UsageError(f"columns names {min(missing)!r}, which a sample lacks")
     return selected

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from pyloader import _core
 from pyloader._util.arguments import join_path
-from pyloader._util.arrow import pa
+from pyloader._util.arrow import pa, pc
 from pyloader.errors import UsageError
 from pyloader.schema.arrow import BARE_COLUMN, describe, from_buffers
 from pyloader.schema.dtypes import DTYPES
@@ -32,7 +32,7 @@ class Column(NamedTuple):
 
     def of(self, samples: pa.Array) -> pa.Array:
         for key in self.keys:
-            samples = samples.flatten()[samples.type.get_field_index(key)]
+            samples = pc.struct_field(samples, [samples.type.get_field_index(key)])
         return samples
 
 

@@ -61,3 +61,11 @@ def test_views_in_python_blend_no_indices_of_a_palette(tmp_path):
     steps = [T.RandomHorizontalFlip(0), torch.clone, T.Views([[T.Resize(3)]])]
     (view,) = next(iter(Loader(write(tmp_path, [{"x": image}]), 1, transforms={"x": steps}, device="cpu")))["x"]
     assert set(view.unique().tolist()) <= {0, 200}
+
+
+def test_columns_pick_the_nested_fields_of_samples_that_python_makes():
+    samples = [{"a": {"b": 1, "c": 2}, "d": (3, {"e": 4}), ".cls": 5, "f": 6}]
+    batch = next(iter(Loader(samples, 1, columns=["a.c", "d", "d.1.e", ".cls"], device="cpu")))
+    assert batch == {"a": {"c": 2}, "d": [3, {"e": 4}], ".cls": 5}
+    with pytest.raises(UsageError, match=r"names 'a\.x', which a sample lacks"):
+        next(iter(Loader(samples, 1, columns=["a.b", "a.x"], device="cpu")))
