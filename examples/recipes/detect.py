@@ -3,10 +3,10 @@
 torchrun --standalone --nproc-per-node 2 detect.py IMAGES INSTANCES.json --out RUN
 """
 
-import collections
 import json
 from pathlib import Path
 
+import pyarrow as pa
 import torch
 import torchvision
 from torchvision.transforms import v2
@@ -25,27 +25,18 @@ parser.add_argument("--batch-size", type=int, default=2, help="for each rank")
 parser.add_argument("--epochs", type=int, default=26)
 options = parser.parse_args()
 
-coco, objects = json.loads(options.annotations.read_bytes()), collections.defaultdict(list)
-for one in coco["annotations"]:
-    if not one.get("iscrowd"):
-        objects[one["image_id"]].append((one["bbox"], one["category_id"]))
+coco = json.loads(options.annotations.read_bytes())
 # The label 0 is the background's.
 labels = {category["id"]: label for label, category in enumerate(coco["categories"], 1)}
+rows = {image["id"]: {"file_name": image["file_name"], "boxes": [], "labels": []} for image in coco["images"]}
+for one in coco["annotations"]:
+    if not one.get("iscrowd"):
+        rows[one["image_id"]]["boxes"].append(one["bbox"])
+        rows[one["image_id"]]["labels"].append(labels[one["category_id"]])
 
-
-def sample(scene: tuple) -> dict:
-    name, found = scene
-    return {
-        "image": options.images / name,
-        "boxes": [box for box, _ in found],
-        "labels": [labels[category] for _, category in found],
-    }
-
-
-# One rank stores the samples while the others wait. Later runs find them there, and refuse other annotations.
-inputs = [(image["file_name"], objects[image["id"]]) for image in coco["images"]]
-schema = {"image": pyloader.Image(), "boxes": pyloader.Array("float64", (None, 4)), "labels": list[int]}
-scenes = pyloader.optimize(sample, inputs, options.out / "data", schema=schema, mode="resume")
+# The table holds the annotations. The images are read from where they are.
+table = pa.Table.from_pylist(list(rows.values()))
+scenes = pyloader.Dataset(table, files={"image": options.images / "{file_name}"}, columns=["image", "boxes", "labels"])
 
 steps = [
     v2.ScaleJitter((options.size, options.size), (0.5, 2.0)),

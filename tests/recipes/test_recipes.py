@@ -139,6 +139,37 @@ def test_detection(vision, tmp_path):
                 assert image[:, y + 2 : y + height - 2, x + 2 : x + width - 2].min() > 0.5
                 looked_at += 1
     assert looked_at > 8 and "python" not in run.places
+    assert not any(path.is_dir() for path in run.folder.iterdir())  # It has stored no dataset.
+
+
+def test_segmentation(vision, tmp_path):
+    """Each picture is black, with a white square of its own class, which has a rim to ignore."""
+    for folder in ("JPEGImages", "SegmentationClass", "ImageSets/Segmentation"):
+        (tmp_path / folder).mkdir(parents=True)
+    names = [f"2007_{n:06}" for n in range(30)]
+    for n, name in enumerate(names):
+        picture, mask = PIL.Image.new("RGB", (60 + n, 50)), PIL.Image.new("P", (60 + n, 50))
+        picture.paste("white", (6 + n, 6, 46 + n, 46))
+        picture.save(tmp_path / f"JPEGImages/{name}.jpg")
+        if n < 19:  # Most of VOC's images have no mask.
+            mask.putpalette(np.random.default_rng(0).bytes(768))
+            mask.paste(255, (3 + n, 3, 49 + n, 49))
+            mask.paste(1 + n, (9 + n, 9, 43 + n, 43))
+            mask.save(tmp_path / f"SegmentationClass/{name}.png")
+    for split, own in (("train", names[3:19]), ("val", names[:3])):
+        (tmp_path / f"ImageSets/Segmentation/{split}.txt").write_text("\n".join(own) + "\n")
+    options = ["--model=lraspp_mobilenet_v3_large", "--size=48", "--batch-size=2", "--epochs=1"]
+    run = Run(tmp_path / "run", "segment.py", tmp_path, *options)
+    batches, seen = run.killed_and_resumed(), set()
+    assert_each_once(batches, 16)
+    for batch in batches:
+        assert batch["mask"].shape == (2, 48, 48) and batch["mask"].dtype == torch.int64
+        for index, image, mask in zip(batch["index"].tolist(), batch["image"], batch["mask"], strict=True):
+            seen |= set(mask.unique().tolist())
+            assert set(mask.unique().tolist()) <= {0, 4 + index, 255}
+            assert (image[:, mask == 4 + index] > 1).all() and (image[:, mask == 0] < -1).all()
+    assert seen == {0, *range(4, 20), 255} and "python" not in run.places
+    assert re.search(r"pixel accuracy \d.* on 3 held-out rows", run.output)
 
 
 @pytest.fixture
