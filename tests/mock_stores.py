@@ -1,11 +1,14 @@
 """The Hub, Google's JSON API and a web server, on loopback. They count requests and bytes."""
 
+import contextlib
 import hashlib
 import http.server
 import json
+import os
 import re
 import time
 import urllib.parse
+from unittest import mock
 
 from faulty_proxy import Server
 
@@ -21,6 +24,12 @@ class Store(Server):
     @property
     def url(self):
         return f"http://127.0.0.1:{self.port}"
+
+    @contextlib.contextmanager
+    def running(self):
+        """Meanwhile it is the Hub, which tests are otherwise kept from."""
+        with mock.patch.dict(os.environ, HF_HUB_OFFLINE="0", HF_ENDPOINT=self.url), super().running():
+            yield self
 
     def count(self, *kinds):
         return sum(kind in kinds for kind, *_ in self.seen)

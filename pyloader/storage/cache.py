@@ -260,13 +260,17 @@ class DiskCache:
         number = max(earlier, default=0) + 1
         while (lock := self.try_lock(f"{key}.v{number}", exclusive=True)) is None:
             number += 1  # A job still holds this one, which the user has deleted.
-        path = self.folder / f"{key}.v{number}"
+        path, made = self.folder / f"{key}.v{number}", False
         try:
             path.mkdir(0o700, parents=True)
+            made = True
             yield Version(self, path, lock)
-        except BaseException:
+        except BaseException as error:
             shutil.rmtree(path, ignore_errors=True)
             lock.release()
+            if isinstance(error, OSError) and (not made or error.errno in _DISK_FULL):
+                advice = "Make room there, or set XDG_CACHE_HOME to another folder"
+                raise StorageError(error.errno, f"cannot keep an index in {self.folder}: {error}. {advice}") from None
             raise
         with self._locks().ledger():
             for old in earlier:

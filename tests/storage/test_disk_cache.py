@@ -1,16 +1,18 @@
 """Indexes and derived arrays share the bound of downloads, and stay while any process uses them."""
 
+import errno
 import gc
 import os
 import pickle
 import shutil
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
 from shards import shards
 
-from pyloader import Dataset, Writer
+from pyloader import Dataset, StorageError, Writer
 from pyloader.storage.derived import derived
 
 from support import python_command
@@ -43,6 +45,31 @@ def test_downloads_evict_only_the_indexes_that_nobody_uses(tmp_path, cache, down
     used = Dataset(shards(tmp_path / "used"))
     assert download() == 100
     assert not unused.exists() and used.column("cls").tolist() == list(range(10)) * 3
+
+
+def test_the_indexes_of_deleted_tars_keep_to_the_bound_with_no_download(tmp_path, cache, monkeypatch):
+    monkeypatch.setattr("pyloader.storage.cache._LARGEST_DEFAULT", 50_000)
+    for number in range(8):
+        assert len(Dataset(shards(tmp_path / str(number), 1, 2))) == 2
+        shutil.rmtree(tmp_path / str(number))
+        gc.collect()
+        assert sum(path.stat().st_size for path in cache.rglob("*")) <= 50_000
+    assert 1 < len(list(cache.glob("*.v*"))) < 8
+
+
+@pytest.mark.parametrize("code", [errno.EACCES, errno.ENOSPC])
+def test_an_index_whose_folder_cannot_be_made(tmp_path, cache, monkeypatch, code):
+    tars, mkdir = shards(tmp_path / "tars", 1, 2), Path.mkdir
+
+    def failing(path, *arguments, **options):
+        if path.parent == cache:
+            raise OSError(code, os.strerror(code))
+        return mkdir(path, *arguments, **options)
+
+    with monkeypatch.context() as patch, pytest.raises(StorageError, match=f"{cache}.*XDG_CACHE_HOME"):
+        patch.setattr(Path, "mkdir", failing)
+        Dataset(tars)
+    assert len(Dataset(tars)) == 2
 
 
 def test_another_process_keeps_its_index(tmp_path, cache, download):

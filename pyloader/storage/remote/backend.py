@@ -58,6 +58,10 @@ class Backend(abc.ABC):
         """The objects directly under the URL, or also `below` that, if the store can list them."""
         return []
 
+    def page_of_names(self, page: str | None, *, below: bool) -> tuple[list[str], str | None]:
+        """Some of `names`, and the page that follows. A store that limits requests lists a page in each attempt."""
+        return self.names(below=below), None
+
     def write(self, name: str, content: memoryview) -> None:
         """Readers see the old object or the whole new one."""
         self.delete(name)
@@ -74,13 +78,19 @@ _WORDS = {
 }
 
 
-def status_of(error: Exception) -> int | None:
-    """The HTTP status that an error stands for. pyarrow gives it only in words."""
+def status_of(error: Exception, path: str = "") -> int | None:
+    """The HTTP status that an error stands for. pyarrow gives it only in words, among which is the object's `path`."""
     if isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError):
         return 404
     if isinstance(error, PermissionError):
         return 403
     text = str(error)
+    for misleading in filter(_status_in, path.split("/")):  # Such as the partition status=200.
+        text = text.replace(misleading, "")
+    return _status_in(text)
+
+
+def _status_in(text: str) -> int | None:
     if found := _STATUS.search(text):
         return int(found[1])
     return next((status for status, words in _WORDS.items() if any(word in text for word in words)), None)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import configparser
+import contextlib
 import datetime
 import os
 import posixpath
@@ -86,14 +88,24 @@ class ArrowBackend(Backend):
         self._fs.delete_file(self._path(name))
 
 
-def _s3_settings(fs: Any, address: Address, options: dict[str, Any], timeout: float) -> dict[str, Any]:
-    def variable(*names: str) -> str | None:
-        return next(filter(None, map(os.environ.get, names)), None)
+def _variable(*names: str) -> str | None:
+    return next(filter(None, map(os.environ.get, names)), None)
 
+
+def _profile_region() -> str | None:
+    """The region in AWS's config file. Left to find it, pyarrow may ask the network."""
+    name = _variable("AWS_PROFILE", "AWS_DEFAULT_PROFILE") or "default"
+    config = configparser.RawConfigParser(strict=False, inline_comment_prefixes=("#", ";"))
+    with contextlib.suppress(configparser.Error, UnicodeError):  # The lines that are sound still count.
+        config.read(os.path.expanduser(_variable("AWS_CONFIG_FILE") or "~/.aws/config"), "utf-8-sig")
+    return config.get(f"profile {name}", "region", fallback=None) or config.get(name, "region", fallback=None)
+
+
+def _s3_settings(fs: Any, address: Address, options: dict[str, Any], timeout: float) -> dict[str, Any]:
     options |= options.pop("client_kwargs", {})
     settings = {
-        "endpoint_override": variable("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"),
-        "region": variable("AWS_REGION", "AWS_DEFAULT_REGION"),
+        "endpoint_override": _variable("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"),
+        "region": _variable("AWS_REGION", "AWS_DEFAULT_REGION") or _profile_region(),
         "request_timeout": timeout,
         "connect_timeout": timeout,
         "retry_strategy": fs.AwsStandardS3RetryStrategy(max_attempts=1),
@@ -141,10 +153,18 @@ class FsspecBackend(Backend):
 
     def names(self, *, below: bool = False) -> list[str]:
         self._fs.invalidate_cache()
-        if below:
-            return [posixpath.relpath(path, self._root) for path in self._fs.find(self._root)]
-        found = self._fs.ls(self._root, detail=True) if self._fs.exists(self._root) else []
-        return [posixpath.basename(info["name"]) for info in found if info["type"] == "file"]
+        if not self._fs.exists(self._root):
+            return []
+        if not below:
+            found = self._fs.ls(self._root, detail=True)
+            return [posixpath.basename(info["name"]) for info in found if info["type"] == "file"]
+        found = self._fs.find(self._root, withdirs=True, detail=True)
+        kinds = {path.rstrip("/"): info.get("type") for path, info in found.items()}
+        folders = {self._root, *(path for path, kind in kinds.items() if kind == "directory")}
+        for empty in folders - {path.rpartition("/")[0] for path in kinds}:  # `find` omits what it cannot list.
+            if any(path.rstrip("/") != empty for path in self._fs.ls(empty, detail=False)):
+                raise ConnectionError(f"the listing lacks what is in {empty}")
+        return [posixpath.relpath(f"/{path}", f"/{self._root}") for path in kinds if path not in folders]
 
     def write(self, name: str, content: memoryview) -> None:
         self._fs.makedirs(self._root, exist_ok=True)

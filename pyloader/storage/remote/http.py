@@ -3,24 +3,31 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import re
 import ssl
+import sys
 import urllib.parse
 import urllib.request
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from http import HTTPStatus
 from typing import Any
 
 import urllib3
 
-from pyloader.errors import UsageError
+from pyloader.errors import CorruptDataError, StorageError, UsageError
 from pyloader.storage.remote import relay
-from pyloader.storage.remote.backend import Backend, Busy, Readable, Stat
+from pyloader.storage.remote.backend import Backend, Busy, Readable, Stat, status_of
 from pyloader.storage.remote.urls import Address
 
-_MOST_REDIRECTS = 10
+MOST_REDIRECTS = 10
 _READ_BYTES = 1 << 20  # urllib3 copies what it reads, and holds the GIL meanwhile.
+_PLAIN = "/:@!$&'()*+,;=[]%"  # Besides letters, digits and -._~, these stay as they are in a URL.
+_LONE_PERCENT = re.compile("%(?![0-9A-Fa-f]{2})")
+_ENCODINGS = ("gzip", "x-gzip", "deflate")
+_MOST_SKIPPED_BYTES = 64 << 20  # To reach a range of an object that the server compresses.
+_SPAN = re.compile(r"bytes (\d+)-(\d+)/(\d+|\*)")
 
 
 def _proxy_for(url: str) -> str | None:
@@ -31,13 +38,18 @@ def _proxy_for(url: str) -> str | None:
 def request(
     method: str, url: str, headers: dict[str, str], timeout: float, *, large: bool = False
 ) -> urllib3.BaseHTTPResponse:
+    url = _LONE_PERCENT.sub("%25", urllib.parse.quote(url, safe=f"{_PLAIN}?#"))
     asked = method, url, headers, timeout, _proxy_for(url)
     try:
-        return (relay.request_there(*asked) if large and url.startswith("https:") else None) or relay.request_here(
-            *asked
-        )
+        relayed = relay.request_there(*asked) if large and url.startswith("https:") else None
+        return relayed or relay.request_here(*asked)
     except urllib3.exceptions.SSLError as error:
         raise error.args[0] if isinstance(error.args[0], ssl.SSLError) else error from None
+
+
+def _origin(url: str) -> tuple[str, str | None, int]:
+    parts = urllib.parse.urlsplit(url)
+    return parts.scheme, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
 
 
 def _wait_asked(response: urllib3.BaseHTTPResponse) -> float:
@@ -63,61 +75,100 @@ class WebBackend(Backend):
             self._headers |= urllib3.make_headers(basic_auth=login)
 
     def _url(self, name: str) -> str:
-        url = urllib.parse.quote(self._path(name), safe="/:%[]@+=,;")
+        url = urllib.parse.quote(self._path(name), safe=_PLAIN)
         return f"{url}?{self._query}" if self._query else url
 
     def _trusts(self, url: str) -> bool:
-        """Whether our headers, which may be credentials, follow a redirect to there."""
-        return False
+        """Whether our headers, which may be credentials, go with a request for it."""
+        return _origin(url) == _origin(self._root)
 
     def _get(self, name: str, ranges: dict[str, str], *, large: bool = False) -> Body:
-        return self._follow(self._url(name), ranges, trusted=True, large=large)
+        return self._follow(self._url(name), ranges, large=large)
 
-    def _follow(self, url: str, ranges: dict[str, str], *, trusted: bool, large: bool = False) -> Body:
-        for _ in range(_MOST_REDIRECTS + 1):  # Followed here, since each host may have another proxy, or none.
-            body = Body(
-                request("GET", url, (self._headers if trusted else {}) | ranges, self._timeout, large=large), url
-            )
-            if body.response.status < HTTPStatus.MULTIPLE_CHOICES:
-                return body
-            body.close()
-            if not (location := body.response.get_redirect_location()):
-                break
-            trusted = self._trusts(url := urllib.parse.urljoin(url, location))
-        message, seconds = f"HTTP Error {body.response.status}: {body.response.reason}", _wait_asked(body.response)
+    def _follow(self, url: str, ranges: dict[str, str], *, large: bool = False) -> Body:
+        for _ in range(MOST_REDIRECTS):  # Followed here, since each host may have another proxy, or none.
+            answer = self._request(url, ranges, large=large)
+            if isinstance(answer, Body):
+                return answer
+            url = answer
+        raise StorageError(f"the server of {self._root} answers with endless redirects")
+
+    def _request(self, url: str, ranges: dict[str, str], *, large: bool = False) -> Body | str:
+        """The answer, or the URL that it redirects to."""
+        headers = (self._headers if self._trusts(url) else {}) | ranges
+        response = request("GET", url, headers, self._timeout, large=large)
+        body = Body(response, url)
+        if response.status < HTTPStatus.MULTIPLE_CHOICES:
+            return body
+        body.close()
+        if location := response.get_redirect_location():
+            return urllib.parse.urljoin(url, location)
+        message, seconds = f"HTTP Error {response.status}: {response.reason}", _wait_asked(response)
         raise Busy(message, seconds) if seconds else OSError(message)
 
     def stat(self, name: str) -> Stat:
-        with contextlib.closing(self._get(name, {"Range": "bytes=0-0"})) as body:
-            headers, size = body.response.headers, body.response.length_remaining
-        if body.response.status == HTTPStatus.PARTIAL_CONTENT:
-            total = headers.get("Content-Range", "").rpartition("/")[2]
-            size = int(total) if total.isdigit() else self._size_of_whole(name)
+        with self._get(name, {"Range": "bytes=0-0"}) as body:
+            headers, size = body.response.headers, body.size
+        if size is None and (body.is_partial or body.is_compressed):
+            with self._get(name, {}) as whole:
+                size = whole.skip(sys.maxsize) if whole.is_compressed else whole.size
         version = headers.get("ETag")
         return Stat(size, None if not version or version.startswith("W/") else version, headers.get("Last-Modified"))
 
-    def _size_of_whole(self, name: str) -> int | None:
-        with self._get(name, {}) as body:
-            return body.response.length_remaining
-
     def open(self, name: str, expected: int = 0) -> tuple[Readable, int | None]:
         body = self._get(name, {}, large=expected >= _READ_BYTES)
-        return body, body.response.length_remaining
+        return _Continued(body, body.size or 0, functools.partial(self._get_range, name)), body.size
 
     def open_range(self, name: str, start: int, count: int) -> Readable:
-        body = self._get(name, {"Range": f"bytes={start}-{start + max(count, 1) - 1}"}, large=count >= _READ_BYTES)
-        if start and body.response.status != HTTPStatus.PARTIAL_CONTENT:
+        end = start + max(count, 1)
+        return _Continued(self._get_range(name, start, end), end, functools.partial(self._get_range, name))
+
+    def _get_range(self, name: str, start: int, end: int) -> Body:
+        """An answer that begins at `start`. Where the server compresses, its ranges count the compressed bytes."""
+        try:
+            body = self._get(name, {"Range": f"bytes={start}-{end - 1}"}, large=end - start >= _READ_BYTES)
+        except OSError as error:
+            if status_of(error) != HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+                raise
+        else:
+            begins_there = body.span.start == start if body.span else body.is_partial or start == 0
+            if begins_there and not body.is_compressed:
+                return body
             body.close()
-            raise UsageError(f"{self._root} must be read in ranges, and its server does not serve those")
-        return body
+            if not body.is_compressed:
+                raise UsageError(f"{self._root} must be read in ranges, and its server does not serve those")
+        whole = self._get(name, {})
+        if whole.is_compressed and start <= _MOST_SKIPPED_BYTES:
+            whole.skip(start)
+            return whole
+        whole.close()
+        if whole.is_compressed:
+            raise UsageError(f"{self._path(name)} must be read in ranges. Serve it without a Content-Encoding")
+        raise CorruptDataError(f"{self._path(name)} has no byte {start}: it was cut short or replaced")
 
 
 class Body(io.RawIOBase):
+    """The content of one answer, decompressed if the server has compressed it."""
+
     def __init__(self, response: urllib3.BaseHTTPResponse, url: str) -> None:
-        self.response, self.url = response, url
+        self.response, self.is_partial = response, response.status == HTTPStatus.PARTIAL_CONTENT
+        is_gzip = urllib.parse.urlsplit(url).path.endswith((".gz", ".tgz"))  # Servers say so with the same header.
+        self.is_compressed = response.headers.get("Content-Encoding", "").lower() in _ENCODINGS and not is_gzip
+        response.decode_content = self.is_compressed
+        found = _SPAN.fullmatch(response.headers.get("Content-Range", "")) if self.is_partial else None
+        self.span = range(int(found[1]), int(found[2]) + 1) if found else None
+        total = int(found[3]) if found and found[3] != "*" else None
+        self.size = None if self.is_compressed else total if self.is_partial else response.length_remaining
 
     def readinto(self, buffer: Any, /) -> int:
         return self.response.readinto(memoryview(buffer)[:_READ_BYTES])
+
+    def skip(self, count: int) -> int:
+        """Reads past so many bytes at most, and returns how many there were."""
+        done = 0
+        while done < count and (piece := self.response.read(min(count - done, _READ_BYTES))):
+            done += len(piece)
+        return done
 
     def close(self) -> None:
         """The connection is kept if the body was read to its end, or if little is left of it."""
@@ -125,3 +176,19 @@ class Body(io.RawIOBase):
             self.response.drain_conn()
         self.response.close()
         self.response.release_conn()
+
+
+class _Continued(io.RawIOBase):
+    """An answer, and those that follow it up to `end`, if the server gives less than it was asked for."""
+
+    def __init__(self, body: Body, end: int, get_range: Callable[[int, int], Body]) -> None:
+        self._body, self._end, self._get_range = body, min(end, body.size or end), get_range
+
+    def readinto(self, buffer: Any, /) -> int:
+        while not (count := self._body.readinto(buffer)) and (span := self._body.span) and span.stop < self._end:
+            self._body.close()
+            self._body = self._get_range(span.stop, self._end)
+        return count
+
+    def close(self) -> None:
+        self._body.close()

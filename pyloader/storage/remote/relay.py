@@ -29,15 +29,32 @@ _helpers: dict[tuple[str | None, ...], tuple[socket.socket, subprocess.Popen[byt
 def _connections(_process: int, proxy: str | None) -> urllib3.PoolManager:
     """All stores share them, since a list of files has a store for each folder."""
     if proxy is None:
-        return urllib3.PoolManager(maxsize=_KEPT_CONNECTIONS)
-    url = urllib3.util.parse_url(proxy if "://" in proxy else f"http://{proxy}")
-    login = urllib3.make_headers(proxy_basic_auth=url.auth and urllib.parse.unquote(url.auth))
-    return urllib3.ProxyManager(url._replace(auth=None).url, proxy_headers=login, maxsize=_KEPT_CONNECTIONS)
+        manager = urllib3.PoolManager(maxsize=_KEPT_CONNECTIONS)
+    else:
+        url = urllib3.util.parse_url(proxy if "://" in proxy else f"http://{proxy}")
+        login = urllib3.make_headers(proxy_basic_auth=url.auth and urllib.parse.unquote(url.auth))
+        manager = urllib3.ProxyManager(url._replace(auth=None).url, proxy_headers=login, maxsize=_KEPT_CONNECTIONS)
+    manager.pool_classes_by_scheme = {name: _unquoting(pool) for name, pool in manager.pool_classes_by_scheme.items()}
+    return manager
+
+
+def _unquoting(pool: Any) -> Any:
+    """This class of pools, with connections that unquote a request's target once. See `request_here`."""
+
+    def putrequest(connection: Any, method: str, target: str, **options: Any) -> None:
+        pool.ConnectionCls.putrequest(connection, method, urllib.parse.unquote(target), **options)
+
+    connection = type(pool.ConnectionCls.__name__, (pool.ConnectionCls,), {"putrequest": putrequest})
+    return type(pool.__name__, (pool,), {"ConnectionCls": connection})
 
 
 def request_here(
     method: str, url: str, headers: dict[str, str], timeout: float, proxy: str | None
 ) -> urllib3.BaseHTTPResponse:
+    """urllib3 respells escapes, as %2f, which breaks a signature. So it gets the path and query quoted once more."""
+    parts = urllib.parse.urlsplit(url)
+    path, query = urllib.parse.quote(parts.path), urllib.parse.quote(parts.query)
+    url = parts._replace(path=path, query=query, fragment="").geturl()
     options: dict[str, Any] = dict.fromkeys(("retries", "redirect", "preload_content", "decode_content"), False)
     return _connections(os.getpid(), proxy).request(method, url, headers=headers, timeout=timeout, **options)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import itertools
+import operator
 import os
 import ssl
 import threading
@@ -115,7 +116,7 @@ class Store:
             except Exception as error:
                 if number < max(2, self._attempts) and self._recovers(error):
                     continue
-                failure = self._failure(error, f"cannot {verb} {self.where(name)}", number)
+                failure = self._failure(error, verb, self.where(name), number)
                 asked = error.seconds if isinstance(error, Busy) else 0
             if failure:
                 raise failure  # Out here, so that the original, which may hold credentials, is not its context.
@@ -127,7 +128,7 @@ class Store:
             return self._connection is not None and self._connection[1].recover(error)
         return False
 
-    def _failure(self, error: Exception, what: str, attempts: int) -> Exception | None:
+    def _failure(self, error: Exception, verb: str, place: str, attempts: int) -> Exception | None:
         """The error to raise, without credentials. None if another attempt is in order."""
         reason, spent = str(error) or type(error).__name__, attempts >= self._attempts
         if isinstance(error, CorruptDataError):
@@ -136,7 +137,7 @@ class Store:
             reason = reason.replace(secret, "***")
         if isinstance(error, PyloaderError):
             return type(error)(reason)
-        status = status_of(error)
+        status, what = status_of(error, place), f"cannot {verb} {place}"
         if status == 404:
             return DatasetNotFoundError(f"{what}: it does not exist (404)")
         if status in (401, 403):
@@ -192,7 +193,13 @@ class Store:
         return self.retrying(verb, name, lambda: self._once(call))
 
     def names(self, *, below: bool = False) -> list[str]:
-        return self._call("list", "", lambda backend: backend.names(below=below))
+        names: list[str] = []
+        page = None
+        while True:
+            found, page = self._call("list", "", operator.methodcaller("page_of_names", page, below=below))
+            names += found
+            if not page:
+                return names
 
     def write(self, name: str, content: Any) -> None:
         self._call("write", name, lambda backend: backend.write(name, memoryview(content)))

@@ -145,14 +145,16 @@ def test_a_parquet_file_that_is_replaced_at_its_url(parquet_server):
         dataset[0]
 
 
-def test_credentials_do_not_follow_a_redirect(parquet_server):
-    parquet_server.location = "/a.parquet"
-    url = f"http://127.0.0.1:{parquet_server.port}/moved.parquet"
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+def test_credentials_follow_a_redirect_only_on_their_origin(parquet_server, host):
+    parquet_server.location = f"http://{host}:{parquet_server.port}/a.parquet"
+    url = f"http://me:secret@127.0.0.1:{parquet_server.port}/moved.parquet"
     assert ids_at(url, headers={"X-Token": "abcd"}) == list(range(5000))
-    tokens = {(path, headers["X-Token"]) for _, path, headers in parquet_server.seen}
-    assert tokens == {("/moved.parquet", "abcd"), ("/a.parquet", None)}
+    sent = {(path, headers["X-Token"], headers["Authorization"]) for _, path, headers in parquet_server.seen}
+    own = "abcd", f"Basic {base64.b64encode(b'me:secret').decode()}"
+    assert sent == {("/moved.parquet", *own), ("/a.parquet", *(own if host == "127.0.0.1" else (None, None)))}
     parquet_server.location = "/moved.parquet"
-    with pytest.raises(StorageError, match="302"):
+    with pytest.raises(StorageError, match="endless redirects"):
         ids_at(url)
 
 
