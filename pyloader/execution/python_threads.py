@@ -31,6 +31,7 @@ class Work(abc.ABC):
     """What the threads of a `ThreadExecutor` do."""
 
     cancelled = False  # Whether `cancel` has stopped it for good.
+    queue: _core.Queue | None = None  # The executor sets it, if its threads work ahead.
 
     @abc.abstractmethod
     def make(self, number: int) -> tuple[Any, Any] | None:
@@ -65,8 +66,10 @@ class JobWork(Work):
             return self._run_submitted(*self._submitted)
         if number >= self._schedule.steps:
             return None
+        turn = self.queue.turn(number) if self.queue else None
+        task = BatchIndices(*self._schedule.deal_keyed(number))._replace(turn=turn)
         with on_the_host():
-            batch, skipped = self._job.make_in_process(BatchIndices(*self._schedule.deal_keyed(number)), self._context)
+            batch, skipped = self._job.make_in_process(task, self._context)
         return batch, BatchReport(number, 0, skipped)
 
     def _run_submitted(self, number: int, task: BatchIndices) -> tuple[Any, BatchReport]:
@@ -96,6 +99,7 @@ class ThreadExecutor(Executor):
         self._transfer_state = native.transfer().TransferState(options.depth, options.ahead_bytes)
         self._unchecked_paths = options.keep_on_host if options.checks_paths else ()
         self.queue = _core.Queue(max(options.depth, 1))
+        work.queue = self.queue if options.depth else None
         # A thread holds one of these for as long as it works.
         self._thread_locks = [threading.Lock() for _ in range(min(threads, options.depth))]
         self._threads: list[threading.Thread] = []

@@ -81,7 +81,9 @@ def bitmaps(path, sizes):
     return write(path, files, schema={"image": Image(mode="L")})
 
 
-@pytest.mark.parametrize(("size", "steps"), [((200, 200), []), ((200, 200), [Pad(0)]), ((2, 200), [Resize(20)])])
+@pytest.mark.parametrize(
+    ("size", "steps"), [((200, 200), []), ((200, 200), [Pad(0)]), ((2, 200), [Resize(20)]), ((200, 200), [np.array])]
+)
 def test_images_of_varying_size_wait_for_room_before_they_are_decoded(tmp_path, pillow_calls, size, steps):
     """Four small images leave room for all the others, which then come to 40 kB each."""
     dataset, decoded = bitmaps(tmp_path, [(4, 4)] * 4 + [size] * 20), pillow_calls["images"]

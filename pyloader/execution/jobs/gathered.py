@@ -46,7 +46,7 @@ class GatherJob(Job):
         self, task: BatchIndices, context: WorkerContext, made: Mapping[int, Any]
     ) -> tuple[list[Any], SkippedRows]:
         start = time.perf_counter()
-        outputs, skipped = self.reader.read(task.indices, task.variants, task.real, task.keys, self._in_loop)
+        outputs, skipped = self.reader.read(task.indices, task.variants, task.real, task.keys, self._in_loop, task.turn)
         context.gather_seconds += time.perf_counter() - start
         if not (functions := self._plan.functions):
             return outputs, skipped

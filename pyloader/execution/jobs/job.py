@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from pyloader import _core
 from pyloader._util import randomness
 from pyloader.execution import collation
 
@@ -24,6 +25,7 @@ class BatchIndices(NamedTuple):
     real: int = 0  # How many are not fillers.
     keys: Sequence[int] = ()  # Empty unless the draws are keyed.
     request: Any = None  # An `IteratorRequest`, for an iterable, which has no indices.
+    turn: _core.RowSharing | None = None  # Its place in the queue, if a thread makes it ahead.
 
     def batch_key(self) -> int | None:
         return randomness.batch_key(self.keys) if self.keys else None
