@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_iter, tree_leaves, tree_map_only
 from torch.utils.data import DataLoader, dataloader
-from torch.utils.data._utils import collate, worker
+from torch.utils.data._utils import collate, fetch, worker
 from torch.utils.data._utils.pin_memory import pin_memory
 
 if TYPE_CHECKING:  # Some builds of torch have no distributed package.
@@ -21,6 +21,7 @@ if TYPE_CHECKING:  # Some builds of torch have no distributed package.
 
 __all__ = ["collate", "pin_memory", "tree_iter", "tree_leaves", "tree_map_only"]
 
+FETCH_MODULE = fetch.__name__  # Where torch's DataLoader calls a dataset.
 DataLoaderIterator = dataloader._BaseDataLoaderIter
 ProfilerRange = torch._C._profiler._RecordFunctionFast  # record_function costs microseconds even with no profiler.
 nested_view_from_buffer = torch._nested_view_from_buffer

@@ -7,14 +7,10 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, StackDataset, Subset
 
+from pyloader._util.torch_internals import FETCH_MODULE
 from pyloader.datasets.mapping import Mapped
 from pyloader.datasets.native import NativeDataset, impl_of
 from pyloader.errors import UsageError
-
-# The modules from which torch's DataLoader, our loaders and `prefetch` call a dataset.
-_LOADERS = frozenset(
-    ["torch.utils.data._utils.fetch", "pyloader.execution.jobs.job", "pyloader.loaders.prefetch_source"]
-)
 
 
 def check_indexable(dataset: Any) -> None:
@@ -37,7 +33,7 @@ def check_caller(maker: str) -> None:
     """Raises inside a loader. The stack shows that through any wrapper, and torch's loader gives no other sign."""
     frame = inspect.currentframe()
     while frame:
-        if frame.f_globals.get("__name__") in _LOADERS:
+        if frame.f_globals.get("__reads_by_index__") or frame.f_globals.get("__name__") == FETCH_MODULE:
             raise _refusal(maker)
         frame = frame.f_back
 

@@ -15,6 +15,8 @@ from pyloader.execution.python_threads import Work
 from pyloader.execution.transfer.to_device import snapshot
 from pyloader.loaders.prefetch_rollback import History, Position, Rollback
 
+__reads_by_index__ = True  # So `mix` and `weighted` refuse to be indexed by code that this module calls.
+
 # A rollback takes the last two items again, since a loader may treat a loop of one item as a mere look.
 _POSITIONS_KEPT = 3
 

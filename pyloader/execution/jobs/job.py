@@ -11,6 +11,8 @@ from pyloader import _core
 from pyloader._util import randomness
 from pyloader.execution import collation
 
+__reads_by_index__ = True  # So `mix` and `weighted` refuse to be indexed by code that this module calls.
+
 Collate = Callable[[Any], Any]
 WHOLE_BATCH = -1  # In place of a row.
 STOPPED = "the dataset or collate_fn raised StopIteration in the middle of an epoch"
