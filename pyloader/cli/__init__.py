@@ -31,7 +31,8 @@ def main(arguments: list[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except (PyloaderError, OSError, MemoryError) as error:
-        say(f"pyloader: {str(error) or 'out of memory'}", sys.stderr)
+        for number, line in enumerate(f"pyloader: {str(error) or 'out of memory'}".split("\n  ")):
+            say("  " * bool(number) + line, sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         return 130

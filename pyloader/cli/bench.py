@@ -55,6 +55,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError("--seconds must be above 0")
     if arguments.dataset:
         return _measure(open_dataset(arguments), arguments)
+    if any(getattr(arguments, name) for name in ("split", "partitioning", "classes", "files", "types", "merge")):
+        raise UsageError("the arguments of Dataset cannot apply without a dataset")
     with tempfile.TemporaryDirectory() as folder:
         with Writer(folder, durable=False) as writer:
             writer.write_batch({"tokens": np.random.default_rng(0).integers(0, 50_000, (50_000, 1024), np.int32)})

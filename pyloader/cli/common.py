@@ -14,6 +14,8 @@ from pyloader.errors import UsageError
 from pyloader.media.image import Image
 from pyloader.schema.projection import stored_fields
 
+_TYPES = {"image": Image(), "text": str, "bytes": bytes}
+
 
 def escaped(text: str) -> str:
     """Data may hold control codes, which a terminal would obey."""
@@ -48,7 +50,9 @@ def add_merge(parser: argparse.ArgumentParser) -> None:
         name, ends = text.split("=")
         return name, ends.split(",")
 
-    about = "in tars, store members with these extensions as one field, as in image=jpg,png"
+    about = (
+        "make one field of tars' members with these extensions, as in image=jpg,png; or of .npy files of these names"
+    )
     parser.add_argument("--merge", action="append", default=[], type=merged, metavar="FIELD=EXTENSIONS", help=about)
 
 
@@ -63,10 +67,47 @@ def add_dataset(parser: argparse.ArgumentParser, instead: str = "") -> None:
     about = "a folder, a URL, or files that are read in place" + f"; {instead}" * bool(instead)
     parser.add_argument("dataset", metavar="DATASET", nargs="?" if instead else None, help=about)
     add_storage_options(parser)
+    add = parser.add_argument_group("as the arguments of Dataset").add_argument
+    add("--split", metavar="NAME")
+    add("--partitioning", choices=("hive",))
+    add("--classes", nargs="+", metavar="NAME")
+    repeated: dict[str, Any] = {"action": "append", "default": [], "type": _pair}
+    add("--files", **repeated, metavar="FIELD=TEMPLATE", help="as in 'image=images/{id}.jpg'; once for each field")
+    add(
+        "--types",
+        **repeated,
+        metavar="FIELD=TYPE",
+        help=f"one of {', '.join(_TYPES)}; or image:MODE, as in mask=image:P",
+    )
+    add_merge(parser)
+
+
+def _pair(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError("this needs the name of a field, and then =")
+    return name, value
+
+
+def _type_named(text: str) -> Any:
+    if text.startswith("image:"):
+        return Image(mode=text.removeprefix("image:"))
+    if text.lower() not in _TYPES:
+        raise UsageError(f"--types takes {', '.join(_TYPES)} or image:MODE, not {text!r}")
+    return _TYPES[text.lower()]
 
 
 def open_dataset(arguments: argparse.Namespace) -> Dataset:
-    return Dataset(arguments.dataset, storage_options=arguments.storage_options)
+    return Dataset(
+        arguments.dataset,
+        storage_options=arguments.storage_options,
+        split=arguments.split,
+        partitioning=arguments.partitioning,
+        classes=arguments.classes,
+        files=dict(arguments.files) or None,
+        types={field: _type_named(text) for field, text in arguments.types} or None,
+        merge=dict(arguments.merge),
+    )
 
 
 def add_transforms(parser: argparse.ArgumentParser) -> None:

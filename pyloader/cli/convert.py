@@ -39,6 +39,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--no-quotes", action="store_true", help="quotes in a CSV file are plain text")
     add(
+        "--quotes",
+        action="store_true",
+        help="quotes in a CSV file enclose cells, even across lines that look like rows",
+    )
+    add(
         "--missing",
         action="append",
         default=[],
@@ -47,6 +52,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--text", action="append", default=[], metavar="FIELD", help="store this field as text")
     add("--columns", nargs="+", default=[], metavar="NAME", help="the only columns to take from Parquet or Arrow files")
+    add(
+        "--classes",
+        nargs="+",
+        default=[],
+        metavar="NAME",
+        help="those of an image folder, in the order of their labels",
+    )
     add("--records", metavar="KEY", help="the key of a JSON object that holds the list of samples, as in data.rows")
     add("--allow-pickle", action="store_true", help="read pickled fields, which runs code from the source")
     add_merge(parser)

@@ -1,4 +1,4 @@
-"""Show a dataset's schema, its sizes and some of its samples."""
+"""Show how a source is read, its schema, its sizes and some of its samples."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ import torch
 
 from pyloader._util.arguments import integer
 from pyloader._util.tree import lies_in
+from pyloader.cli.account import account_in_words, account_of
 from pyloader.cli.common import (
     add_dataset,
     add_transforms,
@@ -52,7 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
     if (arguments.transforms or arguments.field) and not arguments.sheet:
         raise UsageError("--transforms and --field apply only with --sheet")
     count, dataset = integer("--rows", arguments.rows), open_dataset(arguments)
-    facts = _facts(dataset)
+    facts = _facts(dataset) | account_of(arguments)
     if not arguments.json:
         _print_facts(dataset, facts)
     rows = list(map(_shown, _samples(dataset, range(min(count, len(dataset))))))
@@ -69,13 +70,14 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _facts(dataset: Dataset) -> dict[str, Any]:
-    provider = impl_of(dataset).leaves()[0].provider
+    leaves = impl_of(dataset).leaves()
+    provider = leaves[-1].provider  # With files or types, the first is a view of it.
     facts: dict[str, Any] = {"source": provider.name, "samples": len(dataset), "chunks": provider.traits.chunks}
     if isinstance(provider, Stored):
         chunks = provider.manifest.chunks
         facts["bytes"] = sum(chunk.bytes for chunk in chunks)
         facts["compression"] = sorted({chunk.compression for chunk in chunks if chunk.compression})
-    facts["decoded_bytes"] = round(provider.traits.row_bytes * len(dataset))
+    facts["decoded_bytes"] = round(leaves[0].traits.row_bytes * len(dataset))
     return facts | {"identity": dataset.identity, "schema": to_json(dataset.schema.root), "metadata": dataset.metadata}
 
 
@@ -88,10 +90,20 @@ def _print_facts(dataset: Dataset, facts: dict[str, Any]) -> None:
     lines = {"samples": f"{len(dataset):,}", "chunks": f"{facts['chunks']:,}", "size": ", ".join(sizes)}
     lines |= {"identity": facts["identity"]} | ({"metadata": _one_line(facts["metadata"])} if facts["metadata"] else {})
     say(facts["source"])
-    _print_pairs(lines, str)
+    _print_pairs({"read as": account_in_words(facts), **lines}, str)
+    if facts["left_out"]:
+        say()
+        say("left out")
+        _print_pairs(facts["left_out"], _some_names)
     say()
     say("schema")
     _print_pairs(members(dataset.schema.root) or {"value": dataset.schema.root}, repr)
+
+
+def _some_names(left_out: dict[str, Any]) -> str:
+    names, count = left_out["first"], left_out["count"]
+    more = f" and {count - len(names):,} more" if count > len(names) else ""
+    return ", ".join(names) + more
 
 
 def _print_pairs(pairs: dict[str, Any], show: Any) -> None:

@@ -16,7 +16,6 @@ from pyloader.errors import CorruptDataError, PyloaderError, SchemaError
 from pyloader.formats.json_shapes import JsonShapes, Shape
 from pyloader.formats.listing import Folder, Listing
 from pyloader.formats.options import ConvertOptions, OpenOptions
-from pyloader.formats.patterns import has_suffix
 from pyloader.formats.provider import ChunkProvider
 from pyloader.media.image_files import open_image
 from pyloader.storage.writer import Writer
@@ -94,13 +93,9 @@ class Format:
     shape: Shape | None = None
 
     @classmethod
-    def claim(cls, listing: Listing, evidence: Evidence) -> Listing | None:
-        """What it would read of a folder's listing on this evidence. By default, the files that have its suffixes."""
-        strong = cls.url_suffixes if listing.is_remote else cls.suffixes
-        weak = () if listing.is_remote else cls.weak_suffixes
-        if not (suffixes := {Evidence.NAMES: strong, Evidence.WEAK_NAMES: weak}.get(evidence)):
-            return None
-        return listing.only(one for one in listing.visible if has_suffix(one.name, suffixes) and not one.is_folder)
+    def claim_folder(cls, listing: Listing) -> Listing | None:
+        """What to read of a local folder that has an index of this format. Its other files are then ignored."""
+        return None
 
     @classmethod
     def open_without_listing(cls, folder: Folder, options: OpenOptions) -> ChunkProvider | None:

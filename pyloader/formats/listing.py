@@ -5,26 +5,24 @@ from __future__ import annotations
 import errno
 import functools
 import glob
+import itertools
 import os
 import re
 import stat
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from pyloader.errors import DatasetNotFoundError, StorageError, UsageError
-from pyloader.formats.partitions import PARTITION, in_partitions
-from pyloader.formats.patterns import expand_braces, in_natural_order, matches
+from pyloader.formats.patterns import expand_braces, extension_of, in_natural_order, matches, may_match_below
 from pyloader.storage.remote.store import Store
 from pyloader.storage.remote.urls import is_url, local_path
 
-# How far a listing goes: the folder itself, also its subfolders such as day=1, or all that lies below it.
-Depth = Literal["top", "partitions", "all"]
 StorageOptions = Mapping[str, Any] | None
 
 REQUESTS_AT_ONCE = 32  # To a store, when the files of a listing are opened.
 _HIDDEN = re.compile(r"(?:^|/)(?:\.|_(?![^/]*=[^/]*/))")  # But for a partition, such as _day=1.
-_STRAYS = ("__macosx", "thumbs.db", "desktop.ini")
+_STRAYS = ("__macosx", "thumbs.db", "desktop.ini", "lost+found")
 _NO_DATA = re.compile(
     r"""
     (?P<documentation>.*\.(md|rst|cff|bib)
@@ -54,6 +52,8 @@ class Listing:
     name: str  # What errors call the source.
     entries: Sequence[Entry]
     folder: Folder | None = None  # None if the user has named the files.
+    by_stars: bool = False  # Whether a pattern has found them, so that the user has not seen each name.
+    repeats: Sequence[Entry] = ()  # What was left out as another path to one of the entries.
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -65,6 +65,10 @@ class Listing:
     @property
     def is_remote(self) -> bool:
         return any(entry.store for entry in self.entries[:1])
+
+    @property
+    def is_on_hub(self) -> bool:
+        return any(entry.store and entry.store.commit for entry in self.entries[:1])
 
     def in_stores(self) -> list[tuple[Store, str]]:
         """The store of each remote file, and its name there."""
@@ -80,6 +84,28 @@ class Listing:
         by_name = {entry.name: entry for entry in entries}
         return replace(self, entries=[by_name[name] for name in in_natural_order(by_name)])
 
+    def without_repeats(self) -> Listing:
+        """Keeps one path to each file that links lead to: its own, if that is listed.
+
+        Links in several places to one file elsewhere all stay. A download cache stores equal files so.
+        """
+        if self.is_remote:
+            return self
+        real = functools.cache(os.path.realpath)
+        places = {
+            entry: os.path.join(real(os.path.dirname(entry.path)), os.path.basename(entry.path))
+            for entry in self.entries
+        }
+        listed, kept = set(places.values()), dict[str, Entry]()
+        for entry, place in places.items():
+            if os.path.islink(place) and real(place) in listed:
+                place = real(place)
+            if place not in kept or place == os.path.join(real(entry.path.removesuffix(entry.name)), entry.name):
+                kept[place] = entry
+        once = set(kept.values())
+        repeats = [entry for entry in self.entries if entry not in once]
+        return replace(self, entries=[entry for entry in self.entries if entry in once], repeats=repeats)
+
     def whole_folder(self) -> Listing:
         """A listing whose only entry is the folder itself."""
         assert self.folder
@@ -88,10 +114,14 @@ class Listing:
     def require_files(self) -> None:
         """Raises unless all local entries are regular files. A store tells that when a file is read."""
         for path in [] if self.is_remote else self.paths:
+            if os.path.isdir(path) and self.by_stars:
+                raise UsageError(
+                    f"{path} is a folder, and would be left out. End the pattern in /**/*{extension_of(path)}"
+                )
             if os.path.isdir(path):
                 raise UsageError(f"{path} is a folder, and a list holds files. To join datasets, use mix or concat")
             if not os.path.isfile(path):
-                raise DatasetNotFoundError(f"{path} does not exist, or is not a regular file")
+                raise DatasetNotFoundError(f"{path} does not exist, or is not a regular file{_where_it_leads(path)}")
 
 
 @dataclass(frozen=True)
@@ -111,32 +141,50 @@ class Folder:
         path = self.entry(name).path
         return Folder(path, self.store and self.store.at(path))
 
-    def list(self, depth: Depth) -> Listing:
-        entries = self._list_store(self.store, depth) if self.store else self._walk(depth)
-        return Listing(self.path, list(entries), self)
-
-    def _list_store(self, store: Store, depth: Depth) -> Iterable[Entry]:
+    def list(self, depth: Literal["top", "all"]) -> Listing:
+        """Lists the folder itself, or all that lies below it but for hidden local folders."""
+        if not self.store:
+            return self.list_local(lambda name: depth == "all")
         try:
-            names = store.names(below=depth != "top")
+            return Listing(self.path, [self.entry(name) for name in self.store.names(below=depth == "all")], self)
         except DatasetNotFoundError:
-            return []
-        return (self.entry(name) for name in names if depth == "all" or in_partitions(name))
+            return Listing(self.path, [], self)
 
-    def _walk(self, depth: Depth) -> Iterator[Entry]:
-        def refuse(error: OSError) -> None:
-            raise StorageError(f"cannot list {error.filename}: {error.strerror}")
+    def list_local(self, enters: Callable[[str], bool]) -> Listing:
+        """Lists a local folder, and those below it that `enters` takes by their names and that are not hidden."""
+        found = self.walk(lambda name: not is_stray(name.rpartition("/")[2]) and enters(name))
+        return Listing(self.path, [*itertools.chain.from_iterable(found)], self)
 
-        def is_entered(parent: str, name: str) -> bool:
-            if depth == "all":
-                return not name.startswith(".") and os.access(os.path.join(parent, name), os.R_OK)
-            return depth == "partitions" and bool(PARTITION.fullmatch(name))
+    def walk(self, enters: Callable[[str], bool]) -> Iterator[Sequence[Entry]]:
+        """The entries of each local folder that is entered, in sorted order. It follows links, unless they lead up."""
+        waiting: Any = [("", [os.path.realpath(self.path)])]  # Each folder, with the real paths on the way to it.
+        while waiting:
+            prefix, way = waiting.pop()
+            entries, entered = [], []
+            for item in _scan(os.path.join(self.path, prefix)):
+                name, is_link = prefix + item.name, item.is_symlink()
+                is_folder = os.path.isdir(item) if is_link else item.is_dir()
+                may_be_folder = is_link and not extension_of(item.name) and not os.path.exists(item)
+                if not (is_folder or may_be_folder) or not enters(name):
+                    entries.append(Entry(item.path, name, None, is_folder))
+                    continue
+                real = os.path.realpath(item) if is_link else os.path.join(way[-1], item.name)
+                if not any(f"{above}/".startswith(os.path.join(real, "")) for above in way):
+                    entered.append((f"{name}/", [*way, real]))
+            waiting += reversed(entered)
+            yield entries
 
-        for parent, folders, files in os.walk(self.path, onerror=refuse, followlinks=True):
-            prefix = os.path.join(parent, "").removeprefix(os.path.join(self.path, ""))
-            left = {name for name in folders if not is_entered(parent, name)}
-            yield from (self.entry(prefix + name) for name in files)
-            yield from (self.entry(prefix + name, is_folder=True) for name in left)
-            folders[:] = [name for name in folders if name not in left]
+
+def _scan(folder: str) -> list[os.DirEntry[str]]:
+    try:
+        return sorted(os.scandir(folder), key=lambda item: item.name)
+    except OSError as error:
+        folder = folder.rstrip("/")
+        raise StorageError(f"cannot list {folder}: {error.strerror}{_where_it_leads(folder)}") from None
+
+
+def _where_it_leads(path: str) -> str:
+    return f". It is a link to {os.readlink(path)}" if os.path.islink(path) else ""
 
 
 def find(source: Any, storage_options: StorageOptions = None) -> Folder | Listing:
@@ -159,13 +207,35 @@ def _find_at_path(path: str) -> Folder | Listing:
     except OSError as error:
         if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG):  # As a pattern gives.
             raise StorageError(f"cannot read {path}: {error.strerror}") from None
-    has_braces_in_name = "{" in path and any(glob.iglob(path, recursive=True))
-    patterns, paths = [path] if has_braces_in_name else expand_braces(path), []
-    for pattern in patterns:
-        matched = in_natural_order(filter(os.path.isfile, glob.glob(pattern, recursive=True)))
+    matched = _matched(path)  # Braces may be part of a name.
+    parts = [matched]
+    if not matched and (patterns := expand_braces(path)) != [path]:
         # What braces name must be there, so it is listed even if it is missing.
-        paths += matched or ([pattern] if len(patterns) > 1 else [])
-    return _local_files(path, paths)
+        parts = [_matched(pattern) or Listing(path, [Entry(pattern, "")]) for pattern in patterns]
+    files = _local_files(path, [one for part in parts for one in part.paths])
+    repeats = [entry for part in parts for entry in part.repeats]
+    return replace(files, by_stars=any(part.by_stars for part in parts), repeats=repeats)
+
+
+def _matched(pattern: str) -> Listing:
+    """The files that an absolute pattern fits. As far as it is a folder's path, as run[1] may be, it is no pattern."""
+    if os.path.lexists(pattern):
+        return Listing(pattern, [Entry(pattern, "")])
+    root = os.path.dirname(pattern)
+    while not os.path.isdir(root):
+        root = os.path.dirname(root)
+    rest = pattern[len(root) :].lstrip("/")
+    if not glob.has_magic(rest):
+        return Listing(pattern, [])
+
+    def enters(name: str) -> bool:
+        return name != "lost+found" and may_match_below(name, rest)
+
+    def fits(entry: Entry) -> bool:  # Spark gives folders the names of files. They are refused, and not lost.
+        return matches(entry.name, rest) and (not entry.is_folder or bool(extension_of(rest)))
+
+    found = filter(fits, itertools.chain.from_iterable(Folder(root).walk(enters)))
+    return Listing(pattern, [], by_stars=True).only(found).without_repeats()
 
 
 def _local_files(name: str, paths: Sequence[str]) -> Listing:
@@ -184,7 +254,7 @@ def _find_at_url(url: str, storage_options: StorageOptions) -> Folder | Listing:
         return Folder(str(store), store, card)
     root, pattern = f"{store.address.scheme}://{'/'.join(parts[:first_star])}", "/".join(parts[first_star:])
     below = Folder(root, store.at(root)).list("all" if "/" in pattern or pattern == "**" else "top")
-    return Listing(str(store), below.only(entry for entry in below.entries if matches(entry.name, pattern)).entries)
+    return Listing(str(store), [], by_stars=True).only(one for one in below.entries if matches(one.name, pattern))
 
 
 def _remote_files(name: str, urls: Sequence[str], storage_options: StorageOptions) -> Listing:

@@ -20,9 +20,10 @@ import PIL.Image
 
 from pyloader._util.arrow import pa
 from pyloader.errors import CorruptDataError, SchemaError
-from pyloader.formats.base import Advance, Evidence, Format, Samples, decoding
+from pyloader.formats import splits
+from pyloader.formats.base import Advance, Format, Samples, decoding
 from pyloader.formats.json_lines import parse_json
-from pyloader.formats.listing import Listing, is_stray
+from pyloader.formats.listing import Listing, no_data
 from pyloader.media.image_files import open_image
 
 INDEX_NAME = "index.json"
@@ -43,13 +44,15 @@ class ShardedFormat(Format):
     unit = " samples"
 
     @classmethod
-    def claim(cls, listing: Listing, evidence: Evidence) -> Listing | None:
-        """Claims a folder with such an index; or its subfolders, as writers in parallel leave them."""
-        if evidence is Evidence.INDEX and cls._first_index_fits(listing.whole_folder()):
+    def claim_folder(cls, listing: Listing) -> Listing | None:
+        """Claims a folder with such an index; or its subfolders of one split, as writers in parallel leave them."""
+        if cls._first_index_fits(listing.whole_folder()):
             return listing.whole_folder()
-        if evidence is Evidence.SUBFOLDER_INDEXES and listing.folder:
-            names = {entry.name.partition("/")[0] for entry in listing.entries if entry.is_folder or "/" in entry.name}
-            parts = listing.only(listing.folder.entry(name, is_folder=True) for name in names if not is_stray(name))
+        parts = listing.only(entry for entry in listing.entries if not no_data(entry.name))
+        if (
+            all(entry.is_folder for entry in parts.entries)
+            and len({splits.label_of(one.name) for one in parts.entries}) == 1
+        ):
             with contextlib.suppress(CorruptDataError):  # It is another program's file of that name.
                 return parts if cls._first_index_fits(parts) else None
         return None

@@ -5,21 +5,34 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import re
 from dataclasses import replace
 from typing import Any
 
 from pyloader._util.arrow import is_table
 from pyloader.errors import DatasetNotFoundError, UsageError
-from pyloader.formats import chunk_files, hugging_face, splits, tables
+from pyloader.formats import advice, chunk_files, hugging_face, splits, tables
 from pyloader.formats.arrow import ArrowTables, of_table
-from pyloader.formats.base import Evidence, Format
+from pyloader.formats.base import Format
+from pyloader.formats.chunk_files import NativeFormat
+from pyloader.formats.groups import Query, needs_download, starts_as_table
+from pyloader.formats.image_folder import ImageFolderFormat
 from pyloader.formats.listing import Folder, Listing, find
 from pyloader.formats.options import OpenOptions
-from pyloader.formats.partitions import PARTITION
 from pyloader.formats.patterns import has_suffix
 from pyloader.formats.provider import ChunkProvider
-from pyloader.formats.registry import FORMATS, choose_format, format_of
+from pyloader.formats.registry import FORMATS, format_of, likely_format_of
+from pyloader.formats.selection import Selection, check_named, select
 from pyloader.storage.manifest import MANIFEST_NAME
+
+_LINKS_ADVICE = (
+    ". If an earlier release saved it, which read a file again for each link to it, give a list with all those paths"
+)
+_PLAINLY_PARTITIONED = re.compile(r"(\w+=[^/]*/)*[^/]*\.(parquet|pq|arrows?|feather|ipc)", re.IGNORECASE)
+_PARTITIONS_ADVICE = (
+    ". If an earlier release saved it, which knew only files such as day=1/part.parquet, give a list of the files that "
+    "it read, and pass partitioning only if it gave their columns"
+)
 
 
 def is_file_list(source: object) -> bool:
@@ -49,9 +62,35 @@ def open_source(source: Any, options: OpenOptions) -> ChunkProvider:
     found = find(source, options.storage_options)
     if isinstance(found, Folder):
         return _open_folder(found, options)
-    if options.split is not None:
-        found, options = splits.select(found, options.split), replace(options, split=None)
-    return _open_files(found, options)
+    if options.split is not None and found:
+        found = splits.select(found, options.split)
+    return _open_files(found, replace(options, split=None))
+
+
+def selection_of(found: Folder | Listing, options: OpenOptions) -> Selection:
+    """What `open_source` reads of a source that it can open."""
+    if isinstance(found, Listing):
+        files = found if options.split is None else splits.select(found, options.split)
+        return Selection(_format_of_files(files), files)
+    if found.store and _may_be_file(found):
+        with contextlib.suppress(DatasetNotFoundError):
+            found.store.stat("")
+            return selection_of(Listing(found.path, [found.entry("")]), options)
+    if options.split is None and chunk_files.manifest_in(found):
+        return Selection(NativeFormat, Listing(found.path, [], found).whole_folder(), "beside the manifest")
+    return select(found, _query_for(options))
+
+
+def _may_be_file(url: Folder) -> bool:
+    """Only reading tells, since Spark gives folders the names of files."""
+    return any(has_suffix(url.path, format.url_suffixes + format.weak_suffixes) for format in FORMATS)
+
+
+def _query_for(options: OpenOptions) -> Query:
+    if options.classes is not None:
+        return Query("Dataset", [ImageFolderFormat], options.split, format_is_named=True)
+    formats = [format for format in FORMATS if format.opens_in_place]
+    return Query("Dataset", formats, options.split, hive=bool(options.partitioning), names_files=bool(options.in_paths))
 
 
 def _file_formats() -> list[type[Format]]:
@@ -59,73 +98,63 @@ def _file_formats() -> list[type[Format]]:
     return [format for format in FORMATS if format.opens_in_place and not format.reads_folders]
 
 
-def _open_files(listing: Listing, options: OpenOptions) -> ChunkProvider:
-    """Opens files of one format. Those of no known name are taken for tables, which are told by their content."""
-    if not listing:
-        raise DatasetNotFoundError(f"there is no dataset at {listing.name}: it does not exist, or matches no file")
-    listing.require_files()
-    known = _file_formats()
-    format, *others = {format_of(path, known) or tables.TablesFormat for path in listing.paths}
+def _format_of_files(listing: Listing) -> type[Format]:
+    """The one format of the files that the user has named. Those of no known name may be tables, by their content."""
+    by_name = {likely_format_of(entry.path, FORMATS): entry for entry in reversed(listing.entries)}
+    if (unknown := by_name.get(None)) and not unknown.store and not starts_as_table(unknown):
+        reading = advice.of_unknown_format(unknown, listing.name if listing.by_stars else unknown.path, "Dataset")
+        raise DatasetNotFoundError(f"{unknown.path} is not read as it is named: {reading}")
+    format, *others = {one or tables.TablesFormat for one in by_name}
     if others:
         raise UsageError(f"{listing.name} has files of several formats. Name those of one, with a pattern")
-    if listing.is_remote and not format.url_suffixes:
-        raise UsageError(f"{listing.paths[0]}: the format {format.name} is not read at a URL. Download it first")
-    splits.warn_if_several(listing.paths)
-    return format.open(listing, options)
+    first = listing.entries[0]
+    if (
+        not first.store
+        and os.path.basename(first.path) == MANIFEST_NAME
+        and chunk_files.has_chunks(Folder(os.path.dirname(first.path)).list("top"))
+    ):
+        raise UsageError(f"{first.path} is the manifest of a dataset. Name its folder")
+    if format.reads_folders:
+        raise DatasetNotFoundError(f"{listing.name} names images. Name their folder, or use {advice.of_images(first)}")
+    if not format.opens_in_place:
+        raise DatasetNotFoundError(f"{first.path} is not read in place. Use {advice.call('convert', listing.name)}")
+    return format
+
+
+def _open_files(listing: Listing, options: OpenOptions) -> ChunkProvider:
+    if not listing:
+        raise DatasetNotFoundError(f"there is no dataset at {listing.name}: it does not exist, or matches no file")
+    check_named(listing)
+    return _open(Selection(_format_of_files(listing), listing), options)
 
 
 def _open_folder(folder: Folder, options: OpenOptions) -> ChunkProvider:
-    if folder.store and any(has_suffix(folder.path, format.url_suffixes) for format in FORMATS):
-        with contextlib.suppress(DatasetNotFoundError):  # Spark gives folders the names of files.
+    if folder.store and _may_be_file(folder):
+        with contextlib.suppress(DatasetNotFoundError):
             return _open_files(Listing(folder.path, [folder.entry("")]), options)
-    if options.split is not None:
-        return _open_split(folder, options.split, replace(options, split=None))
-    for format in FORMATS:
-        if provider := format.open_without_listing(folder, options):
-            return provider
-    listing = folder.list("partitions" if options.partitioning else "top")
-    if not chunk_files.has_chunks(listing):
-        if own_tables := tables.tables_in(listing):  # They are read whatever else the folder holds.
-            return _open_files(own_tables, options)
-        formats = [format for format in FORMATS if format.opens_in_place]
-        if chosen := choose_format(listing, formats, "Name the files with a pattern, or a folder"):
-            format, claimed = chosen
-            if format.reads_folders:
-                return format.open(claimed, options)
-            if odd := [one.path for one in listing.visible if one.is_folder and has_suffix(one.name, format.suffixes)]:
-                raise UsageError(f"{odd[0]} is a folder, and would be left out. Name the files with a pattern")
-            return _open_files(claimed, options)
-    if folder.store and folder.store.commit:  # On the Hub, data usually lies in a subfolder.
-        return _open_split(folder, None, options)
-    raise _nothing_found(folder, listing)
+    unsplit = replace(options, split=None)
+    # A web server has no listing, and ours may be long.
+    if options.split is None and (provider := NativeFormat.open_without_listing(folder, options)):
+        return provider
+    selection = select(folder, _query_for(options))
+    if selection.format is not NativeFormat:
+        return _open(selection, unsplit)
+    assert selection.listing.folder
+    provider = NativeFormat.open_without_listing(selection.listing.folder, unsplit)
+    if not provider:
+        raise DatasetNotFoundError(f"the dataset in {selection.listing.name} was deleted while it was opened")
+    return provider
 
 
-def _open_split(folder: Folder, split: str | None, options: OpenOptions) -> ChunkProvider:
-    """Opens the local subfolder of that name, or else the files below the folder that belong to the split."""
-    for name in splits.spellings(split) if split and not folder.store else ():
-        if "/" not in name and name.strip(".") and os.path.isdir(folder.entry(name).path):
-            return _open_folder(folder.subfolder(name), options)
-    below = folder.list("all")
-    claims = [claimed for format in _file_formats() if (claimed := format.claim(below, Evidence.NAMES))]
-    if claims and not chunk_files.has_chunks(below):
-        claims = claims[:1] if folder.store else claims  # At a URL, Parquet files are preferred to tars.
-        files = below.only(entry for claimed in claims for entry in claimed.entries)
-        return _open_files(splits.select(files, split), options)
-    manifests = below.only(entry for entry in below.entries if entry.name.endswith(f"/{MANIFEST_NAME}"))
-    if folder.store and manifests and (chosen := splits.select(manifests, split)):
-        return _open_folder(folder.subfolder(chosen.entries[0].name.rpartition("/")[0]), options)
-    if split is None:
-        raise _nothing_found(folder, below)
-    subfolders = ", ".join(sorted({entry.name.split("/")[0] for entry in below.visible if "/" in entry.name})[:20])
-    raise DatasetNotFoundError(f"{folder.path} has no split {split!r}. Its folders are: {subfolders or 'none'}")
-
-
-def _nothing_found(folder: Folder, listing: Listing) -> DatasetNotFoundError:
-    subfolders = sorted(entry.name for entry in listing.entries if entry.is_folder)
-    if split := next(filter(splits.SPLIT.fullmatch, subfolders), None):
-        reason = f"it holds splits. Pick one, as in split={split!r}"
-    elif partition := next(filter(PARTITION.fullmatch, subfolders), None):
-        reason = f'it has its files in folders such as {partition}. Pass partitioning="hive"'
-    else:
-        reason = f"{folder.entry(MANIFEST_NAME).path} does not exist{' (404)' if folder.store else ''}"
-    return DatasetNotFoundError(f"there is no dataset {'at' if folder.store else 'in'} {folder.path}: {reason}")
+def _open(selection: Selection, options: OpenOptions) -> ChunkProvider:
+    format, listing = selection.format, selection.listing
+    if needs_download(listing.entries[0], format):
+        raise UsageError(f"{listing.paths[0]}: such a file is not read at a URL. Download it first")
+    provider = format.open(listing, options)
+    provider.state_advice += selection.state_advice
+    if listing.repeats:
+        provider.state_advice += _LINKS_ADVICE
+    is_hive = options.partitioning and format is tables.TablesFormat
+    if is_hive and not all(_PLAINLY_PARTITIONED.fullmatch(entry.name) for entry in listing.entries):
+        provider.state_advice += _PARTITIONS_ADVICE
+    return provider

@@ -59,6 +59,7 @@ class ConvertOptions:
     missing: Collection[str] = ()
     text: Collection[str] = ()
     columns: Collection[str] = ()
+    classes: Collection[str] = ()
     records: str | None = None
     allow_pickle: bool = False
     shuffle: bool = False

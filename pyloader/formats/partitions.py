@@ -19,11 +19,6 @@ _NULL = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
-def in_partitions(name: str) -> bool:
-    """Whether all folders in this relative path are partitions."""
-    return all(map(PARTITION.fullmatch, name.split("/")[:-1]))
-
-
 def _named(paths: Sequence[Path | str], root: str) -> dict[str, dict[str, str | None]]:
     """For each file, the keys and values that its folders name.
 

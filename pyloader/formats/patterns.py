@@ -13,6 +13,7 @@ from pyloader.errors import UsageError
 _RANGE = re.compile(r"\{(-?\d+)\.\.(-?\d+)")
 _MOST_NAMES = 10**6
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
+_EXTENSION = re.compile(rf"\.[A-Za-z]\w*({'|'.join(map(re.escape, _COMPRESSED))})?$", re.IGNORECASE)
 
 
 def expand_braces(pattern: str) -> list[str]:
@@ -33,15 +34,37 @@ def expand_braces(pattern: str) -> list[str]:
 
 
 def matches(name: str, pattern: str) -> bool:
-    """Whether a relative path fits. A star stays within one name, and two stars stand for any folders."""
+    """Whether a relative path fits. A star stays within one name, and two stars stand for any folders.
+
+    As in a shell, neither stands for a name that starts with a dot.
+    """
     parts = name.split("/")
     ends = {0}  # How many parts the pattern so far can have taken.
     for wanted in pattern.split("/"):
         if wanted == "**":
-            ends = set(range(min(ends, default=len(parts) + 1), len(parts) + 1))
+            for end, part in enumerate(parts):
+                if end in ends and not part.startswith("."):
+                    ends.add(end + 1)
         else:
-            ends = {end + 1 for end in ends if end < len(parts) and fnmatch.fnmatchcase(parts[end], wanted)}
+            ends = {end + 1 for end in ends if end < len(parts) and _fits(parts[end], wanted)}
     return len(parts) in ends
+
+
+def _fits(part: str, wanted: str) -> bool:
+    return fnmatch.fnmatchcase(part, wanted) and (wanted.startswith(".") or not part.startswith("."))
+
+
+def may_match_below(folder: str, pattern: str) -> bool:
+    """Whether files below this relative folder can fit the pattern."""
+    parts = pattern.split("/")
+    longest = len(parts) if parts[-1] == "**" else len(parts) - 1
+    return any(matches(folder, "/".join(parts[:count])) for count in range(1, longest + 1))
+
+
+def extension_of(name: str) -> str:
+    """A name's last suffix, with the one before if that only tells of compression. A number is none."""
+    found = _EXTENSION.search(name)
+    return found[0] if found else ""
 
 
 def has_suffix(name: str, suffixes: tuple[str, ...]) -> bool:

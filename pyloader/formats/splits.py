@@ -1,106 +1,114 @@
-"""Picks the files of one split, by their names or by a Hugging Face dataset's card."""
+"""What the names of files say of their split, and of their place in a run of shards."""
 
 from __future__ import annotations
 
-import os
 import re
-import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
 
 from pyloader.errors import DatasetNotFoundError, UsageError
 from pyloader.formats.listing import Listing
 from pyloader.formats.partitions import PARTITION
-from pyloader.formats.patterns import matches
 
-SPLIT = re.compile(r"(?<![a-z])(?:train|training|test|testing|val|valid|validation|dev)(?![a-z])")
-_ALIKE = (("train", "training"), ("validation", "valid", "val", "dev"), ("test", "testing", "eval", "evaluation"))
-_SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}.*")
+# The names in a row stand in for each other. "eval" is a test set to some, and a validation set to others.
+_ALIKE = (
+    ("train", "training"),
+    ("validation", "valid", "val", "dev"),
+    ("test", "testing"),
+    ("eval", "evaluation"),
+    ("holdout", "heldout"),
+)
+_WORDS = [word for row in _ALIKE for word in row]
+SPLIT = re.compile(rf"(?<![a-z])({'|'.join(_WORDS)})(?:set|data)?(?![a-z])")
+SHARD = re.compile(r"(?P<prefix>.+?)[-_.](?P<number>\d{1,9})-of-(?P<count>\d{1,9})(?!\d).*")
+
+
+def label_of(name: str) -> str:
+    """All that a relative path says of splits, apart from its partitions. Files of one split have the same label."""
+    *folders, file = name.lower().split("/")
+    words = [word for folder in folders if not PARTITION.fullmatch(folder) for word in SPLIT.findall(folder)]
+    own, shard = SPLIT.findall(file), SHARD.fullmatch(file)
+    if own and shard:  # Hugging Face's train_sft and train_gen are two splits.
+        own = [re.sub(r"[-._]*\d+", "", shard["prefix"])]
+    return "/".join(dict.fromkeys(words + own))
+
+
+def spelled(split: str, found: Collection[str], where: str) -> str | None:
+    """The name that a split has among those found: its own, or else the only one that stands in for it."""
+    fitting = [split] if split in found else [name for name in _spellings(split) if name in found]
+    if len(fitting) > 1:
+        raise UsageError(f"{where} has no split {split!r}, and several that may be meant: {', '.join(fitting)}")
+    return fitting[0] if fitting else None
+
+
+def _spellings(split: str) -> Sequence[str]:
+    return next((row for row in _ALIKE if split in row), [split])
+
+
+def split_of(name: str, asked: str | None = None) -> tuple[str | None, str]:
+    """The split that a path shows first, and the folders before that. A shard's is all that precedes its number."""
+    parts = name.split("/")
+    for number, part in enumerate(parts):
+        if own := _shown_by(part, asked, is_file=number + 1 == len(parts)):
+            return own, "/".join(one for one in parts[:number] if not PARTITION.fullmatch(one))
+    return None, ""
+
+
+def _shown_by(part: str, asked: str | None, *, is_file: bool) -> str | None:
+    if is_file and (shard := SHARD.fullmatch(part)):
+        return shard["prefix"]
+    if not is_file and (partition := PARTITION.fullmatch(part)):
+        return partition[2] if partition[1] == "split" else None
+    if asked in (part, part.partition(".")[0]):
+        return asked
+    words = {*SPLIT.findall(part.lower()), *(word for word in re.split(r"[-._ \d]+", part.lower()) if word == asked)}
+    return words.pop() if len(words) == 1 else None
 
 
 def select(listing: Listing, split: str | None) -> Listing:
-    """The files of one split. If none is asked for, the listing must have one at most."""
-    entries = {entry.name: entry for entry in listing.entries}
-    names = _by_card(listing.folder and listing.folder.card, list(entries), split, listing.name)
-    return replace(listing, entries=[entries[name] for name in names])
-
-
-def warn_if_several(paths: Sequence[str]) -> None:
-    """Warns if files that are about to be joined seem to be of different splits."""
-    rooted = [f"/{path}" for path in paths]
-    above = os.path.commonpath(rooted)
-    words = [set(SPLIT.findall(os.path.relpath(path, above).lower())) for path in rooted]
-    shared = set.intersection(*words)
-    examples = {word: path for found, path in zip(words[::-1], paths[::-1], strict=True) for word in found - shared}
-    if len(set(examples.values())) > 1:
-        named = ", ".join(f"{word} ({examples[word]})" for word in sorted(examples))
-        warnings.warn(f"these files are joined, and seem to be of different splits: {named}", stacklevel=1)
-
-
-def spellings(split: str) -> list[str]:
-    """The split's own name, and then those that stand in for it."""
-    return [split, *(other for group in _ALIKE if split in group for other in group if other != split)]
-
-
-def _split_of(name: str, asked: str | None) -> tuple[str, str] | None:
-    """The split that a path shows, and the folders before that."""
-    parts, known = name.split("/"), {word for group in _ALIKE for word in group} | {asked}
-    for number, part in enumerate(parts):
-        is_file = number + 1 == len(parts)
-        found = _SHARD.fullmatch(part) if is_file else PARTITION.fullmatch(part)
-        whole = found[1] if found and is_file else found[2] if found and found[1] == "split" else part.partition(".")[0]
-        words = [word for word in re.split(r"[-._ \d]+", part.lower()) if word in known and not found]
-        if (found and is_file) or whole in known or len(words) == 1:
-            above = [one for one in parts[:number] if not PARTITION.fullmatch(one)]
-            return whole if (found and is_file) or whole in known else words[0], "/".join(above)
-    return None
-
-
-def _by_names(names: Sequence[str], split: str | None, where: str) -> list[str]:
-    groups: dict[str | None, dict[str, list[str]]] = {}
-    for name in names:
-        own, above = _split_of(name, split) or (None, "")
-        groups.setdefault(own, {}).setdefault(above, []).append(name)
-    chosen = groups[_one_of(groups, split, where)] if groups else {"": []}
-    if len(chosen) > 1:
+    """The files of one split, by their names. If none is asked for, the listing must have one at most."""
+    shown = {entry: split_of(entry.name, split) for entry in listing.entries}
+    shards = {shard["prefix"] for entry in shown if (shard := SHARD.fullmatch(entry.name.rpartition("/")[2]))}
+    if split and shards.isdisjoint(_spellings(split)):  # Then the shards of wiki-train are of the split train.
+        words = {prefix: _shown_by(prefix, split, is_file=True) for prefix in shards}
+        shorter = {prefix: word for prefix, word in words.items() if word in _spellings(split)}
+        shown = {entry: (shorter.get(own or "", own), above) for entry, (own, above) in shown.items()}
+    wanted = one_of({own for own, _ in shown.values()}, split, listing.name)
+    chosen = {entry: above for entry, (own, above) in shown.items() if own == wanted}
+    if len(folders := sorted({above or "." for above in chosen.values()})) > 1:
         raise UsageError(
-            f"{where} has that split in several folders. Open one of them: {', '.join(sorted(chosen)[:20])}"
+            f"{listing.name} has that split in several folders. Open one of them: {', '.join(folders[:20])}"
         )
-    return next(iter(chosen.values()))
+    return replace(listing, entries=list(chosen))
 
 
-def _one_of(splits: Iterable[str | None], split: str | None, where: str) -> str | None:
+def one_of(found: Collection[str | None], split: str | None, where: str) -> str | None:
     """The one of these splits that was asked for. None stands for files whose names show no split."""
-    found = list(splits)
-    listed = ", ".join(sorted(filter(None, found))[:20]) or "none"
+    named = sorted(filter(None, found))
+    listed = ", ".join(named[:20]) or "none"
     if split is None and len(found) > 1:
         raise UsageError(f"{where} has several splits. Pass split, as one of: {listed}")
-    if split is None or (found == [None] and split == "train" and where.startswith("hf:")):  # As the Hub has it.
-        return found[0]
-    if not (fitting := [name for name in spellings(split) if name in found]):
+    if split is None or (not named and split == "train" and where.startswith("hf:")):  # As the Hub has it.
+        return next(iter(found), None)
+    if not (fitting := spelled(split, named, where)):
         raise DatasetNotFoundError(f"{where} has no split {split!r}. Its splits are: {listed}")
-    return fitting[0]
+    return fitting
 
 
-def _by_card(card: Any, names: Sequence[str], split: str | None, where: str) -> list[str]:
-    """Goes by the card's default configuration, and by the names where that does not say."""
-    listed = card.get("configs") if isinstance(card, Mapping) else None
-    configs = [one for one in listed if isinstance(one, Mapping)] if isinstance(listed, list) else []
-    if not configs:
-        return _by_names(names, split, where)
-    usual = [one for one in configs if one.get("default") or one.get("config_name") == "default" or len(configs) == 1]
-    if not usual:
-        known = ", ".join(str(one.get("config_name")) for one in configs[:20])
-        raise UsageError(
-            f"{where} has several configurations, and no default. Add the folder of one to the URL: {known}"
-        )
-    folder, files = f"{usual[0].get('data_dir') or ''}/".lstrip("/"), usual[0].get("data_files")
-    if not files:
-        return _by_names([name for name in names if name.startswith(folder)], split, where)
-    patterns: dict[str | None, list[str]] = {}
-    for entry in files if isinstance(files, list) else [files]:
-        own, paths = (entry.get("split"), entry.get("path")) if isinstance(entry, Mapping) else ("train", entry)
-        patterns.setdefault(str(own), []).extend(map(str, paths if isinstance(paths, list) else [paths]))
-    wanted = [folder + pattern.removeprefix("./") for pattern in patterns[_one_of(patterns, split, where)]]
-    return list(dict.fromkeys(name for pattern in wanted for name in names if matches(name, pattern)))
+def fault_in_shards(names: Iterable[str]) -> str:
+    """What is wrong with the files whose names end as -00001-of-00004 does. It is empty if each such run is whole."""
+    runs: dict[str, dict[int, set[int]]] = {}
+    for name in names:
+        folder, slash, file = name.rpartition("/")
+        if shard := SHARD.fullmatch(file):
+            by_count = runs.setdefault(folder + slash + shard["prefix"], {})
+            by_count.setdefault(int(shard["count"]), set()).add(int(shard["number"]))
+    for prefix, by_count in runs.items():
+        (count, numbers), *others = by_count.items()
+        if others:
+            return f"the shards of {prefix} are of two runs, one of {count} and one of {others[0][0]}"
+        first = int(count in numbers and 0 not in numbers)  # Some programs count from 1.
+        missing = next((number for number in range(first, first + count) if number not in numbers), None)
+        if missing is not None:
+            return f"{prefix} has {len(numbers)} of its {count} shards, and the first that is missing is {missing:05}"
+    return ""

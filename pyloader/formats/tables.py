@@ -11,7 +11,7 @@ from pathlib import Path
 from pyloader.errors import DatasetNotFoundError, StorageError, UsageError
 from pyloader.formats import foreign_tables
 from pyloader.formats.arrow import ArrowTables, of_files, open_arrow_file
-from pyloader.formats.base import Advance, Evidence, Format, Samples
+from pyloader.formats.base import Advance, Format, Samples
 from pyloader.formats.chunk_files import cache_for
 from pyloader.formats.listing import Listing
 from pyloader.formats.options import URL_OPTIONS, OpenOptions
@@ -32,10 +32,6 @@ class TablesFormat(Format):
     takes = ("columns",)
     unit = " rows"
     gives_batches = True
-
-    @classmethod
-    def claim(cls, listing: Listing, evidence: Evidence) -> Listing | None:
-        return _saved_by_hugging_face(listing) if evidence is Evidence.INDEX else super().claim(listing, evidence)
 
     @classmethod
     def claim_folder(cls, listing: Listing) -> Listing | None:
@@ -63,13 +59,6 @@ class TablesFormat(Format):
                 batch = to_batch(foreign_tables.widest(samples, self.schema), self.schema)
             yield name, batch
             advance(len(samples))
-
-
-def tables_in(listing: Listing) -> Listing:
-    """The tables of a folder. A subfolder with the name of one is among them, so that it is refused and not lost."""
-    suffixes = _PARQUET_SUFFIXES if listing.is_remote else _SUFFIXES
-    named = (entry for entry in listing.visible if entry.name.lower().endswith(suffixes))
-    return _saved_by_hugging_face(listing) or listing.only(named)
 
 
 def _saved_by_hugging_face(listing: Listing) -> Listing | None:

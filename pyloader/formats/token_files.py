@@ -16,9 +16,13 @@ from pyloader import _core
 from pyloader._util.arguments import integer, one_of
 from pyloader._util.arrow import pa
 from pyloader.errors import CorruptDataError, DatasetNotFoundError, SchemaError, UsageError
-from pyloader.formats import foreign_tables, splits
+from pyloader.formats import foreign_tables
 from pyloader.formats.arrow import ArrowBatches
+from pyloader.formats.base import Format
+from pyloader.formats.groups import Query
 from pyloader.formats.listing import Folder, find
+from pyloader.formats.npy import NpyFormat
+from pyloader.formats.selection import check_named, select
 from pyloader.schema.dtypes import find_dtype
 from pyloader.schema.types import Array, Schema
 from pyloader.storage.derived import derived
@@ -35,6 +39,14 @@ _END_ADVICE = '. If an earlier release saved it on shards of llm.c, give token_f
 
 Tokens = NDArray[np.integer[Any]]
 Offsets = NDArray[np.int64]
+
+
+class _BinaryTokens(Format):
+    """Only `token_files` reads these, so the registry does not have them."""
+
+    name = "tokens"
+    suffixes = (".bin", ".idx")
+    has_columns = False
 
 
 class TokenFiles(ArrowBatches):
@@ -54,7 +66,6 @@ class TokenFiles(ArrowBatches):
             raise UsageError(f"{self._paths[0]}: tokens are little-endian integers, so dtype cannot be {dtype!r}")
         self.name = str(places) if alone else f"{len(self._paths)} token files"
         self._dtype, self._separator, self._separator_at = found.name if found else None, separator, separator_at
-        splits.warn_if_several(self._paths)
         self._load()
 
     def _load(self) -> None:
@@ -109,12 +120,10 @@ def _files(place: Any) -> list[str]:
         return [f"{path}.bin"]  # Megatron names its pair of files by their prefix.
     found = find(path)
     if isinstance(found, Folder):
-        listing = found.list("top")
-        named = (entry for entry in listing.entries if entry.name.endswith((".bin", ".idx", ".npy")))
-        found = listing.only(entry for entry in named if not entry.name.startswith("."))
+        return select(found, Query("token_files", [_BinaryTokens, NpyFormat])).listing.paths
     if not found:
         raise DatasetNotFoundError(f"there is no token file at {path}")
-    found.require_files()
+    check_named(found)
     return found.paths
 
 

@@ -10,12 +10,12 @@ from typing import Any
 
 from pyloader.datasets.dataset import Dataset
 from pyloader.errors import DatasetNotFoundError, UsageError
-from pyloader.formats import splits
 from pyloader.formats.base import ConversionReport, Format
+from pyloader.formats.groups import Query
 from pyloader.formats.listing import Folder, Listing, find
 from pyloader.formats.options import ConvertOptions
-from pyloader.formats.patterns import has_suffix
-from pyloader.formats.registry import FORMATS, choose_format, format_of
+from pyloader.formats.registry import FORMATS, likely_format_of
+from pyloader.formats.selection import check_named, select
 from pyloader.storage.remote.urls import is_url, local_path
 from pyloader.storage.writer import Writer
 from pyloader.writing.save import save
@@ -48,33 +48,27 @@ def convert(
 def _reader_for(source: str, form: str | None, options: ConvertOptions, report: ConversionReport) -> Format:
     if is_url(source):
         raise UsageError("the source must be local: download it first")
-    found, named = find(source), convertible_formats().get(form or "")
+    found, named = find(source), convertible_formats().get(form or "images" * bool(options.classes))
     if isinstance(found, Folder):
-        format, listing = _claim_folder(found, named, report)
+        format, listing = _select(found, named, report)
     else:
         format, listing = _format_of_files(found, named), found
     for option in dataclasses.fields(options):
         value = getattr(options, option.name)
         if option.name not in ("shuffle", *format.takes) and (value or type(value) is int):
             raise UsageError(f"--{option.name.replace('_', '-')} cannot apply to the format {format.name}")
-    splits.warn_if_several(listing.paths)
     return format(list(map(Path, listing.paths)), options, report)
 
 
-def _claim_folder(folder: Folder, named: type[Format] | None, report: ConversionReport) -> tuple[type[Format], Listing]:
-    listing = folder.list("partitions")
-    chosen = choose_format(listing, [named] if named else [*convertible_formats().values()], "Pick one with --format")
-    if not chosen:
-        if parts := sorted(entry.path for entry in listing.entries if splits.SPLIT.fullmatch(entry.name.lower())):
-            raise UsageError(f"{folder.path} holds splits. Take each by itself, as in {parts[0]}")
-        wanted = f"the format {named.name}" if named else "a known format"
-        raise DatasetNotFoundError(f"{folder.path} has no file of {wanted}")
-    format, claimed = chosen
-    if not format.reads_folders:
-        claimed.require_files()
-        for entry in sorted(set(listing.entries).difference(claimed.entries)):
+def _select(folder: Folder, named: type[Format] | None, report: ConversionReport) -> tuple[type[Format], Listing]:
+    formats = [named] if named else [*convertible_formats().values()]
+    selection = select(folder, Query("convert", formats, format_is_named=bool(named)))
+    if not selection.format.converts:
+        raise UsageError(f"{folder.path} is in our own format. To store it anew, use pyloader.save(Dataset(...), ...)")
+    if not selection.format.reads_folders:
+        for entry, _ in selection.left_out(folder):
             report.skip("subfolder" if entry.is_folder else "stray file", entry.path)
-    return chosen
+    return selection.format, selection.listing
 
 
 def _format_of_files(listing: Listing, named: type[Format] | None) -> type[Format]:
@@ -82,14 +76,9 @@ def _format_of_files(listing: Listing, named: type[Format] | None) -> type[Forma
         raise DatasetNotFoundError(f"{listing.name} does not exist")
     if os.path.exists(listing.paths[0]) and not os.path.isfile(listing.paths[0]):
         raise UsageError(f"{listing.name} is not a regular file. A source is read twice, so it cannot be a pipe")
-    listing.require_files()
+    check_named(listing)
     known = convertible_formats()
-
-    def by_name(path: str) -> type[Format] | None:
-        weak = (format for format in known.values() if has_suffix(path, format.weak_suffixes))
-        return format_of(path, [*known.values()]) or next(weak, None)
-
-    format, *others = {named or by_name(path) for path in listing.paths}
+    format, *others = {named or likely_format_of(path, [*known.values()]) for path in listing.paths}
     if others or not format:
         raise UsageError(f"cannot tell the format of {listing.name} by its name. Pass --format: {', '.join(known)}")
     if format.reads_folders:

@@ -268,15 +268,14 @@ def test_splits(tmp_path, names, split, chosen):
 
 def test_options_that_cannot_apply(folder, tmp_path):
     shutil.copytree(folder, tmp_path / "both/train"), shutil.copytree(folder, tmp_path / "both/test")
-    assert len(Dataset(tmp_path / "both", split="test")) == 7
     (tmp_path / "sets").mkdir()
     tars = shards(tmp_path / "sets/train")
     with pytest.raises(DatasetNotFoundError, match="split='train'"):
         Dataset(tars.parent)
     np.save(tmp_path / "both/test/mean.npy", NUMBERS)
+    assert len(Dataset(tmp_path / "both", split="test")) == 7
     for source, options in [
         (tmp_path / "both", {}),
-        (tmp_path / "both", {"split": "test"}),
         (folder, {"merge": {"a": ["b"]}}),
         (folder, {"cache_bytes": 9}),
         (tars / "*.tar", {"partitioning": "hive"}),

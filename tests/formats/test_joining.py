@@ -94,7 +94,7 @@ def test_convert_warns_of_splits_too(tmp_path):
     warnings.simplefilter("default")
     for name in ("train", "validation"):
         file(tmp_path, f"data/{name}.jsonl", "1")
-    assert "different splits: train" in convert(tmp_path / "data")[1]
+    assert "different splits: train" in convert(tmp_path / "data/*.jsonl")[1]
 
 
 @pytest.mark.parametrize("suffix", [".parquet", ".arrow", ".feather"])

@@ -52,8 +52,8 @@ def test_a_new_format_needs_only_its_class_and_a_place_in_the_registry(tmp_path,
     assert ids_of(Loader(paths, 2, device="cpu")) == [2, 3, 10, 11]
 
     file(folder, "b.npy", "")
-    assert "several formats: npy" in refusal(folder, status=2)
-    with pytest.raises(UsageError, match=r"several formats: npy \(.*b\.npy\), toy"):
+    assert f"1 npy file (b.npy): pyloader convert {folder}/b.npy OUTPUT\n" in refusal(folder, status=2)
+    with pytest.raises(UsageError, match=r"(?s)several formats.*2 toy files .*: Dataset\("):
         Dataset(folder)
 
 
@@ -66,7 +66,6 @@ def test_the_listing_of_a_folder_leaves_nothing_out(tmp_path):
 
     always = {"a.csv", "_SUCCESS", ".git/"}
     assert names("top") == {*always, "day=1/", "more/"}
-    assert names("partitions") == {*always, "day=1/b.csv", "more/"}
     assert names("all") == {*always, "day=1/b.csv", "more/c.csv"}
 
 
@@ -82,7 +81,7 @@ def test_a_shard_that_is_a_dangling_link_is_refused(tmp_path):
 
 def test_a_folder_of_splits_is_not_converted_whole(tmp_path):
     file(tmp_path, "data/train/a.csv", "id\n1")
-    assert f"as in {tmp_path}/data/train" in refusal(tmp_path / "data", status=2)
+    assert f"pyloader convert {tmp_path}/data/train OUTPUT" in refusal(tmp_path / "data")
 
 
 def test_a_path_that_cannot_be_reached_is_not_called_missing(tmp_path):
@@ -118,8 +117,10 @@ def test_a_folder_with_a_data_files_name_is_not_left_out(tmp_path):
     (tmp_path / "more.npy").mkdir()
     for name in ("a.npy", "more.npy/b.npy"):
         np.save(tmp_path / name, np.arange(3))
-    with pytest.raises(pyloader.UsageError, match=r"more\.npy is a folder"):
+    with pytest.raises(pyloader.UsageError, match=r"more\.npy/b\.npy"):
         pyloader.Dataset(tmp_path)
+    with pytest.raises(pyloader.UsageError, match=r"more\.npy is a folder"):
+        pyloader.Dataset(tmp_path / "*.npy")
 
 
 @pytest.mark.filterwarnings("error")

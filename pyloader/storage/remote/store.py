@@ -61,7 +61,7 @@ class Store:
         return other
 
     def pin(self, commits: dict[str, str]) -> Any:
-        """On the Hub, fixes the commit. At a repository's root, gives its card unless `commits` has that revision."""
+        """On the Hub, fixes the commit. Gives the dataset's card, unless `commits` has that revision."""
         found = HUB_PATH.fullmatch(self.address.path) if self.address.scheme == "hf" else None
         if not found:
             return None
@@ -72,7 +72,7 @@ class Store:
             revision = self.retrying("read", "", HubBackend(self.address, self._options, self._timeout, None).revision)
             commits[key] = revision["sha"]
         self.commit = commits[key]
-        return None if found["path"] else revision.get("cardData")  # The card's paths start at the root.
+        return revision.get("cardData")
 
     def where(self, name: str) -> str:
         if self._folder:

@@ -115,7 +115,7 @@ def test_parts_with_no_merged_index(tmp_path):
     (tmp_path / "mds/10/index.json").unlink()
     assert "10 has no index.json" in refusal(tmp_path / "mds")
     (tmp_path / "mds/a.csv").write_text("id\n1")
-    assert convert(tmp_path / "mds")[0][:] == [{"id": 1}]
+    assert f"pyloader convert {tmp_path}/mds/2 OUTPUT" in refusal(tmp_path / "mds", status=2)
 
 
 def test_every_serializer_of_litdata_is_known():

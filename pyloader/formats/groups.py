@@ -1,0 +1,179 @@
+"""Sorts the files below a folder into groups. Those of one group can be read as one dataset with no guess."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import fnmatch
+import os
+import posixpath
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from pyloader.formats import splits
+from pyloader.formats.base import Format
+from pyloader.formats.chunk_files import NativeFormat
+from pyloader.formats.image_folder import ImageFolderFormat
+from pyloader.formats.listing import Entry, Folder, Listing, is_stray, no_data
+from pyloader.formats.mds import INDEX_NAME
+from pyloader.formats.partitions import PARTITION
+from pyloader.formats.patterns import extension_of, has_suffix
+from pyloader.formats.registry import FORMATS, format_of, likely_format_of
+from pyloader.formats.tables import TablesFormat
+from pyloader.storage.manifest import MANIFEST_NAME
+
+# The files that list a dataset's other files, with the extensions of those: ours, save_to_disk's, MDS's and litdata's.
+_INDEXES = {MANIFEST_NAME: (".arrow",), "state.json": (".arrow",), INDEX_NAME: (".mds", ".bin")}
+_TABLE_STARTS = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
+
+
+@dataclass(frozen=True)
+class Query:
+    """Who reads a source, and what the user has said about it."""
+
+    caller: Literal["Dataset", "convert", "token_files"]
+    formats: Sequence[type[Format]]  # Those that the caller reads.
+    split: str | None = None
+    hive: bool = False
+    format_is_named: bool = False  # If so, files of other formats are ignored.
+    names_files: bool = False  # Whether the rows name other files.
+
+
+class Group(NamedTuple):
+    """What the files of a group share. Any folder with an index is a group of `NativeFormat`, with that one file."""
+
+    format: type[Format] | None
+    folder: str  # For tables: the part of it above any partitions.
+    extension: str = ""  # Set unless it shows the format for sure.
+    split: str = ""
+    partitioned: bool = False  # Whether their folders name columns that the user has not asked for.
+
+
+def is_image(name: str) -> bool:
+    return name.lower().endswith(ImageFolderFormat.suffixes)
+
+
+def is_companion(name: str) -> bool:
+    """Whether an image folder may read this file beside its images."""
+    return any(fnmatch.fnmatchcase(posixpath.basename(name), pattern) for pattern in ImageFolderFormat.companions)
+
+
+def first_image(folder: Folder) -> str | None:
+    """The name of an image below a local folder, unless other data outnumbers the images. It looks no further."""
+    first, images, others = None, 0, collections.Counter[type[Format] | None]()
+    for entries in folder.walk(lambda name: not is_stray(posixpath.basename(name))):
+        for entry in entries:
+            if entry.is_folder or is_stray(posixpath.basename(entry.name)):
+                continue
+            if is_image(entry.name):
+                first, images = first or entry.name, images + 1
+            elif not is_companion(entry.name) and (format := format_of(entry.name, FORMATS)):
+                others[format] += 1
+        if images >= max(others.values(), default=1):
+            return first
+    return None
+
+
+def has_only_images(seen: Listing) -> bool:
+    """Whether a local folder has images and no other data, where only its subfolders of images were not entered."""
+    has_images = False
+    for entry in [] if seen.is_remote else seen.entries:
+        if entry.is_folder or is_image(entry.name):  # Their names may start with an underscore.
+            has_images = has_images or not is_stray(posixpath.basename(entry.name))
+        elif ("/" in entry.name or not is_companion(entry.name)) and not no_data(entry.name):
+            return False
+    return has_images
+
+
+def needs_download(entry: Entry, format: type[Format]) -> bool:
+    """Whether a file is at a URL, and is read only locally. Arrow's are, unlike Parquet's."""
+    is_local_kind = has_suffix(entry.path, format.suffixes) and not has_suffix(entry.path, format.url_suffixes)
+    return bool(entry.store) and (is_local_kind or not format.url_suffixes)
+
+
+def starts_as_table(entry: Entry) -> bool:
+    """Whether a local file begins as Parquet or Arrow does."""
+    with contextlib.suppress(OSError):
+        if os.path.isfile(entry.path):
+            with open(entry.path, "rb") as file:
+                return file.read(6).startswith(_TABLE_STARTS)
+    return False
+
+
+def data_of(listing: Listing) -> Listing:
+    """The entries that may be data. An index stands for all that is in its folder."""
+    entries = [entry for entry in listing.entries if not no_data(entry.name)]
+    indexes = {posixpath.dirname(entry.name): entry for entry in indexes_among(entries)}
+
+    def is_covered(entry: Entry) -> bool:
+        folder = entry.name
+        while folder:
+            folder = posixpath.dirname(folder)
+            if indexes.get(folder, entry) != entry:
+                return True
+        return False
+
+    return listing.only(entry for entry in entries if not (indexes and is_covered(entry)))
+
+
+def indexes_among(entries: Sequence[Entry]) -> list[Entry]:
+    """The files that have the name of an index, and lie beside files that such an index lists."""
+    named = [entry for entry in entries if posixpath.basename(entry.name) in _INDEXES]
+    beside: dict[str, list[str]] = collections.defaultdict(list)
+    for entry in entries if named else ():
+        folder, file = posixpath.split(entry.name)
+        if not no_data(entry.name):
+            beside[folder].append(file)
+
+    def is_index(folder: str, file: str) -> bool:
+        is_empty_dataset = beside[folder] == [MANIFEST_NAME]
+        return is_empty_dataset or any(part in other for other in beside[folder] for part in _INDEXES[file])
+
+    return [entry for entry in named if is_index(*posixpath.split(entry.name))]
+
+
+def grouped(data: Listing, seen: Listing, query: Query) -> dict[Group, list[Entry]]:
+    """The groups of some data. `seen` is the listing that it was taken from."""
+    groups: dict[Group, list[Entry]] = {}
+    formats, indexes = [*query.formats, *FORMATS], set(indexes_among(seen.entries))
+    by_extension: dict[tuple[str, bool], tuple[type[Format] | None, str]] = {}
+    for entry in data.entries:
+        folder = posixpath.dirname(entry.name)
+        if entry.is_folder or is_image(entry.name):
+            group = Group(ImageFolderFormat, entry.name if entry.is_folder else folder)
+        elif entry in indexes:
+            group = Group(NativeFormat, folder)
+        else:
+            above, partitioned = _above_partitions(folder, query)
+            kind = extension_of(entry.name).lower(), partitioned or query.hive
+            if kind not in by_extension:
+                by_extension[kind] = _format_of(entry, formats, may_be_table=kind[1])
+            format, extension = by_extension[kind]
+            group = Group(format, folder, extension, splits.label_of(entry.name))
+            if data.is_on_hub or (query.hive and format and format.has_columns):  # As `datasets` and pyarrow join them.
+                group = group._replace(folder="")
+            elif format and format.has_columns:
+                group = group._replace(folder=above, partitioned=partitioned and query.caller != "convert")
+        groups.setdefault(group, []).append(entry)
+    return groups
+
+
+def _above_partitions(folder: str, query: Query) -> tuple[str, bool]:
+    """The part of a folder's path above its first partition, and whether it has any. `split` uses up split=train."""
+    parts = folder.split("/")
+    for number, part in enumerate(parts):
+        if PARTITION.fullmatch(part) and not (query.split and part.startswith("split=")):
+            return "/".join(parts[:number]), True
+    return folder, False
+
+
+def _format_of(entry: Entry, formats: Sequence[type[Format]], *, may_be_table: bool) -> tuple[type[Format] | None, str]:
+    """A file's format, with its extension unless that is sure. Hive and Impala name their tables in any way."""
+    if format := format_of(entry.name, formats):
+        return format, ""
+    likely, extension = likely_format_of(entry.name, formats), extension_of(entry.name)
+    is_leftover = format_of(entry.name.removesuffix(extension), formats)  # Such as a.parquet.tmp.
+    if may_be_table and not likely and not is_leftover and (entry.store or starts_as_table(entry)):
+        return TablesFormat, ""
+    return likely, extension.lower() or "no extension"
