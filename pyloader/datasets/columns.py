@@ -155,7 +155,8 @@ def first_unequal(dataset: DatasetImpl, paths: Sequence[str], sizes: NDArray[np.
             varying[number] = field._replace(type=List(Nothing()))
     for indices, samples in scan(dataset, narrowed(dataset.schema.root, list(varying.values()))) if varying else ():
         for number, field in varying.items():
-            own = pc.list_value_length(field.of(samples)).to_numpy()
+            lists = functools.reduce(pa.StructArray.field, field.keys, samples)  # `of` takes time for each other field.
+            own = pc.list_value_length(lists).to_numpy()
             found += [(indices[place], number, own[place]) for place in np.flatnonzero(own != sizes[indices])[:1]]
     return np.array(min(found, default=()), np.int64)
 

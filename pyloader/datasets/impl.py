@@ -11,11 +11,9 @@ import copy
 import functools
 import os
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 from pyloader import _core
-from pyloader._util.arguments import join_path
 from pyloader.datasets.chunk_cache import ChunkCache, Window, caches_for, largest_sum
 from pyloader.datasets.rows import Runs
 from pyloader.formats.provider import ChunkProvider, StorageTraits
@@ -245,7 +243,7 @@ class StoredImpl(DatasetImpl):
         if columns is None:
             return dict(known)
         roots = set(columns)
-        return {path: names for path, names in known if not roots.isdisjoint(accumulate(path.split("."), join_path))}
+        return {path: names for path, names in known if roots.intersection(_paths_down_to(path))}
 
     def narrowed(self, kind: Type) -> DatasetImpl:
         provider = self.provider.narrowed(kind)
@@ -256,3 +254,8 @@ class StoredImpl(DatasetImpl):
 
     def __repr__(self) -> str:
         return f"Dataset({self.provider.name!r}, {self.size} samples, {self.schema})"
+
+
+def _paths_down_to(path: str) -> list[str]:
+    """For "a.b", these are "a" and "a.b"."""
+    return [path.rsplit(".", cuts)[0] for cuts in range(path.count(".") + 1)]
