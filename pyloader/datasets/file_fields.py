@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from pyloader._util.arrow import pa, pc
+from pyloader._util.tree import lies_in
 from pyloader.datasets.impl import StoredImpl
 from pyloader.datasets.reshaped import PathField, Reshaped, ReshapedImpl, filled
 from pyloader.errors import UsageError
@@ -48,6 +49,8 @@ def open_fields(
             raise UsageError(f"columns and types name the fields of a dict, and the samples are {stored}")
         return inner
 
+    if options.columns is not None:  # A format may have left the others out.
+        own_types = {path: one for path, one in own_types.items() if lies_in(path, fields)}
     kind = _retyped(Struct(fields), own_types)
     offered = {**(members(kind) or {}), **({KEY: made[KEY].type} if KEY in made else {})}
     if templates and KEY in (options.columns or ()) and KEY not in offered:

@@ -56,11 +56,16 @@ def validate(name: str, samples: pa.Array) -> None:
         samples.validate(full=True)
 
 
+def paths_holding(path: str) -> Iterator[str]:
+    """For "a.b", these are "a" and "a.b"."""
+    return itertools.accumulate(path.split("."), "{}.{}".format)
+
+
 def fields_holding(columns: Sequence[str], fields: list[str], name: str) -> list[str]:
     """Those top-level fields of a source that hold these dotted paths. An unknown path is refused."""
     known, wanted = set(fields), set[str]()
     for column in columns:
-        holding = known.intersection(itertools.accumulate(column.split("."), "{}.{}".format))
+        holding = known.intersection(paths_holding(column))
         if not holding:
             listed = ", ".join(fields[:50])
             raise UsageError(f"columns names {column!r}, which is not a field of {name}. The fields are: {listed}")

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from pyloader._util.arguments import overridden
-from pyloader._util.tree import lies_in
 from pyloader.errors import UsageError
 from pyloader.formats.arrow import ArrowTables, TableContents
+from pyloader.formats.foreign_tables import paths_holding
 from pyloader.formats.options import OpenOptions
 from pyloader.schema.features import undecodable
 
@@ -41,7 +41,8 @@ def needs_python(dataset: Any, columns: Sequence[str] | None = None) -> str:
 
 
 def library_decodes(dataset: Any, columns: Sequence[str] | None) -> str:
-    wanted = [name for name in _columns(dataset) if columns is None or any(lies_in(c, [name]) for c in columns)]
+    holding = {outer for column in columns or () for outer in paths_holding(column)}
+    wanted = [name for name in _columns(dataset) if columns is None or name in holding]
     return undecodable(dataset.features.to_dict(), wanted)
 
 

@@ -56,6 +56,7 @@ class ConvertOptions:
     header_line: int | None = None
     decimal: str | None = None
     no_quotes: bool = False
+    quotes: bool = False
     missing: Collection[str] = ()
     text: Collection[str] = ()
     columns: Collection[str] = ()

@@ -38,7 +38,10 @@ def open_text(format: type[Format], listing: Listing, options: OpenOptions, text
             options.allow("local text files", "partitioning")
             files = CopiedFiles(listing, settings, scan)
         try:
-            return Indexed(files, index_of(files, anew=options.indexes_anew), None)
+            index = index_of(files, anew=options.indexes_anew)
+            if isinstance(files, RemoteFiles) and not files.vouches_for(index):
+                index = index_of(files, anew=True)
+            return Indexed(files, index, None)
         except (CorruptDataError, SchemaError, UsageError) as error:
             message = str(error).replace(downloads, _host_of(listing.paths[0]))
             if " --" in message:

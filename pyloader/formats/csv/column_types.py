@@ -7,7 +7,6 @@ import collections
 from collections.abc import Sequence
 
 from pyloader._util.arrow import pa, pc
-from pyloader.formats.csv.dialect import Row
 from pyloader.formats.options import ConvertOptions
 from pyloader.schema.infer import EXACT_IN_FLOAT
 from pyloader.schema.types import Optional, Type, as_type
@@ -53,7 +52,7 @@ class CsvColumn:
         marks = pa.array([*self._options.missing, *[""] * (not text)], cells.type)
         return pc.if_else(pc.is_in(trimmed, marks), None, cells if text else trimmed)
 
-    def add(self, cells: pa.Array, file: object, rows: Sequence[Row]) -> None:
+    def add(self, cells: pa.Array, file: object, lines: Sequence[int]) -> None:
         self._marked += self._present(cells, text=True).null_count if self._options.missing else 0
         present = self._present(cells)
         self._missing += present.null_count
@@ -66,7 +65,7 @@ class CsvColumn:
         self._numbers += fits.true_count
         if fits.false_count and not self._first_word:
             row = pc.index(fits, False).as_py()
-            self._first_word = f"{file}, line {rows[row][0]} has {present[row].as_py()[:40]!r}"
+            self._first_word = f"{file}, line {lines[row]} has {present[row].as_py()[:40]!r}"
         # With no mark in them, cells read the same in every style.
         if not fits.false_count and not _matches(present, f"[.,{_SPACES}]"):
             facts = self._facts_of(present, "plain")

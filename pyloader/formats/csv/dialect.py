@@ -6,20 +6,25 @@ import collections
 import contextlib
 import csv
 import itertools
-import math
 import re
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from pyloader._util.arrow import pa, pc
+from pyloader._util.forks import without_forks
 from pyloader.errors import CorruptDataError
 from pyloader.formats.base import Advance, ConversionReport
 from pyloader.formats.options import ConvertOptions
 from pyloader.formats.text_files import TextFile
 
 Row = tuple[int, list[str]]  # The line on which it starts, and its cells.
+Block = tuple[Sequence[int], list["pa.Array"]]  # Some rows' lines, and their columns.
 
 _SEPARATORS = ",\t;|"
 _SAMPLED_LINES, _SAMPLED_CHARACTERS = 500, 4 << 20
+_BLOCK_CELLS, _BLOCK_CHARACTERS = 1 << 18, 1 << 21
+_NOT_PLAIN = ('"', "\ufeff", "```", "\x1a", "\0")
 _NUMBER = re.compile(r"\s*[-+]?(\d[\d.,]*|\.\d+)([eE][-+]?\d+)?\s*")
 
 
@@ -128,8 +133,13 @@ class CsvFile:
                 start = number
                 break
         line, cells = rows[start]
-        numeric = _numeric_columns(rows[start + 1 :], len(cells))
-        if numeric and all(_NUMBER.fullmatch(cells[n]) for n in numeric):
+        below = [row for row in rows[start + 1 :] if not row[1][0].startswith("\ufeff")]  # Not other files' headers.
+        numeric = _numeric_columns(below, len(cells))
+        if numeric:
+            is_data = all(_NUMBER.fullmatch(cells[n]) for n in numeric)
+        else:
+            is_data = _looks_like_data(cells, below, self.dialect.separator == "\t")
+        if is_data:
             raise CorruptDataError(
                 f"{self.path}, line {line} looks like data, and not like the names of columns. Pass --header-line "
                 f"{line} if it is the header, or --header-line 0 if there is none"
@@ -141,15 +151,63 @@ class CsvFile:
             )
         return start
 
-    def rows(self, advance: Advance, *, noting: bool) -> Iterator[Row]:
-        """The rows, each with a cell for each name. Empty ones are left out, and reported if `noting`."""
+    def blocks(self, advance: Advance, *, noting: bool) -> Iterator[Block]:
+        """All rows, with a column for each name. Empty ones are left out, and reported if `noting`."""
+        done = yield from self._plain_blocks(advance)
+        if done is None:
+            return
+        rows, characters, most = list[Row](), 0, max(256, _BLOCK_CELLS // len(self.names))
+        for row in self._rows(None if done else advance, done, noting):
+            rows.append(row)
+            characters += sum(map(len, row[1]))
+            if len(rows) == most or characters > _BLOCK_CHARACTERS:
+                yield _as_block(rows)
+                rows, characters = [], 0
+        if rows:
+            yield _as_block(rows)
+
+    def _plain_blocks(self, advance: Advance) -> Generator[Block, None, int | None]:
+        """The first rows, while Arrow splits them as `_rows` would. Returns their last line, if more follow."""
+        from pyarrow import csv as arrow_csv
+
+        done = 0
+        if self.dialect.spaced or not self.dialect.separator.isascii():
+            return done
+        names = list(map(str, range(len(self.names))))
+        options = (
+            arrow_csv.ReadOptions(column_names=names, use_threads=False, block_size=16 * _BLOCK_CHARACTERS),
+            arrow_csv.ParseOptions(delimiter=self.dialect.separator, quote_char=False, ignore_empty_lines=False),
+            arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
+        )
+        with self._file.opened(advance) as file:
+            line = self._skip + self._has_header + 1
+            if line == 1 or any(file.readline(_BLOCK_CHARACTERS).count('"') % 2 for _ in range(line - 1)):
+                return done
+            while block := file.read(_BLOCK_CHARACTERS) + file.readline(_BLOCK_CHARACTERS):
+                if len(block) == 2 * _BLOCK_CHARACTERS or any(mark in block for mark in _NOT_PLAIN):
+                    return done
+                try:
+                    with without_forks():
+                        table = arrow_csv.read_csv(pa.BufferReader(block.encode()), *options)
+                except pa.ArrowInvalid:
+                    return done
+                first = pc.utf8_trim_whitespace(table.column(0))
+                if pc.any(pc.is_in(first, pa.array(["", self._header[0]], first.type))).as_py():
+                    return done  # It may be an empty row, or the header again.
+                yield range(line, line + len(table)), [column.combine_chunks() for column in table.columns]
+                line += len(table)
+                done = line - 1
+        return None
+
+    def _rows(self, advance: Advance | None, after: int, noting: bool) -> Iterator[Row]:
+        """The rows after this line, each with a cell for each name."""
         width = len(self.names)
         needed = max((number for number, name in enumerate(self._header, 1) if name), default=width)
-        rows = self.dialect.rows(self._file.lines(advance), self.path, self._skip)
+        rows = self.dialect.rows(self._file.lines(advance), self.path, after or self._skip)
         guessed = None if self._header_was_given else self._header[0]
-        for line, cells in itertools.islice(
-            self._noting_joined_lines(rows) if noting else rows, self._has_header, None
-        ):
+        for line, cells in itertools.islice(self._checking_quotes(rows), self._has_header and not after, None):
+            if cells and cells[0].startswith("\ufeff") and self._starts_joined_file(line, cells):
+                continue
             if cells and cells[0].strip() == guessed and [cell.strip() for cell in cells] == self._header:
                 raise CorruptDataError(
                     f"{self.path}, line {line} repeats line {self._skip + 1}, which was taken as the header. Pass "
@@ -174,23 +232,67 @@ class CsvFile:
                 cells = [*cells, *[""] * width][:width]
             yield line, cells
 
-    def _noting_joined_lines(self, rows: Iterator[Row]) -> Iterator[Row]:
-        """Passes rows on, and notes those in which two stray quotes seem to have joined several lines."""
-        separator, joined = self.dialect.separator, 0
-        for row, following in itertools.pairwise(itertools.chain(rows, [(math.inf, [])])):
-            line, cells = row
-            if following[0] > line + 1 and len(lines := re.split(r"\r\n|[\r\n]", separator.join(cells))) > 1:
-                like_rows = sum(text.count(separator) == len(self.names) - 1 for text in lines)
-                if (
-                    2 * like_rows > len(lines)
-                    and (len(self.names) > 1 or separator == "\t")
-                    and (joined := joined + 1) <= 10
-                ):
-                    self._report.notes.append(
-                        f"{self.path}, line {line}: a quote makes one row of {len(lines)} lines that each look like a "
-                        "row. If quotes are plain text in this file, pass --no-quotes"
-                    )
-            yield int(line), cells
+    def _starts_joined_file(self, line: int, cells: list[str]) -> bool:
+        """Whether a row with a byte order mark is the header of another file, as `cat` leaves of Excel's."""
+        names = [cells[0].removeprefix("\ufeff").strip().strip('"'), *(cell.strip() for cell in cells[1:])]
+        if self._has_header and names != self._header and set(names) & set(self._header) - {""}:
+            raise CorruptDataError(
+                f"{self.path}, line {line} starts another file, whose columns are {names} and not {self._header}. "
+                "Keep the files apart, and name them all"
+            )
+        if not self._has_header:
+            cells[0] = cells[0].removeprefix("\ufeff")
+        return self._has_header and names == self._header
+
+    def _checking_quotes(self, rows: Iterator[Row]) -> Iterator[Row]:
+        """Passes rows on, and refuses a file in which two stray quotes may have joined several rows."""
+        separator = self.dialect.separator
+        may_be_stray = self.dialect.quotes and not self._options.quotes and (len(self.names) > 1 or separator == "\t")
+        for (line, cells), (following, _) in itertools.pairwise(itertools.chain(rows, [(sys.maxsize, [])])):
+            if may_be_stray and following > line + 1:
+                text = separator.join(cells)
+                lines = list(filter(None, re.split(r"[\r\n]", text)))
+                is_prose = separator != "\t" and not self.dialect.spaced and f"{separator} " in text
+                if len(lines) > 1 and not is_prose and all(map(self._fits_unquoted, lines)):
+                    if all(map(self._fits_unquoted, itertools.islice(self._file.lines(), self._skip, None))):
+                        raise CorruptDataError(
+                            f"{self.path}, line {line}: a quote makes one row of {len(lines)} lines that each look "
+                            "like a row. Pass --no-quotes if quotes are plain text in this file, and else --quotes"
+                        )
+                    may_be_stray = False  # Another row needs its quotes.
+            yield line, cells
+
+    def _fits_unquoted(self, line: str) -> bool:
+        return not line.strip() or line.count(self.dialect.separator) == len(self.names) - 1
+
+
+def _as_block(rows: list[Row]) -> Block:
+    lines, cells = zip(*rows, strict=True)
+    return lines, [pa.array(column, pa.large_string()) for column in zip(*cells, strict=True)]
+
+
+def _looks_like_data(first: list[str], below: list[Row], is_tab_separated: bool) -> bool:
+    """Whether a row of text is like those below it, as a header would not be."""
+    phrases = 0
+    for number, name in enumerate(map(str.strip, first)):
+        values = [cells[number].strip() for _, cells in below if len(cells) > number and cells != first]
+        values = list(filter(None, values))
+        form = _form_of(name)
+        is_alike = 2 * sum(_form_of(value) == form for value in values) > len(values)
+        if name in values or (is_alike and form not in ("word", "phrase")):
+            return True
+        phrases += form == "phrase" and 2 * sum(" " in value for value in values) > len(values)
+    return is_tab_separated and phrases == len(first)
+
+
+def _form_of(cell: str) -> str:
+    if len(cell.split()) > 3 or (" " in cell and cell.endswith((".", "!", "?"))):
+        return "sentence"
+    if " " in cell:
+        return "phrase"
+    if re.search(r"\w\.(jpe?g|png|tiff?|webp|txt|json|npy|wav|flac|mp[34])$|://", cell, re.IGNORECASE):
+        return "path"
+    return re.sub(r"\d+", "0", cell) if re.search(r"\d", cell) else "word"
 
 
 def _is_indexed(cells: list[str], used: int) -> bool:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import csv
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from pyloader._util.arrow import pa
 from pyloader.errors import SchemaError, UsageError
 from pyloader.formats.base import Advance, Format, Samples
 from pyloader.formats.csv.column_types import CsvColumn
-from pyloader.formats.csv.dialect import CsvFile, Row, SplitError
+from pyloader.formats.csv.dialect import CsvFile, SplitError
 from pyloader.formats.indexed import Indexed
 from pyloader.formats.listing import Listing
 from pyloader.formats.options import OpenOptions
@@ -20,8 +20,6 @@ from pyloader.formats.text_files import MAX_LINE, TextFile
 from pyloader.formats.text_tables import open_text
 from pyloader.schema.arrow import to_batch
 from pyloader.schema.types import MAX_FIELDS, Struct, required
-
-_BATCH_CELLS, _BATCH_CHARACTERS = 1 << 18, 8 << 20
 
 
 @contextlib.contextmanager
@@ -38,7 +36,7 @@ class CsvFormat(Format):
     suffixes = url_suffixes = (".csv", ".tsv", ".tab")
     weak_suffixes = (".txt",)
     opens_in_place = True
-    takes = ("on_error", "encoding", "separator", "header_line", "decimal", "no_quotes", "missing", "text")
+    takes = ("on_error", "encoding", "separator", "header_line", "decimal", "no_quotes", "quotes", "missing", "text")
     gives_batches = True
 
     @classmethod
@@ -50,6 +48,8 @@ class CsvFormat(Format):
         return open_text(cls, listing, options, [*options.text, *respelled]) if respelled else opened
 
     def prepare(self) -> None:
+        if self.options.quotes and self.options.no_quotes:
+            raise UsageError("pass --quotes or --no-quotes, and not both")
         self._columns: dict[str, CsvColumn] = {}
         with _long_cells():
             files = (TextFile(path, self.options.encoding, self.report) for path in self.paths)
@@ -84,18 +84,21 @@ class CsvFormat(Format):
         self._columns = {name: CsvColumn(name, self.options) for table in self._tables for name in table.names}
         with self.report.bar("scanning", self.total) as advance:
             for table in self._tables:
-                rows: list[Row] = []
-                for rows, cells in self._batches(table, advance):
+                last_line, last_start = 0, ""
+                for lines, cells in self._batches(table, advance):
                     for name, column in self._columns.items():
-                        column.add(cells[name], table.path, rows)
-                if rows and rows[-1][1][0].strip().lower().rstrip(":") in ("total", "totals", "grand total", "sum"):
+                        column.add(cells[name], table.path, lines)
+                    last_line, last_start = lines[-1], cells[table.names[0]][-1].as_py()
+                if last_start.strip().lower().rstrip(":") in ("total", "totals", "grand total", "sum"):
                     self.report.notes.append(
-                        f"{table.path}, line {rows[-1][0]} looks like a total, and is stored as a sample"
+                        f"{table.path}, line {last_line} looks like a total, and is stored as a sample"
                     )
 
     def _survey_without_quotes(self, error: SplitError) -> None:
         """Tries again with quotes as plain text, since many programs write tab-separated text with no quoting."""
-        if not all(table.dialect.separator == "\t" and table.dialect.quotes for table in self._tables):
+        if self.options.quotes or not all(
+            table.dialect.separator == "\t" and table.dialect.quotes for table in self._tables
+        ):
             raise error
         for table in self._tables:
             table.dialect = replace(table.dialect, quotes=False)
@@ -107,22 +110,12 @@ class CsvFormat(Format):
 
     def _batches(
         self, table: CsvFile, advance: Advance, *, noting: bool = False
-    ) -> Iterator[tuple[list[Row], dict[str, pa.Array]]]:
-        def finished(rows: list[Row]) -> tuple[list[Row], dict[str, pa.Array]]:
-            cells = dict(zip(table.names, zip(*(cells for _, cells in rows), strict=True), strict=True))
-            return rows, {
-                name: pa.array(cells.get(name) or [""] * len(rows), pa.large_string()) for name in self._columns
-            }
-
-        rows, characters, most = list[Row](), 0, max(256, _BATCH_CELLS // len(table.names))
-        for row in table.rows(advance, noting=noting):
-            rows.append(row)
-            characters += sum(map(len, row[1]))
-            if len(rows) == most or characters > _BATCH_CHARACTERS:
-                yield finished(rows)
-                rows, characters = [], 0
-        if rows:
-            yield finished(rows)
+    ) -> Iterator[tuple[Sequence[int], dict[str, pa.Array]]]:
+        """Some rows' lines, and their cells in each column. A file may lack one that has no name."""
+        empty = pa.scalar("", pa.large_string())
+        for lines, columns in table.blocks(advance, noting=noting):
+            own = dict(zip(table.names, columns, strict=True))
+            yield lines, {name: own[name] if name in own else pa.repeat(empty, len(lines)) for name in self._columns}
 
     def samples(self, advance: Advance, *, surveying: bool) -> Samples:
         with _long_cells():

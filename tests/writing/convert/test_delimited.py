@@ -3,6 +3,7 @@ import csv
 import gzip
 import io
 import math
+import random
 
 import pytest
 from hypothesis import given
@@ -174,11 +175,12 @@ def test_what_pythons_writer_writes_comes_back(tmp_path_factory, rows, separator
 
 @pytest.mark.parametrize("name, separator", [("a.tsv", "\t"), ("a.csv", ",")])
 @pytest.mark.parametrize("last", [101, 700, 1001])
-def test_stray_quotes_that_join_lines_are_noted(tmp_path, name, separator, last):
+def test_stray_quotes_that_join_lines_are_a_question(tmp_path, name, separator, last):
     texts = {100: '"he said', last: 'six inches"'}
     rows = [f"id{separator}text", *(f"{line}{separator}{texts.get(line, 'plain')}" for line in range(2, 1002))]
     path = file(tmp_path, name, "\n".join(rows))
-    assert f"line 100: a quote makes one row of {last - 99} lines" in convert(path)[1]
+    assert f"line 100: a quote makes one row of {last - 99} lines" in refusal(path)
+    assert len(convert(path, "--quotes")[0]) == 1100 - last
     dataset, notes = convert(path, "--no-quotes")
     assert len(dataset) == 1000 and not notes
 
@@ -192,3 +194,45 @@ def test_a_first_row_that_recurs_is_a_question(tmp_path):
     path = file(tmp_path, "a.csv", "spam,win now\nham,see you\nspam,win now\n")
     assert "line 3 repeats line 1" in refusal(path)
     assert [len(convert(path, "--header-line", line)[0]) for line in "01"] == [3, 2]
+
+
+def test_lines_that_look_like_rows_are_text_in_a_file_that_needs_its_quotes(tmp_path):
+    assert len(convert(file(tmp_path, "a.csv", 'id,text\n1,"a\nb,c"\n2,"d,e"\n'))[0]) == 2
+    assert len(convert(file(tmp_path, "b.csv", 'id,text\n1,"Dear Al\nThanks, Bo"\n'))[0]) == 1
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "fine\tpos\ndull\tneg\ngood\tpos\n",
+        "Go away.\tVa-t'en !\nRun fast!\tCours vite !\nI see.\tJe vois.\n",
+        "good morning\tguten Morgen\nthank you\tvielen Dank\n",
+        "cat.jpg\tcat\ndog.png\tdog\n",
+        "utt_001\tyes\nutt_002\tno\n",
+    ],
+)
+def test_text_with_no_header_is_a_question(tmp_path, content):
+    path = file(tmp_path, "a.tsv", content)
+    assert "line 1 looks like data" in refusal(path)
+    assert len(convert(path, "--header-line", "0")[0]) == content.count("\n")
+    assert len(convert(file(tmp_path, "b.tsv", "source text\tlabel\n" + content))[0]) == content.count("\n")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("header", ["n,s", '"n","s"'])
+def test_files_from_excel_that_were_joined(tmp_path, encoding, header):
+    one, other, swapped = (f"{lines}\r\n".encode(encoding) for lines in (f"{header}\r\n1,a", f"{header}\r\n2,b", "s,n"))
+    assert convert(file(tmp_path, "a.csv", one + other))[0][:] == [{"n": 1, "s": "a"}, {"n": 2, "s": "b"}]
+    assert "line 3 starts another file" in refusal(file(tmp_path, "b.csv", one + swapped))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_blocks_of_plain_rows_read_as_single_rows_do(tmp_path, monkeypatch, seed):
+    monkeypatch.setattr("pyloader.formats.csv.dialect._BLOCK_CHARACTERS", 40)
+    draw, end = random.Random(seed), ["\n", "\r\n", "\r"][seed % 3]
+    rows = [(n, draw.choice(["a", "", " é ", "x\u2028y", "NA", "w" * 30])) for n in range(60)]
+    rows[draw.randrange(60)] = (7, draw.choice(["p, q", "r\ns", "t" * 200, "u"]))
+    lines = [text([row], lineterminator="\r\n").removesuffix("\r\n") for row in [("n", "s"), *rows]]
+    lines.insert(draw.randrange(2, 60), draw.choice(["", ",", "7,z"]) if seed % 2 else "")
+    expected = [{"n": int(n), "s": s} for n, s in csv.reader(filter(lambda line: line.strip(","), lines[1:]))]
+    assert convert(file(tmp_path, "a.csv", end.join(lines)))[0][:] == expected
