@@ -39,6 +39,7 @@ nav:
       - reading.md
       - elastic.md
       - in-place.md
+      - files.md
       - other-data.md
       - writing.md
       - converting.md
