@@ -46,7 +46,7 @@ def open_fields(
     stored = inner.schema.root
     if not isinstance(stored, Struct):
         if types or set(options.columns or ()) - {BARE_COLUMN}:
-            raise UsageError(f"columns and types name the fields of a dict, and the samples are {stored}")
+            raise UsageError(f"columns and types need samples that are dicts, not {stored}. Give columns to the Loader")
         return inner
 
     if options.columns is not None:  # A format may have left the others out.
@@ -139,12 +139,12 @@ def _folder_of(source: Any, options: OpenOptions) -> tuple[Folder | None, bool]:
         suffixes = tuple(suffix for format in FORMATS for suffix in (*format.url_suffixes, *format.weak_suffixes))
         if not (found.store and has_suffix(found.path, suffixes)):
             return found, True
-        store, parents = found.store, {found.path.rpartition("/")[0]}
+        entries = [found.entry("")]
     elif not found:
         return Folder(os.getcwd()), False  # Opening it says that nothing is there.
     else:
-        store, parents = found.entries[0].store, {os.path.dirname(path) for path in found.paths}
-    parent, *others = parents
+        entries = list(found.entries)
+    store, (parent, *others) = entries[0].store, {os.path.dirname(entry.path) for entry in entries}
     if others and store:
         raise UsageError("with files, a source at a URL must lie in one folder. Open its parts apart, and use concat")
     return None if others else Folder(parent, store and store.at(parent)), False

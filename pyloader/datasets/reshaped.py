@@ -64,7 +64,8 @@ class Reshaped(ChunkProvider):
         fields: list[int | _core.PathTemplate] = []
         for name in self.schema:
             made = self._made.get(name)
-            fields.append(made.template.compiled(stored, made.root and made.root.links()) if made else numbers[name])
+            links = made.root.links() if made and made.root else None
+            fields.append(made.template.compiled(stored, links) if made else numbers[name])
         return _core.file_fields(source, _core.CompiledSchema(lay_out(stored)), self.compiled(), fields)
 
     def open(self) -> _core.Source:

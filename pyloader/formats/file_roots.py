@@ -32,8 +32,11 @@ class FileRoot:
         """`source` is None if the source's files lie in several folders."""
         self._options, root = storage_options, template.root
         self._buckets: dict[str, Store] = {}
-        if is_url(root) and root.endswith("://"):
-            raise UsageError(f"the template of {template.field!r} must spell out its URL's host, or take whole URLs")
+        if is_url(root) and (root.endswith("://") or any("?" in one.before for one in template.placeholders)):
+            raise UsageError(
+                f"the template of {template.field!r} may fill in a URL's path, and not its host or query. Put whole "
+                'URLs in a column, and name that alone, as in "{url}"'
+            )
         is_absolute = root.startswith(("/", "~", "file://")) or is_url(root)
         if source is None and not is_absolute:
             raise UsageError(
@@ -43,7 +46,7 @@ class FileRoot:
         if is_url(root):
             end, mark, query = template.end.partition("?")
             template = replace(template, end=end)
-            self.folder = self._at_url(root + mark + query, source and source.store)
+            self.folder = self._at_url(root + mark + query, source.store if source else None)
         elif source and source.store:
             self.folder = _below(source.store, root, is_absolute, template.field)
         else:
@@ -91,7 +94,8 @@ class FileRoot:
 
 
 def _origin(address: Address) -> tuple[str, str]:
-    return address.scheme, address.path.partition("/")[0]
+    """Who gets a store's credentials. All buckets of one kind share an endpoint."""
+    return address.scheme, "" if address.scheme in _BUCKETS else address.path.partition("/")[0]
 
 
 def _below(store: Store, root: str, is_absolute: bool, field: str) -> Folder:

@@ -1,4 +1,4 @@
-"""`files=` with a manifest at a URL, or files at one, on web servers of our own."""
+"""`files=` with a manifest at a URL, or files at one, on servers of our own."""
 
 import contextlib
 import functools
@@ -7,6 +7,7 @@ import http.server
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from mock_stores import Store
 
 from pyloader import CorruptDataError, Dataset, Loader, UsageError
 
@@ -89,3 +90,21 @@ def test_an_error_names_the_url_of_a_text_file(serve, tmp_path):
     file(tmp_path, "lists/bad.csv", "a,b\n1,2\n3,4\n5,6,7\n")
     with pytest.raises(CorruptDataError, match=rf"^{url}/lists/bad\.csv, line 4"):
         Dataset(f"{url}/lists/bad.csv")
+
+
+@pytest.mark.parametrize("kind", ["s3", "hub"])
+def test_a_store_serves_manifests_and_folders(s3, tmp_path, monkeypatch, kind):
+    pq.write_table(pa.table({"name": NAMES}), tmp_path / "rows.parquet")
+    files = {f"texts/{name}.txt": name.encode() for name in NAMES}
+    files["lists/rows.parquet"] = (tmp_path / "rows.parquet").read_bytes()
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+    monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
+    url, options = (s3.new_url(), s3.direct) if kind == "s3" else ("hf://datasets/owner/name", {"token": False})
+    for name, content in files.items() if kind == "s3" else ():
+        with s3.fs.open_output_stream(f"{url[5:]}/{name}") as stream:
+            stream.write(content)
+    with Store(files).running():
+        for source in ("lists/rows.parquet", "*/*.parquet"):
+            dataset = Dataset(f"{url}/{source}", files={"text": "../texts/{name}.txt"}, storage_options=options)
+            assert texts(dataset) == NAMES
+        assert texts(Dataset(url, files={"text": "texts/{key}.txt"}, storage_options=options)) == sorted(NAMES)
