@@ -9,7 +9,7 @@ import re
 from collections.abc import Sequence
 
 from pyloader._util.arrow import pa
-from pyloader.errors import DatasetNotFoundError, StorageError
+from pyloader.errors import DatasetNotFoundError
 from pyloader.formats.arrow import ArrowTables, of_table
 from pyloader.formats.file_roots import FileRoot
 from pyloader.formats.listing import Folder, is_stray
@@ -45,10 +45,8 @@ def _files_in(folder: Folder) -> set[str]:
     """The full paths of all files below it, but for those that systems and editors leave."""
     if not folder.store and not os.path.isdir(folder.path):
         raise DatasetNotFoundError(f"the folder {folder.path} does not exist")
-    entries = [entry for entry in folder.list("all").entries if not any(map(is_stray, entry.name.split("/")))]
-    if closed := [entry.path for entry in entries if entry.is_folder]:
-        raise StorageError(f"cannot list {closed[0]}")
-    return {os.path.join(folder.path, entry.name) for entry in entries}
+    names = (entry.name for entry in folder.list("all").entries if not entry.is_folder)
+    return {os.path.join(folder.path, name) for name in names if not any(map(is_stray, name.split("/")))}
 
 
 def _keys_of(root: FileRoot, files: set[str]) -> list[str]:
