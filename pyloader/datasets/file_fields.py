@@ -53,8 +53,6 @@ def open_fields(
         own_types = {path: one for path, one in own_types.items() if lies_in(path, fields)}
     kind = _retyped(Struct(fields), own_types)
     offered = {**(members(kind) or {}), **({KEY: made[KEY].type} if KEY in made else {})}
-    if templates and KEY in (options.columns or ()) and KEY not in offered:
-        offered = members(ReshapedImpl(Reshaped(inner, offered, made).with_keys()).schema.root) or {}
     names = (
         list(fields) if options.columns is None else fields_holding(options.columns, list(offered), inner.provider.name)
     )
@@ -114,7 +112,8 @@ def _open_manifest(
     else:
         added = {KEY, *(template.field for template in templates)}
         columns = options.columns and [*(column for column in options.columns if column not in added), *named]
-        inner = StoredImpl(open_source(source, replace(options, columns=columns, in_paths=named)))
+        provider = open_source(source, replace(options, columns=columns, in_paths=named))
+        inner = StoredImpl(provider.with_keys() if KEY in (options.columns or ()) else provider)
         if not isinstance(inner.schema.root, Struct):
             raise UsageError(f"files needs samples with named fields, and those of {inner.provider.name} have none")
         fields = dict(inner.schema.root.fields)

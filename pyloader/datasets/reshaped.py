@@ -111,12 +111,6 @@ class Reshaped(ChunkProvider):
     def row_numbers(self) -> Any:
         return self.inner.provider.row_numbers()
 
-    def counts(self, column: str | None) -> list[tuple[int, int]] | None:
-        return None if self._made else self.inner.provider.counts(column)
-
-    def counts_are_content(self) -> bool:
-        return self.inner.provider.counts_are_content()
-
     def checks(self) -> list[Callable[[], object]]:
         return checks_by_reading(self) if self._files else self.inner.provider.checks()
 

@@ -48,7 +48,7 @@ class Indexed(ChunkProvider):
         return Struct({key: fields[key] for key in fields_holding(columns, list(fields), self.name)})
 
     def with_keys(self) -> ChunkProvider:
-        if self.row_names() is None:
+        if KEY in self.schema.keys() or self.row_names() is None:  # noqa: SIM118
             return self
         keyed = copy.copy(self)
         keyed.schema = Schema(self._only([*self.schema, KEY]))

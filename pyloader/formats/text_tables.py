@@ -43,7 +43,7 @@ def open_text(format: type[Format], listing: Listing, options: OpenOptions, text
                 index = index_of(files, anew=True)
             return Indexed(files, index, None)
         except (CorruptDataError, SchemaError, UsageError) as error:
-            message = str(error).replace(downloads, _host_of(listing.paths[0]))
+            message = str(error).replace(downloads, _host_of(listing.paths[0])).replace("--text names", "types names")
             if " --" in message:
                 message += f". Flags belong to: pyloader convert {listing.name} OUTPUT. Dataset then opens OUTPUT"
             raise type(error)(message) from None

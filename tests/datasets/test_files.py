@@ -22,13 +22,14 @@ from pyloader import (
     StateError,
     UsageError,
     concat,
+    pack,
 )
 from pyloader.transforms import CenterCrop, Mask, Pad
 
 from conversion import file
 from loops import run_ranks
 from pictures import encoded
-from support import write
+from support import assert_same, write
 
 IMAGE = {"image": "images/{id}.png"}
 
@@ -231,6 +232,7 @@ def test_columns_apply_to_our_own_format(tmp_path, compression):
     assert some[4] == {"a": 4, "c": [4]} and some.identity == whole.identity
     assert some.column("a").tolist() == list(range(9))
     assert list(next(iter(Loader(some, 2, device="cpu")))) == ["a", "c"]
+    assert_same(pack(some, "c", 2)[:], pack(whole, "c", 2)[:])
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """`__key__`, the name of a row that comes from files."""
 
+import tarfile
+
 import PIL.Image
 import pytest
 
@@ -44,6 +46,15 @@ def test_it_passes_through_views(opened):
     assert named_shades(joined) == named_shades(mix([joined])) == {KEYS[3]: 3, KEYS[1]: 1, KEYS[0]: 0}
     (batch,) = Loader(joined.map(lambda row: row), 3, columns=["__key__"], device="cpu")
     assert batch == {"__key__": [KEYS[3], KEYS[1], KEYS[0]]}
+
+
+def test_tars_keep_theirs_beside_files(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    with tarfile.open(tmp_path / "a.tar", "w") as tar:
+        tar.add(file(tmp_path, "a.cls", "3"), "a.cls")
+    file(tmp_path, "3.txt", "three")
+    dataset = Dataset(tmp_path / "a.tar", files={"name": "{cls}.txt"}, columns=["__key__", "name"])
+    assert dataset[:] == [{"__key__": "a", "name": "three"}]
 
 
 def test_other_rows_have_none(records):
