@@ -156,8 +156,11 @@ class _Readings:
         if format not in self._query.formats:
             caller = "Dataset" if format.opens_in_place else "convert"
         hive = group.partitioned or (self._query.hive and format.has_columns)
-        if joins or group.extension:
+        if joins:
             return call(caller, pattern_for(files, self._seen), hive=hive)
+        if group.extension:
+            reading = call(caller, pattern_for(files, self._seen), hive=hive)
+            return f"as {format.name}, {reading}. For a sample from each file, {_by_key(files[0], 'content')}"
         inside = {entry for entry in self._data if entry.name.startswith(posixpath.join(group.folder, ""))}
         source = folder.path if inside == set(files) else pattern_for(files, self._seen)
         return self._by_split(files, hive=hive) or call(caller, source, hive=hive)
@@ -232,7 +235,11 @@ def _template(name: str, key: str) -> str:
 
 def of_images(file: Entry) -> str:
     """The call that reads this image, and those like it in its folder."""
-    return call("Dataset", posixpath.dirname(file.path), files={"image": "{key}" + extension_of(file.path)})
+    return _by_key(file, "image")
+
+
+def _by_key(file: Entry, field: str) -> str:
+    return call("Dataset", posixpath.dirname(file.path), files={field: "{key}" + extension_of(file.path)})
 
 
 def of_unknown_format(file: Entry, source: str, caller: str) -> str:
@@ -244,5 +251,4 @@ def of_unknown_format(file: Entry, source: str, caller: str) -> str:
         return f"for tokens, {call('token_files', source)}, with a dtype if they are bare"
     if extension in (".zip", ".rar", ".npz"):
         return "an archive, which must be unpacked"
-    reading = call("Dataset", posixpath.dirname(file.path), files={"content": "{key}" + extension_of(file.path)})
-    return f"of no known format. For a sample from each file, {reading}"
+    return f"of no known format. For a sample from each file, {_by_key(file, 'content')}"

@@ -9,6 +9,7 @@ import os
 import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 from typing import Literal, NamedTuple
 
 from pyloader.formats import splits
@@ -104,15 +105,12 @@ def starts_as_table(entry: Entry) -> bool:
 def data_of(listing: Listing) -> Listing:
     """The entries that may be data. An index stands for all that is in its folder."""
     entries = [entry for entry in listing.entries if not no_data(entry.name)]
-    indexes = {posixpath.dirname(entry.name): entry for entry in indexes_among(entries)}
+    indexes = set(indexes_among(entries))
+    indexed = {PurePosixPath(entry.name).parent for entry in indexes}
 
     def is_covered(entry: Entry) -> bool:
-        folder = entry.name
-        while folder:
-            folder = posixpath.dirname(folder)
-            if indexes.get(folder, entry) != entry:
-                return True
-        return False
+        folders = PurePosixPath(entry.name).parents
+        return entry not in indexes and any(folder in indexed for folder in folders)
 
     return listing.only(entry for entry in entries if not (indexes and is_covered(entry)))
 

@@ -106,7 +106,8 @@ def _format_of_files(listing: Listing) -> type[Format]:
         raise DatasetNotFoundError(f"{unknown.path} is not read as it is named: {reading}")
     format, *others = {one or tables.TablesFormat for one in by_name}
     if others:
-        raise UsageError(f"{listing.name} has files of several formats. Name those of one, with a pattern")
+        examples = " and ".join(entry.path for entry in by_name.values())
+        raise UsageError(f"{listing.name} has files of several formats, such as {examples}. Name those of one")
     first = listing.entries[0]
     if (
         not first.store

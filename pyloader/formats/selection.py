@@ -82,9 +82,14 @@ def select(folder: Folder, query: Query) -> Selection:
     own = _folder_of_split(top, query.split) if query.split else None
     if own and (selection := _in_folder_of_split(top, own, query)):
         return selection
-    seen = top if folder.store else _list_below(folder, query, own)
+    seen = _list_below(folder, own) if any(entry.is_folder for entry in top.entries) else top
     if query.split is None and ImageFolderFormat in query.formats and has_only_images(seen):
         return Selection(ImageFolderFormat, seen.whole_folder(), "not an image")
+    return _by_names(top, seen, query)
+
+
+def _by_names(top: Listing, seen: Listing, query: Query) -> Selection:
+    """The selection where the names of the files decide, or on the Hub the dataset's card."""
     data = data_of(seen)
     named = hub_splits.by_card(data, seen, query.split) if data.is_on_hub else None
     if named:
@@ -95,9 +100,10 @@ def select(folder: Folder, query: Query) -> Selection:
         data = splits.select(data, query.split)
     data = data.without_repeats()
     refuse_logged_tables(data, seen.paths)
-    format, *others = {format_of(path, FORMATS) for path in data.paths} if named else [None]
-    if format and not others and not format.reads_folders:  # The card has said what to read, as a user's list does.
-        return Selection(format, data, "not named by the card", advice.of_earlier_reading(seen, data))
+    if named:  # The card has said what to read, as a user's list does.
+        format, *others = {format_of(path, FORMATS) for path in named.paths}
+        if format and not others and not format.reads_folders:
+            return Selection(format, named, "not named by the card", advice.of_earlier_reading(seen, named))
     group, files = _only_group(data, seen, query)
     if group.format in (NativeFormat, ImageFolderFormat):
         return _select_split_folder(top, group.folder, query)
@@ -149,7 +155,8 @@ def _only_group(data: Listing, seen: Listing, query: Query) -> tuple[Group, list
 
 def _by_layout(top: Listing, query: Query) -> Selection | None:
     """The selection for a folder that says itself what to read: by an index, or by having class folders."""
-    if query.caller != "token_files" and MANIFEST_NAME in [entry.name for entry in indexes_among(top.entries)]:
+    manifest = next((entry for entry in top.entries if entry.name == MANIFEST_NAME), None)
+    if manifest and manifest in indexes_among(top.entries) and query.caller != "token_files":
         return Selection(NativeFormat, top.whole_folder(), "beside the manifest")
     if not top.folder or top.folder.store:
         return None
@@ -177,7 +184,7 @@ def _in_folder_of_split(top: Listing, name: str, query: Query) -> Selection | No
     """The selection in a split's own folder. It is None if files beside that folder may belong to it too."""
     assert top.folder
     files = (entry.name for entry in top.entries if not entry.is_folder and not no_data(entry.name))
-    has_more = any(splits.split_of(file, name)[0] == name or splits.label_of(file) == name for file in files)
+    has_more = any({name, query.split} & {splits.split_of(file, name)[0], splits.label_of(file)} for file in files)
     if has_more and not _by_layout(top.folder.subfolder(name).list("top"), query):
         return None
     return _select_split_folder(top, name, query)
@@ -190,7 +197,7 @@ def _select_split_folder(top: Listing, name: str, query: Query) -> Selection:
     return replace(selection, reason=", or ".join(filter(None, ["not of this split", selection.reason])))
 
 
-def _list_below(folder: Folder, query: Query, only: str | None) -> Listing:
+def _list_below(folder: Folder, only: str | None) -> Listing:
     """Lists a local folder, but for its subfolders of images, which may be large, and for those of other splits."""
     skipped = set()
 

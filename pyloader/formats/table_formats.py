@@ -16,7 +16,7 @@ _LOGS = (
     ("_delta_log", "a Delta table", "Use Dataset(deltalake.DeltaTable({!r}).to_pyarrow_table())"),
     ("metadata/*.metadata.json", "an Iceberg table", _LIBRARY),
     (".hoodie", "a Hudi table", _LIBRARY),
-    ("snapshot/snapshot-*", "a Paimon table", _LIBRARY),
+    ("snapshot/LATEST", "a Paimon table", _LIBRARY),
     ("_spark_metadata", "the output of a Spark stream", _LIBRARY),
 )
 

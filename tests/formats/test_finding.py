@@ -13,6 +13,7 @@ from trees import content, numbers, put, readings, refused, tree
 from pyloader import Dataset, Loader, StateError, StorageError, UsageError, token_files
 
 from conversion import convert, refusal
+from support import write
 
 HUB = "hf://datasets/owner/name"
 CLASSES = ["cat/0.png", "dog/1.png"]
@@ -79,6 +80,7 @@ def test_files_that_are_no_data(tmp_path):
         (["wiki-train-00000-of-00001", "book-train-00000-of-00001"], "train", "split='wiki-train'"),
         (["wiki-train-00000-of-00001", "book-train-00000-of-00001"], "wiki-train", [0]),
         (["train/a", "train_extra/a"], "train", [0]),
+        (["training/a", "train-1"], "train", [1]),
         (["train/a", "train-1"], "train", "train-1.parquet"),
         (["train/a", "train/more/a"], "train", "more/a.parquet"),
         (["split=train/a", "split=test/a"], "test", [1]),
@@ -100,6 +102,15 @@ def test_strays_beside_class_folders(tmp_path, stray):
     assert numbers(Dataset(root)) == numbers(Dataset(root)) == numbers(convert(root)[0]) == [0, 1]
     if stray == "metadata.parquet":
         assert_state_needs(root / stray, root, f"Dataset({str(root / stray)!r})")
+
+
+def test_datasets_with_an_index_in_subfolders(tmp_path):
+    for number, split in enumerate(("train", "test")):
+        write(tmp_path / split, [{"id": number}])
+        put(tmp_path / split, "labels.csv")
+    assert readings(refused(tmp_path)) == [[0], [1]] and numbers(Dataset(tmp_path, split="test")) == [1]
+    assert "our own format" in refusal(tmp_path / "train", status=2)
+    assert "Name its folder" in refused(tmp_path / "train/manifest.json")
 
 
 def test_a_plot_among_tables_makes_no_class(tmp_path):
