@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 import os
@@ -51,6 +52,12 @@ class IndexableFiles(Indexable):
 
     def scan(self, report: ConversionReport, scratch: Path) -> Scan:
         return self._scan(self, report, scratch)
+
+    def scanned_by(self, scan: Scanner, label: Any) -> IndexableFiles:
+        """The same files with another index, which the JSON value `label` tells apart."""
+        other = copy.copy(self)
+        other.contents, other._scan = [*self.contents, label], scan
+        return other
 
     def stamps(self) -> list[Any]:
         try:
@@ -138,7 +145,7 @@ class RemoteFiles(IndexableFiles):
         return self.disk.obtain(item, is_cancelled)
 
     def obtain(self, number: int) -> tuple[Path, IndexedPath, object]:
-        copy, holder = self.copy(number, None, never)
+        found, holder = self.copy(number, None, never)
         stat = self.stats[number]
-        stamp, content = [stat.size, stat.version or stat.modified], [len(copy.content), copy.checksum]
-        return copy.path, IndexedPath(self.names[number], stamp, content, 0), holder
+        stamp, content = [stat.size, stat.version or stat.modified], [len(found.content), found.checksum]
+        return found.path, IndexedPath(self.names[number], stamp, content, 0), holder

@@ -13,12 +13,13 @@ import io
 import itertools
 import marshal
 import operator
+import os
 import pickle
 import re
 import struct
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Any, cast
@@ -27,10 +28,11 @@ import numpy as np
 import torch
 
 from pyloader import _core
-from pyloader.errors import CorruptDataError, DatasetNotFoundError, UsageError
+from pyloader._util.tree import lies_in
+from pyloader.errors import CorruptDataError, DatasetNotFoundError, SchemaError, UsageError
 from pyloader.formats import foreign_tables
 from pyloader.formats.base import Advance, ConversionReport, Format, Samples, decoding, stored_image
-from pyloader.formats.index import IndexedPath, Scan
+from pyloader.formats.index import IndexedPath, Scan, cached
 from pyloader.formats.indexables import IndexableFiles, RemoteFiles
 from pyloader.formats.indexed import Indexed, open_indexed
 from pyloader.formats.json_lines import parse_json
@@ -57,7 +59,7 @@ _LARGEST_MEMBER = 1 << 30
 _METADATA = re.compile(r"__[^/]*__($|/)")
 _MEMBER = struct.Struct("<cIIQQ")  # A link to a member. csrc/chunk/links.cpp reads it.
 _THREADS = 4  # The cache on disk has room for this many downloads, however small it is.
-_SPOOLED_SAMPLES = 128
+_BATCH_BYTES = 1 << 14
 
 Fields = tuple[str, ...]  # What follows the key in the name of each member of a sample.
 TarSample = tuple[str, Fields, list[bytes]]  # Its key, its fields and their contents.
@@ -88,6 +90,7 @@ class WebDatasetFormat(Format):
 
     @classmethod
     def open(cls, listing: Listing, options: OpenOptions) -> Indexed:
+        """A member that cannot be decoded is no obstacle if `columns` leaves its field out."""
         if listing.is_remote:
             options.allow("tars at a URL", *URL_OPTIONS, "columns", "merge")
             files: IndexableFiles = RemoteFiles(listing, options.merge or {}, _scan, options)
@@ -95,7 +98,14 @@ class WebDatasetFormat(Format):
             options.allow("local tars", "columns", "merge")
             files = IndexableFiles(listing, options.merge or {}, _scan)
         files.key_field = KEY
-        return open_indexed(files, options)
+        if not options.columns:
+            return open_indexed(files, options)
+        wanted = sorted(options.columns)
+        some = files.scanned_by(functools.partial(_scan, columns=wanted), wanted)
+        try:
+            return open_indexed(some if cached(some) else files, options)
+        except (CorruptDataError, SchemaError):
+            return open_indexed(some, options)
 
     def prepare(self) -> None:
         self._spellings: dict[str, set[str]] = collections.defaultdict(set)  # By the field's name in lower case.
@@ -130,7 +140,7 @@ class WebDatasetFormat(Format):
             yield from _samples_in(file, str(path), report, lambda field, content, offset: content)
 
     def _names_of(self, fields: Fields) -> list[tuple[str, str]]:
-        """Each of a sample's fields, with the name that it gets. It also notes how they are spelt."""
+        """Each of these fields, with its name in the sample, or none if it is left out. It notes their spellings."""
         lower = [field.lower() for field in fields]
         self._told_apart.update(name for name, count in collections.Counter(lower).items() if count > 1)
         names = []
@@ -148,6 +158,8 @@ class WebDatasetFormat(Format):
             raise CorruptDataError(f"{path}: the sample {key!r} has no image")
         sample: dict[str, Any] = {KEY: key}
         for (field, name), content in zip(names, contents, strict=True):
+            if not name:
+                continue
             member = f"{key}.{field}"
             if name in sample:
                 raise CorruptDataError(f"{path}: the member {member!r} comes twice, as the field {name!r}")
@@ -237,12 +249,13 @@ def unzipped(content: bytes, place: str) -> bytes:
     return whole.getvalue()
 
 
-def _scan(files: IndexableFiles, report: ConversionReport, scratch: Path) -> Scan:
-    reader = _LinkReader(files, ConvertOptions(merge=files.settings), report, scratch)
+def _scan(files: IndexableFiles, report: ConversionReport, scratch: Path, columns: Sequence[str] = ()) -> Scan:
+    reader = _LinkReader(files, ConvertOptions(merge=files.settings, columns=columns), report, scratch)
     if not any(part.rows for part in reader.parts):
         raise DatasetNotFoundError(f"there are no samples in {files.name}")
     images = [name for name, meanings in reader.links.items() if meanings == {"image"}]
-    return Scan(reader, reader.parts, list(reader.links), images)
+    texts = sorted(reader.linked_texts)
+    return Scan(reader, reader.parts, list(dict.fromkeys([*reader.links, *texts])), images, None, texts)
 
 
 class _LinkReader(WebDatasetFormat):
@@ -252,6 +265,7 @@ class _LinkReader(WebDatasetFormat):
 
     def __init__(self, files: IndexableFiles, options: ConvertOptions, report: ConversionReport, scratch: Path) -> None:
         self.links: dict[str, set[str]] = {}  # What each field that has links holds.
+        self.linked_texts: set[str] = set()  # Text is kept as links too where some of it is not UTF-8.
         self._spool: IO[bytes] = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
         self._spooled: list[list[tuple[int, int]]] = [[] for _ in files.paths]  # Each tar's sizes and offsets in it.
         self._turn, self._stopped = threading.Lock(), threading.Event()
@@ -279,7 +293,7 @@ class _LinkReader(WebDatasetFormat):
                 )
         with decoding(name), decompressed(path, advance, part.content[0]) as file:  # A download's seal follows.
             samples = _samples_in(file, name, report, functools.partial(_linked, number))
-            while not self._stopped.is_set() and (batch := list(itertools.islice(samples, _SPOOLED_SAMPLES))):
+            while not self._stopped.is_set() and (batch := _next_batch(samples)):
                 rows += len(batch)
                 with self._turn:
                     offset = self._spool.tell()
@@ -288,7 +302,12 @@ class _LinkReader(WebDatasetFormat):
 
     def samples(self, advance: Advance, *, surveying: bool) -> Samples:
         self.links.clear()
-        yield from super().samples(advance, surveying=surveying)
+        if surveying:  # Another survey may give fields other names.
+            self.linked_texts.clear()
+        try:
+            yield from super().samples(advance, surveying=surveying)
+        except (CorruptDataError, SchemaError) as error:
+            raise type(error)(f"{error}. To open the other fields, name them in columns") from None
         if not surveying:
             self._spool.close()
 
@@ -299,16 +318,38 @@ class _LinkReader(WebDatasetFormat):
             advance(len(batch))
 
     def _names_of(self, fields: Fields) -> list[tuple[str, str]]:
-        names = super()._names_of(fields)
+        names, wanted = super()._names_of(fields), self.options.columns
+        names = [
+            (field, name if not wanted or any(lies_in(one, [name]) for one in wanted) else "") for field, name in names
+        ]
         for field, name in names:
-            if meaning_of(field) in _LINKED:
+            if name and meaning_of(field) in _LINKED:
                 self.links.setdefault(name, set()).add(meaning_of(field))
         return names
 
     def _decode(self, name: str, field: str, content: bytes, place: str, surveying: bool) -> Any:
-        if meaning_of(field) not in _LINKED:
-            return super()._decode(name, field, content, place, surveying)
-        return b"I" + unzipped(content[1:], place) if is_zipped(field) else content
+        meaning = meaning_of(field)
+        if meaning in _LINKED:
+            return b"I" + unzipped(content[1:], place) if is_zipped(field) else content
+        try:
+            value = super()._decode(name, field, content, place, surveying)
+        except UnicodeDecodeError as error:
+            if meaning != "text":
+                raise
+            self.linked_texts.add(name)  # The engine raises the error when this sample's field is read.
+            return "" if surveying else b"E" + os.fsencode(f"{place} is not UTF-8: {error}")
+        return b"I" + value.encode() if meaning == "text" and name in self.linked_texts and not surveying else value
+
+
+def _next_batch(samples: Iterator[TarSample]) -> list[TarSample]:
+    """Many small samples, or a large one."""
+    batch, size = [], 0
+    for sample in samples:
+        batch.append(sample)
+        size += sum(map(len, sample[2]), len(sample[0]))
+        if size >= _BATCH_BYTES:
+            break
+    return batch
 
 
 def _linked(number: int, field: str, content: bytes, offset: int | None) -> bytes:
