@@ -16,13 +16,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "source", metavar="SOURCE", help="a folder, a URL, or a pattern in quotes, as Dataset will get it"
     )
+    parser.add_argument("--classes", nargs="+", metavar="NAME", help="those of an image folder, if Dataset gets them")
     add_merge(parser)
     add_storage_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     options = OpenOptions(
-        storage_options=arguments.storage_options, merge=dict(arguments.merge) or None, indexes_anew=True
+        storage_options=arguments.storage_options,
+        merge=dict(arguments.merge) or None,
+        classes=arguments.classes,
+        indexes_anew=True,
     )
     if not isinstance(provider := open_source(arguments.source, options), Indexed):
         raise UsageError(f"{provider.name} is read without an index")

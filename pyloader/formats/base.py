@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import enum
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -59,15 +58,6 @@ class ConversionReport:
             total, unit, shown=self.progress, desc=self.title or title, unit_scale=True, delay=self.delay
         ) as bar:
             yield bar.update
-
-
-class Evidence(enum.Enum):
-    """What may show that a folder's files are of a format, strongest first."""
-
-    INDEX = enum.auto()  # A file in the folder lists them.
-    SUBFOLDER_INDEXES = enum.auto()  # This counts only where the folder itself has no file of a known name.
-    NAMES = enum.auto()
-    WEAK_NAMES = enum.auto()  # Such as .txt, which is mostly a note on other data.
 
 
 class Format:

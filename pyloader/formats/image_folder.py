@@ -1,194 +1,278 @@
-"""A folder of images, with a subfolder for each class. Labels are numbered as torchvision's ImageFolder does."""
+"""A folder of images, with a subfolder for each class or with none. Labels are numbered as by torchvision.
+
+Captions beside the images, and the columns of a metadata file, are further fields.
+"""
 
 from __future__ import annotations
 
-import hashlib
+import collections
 import os
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from pyloader.errors import CorruptDataError, DatasetNotFoundError, UsageError
-from pyloader.formats import foreign_tables, indexables
-from pyloader.formats.base import Advance, ConversionReport, Evidence, Format, Samples, decoding, stored_image
-from pyloader.formats.index import Index, Indexable, IndexedPath, Scan, cached, settle
+from pyloader.errors import CorruptDataError, DatasetNotFoundError, FormatVersionError, UsageError
+from pyloader.formats import foreign_tables
+from pyloader.formats.base import Advance, ConversionReport, Format, Samples, decoding, stored_image
+from pyloader.formats.class_folders import classes_of_splits, why_not_classes
+from pyloader.formats.image_metadata import ImageMetadata, UnfitMetadata
+from pyloader.formats.image_tree import METADATA_NAMES, ImageTree, Subfolder, has_same_files, is_untouched
+from pyloader.formats.index import Index, Indexable, IndexedPath, Scan, cached
 from pyloader.formats.indexed import Indexed, open_indexed
-from pyloader.formats.listing import Entry, Folder, Listing, is_stray
+from pyloader.formats.listing import Listing
 from pyloader.formats.options import ConvertOptions, OpenOptions
-from pyloader.formats.patterns import has_suffix
-from pyloader.formats.splits import SPLIT
+from pyloader.formats.provider import KEY
 from pyloader.media.image import Image
 from pyloader.storage.remote.store import Store
 
-# Other data, whose arrival makes an index stale. These names enter a folder's identity, so the list cannot change.
-_OTHER_DATA = (".parquet", ".pq", ".arrow", ".arrows", ".feather", ".ipc", ".npy", ".tar", ".tgz")
+_OWN_FIELDS = {"image", "label", "txt", KEY}  # Those that need no metadata.
+
+
+class _Row(NamedTuple):
+    image: str  # Its path below the root, as that of its caption is.
+    caption: str | None
+    label: int | None
 
 
 class ImageFolderFormat(Format):
     name = "images"
     suffixes = Image.suffixes
+    companions = ("*.[tT][xX][tT]", *METADATA_NAMES)
     reads_folders = opens_in_place = True
-    takes = ("shuffle", "on_error")
+    takes = ("shuffle", "on_error", "classes")
     unit = " images"
 
     @classmethod
-    def claim(cls, listing: Listing, evidence: Evidence) -> Listing | None:
-        # The name of a class may start with an underscore, which otherwise hides a folder.
-        entries = {Evidence.NAMES: listing.visible, Evidence.WEAK_NAMES: listing.entries}.get(evidence, ())
-        return listing.whole_folder() if not listing.is_remote and any(map(_has_images, entries)) else None
-
-    @classmethod
-    def open_without_listing(cls, folder: Folder, options: OpenOptions) -> Indexed | None:
-        if folder.store or options.indexes_anew or options.partitioning:
-            return None
-        images = _IndexedImages(folder.path)
-        if not (index := cached(images)):
-            return None
-        options.allow("an image folder", "columns")
-        return Indexed(images, index, options.only_columns)
-
-    @classmethod
     def open(cls, listing: Listing, options: OpenOptions) -> Indexed:
-        options.allow("an image folder", "columns")
-        return open_indexed(_IndexedImages(listing.paths[0]), options)
+        """A metadata file that does not fit is no obstacle if `columns` asks for nothing from it."""
+        options.allow("an image folder", "classes")
+        assert listing.folder
+        root, wanted = listing.folder.path, set(options.columns or ())
+        declared = _checked_classes(options.classes)
+        labels = declared or classes_of_splits(root, listing.folder.other_splits)
+        whole = _IndexedImages(root, _Reading(labels, bool(declared)))
+        if not wanted or not wanted <= _OWN_FIELDS:
+            return open_indexed(whole, options)
+        part = _IndexedImages(root, _Reading(labels, bool(declared), sorted(wanted)))
+        try:
+            return open_indexed(part if cached(part) else whole, options)
+        except UnfitMetadata as error:
+            if not declared and wanted.intersection(error.columns) - {"image"}:
+                raise
+        return open_indexed(part, options)
 
     def prepare(self) -> None:
-        (root,) = self.paths
-        with self.report.bar("scanning", None, self.unit) as self._advance:
-            self._find(root)
-        self.total = len(self._images)
+        self._prepare(_Reading(_checked_classes(self.options.classes or None), bool(self.options.classes)))
         if self.options.shuffle:
-            random.Random(0).shuffle(self._images)
+            random.Random(0).shuffle(self._rows)
 
-    def _find(self, root: Path) -> None:
-        loose, classes = self._list(root)
-        self._images: list[tuple[str, int | None]] = []
-        if classes and all(SPLIT.fullmatch(folder.name.lower()) for folder in classes):
-            raise UsageError(f"{root} holds splits, and not classes. Take each by itself, as in {classes[0]}")
-        for label, folder in enumerate(classes):
-            found = self._walk(folder, {os.path.realpath(root)})
-            self._images += [(path, label) for _, paths in sorted(found) for path in paths]
-        if self._images:
-            self.metadata = {"classes": {"label": [folder.name for folder in classes]}}
-            for path in loose:
-                self.report.skip("unclassed image", path)
-        else:
-            self._images = [(path, None) for path in loose]
-        if not self._images:
-            raise DatasetNotFoundError(f"there are no images in {root}")
+    def _prepare(self, reading: _Reading, *, settles: bool = False) -> None:
+        with self.report.bar("scanning", None, self.unit) as advance:
+            self.tree = tree = ImageTree(str(self.paths[0]), self.report, advance, settles=settles)
+        if not any(folder.images for folder in tree.folders):
+            raise DatasetNotFoundError(f"there are no images in {tree.root}")
+        self._has_captions = any(folder.captions for folder in _folders_read(tree))
+        taken = {"image", KEY, *["txt"] * self._has_captions}
+        metadata = None if reading.only else ImageMetadata(tree, taken, self.report)
+        _account_for(tree, reading, metadata)
+        classes = list(reading.classes or tree.classes) if tree.has_classes else []
+        self._rows = _rows_of(tree, classes)
+        self.total = len(self._rows)
+        self._described, self._blank = (metadata.rows, metadata.columns) if metadata else ({}, {})
+        if metadata and classes and "label" in metadata.columns:
+            classes = self._settle_labels(metadata, classes, reading.are_declared)
+        self.metadata = {"classes": {"label": classes}} if classes else None
 
-    def _entries(self, folder: Path) -> list[os.DirEntry[str]]:
-        return sorted(os.scandir(folder), key=lambda entry: entry.name)
-
-    def _list(self, folder: Path) -> tuple[list[str], list[Path]]:
-        images, folders = [], []
-        for entry in self._entries(folder):
-            if not is_stray(entry.name) and entry.is_dir():
-                folders.append(Path(entry.path))
-            elif not is_stray(entry.name) and entry.name.lower().endswith(Image.suffixes):
-                images.append(entry.path)
-            else:
-                self.report.skip("stray file", entry.path)
-        self._advance(len(images))
-        return images, folders
-
-    def _walk(self, folder: Path, above: set[str]) -> Iterator[tuple[str, list[str]]]:
-        if (real := os.path.realpath(folder)) in above:
-            self.report.skip("looping link", folder)
-            return
-        images, folders = self._list(folder)
-        yield str(folder), images
-        for inner in folders:
-            yield from self._walk(inner, above | {real})
+    def _settle_labels(self, metadata: ImageMetadata, classes: list[str], are_declared: bool) -> list[str]:
+        """Keeps the subfolders' labels or the metadata's, and returns the classes that remain."""
+        if len(classes) == 1 and not are_declared:  # As images/ is no class.
+            self._rows = [row._replace(label=None) for row in self._rows]
+            return []
+        del metadata.columns["label"]
+        for image, _, label in self._rows:
+            stated = metadata.rows.get(image, {}).pop("label", None)
+            if not are_declared and stated is not None and str(stated) not in (str(label), image.partition("/")[0]):
+                raise UsageError(
+                    f"{self.tree.root}: the metadata gives {image} the label {stated!r}, which is not its subfolder's. "
+                    f"For the metadata's labels, use {metadata.call()}. For the subfolders', {_declaring(self.tree)}"
+                )
+        return classes
 
     def samples(self, advance: Advance, *, surveying: bool) -> Samples:
-        for path, label in self._images:
+        prefix = os.path.join(self.tree.root, "")
+        for image, caption, label in self._rows:
             try:
-                image = self._image(path)
+                sample = {"image": self._image(image)}
+                if label is not None:
+                    sample["label"] = label
+                if self._has_captions:
+                    sample["txt"] = caption and self._caption(caption)
             except CorruptDataError as error:
                 self.report.bad(error, self.options)
             else:
-                yield path, {"image": image} if label is None else {"image": image, "label": label}
+                yield prefix + image, sample | self._blank | self._described.get(image, {}) if self._blank else sample
             advance(1)
 
-    def _image(self, path: str) -> Any:
-        with decoding(path):
-            if not os.path.isfile(path):
-                raise ValueError("it is not a regular file")
-            return stored_image(Path(path).read_bytes(), self.options)
+    def _image(self, name: str) -> Any:
+        with decoding(path := self.paths[0] / name):
+            return stored_image(_content_of(path), self.options)
+
+    def _caption(self, name: str) -> Any:
+        with decoding(path := self.paths[0] / name):
+            return _content_of(path).decode("utf-8-sig")
+
+
+class _Reading(NamedTuple):
+    """What shapes an index, besides the files."""
+
+    classes: Sequence[str] | None = None  # In the order of their labels, if they are not just the subfolders.
+    are_declared: bool = False  # Whether the user has named them, so that they are not doubted.
+    only: Sequence[str] = ()  # If any: the fields that are wanted, for which no metadata is read.
+
+
+def _checked_classes(classes: Collection[str] | None) -> list[str] | None:
+    if classes is None:
+        return None
+    if not isinstance(classes, list | tuple) or not classes or not all(isinstance(name, str) for name in classes):
+        raise UsageError(f"classes must be a list of the names of subfolders, not {classes!r:.100}")
+    name, count = collections.Counter(classes).most_common(1)[0]
+    if count > 1:
+        raise UsageError(f"classes has {name!r} twice")
+    return list(classes)
+
+
+def _declaring(tree: ImageTree) -> str:
+    names = list(tree.classes)
+    return f"pass classes={names!r}" if len(names) <= 10 else f"name them all, as in classes=[{names[0]!r}, ...]"
+
+
+def _account_for(tree: ImageTree, reading: _Reading, metadata: ImageMetadata | None) -> None:
+    """Refuses a tree of which some data would be left out, or read as what it is not."""
+    images = {
+        name: [one.below_root(image)[len(name) + 1 :] for one in folders for image in one.images]
+        for name, folders in tree.classes.items()
+    }
+    or_by_metadata = f". For the rows of its metadata, use {metadata.call()}" if metadata and metadata.rows else ""
+    if reading.are_declared:
+        if not tree.has_classes:
+            raise UsageError(f"classes cannot apply to {tree.root}, which has no images in subfolders")
+        if unnamed := {name for name in images if images[name]}.difference(reading.classes or ()):
+            raise UsageError(f"classes lacks {min(unnamed)!r}, which is a subfolder of images in {tree.root}")
+    elif not tree.has_classes:
+        if unread := [one.below_root(name) for one in tree.folders for name in one.unread_data]:
+            raise UsageError(
+                f"{tree.root} has {unread[0]} beside its images, which would be left out. Say what to read, as in "
+                f"{_all_like(tree.top.images[0])}{or_by_metadata}"
+            )
+    elif reason := why_not_classes(tree.root, images):
+        raise UsageError(f"{reason}{or_by_metadata}. If they are classes, {_declaring(tree)}")
+    elif loose := tree.top.images:
+        raise UsageError(
+            f"{tree.root} has images both in subfolders and outside them, such as {loose[0]}. To read them with no "
+            f"labels, pass {_all_like(loose[0])}{or_by_metadata}. To read only the subfolders, {_declaring(tree)}"
+        )
+
+
+def _all_like(image: str) -> str:
+    return f"files={ {'image': '{key}' + os.path.splitext(image)[1]}!r}"
+
+
+def _folders_read(tree: ImageTree) -> list[Subfolder]:
+    return tree.folders[1:] if tree.has_classes else [tree.top]
+
+
+def _rows_of(tree: ImageTree, classes: list[str]) -> list[_Row]:
+    """In torchvision's order, however the labels are numbered."""
+    labels = {name: label for label, name in enumerate(classes)}
+    groups = tree.classes if classes else {"": [tree.top]}
+    return [
+        _Row(
+            one.below_root(image),
+            one.below_root(one.captions[image]) if image in one.captions else None,
+            labels.get(name),
+        )
+        for name, folders in groups.items()
+        for one in sorted(folders, key=lambda one: one.name)
+        for image in one.images
+    ]
+
+
+def _content_of(path: Path) -> bytes:
+    if not path.is_file():
+        raise ValueError("it is not a regular file")
+    return path.read_bytes()
 
 
 class _LinkReader(ImageFolderFormat):
-    """Gives a link to each image in place of its bytes, and notes the state of each subfolder."""
+    """Gives a link to each image and caption in place of its content."""
 
-    def __init__(self, root: Path, report: ConversionReport) -> None:
-        self.parts: list[IndexedPath] = []
-        self._prefix = len(os.path.join(root, ""))
-        super().__init__([root], ConvertOptions(), report)
+    def __init__(self, root: str, reading: _Reading, report: ConversionReport) -> None:
+        self._reading = reading
+        super().__init__([Path(root)], ConvertOptions(), report)
 
-    def _entries(self, folder: Path) -> list[os.DirEntry[str]]:
-        status = os.stat(folder)
-        settle(status)
-        entries = super()._entries(folder)
-        name = str(folder)[self._prefix :]
-        self.parts.append(IndexedPath(name, indexables.stamp_of(status), _IndexedImages.digest_of(entries), 0))
-        return entries
+    def prepare(self) -> None:
+        self._prepare(self._reading, settles=True)
 
-    def estimated_bytes(self) -> int:
-        some = [path for path, _ in self._images[:: 1 + self.total // 64]]
-        return sum(map(os.path.getsize, filter(os.path.isfile, some))) * self.total // len(some)
+    def scan(self) -> Scan:
+        some = [self.paths[0] / row.image for row in self._rows[:: 1 + self.total // 64]]
+        size = sum(map(os.path.getsize, filter(os.path.isfile, some))) * self.total // len(some)
+        texts = ["txt"] * self._has_captions
+        return Scan(self, _parts_of(self.tree), ["image", *texts], ["image"], size, texts)
 
-    def _image(self, path: str) -> bytes:
-        return b"F" + os.fsencode(path[self._prefix :])
+    def _image(self, name: str) -> bytes:
+        return b"F" + os.fsencode(name)
+
+    _caption = _image
+
+
+def _parts_of(tree: ImageTree) -> list[IndexedPath]:
+    in_classes = tree.has_classes
+    return [folder.as_part(in_classes=in_classes) for folder in tree.folders]
 
 
 class _IndexedImages(Indexable):
-    """A local folder of images. A file is read as it is when its turn comes."""
+    """A local folder of images. An image or a caption is read as it is when its turn comes."""
 
-    contents = "images"
     is_folder = True
 
-    def __init__(self, root: str) -> None:
+    def __init__(self, root: str, reading: _Reading) -> None:
         self.name = self.place = root
-        self.beside = Store.local(root)
-
-    @staticmethod
-    def digest_of(entries: Iterable[os.DirEntry[str]]) -> list[int]:
-        """A digest of those names in one subfolder that decide what it holds."""
-        names = sorted(
-            entry.name + "/" * entry.is_dir()
-            for entry in entries
-            if not is_stray(entry.name)
-            and (entry.name.lower().endswith(Image.suffixes) or entry.is_dir() or has_suffix(entry.name, _OTHER_DATA))
-        )
-        return [len(names), int.from_bytes(hashlib.sha256(os.fsencode("\0".join(names))).digest()[:7], "little")]
-
-    def restamped(self, index: Index, *, compares: bool = True) -> list[IndexedPath] | None:
-        parts = []
-        for part in index.parts:
-            if ".." in part.name.split("/") or "\0" in part.name:
-                return None
-            folder = f"{self.place}/{part.name}"
-            try:
-                status = os.stat(folder)
-                if indexables.stamp_of(status) != part.stamp:
-                    settle(status)
-                    if not compares or self.digest_of(os.scandir(folder)) != part.content:
-                        return None
-            except (OSError, ValueError):
-                return None
-            parts.append(part._replace(stamp=indexables.stamp_of(status)))
-        return parts
+        self.beside, self._reading = Store.local(root), reading
+        self.contents = ["images", *reading] if any(reading) else "images"
 
     def scan(self, report: ConversionReport, scratch: Path) -> Scan:
         with foreign_tables.reading(self.name):
-            reader = _LinkReader(Path(self.place), report)
-        parts = [reader.parts[0]._replace(rows=reader.total), *reader.parts[1:]]
-        return Scan(reader, parts, ["image"], ["image"], reader.estimated_bytes())
+            return _LinkReader(self.place, self._reading, report).scan()
 
+    def restamped(self, index: Index, *, compares: bool = True) -> list[IndexedPath] | None:
+        if any(".." in part.name.split("/") or part.name.startswith("/") for part in index.parts):
+            return None
+        try:
+            if len(index.parts[0].stamp) == 3:
+                return self._listed_again(index) if compares else None
+            return self._compared(index, compares)
+        except (OSError, LookupError, TypeError, ValueError):  # A saved index may hold anything.
+            return None
 
-def _has_images(entry: Entry) -> bool:
-    """Whether this is an image, or a folder with one below it. It stops at the first."""
-    names = (name for _, _, files in os.walk(entry.path) for name in files) if entry.is_folder else [entry.name]
-    return not is_stray(entry.name) and any(name.lower().endswith(Image.suffixes) for name in names)
+    def _compared(self, index: Index, compares: bool) -> list[IndexedPath] | None:
+        in_classes, parts = index.parts[0].stamp[5], []
+        for part in index.parts:
+            if not is_untouched(self.place, part):
+                now = compares and Subfolder(self.place, part.name, settles=True).as_part(in_classes=in_classes)
+                if not now or not has_same_files(now, part):
+                    return None
+                part = part._replace(stamp=now.stamp)
+            parts.append(part)
+        return parts
+
+    def _listed_again(self, index: Index) -> list[IndexedPath] | None:
+        """For an index of version 1, whose stamps say nothing of captions, and whose classes were never doubted."""
+        tree = ImageTree(self.place, ConversionReport(), lambda _: None, settles=True)
+        parts = _parts_of(tree)
+        if [(part.name, part.content) for part in parts] != [(part.name, part.content) for part in index.parts]:
+            return None
+        if any(folder.captions or folder.metadata for folder in tree.folders):
+            raise FormatVersionError("an earlier release has made it, without the captions or the metadata")
+        _account_for(tree, self._reading, None)
+        return [part._replace(stamp=now.stamp) for part, now in zip(index.parts, parts, strict=True)]

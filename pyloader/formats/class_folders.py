@@ -1,0 +1,126 @@
+"""Tells whether the subfolders of an image folder are classes, and which classes its splits have in all."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Collection, Mapping, Sequence
+
+from pyloader.formats import foreign_tables
+from pyloader.formats.listing import is_stray
+from pyloader.formats.splits import SPLIT
+
+_SPLIT = re.compile(rf"{SPLIT.pattern}|(?<![a-z])(?:(?:un)?label+ed|unsup(?:ervised)?)(?![a-z])")
+# Names for a part of a sample, and names that are those only where the files come in pairs.
+_ROLE = re.compile(
+    r"(?:jpeg|png)?(?:image|img)s?|(?:mask|label|annotation|target|input|trimap)s?|gt|groundtruths?|segmentation\w*"
+)
+_ROLE_IN_PAIRS = re.compile(
+    r"rgb|depths?|disparity|segs?|alpha|edges?|(?:source|output)s?|[lh][rq]|low|noisy|blur(?:ry|red)?|hazy|conditioning\w*"
+)
+_NEGATION = re.compile(r"no|un|without")
+_MOST_PARTS = 8  # More subfolders than this are not the parts of one sample.
+_FEWEST_PAIRS = 3
+
+
+def why_not_classes(root: str, images: Mapping[str, Sequence[str]]) -> str:
+    """What else the subfolders seem to be, and the call that would read them so. It is empty if they seem classes.
+
+    `images` has the paths of the images below each subfolder.
+    """
+    if splits := _splits_among(images):
+        return (
+            f"{root} holds splits, and not classes: {', '.join(splits[:8])}. Take each by itself, with "
+            f"split={splits[0]!r} or as {os.path.join(root, splits[0])}"
+        )
+    # The smallest comes first, since `files` has a row for each file of its first template.
+    filled = sorted((name for name in images if images[name]), key=lambda name: len(images[name]))
+    if not 2 <= len(filled) <= _MOST_PARTS:
+        return ""
+    endings = {name: _ending(images[name]) for name in filled}
+    keys = {
+        name: {os.path.splitext(path)[0].removesuffix(endings[name][0]) for path in images[name]} for name in filled
+    }
+    largest = keys[filled[-1]]
+    are_paired = all(len(own & largest) >= 0.9 * len(own) for own in keys.values())
+    # Classes often number their files alike, so that pairs alone show nothing.
+    formats = {extension for _, extension in endings.values()}
+    has_odd_pairs = len(largest) >= _FEWEST_PAIRS and (len(formats) > 1 or not _are_numbered(largest))
+    roles = sum(bool(_ROLE.fullmatch(_letters(name))) for name in filled)
+    if roles >= max(2, len(filled) / 2) or (are_paired and (has_odd_pairs or _has_role(filled))):
+        files = {name: f"{name}/{{key}}{''.join(endings[name])}" for name in filled}
+        first = dict([next(iter(files.items()))])
+        return (
+            f"the subfolders of {root} do not look like classes, but like images and what belongs to them: "
+            f"{', '.join(sorted(filled))}. Say what to read, as in files={files if are_paired else first!r}"
+        )
+    return ""
+
+
+def _words(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+
+
+def _letters(name: str) -> str:
+    """What is left of a name without its split, numbers and marks."""
+    return re.sub(r"[\W\d_]", "", _SPLIT.sub("", _words(name)))
+
+
+def _splits_among(images: Mapping[str, Sequence[str]]) -> list[str]:
+    """The subfolders that are splits. One such word is not enough: "train" and "test tube" are also classes."""
+    found = {name: _SPLIT.search(_words(name)) for name in images}
+    named = {name: match[0] for name, match in found.items() if match}
+    differ_only_so = len(set(map(_letters, named))) < len(named)
+    are_all = len(named) == len(images) and len(set(named.values())) > 1
+    holds_classes = len(images) <= _MOST_PARTS and any(
+        len(images) == 1 or len({path.partition("/")[0] for path in images[name] if "/" in path}) > 1
+        for name in named
+        if _SPLIT.fullmatch(name.lower())
+    )
+    return (
+        sorted(named, key=lambda name: "train" not in named[name]) if differ_only_so or are_all or holds_classes else []
+    )
+
+
+def _has_role(names: Collection[str]) -> bool:
+    """Whether one is named for a part of a sample. The "mask" of "mask" and "no_mask" is not."""
+    letters = list(map(_letters, names))
+    roles = [own for own in letters if _ROLE.fullmatch(own) or _ROLE_IN_PAIRS.fullmatch(own)]
+    return any(
+        not any(_NEGATION.match(other) and other.endswith(role) for other in letters if other != role) for role in roles
+    )
+
+
+def _ending(paths: Sequence[str]) -> tuple[str, str]:
+    """What all these names end with before their extension, as 0_mask.png does with _mask; and that extension."""
+    stem, extension = os.path.splitext(os.path.basename(paths[0]))
+    tails = re.findall(r"(?=([-_.]\D+)$)", stem)  # The longest first.
+    shared = (tail for tail in tails if all(os.path.splitext(path)[0].endswith(tail) for path in paths))
+    return next(shared, ""), extension
+
+
+def _are_numbered(keys: Collection[str]) -> bool:
+    """Whether they are only a count, as 7, image_0007 and b are, and do not identify anything."""
+    patterns = {re.sub(r"0*\d{1,5}", "0", key) for key in keys if len(key) > 2}
+    return len(patterns) <= 1 and all(pattern.count("0") == 1 for pattern in patterns)
+
+
+def classes_of_splits(root: str, other_splits: Sequence[str]) -> list[str] | None:
+    """The classes of all splits, if `root` lacks some. A split that shares none, as test/unknown/, has other ones."""
+    if not other_splits:
+        return None
+    own, others = _subfolders(root), list(map(_subfolders, other_splits))
+    classes = set(own)
+    for _ in others:
+        classes = classes.union(*(names for names in others if names & classes))
+    return sorted(classes) if classes != own else None
+
+
+def _subfolders(path: str) -> set[str]:
+    """With any link that leads nowhere: the labels must not shift when a class cannot be reached."""
+    with foreign_tables.reading(path):
+        entries = [entry for entry in os.scandir(path) if not is_stray(entry.name)]
+        unreached = (entry for entry in entries if entry.is_symlink() and not os.path.exists(entry.path))
+        return {entry.name for entry in entries if entry.is_dir()} | {
+            one.name for one in unreached if "." not in one.name
+        }

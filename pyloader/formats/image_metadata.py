@@ -1,0 +1,108 @@
+"""Matches the rows of an image folder's metadata.jsonl or metadata.csv, as Hugging Face has them, to its images."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from pyloader.errors import CorruptDataError, SchemaError, UsageError
+from pyloader.formats.base import ConversionReport
+from pyloader.formats.csv.format import CsvFormat
+from pyloader.formats.image_tree import ImageTree, Subfolder
+from pyloader.formats.json_lines import JsonLinesFormat
+from pyloader.formats.options import ConvertOptions
+
+Row = dict[str, Any]
+
+_IMAGE_COLUMNS = ("file_name", "image_file_name")
+_FILE_COLUMN = re.compile(r"(?:(.*)_)?file_names?")
+
+
+class UnfitMetadata(UsageError):
+    """A metadata file cannot be read, or does not give each image one row at most."""
+
+    columns: Collection[str] = ()  # Those that it has, as far as they are known.
+
+
+class ImageMetadata:
+    """The metadata files of all folders of a tree. `taken` are the fields that the images have without them."""
+
+    def __init__(self, tree: ImageTree, taken: Collection[str], report: ConversionReport) -> None:
+        self.rows: dict[str, Row] = {}  # By the image's path below the root.
+        self.columns: dict[str, None] = {}  # In order.
+        self._tree, self._taken, self._report = tree, taken, report
+        described = [folder for folder in tree.folders if folder.metadata]
+        self._images = {one.below_root(name) for one in tree.folders for name in one.images} if described else set()
+        for folder in described:
+            self.path = os.path.join(folder.path, folder.metadata[0])  # Of the latest.
+            try:
+                self._add(folder)
+            except (CorruptDataError, SchemaError, UsageError) as error:
+                unfit = UnfitMetadata(
+                    f'{error}. To open the images without it, name their fields, as in columns=["image"]'
+                )
+                unfit.columns = self.columns
+                raise unfit from None
+
+    def call(self, files: dict[str, str] | None = None) -> str:
+        """The call that opens the latest metadata file by its own rows."""
+        return f"Dataset({self.path!r}, files={files or {'image': '{file_name}'}!r})"
+
+    def _add(self, folder: Subfolder) -> None:
+        if len(folder.metadata) > 1:
+            raise UsageError(f"{folder.path} has both {' and '.join(folder.metadata)}. Keep one")
+        rows = list(_rows_of(Path(self.path), self._report))
+        columns = list(rows[0]) if rows else []
+        key = next((column for column in _IMAGE_COLUMNS if column in columns), None)
+        files = {
+            found[1] or "image": f"{{{column}}}"
+            for column in columns
+            if (found := _FILE_COLUMN.fullmatch(column))
+            and (column == key or any(self._names_an_image(folder, row[column]) for row in rows))
+        }
+        if not files and len(self._tree.classes) > 1:
+            return self._report.skip("stray file", self.path)
+        self.columns |= dict.fromkeys(column for column in columns if column != key)
+        if not files:
+            raise UsageError(
+                f"{self.path} has no column file_name. To open its rows, say which column names the images, as in "
+                f"{self.call({'image': '{column}'})}"
+            )
+        if not key or len(files) > 1:
+            raise UsageError(f"{self.path} has several images for a row, or other ones. Open it as {self.call(files)}")
+        advice = f"To open its own rows, use {self.call(files)}"
+        if clash := [column for column in columns if column in self._taken]:
+            raise UsageError(f"{self.path} has a column {clash[0]!r}, and the images have such a field. {advice}")
+        for row in rows:
+            name = row.pop(key)
+            image = self._image_named(folder, name)
+            if image is None:
+                raise UsageError(f"{self.path} names {name!r}, which is no image in {self._tree.root}. {advice}")
+            if image in self.rows:
+                raise UsageError(f"{self.path} gives the image {name!r} a second row. {advice}")
+            self.rows[image] = row
+
+    def _image_named(self, folder: Subfolder, name: object) -> str | None:
+        """The path below the root of the image that a value of this folder's metadata names."""
+        spellings = (name, name.replace("\\", "/")) if isinstance(name, str) else ()
+        paths = (posixpath.normpath(posixpath.join(folder.name, one)) for one in spellings)
+        return next((path for path in paths if path in self._images), None)
+
+    def _names_an_image(self, folder: Subfolder, value: object) -> bool:
+        return any(self._image_named(folder, name) for name in (value if isinstance(value, list) else [value]))
+
+
+def _rows_of(path: Path, report: ConversionReport) -> Iterator[Row]:
+    """The rows that `pyloader convert` gives."""
+    reader = (CsvFormat if path.suffix == ".csv" else JsonLinesFormat)([path], ConvertOptions(), report)
+    for place, sample in reader.samples(lambda _: None, surveying=False):
+        if reader.gives_batches:
+            yield from sample.to_pylist()
+        elif isinstance(sample, dict):
+            yield reader.completed(sample)
+        else:
+            raise SchemaError(f"{place}: this is not an object")
