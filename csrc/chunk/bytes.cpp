@@ -13,7 +13,7 @@ void check_bytes(const std::string& file, uint64_t offset, std::span<const uint8
                   std::to_string(offset + bytes.size()) + " do not match their checksum");
 }
 
-Bytes::Bytes(std::string name) : name_(std::move(name)) {}
+Bytes::Bytes(std::string name, Files mapped) : mapped_(std::move(mapped)), name_(std::move(name)) {}
 
 Bytes::Bytes(std::unique_ptr<File> file, uint64_t covered, int block_bits, std::vector<uint32_t> checksums)
     : base_(reinterpret_cast<uintptr_t>(file->map())),
@@ -81,9 +81,16 @@ void Bytes::announce(uint64_t offset, uint64_t size) const {
   file_->announce(offset, end - offset);
 }
 
-void Bytes::notice_changes() const {
-  if (!file_ || !file_->was_touched()) return;
+void Bytes::throw_if_lost() const {
+  if (file_) file_->throw_if_lost();
+  for (const auto& file : mapped_) file->throw_if_lost();
+}
+
+bool Bytes::notice_changes() const {
+  if (!file_) return std::ranges::any_of(mapped_, &File::was_touched);
+  if (!file_->was_touched()) return false;
   for (auto& flags : checked_) unchecked_ += std::popcount(flags.exchange(0));
+  return true;
 }
 
 void Bytes::check_block(uint64_t block) const {

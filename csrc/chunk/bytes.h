@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <memory>
@@ -18,10 +19,12 @@ void check_bytes(const std::string& file, uint64_t offset, std::span<const uint8
 
 // The bytes of a chunk: in a file, in memory, or spliced from other chunks'. Each block of a file is checked when it is
 // first touched. Callers keep their ranges in bounds. Any number of threads may read at once.
-class Bytes {
+class Bytes : public std::enable_shared_from_this<Bytes> {
  public:
-  // Memory that someone else keeps alive. Offsets are addresses.
-  explicit Bytes(std::string name);
+  using Files = std::vector<std::shared_ptr<const File>>;
+
+  // Memory that someone else keeps alive, which may lie in the maps of these files. Offsets are addresses.
+  explicit Bytes(std::string name, Files mapped = {});
 
   // `checksums` has one entry for each block of the file's first `covered` bytes, or none to read unchecked.
   Bytes(std::unique_ptr<File> file, uint64_t covered, int block_bits, std::vector<uint32_t> checksums);
@@ -83,8 +86,13 @@ class Bytes {
   // Has storage start on what reading this range will touch.
   void announce(uint64_t offset, uint64_t size) const;
 
-  // Forgets which blocks were checked, if the file may have changed.
-  void notice_changes() const;
+  // These are about the files that the bytes lie in, not counting those behind stretches.
+  bool has_files() const { return file_ || !mapped_.empty(); }
+  bool on_network_mount() const { return (file_ ? *file_ : *mapped_.front()).on_network_mount(); }
+  bool is_lost() const { return file_ ? file_->is_lost() : std::ranges::any_of(mapped_, &File::is_lost); }
+  void throw_if_lost() const;
+  // Asks the system whether one may have changed. If so, it forgets which blocks were checked, and returns true.
+  bool notice_changes() const;
 
   // The flags say only that bytes were found sound, and publish nothing, so every access is relaxed.
   // Two threads may check one block at the same time; that costs less than making one wait.
@@ -113,6 +121,7 @@ class Bytes {
   std::vector<uint32_t> checksums_;
   uint64_t covered_ = 0;
   std::unique_ptr<File> file_;
+  Files mapped_;
   std::vector<Stretch> stretches_;
   std::string name_;
 };

@@ -15,7 +15,6 @@
 #include <system_error>
 #include <utility>
 
-#include "common/descriptor.h"
 #include "common/error.h"
 
 namespace pyloader {
@@ -35,9 +34,9 @@ class Budget {
   std::atomic<int64_t> used_{0};
 };
 
-Budget maps, descriptors;
+Budget maps, marks, descriptors;
 
-// We take half of the process's maps and a quarter of its descriptors at most.
+// Chunks take half of the process's maps and a quarter of its descriptors at most. Marks take an eighth of its maps.
 const int64_t kMapLimit = [] {
   int64_t system_limit = 0;
   std::ifstream("/proc/sys/vm/max_map_count") >> system_limit;
@@ -51,7 +50,7 @@ int64_t descriptor_limit() {
 }
 
 [[noreturn]] void fail(const std::string& path, int code) {
-  if (code == ENOENT) throw DataError(path + " is missing");
+  if (code == ENOENT || code == ENOTDIR || code == ENAMETOOLONG || code == ELOOP) throw DataError(path + " is missing");
   throw StorageError("cannot read " + path + ": " + std::generic_category().message(code));
 }
 
@@ -63,8 +62,8 @@ Descriptor open_to_read(const std::string& path) {
   }
 }
 
-// On these, a lost connection turns a mapped read into SIGBUS, where pread returns an error.
-bool on_network_mount(int descriptor) {
+// On these, a lost connection would lose a mapped file for good, where pread fails only once.
+bool is_network_mount(int descriptor) {
   constexpr uint32_t kNfs = 0x6969, kSmb = 0x517b, kCifs = 0xff534d42, kSmb2 = 0xfe534d42, kFuse = 0x65735546,
                      kLustre = 0x0bd00bd0, kCeph = 0x00c36400, kGpfs = 0x47504653, kBeegfs = 0x19830326,
                      kWeka = 0x18031977;
@@ -85,8 +84,10 @@ void read_fully(int descriptor, const std::string& path, uint64_t offset, size_t
   }
 }
 
-int64_t time_of_change(const struct stat& status) {
-  return status.st_ctim.tv_sec * 1'000'000'000 + status.st_ctim.tv_nsec;
+// A change of a file's owner or links must not lose it. For a chunk, that only has its blocks checked again.
+int64_t time_of_change(const struct stat& status, bool is_foreign) {
+  const timespec time = is_foreign ? status.st_mtim : status.st_ctim;
+  return time.tv_sec * 1'000'000'000 + time.tv_nsec;
 }
 
 struct stat regular_status(int descriptor, const std::string& path) {
@@ -118,31 +119,49 @@ void read_whole_file(const std::string& path, Buffer& target) {
   read_fully(file.get(), path, 0, size, target.extend(size));
 }
 
-File::File(std::string path, uint64_t size, Access access, std::string shown)
-    : path_(std::move(path)), name_(std::move(shown)), size_(size) {
+Descriptor File::open() {
   Descriptor file = open_to_read(path_);
   const struct stat status = regular_status(file.get(), name());
-  inode_ = status.st_ino, touched_ = time_of_change(status);
-  if (const uint64_t found = status.st_size; found != size) {
-    throw DataError(name() + (found < size ? " is cut short" : " is too long") + ": it has " + std::to_string(found) +
+  size_ = status.st_size, inode_ = status.st_ino, touched_ = time_of_change(status, is_foreign_);
+  on_network_mount_ = is_network_mount(file.get());
+  return file;
+}
+
+void File::try_to_map(int descriptor) {
+  const bool marked = marks.take(kMapLimit / 4);
+  map_ = GuardedMap::create(descriptor, size_, marked);
+  if (marked && !map_) marks.give_back();
+}
+
+File::File(std::string path, uint64_t size, Access access, std::string shown)
+    : path_(std::move(path)), name_(std::move(shown)) {
+  Descriptor file = open();
+  if (size_ != size) {
+    throw DataError(name() + (size_ < size ? " is cut short" : " is too long") + ": it has " + std::to_string(size_) +
                     " bytes, and the manifest says " + std::to_string(size));
   }
-  const bool map_it = access == Access::kMap || (access == Access::kAuto && !on_network_mount(file.get()));
-  if (map_it && maps.take(kMapLimit)) {
-    if (void* address = mmap(nullptr, size, PROT_READ, MAP_SHARED, file.get(), 0); address != MAP_FAILED) {
-      map_ = static_cast<const uint8_t*>(address);
-      return;
-    }
+  const bool map_it = access == Access::kMap || (access == Access::kAuto && !on_network_mount_);
+  if (map_it && size_ > 0 && maps.take(kMapLimit)) {
+    try_to_map(file.get());
+    if (map_) return;
     maps.give_back();
   }
   if (descriptors.take(descriptor_limit())) descriptor_ = file.release();
 }
 
-File::~File() {
-  if (map_) {
-    munmap(const_cast<uint8_t*>(map_), size_);
-    maps.give_back();
+File::File(std::string path) : is_foreign_(true), path_(std::move(path)) {
+  const Descriptor file = open();
+  if (size_ == 0) return;
+  try_to_map(file.get());
+  if (!map_) {
+    throw StorageError("cannot map " + path_ + ": " + std::generic_category().message(errno) +
+                       ". For tens of thousands of files, raise vm.max_map_count or run pyloader convert");
   }
+}
+
+File::~File() {
+  if (map_ && map_->is_marked()) marks.give_back();
+  if (map_ && !is_foreign_) maps.give_back();
   if (descriptor_ >= 0) {
     ::close(descriptor_);
     descriptors.give_back();
@@ -152,16 +171,24 @@ File::~File() {
 bool File::was_touched() const {
   struct stat status{};
   if (::stat(path_.c_str(), &status) != 0) return false;  // Nobody can write to it any more.
-  if (status.st_ino == inode_ && static_cast<uint64_t>(status.st_size) < size_) {
-    throw DataError(name() + " was cut short after it was opened");
-  }
-  return touched_.exchange(time_of_change(status)) != time_of_change(status);
+  const bool is_same_file = status.st_ino == inode_;
+  if (is_foreign_ && !is_same_file) return false;  // It was replaced, and stays mapped as it was.
+  const int64_t time = time_of_change(status, is_foreign_);
+  const auto size = static_cast<uint64_t>(status.st_size);
+  if (is_foreign_ ? time != touched_ || size != size_ : is_same_file && size < size_) lost_ = true;
+  return touched_.exchange(time) != time;
+}
+
+void File::throw_if_lost() const {
+  if (!is_lost()) return;
+  throw DataError(name() + " was changed or replaced after the dataset was opened: it was cut short or written to, " +
+                  "or can no longer be read. Open it again");
 }
 
 void File::announce(uint64_t offset, size_t size) const {
   static const uint64_t page = sysconf(_SC_PAGESIZE);
   if (map_) {
-    madvise(const_cast<uint8_t*>(map_) + offset - offset % page, size + offset % page, MADV_WILLNEED);
+    madvise(const_cast<uint8_t*>(map()) + offset - offset % page, size + offset % page, MADV_WILLNEED);
   } else if (descriptor_ >= 0) {
     posix_fadvise(descriptor_, static_cast<off_t>(offset), static_cast<off_t>(size), POSIX_FADV_WILLNEED);
   }
@@ -170,7 +197,7 @@ void File::announce(uint64_t offset, size_t size) const {
 void File::read(uint64_t offset, size_t size, uint8_t* target) const {
   if (size == 0) return;
   if (map_) {
-    std::memcpy(target, map_ + offset, size);
+    std::memcpy(target, map() + offset, size);
   } else if (descriptor_ >= 0) {
     read_fully(descriptor_, name(), offset, size, target);
   } else {

@@ -3,9 +3,12 @@
 
 #include <atomic>
 #include <cstdint>
+#include <memory>
 #include <string>
 
+#include "chunk/guarded_map.h"
 #include "common/buffer.h"
+#include "common/descriptor.h"
 
 namespace pyloader {
 
@@ -19,14 +22,18 @@ class File {
  public:
   // Throws unless `path` is a regular file of exactly `size` bytes. Errors call it by `name`, if there is one.
   File(std::string path, uint64_t size, Access access, std::string name = {});
+  // Another program's file, which is always mapped. It has no checksums, so any write to it loses it.
+  explicit File(std::string path);
   File(const File&) = delete;
   ~File();
 
   const std::string& name() const { return name_.empty() ? path_ : name_; }
   uint64_t size() const { return size_; }
 
-  // The whole file, or null if it is not mapped.
-  const uint8_t* map() const { return map_; }
+  bool on_network_mount() const { return on_network_mount_; }
+
+  // The whole file, or null if it is not mapped. What is read there counts only if the file is not lost afterwards.
+  const uint8_t* map() const { return map_ ? map_->data() : nullptr; }
 
   // The range must lie inside the file.
   void read(uint64_t offset, size_t size, uint8_t* target) const;
@@ -34,15 +41,27 @@ class File {
   // Starts reading a range from storage, and does not wait for it.
   void announce(uint64_t offset, size_t size) const;
 
-  // Whether it was written to, or its path leads elsewhere, since the last call. Throws if it has lost bytes.
+  // Asks the system whether it was written to, or its path leads elsewhere, since the last call.
   bool was_touched() const;
 
+  // Whether its content is known to be gone, for good. It makes no system call.
+  bool is_lost() const {
+    if (map_ && !map_->is_intact()) lost_.store(true, std::memory_order_relaxed);
+    return lost_.load(std::memory_order_relaxed);
+  }
+  void throw_if_lost() const;
+
  private:
-  std::string path_, name_;
-  uint64_t size_, inode_;
-  mutable std::atomic<int64_t> touched_;
-  const uint8_t* map_ = nullptr;
+  Descriptor open();
+  void try_to_map(int descriptor);
+
+  std::unique_ptr<GuardedMap> map_;
+  mutable std::atomic<bool> lost_{false};
+  bool is_foreign_ = false, on_network_mount_ = false;
   int descriptor_ = -1;
+  std::string path_, name_;
+  uint64_t size_ = 0, inode_ = 0;
+  mutable std::atomic<int64_t> touched_{0};
 };
 
 // A count that rises whenever this thread reads from storage, and not from the page cache.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "chunk/excerpt.h"
+#include "chunk/files_read.h"
 #include "common/clock.h"
 #include "common/error.h"
 #include "gather/fillers.h"
@@ -32,7 +33,7 @@ Batch Gatherer::gather(const BatchIndices& batch_rows, Batch batch) {
   batch.skipped.clear();
   for (std::optional<Fillers> fillers;;) {
     try {
-      attempt(fillers ? fillers->batch_rows : batch_rows, batch);
+      FilesRead::while_unchanged([&] { attempt(fillers ? fillers->batch_rows : batch_rows, batch); });
       if (fillers) batch.skipped = std::move(fillers->skipped);
       return batch;
     } catch (const BadRow& error) {

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "chunk/excerpt.h"
+#include "chunk/files_read.h"
 #include "common/error.h"
 
 namespace pyloader {
@@ -185,7 +186,12 @@ void ChunkCache::hold(std::span<const size_t> numbers, Holds& holds) const {
       slot.wanted = true;
       if (++missing, !slot.loading) unclaimed = i;
     }
-    if (missing == 0) return evict(evicted);
+    if (missing == 0) {
+      if (FilesRead* const files = FilesRead::current()) {
+        for (const auto& chunk : held) files->note_cached(chunk->bytes());
+      }
+      return evict(evicted);
+    }
     holds.check();
     Timed timed(waiting_);
     if (unclaimed < numbers.size()) {

@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "chunk/files_read.h"
 #include "chunk/index.h"
 #include "source/source.h"
 
@@ -19,20 +20,19 @@ class Table final : public ChunkSource {
 
   void locate(std::span<const uint64_t> indices, std::span<const uint64_t> variants, Row* rows,
               Holds& holds) const override;
-  const Chunk& chunk(size_t number, Holds&) const override {
-    const Chunk* found = chunks_[number].load(std::memory_order_acquire);
-    return found ? *found : *open(number);
-  }
+  const Chunk& chunk(size_t number, Holds& holds) const override;
 
   // Has the open files that were written to since the last call checked again as they are read.
   void notice_changes() const;
 
  private:
+  const Chunk& find(size_t number, FilesRead* files) const;
   const Chunk* open(size_t number) const;
 
   std::vector<ChunkEntry> entries_;
   Layout layout_;
   ReadOptions options_;
+  bool has_files_ = true;
   mutable std::vector<std::atomic<const Chunk*>> chunks_;
 };
 

@@ -43,8 +43,7 @@ class Dataset(FixedRows):
         cache_bytes: For a URL: the most that this folder holds. By default half the room on its disk, up to 100 GB.
         storage_options: For a URL: credentials, endpoint, timeout and attempts.
         verify: Whether to check each 64 KiB block against its checksum when it is first read. Later reads pay nothing.
-        access: "mmap" maps the chunks and "pread" reads them by system calls. "auto" maps, except on network mounts. If
-            another program cuts a mapped file short, the reader dies of SIGBUS; with "pread" that is an error.
+        access: "mmap" maps the chunks and "pread" reads them by system calls. "auto" maps, except on network mounts.
         memory_bytes: The most memory that decompressed chunks keep, unless a windowed shuffle needs more. Joined
             datasets share the largest of theirs. If you lower it below the data's size, shuffle with order="windowed".
         columns: The only fields to open. Rows that come from files also offer "__key__", their name.

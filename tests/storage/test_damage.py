@@ -97,7 +97,7 @@ def test_a_chunk_cut_during_a_read_by_pread(tmp_path):
     dataset = Dataset(tmp_path, access="pread")
     assert len(dataset[0]) == 200_000
     os.truncate(chunk_files(tmp_path)[0], 250_000)
-    with pytest.raises(CorruptDataError, match="cut short while"):
+    with pytest.raises(CorruptDataError, match=r"chunk-.* was cut short"):
         dataset[2]
 
 

@@ -2,7 +2,9 @@
 #include <pybind11/stl.h>
 
 #include <array>
+#include <map>
 #include <numeric>
+#include <set>
 
 #include "bindings/core/bind.h"
 #include "bindings/core/numbers.h"
@@ -218,25 +220,50 @@ std::shared_ptr<Source> whole_packer(const std::shared_ptr<Source>& source, cons
 // Copies of some rows, as the columns that a Builder finishes.
 py::list take(const Source& source, const Projection& projection, const NumberArray& chosen) {
   const std::span<const uint64_t> indices = entries_of(chosen);
-  ColumnBuilder builder(projection.to);
+  std::vector<ColumnBuilder::Buffers> columns;
   {
     WithoutGil released;
-    Holds holds;
-    std::vector<Row> rows(indices.size());
-    source.locate(indices, std::vector<uint64_t>(indices.size()), rows.data(), holds);
-    copy_rows(rows, projection.from, projection.to, builder);
+    FilesRead::while_unchanged([&] {
+      ColumnBuilder builder(projection.to);
+      Holds holds;
+      std::vector<Row> rows(indices.size());
+      source.locate(indices, std::vector<uint64_t>(indices.size()), rows.data(), holds);
+      copy_rows(rows, projection.from, projection.to, builder);
+      columns = std::move(builder).take();
+    });
   }
-  return pyloader::to_python(std::move(builder).take());
+  return pyloader::to_python(std::move(columns));
+}
+
+using FilesByEnd = std::map<uintptr_t, std::shared_ptr<const File>>;
+
+// The mapped files that these columns lie in.
+Bytes::Files files_behind(const std::vector<Column>& columns, const FilesByEnd& mapped) {
+  std::set<std::shared_ptr<const File>> files;
+  for (const Column& column : columns) {
+    for (const Extent& extent : {column.validity, column.offsets, column.values, column.codes}) {
+      const auto next = mapped.upper_bound(extent.offset);
+      if (extent.size && next != mapped.end() && next->first - next->second->size() <= extent.offset) {
+        files.insert(next->second);
+      }
+    }
+  }
+  return {files.begin(), files.end()};
 }
 
 std::shared_ptr<Source> memory_table(const CompiledSchema& schema,
                                      const std::vector<std::pair<std::string, ColumnRecords>>& batches,
-                                     py::handle /*owner*/) {
+                                     py::handle /*owner*/, const std::vector<std::shared_ptr<File>>& mapped) {
+  FilesByEnd by_end;
+  for (const auto& file : mapped) by_end[reinterpret_cast<uintptr_t>(file->map()) + file->size()] = file;
   std::shared_ptr<const Bytes> bytes;
+  Bytes::Files files;
   std::vector<std::unique_ptr<Chunk>> chunks;
-  for (const auto& [name, columns] : batches) {
-    if (!bytes || bytes->name() != name) bytes = std::make_shared<const Bytes>(name);
-    chunks.push_back(std::make_unique<Chunk>(bytes, to_columns(columns), schema.layout));
+  for (const auto& [name, records] : batches) {
+    std::vector<Column> columns = to_columns(records);
+    const Bytes::Files before = std::exchange(files, files_behind(columns, by_end));
+    if (!bytes || bytes->name() != name || files != before) bytes = std::make_shared<const Bytes>(name, files);
+    chunks.push_back(std::make_unique<Chunk>(bytes, std::move(columns), schema.layout));
   }
   return std::make_shared<Table>(std::move(chunks));
 }
@@ -261,6 +288,21 @@ void bind_sources(py::module_& module) {
            })
       .def("set_limits", [](ChunkCache& cache, uint64_t bytes, const std::vector<size_t>& windows, size_t ahead) {
         cache.set_limits({bytes, std::accumulate(windows.begin(), windows.end(), size_t{0}), ahead}, windows);
+      });
+  py::class_<File, std::shared_ptr<File>>(module, "MappedFile", py::buffer_protocol())
+      .def(py::init([](std::string path) {
+        WithoutGil released;
+        return std::make_shared<File>(std::move(path));
+      }))
+      .def_buffer([](const File& file) {
+        static constexpr uint8_t kEmpty = 0;
+        return py::buffer_info(file.map() ? file.map() : &kEmpty, static_cast<py::ssize_t>(file.size()));
+      })
+      .def("check", [](const File& file) {
+        WithoutGil released;
+        claim_bus_errors();
+        file.was_touched();
+        file.throw_if_lost();
       });
   py::class_<Chunk, std::shared_ptr<Chunk>>(module, "Chunk");
   py::class_<Links, std::shared_ptr<Links>>(module, "Links")
@@ -328,7 +370,8 @@ void bind_sources(py::module_& module) {
     return to_numpy(std::move(whole));
   });
   module.def("file_table", &file_table, py::arg(), py::arg(), py::arg(), py::arg(), py::arg("links") = py::none());
-  module.def("memory_table", &memory_table, py::keep_alive<0, 3>());
+  module.def("memory_table", &memory_table, py::keep_alive<0, 3>(), py::arg(), py::arg(), py::arg(),
+             py::arg("mapped") = py::tuple());
 
   module.def("encode_index", [](const py::buffer& body, const ColumnRecords& columns) {
     const py::buffer_info buffer = body.request();
