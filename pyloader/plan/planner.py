@@ -16,11 +16,12 @@ from pyloader.plan.parsing import FieldSteps, parse_transforms
 from pyloader.plan.pixel_steps import plan_pixels
 from pyloader.plan.plain_fields import plan_plain_field
 from pyloader.plan.python_steps import PythonPlanner
+from pyloader.schema.codecs import NUMPY_ARRAY
 from pyloader.schema.dtypes import DTYPES
 from pyloader.schema.fields import Field
 from pyloader.schema.media import MEDIA_TYPES, Decoder, Media, StoredField
 from pyloader.schema.projection import check_known, stored_fields
-from pyloader.schema.types import Type, required
+from pyloader.schema.types import Encoded, Type, required
 from pyloader.transforms.from_torchvision import moves_at_random
 from pyloader.transforms.images import Decode
 from pyloader.transforms.roles import Boxes, Mask
@@ -73,7 +74,9 @@ class Planner:
     def plan(self, field: StoredField) -> FieldPlan:
         if field.name in self._pictures:
             return self._pictures[field.name][1]
-        parsed, decoder = self._steps_of(field), self._decoder(field)
+        parsed = self._steps_of(field)
+        _check_declared(field, parsed.steps)
+        decoder = self._decoder(field)
         name = field.name if field.path else ""
         decoded = Field(name, Form.decoded, [], False)
         if isinstance(decoder, PixelDecoder):
@@ -129,6 +132,16 @@ class Planner:
             raise UsageError(f"Boxes cannot follow the Views of {step.of!r}")
         others = parsed.steps[1:] if owner == field.name else parsed.steps
         return mask_and_box_decoders.box_decoder(field, others, image, plan.geometry, self._field(owner, step), step)
+
+
+def _check_declared(field: StoredField, steps: Sequence[Any]) -> None:
+    """An array of no declared dtype is read by Python, so the engine's steps cannot come first."""
+    needs_engine = steps and not callable(steps[0]) and not isinstance(steps[0], AsList)
+    if needs_engine and required(field.type) == Encoded(NUMPY_ARRAY):
+        raise UsageError(
+            f"{steps[0]!r} needs real numbers of a known dtype, which {field.name!r} does not declare. For .npy files, "
+            f"pass types={{{field.name!r}: Array(dtype, shape)}} to Dataset, with None for a size that varies"
+        )
 
 
 def _plan_tensors(native: Field, parsed: FieldSteps, decoder: TensorDecoder) -> FieldPlan:

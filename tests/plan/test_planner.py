@@ -5,7 +5,7 @@ import PIL.Image
 import pytest
 import torch
 
-from pyloader import Image, Loader, UsageError
+from pyloader import Array, Dataset, Image, Loader, UsageError
 from pyloader import transforms as T
 from pyloader.plan.parsing import parse_transforms
 from pyloader.plan.planner import Planner, plan_sample_fields
@@ -69,3 +69,14 @@ def test_columns_pick_the_nested_fields_of_samples_that_python_makes():
     assert batch == {"a": {"c": 2}, "d": [3, {"e": 4}], ".cls": 5}
     with pytest.raises(UsageError, match=r"names 'a\.x', which a sample lacks"):
         next(iter(Loader(samples, 1, columns=["a.b", "a.x"], device="cpu")))
+
+
+@pytest.mark.parametrize("step", [T.Pad(0), T.Mask(of="image")])
+def test_a_step_of_an_undeclared_array_file_names_the_declaration(tmp_path, step):
+    PIL.Image.new("RGB", (3, 2)).save(tmp_path / "a.png")
+    np.save(tmp_path / "a.npy", labels := np.int16([[1, 2, 3], [4, 5, 6]]))
+    files = {"image": "{key}.png", "x": "{key}.npy"}
+    with pytest.raises(UsageError, match=r"types=\{'x': Array\(dtype, shape\)\}"):
+        Loader(Dataset(tmp_path, files=files), 1, transforms={"x": step})
+    declared = Dataset(tmp_path, files=files, types={"x": Array("int16", (None, 3))})
+    assert next(iter(Loader(declared, 1, transforms={"x": step}, device="cpu")))["x"][0].tolist() == labels.tolist()
