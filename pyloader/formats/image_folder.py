@@ -16,7 +16,7 @@ from pyloader.errors import CorruptDataError, DatasetNotFoundError, FormatVersio
 from pyloader.formats import foreign_tables
 from pyloader.formats.base import Advance, ConversionReport, Format, Samples, decoding, stored_image
 from pyloader.formats.class_folders import classes_of_splits, why_not_classes
-from pyloader.formats.image_metadata import ImageMetadata, UnfitMetadata
+from pyloader.formats.image_metadata import ImageMetadata, UnfitMetadata, refuse_metadata_above
 from pyloader.formats.image_tree import METADATA_NAMES, ImageTree, Subfolder, has_same_files, is_untouched
 from pyloader.formats.index import Index, Indexable, IndexedPath, Scan, cached
 from pyloader.formats.indexed import Indexed, open_indexed
@@ -28,11 +28,7 @@ from pyloader.storage.remote.store import Store
 
 _OWN_FIELDS = {"image", "label", "txt", KEY}  # Those that need no metadata.
 
-
-class _Row(NamedTuple):
-    image: str  # Its path below the root, as that of its caption is.
-    caption: str | None
-    label: int | None
+_Row = tuple[str, str | None, int | None]  # The paths of an image and its caption below the root, and its label.
 
 
 class ImageFolderFormat(Format):
@@ -53,6 +49,8 @@ class ImageFolderFormat(Format):
         labels = declared or classes_of_splits(root, listing.folder.other_splits)
         whole = _IndexedImages(root, _Reading(labels, bool(declared)))
         if not wanted or not wanted <= _OWN_FIELDS:
+            if listing.folder.other_splits:
+                refuse_metadata_above(root)
             return open_indexed(whole, options)
         part = _IndexedImages(root, _Reading(labels, bool(declared), sorted(wanted)))
         try:
@@ -87,7 +85,7 @@ class ImageFolderFormat(Format):
     def _settle_labels(self, metadata: ImageMetadata, classes: list[str], are_declared: bool) -> list[str]:
         """Keeps the subfolders' labels or the metadata's, and returns the classes that remain."""
         if len(classes) == 1 and not are_declared:  # As images/ is no class.
-            self._rows = [row._replace(label=None) for row in self._rows]
+            self._rows = [(image, caption, None) for image, caption, _ in self._rows]
             return []
         del metadata.columns["label"]
         for image, _, label in self._rows:
@@ -149,11 +147,12 @@ def _declaring(tree: ImageTree) -> str:
 
 def _account_for(tree: ImageTree, reading: _Reading, metadata: ImageMetadata | None) -> None:
     """Refuses a tree of which some data would be left out, or read as what it is not."""
-    images = {
-        name: [one.below_root(image)[len(name) + 1 :] for one in folders for image in one.images]
-        for name, folders in tree.classes.items()
-    }
-    or_by_metadata = f". For the rows of its metadata, use {metadata.call()}" if metadata and metadata.rows else ""
+    images: dict[str, list[str]] = {name: [] for name in tree.classes}
+    for folder in tree.folders[1:]:
+        name, _, prefix = folder.below_root("").partition("/")
+        images[name] += [prefix + image for image in folder.images]
+    is_described = metadata and metadata.rows and not any(folder.metadata for folder in tree.folders[1:])
+    or_by_metadata = f". For the rows of its metadata, use {metadata.call()}" if metadata and is_described else ""
     if reading.are_declared:
         if not tree.has_classes:
             raise UsageError(f"classes cannot apply to {tree.root}, which has no images in subfolders")
@@ -186,16 +185,13 @@ def _rows_of(tree: ImageTree, classes: list[str]) -> list[_Row]:
     """In torchvision's order, however the labels are numbered."""
     labels = {name: label for label, name in enumerate(classes)}
     groups = tree.classes if classes else {"": [tree.top]}
-    return [
-        _Row(
-            one.below_root(image),
-            one.below_root(one.captions[image]) if image in one.captions else None,
-            labels.get(name),
-        )
-        for name, folders in groups.items()
-        for one in sorted(folders, key=lambda one: one.name)
-        for image in one.images
-    ]
+    rows: list[_Row] = []
+    for name, folders in groups.items():
+        for folder in sorted(folders, key=lambda one: one.name):
+            prefix, label = folder.below_root(""), labels.get(name)
+            captions = {image: prefix + caption for image, caption in folder.captions.items()}
+            rows += [(prefix + image, captions.get(image), label) for image in folder.images]
+    return rows
 
 
 def _content_of(path: Path) -> bytes:
@@ -215,7 +211,7 @@ class _LinkReader(ImageFolderFormat):
         self._prepare(self._reading, settles=True)
 
     def scan(self) -> Scan:
-        some = [self.paths[0] / row.image for row in self._rows[:: 1 + self.total // 64]]
+        some = [self.paths[0] / image for image, _, _ in self._rows[:: 1 + self.total // 64]]
         size = sum(map(os.path.getsize, filter(os.path.isfile, some))) * self.total // len(some)
         texts = ["txt"] * self._has_captions
         return Scan(self, _parts_of(self.tree), ["image", *texts], ["image"], size, texts)

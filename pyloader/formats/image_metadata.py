@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from pyloader.errors import CorruptDataError, SchemaError, UsageError
-from pyloader.formats.base import ConversionReport
+from pyloader.formats.base import ConversionReport, decoding
 from pyloader.formats.csv.format import CsvFormat
-from pyloader.formats.image_tree import ImageTree, Subfolder
+from pyloader.formats.image_tree import METADATA_NAMES, ImageTree, Subfolder
 from pyloader.formats.json_lines import JsonLinesFormat
 from pyloader.formats.options import ConvertOptions
 
@@ -64,7 +64,7 @@ class ImageMetadata:
             if (found := _FILE_COLUMN.fullmatch(column))
             and (column == key or any(self._names_an_image(folder, row[column]) for row in rows))
         }
-        if not files and len(self._tree.classes) > 1:
+        if not files and self._tree.has_classes and len(self._tree.classes) > 1:
             return self._report.skip("stray file", self.path)
         self.columns |= dict.fromkeys(column for column in columns if column != key)
         if not files:
@@ -94,6 +94,18 @@ class ImageMetadata:
 
     def _names_an_image(self, folder: Subfolder, value: object) -> bool:
         return any(self._image_named(folder, name) for name in (value if isinstance(value, list) else [value]))
+
+
+def refuse_metadata_above(split: str) -> None:
+    """Refuses one metadata file for all splits, which lies beside this split's folder and would be left out."""
+    for path in filter(Path.is_file, (Path(split).with_name(name) for name in METADATA_NAMES)):
+        with decoding(path), open(path, "rb") as file:
+            first_line = file.readline(1 << 20).replace(b"\0", b"")  # It may be UTF-16.
+        if b"file_name" in first_line:
+            raise UsageError(
+                f"{path} describes all splits, and split reads only the metadata within a split's folder. Use "
+                f"Dataset({str(path)!r}, files={{'image': '{{file_name}}'}}) and filter it, or open {split} without it"
+            )
 
 
 def _rows_of(path: Path, report: ConversionReport) -> Iterator[Row]:

@@ -180,3 +180,13 @@ def test_labels_in_the_metadata(tmp_path):
     tree(root, {"metadata.jsonl": lines({"file_name": "gone.png", "label": 1})})
     with pytest.raises(UsageError, match="which is no image"):
         Dataset(root, columns=["image", "label"])
+
+
+def test_metadata_of_splits(tmp_path):
+    own = {f"{split}/metadata.csv": f"file_name,text\n0.png,{split}\n" for split in ("train", "test")}
+    root = tree(tmp_path / "data", {"train/0.png": None, "test/0.png": None, "metadata.csv": "camera\nold\n", **own})
+    assert fields(Dataset(root, split="test")) == [{"text": "test"}]
+    tree(root, {"metadata.csv": "file_name,n\ntrain/0.png,1\ntest/0.png,2\n"})
+    with pytest.raises(UsageError, match="describes all splits") as refusal:
+        Dataset(root, split="test")
+    assert Dataset(root / "metadata.csv", files=advised(refusal, "files"))[1]["n"] == 2
