@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -28,7 +27,7 @@ from pyloader.schema.types import Nothing, Struct
 # The windowed order goes by runs of this many rows, and not by record batches, which differ between copies of a table.
 _RUN_ROWS = 1 << 14
 
-MappedFiles = Sequence[tuple[str, os.stat_result]]  # Each path, with its status when it was mapped.
+MappedFiles = Sequence[_core.MappedFile]
 
 
 def runs_of(rows: int) -> list[int]:
@@ -62,6 +61,7 @@ class ArrowBatches(ChunkProvider):
     ) -> None:
         """Takes the arrays, each with its file's name. With `links`, an image may be the path of a file."""
         self._batches, self._files, self._chosen, self._links = batches, files, chosen, links
+        self._check_files()
         stored = sum(len(batch) for _, batch in batches)
         if self._chosen is not None and len(self._chosen) and self._chosen.max() >= stored:
             raise CorruptDataError(f"{self.name} selects row {self._chosen.max()}, and its table has {stored}")
@@ -77,12 +77,13 @@ class ArrowBatches(ChunkProvider):
     def open(self) -> _core.Source:
         node = lay_out(self.schema.root)
         batches = [(os.fsencode(name), describe(batch, node, links=self._links)) for name, batch in self._batches]
-        source = _core.memory_table(self.compiled(), batches, self._batches)
+        source = _core.memory_table(self.compiled(), batches, self._batches, self._files)
         return source if self._chosen is None else _core.selection(source, _core.choose_listed(self._chosen))
 
     def stream(self) -> Iterator[tuple[str, pa.Array]]:
         """All stored samples in order, with the name of their file."""
-        return iter(self._batches)
+        yield from self._batches
+        self._check_files()
 
     def unselected(self) -> ChunkProvider:
         whole = object.__new__(type(self))  # `copy` would load the tables again.
@@ -102,18 +103,19 @@ class ArrowBatches(ChunkProvider):
         ]
 
     def checks(self) -> list[Callable[[], object]]:
+        self._check_files()
         return [functools.partial(foreign_tables.validate, name, batch) for name, batch in self._batches]
 
     def counts_are_content(self) -> bool:
         return False
 
     def notice_changes(self, source: _core.Source) -> None:
+        self._check_files()
+
+    def _check_files(self) -> None:
         """Raises if a file was written to. One that was replaced or deleted stays mapped as it was."""
-        for path, opened in self._files:
-            with contextlib.suppress(FileNotFoundError):
-                now = os.stat(path)
-                if os.path.samestat(now, opened) and foreign_tables.stamp_of(now) != foreign_tables.stamp_of(opened):
-                    raise foreign_tables.changed(path)
+        for file in self._files:
+            file.check()
 
     def __getstate__(self) -> dict[str, Any]:
         identity = {"identity": self.identity} if self._files else {}
@@ -161,18 +163,15 @@ def of_files(paths: Sequence[str], root: str | None = None) -> TableContents:
     tables, files = [], []
     for path in paths:
         with foreign_tables.reading(path):
-            files.append((path, os.stat(path)))
-            tables.append((path, open_arrow_file(path)[0].read_all()))
+            files.append(_core.MappedFile(os.fsencode(path)))
+            tables.append((path, arrow_reader(pa.py_buffer(files[-1])).read_all()))
     if root is not None:
         partitions = Partitions(paths, Struct(dict.fromkeys(tables[0][1].schema.names, Nothing())), [], root=root)
         tables = [(path, partitions.extend_table(table, path)) for path, table in tables]
     return TableContents(tables, files=files)
 
 
-def open_arrow_file(path: str) -> tuple[Any, pa.Buffer]:
-    """A reader of either of Arrow's two forms of file, and the map that it reads."""
-    with pa.memory_map(os.fsencode(path)) as file:
-        whole = file.read_buffer()
-    options = pa.ipc.IpcReadOptions(use_threads=False)
+def arrow_reader(whole: pa.Buffer) -> Any:
+    """A reader of either of Arrow's two forms of file."""
     opener = pa.ipc.open_file if whole[:6].to_pybytes() == b"ARROW1" else pa.ipc.open_stream
-    return opener(whole, options=options), whole
+    return opener(whole, options=pa.ipc.IpcReadOptions(use_threads=False))

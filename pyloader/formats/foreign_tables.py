@@ -148,6 +148,13 @@ def stamp_of(status: os.stat_result) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
+def checksum_of(path: str) -> int:
+    file = _core.MappedFile(os.fsencode(path))
+    checksum = _core.crc32c(file)
+    file.check()
+    return checksum
+
+
 def changed(name: str) -> CorruptDataError:
     return CorruptDataError(f"{name} was changed or replaced after the dataset was opened. Open it again")
 

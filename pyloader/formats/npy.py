@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from pyloader import _core
 from pyloader._util.arrow import pa
 from pyloader.errors import SchemaError, UsageError
 from pyloader.formats import foreign_tables, splits
@@ -181,14 +181,17 @@ class MappedArrays(ArrowBatches):
         self._load()
 
     def _load(self) -> None:
-        files = [(path, os.stat(path)) for path in self._paths]
+        files = []
         reader, kinds, columns = _reader(self._paths, self._merge), {}, {}
         for path in reader.paths:
-            array = reader.load(path)
+            files.append(_core.MappedFile(bytes(path)))
+            with decoding(path):
+                array = np.lib.format.open_memmap(path, "r")  # For its header.
+                content = np.frombuffer(memoryview(files[-1]), np.uint8, array.nbytes, array.offset)
             if (kind := _mapped_type(array)) is None:
                 raise foreign_tables.changed(str(path))
             kinds[path] = kind
-            columns[path] = from_elements(lay_out(kind), len(array), array.reshape(-1).view(np.uint8))
+            columns[path] = from_elements(lay_out(kind), len(array), content)
         if None in reader.fields:
             self.schema, batches = Schema(kinds[reader.paths[0]]), [(str(path), columns[path]) for path in reader.paths]
         else:

@@ -15,7 +15,6 @@ from pyloader import _core
 from pyloader._util.arrow import pa, pq
 from pyloader._util.forks import without_forks
 from pyloader.formats import foreign_tables
-from pyloader.formats.arrow import open_arrow_file
 from pyloader.formats.listing import REQUESTS_AT_ONCE
 from pyloader.formats.options import OpenOptions
 from pyloader.formats.partitions import Partitions, partition_keys
@@ -61,10 +60,9 @@ class CompressedArrowFile(RowGroupFile):
 
     def __init__(self, path: str, columns: Sequence[str] | None) -> None:
         self.name, self.parts = path, []
-        with foreign_tables.reading(path):
+        with foreign_tables.reading(path), self._reader() as reader:
             self.stamp = foreign_tables.stamp_of(os.stat(path))
-            reader, whole = open_arrow_file(path)
-            self.schema, self.fingerprint = reader.schema, str(_core.crc32c(whole))
+            self.schema, self.fingerprint = reader.schema, str(foreign_tables.checksum_of(path))
             names = foreign_tables.chosen_columns(self.schema, columns, path)
             self.type = foreign_tables.survey_table(pa.Table.from_batches([], self.schema).select(names))
             for part in range(reader.num_record_batches):
@@ -72,15 +70,22 @@ class CompressedArrowFile(RowGroupFile):
                 self.type = join(self.type, foreign_tables.survey_table(table))
                 self.parts.append((len(table), table.get_total_buffer_size()))
 
+    @contextlib.contextmanager
+    def _reader(self) -> Iterator[Any]:
+        """It does not map the file, since buffers that were stored plainly would then lie in the map."""
+        with without_forks(), pa.OSFile(os.fsencode(self.name)) as file:
+            yield pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(use_threads=False))
+
     def read(self, part: int, columns: list[str], is_cancelled: IsCancelled = never) -> pa.Table:
-        reader, whole = open_arrow_file(self.name)
-        if self.stamp != (stamp := foreign_tables.stamp_of(os.stat(self.name))):
-            if str(_core.crc32c(whole)) != self.fingerprint:
-                raise foreign_tables.changed(self.name)
-            self.stamp = stamp
-        with without_forks():
-            batch = reader.get_batch(part)
-            batch.validate()
+        try:
+            with self._reader() as reader:
+                batch = reader.get_batch(part)
+                batch.validate()
+        finally:  # A change may be the cause of an error, too.
+            if self.stamp != (stamp := foreign_tables.stamp_of(os.stat(self.name))):
+                if str(foreign_tables.checksum_of(self.name)) != self.fingerprint:
+                    raise foreign_tables.changed(self.name)
+                self.stamp = stamp
         return pa.Table.from_batches([batch]).select(columns)
 
 

@@ -5,12 +5,15 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
+import os
 from dataclasses import replace
 from pathlib import Path
 
+from pyloader import _core
+from pyloader._util.arrow import pa
 from pyloader.errors import DatasetNotFoundError, StorageError, UsageError
 from pyloader.formats import foreign_tables
-from pyloader.formats.arrow import ArrowTables, of_files, open_arrow_file
+from pyloader.formats.arrow import ArrowTables, arrow_reader, of_files
 from pyloader.formats.base import Advance, Format, Samples
 from pyloader.formats.chunk_files import cache_for
 from pyloader.formats.listing import Listing
@@ -112,7 +115,8 @@ def _kind_of(path: str) -> str:
             if not start.startswith(b"\xff\xff\xff\xff") and not path.lower().endswith(_SUFFIXES):
                 raise DatasetNotFoundError(f"{path} is not in a format that is read in place. Try: pyloader convert")
             return "stream"
-        reader, whole = open_arrow_file(path)
+        whole = pa.py_buffer(_core.MappedFile(os.fsencode(path)))
+        reader = arrow_reader(whole)
         columns = reader.get_batch(0).columns if reader.num_record_batches else []
         buffers = [buffer for column in columns for buffer in column.buffers() if buffer]
         return "mapped" if all(0 <= buffer.address - whole.address < whole.size for buffer in buffers) else "compressed"

@@ -72,8 +72,9 @@ class TokenFiles(ArrowBatches):
         batches, files, dtype = [], [], self._dtype
         for path in self._paths:
             with foreign_tables.reading(path):
-                files.append((path, os.stat(path)))
-                tokens, offsets = self._documents(path, files[-1][1])
+                status = os.stat(path)
+                files.append(_core.MappedFile(os.fsencode(path)))
+                tokens, offsets = self._documents(path, files[-1], status)
             if tokens.dtype != (dtype := dtype or tokens.dtype.name):
                 wanted = f"dtype is {dtype}" if self._dtype else f"{self._paths[0]} has {dtype}. Join them with concat"
                 raise SchemaError(f"{path} has tokens of {tokens.dtype}, and {wanted}")
@@ -83,8 +84,8 @@ class TokenFiles(ArrowBatches):
         self.schema, self.metadata = Schema({"tokens": Array(dtype, (None,))}), {}
         self._hold(batches, files)
 
-    def _documents(self, path: str, status: os.stat_result) -> tuple[Tokens, Offsets]:
-        data, index = _mapped(path), path.removesuffix(".bin") + ".idx"
+    def _documents(self, path: str, file: _core.MappedFile, status: os.stat_result) -> tuple[Tokens, Offsets]:
+        data, index = np.frombuffer(memoryview(file), np.uint8), path.removesuffix(".bin") + ".idx"
         if os.path.exists(index):
             if self._separator is not None:
                 raise UsageError(f"{index} tells where the documents end, so separator cannot apply")
@@ -96,7 +97,7 @@ class TokenFiles(ArrowBatches):
             self.state_advice = _END_ADVICE
         limits, side = np.iinfo(tokens.dtype), self._separator_at or usual_side
         separator = integer(f"the separator of {path}", self._separator, limits.min, limits.max)
-        cut = functools.partial(_cut, tokens, separator, side)
+        cut = functools.partial(_cut, file, tokens, separator, side)
         stamp = [foreign_tables.stamp_of(status), status.st_ctime_ns]
         key = ["documents", path, stamp, tokens.dtype.name, separator, side]
         return tokens, derived(key, cut) if tokens.nbytes >= _WORTH_KEEPING_BYTES else cut()
@@ -109,6 +110,7 @@ class TokenFiles(ArrowBatches):
             offsets, tokens = batch.field(0).offsets.to_numpy(), batch.field(0).values.to_numpy()
             starts = (number * max(0, len(tokens) - 64) // (runs - 1) for number in range(runs))
             parts.append([_core.crc32c(offsets), *(_core.crc32c(tokens[start:][:64]) for start in starts)])
+        self._check_files()
         return digest(["tokens", str(self.schema["tokens"]), parts])[:32]
 
 
@@ -140,11 +142,6 @@ def _without_indices(paths: Sequence[str]) -> list[str]:
     return found
 
 
-def _mapped(path: str) -> NDArray[np.uint8]:
-    with pa.memory_map(os.fsencode(path)) as file:
-        return np.frombuffer(file.read_buffer(), np.uint8)
-
-
 def _tokens(path: str, data: NDArray[np.uint8], given: str | None) -> tuple[Tokens, str]:
     """The tokens of a file that has no index, and the side of a document on which its writer puts the separator."""
     head = data[:12].tobytes()
@@ -169,18 +166,20 @@ def _tokens(path: str, data: NDArray[np.uint8], given: str | None) -> tuple[Toke
     return data[start:].view(name), "start" if magic in _LLMC_FORMS else "end"
 
 
-def _cut(tokens: Tokens, separator: int, side: str) -> Offsets:
+def _cut(file: _core.MappedFile, tokens: Tokens, separator: int, side: str) -> Offsets:
     """The offsets of documents that each have the separator on this side. The first or the last may lack it."""
     starts, shift = range(0, len(tokens), _PIECE_TOKENS), side == "end"
     cuts = [start + shift + np.flatnonzero(tokens[start:][:_PIECE_TOKENS] == separator) for start in starts]
     inner = [piece[(piece > 0) & (piece < len(tokens))] for piece in cuts]
+    file.check()  # Before the result is cached.
     return np.concatenate([[0], *inner, [len(tokens)] * bool(len(tokens))], dtype=np.int64, casting="unsafe")
 
 
 def _megatron(path: str, data: NDArray[np.uint8], index: str) -> tuple[Tokens, Offsets]:
     """The tokens and the documents of Megatron's files. A document is a run of sequences, nearly always just one."""
     with foreign_tables.reading(index):
-        whole = _mapped(index)
+        file = _core.MappedFile(os.fsencode(index))
+        whole = np.frombuffer(memoryview(file), np.uint8)
         if len(whole) < _MEGATRON_HEAD.size or whole[:9].tobytes() != b"MMIDIDX\0\0":
             raise ValueError("it does not begin with the header of Megatron's mapped index")
         _, version, code, count, bound_count = _MEGATRON_HEAD.unpack_from(whole.data)
@@ -202,6 +201,7 @@ def _megatron(path: str, data: NDArray[np.uint8], index: str) -> tuple[Tokens, O
             if firsts[0] != 0 or firsts[-1] != count or (firsts[1:] < firsts[:-1]).any():
                 raise ValueError(f"its documents do not go in order through its {count} sequences")
             edges = edges[firsts]
+        file.check()
     if len(data) != edges[-1] * dtype.itemsize:
         raise CorruptDataError(f"{path} has {len(data)} bytes, and {index} describes {edges[-1] * dtype.itemsize}")
     return data.view(dtype), edges
