@@ -55,7 +55,8 @@ class Selection:
             return path.startswith(folders) or any(other.startswith(path) for other in (*folders, *parents))
 
         entries = (source.list("all") if source.store else source.list_local(enters)).entries
-        stems = {posixpath.splitext(entry.path)[0] for entry in entries if is_image(entry.name)}
+        images = [entry.path for entry in entries if is_image(entry.name)]
+        stems = {*images, *(posixpath.splitext(path)[0] for path in images)}
         for entry in sorted(entries, key=lambda entry: entry.name):
             is_inside = entry.path.startswith(folders) and not entry.is_folder
             if entry.path in repeats:
@@ -64,7 +65,7 @@ class Selection:
                 yield entry, no_data(entry.name) or self.reason or "a link to files that are read"
 
     def _reads(self, entry: Entry, stems: set[str]) -> bool:
-        """Whether the format reads a file that lies in its folder. `stems` are the images' paths without extensions."""
+        """Whether the format reads a file that lies in its folder. `stems` are the paths that a caption may extend."""
         file = posixpath.basename(entry.name)
         if self.format is not ImageFolderFormat:
             return file == MANIFEST_NAME or chunk_files.has_chunks(Listing("", [Entry(entry.path, file)]))

@@ -38,7 +38,7 @@ def test_a_split_of_files(tmp_path, account, capsys):
 
 
 def test_folders_that_are_read_whole(tmp_path, account):
-    tree(tmp_path / "a", "cat/0.png", "cat/._0.png", "cat/0.xml", "dog/1.png", "mean.npy")
+    tree(tmp_path / "a", "cat/0.png", "cat/._0.png", "cat/0.xml", "dog/1.png", "dog/1.png.txt", "mean.npy")
     assert account(tmp_path / "a") == (
         "images",
         None,
