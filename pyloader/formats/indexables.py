@@ -11,8 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from pyloader import _core
-from pyloader._util.arrow import pa
 from pyloader.errors import DatasetNotFoundError, StorageError
 from pyloader.formats import foreign_tables
 from pyloader.formats.base import ConversionReport
@@ -69,9 +67,9 @@ class IndexableFiles(Indexable):
 
     def obtain(self, number: int) -> tuple[Path, IndexedPath, object]:
         """A local path to read a file from, its entry in the index with no rows yet, and what keeps it there."""
-        with foreign_tables.reading(path := self.paths[number]), pa.memory_map(os.fsencode(path)) as file:
+        with foreign_tables.reading(path := self.paths[number]):
             settle(status := os.stat(path))
-            content = [status.st_size, _core.crc32c(file.read_buffer())]
+            content = [status.st_size, foreign_tables.checksum_of(path)]
         return Path(path), IndexedPath(self.names[number], stamp_of(status), content, 0), None
 
     def _is_same(self, number: int, part: IndexedPath, stamp: Any) -> bool:
