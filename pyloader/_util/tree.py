@@ -7,13 +7,14 @@ import dataclasses
 import types
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from pyloader._util.arguments import join_path
 from pyloader.errors import UsageError
 
 MAX_DEPTH = 100
 
+T = TypeVar("T")
 Rebuild = Callable[[list[Any]], Any]
 IsLeaf = Callable[[str, Any], bool]
 
@@ -25,7 +26,7 @@ class Tree:
     A path is the keys, attribute names and positions that lead to a value, joined by dots.
     """
 
-    def __init__(self, root: Any, is_leaf: IsLeaf) -> None:
+    def __init__(self, root: Any, is_leaf: IsLeaf = lambda *_: False) -> None:
         self.paths: list[str] = []
         self.leaves: list[Any] = []
         self._build = self._flatten(root, "", 0, is_leaf)
@@ -84,12 +85,12 @@ def attributes(value: Any) -> dict[str, Any]:
     return found
 
 
-def with_attributes(value: Any, members: Mapping[str, Any]) -> Any:
+def with_attributes(value: T, members: Mapping[str, Any]) -> T:
     """A shallow copy with these attributes set, even if it is frozen. No `__init__` or `__post_init__` runs again."""
     return set_attributes(copy.copy(value), members)
 
 
-def set_attributes(clone: Any, members: Mapping[str, Any]) -> Any:
+def set_attributes(clone: T, members: Mapping[str, Any]) -> T:
     for name, member in members.items():
         if name in _own_dict(clone):
             vars(clone)[name] = member

@@ -7,20 +7,11 @@ import itertools
 import resource
 import tempfile
 import time
-from typing import Any
 
 import numpy as np
 import torch
 
-from pyloader.cli.common import (
-    add_dataset,
-    add_transforms,
-    image_field,
-    open_dataset,
-    parse_transforms,
-    say,
-    size_in_words,
-)
+from pyloader.cli.common import add_dataset, add_transforms, image_steps, open_dataset, say, size_in_words
 from pyloader.datasets.dataset import Dataset
 from pyloader.datasets.native import impl_of
 from pyloader.errors import UsageError
@@ -64,13 +55,10 @@ def run(arguments: argparse.Namespace) -> int:
 def _measure(dataset: Dataset, arguments: argparse.Namespace) -> int:
     if not len(dataset):
         raise UsageError("this dataset has no samples to measure")
-    options: dict[str, Any] = {
-        "device": arguments.device,
-        "num_threads": arguments.threads,
-        "columns": arguments.columns,
-    }
+    options = {"device": arguments.device, "num_threads": arguments.threads, "columns": arguments.columns}
     if arguments.transforms or arguments.field:
-        options["transforms"] = {image_field(dataset, arguments.field): parse_transforms(arguments.transforms)}
+        field, steps = image_steps(dataset, arguments)
+        options["transforms"] = {field: steps}
     loader = Loader(dataset, arguments.batch_size, shuffle=True, rank=0, world_size=1, **options)
     batches = itertools.chain.from_iterable(itertools.repeat(loader))
     opened, usage = time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF)

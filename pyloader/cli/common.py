@@ -35,12 +35,8 @@ def size_in_words(count: float) -> str:
 
 
 def add_storage_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--storage-options",
-        metavar="JSON",
-        type=_json_object,
-        help='for a URL, as in {"endpoint_url": "..."}. Keep keys in the environment: others can see commands',
-    )
+    about = 'for a URL, as in {"endpoint_url": "..."}. Keep keys in the environment: others can see commands'
+    parser.add_argument("--storage-options", metavar="JSON", type=_json_object, help=about)
 
 
 def add_merge(parser: argparse.ArgumentParser) -> None:
@@ -70,13 +66,12 @@ def open_dataset(arguments: argparse.Namespace) -> Dataset:
 
 
 def add_transforms(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--transforms", metavar="STEPS", help='for images, as in "RandomResizedCrop(224), RandomHorizontalFlip()"'
-    )
+    about = 'for images, as in "RandomResizedCrop(224), RandomHorizontalFlip()"'
+    parser.add_argument("--transforms", metavar="STEPS", help=about)
     parser.add_argument("--field", metavar="NAME", help="the image field, by default the first")
 
 
-def parse_transforms(text: str | None) -> list[Any]:
+def _parse_transforms(text: str | None) -> list[Any]:
     """The text is parsed, and never run."""
     names = transforms.__all__
     try:
@@ -93,10 +88,10 @@ def parse_transforms(text: str | None) -> list[Any]:
         raise UsageError(f"--transforms takes calls of {', '.join(names)}, with plain arguments ({error})") from None
 
 
-def image_field(dataset: Dataset, asked: str | None) -> str:
+def image_steps(dataset: Dataset, arguments: argparse.Namespace) -> tuple[str, list[Any]]:
+    """The image field that --field names, and the steps of --transforms."""
     found = [field.name for field in stored_fields(dataset.schema.root) if isinstance(field.type, Image)]
-    if not found or asked not in (None, *found):
-        raise UsageError(
-            f"this needs a field that always holds an image, and the dataset has: {', '.join(found) or 'none'}"
-        )
-    return asked or found[0]
+    if not found or arguments.field not in (None, *found):
+        known = ", ".join(found) or "none"
+        raise UsageError(f"this needs a field that always holds an image, and the dataset has: {known}")
+    return arguments.field or found[0], _parse_transforms(arguments.transforms)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import argparse
 import importlib.metadata
-import importlib.util
 import platform
+from importlib.util import find_spec
 
 import PIL.features
 import torch
@@ -44,20 +44,14 @@ def run(arguments: argparse.Namespace) -> int:
         "PNG": "native, through libpng" if _core.has_png else slow,
         "WebP": "through Pillow" if PIL.features.check("webp") else "this Pillow lacks it. Run: pip install -U Pillow",
         **{name: "yes" if pa.Codec.is_available(name) else _FULL_ARROW for name in ("zstd", "lz4")},
-        **{
-            name: "yes" if _has(f"pyarrow._{module}fs") else _FULL_ARROW
-            for name, module in (("s3://", "s3"), ("gs://", "gcs"))
-        },
-        "fsspec": "yes" if _has("fsspec") else "no. For other kinds of URL, run: pip install fsspec",
+        "s3://": "yes" if find_spec("pyarrow._s3fs") else _FULL_ARROW,
+        "gs://": "yes" if find_spec("pyarrow._gcsfs") else _FULL_ARROW,
+        "fsspec": "yes" if find_spec("fsspec") else "no. For other kinds of URL, run: pip install fsspec",
     }
     for name, finding in findings.items():
         for line in str(finding).splitlines():
             say(f"{name:<9} {line}")
     return status
-
-
-def _has(module: str) -> bool:
-    return importlib.util.find_spec(module) is not None
 
 
 def _version() -> str:

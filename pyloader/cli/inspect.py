@@ -14,17 +14,8 @@ import PIL.ImageDraw
 import torch
 
 from pyloader._util.arguments import integer
-from pyloader._util.tree import lies_in
-from pyloader.cli.common import (
-    add_dataset,
-    add_transforms,
-    escaped,
-    image_field,
-    open_dataset,
-    parse_transforms,
-    say,
-    size_in_words,
-)
+from pyloader._util.tree import Tree
+from pyloader.cli.common import add_dataset, add_transforms, escaped, image_steps, open_dataset, say, size_in_words
 from pyloader.datasets.dataset import Dataset
 from pyloader.datasets.native import impl_of
 from pyloader.errors import SchemaError, UsageError
@@ -81,10 +72,8 @@ def _facts(dataset: Dataset) -> dict[str, Any]:
 
 def _print_facts(dataset: Dataset, facts: dict[str, Any]) -> None:
     sizes = [f"{size_in_words(facts['bytes'])} stored", *facts["compression"]] if "bytes" in facts else []
-    sizes += [
-        f"{size_in_words(facts['decoded_bytes'])} in memory",
-        f"{size_in_words(impl_of(dataset).traits.row_bytes)} a sample",
-    ]
+    sizes.append(f"{size_in_words(facts['decoded_bytes'])} in memory")
+    sizes.append(f"{size_in_words(impl_of(dataset).traits.row_bytes)} a sample")
     lines = {"samples": f"{len(dataset):,}", "chunks": f"{facts['chunks']:,}", "size": ", ".join(sizes)}
     lines |= {"identity": facts["identity"]} | ({"metadata": _one_line(facts["metadata"])} if facts["metadata"] else {})
     say(facts["source"])
@@ -116,9 +105,8 @@ def _shown(value: Any, *, top: bool = True) -> Any:
     """As JSON. Long values are cut, which "..." marks."""
     if isinstance(value, dict):
         pairs = list(value.items() if top else itertools.islice(value.items(), _MOST_LETTERS))
-        return {str(k): _shown(member, top=False) for k, member in pairs} | (
-            {"...": "..."} if len(pairs) < len(value) else {}
-        )
+        more = {"...": "..."} if len(pairs) < len(value) else {}
+        return {str(key): _shown(member, top=False) for key, member in pairs} | more
     if isinstance(value, list | tuple):
         return [_shown(item, top=False) for item in value[:_MOST_ITEMS]] + ["..."] * (len(value) > _MOST_ITEMS)
     if isinstance(value, np.ndarray | torch.Tensor):
@@ -140,7 +128,7 @@ def _shown(value: Any, *, top: bool = True) -> Any:
 
 def _save_sheet(dataset: Dataset, arguments: argparse.Namespace) -> None:
     """Saves a contact sheet: images as a loader delivers them."""
-    field, steps = image_field(dataset, arguments.field), parse_transforms(arguments.transforms)
+    field, steps = image_steps(dataset, arguments)
     if not len(dataset):
         raise UsageError("an empty dataset has no images for a sheet")
     if not any(isinstance(step, Decode) for step in steps):
@@ -153,17 +141,14 @@ def _save_sheet(dataset: Dataset, arguments: argparse.Namespace) -> None:
     if is_dict:
         options |= {"columns": [field, *["label"] * labelled], "index_key": "#"}
     loader = Loader(dataset, _COUNT, transforms={field: steps}, depth=0, device="cpu", rank=0, world_size=1, **options)
-    images = batch = next(iter(loader))
-    while isinstance(images, dict | tuple):  # A key may hold dots itself, so the path cannot be split at them.
-        parts = images if isinstance(images, dict) else {str(number): part for number, part in enumerate(images)}
-        key = max((key for key in parts if lies_in(field, [key])), key=len)
-        images, field = parts[key], field[len(key) + 1 :]
+    batch = next(iter(loader))
+    tree = Tree(batch, lambda path, _: path == field)
+    images = tree.leaves[tree.paths.index(field)] if members(root) else batch
     captions = [f"#{index}" for index in batch["#"].tolist()] if is_dict else [""] * len(images)
     if labelled:
         names = dict(enumerate(getattr(dataset, "classes", [])))
-        captions = [
-            f"{c} {names.get(label, label)}" for c, label in zip(captions, batch["label"].tolist(), strict=True)
-        ]
+        labels = [names.get(label, label) for label in batch["label"].tolist()]
+        captions = [f"{caption} {label}" for caption, label in zip(captions, labels, strict=True)]
     try:
         _draw_sheet(list(images), captions).save(arguments.sheet)
     except ValueError as error:

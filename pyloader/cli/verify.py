@@ -16,7 +16,6 @@ from pyloader.errors import PyloaderError
 from pyloader.loaders.loader import Loader
 from pyloader.media.image import Image
 from pyloader.schema.projection import columns_of
-from pyloader.schema.types import Type
 from pyloader.transforms import Decode
 
 
@@ -56,14 +55,10 @@ def _fault(check: Callable[[], object]) -> str:
     return ""
 
 
-def _lacks_a_mode(kind: Type) -> bool:
-    return isinstance(kind, Image) and kind.mode is None
-
-
 def _list_bad_samples(dataset: Dataset) -> int:
     # Whether a palette is labels or colours makes no difference here.
-    modeless = [name for name, column in columns_of(dataset.schema.root).items() if _lacks_a_mode(column.type)]
-    steps = dict.fromkeys(modeless, Decode("RGB"))
+    types = {name: column.type for name, column in columns_of(dataset.schema.root).items()}
+    steps = {name: Decode("RGB") for name, kind in types.items() if isinstance(kind, Image) and kind.mode is None}
     loader = Loader(
         dataset, 16, transforms=steps, on_error="skip", max_errors=len(dataset), device="cpu", rank=0, world_size=1
     )

@@ -10,15 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyloader import _core
-from pyloader._util.arguments import integer, join_path
+from pyloader._util.arguments import integer
 from pyloader.datasets import columns
 from pyloader.datasets.impl import DatasetImpl
 from pyloader.datasets.views import FixedRows
 from pyloader.errors import SchemaError, UsageError
-from pyloader.schema.arrow import BARE_COLUMN
 from pyloader.schema.dtypes import DType
 from pyloader.schema.features import ClassNames
 from pyloader.schema.layout import Node, lay_out
+from pyloader.schema.projection import stored_fields
 from pyloader.schema.types import Array, List, Schema, Type
 from pyloader.transforms.tensors import as_element, can_cast
 
@@ -44,8 +44,7 @@ class PackedImpl(DatasetImpl):
         self._row_bytes = (8 + 4 * len(self.columns)) * self.length
         added: dict[str, Any] = {"position_ids": Array("int64", (self.length,)), "seq_lens": List(int)}
         added |= {} if pad is None else {"padding": int}
-        documents = _documents(lay_out(dataset.schema.root), "", [])
-        found = {name or BARE_COLUMN: (path, items) for name, path, items in documents}
+        found = {name: (path, items) for name, path, items in _documents(dataset.schema.root)}
         self._dtypes: dict[str, DType] = {}
         for number, name in enumerate(names):
             dtype = found[name][1].dtype if name in found else None
@@ -104,17 +103,13 @@ class PackedImpl(DatasetImpl):
         return f"pack({self.dataset}, {self._named!r}, {self.length}, separator={self.separator}{whole})"
 
 
-def _documents(node: Node, name: str, path: list[int]) -> Iterator[tuple[str, list[int], Node]]:
-    """The columns that can be packed."""
-    if node.optional:
-        return
-    if node.kind in ("struct", "tuple"):
-        for number, (key, child) in enumerate(zip(node.keys, node.children, strict=True)):
-            yield from _documents(child, join_path(name, key), [*path, number])
-        return
-    items, rank = node.elements, int(node.elements is node)
-    if items.dtype and can_cast(items.dtype) and len(items.shape) == rank and not items.optional:
-        yield name, path, items
+def _documents(kind: Type) -> Iterator[tuple[str, list[int], Node]]:
+    """The columns that can be packed: each one's name, path and items."""
+    for field in stored_fields(kind):
+        node = lay_out(field.type)
+        items, rank = node.elements, int(node.elements is node)
+        if items.dtype and can_cast(items.dtype) and len(items.shape) == rank and not (node.optional or items.optional):
+            yield field.name, field.path, items
 
 
 def _constants(option: str, given: Any, dtypes: dict[str, DType]) -> Any:

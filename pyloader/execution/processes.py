@@ -68,7 +68,7 @@ class PoolWork(Work):
 
     def __post_init__(self) -> None:
         self.window, self._most_rows = self.pool.window, 1
-        self._first_ticket = self.pool.begin(self.timeout, withdraw=self.pool.config.keyed)
+        self._first_ticket = self.pool.begin(self.timeout)
         self.seconds = {"source": 0.0, "transport": 0.0}
         self._opened = -1, 0  # The number that was asked for last, and its ticket.
 

@@ -189,9 +189,8 @@ class ThreadExecutor(Executor):
         for lock in self._thread_locks:
             modes = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
             arguments = self._serve, lock, mover, _current_stream(self._device), modes
-            thread = threading.Thread(
-                target=contextvars.copy_context().run, args=arguments, name="pyloader-prefetch", daemon=True
-            )
+            context = contextvars.copy_context()
+            thread = threading.Thread(target=context.run, args=arguments, name="pyloader-prefetch", daemon=True)
             self._threads.append(thread)
             _core.call_whole(thread.start)
         self._mover = mover

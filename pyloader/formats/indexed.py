@@ -19,7 +19,7 @@ from pyloader.formats.options import OpenOptions
 from pyloader.formats.provider import ChunkProvider, Footprint, Loaded, StorageTraits
 from pyloader.media.image import Image
 from pyloader.schema.arrow import describe
-from pyloader.schema.layout import Node, lay_out
+from pyloader.schema.layout import lay_out
 from pyloader.schema.projection import copier, projection
 from pyloader.schema.types import Optional, Schema, Struct, Type, members
 from pyloader.storage.cache import room_for
@@ -56,12 +56,11 @@ class Indexed(ChunkProvider):
 
     def _links(self, kind: Type, first: int, archives: Sequence[tuple[object, str]]) -> _core.Links:
         node = lay_out(kind)
-        starts = itertools.accumulate(map(_columns_in, node.children), initial=1)
+        starts = itertools.accumulate((child.count for child in node.children), initial=1)
         columns = [start for key, start in zip(node.keys, starts, strict=False) if key in self.index.links]
         folder = os.fsencode(self.data.place) if self.data.is_folder else b""
-        return _core.Links(
-            columns, folder, first, [(os.fsencode(str(path)), os.fsencode(name)) for path, name in archives]
-        )
+        encoded = [(os.fsencode(str(path)), os.fsencode(name)) for path, name in archives]
+        return _core.Links(columns, folder, first, encoded)
 
     def open(self) -> _core.Source:
         paths = self.data.paths if isinstance(self.data, IndexableFiles) and not self.data.remote else []
@@ -114,9 +113,8 @@ class IndexedAtUrl(Indexed):
     def load(self, number: int, is_cancelled: Callable[[], bool]) -> Loaded:
         kind, own = self.schema.root, self._numbers[number]
         found, holder = self.data.copy(own, self.index.parts[own].content[1], is_cancelled)
-        rows = copier(self._stored, kind)(
-            self._table(None), np.arange(*self._starts[number : number + 2], dtype=np.uint64)
-        )
+        indices = np.arange(self._starts[number], self._starts[number + 1], dtype=np.uint64)
+        rows = copier(self._stored, kind)(self._table(None), indices)
         name = self.data.paths[own]
         links = self._links(kind, own, [(found.path, name)])
         chunk = _core.memory_chunk(self.compiled(), os.fsencode(name), describe(rows, lay_out(kind)), links)
@@ -148,7 +146,3 @@ def _only(kind: Type, columns: Sequence[str] | None, name: str) -> Type:
         return kind
     fields = kind.fields if isinstance(kind, Struct) else {}
     return Struct({key: fields[key] for key in fields_holding(columns, list(fields), name)})
-
-
-def _columns_in(node: Node) -> int:
-    return 1 + sum(map(_columns_in, node.children))

@@ -46,7 +46,7 @@ def hides_unsharded_loader(value: Any) -> bool:
         source = source.source
     if source is value or not isinstance(source, DataLoader) or is_prepared(value) or is_prepared(source):
         return False
-    return not (isinstance(source.dataset, IterableDataset) or SamplerChain(index_sampler(source)).shards)
+    return not (isinstance(source.dataset, IterableDataset) or SamplerChain(source).shards)
 
 
 def _parts(loader: DataLoader[Any]) -> list[Any]:

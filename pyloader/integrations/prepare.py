@@ -9,7 +9,6 @@ from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler
 
-from pyloader._util.torch_internals import index_sampler
 from pyloader.errors import UsageError
 from pyloader.execution.loop import DeviceIterable, is_prepared
 from pyloader.execution.transfer.target import DeviceLike
@@ -106,7 +105,7 @@ def prepare(
 
 
 def _sampler_shards(loader: DataLoader[Any], *, said: bool | None) -> bool:
-    chain = SamplerChain(index_sampler(loader))
+    chain = SamplerChain(loader)
     if type(loader.sampler) is DistributedSampler and not isinstance(loader, OurDataLoader) and chain.ranks[1] == 1:
         return False  # It only shuffles.
     if chain.shards and said is False:

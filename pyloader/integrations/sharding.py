@@ -11,7 +11,6 @@ from typing import Any
 from torch.utils.data import IterableDataset, IterDataPipe
 
 from pyloader._util.arguments import has_state
-from pyloader._util.torch_internals import index_sampler
 from pyloader.errors import UsageError
 from pyloader.execution.loop import NewLoop
 from pyloader.integrations.accelerate import announcing
@@ -82,7 +81,7 @@ def count_epochs(loader: Any, source: Any) -> None:
 
 
 def _with_epochs(source: Any) -> list[Any]:
-    parts = [*SamplerChain(index_sampler(source)).samplers, source.dataset]
+    parts = [*SamplerChain(source).samplers, source.dataset]
     return [part for part in parts if hasattr(part, "set_epoch")]
 
 
@@ -96,7 +95,7 @@ class _EpochCounter:
     def __init__(self, loader: Any, source: Any, around_loop: Callable[[NewLoop], Iterator[Any]]) -> None:
         """`loader` is the `DataLoader` in `source`, or `prefetch` of it."""
         self._loader, self._around_loop, self._parts = loader, around_loop, _with_epochs(source)
-        self._chain, self._dataset = SamplerChain(index_sampler(source)), source.dataset
+        self._chain, self._dataset = SamplerChain(source), source.dataset
         self._epoch = self._latest = 0  # Of the next loop, and of the latest.
         self._has_begun = False  # Whether a loop has, since the epoch was set.
         self._loaded: Mapping[str, Any] | None = None

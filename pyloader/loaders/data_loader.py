@@ -11,7 +11,6 @@ import torch.utils.data
 from torch.utils.data import IterableDataset
 
 from pyloader._util.arguments import byte_count, has_state, paths
-from pyloader._util.torch_internals import index_sampler
 from pyloader.datasets.by_index import check_indexable
 from pyloader.errors import StateError, UsageError
 from pyloader.execution.executor import OpenLoops
@@ -98,7 +97,7 @@ class DataLoader(DataLoaderBase[T_co]):
     @functools.cached_property
     def _is_accelerate_prepared(self) -> bool:
         """Accelerate's own `prepare` asks this before it rebuilds a loader as torch's, and shards it."""
-        if self.keyed or SamplerChain(index_sampler(self)).shards:
+        if self.keyed or SamplerChain(self).shards:
             harm = "lose keyed=True" if self.keyed else "shard it again, though its sampler has done that"
             raise UsageError(
                 f"accelerator.prepare would rebuild this DataLoader as torch's, and {harm}. Call "

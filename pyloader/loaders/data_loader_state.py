@@ -11,12 +11,13 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from pyloader import _core
 from pyloader._util import generators
-from pyloader._util.torch_internals import index_sampler, reported_length
-from pyloader.errors import FormatVersionError, StateError
+from pyloader._util.torch_internals import reported_length
+from pyloader.errors import StateError
 from pyloader.execution.executor import BatchReport
 from pyloader.sampling.epoch_position import NESTED_LOOP
 from pyloader.sampling.sampler_chain import SamplerChain, length_of
 from pyloader.sampling.sampler_pass import Delivered, SamplerPass, check_pass
+from pyloader.sampling.state_checks import check_version
 
 _VERSION = 1
 _PHASES = MIDDLE, _LAST_BATCH, _BETWEEN = "middle", "last batch", "between epochs"
@@ -61,7 +62,7 @@ class EpochState:
         dataset = self._dataset = loader.dataset
         self.workers = loader.num_workers
         self.is_stream, self.finished = isinstance(dataset, IterableDataset), not begins
-        self.chain = SamplerChain(None if self.is_stream else index_sampler(loader))
+        self.chain = SamplerChain(loader)
         self._size = -1 if self.is_stream else length_of(dataset) or 0
         self._stream_length = None if reported_length(loader) is None else len(loader)
         self._batch_size = loader.batch_size or 1
@@ -249,12 +250,7 @@ class EpochState:
 
 
 def _check_form(state: Mapping[str, Any], *, has_sampler: bool) -> None:
-    if not isinstance(state, Mapping):
-        raise StateError(f"a state is the dict that state_dict() returned, not {type(state).__name__}")
-    if type(state.get("version")) is int and state["version"] > _VERSION:
-        raise FormatVersionError(
-            f"this state has version {state['version']}, and this release reads up to {_VERSION}. Upgrade pyloader"
-        )
+    check_version(state, _VERSION)
     for key, kind in _TYPES.items():
         if key not in state or not isinstance(state[key], kind):
             raise StateError(f"this state is not a DataLoader's, or is damaged: its {key!r} is {state.get(key)!r}")

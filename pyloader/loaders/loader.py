@@ -17,7 +17,7 @@ from pyloader.execution.skipping import Skipped
 from pyloader.execution.transfer.target import DeviceLike, Target
 from pyloader.loaders.loader_epoch import LoaderEpoch
 from pyloader.plan.batch_plan import BatchPlan, Request
-from pyloader.plan.describe import describe
+from pyloader.plan.field_plan import describe
 from pyloader.plan.resolve import resolve
 from pyloader.sampling.budgets import Budget, BudgetSampler
 from pyloader.sampling.epoch_sampler import EpochSampler
@@ -149,9 +149,8 @@ class Loader(DeviceIterable):
         columns = None if columns is None else paths(columns)
         max_skipped = integer("max_errors", max_errors) if on_error == "skip" else None
         request = Request(columns, paths(keep_on_host), index_key, mask_key, _steps(transforms), max_skipped)
-        budget = self.budget = batch_size if isinstance(batch_size, Budget) else None
-        measured = [budget.column] if budget and isinstance(budget.column, str) else []
-        resolved = self._resolved = resolve(source, request, collate_fn, measured)
+        self.budget = batch_size if isinstance(batch_size, Budget) else None
+        resolved = self._resolved = resolve(source, request, collate_fn, self.budget)
         data, stored = resolved.data, resolved.stored
         self.dataset = resolved.shown
         if isinstance(batch_size, Budget):
@@ -262,14 +261,7 @@ class Loader(DeviceIterable):
             plan = self._resolved.plan()  # torchvision's objects may have changed, as for a larger crop.
         self._choice.num_workers = self.num_workers  # Users set it, as on torch's DataLoader.
         epoch = LoaderEpoch(
-            self._choice,
-            plan,
-            self.sampler,
-            self.budget,
-            self._batch_transforms,
-            self._target,
-            self._open_loops,
-            self.skipped,
+            self._choice, plan, self.sampler, self._batch_transforms, self._target, self._open_loops, self.skipped
         )
         return Loop(run_epoch(epoch, self._stopwatch), epoch.is_over)
 
@@ -286,10 +278,8 @@ def _check_functions(option: str, functions: Iterable[Any]) -> None:
 def _steps(transforms: Mapping[Any, Any] | None) -> dict[str, tuple[Any, ...]]:
     if transforms is not None and not isinstance(transforms, Mapping):
         raise UsageError('transforms maps a field to its steps, as in {"tokens": [Cast(torch.int64)]}')
-    return {
-        str(name): tuple(steps) if isinstance(steps, list | tuple) else (steps,)
-        for name, steps in (transforms or {}).items()
-    }
+    given = (transforms or {}).items()
+    return {str(name): tuple(steps) if isinstance(steps, list | tuple) else (steps,) for name, steps in given}
 
 
 class _NoSuchArgument(UsageError, TypeError):

@@ -22,7 +22,6 @@ from pyloader.execution.skipping import Skipped, note_skipped
 from pyloader.execution.transfer.target import Target
 from pyloader.plan.batch_plan import BatchPlan
 from pyloader.plan.sample_steps import SampleSteps
-from pyloader.sampling.budgets import Budget
 from pyloader.sampling.epoch_sampler import EpochPass, EpochSampler
 
 
@@ -31,7 +30,6 @@ class LoaderEpoch(Epoch):
     choice: ExecutorChoice
     plan: BatchPlan | SampleSteps
     sampler: EpochSampler
-    budget: Budget | None
     batch_transforms: Sequence[Callable[[Any], Any]]
     target: Target
     open_loops: OpenLoops
@@ -47,7 +45,8 @@ class LoaderEpoch(Epoch):
         plan, self.resolved = self.plan, self.choice.resolved
         self._assemble = plan.assemble if isinstance(plan, BatchPlan) else plan.after_transfer
         changes_rows = not is_native(self.resolved.data) or (isinstance(plan, BatchPlan) and bool(plan.functions))
-        self._checks_budget = changes_rows and isinstance(getattr(self.budget, "column", None), str)
+        budget = self.resolved.budget
+        self._budget_to_check = budget if changes_rows and budget and isinstance(budget.column, str) else None
 
     def start(self) -> Executor:
         self.target.resolve()
@@ -85,8 +84,8 @@ class LoaderEpoch(Epoch):
             note_skipped(self.skipped, report.details, self.resolved.request.max_skipped or 0)
         step = self._step = self._step + 1
         batch = self._assemble(entry.batch)
-        if self._checks_budget and self.budget:
-            check_batch(self.budget, self.resolved.stored, batch)
+        if self._budget_to_check:
+            check_batch(self._budget_to_check, self.resolved.stored, batch)
         if self.batch_transforms:
             batch = self._transformed(batch, self._key_at(loop, loop.schedule.position_after(step)))
         if step == self._steps:  # Trainers stop at len(), and never ask for more.

@@ -149,7 +149,7 @@ class _Replay(Rollback):
 
 
 def _same(first: Any, second: Any) -> bool:
-    one, other = (Tree(state, lambda *_: False) for state in (first, second))
+    one, other = (Tree(state) for state in (first, second))
     return one.paths == other.paths and all(map(_same_leaf, one.leaves, other.leaves))
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from pyloader.transforms.step import NumberedStep
 from pyloader.transforms.tensors import Pad
 
 NATIVE, PYTHON, DEVICE = "native", "python", "device"
+_LONGEST_TEXT = 100
 
 
 class PlacedStep(NamedTuple):
@@ -60,3 +61,19 @@ class FieldPlan:
 
 def must_come_last(step: Any, name: str) -> UsageError:
     return UsageError(f"{step} works on a whole batch, so no step or function of a row of {name!r} can follow it")
+
+
+def describe(places: Mapping[str, Sequence[PlacedStep]], batch_transforms: Sequence[Any], *, per_sample: bool) -> str:
+    """The text of `Loader.describe()`, which says where each step runs."""
+    rows = [("(samples)", PYTHON, "reading and collating")] * per_sample
+    for name, own in places.items():
+        rows += [(name if view is None else f"{name}[{view}]", where, _text(step)) for step, where, view in own]
+    rows += [("(batch)", DEVICE, _text(function)) for function in batch_transforms]
+    width = max((len(name) for name, _, _ in rows), default=0)
+    lines = [f"{name:{width}}  {where}  {text}" for name, where, text in rows]
+    return "\n".join(lines) or "All fields are read natively."
+
+
+def _text(step: Any) -> str:
+    text = " ".join(str(getattr(step, "__qualname__", None) or repr(step)).split())
+    return text if len(text) <= _LONGEST_TEXT else text[: _LONGEST_TEXT - 3] + "..."

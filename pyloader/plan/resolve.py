@@ -29,6 +29,7 @@ from pyloader.plan.batch_plan import BatchPlan, Request
 from pyloader.plan.parsing import parse_transforms
 from pyloader.plan.plain_fields import cleans
 from pyloader.plan.sample_steps import SampleSteps
+from pyloader.sampling.budgets import Budget
 from pyloader.sampling.epoch_sampler import DatasetInfo
 from pyloader.schema.datetimes import time_codec
 from pyloader.schema.projection import columns_of
@@ -44,6 +45,7 @@ class Resolved:
     info: DatasetInfo
     request: Request
     collate_fn: Collate | None
+    budget: Budget | None
     subsets: Sequence[tuple[Subset[Any], Any]]  # Each that has become a view, with a copy of its indices.
 
     def plan(self) -> BatchPlan | SampleSteps:
@@ -69,8 +71,9 @@ class Resolved:
                 raise UsageError("the indices of a Subset have changed since its Loader was made. Make a new Loader")
 
 
-def resolve(source: Any, request: Request, collate_fn: Collate | None, measured: Sequence[str]) -> Resolved:
-    """`measured` has the column that a `Budget` counts, which must be opened even if it is not delivered."""
+def resolve(source: Any, request: Request, collate_fn: Collate | None, budget: Budget | None) -> Resolved:
+    # The column that a budget counts must be opened even if it is not delivered.
+    measured = [budget.column] if budget and isinstance(budget.column, str) else []
     data, shown, subsets = source, source, []
     columns = request.columns and (*request.columns, *measured)
     if could_be_a_view(source):
@@ -85,7 +88,7 @@ def resolve(source: Any, request: Request, collate_fn: Collate | None, measured:
     inner = data.source if isinstance(data, Mapped) else data
     request = replace(request, time_types=_time_types(data, request))
     stored = inner if isinstance(inner, NativeDataset) else None
-    return Resolved(data, shown, stored, _info(inner), request, collate_fn, subsets)
+    return Resolved(data, shown, stored, _info(inner), request, collate_fn, budget, subsets)
 
 
 def _listed(indices: Any) -> Any:

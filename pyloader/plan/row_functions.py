@@ -68,7 +68,7 @@ class RowFunctions:
             ) from error
         if not self.channels_last:
             return batch
-        tree = Tree(batch, lambda *_: False)
+        tree = Tree(batch)
         return tree.rebuild(map(_channels_last, tree.leaves))
 
     def _numbers(self, row: Any, index: Any) -> torch.Tensor:

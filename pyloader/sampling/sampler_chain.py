@@ -9,6 +9,7 @@ from typing import Any
 from torch.utils import data
 
 from pyloader._util.arguments import has_state
+from pyloader._util.torch_internals import index_sampler
 from pyloader.sampling.epoch_sampler import EpochPass, EpochSampler
 from pyloader.sampling.ranks import Ranks
 from pyloader.sampling.samplers import ElasticDistributedSampler, ElasticSampler
@@ -20,15 +21,16 @@ _MAX_SAMPLERS = 8
 
 
 class SamplerChain:
-    """A sampler, and those that it wraps.
+    """The sampler that a loader draws from, and those that it wraps. An `IterableDataset` has None in its place.
 
     Attributes:
         replays: Whether a pass is known to depend only on the epoch and on the generators' states at its first batch.
         is_fixed: Whether a pass is known to depend on the epoch alone.
     """
 
-    def __init__(self, sampler: Any) -> None:
-        self.outermost, self.samplers = sampler, [sampler]  # The list runs from the outermost inwards.
+    def __init__(self, loader: data.DataLoader[Any]) -> None:
+        self.outermost: Any = None if isinstance(loader.dataset, data.IterableDataset) else index_sampler(loader)
+        self.samplers = [self.outermost]  # The list runs from the outermost inwards.
         for outer in self.samplers:
             inner = [getattr(outer, name, None) for name in ("batch_sampler", "sampler")]
             self.samplers += [each for each in inner if each is not None and len(self.samplers) < _MAX_SAMPLERS]

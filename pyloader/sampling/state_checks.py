@@ -15,13 +15,18 @@ STATE_VERSION = 1
 BY_BUDGET = " by budget"
 
 
-def check_form(state: Mapping[str, Any]) -> None:
+def check_version(state: Mapping[str, Any], latest: int) -> None:
+    """Raises unless it is a dict, and not from a later release. A `DataLoader`'s state is checked so too."""
     if not isinstance(state, Mapping):
         raise StateError(f"a state is the dict that state_dict() returned, not {type(state).__name__}")
-    if type(state.get("version")) is int and state["version"] > STATE_VERSION:
+    if type(state.get("version")) is int and state["version"] > latest:
         raise FormatVersionError(
-            f"this state has version {state['version']}, and this release reads up to {STATE_VERSION}. Upgrade pyloader"
+            f"this state has version {state['version']}, and this release reads up to {latest}. Upgrade pyloader"
         )
+
+
+def check_form(state: Mapping[str, Any]) -> None:
+    check_version(state, STATE_VERSION)
     for key in ("version", "dataset", "size", "order", "lanes", "seed", "epoch", "position"):
         if type(state.get(key)) is not (str if key in ("dataset", "order") else int):
             raise StateError(f"this state is not one of ours, or is damaged: its {key!r} is {state.get(key)!r}")

@@ -63,6 +63,11 @@ class Node:
         """The items of a list, or the rows of a ragged array; else this node itself."""
         return self.children[0] if self.kind in ("list", "rows") else self
 
+    @property
+    def count(self) -> int:
+        """How many columns it has, with itself. The engine numbers them depth first."""
+        return 1 + sum(child.count for child in self.children)
+
 
 def lay_out(kind: Type, purpose: Purpose = "stored") -> Node:
     """The tree of columns that holds values of this type."""

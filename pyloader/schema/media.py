@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
+from pyloader._util.tree import with_attributes
 from pyloader.schema.codecs import Stored
 from pyloader.schema.types import Type
 
@@ -78,9 +78,7 @@ class Media(Type):
         return {name: value for name, value in own.items() if name != "upright"} if "upright" in own else own
 
     def with_upright(self, upright: bool | None) -> Media:
-        twin = copy.copy(self)
-        twin.upright = upright
-        return twin
+        return with_attributes(self, {"upright": upright})
 
     def __eq__(self, other: object) -> bool:
         return self.arguments == other.arguments if type(other) is type(self) else super().__eq__(other)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -152,10 +153,6 @@ def projection(wanted: Type, stored: Type) -> _core.Projection:
     return _core.Projection(_core.CompiledSchema(to), _core.CompiledSchema(own), list(_column_numbers(to, own, 0)))
 
 
-def _count(node: Node) -> int:
-    return 1 + sum(map(_count, node.children))
-
-
 def _column_numbers(wanted: Node, own: Node, first: int) -> Iterator[int]:
     widens = wanted.dtype and own.dtype and {wanted.dtype.kind, own.dtype.kind} <= set("iu")
     same = wanted.kind == own.kind and (wanted.dtype == own.dtype or widens)
@@ -164,9 +161,8 @@ def _column_numbers(wanted: Node, own: Node, first: int) -> Iterator[int]:
     if not (same or only_lengths or wanted.kind == "null") or (wanted.dtype and wanted.shape != own.shape):
         raise LookupError
     yield first
-    starts, places = [first + 1], {key: place for place, key in enumerate(own.keys)}
-    for child in own.children:
-        starts.append(starts[-1] + _count(child))
+    starts = list(itertools.accumulate((child.count for child in own.children), initial=first + 1))
+    places = {key: place for place, key in enumerate(own.keys)}
     for number, child in enumerate(wanted.children):
         place = places[wanted.keys[number]] if wanted.keys else number
         yield from _column_numbers(child, own.children[place], starts[place])

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 from typing import Any
 
+from pyloader._util.tree import with_attributes
 from pyloader.errors import SchemaError
 from pyloader.schema.dtypes import DTYPES
 from pyloader.schema.media import MEDIA_TYPES, Media
@@ -41,8 +41,7 @@ def from_json(data: Any, depth: int = 0) -> Type:
     kind = _from_json(data, depth)
     flags = {flag: True for flag in _FLAGS if data.get(flag) and hasattr(kind, flag)}
     if flags:
-        kind = copy.copy(kind)
-        vars(kind).update(flags)
+        kind = with_attributes(kind, flags)
     if isinstance(kind, List) and "arrays" in data:
         arrays = from_json(data["arrays"], depth + 1)
         if isinstance(arrays, Array):

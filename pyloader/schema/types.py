@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from pyloader._util.tree import with_attributes
 from pyloader.errors import SchemaError
 from pyloader.schema.codecs import NUMPY_ARRAY, NUMPY_SCALAR, codec_for
 from pyloader.schema.dtypes import DTYPES, find_dtype
@@ -186,9 +187,7 @@ class Struct(Type):
         check_count(count_fields(self))
 
     def replacing(self, fields: Mapping[str, Type]) -> Type:
-        twin = Struct({})  # The fields are not checked again.
-        twin.fields = {**self.fields, **fields}
-        return twin
+        return with_attributes(self, {"fields": {**self.fields, **fields}})  # The fields are not checked again.
 
     def children(self) -> Iterable[Type]:
         return self.fields.values()

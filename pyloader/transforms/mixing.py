@@ -24,7 +24,7 @@ class _Mixing(Step):
         self.num_classes = None if num_classes is None else integer("num_classes", num_classes, 1)
 
     def __call__(self, batch: Any) -> Any:
-        tree, name = Tree(batch, lambda *_: False), type(self).__name__
+        tree, name = Tree(batch), type(self).__name__
         for path in (self.image, self.label):
             if path not in tree.paths or not isinstance(tree.leaves[tree.paths.index(path)], torch.Tensor):
                 raise UsageError(

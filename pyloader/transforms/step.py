@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 import zlib
 from collections.abc import Iterable, Sequence
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import PIL.ImageMode
 
+from pyloader._util.tree import with_attributes
 from pyloader.errors import UsageError
 
 Spec = dict[str, Any]  # csrc/bindings/core/images.cpp reads it.
@@ -54,9 +54,7 @@ class Step:
 
     def replacing(self: _Step, **attributes: Any) -> _Step:
         """A copy with these attributes changed. The user's own object stays as it is."""
-        twin = copy.copy(self)
-        vars(twin).update(attributes)
-        return twin
+        return with_attributes(self, attributes)
 
 
 class ImageStep(Step):

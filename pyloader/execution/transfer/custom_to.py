@@ -28,7 +28,7 @@ def has_own_to(value: Any) -> bool:
 
 
 def _tensors_in(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in Tree(value, lambda *_: False).leaves if isinstance(leaf, torch.Tensor)]
+    return [leaf for leaf in Tree(value).leaves if isinstance(leaf, torch.Tensor)]
 
 
 class _Redirect(TorchFunctionMode):

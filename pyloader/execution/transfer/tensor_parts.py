@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -22,11 +23,8 @@ class Parts(NamedTuple):
 
 
 def is_plain(value: Any) -> bool:
-    return (
-        type(value) is torch.Tensor
-        and value.layout is torch.strided
-        and not (value.requires_grad or value.is_nested or value.is_quantized)
-    )
+    is_strided = type(value) is torch.Tensor and value.layout is torch.strided
+    return is_strided and not (value.requires_grad or value.is_nested or value.is_quantized)
 
 
 def take_apart(value: Any, *, will_copy: bool) -> Parts | None:
@@ -90,26 +88,17 @@ def _dense(detached: torch.Tensor, tensor: torch.Tensor) -> Parts | None:
 
 def _sparse(tensor: torch.Tensor) -> Parts | None:
     size, layout = tensor.shape, tensor.layout
+    make = functools.partial(torch.sparse_compressed_tensor, layout=layout)
     if layout is torch.sparse_coo:
-        coalesced = tensor.is_coalesced()
-        return Parts(
-            [tensor._indices(), tensor._values()],
-            lambda indices, values: torch.sparse_coo_tensor(
-                indices, values, size, device=values.device, is_coalesced=coalesced, check_invariants=False
-            ),
-        )
-    if layout in (torch.sparse_csr, torch.sparse_bsr):
-        indices = [tensor.crow_indices(), tensor.col_indices()]
+        make = functools.partial(torch.sparse_coo_tensor, is_coalesced=tensor.is_coalesced())
+        members = [tensor._indices(), tensor._values()]
+    elif layout in (torch.sparse_csr, torch.sparse_bsr):
+        members = [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
     elif layout in (torch.sparse_csc, torch.sparse_bsc):
-        indices = [tensor.ccol_indices(), tensor.row_indices()]
+        members = [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
     else:
         return None
-    return Parts(
-        [*indices, tensor.values()],
-        lambda compressed, plain, values: torch.sparse_compressed_tensor(
-            compressed, plain, values, size, layout=layout, device=values.device, check_invariants=False
-        ),
-    )
+    return Parts(members, lambda *moved: make(*moved, size, device=moved[-1].device, check_invariants=False))
 
 
 def _nested(tensor: Any) -> Parts:
@@ -119,11 +108,8 @@ def _nested(tensor: Any) -> Parts:
             "min_seqlen": tensor._maybe_min_seqlen,
             "max_seqlen": tensor._maybe_max_seqlen,
         }
-        members = [tensor.values(), tensor.offsets(), tensor.lengths()]
-        return Parts(
-            [member for member in members if member is not None],
-            lambda *moved: torch.nested.nested_tensor_from_jagged(*moved, **options),
-        )
+        members = [one for one in (tensor.values(), tensor.offsets(), tensor.lengths()) if one is not None]
+        return Parts(members, functools.partial(torch.nested.nested_tensor_from_jagged, **options))
     tensor = tensor.contiguous()
     shapes = tensor._nested_tensor_size(), tensor._nested_tensor_strides(), tensor._nested_tensor_storage_offsets()
     return Parts([tensor.values()], lambda buffer: torch_internals.nested_view_from_buffer(buffer, *shapes))

@@ -62,9 +62,9 @@ class Pool:
         if self._finalizer.alive:
             _core.call_whole(self._finalizer)
 
-    def begin(self, timeout: float, *, withdraw: bool) -> int:
+    def begin(self, timeout: float) -> int:
         """Clears away what the last loop left, and gives the first ticket of this one."""
-        if withdraw:
+        if self.config.keyed:
             self._queue.withdraw()
         while self._queue.oldest() is not None:
             start = time.monotonic()
@@ -122,9 +122,8 @@ class Pool:
             busy = {number: at for number in range(self.config.count) if (at := self._queue.held_by(number))}
             late = [number for number, at in busy.items() if at[0] == due] or busy
             places = "; ".join(f"worker {number} is at {self._held(*busy[number])}" for number in late)
-            raise self._fail(
-                f"DataLoader timed out after {timeout} seconds: {places or 'its workers have not started'}"
-            )
+            why = places or "its workers have not started"
+            raise self._fail(f"DataLoader timed out after {timeout} seconds: {why}")
 
     def _check_workers(self) -> None:
         """Raises if a worker has died, once the batches before the one that it held have arrived."""
@@ -144,9 +143,8 @@ class Pool:
             if code and code < 0:
                 how = f"is killed by signal: {signal.strsignal(-code)}"
             why = " The system does that when it runs out of memory." if code == -signal.SIGKILL else ""
-            raise self._fail(
-                f"DataLoader worker (pid {process.pid}) {how}. It held {self._held(*at) if at else 'no sample'}.{why}"
-            )
+            held = self._held(*at) if at else "no sample"
+            raise self._fail(f"DataLoader worker (pid {process.pid}) {how}. It held {held}.{why}")
 
     def _held(self, slot: int, row: int) -> str:
         task: BatchIndices = pickle.loads(self._queue.task(slot))

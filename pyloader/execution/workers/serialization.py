@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import io
 import pickle
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
+from types import BuiltinFunctionType, FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from pyloader._util.tree import is_container
 
 # A smaller tensor is copied. To hold one, such as a batch's labels, then keeps no shared memory from being used again.
 LARGE_BYTES = 64 << 10
-_MAKERS = (torch.dtype, np.dtype, type)
+_MAKERS = (torch.dtype, np.dtype, type, FunctionType, BuiltinFunctionType)  # What a pickle rebuilds values with.
 
 
 class Serialized(NamedTuple):
@@ -67,29 +68,22 @@ class _Pickler(ForkingPickler):
             return torch.Tensor.untyped_storage, (torch.empty(0, dtype=torch.uint8, device="cpu").set_(value),)
         if kind is np.ndarray and not value.flags.writeable:  # It would arrive read-only, as torch's never do.
             return value.copy("A").__reduce_ex__(5)
-        if self.is_plain and not (kind is np.ndarray or isinstance(value, _MAKERS) or kind in _FUNCTIONS):
+        if self.is_plain and not (kind is np.ndarray or isinstance(value, _MAKERS)):
             self.is_plain = is_container(value) and not hasattr(kind, "to")
         return NotImplemented
 
 
-_FUNCTIONS = (type(serialize), type(len))
-
-
 def _reduce_tensor(tensor: torch.Tensor) -> tuple[Any, ...]:
     tensor = tensor.resolve_conj().resolve_neg()
-    if not tensor.is_contiguous() and not _is_one_run(tensor.shape, tensor.stride()):
+    if not tensor.is_contiguous() and not _is_one_run(tensor):
         tensor = tensor.contiguous()
     numbers: Any = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy() if tensor.numel() else b""
     return _tensor, (pickle.PickleBuffer(numbers), tensor.dtype, tuple(tensor.shape), tensor.stride())
 
 
-def _is_one_run(shape: Iterable[int], strides: Iterable[int]) -> bool:
-    expected = 1
-    for stride, size in sorted(zip(strides, shape, strict=True)):
-        if size != 1 and stride != expected:
-            return False
-        expected *= size
-    return True
+def _is_one_run(tensor: torch.Tensor) -> bool:
+    """Whether it is contiguous in some order of its dimensions, as with channels last."""
+    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).is_contiguous()
 
 
 def _tensor(buffer: Any, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:

@@ -90,9 +90,8 @@ class SharedBatch:
         if not (self._slot.has_columns if stored_early else any(self._known.values())):
             return collation.collate(samples)
         try:
-            return torchs.collate(
-                samples, collate_fn_map=dict.fromkeys([SharedTensor, *torchs.default_collate_fn_map], self._join)
-            )
+            rules: Any = dict.fromkeys([SharedTensor, *torchs.default_collate_fn_map], self._join)
+            return torchs.collate(samples, collate_fn_map=rules)
         except Exception:  # They differ in structure, and torch is to say what it makes of that.
             return collation.collate([_changed(one, (), self._take_back, row, 0) for row, one in enumerate(samples)])
 
