@@ -29,7 +29,7 @@ GLOBAL: Generators = {
     "torch": torch.default_generator,
 }
 
-_GENERATOR_TYPES = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+GENERATOR_TYPES = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _LEAF_TYPES = (str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor, types.ModuleType, type)
 _ENTRY_METHODS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")
 # The search must not go through a dataset's index of samples: that takes long, and copies a forked worker's memory.
@@ -66,11 +66,9 @@ def _with_paths(path: str, members: Iterator[tuple[object, Any]]) -> Iterator[tu
 
 def _can_seed(value: Any) -> bool:
     kind = type(value)
-    return (
-        issubclass(kind, _GENERATOR_TYPES)
-        and kind is not random.SystemRandom
-        and (kind is not torch.Generator or value.device.type == "cpu")
-    )
+    if kind is torch.Generator:
+        return bool(value.device.type == "cpu")
+    return issubclass(kind, GENERATOR_TYPES) and kind is not random.SystemRandom
 
 
 def _members(value: Any, seen: dict[int, Any]) -> Iterator[tuple[object, Any]]:
@@ -99,7 +97,7 @@ def _is_searched(members: Any) -> bool:
     if len(members) <= _MAX_SEARCHED_LENGTH:
         return True
     first = next(iter(members))
-    return callable(first) or issubclass(type(first), (torch.utils.data.Dataset, *_GENERATOR_TYPES))
+    return callable(first) or issubclass(type(first), (torch.utils.data.Dataset, *GENERATOR_TYPES))
 
 
 def _function_members(function: types.FunctionType, seen: dict[int, Any]) -> Iterator[tuple[object, Any]]:

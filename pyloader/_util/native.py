@@ -54,9 +54,8 @@ def transfer() -> ModuleType:
 def _cached_build(name: str) -> Path:
     package = Path(__file__).parents[1]
     csrc = package / "_csrc" if (package / "_csrc").exists() else package.parent / "csrc"
-    key = hashlib.sha256(
-        f"{torch.version.git_version} {torch.version.cuda} {sysconfig.get_config_var('SOABI')}".encode()
-    )
+    versions = f"{torch.version.git_version} {torch.version.cuda} {sysconfig.get_config_var('SOABI')}"
+    key = hashlib.sha256(versions.encode())
     for path in sorted(csrc.rglob("*.*")):
         key.update(path.read_bytes())
     library = cache_root() / "build" / f"{name}-{key.hexdigest()[:16]}.so"
@@ -87,12 +86,8 @@ def _compile(name: str, csrc: Path, library: Path) -> None:
             "build_directory": folder,
         }
         path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)])
-        result = subprocess.run(
-            [sys.executable, "-c", script.format(repr(options))],
-            env={**os.environ, "PATH": path},
-            capture_output=True,
-            text=True,
-        )
+        command = [sys.executable, "-c", script.format(repr(options))]
+        result = subprocess.run(command, env={**os.environ, "PATH": path}, capture_output=True, text=True)
         if result.returncode:
             raise _build_error(f"the build failed:\n{result.stderr[-4000:]}\nFix that, or")
         os.replace(Path(folder, f"{name}.so"), library)

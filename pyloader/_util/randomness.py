@@ -55,10 +55,8 @@ def batch_key(keys: Sequence[int]) -> int:
 def keying_all(roots: Mapping[str, Any]) -> Callable[[int], None]:
     """Returns a `key_rng` that also seeds the global generators and those that `roots` hold. Only for workers."""
     found = generators.GLOBAL | generators.held_by(roots)
-    seeders = [
-        (generators.seeder(generator), 2 * _LABEL + zlib.crc32(path.encode(errors="replace")))
-        for path, generator in found.items()
-    ]
+    labels = {path: 2 * _LABEL + zlib.crc32(path.encode(errors="replace")) for path in found}
+    seeders = [(generators.seeder(found[path]), label) for path, label in labels.items()]
     derive = _core.derive
 
     def key_all(key: int) -> None:

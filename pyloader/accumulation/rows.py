@@ -161,9 +161,8 @@ class Rows(_RowCounter):
         if path in self._shared or isinstance(value, torch.Size):
             return lambda *_: value
         offsets = _nearest(self._offsets, path)
-        listed = path in self._per_sample or (
-            _is_sequence(value) and (offsets is not None or self._sizes(path, value) is not None)
-        )
+        is_list_of_rows = _is_sequence(value) and (offsets is not None or self._sizes(path, value) is not None)
+        listed = path in self._per_sample or is_list_of_rows
         if not listed and not _is_array(value):
             if isinstance(value, PackedSequence) or (has_own_to(value) and not isinstance(value, torch.Tensor)):
                 raise UsageError(

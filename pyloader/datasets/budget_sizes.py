@@ -94,10 +94,9 @@ def _stored(dataset: DatasetImpl, path: str, pad: Pad | None) -> NDArray[Any]:
     kind = required(find_column(dataset.schema.root, path, "Budget").type)
     if isinstance(kind, Number | Array) and getattr(kind, "shape", ()) == () and DTYPES[kind.dtype].kind in "iuf":
         return columns.remembered(dataset, ["numbers", path], lambda: _as_floats(columns.column(dataset, path)))
-    varying = (
-        [n for n, size in enumerate(kind.shape) if size is None] if isinstance(kind, Array) and kind.shape else None
-    )
-    if isinstance(kind, List | Text | Bytes) or (varying is not None and len(varying) < 2):
+    shape = kind.shape if isinstance(kind, Array) else None
+    varying = [number for number, size in enumerate(shape or ()) if size is None]
+    if isinstance(kind, List | Text | Bytes) or (shape and len(varying) < 2):
         if pad and len(pad.dimensions()) > 1:
             raise UsageError(f"a Budget goes by one dimension, and {path!r} is padded in several")
         return columns.lengths(dataset, path, varying[0] if varying else 0)

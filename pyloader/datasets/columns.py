@@ -124,9 +124,8 @@ def lengths(dataset: DatasetImpl, path: str | int, dim: int = 0) -> NDArray[np.i
         raise UsageError(f"lengths needs lists, arrays, text or bytes, and {path!r} is {field.type}")
 
     def compute() -> NDArray[Any]:
-        found = _fill(
-            np.empty(dataset.size, np.int64), dataset, field, lambda one: measure(one).fill_null(0).to_numpy()
-        )
+        found = np.empty(dataset.size, np.int64)
+        _fill(found, dataset, field, lambda one: measure(one).fill_null(0).to_numpy())
         return found.astype(np.min_scalar_type(found.max(initial=0)))
 
     return remembered(dataset, ["lengths", str(path), dim], compute).astype(np.int64)

@@ -56,12 +56,8 @@ def mix(
     sources = [native_rows(source, "mix") for source in given]
     sizes = [len(source) for source in sources]
     shares: list[Any] = list(sizes if weights is None else weights)
-    if (
-        len(shares) != len(sources)
-        or not all(isinstance(w, numbers.Real) for w in shares)
-        or not all(0 <= w < math.inf for w in shares)
-        or not any(shares)
-    ):
+    are_numbers = all(isinstance(share, numbers.Real) for share in shares)
+    if len(shares) != len(sources) or not are_numbers or not all(0 <= w < math.inf for w in shares) or not any(shares):
         got = dict(zip(names, shares, strict=True)) if names and len(names) == len(shares) else shares
         raise UsageError(
             f"mix needs a weight of 0 or more for each of its {len(sources)} datasets, not all 0; it got {got}"

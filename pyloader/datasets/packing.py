@@ -129,7 +129,6 @@ def cu_seqlens(batch: Mapping[str, Any]) -> tuple[torch.Tensor, int]:
         raise UsageError('cu_seqlens takes a batch of a packed dataset, which has a Ragged "seq_lens"')
     values = lengths.values
     offsets = torch.nn.functional.pad(values.cumsum(0, dtype=torch.int32), (1, 0))
-    device = next(
-        (v.device for v in (batch.get("position_ids"), *batch.values()) if isinstance(v, torch.Tensor)), values.device
-    )
+    tensors = (one for one in (batch.get("position_ids"), *batch.values()) if isinstance(one, torch.Tensor))
+    device = next(tensors, values).device
     return offsets.to(device, non_blocking=offsets.is_cpu), int(values.max()) if len(values) else 0

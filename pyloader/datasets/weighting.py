@@ -52,9 +52,8 @@ def _as_integers(weights: Any, size: int) -> Indices:
     if len(given) != size:
         raise UsageError(f"weighted needs a weight for each of {size} rows, and got {len(given)}")
     try:
-        values = np.ma.filled(
-            given.astype(np.float64, casting="unsafe" if given.dtype == object else "same_kind"), np.nan
-        )
+        floats = given.astype(np.float64, casting="unsafe" if given.dtype == object else "same_kind")
+        values = np.ma.filled(floats, np.nan)
     except (TypeError, ValueError, OverflowError):
         raise UsageError(f"weights are real numbers, and these are {repr(weights)[:100]}") from None
     for row in np.flatnonzero(~np.isfinite(values) | (values < 0))[:1]:

@@ -112,11 +112,8 @@ def batches_of(table: pa.Table, kind: Type, *, links: bool = False) -> list[pa.A
     """The samples of each record batch that has any."""
     assert isinstance(kind, Struct)
     table, names = table.select(list(kind.fields)), list(kind.fields)
-    changed = [
-        n
-        for n, field in enumerate(table.schema)
-        if has_codes(field.type) or not is_readable(field.type, kind.fields[field.name])
-    ]
+    types = [(field.type, kind.fields[field.name]) for field in table.schema]
+    changed = [n for n, (stored, wanted) in enumerate(types) if has_codes(stored) or not is_readable(stored, wanted)]
     batches = []
     for batch in filter(len, table.to_batches()):
         columns = batch.columns

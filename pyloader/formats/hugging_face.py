@@ -55,6 +55,5 @@ def _contents(dataset: Any) -> TableContents:
     chosen = None if indices is None else np.ascontiguousarray(indices.column(0).to_numpy(), np.uint64)
     formatted = set(_columns(dataset))
     shown = [name for name in dataset.column_names if name in formatted]
-    return TableContents(
-        [("the Hugging Face dataset", dataset.data.table.select(shown))], dataset.features.to_dict(), chosen
-    )
+    table = dataset.data.table.select(shown)
+    return TableContents([("the Hugging Face dataset", table)], dataset.features.to_dict(), chosen)

@@ -96,12 +96,9 @@ class Shape:
             if self._items:
                 return FreeDict((key, self._items.fill(member)) for key, member in value.items())
             return {key: shape.fill(value.get(key)) for key, shape in self._fields.items()}
-        if (
-            type(value) is list
-            and self._items
-            and (self._items._as_text or self._items._as_json or {dict, list} & self._items._kinds.keys())
-        ):
-            return list(map(self._items.fill, value))
+        items = self._items
+        if type(value) is list and items and (items._as_text or items._as_json or {dict, list} & items._kinds.keys()):
+            return list(map(items.fill, value))
         return value
 
     def type(self) -> Type:

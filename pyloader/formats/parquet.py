@@ -92,12 +92,8 @@ class ParquetFile(RowGroupFile):
     def _spans(self, part: int, leaves: Sequence[int]) -> list[tuple[int, int]]:
         """The start and the size of each range that holds these columns."""
         spans: list[tuple[int, int]] = []
-        columns = map(self._footer.row_group(part).column, leaves)
-        starts = (
-            (min(c.data_page_offset, c.dictionary_page_offset or sys.maxsize) or c.dictionary_page_offset or 0, c)
-            for c in columns
-        )
-        for start, size in sorted((start, column.total_compressed_size) for start, column in starts):
+        for column in sorted(map(self._footer.row_group(part).column, leaves), key=_start_of):
+            start, size = _start_of(column), column.total_compressed_size
             if not 0 <= start <= start + size <= (self._size or 0):
                 raise ValueError("its footer points outside it")
             first, before = spans.pop() if spans and start <= sum(spans[-1]) + _GAP_BYTES else (start, 0)
@@ -157,10 +153,8 @@ class ParquetFile(RowGroupFile):
         """A column's type. Statistics count empty lists as nulls, so a nested column that has either is read."""
         field = self.schema.field(name)
         kind = foreign_tables.survey_table(pa.Table.from_batches([], pa.schema([field])), features).fields[name]
-        leaves, flat = (
-            self._leaves[name],
-            not field.type.num_fields and not isinstance(field.type, pa.BaseExtensionType),
-        )
+        leaves = self._leaves[name]
+        flat = not field.type.num_fields and not isinstance(field.type, pa.BaseExtensionType)
         if media_type(field.type, features.get(name)):
             leaves, flat = [leaves[field.type.get_field_index("bytes")]], True
         for part, (rows, _) in enumerate(self.parts):
@@ -192,6 +186,11 @@ class ParquetFile(RowGroupFile):
         if column not in self._leaves or self._nulls(part, self._leaves[column][0]) != 0:
             return None
         return int(self._footer.row_group(part).column(self._leaves[column][0]).num_values)
+
+
+def _start_of(column: Any) -> int:
+    """Where a column's first page lies. An offset of 0 stands for no such page."""
+    return min(filter(None, (column.data_page_offset, column.dictionary_page_offset)), default=0)
 
 
 def _holds_few_values(column: Any) -> bool:

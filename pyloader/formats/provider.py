@@ -77,9 +77,8 @@ class ChunkProvider(abc.ABC):
         """Also sets `traits`, for which it needs `chunk_rows`."""
         chunks, total = len(footprint.chunk_bytes), sum(footprint.chunk_bytes)
         self.footprint = footprint
-        self.traits = StorageTraits(
-            chunks, total / max(1, sum(self.chunk_rows)), max(1, total // max(1, chunks)), remote
-        )
+        row_bytes, chunk_bytes = total / max(1, sum(self.chunk_rows)), max(1, total // max(1, chunks))
+        self.traits = StorageTraits(chunks, row_bytes, chunk_bytes, remote)
 
     def narrowed(self, kind: Type) -> ChunkProvider:
         """A provider of the same rows that reads little beyond the fields of `kind`, which is a part of its type."""

@@ -111,12 +111,10 @@ class RowGroups(ChunkProvider):
             self.schema = Schema(
                 {key: kind for key, kind in fields.items() if stored or wanted is None or key in wanted}
             )
-        self.metadata = foreign_tables.common_metadata(
-            [(f.name, features_of(f.schema)) for f in self._files], self.schema
-        )
-        self.metadata |= datetimes.as_metadata(
-            (file.schema for file in self._files), self._stored(self._files[0], self.schema)
-        )
+        features = [(file.name, features_of(file.schema)) for file in self._files]
+        self.metadata = foreign_tables.common_metadata(features, self.schema)
+        in_files = self._stored(self._files[0], self.schema)
+        self.metadata |= datetimes.as_metadata((file.schema for file in self._files), in_files)
         self._parts = [(file, part) for file in self._files for part, (rows, _) in enumerate(file.parts) if rows > 0]
         self.chunk_rows = [file.parts[part][0] for file, part in self._parts]
         sizes = [file.parts[part][1] for file, part in self._parts]
@@ -179,9 +177,8 @@ class RowGroups(ChunkProvider):
         def count(file: RowGroupFile, part: int, column: str) -> int:
             if (known := file.count(part, column)) is not None:
                 return known
-            kind = Struct(
-                {name: self.schema[name] for name in foreign_tables.chosen_columns(file.schema, [column], file.name)}
-            )
+            names = foreign_tables.chosen_columns(file.schema, [column], file.name)
+            kind = Struct({name: self.schema[name] for name in names})
             return element_counts(self._samples(file, part, kind), lay_out(kind))[column]
 
         return [(file.parts[part][0], 0 if column is None else count(file, part, column)) for file, part in self._parts]

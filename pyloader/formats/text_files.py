@@ -51,11 +51,9 @@ def opener_for(start: bytes) -> Any:
         return bz2.open
     if start.startswith(b"\xfd7zXZ\0"):
         return lzma.open
-    return (
-        functools.partial(pa.CompressedInputStream, compression="zstd")
-        if start.startswith(b"\x28\xb5\x2f\xfd")
-        else None
-    )
+    if start.startswith(b"\x28\xb5\x2f\xfd"):
+        return functools.partial(pa.CompressedInputStream, compression="zstd")
+    return None
 
 
 @contextlib.contextmanager

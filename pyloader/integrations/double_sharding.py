@@ -96,9 +96,8 @@ def _outline(part: Any) -> Any:
         return part.identity
     if hugging_face.is_dataset(part):
         columns = part.with_format("arrow")[:1].columns
-        return [
-            column.to_pylist() for column in columns if re.search(r"(int\d+>*|^(large_)?string)$", str(column.type))
-        ]
+        integers_or_text = re.compile(r"(int\d+>*|^(large_)?string)$")
+        return [column.to_pylist() for column in columns if integers_or_text.search(str(column.type))]
     members = getattr(part, "__dict__", {})
     values = members.get("indices", part.tensors[0] if type(part) is TensorDataset and part.tensors else part)
     if isinstance(values, range | list | tuple | np.ndarray | torch.Tensor) and length_of(values):

@@ -101,12 +101,9 @@ class Evaluation:
             return results
 
         trainer, compute, predict = self._trainer, self._trainer.compute_metrics, self._trainer.prediction_step
+        metrics = measure if compute and not trainer.args.batch_eval_metrics else compute
         with (
-            mock.patch.object(trainer, "prediction_step", step),
-            mock.patch.object(trainer, "gather_function", self._gather),
+            mock.patch.multiple(trainer, prediction_step=step, gather_function=self._gather, compute_metrics=metrics),
             mock.patch.object(trainer.args, "average_tokens_across_devices", False),  # It would count fillers' tokens.
-            mock.patch.object(
-                trainer, "compute_metrics", measure if compute and not trainer.args.batch_eval_metrics else compute
-            ),
         ):
             yield

@@ -128,9 +128,8 @@ def _plan_numbers(plan: FieldPlan, node: Node, steps: Sequence[Any]) -> None:
 def cleans(kind: Type, steps: Sequence[Any]) -> bool:
     """Whether it has a `FillNull`, a `Lookup` or a `Cast` of times, which the engine runs as one `Cleaning`."""
     timed = datetimes.time_codec(kind) is not None
-    return any(
-        isinstance(step, FillNull | Lookup) or (isinstance(step, Cast) and (timed or step.unit)) for step in steps
-    )
+    casts_time = any(isinstance(step, Cast) and (timed or step.unit) for step in steps)
+    return casts_time or any(isinstance(step, FillNull | Lookup) for step in steps)
 
 
 def _fit_cleaning(name: str, kind: Type, steps: Sequence[Any], time_type: str | None) -> tuple[Cleaning, Type]:

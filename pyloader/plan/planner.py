@@ -180,10 +180,8 @@ def _check_lined_up(plans: Mapping[str, FieldPlan], parsed: Mapping[str, FieldSt
 def _moves(steps: list[Spec]) -> list[Spec]:
     """The steps up to the last random one, without the arguments that do not change which area is shown."""
     sized = any(step["kind"] == "random crop" for step in steps)
-    ignored = {"label", "filter", "antialias", "edge", "pads_twice"}
-    kept = [
-        {key: value for key, value in step.items() if key not in ignored and (sized or key != "size")} for step in steps
-    ]
+    ignored = {"label", "filter", "antialias", "edge", "pads_twice"} | (set() if sized else {"size"})
+    kept = [{key: value for key, value in step.items() if key not in ignored} for step in steps]
     while kept and kept[-1]["kind"] in _FIXED_MOVES:
         kept.pop()
     return kept

@@ -112,10 +112,8 @@ class RowFunctions:
         batch = torch.full((len(rows), *shape), pad.value, dtype=dtype)
         mask = torch.zeros(len(rows) * (pad.mask_key is not None), *widths.values(), dtype=torch.bool)
         for place, (row, own) in enumerate(zip(rows, sizes, strict=True)):
-            spans = {
-                n: slice(-size, None) if pad.side == "left" else slice(size)
-                for n, size in zip(widths, own, strict=True)
-            }
+            ends = [slice(-size, None) if pad.side == "left" else slice(size) for size in own]
+            spans = dict(zip(widths, ends, strict=True))
             if all(own):
                 batch[place][tuple(spans.get(number, slice(None)) for number in range(model.ndim))] = row
                 mask[(slice(place, place + 1), *spans.values())] = True

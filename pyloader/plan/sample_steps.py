@@ -23,6 +23,7 @@ class SampleSteps:
         plans = plan_sample_fields(transforms, mapped=mapped)
         self.places = {name: plan.steps for name, plan in plans.items()}
         self._fields = {name: plan.python for name, plan in plans.items() if plan.python}
+        self._added_keys = {name: plan.added_keys for name, plan in plans.items()}
         self._on_device = {name: plan.device for name, plan in plans.items() if plan.device}
         # The values of these are kept out of the samples' collation.
         self._apart = [name for name, one in self._fields.items() if one.as_list or one.cast or one.pad]
@@ -59,11 +60,10 @@ class SampleSteps:
         tree, places = _find(batch, self._apart)
         added = []
         for name, place in places.items():
-            field = self._fields[name]
-            tree.leaves[place] = field.join([row[name] for row in apart], indices, collate)
-            if field.pad and field.pad.keys:
+            tree.leaves[place] = self._fields[name].join([row[name] for row in apart], indices, collate)
+            if keys := self._added_keys[name]:
                 tree.leaves[place], *values = tree.leaves[place]
-                added += [(name, key, value) for key, value in zip(field.pad.keys, values, strict=True)]
+                added += [(name, key, value) for key, value in zip(keys, values, strict=True)]
         batch = tree.rebuild(tree.leaves)
         for name, key, value in added:
             parent = name.rpartition(".")[0]

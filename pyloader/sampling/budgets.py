@@ -112,9 +112,8 @@ class BudgetSampler(EpochSampler):
                 "this Loader is in the middle of an epoch that it began outside the trainer's adapter, and the trainer "
                 "needs epochs of equal length. Start from an epoch's end"
             )
-        varies = (self.order != "stored" or self._info.redraws) and (
-            self._info.size > self._window or bool(self.lanes) or self._info.redraws
-        )
+        has_several_windows = self._info.size > self._window or bool(self.lanes)
+        varies = self._info.redraws or (self.order != "stored" and has_several_windows)
         counts = [self._plan(epoch).batches for epoch in range(_SAMPLED_EPOCHS if varies else 1)]
         self._batches = min(self._info.size, max(counts) + varies * (2 * (max(counts) - min(counts)) + 2))
 

@@ -138,9 +138,8 @@ class SamplerPass:
         yield
         self._last_epoch = self._chain.epoch
         used = {name: now for name, now in generators.states_of(self._generators).items() if now != before[name]}
-        self._rng_log[step] = {
-            name: before[name] for name in used if before[name] != self._last_states.get(name)
-        } | epoch
+        moved = {name: before[name] for name in used if before[name] != self._last_states.get(name)}
+        self._rng_log[step] = moved | epoch
         if not self._rng_log[step]:
             del self._rng_log[step]
         self._last_states |= used
@@ -209,15 +208,11 @@ class SamplerPass:
         if self._encoded[0] != self.drawn:  # `prefetch` asks at every step.
             kept = {} if self._replays else self.batches
             self._encoded = self.drawn, {"tape": generators.to_text(self._rng_log), "batches": _encode_batches(kept)}
-        counts = {
-            "opens": self._opens,
-            "drawn": self.drawn,
-            "handed": handed.below,
-            "also_handed": sorted(handed.above),
-        }
+        counts = {"opens": self._opens, "drawn": self.drawn}
+        delivered = {"handed": handed.below, "also_handed": sorted(handed.above)}
         start = {"epoch": self._epoch, "first_state": self._first_state}
         end = {"exhausted": self.exhausted, "ending": dict(self._end_states)}
-        return {**counts, **start, **self._encoded[1], "digest": self._checksum, **end}
+        return {**counts, **delivered, **start, **self._encoded[1], "digest": self._checksum, **end}
 
     def resume(self, state: Mapping[str, Any], last_state: Any, same_rank: bool) -> Delivered:
         """The sampler must be as at the start of the pass. `last_state` is its own `state_dict` from the save."""

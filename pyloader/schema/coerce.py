@@ -108,9 +108,8 @@ def _mismatch(kind: Type, value: Any) -> TypeMismatch:
 def shape_fits(kind: Array, shape: tuple[int, ...]) -> bool:
     if kind.shape is None or kind.shape == shape:
         return True
-    return len(shape) == len(kind.shape) and all(
-        want in (None, got) for want, got in zip(kind.shape, shape, strict=True)
-    )
+    sizes = zip(kind.shape, shape, strict=False)
+    return len(shape) == len(kind.shape) and all(wanted in (None, found) for wanted, found in sizes)
 
 
 def _fit_shape(kind: Array, array: NDArray[Any], value: Any) -> NDArray[Any]:

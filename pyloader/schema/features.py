@@ -45,11 +45,8 @@ def undecodable(features: Mapping[str, Feature], columns: Iterable[str]) -> str:
 
 
 def class_names(features: Mapping[str, Feature], columns: Iterable[str]) -> ClassNames:
-    return {
-        path: list(feature["names"])
-        for path, feature in _of_columns(features, columns)
-        if feature_name(feature) == "ClassLabel" and isinstance(feature.get("names"), list)
-    }
+    labels = [(path, one) for path, one in _of_columns(features, columns) if feature_name(one) == "ClassLabel"]
+    return {path: list(label["names"]) for path, label in labels if isinstance(label.get("names"), list)}
 
 
 def as_metadata(names: ClassNames, features: Mapping[str, Feature]) -> dict[str, Any]:

@@ -234,9 +234,8 @@ class Normalize:
         *,
         dtype: torch.dtype = torch.float32,
     ) -> None:
-        self.mean, self.std = (
-            torch.as_tensor(part, dtype=torch.float64, device="cpu").reshape(-1, 1, 1) for part in (mean, std)
-        )
+        self.mean = torch.as_tensor(mean, dtype=torch.float64, device="cpu").reshape(-1, 1, 1)
+        self.std = torch.as_tensor(std, dtype=torch.float64, device="cpu").reshape(-1, 1, 1)
         if not self.std.all() or not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
             raise UsageError("Normalize needs a std that is not 0, and a floating dtype")
         self.dtype = dtype
@@ -254,10 +253,8 @@ class Normalize:
         self.check_channels(pixels.shape[-3])
         if pixels.device not in self._factors:
             precise = torch.promote_types(self.dtype, torch.float32)
-            self._factors[pixels.device] = (
-                (-self.mean / self.std).to(pixels.device, precise),
-                (1 / (255 * self.std)).to(pixels.device, precise),
-            )
+            offset, factor = -self.mean / self.std, 1 / (255 * self.std)
+            self._factors[pixels.device] = offset.to(pixels.device, precise), factor.to(pixels.device, precise)
         offset, factor = self._factors[pixels.device]
         return torch.addcmul(offset, pixels, factor, out=torch.empty_like(pixels, dtype=self.dtype))
 

@@ -27,9 +27,8 @@ class _Mixing(Step):
         tree, name = Tree(batch), type(self).__name__
         for path in (self.image, self.label):
             if path not in tree.paths or not isinstance(tree.leaves[tree.paths.index(path)], torch.Tensor):
-                raise UsageError(
-                    f"{name} needs one tensor in {path!r}, and the batch has: {', '.join(tree.paths[:50])}"
-                )
+                known = ", ".join(tree.paths[:50])
+                raise UsageError(f"{name} needs one tensor in {path!r}, and the batch has: {known}")
         image_at, label_at = tree.paths.index(self.image), tree.paths.index(self.label)
         images, labels = tree.leaves[image_at], tree.leaves[label_at]
         if labels.ndim == 1 and self.num_classes and not labels.is_floating_point():

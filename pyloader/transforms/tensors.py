@@ -119,11 +119,6 @@ class Pad(Step):
         if self.length and any(size % self.multiple_of for size in _as_tuple(self.length)):
             raise UsageError(f"Pad's length, {length}, is not a multiple of its multiple_of, {multiple_of}")
 
-    @property
-    def keys(self) -> list[str]:
-        """The keys that it adds to the batch."""
-        return [key for key in (self.mask_key, self.size_key) if key is not None]
-
     def element(self, dtype: DType) -> bytes:
         return as_element(self.value, dtype, "the padding")
 

@@ -19,7 +19,6 @@ import itertools
 import marshal
 import os
 import pickle
-import random
 import re
 import sys
 import sysconfig
@@ -31,13 +30,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from pyloader._util.generators import GENERATOR_TYPES
 from pyloader.datasets.native import NativeDataset
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _PLAIN = 2  # The last version of marshal that does not record which values are shared.
 _DEEPEST = 50
 _LARGEST_MAP, _SAMPLES = 64 << 20, 1024  # To read all of a larger mapped file could take as long as the work.
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _CLASS_MEMBERS = (types.FunctionType, staticmethod, classmethod, property)
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
@@ -106,7 +105,7 @@ class _Encoder:
             yield value.detach().to_dense().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
         elif kind is memoryview:
             yield value.tobytes()
-        elif not issubclass(kind, (*_GENERATORS, type(os.environ))):  # Each rank and run has its own.
+        elif not issubclass(kind, (*GENERATOR_TYPES, type(os.environ))):  # Each rank and run has its own.
             yield from map(self.encode, self._parts(value))
 
     def _parts(self, value: Any) -> Iterable[Any]:

@@ -125,12 +125,8 @@ def optimize(
 def _is_indexed(inputs: Any) -> bool:
     """A mapping or a pandas object is looped over, since its keys are not positions."""
     kind = type(inputs)
-    return (
-        hasattr(kind, "__len__")
-        and hasattr(kind, "__getitem__")
-        and not isinstance(inputs, Mapping)
-        and not hasattr(kind, "iloc")
-    )
+    has_keys = isinstance(inputs, Mapping) or hasattr(kind, "iloc")
+    return hasattr(kind, "__len__") and hasattr(kind, "__getitem__") and not has_keys
 
 
 def _collect(
@@ -197,11 +193,10 @@ def _runs(parts: list[Staged], chunk_bytes: int) -> Iterator[tuple[list[Staged],
 
 def _assemble(workers: Workers, sink: ChunkSink, parts: list[Staged], kind: Type) -> list[Staged]:
     runs = list(_runs(parts, sink.chunk_bytes))
-    calls = [
-        (number, (_recut, sink, run, kind, count))
-        for number, (run, count) in enumerate(runs)
-        if len(run) > 1 or not run[0].has_type(kind)
-    ]
+    calls = []
+    for number, (run, count) in enumerate(runs):
+        if len(run) > 1 or not run[0].has_type(kind):
+            calls.append((number, (_recut, sink, run, kind, count)))
     rewritten = dict(workers.run(calls))
     return [chunk for number, (run, _) in enumerate(runs) for chunk in rewritten.get(number, run)]
 

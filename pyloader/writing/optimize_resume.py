@@ -51,11 +51,8 @@ class Call:
     def open_work(self, transaction: Transaction, mode: str) -> Staging | None:
         """The place for this job's tasks: the interrupted job's, or a new one. None if nothing is left to do."""
         staging, old, to = transaction.staging, transaction.old and transaction.old.identity, self._to
-        options = {
-            "chunk_bytes": to.chunk_bytes,
-            "compression": to.compression,
-            "schema": to.schema and to_json(to.schema.root),
-        }
+        schema = to.schema and to_json(to.schema.root)
+        options = {"chunk_bytes": to.chunk_bytes, "compression": to.compression, "schema": schema}
         try:
             job = json.loads(staging.read_note(_JOB_NAME) or b"") if mode == "resume" else None
         except ValueError:
@@ -129,11 +126,8 @@ class Call:
             cause = "another function, or by one that read other values from its closure or its globals"
         else:
             cause = f"another function than version={self._version!r}"
-        _refuse(
-            f"the data in {place} was made by {cause}. If this one gives the same samples, pass "
-            f"version={versions[0]!r}",
-            mode,
-        )
+        advice = f"If this one gives the same samples, pass version={versions[0]!r}"
+        _refuse(f"the data in {place} was made by {cause}. {advice}", mode)
 
 
 def _refuse(cause: str, mode: str) -> NoReturn:

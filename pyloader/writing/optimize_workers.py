@@ -71,9 +71,8 @@ class Workers:
             # Forking lets fn be anything at all, and needs no `if __name__ == "__main__"` in the user's script.
             pa.load()
             context = multiprocessing.get_context("fork")
-            self._executor = futures.ProcessPoolExecutor(
-                num_workers, context, _enter_worker, (job, inputs, os.getpid())
-            )
+            arguments = job, inputs, os.getpid()
+            self._executor = futures.ProcessPoolExecutor(num_workers, context, _enter_worker, arguments)
 
     def run_tasks(self, tasks: Iterable[Task]) -> Iterator[tuple[range, Done]]:
         return self.run((task.numbers, self._call_for(task)) for task in tasks)

@@ -98,7 +98,7 @@ def _sparse(tensor: torch.Tensor) -> Parts | None:
         members = [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
     else:
         return None
-    return Parts(members, lambda *moved: make(*moved, size, device=moved[-1].device, check_invariants=False))
+    return Parts(members, lambda *moved: make(*moved, size=size, device=moved[-1].device, check_invariants=False))
 
 
 def _nested(tensor: Any) -> Parts:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import multiprocessing.connection
+import operator
 import pickle
 import signal
 import time
@@ -161,11 +162,7 @@ class _Descriptor(int):
     """A fork inherits it, and any other way to start a process is handed a copy."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _received, (DupFd(int(self)),)
-
-
-def _received(descriptor: Any) -> int:
-    return descriptor.detach()  # type: ignore[no-any-return]
+        return operator.methodcaller("detach"), (DupFd(int(self)),)
 
 
 def _join(process: Any, seconds: float) -> None:

@@ -117,9 +117,8 @@ class CsvColumn:
             self._style = None
         if self._style is None and self._numbers and self._first_word:
             has_digits = any(map(str.isdigit, self._first_word.rpartition(" has ")[2]))
-            return f"is text, since {self._first_word}" + ". If that means no value, pass it as --missing" * (
-                not has_digits
-            )
+            advice = "" if has_digits else ". If that means no value, pass it as --missing"
+            return f"is text, since {self._first_word}{advice}"
         return note
 
     @property
