@@ -46,7 +46,7 @@ def hides_unsharded_loader(value: Any) -> bool:
         source = source.source
     if source is value or not isinstance(source, DataLoader) or is_prepared(value) or is_prepared(source):
         return False
-    return not (isinstance(source.dataset, IterableDataset) or SamplerChain(index_sampler(source)).shards)
+    return not (isinstance(source.dataset, IterableDataset) or SamplerChain(source).shards)
 
 
 def _parts(loader: DataLoader[Any]) -> list[Any]:
@@ -96,9 +96,8 @@ def _outline(part: Any) -> Any:
         return part.identity
     if hugging_face.is_dataset(part):
         columns = part.with_format("arrow")[:1].columns
-        return [
-            column.to_pylist() for column in columns if re.search(r"(int\d+>*|^(large_)?string)$", str(column.type))
-        ]
+        integers_or_text = re.compile(r"(int\d+>*|^(large_)?string)$")
+        return [column.to_pylist() for column in columns if integers_or_text.search(str(column.type))]
     members = getattr(part, "__dict__", {})
     values = members.get("indices", part.tensors[0] if type(part) is TensorDataset and part.tensors else part)
     if isinstance(values, range | list | tuple | np.ndarray | torch.Tensor) and length_of(values):

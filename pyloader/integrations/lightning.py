@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import IterableDataset, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from pyloader._util.ragged import Ragged
-from pyloader._util.torch_internals import index_sampler, tree_iter, tree_leaves
+from pyloader._util.torch_internals import tree_iter, tree_leaves
 from pyloader._util.weak_set import WeakSet
 from pyloader.errors import StateError, UsageError
 from pyloader.integrations.double_sharding import hides_unsharded_loader
@@ -268,7 +268,7 @@ def _loaders(trainer: Any) -> list[Loader]:
 
 def _without_generator(loader: Any) -> list[Any]:
     """A `DataLoader`'s random samplers that have no generator. With them the loader, which seeds its workers."""
-    samplers = SamplerChain(index_sampler(loader)).samplers if isinstance(loader, DataLoader) else []
+    samplers = SamplerChain(loader).samplers if isinstance(loader, DataLoader) else []
     kinds = RandomSampler | SubsetRandomSampler | WeightedRandomSampler
     unseeded = [one for one in samplers if isinstance(one, kinds) and getattr(one, "generator", False) is None]
     return [*unseeded, loader] if unseeded and loader.generator is None else unseeded
