@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import os
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -96,12 +96,12 @@ def _listed(indices: Any) -> Any:
     return indices if isinstance(indices, list | tuple | range) else np.asarray(indices)
 
 
-def _subsets(source: Any) -> Iterator[Subset[Any]]:
-    if isinstance(source, Subset):
-        yield source
-        yield from _subsets(source.dataset)
-    for part in source.datasets if isinstance(source, ConcatDataset) else ():
-        yield from _subsets(part)
+def _subsets(source: Any) -> list[Subset[Any]]:
+    parts = [source]
+    for part in parts:  # `a + b + c` nests too deep for recursion.
+        parts += [part.dataset] if isinstance(part, Subset) else []
+        parts += part.datasets if isinstance(part, ConcatDataset) else []
+    return [part for part in parts if isinstance(part, Subset)]
 
 
 def _of_hugging_face(source: Any, columns: Sequence[str] | None, *, has_steps: bool) -> Any:

@@ -88,7 +88,7 @@ def _dense(detached: torch.Tensor, tensor: torch.Tensor) -> Parts | None:
 
 def _sparse(tensor: torch.Tensor) -> Parts | None:
     size, layout = tensor.shape, tensor.layout
-    make = functools.partial(torch.sparse_compressed_tensor, layout=layout)
+    make: Callable[..., torch.Tensor] = functools.partial(torch.sparse_compressed_tensor, layout=layout)
     if layout is torch.sparse_coo:
         make = functools.partial(torch.sparse_coo_tensor, is_coalesced=tensor.is_coalesced())
         members = [tensor._indices(), tensor._values()]
