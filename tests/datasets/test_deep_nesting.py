@@ -37,6 +37,11 @@ def test_concats_nest_to_any_depth():
     )
 
 
+def test_a_sum_that_is_deeper_than_pythons_recursion_limit():
+    total = functools.reduce(operator.add, ROWS * 3)
+    assert ids_of(Loader(total, 64, device="cpu")) == list(range(400)) * 3
+
+
 @pytest.mark.parametrize(("name", "times"), [("split", 99), ("mix", 99), ("view of a concat", 49)])
 def test_others_work_up_to_the_limit(name, times):
     deepest = nested(WRAPPERS[name], times)
