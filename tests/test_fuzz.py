@@ -335,6 +335,49 @@ def test_saved_indexes(tmp_path, draw, monkeypatch, kind):
     assert outcomes == {True, False}
 
 
+@pytest.mark.parametrize("shape", [(2, 3), (None, 3), (None, None), None])
+def test_files_that_the_engine_parses(tmp_path, draw, shape):
+    array, outcomes = np.arange(6, dtype=np.int16).reshape(2, 3), set()
+    arrays = [array, np.asfortranarray(array), array[:0], array[0, 0]]
+    originals = {"npy": [saved(np.save, one) for one in arrays], "cls": [b" -12\n"], "txt": ["\ufeffé€😀".encode()]}
+    words = [*WORDS, b"0, ", b"1, " * 70, b"%d, " % 2**62, b"%d, " % 2**31, b"True", b">", b"'", b")"]
+    for key in "01":
+        for end, contents in originals.items():
+            (tmp_path / f"{key}.{end}").write_bytes(contents[0])
+    files = {end: f"{{key}}.{end}" for end in originals}
+    dataset = Dataset(tmp_path, files=files, types={"npy": Array("int16", shape)})
+    for _ in range(ROUNDS):
+        end = draw.choice(["npy", "npy", "cls", "txt"])
+        content = draw.choice(originals[end])
+        if end == "npy" and draw.random() < 0.5:  # Random places seldom lie in the shape.
+            content = content.replace(b"(", b"(" + b"".join(draw.choices(words[-8:-4], k=draw.randint(1, 3))), 1)
+            content = content[:8] + (content.index(b"\n", 10) - 9).to_bytes(2, "little") + content[10:]
+        else:
+            content = mutate_bytes(draw, content, words=words)
+        (tmp_path / f"1.{end}").write_bytes(content)
+        try:
+            outcomes.add(bool(dataset[1]))
+            list(Loader(dataset.select([1, 1]), 2, depth=0, device="cpu"))
+        except PyloaderError:
+            outcomes.add(False)
+        (tmp_path / f"1.{end}").write_bytes(originals[end][0])
+    assert outcomes == {True, False}
+
+
+def test_values_that_fill_templates(tmp_path, draw):
+    (tmp_path / "a.txt").write_text("a")
+    pieces, outcomes = ["a", "a", "", ".", "..", "/", "\\", "\0", "F", "I", "é", "x://", "@", "?"], set()
+    values = ["".join(draw.choices(pieces, k=draw.randrange(5))) for _ in range(ROUNDS)]
+    dataset = Dataset(pa.table({"at": ["a", *values]}), files={"text": f"{tmp_path}/{{at}}.txt"})
+    assert len(dataset.column("__key__")) == len(dataset)
+    for row in range(len(dataset)):
+        try:
+            outcomes.add(dataset[row]["text"])
+        except PyloaderError:
+            outcomes.add(False)
+    assert outcomes == {"a", None, False}
+
+
 def test_mds(tmp_path, draw):
     folder, outcomes = shutil.copytree(TESTS / "writing" / "convert" / "mds" / "types", tmp_path / "source"), set()
     index, shard = json.loads((folder / "index.json").read_text()), (folder / "shard.00000.mds").read_bytes()

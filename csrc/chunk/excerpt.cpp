@@ -90,7 +90,7 @@ Extent extent_of(const Buffer& buffer) { return {reinterpret_cast<uintptr_t>(buf
 void pack_bits(Buffer& flags) {
   for (size_t first = 0; first < flags.size(); first += 8) {
     uint8_t packed = 0;
-    for (size_t bit = 0; bit < 8 && first + bit < flags.size(); ++bit) packed |= flags.data()[first + bit] << bit;
+    for (size_t bit = 0; bit < 8 && first + bit < flags.size(); ++bit) packed |= !!flags.data()[first + bit] << bit;
     flags.data()[first / 8] = packed;
   }
   flags.truncate((flags.size() + 7) / 8);

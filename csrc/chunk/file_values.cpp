@@ -10,6 +10,7 @@ namespace pyloader {
 namespace {
 
 constexpr std::string_view kSpace = " \t\r\n", kNpyMagic = "\x93NUMPY";
+constexpr size_t kMostDimensions = 32;
 
 std::string_view trimmed(std::string_view text) {
   text.remove_prefix(std::min(text.size(), text.find_first_not_of(kSpace)));
@@ -28,11 +29,11 @@ struct Npy {
   bool is_fortran;
 };
 
-// The header is a Python dict, which numpy always spells in one way.
-std::string_view header_value(std::string_view header, std::string_view before, char after) {
-  const size_t start = header.find(before), end = header.find(after, start + before.size());
+// The header is a Python dict, which numpy always spells in one way. A value ends at any character of `after`.
+std::string_view header_value(std::string_view header, std::string_view before, std::string_view after) {
+  const size_t start = header.find(before), end = header.find_first_of(after, start + before.size());
   if (start == header.npos || end == header.npos) throw DataError("it is not a .npy file of plain numbers");
-  return header.substr(start + before.size(), end - start - before.size());
+  return trimmed(header.substr(start + before.size(), end - start - before.size()));
 }
 
 Npy parse_npy(std::string_view file) {
@@ -42,17 +43,30 @@ Npy parse_npy(std::string_view file) {
   file.remove_prefix(is_version_1 ? 10 : 12);
   if (size > file.size()) throw DataError("it is cut short");
   const std::string_view header = file.substr(0, size);
-  Npy npy{header_value(header, "'descr': '", '\''),
-          header_value(header, "'shape': (", ')'),
-          file.substr(size),
-          {},
-          header_value(header, "'fortran_order': ", ',') == "True"};
+  const std::string_view order = header_value(header, "'fortran_order':", ",}");
+  if (order != "True" && order != "False") throw DataError("its header is damaged");
+  const std::string_view dtype = header_value(header, "'descr': '", "'");
+  Npy npy{dtype, header_value(header, "'shape': (", ")"), file.substr(size), {}, order == "True"};
   for (std::string_view rest = npy.shape_text; !rest.empty();) {
     const std::string_view item = rest.substr(0, rest.find(','));
     if (!parse_integer(item, npy.shape.emplace_back()) || npy.shape.back() < 0) throw DataError("its shape is damaged");
     rest.remove_prefix(std::min(rest.size(), item.size() + 1));
   }
+  if (npy.shape.size() > kMostDimensions) throw DataError("it has too many dimensions");
   return npy;
+}
+
+// As numpy does, it refuses extents whose product is too large even if another one is 0.
+uint64_t byte_count(const std::vector<int64_t>& shape, int64_t bytes) {
+  for (const int64_t extent : shape) {
+    if (__builtin_mul_overflow(bytes, std::max<int64_t>(extent, 1), &bytes)) throw DataError("its shape is damaged");
+  }
+  return std::ranges::count(shape, 0) ? 0 : bytes;
+}
+
+// Single bytes have no order, whichever the file gives.
+bool has_dtype(const Npy& npy, char kind, size_t size) {
+  return npy.dtype.find_first_of(size == 1 ? "|<>" : "<") == 0 && npy.dtype.substr(1) == kind + std::to_string(size);
 }
 
 // In Fortran's order the first index runs fastest.
@@ -72,15 +86,11 @@ void add_array(const Npy& npy, const Layout& node, ColumnBuilder& builder) {
   if (node.kind == Kind::kRows) declared.insert(declared.begin(), -1);
   const auto fits = [](int64_t wanted, int64_t found) { return wanted < 0 || wanted == found; };
   const bool any_rank = node.kind == Kind::kShaped && declared.empty();
-  if (npy.dtype != std::string{size == 1 ? '|' : '<', elements.dtype.kind} + std::to_string(size) ||
-      !(any_rank || std::ranges::equal(declared, npy.shape, fits))) {
+  if (!has_dtype(npy, elements.dtype.kind, size) || !(any_rank || std::ranges::equal(declared, npy.shape, fits))) {
     throw DataError("its dtype " + std::string(npy.dtype) + " and shape (" + std::string(npy.shape_text) +
                     ") do not fit the Array that types gives");
   }
-  uint64_t bytes = size;
-  for (const int64_t extent : npy.shape) {
-    if (__builtin_mul_overflow(bytes, extent, &bytes)) throw DataError("its shape is damaged");
-  }
+  const uint64_t bytes = byte_count(npy.shape, size);
   if (bytes > npy.data.size()) throw DataError("it is cut short");
   if (npy.is_fortran) {
     copy_transposed(npy, bytes / size, size, builder.extend(elements, bytes));

@@ -1,5 +1,8 @@
 #include "chunk/links.h"
 
+#include <unistd.h>
+
+#include <algorithm>
 #include <bit>
 
 #include "chunk/crc32c.h"
@@ -56,7 +59,11 @@ std::string Links::file_of(std::string_view link) const {
   const std::string path(link.substr(1));
   // A URL's query may be a signature.
   if (is_download(path)) return path.find("://") == path.npos ? path : path.substr(0, path.find('?'));
-  return !confined && path.starts_with('/') ? path : folder + "/" + path;
+  if (confined) return folder + "/" + path;
+  std::string file = path.starts_with('/') ? path : folder + "/" + path;
+  // A manifest from Windows has backslashes between folders.
+  if (file.find('\\') != file.npos && access(file.c_str(), F_OK) != 0) std::ranges::replace(file, '\\', '/');
+  return file;
 }
 
 void Links::read(const std::string& link, Buffer& target) const {

@@ -1,5 +1,10 @@
 #include "source/file_fields.h"
 
+#include <strings.h>
+
+#include <algorithm>
+#include <filesystem>
+
 #include "chunk/excerpt.h"
 #include "chunk/file_values.h"
 #include "common/error.h"
@@ -8,6 +13,19 @@ namespace pyloader {
 namespace {
 
 bool holds_links(const Layout& node) { return node.kind == Kind::kText || node.kind == Kind::kBytes; }
+
+// A web address loses its query, which may be a signature, and any URL its user and password.
+void normalize(std::string& path) {
+  if (const size_t mark = path.find("://"); mark != path.npos) {
+    if (strncasecmp(path.c_str(), "http", 4) == 0) path.resize(std::min(path.size(), path.find('?', mark)));
+    const size_t host = mark + 3, login_end = path.rfind('@', path.find('/', host));
+    if (login_end != path.npos && login_end >= host) path.erase(host, login_end + 1 - host);
+    return;
+  }
+  std::ranges::replace(path, '\\', '/');
+  if (path.find("./") == path.npos && path.find("//") == path.npos) return;
+  path = std::filesystem::path(path).lexically_normal();
+}
 
 // Adds the rows of one field.
 class Filler {
@@ -51,6 +69,15 @@ class Filler {
     link_ += text;
   }
 
+  // An image folder's image stands for its path. Any other link, as to a caption, stands for what it leads to.
+  std::string text_of(const Chunk& chunk, const Layout& node, Range range) {
+    const std::string stored = chunk.stored_value(node, range);
+    if (!chunk.column(node).links) return stored;
+    if (node.kind == Kind::kBytes && stored.starts_with(Links::kFile)) return stored.substr(1);
+    const std::span<const uint8_t> value = chunk.value(node, range, file_);
+    return {value.begin(), value.end()};
+  }
+
   // Sets `link_`. False if a value is null, or is empty as a missing cell of a CSV file is.
   bool fill(const Row& row, uint64_t item) {
     const Chunk& chunk = *row.chunk;
@@ -68,11 +95,12 @@ class Filler {
         append_integer(chunk, *node, number, part.digits);
         continue;
       }
-      const std::string text = chunk.stored_value(*node, chunk.range(*node, number));
+      const std::string text = text_of(chunk, *node, chunk.range(*node, number));
       if (text.empty()) return false;
-      link_.append(text, chunk.column(*node).links ? 1 : 0);  // An index's link to a file stands for its path.
+      link_ += text;
     }
     link_ += paths_.end;
+    if (paths_.normalizes) normalize(link_);
     return true;
   }
 

@@ -20,6 +20,7 @@ struct PathTemplate {
   std::vector<Part> parts;
   std::string end;
   std::shared_ptr<const Links> links;  // What reads the files. Without it, the field holds the paths themselves.
+  bool normalizes = false;             // Whether to give each path one spelling, with no credentials in it.
 };
 
 // Another source's rows, with further fields for the files that they name. Those hold links, which are followed only

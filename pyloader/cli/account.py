@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import fnmatch
-import glob
+import os
 from typing import Any
 
 from pyloader.formats import keyed_folder
 from pyloader.formats.base import Format
-from pyloader.formats.chunk_files import NativeFormat, manifest_in
+from pyloader.formats.chunk_files import NativeFormat
 from pyloader.formats.listing import Folder, find
 from pyloader.formats.opening import selection_of
 from pyloader.formats.options import OpenOptions
@@ -28,10 +27,12 @@ class _Templates(Format):
 def account_of(arguments: argparse.Namespace) -> dict[str, Any]:
     """The format of a source that has been opened, the number of files that are read, and what is left out."""
     found = find(arguments.dataset, arguments.storage_options)
-    named = [column for field, text in arguments.files for column in Template.parse(field, text).columns]
-    if isinstance(found, Folder) and set(named) == {keyed_folder.COLUMN} and not manifest_in(found):
-        selection = _by_templates(found, [text for _, text in arguments.files])
+    templates = [Template.parse(field, text) for field, text in arguments.files]
+    if isinstance(found, Folder) and keyed_folder.is_keyed(found, templates):
+        options = OpenOptions(split=arguments.split, storage_options=arguments.storage_options)
+        selection = _by_templates(found, templates, options)
     else:
+        named = [column for template in templates for column in template.columns]
         options = OpenOptions(
             split=arguments.split, partitioning=arguments.partitioning, classes=arguments.classes, in_paths=named
         )
@@ -48,10 +49,11 @@ def account_of(arguments: argparse.Namespace) -> dict[str, Any]:
     return {"format": selection.format.name, "files": files, "left_out": left_out}
 
 
-def _by_templates(folder: Folder, templates: list[str]) -> Selection:
+def _by_templates(folder: Folder, templates: list[Template], options: OpenOptions) -> Selection:
+    keyed = keyed_folder.KeyedFolder(folder, templates, options, [template.field for template in templates])
+    read = {os.path.realpath(files[key]) for files in keyed.files for key in keyed.keys if key in files}
     below = folder.list("all")
-    patterns = [glob.escape(template).replace("{key}", "*") for template in templates]
-    fitting = [entry for entry in below.entries if any(fnmatch.fnmatchcase(entry.name, one) for one in patterns)]
+    fitting = [entry for entry in below.entries if os.path.realpath(entry.path) in read]
     return Selection(_Templates, below.only(fitting) or below.whole_folder(), "fits no template")
 
 

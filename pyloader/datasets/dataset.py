@@ -35,7 +35,8 @@ class Dataset(FixedRows):
         source: The folder or URL of a dataset; an image folder; Arrow, Parquet, CSV, JSON Lines, tar or .npy files, as
             a path, a folder, a pattern or a list; an Arrow table; or a Hugging Face dataset.
         files: Fields that are read from the files which the rows name, as in {"image": "images/{id}.jpg"}. A template
-            is relative to the source's folder. For a folder, {key} ranges over the first template's files.
+            is relative to the source's folder. For a folder, {key} ranges over the first template's files, and the
+            ending .* stands for any extension.
         types: Says that a column of bytes holds images, as in {"jpg": Image()}, or gives images a mode. For a field
             of `files`, it takes the place of the type that the extension gives.
         cache_dir: For a URL: where chunks are kept. The processes of a machine can share it. By default

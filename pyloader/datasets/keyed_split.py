@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import os
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
@@ -93,7 +94,7 @@ class KeyedSplit:
 
     def _within_strata(self, dataset: DatasetImpl, indices: Indices, stratify: Any) -> NDArray[Any]:
         """The part of each of these rows."""
-        codes, values = strata(dataset, stratify, self._groups)
+        codes, values = strata(dataset, stratify, shared_files(dataset) if self._groups is None else self._groups)
         codes, (keys, tags) = codes[indices], self._keys(dataset, indices)
         order, starts, units = _ranked(keys, tags, codes)
         firsts = starts if units is None else units[starts]
@@ -159,6 +160,18 @@ def _has_names(dataset: DatasetImpl) -> bool:
 def _name_hashes(source: DatasetImpl) -> Indices | None:
     names = source.provider.row_names() if isinstance(source, StoredImpl) else None
     return None if names is None else np.concatenate([np.empty(0, np.uint64), *map(hashes, names)])
+
+
+def shared_files(dataset: DatasetImpl) -> Indices | None:
+    """A hash of each row's file, if some rows of a manifest name the same one."""
+    if all(leaf.provider.folder_of_names is None for leaf in dataset.leaves()):
+        return None
+    files, names_of = _indices(dataset), functools.cache(_name_hashes)
+    for source, numbers, places in dataset.origins(_indices(dataset)):
+        folder = source.provider.folder_of_names if isinstance(source, StoredImpl) else None
+        if folder is not None and (names := names_of(source)) is not None:
+            files[places] = _core.derive_each(hashes(pa.array([os.fsencode(folder)])), names[numbers.view(np.int64)])
+    return None if _changes(np.sort(files)).all() else files
 
 
 def _label_hashes(dataset: DatasetImpl, labels: Any, option: str) -> Indices:

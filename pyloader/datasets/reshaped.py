@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import posixpath
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -31,6 +32,11 @@ class PathField(NamedTuple):
     template: Template
     type: Type
     root: FileRoot | None = None  # Set if it holds the files, and not their paths.
+    relative_to: str | None = None  # Set if it holds paths, which are then normalized: the folder that they start in.
+
+    def compiled(self, stored: Type) -> _core.PathTemplate:
+        links = self.root.links() if self.root else None
+        return self.template.compiled(stored, links, normalizes=self.relative_to is not None)
 
 
 class Reshaped(ChunkProvider):
@@ -49,7 +55,11 @@ class Reshaped(ChunkProvider):
     def identity(self) -> str:
         """The files' content is no part of it, as for an image folder."""
         keys = self._made.get(KEY)
-        return digest([self.inner.identity, keys.template.fill("\0")])[:32] if keys else self.inner.identity
+        return (
+            digest([self.inner.identity, posixpath.normpath(keys.template.fill("\0"))])[:32]
+            if keys
+            else self.inner.identity
+        )
 
     @property
     def stamp(self) -> Any:
@@ -64,8 +74,7 @@ class Reshaped(ChunkProvider):
         fields: list[int | _core.PathTemplate] = []
         for name in self.schema:
             made = self._made.get(name)
-            links = made.root.links() if made and made.root else None
-            fields.append(made.template.compiled(stored, links) if made else numbers[name])
+            fields.append(made.compiled(stored) if made else numbers[name])
         return _core.file_fields(source, _core.CompiledSchema(lay_out(stored)), self.compiled(), fields)
 
     def open(self) -> _core.Source:
@@ -95,9 +104,13 @@ class Reshaped(ChunkProvider):
     def row_names(self) -> Iterator[pa.Array] | None:
         return self._paths() if KEY in self._made else self.inner.provider.row_names()
 
+    @property
+    def folder_of_names(self) -> str | None:
+        return self._made[KEY].relative_to if KEY in self._made else None
+
     def _paths(self) -> Iterator[pa.Array]:
         """A row that names no file is called by its number."""
-        for indices, paths in filled(self.inner, self._made[KEY].template, Optional(Bytes())):
+        for indices, paths in _scanned(self.inner, self._made[KEY]._replace(type=Optional(Bytes()))):
             yield (
                 pc.coalesce(paths, pa.array(indices).cast(pa.large_string()).cast(paths.type))
                 if paths.null_count
@@ -135,7 +148,11 @@ class ReshapedImpl(StoredImpl):
 
 
 def filled(inner: StoredImpl, template: Template, kind: Type) -> Iterator[tuple[Indices, pa.Array]]:
-    """The paths that a template gives, in pieces, with their rows' indices. It reads no other column."""
-    paths = Reshaped(inner, {KEY: kind}, {KEY: PathField(template, kind)})
+    """The normalized paths that a template gives, in pieces, with their rows' indices. It reads no other column."""
+    return _scanned(inner, PathField(template, kind, relative_to=""))
+
+
+def _scanned(inner: StoredImpl, field: PathField) -> Iterator[tuple[Indices, pa.Array]]:
+    paths = Reshaped(inner, {KEY: field.type}, {KEY: field})
     for indices, samples in scan(ReshapedImpl(paths.narrowed(paths.schema.root)), paths.schema.root):
         yield indices, samples.field(0)

@@ -14,7 +14,7 @@ from pyloader import _core
 from pyloader._util.arguments import integer
 from pyloader.datasets.columns import Labels, labels, numbered
 from pyloader.datasets.impl import DatasetImpl
-from pyloader.datasets.keyed_split import KeyedSplit
+from pyloader.datasets.keyed_split import KeyedSplit, shared_files
 from pyloader.datasets.rows import Rows, Rule
 from pyloader.errors import UsageError
 from pyloader.sampling.epoch_sampler import MAX_SEED
@@ -41,6 +41,11 @@ def parts(
     size, (weights, are_counts) = dataset.size, _weights(fractions, dataset.size)
     if not exact and sum(map(bool, weights)) > 1:
         _refuse_overlap(dataset.overlap_from, by)
+        if are_counts and shared_files(dataset) is not None:
+            raise UsageError(
+                "several of these rows name one file, so a split by counts would put it in two parts. Pass fractions, "
+                "which keep those rows together. To split these rows all the same, pass exact=True"
+            )
     key, exact = _core.derive(integer("seed", seed, 0, MAX_SEED), _LABEL), bool(exact) or are_counts
     if exact and by is not None:
         raise UsageError("by keeps groups whole, so the sizes cannot be exact: pass fractions, and not exact=True")

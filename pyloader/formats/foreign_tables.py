@@ -44,7 +44,10 @@ def reading(name: str) -> Iterator[None]:
     except (PyloaderError, MemoryError):
         raise
     except LinkedImage as error:
-        raise SchemaError(f"{name} holds only the path of the image {error.args[0]!r}, and not its bytes") from None
+        raise SchemaError(
+            f"{name} holds only the path of the image {error.args[0]!r}, and not its bytes. Local paths are followed "
+            "in a Hugging Face dataset, as in Dataset(datasets.Dataset.from_parquet(path))"
+        ) from None
     except (pa.ArrowException, OSError, ValueError) as error:
         if isinstance(error, OSError) and error.errno:
             raise StorageError(f"cannot read {name}: {error}") from None

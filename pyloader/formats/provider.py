@@ -97,6 +97,11 @@ class ChunkProvider(abc.ABC):
         """Each row's path below its folder or its key in a tar, in pieces. None if its rows have only numbers."""
         return None
 
+    @property
+    def folder_of_names(self) -> str | None:
+        """Where the files lie that those names stand for, if several rows may name one file, as a manifest's do."""
+        return None
+
     def with_keys(self) -> ChunkProvider:
         """A provider that also has those names, as the field `__key__`. Itself if there are none."""
         return self

@@ -29,6 +29,7 @@ from pyloader.schema.types import (
     required,
 )
 
+ANY_EXTENSION = ".*"
 _TOKEN = re.compile(r"\{\{|\}\}|\{(?P<column>[^{}]+?)(?::0(?P<digits>\d{1,2})d?)?\}|[^{}]+|.")
 _TYPES = {
     "bytes": Bytes(),
@@ -98,6 +99,12 @@ class Template:
             if isinstance(kind, List):
                 lists.add(column)
                 kind = required(kind.item)
+            if kind == Encoded(JSON_CODEC):
+                raise UsageError(
+                    f"the template of {self.field!r} names {column!r}, whose values are of several kinds. If some "
+                    f"are lists, rewrite the file with each single path as a list of one. If they are numbers and "
+                    f"text, pass types={{{column!r}: str}}"
+                )
             is_integer = isinstance(kind, Number) and DTYPES[kind.dtype].kind in "iu"
             if not is_integer and not isinstance(kind, Nothing if digits else Text | Bytes | Nothing):
                 needs = "integers, for its leading zeros" if digits else "text or integers, or a list of them"
@@ -106,7 +113,7 @@ class Template:
             raise UsageError(f"the template of {self.field!r} may name one list, and names {sorted(lists)}")
         return bool(lists)
 
-    def compiled(self, stored: Type, links: _core.Links | None) -> _core.PathTemplate:
+    def compiled(self, stored: Type, links: _core.Links | None, *, normalizes: bool) -> _core.PathTemplate:
         """For the engine. Without `links`, its field holds the paths themselves."""
         parts = []
         for before, column, digits in self.placeholders:
@@ -116,7 +123,7 @@ class Template:
                 numbers.append(list(inside).index(key))
                 kind = inside[key]
             parts.append((os.fsencode(before), numbers, digits))
-        return _core.PathTemplate(parts, os.fsencode(self.end), links)
+        return _core.PathTemplate(parts, os.fsencode(self.end), links, normalizes)
 
 
 def type_of_files(field: str, extensions: Collection[str]) -> Type:
@@ -142,6 +149,12 @@ def _type_of(field: str, extension: str) -> Type:
             f"the .{extension} files of {field!r} {why}. Pass types={{{field!r}: bytes}}, and load them in a function"
         )
     return _TYPES[meaning]
+
+
+def of_one_file(kind: Type) -> Type:
+    """Users may spell out the list or the null around a file's type, which the data decides."""
+    kind = required(kind)
+    return of_one_file(kind.item) if isinstance(kind, List) else kind
 
 
 def check_file_type(field: str, kind: Type) -> None:

@@ -41,7 +41,11 @@ def plan_plain_field(native: Field, kind: Type, parsed: FieldSteps, time_type: s
     if cleans(kind, first) and not plan.python and not plan.device:
         _plan_table_steps(plan, name, kind, first, time_type)
     elif any(isinstance(step, Decode | ImageStep | Views) for step in first) and not node.elements.is_media:
-        raise UsageError(f"{first[0]!r} cannot apply: {name!r} is not an image. AsImage makes one of an array")
+        advice = {
+            "bytes": f"If it holds image files, open the dataset with types={{{name!r}: Image()}}",
+            "text": f"If it holds paths, open the dataset with files={{{name!r}: '{{{name}}}'}}",
+        }.get(node.elements.kind, "AsImage makes one of an array")
+        raise UsageError(f"{first[0]!r} cannot apply: {name!r} is not an image. {advice}")
     elif not plan.python:
         _plan_numbers(plan, node, first)
         is_one_tensor = native.form in (Form.dense, Form.padded)

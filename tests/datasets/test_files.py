@@ -77,7 +77,8 @@ def test_every_kind_of_manifest_gives_its_files(tmp_path, monkeypatch, form):
     monkeypatch.chdir("/")
     assert dataset.schema == {"id": str, "label": int, "image": Image()}
     assert shades(dataset) == shades(pickle.loads(pickle.dumps(dataset))) == shades(only) == list(range(12))
-    assert list(only[7]) == ["image", "__key__"] and only[7]["__key__"] == "images/007.png"
+    assert list(only[7]) == ["image", "__key__"]
+    assert only[7]["__key__"] == ("007.png" if form in ("table", "hugging face") else "images/007.png")
     assert dataset.column("label").tolist() == list(range(12))
     assert sorted(shades(dataset.split([0.5, 0.5], stratify=np.arange(12) % 2)[0], shuffle=True)) == sorted(
         dataset.split([0.5, 0.5], stratify=np.arange(12) % 2)[0].column("label")

@@ -85,6 +85,40 @@ def test_a_local_manifest_names_urls(serve, tmp_path):
     assert next(iter(loader))["text"][::2] == ["a b", "007"] and loader.skipped == [1]
 
 
+def test_values_choose_no_host_for_credentials(serve):
+    (url, logins), (other, other_logins) = serve(), serve()
+    table = pa.table({"a": [f"{url}/texts/007.txt"] * 2, "b": [f"{other}/texts/007.txt", None], "n": ["007"] * 2})
+    both = pa.table({"a": [f"{url}/texts/007.txt", f"{other}/texts/007.txt"]})
+    cases = [(both, {"text": "{a}"}), (table, {"text": "{a}", "b": "{b}"})]
+    for rows, files in [*cases, (table, {"text": f"{url}/texts/{{n}}.txt", "b": "{b}"})]:
+        with pytest.raises(UsageError, match="several hosts"):
+            Dataset(rows, files=files, storage_options=LOGIN)
+    assert texts(Dataset(table, files={"text": "{a}"}, storage_options=LOGIN)) == ["007"] * 2
+    assert logins == {"Bearer words"} and not other_logins
+    assert texts(Dataset(both, files={"text": "{a}"}, storage_options={"timeout": 5})) == ["007"] * 2
+
+
+def test_a_signature_or_password_is_no_part_of_a_key():
+    def opened(spelling):
+        return Dataset(pa.table({"at": [spelling.format(n) for n in range(50)]}), files={"text": "{at}"})
+
+    plain, signed = opened("http://127.0.0.1/a@{}.txt"), opened("http://me:word@127.0.0.1/a@{}.txt?sig=a/b@c.d")
+    assert signed.column("__key__").tolist() == plain.column("at").tolist() and signed.schema == plain.schema
+    keys = [one.split([0.5, 0.5])[0].column("__key__").tolist() for one in (plain, signed)]
+    assert keys[0] == keys[1]
+
+
+def test_its_values_may_be_whole_urls_in_its_folder(serve, tmp_path):
+    url, logins = serve()
+    paths = [f"{url}/texts/a%20b.txt", f"{url}/texts/007.txt?v=1", f"{url}/texts/%2e%2e/x.txt", f"{url}/texts2/x.txt"]
+    file(tmp_path, "texts/paths.csv", "path,n\n" + "".join(f"{path},1\n" for path in paths))
+    dataset = Dataset(f"{url}/texts/paths.csv", files={"text": "{path}"}, storage_options=LOGIN)
+    assert texts(dataset.select([0, 1])) == ["a b", "007"] and logins == {"Bearer words"}
+    for row in (2, 3):
+        with pytest.raises(CorruptDataError, match="leads out of"):
+            dataset[row]
+
+
 def test_an_error_names_the_url_of_a_text_file(serve, tmp_path):
     url, _ = serve()
     file(tmp_path, "lists/bad.csv", "a,b\n1,2\n3,4\n5,6,7\n")
@@ -96,7 +130,7 @@ def test_an_error_names_the_url_of_a_text_file(serve, tmp_path):
 def test_a_store_serves_manifests_and_folders(s3, tmp_path, monkeypatch, kind):
     pq.write_table(pa.table({"name": NAMES}), tmp_path / "rows.parquet")
     files = {f"texts/{name}.txt": name.encode() for name in NAMES}
-    files["lists/rows.parquet"] = (tmp_path / "rows.parquet").read_bytes()
+    files["data/train-00000-of-00001.parquet"] = files["lists/rows.parquet"] = (tmp_path / "rows.parquet").read_bytes()
     monkeypatch.setenv("HF_HOME", str(tmp_path))
     monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
     url, options = (s3.new_url(), s3.direct) if kind == "s3" else ("hf://datasets/owner/name", {"token": False})
@@ -104,7 +138,9 @@ def test_a_store_serves_manifests_and_folders(s3, tmp_path, monkeypatch, kind):
         with s3.fs.open_output_stream(f"{url[5:]}/{name}") as stream:
             stream.write(content)
     with Store(files).running():
-        for source in ("lists/rows.parquet", "*/*.parquet"):
+        for source in ("lists/rows.parquet", "l*/*.parquet"):
             dataset = Dataset(f"{url}/{source}", files={"text": "../texts/{name}.txt"}, storage_options=options)
             assert texts(dataset) == NAMES
+        for template in ("texts/{name}.txt", "../texts/{name}.txt") * (kind == "hub"):  # From the root, or from data.
+            assert texts(Dataset(url, files={"text": template}, storage_options=options)) == NAMES
         assert texts(Dataset(url, files={"text": "texts/{key}.txt"}, storage_options=options)) == sorted(NAMES)

@@ -47,7 +47,7 @@ def test_every_way_to_give_the_endpoint_and_keys(s3, forty_chunks, monkeypatch):
 
 
 def test_options_of_urls_are_refused_elsewhere(records, tmp_path):
-    for option in ({"cache_dir": tmp_path}, {"cache_bytes": "1GB"}, {"storage_options": {}}, {"columns": ["id"]}):
+    for option in ({"cache_dir": tmp_path}, {"cache_bytes": "1GB"}, {"storage_options": {}}):
         with pytest.raises(UsageError, match=f"{next(iter(option))} cannot apply"):
             Dataset(records._provider.name, **option)
     assert len(Dataset(f"file://{records._provider.name}")) == len(records)
