@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from pyloader import _core
@@ -105,7 +106,9 @@ class Dataset(FixedRows):
         )
         templates = [Template.parse(str(field), template) for field, template in (files or {}).items()]
         kinds = {str(field): as_type(kind) for field, kind in (types or {}).items()}
-        self._dataset_impl = open_fields(source, options, templates, kinds)
+        texts = {field: os.fsdecode(template) for field, template in (files or {}).items()}
+        given = {"files": texts, "types": kinds, "columns": options.columns and list(options.columns)}
+        self._dataset_impl = open_fields(source, replace(options, given=given), templates, kinds)
 
     @property
     def _provider(self) -> ChunkProvider:

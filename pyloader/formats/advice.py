@@ -6,14 +6,18 @@ import contextlib
 import glob
 import os
 import posixpath
+import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
+from pyloader._util.arrow import pq
 from pyloader.errors import DatasetNotFoundError, PyloaderError, UsageError
 from pyloader.formats import splits
 from pyloader.formats.chunk_files import NativeFormat
-from pyloader.formats.groups import Group, Query, first_image, needs_download, starts_as_table
+from pyloader.formats.groups import Group, Query, first_image, is_image, needs_download, starts_as_table
 from pyloader.formats.image_folder import ImageFolderFormat
 from pyloader.formats.listing import Entry, Folder, Listing, no_data
 from pyloader.formats.mds import INDEX_NAME
@@ -30,9 +34,10 @@ Groups = dict[Group, list[Entry]]
 
 
 def call(caller: str, source: str, *, hive: bool = False, **options: Any) -> str:
+    """An option that may hold a secret is given as `...`."""
     if caller == "convert":
         return f"pyloader convert {shlex.quote(source)} OUTPUT"
-    arguments = [repr(source), *(f"{name}={value!r}" for name, value in options.items())]
+    arguments = [repr(source), *(f"{name}={'...' if value is ... else repr(value)}" for name, value in options.items())]
     return f"{caller}({', '.join(arguments + [_HIVE] * hive)})"
 
 
@@ -109,7 +114,11 @@ def _some(entries: Sequence[Entry]) -> str:
 def _how_they_differ(groups: Groups) -> str:
     if len({(group.format, group.extension) for group in groups}) > 1:
         return "files of several formats"
-    return "several splits" if len({group.split for group in groups}) > 1 else "data in several folders"
+    if len({group.split for group in groups}) > 1:
+        return "several splits"
+    if any(group.version for group in groups):
+        return "files that are named as copies, versions or splits of one another"
+    return "data in several folders"
 
 
 class _Readings:
@@ -156,14 +165,16 @@ class _Readings:
         if format not in self._query.formats:
             caller = "Dataset" if format.opens_in_place else "convert"
         hive = group.partitioned or (self._query.hive and format.has_columns)
+        kept = self._query.kept if caller == self._query.caller else {}
+        reading = call(caller, pattern_for(files, self._seen), hive=hive, **kept)
         if joins:
-            return call(caller, pattern_for(files, self._seen), hive=hive)
+            return reading
         if group.extension:
-            reading = call(caller, pattern_for(files, self._seen), hive=hive)
             return f"as {format.name}, {reading}. For a sample from each file, {_by_key(files[0], 'content')}"
         inside = {entry for entry in self._data if entry.name.startswith(posixpath.join(group.folder, ""))}
-        source = folder.path if inside == set(files) else pattern_for(files, self._seen)
-        return self._by_split(files, hive=hive) or call(caller, source, hive=hive)
+        if inside == set(files):
+            reading = call(caller, folder.path, hive=hive, **kept)
+        return self._by_split(files, hive=hive) or reading
 
     def _subfolder(self, name: str) -> Folder:
         return self._folder.subfolder(name) if name else self._folder
@@ -174,14 +185,16 @@ class _Readings:
         if split and splits.SPLIT.search(split) and self._query.caller == "Dataset" and split != self._query.split:
             with contextlib.suppress(PyloaderError):
                 if set(splits.select(self._seen.only(self._data), split).entries) == set(files):
-                    return call("Dataset", self._folder.path, split=split, hive=hive)
+                    return call("Dataset", self._folder.path, split=split, hive=hive, **self._query.kept)
         return None
 
     def _joined(self) -> Iterator[str]:
-        """For each format with several groups, the call that joins them."""
+        """For each format with several groups, the call that joins them, unless they plainly do not fit."""
         for format in dict.fromkeys(group.format for group in self._shown):
             own = [group for group in self._groups if group.format is format and not group.extension]
             if not format or not format.suffixes or format.reads_folders or len(own) < 2:
+                continue
+            if len({_columns_of(self._groups[group][0]) for group in own[:MOST_SHOWN]} - {None}) > 1:
                 continue
             files = [entry for group in own for entry in self._groups[group]]
             whole = Group(format, "", partitioned=any(group.partitioned for group in own))
@@ -196,7 +209,8 @@ class _Readings:
         for table in filter(_is_table, self._shown if images else ()):
             fitting = next((group for group in images if splits.label_of(group.folder) == table.split), images[0])
             template = posixpath.relpath(_template(self._names(fitting)[0], "COLUMN"), table.folder or ".")
-            reading = call("Dataset", pattern_for(self._groups[table], self._seen), files={"image": template})
+            options = {"files": {"image": template}, **self._query.kept}
+            reading = call("Dataset", pattern_for(self._groups[table], self._seen), **options)
             yield f"the rows of {_some(self._groups[table])} with the images that a column names: {reading}"
 
     def _paired(self) -> Iterator[str]:
@@ -225,12 +239,28 @@ def _is_table(group: Group) -> bool:
     return bool(format and format.suffixes and format.has_columns and not format.reads_folders and not group.extension)
 
 
+def _columns_of(file: Entry) -> Hashable:
+    """What files must share to be joined, where a glance at a local one tells it."""
+    extension = extension_of(file.name).lower() if os.path.isfile(file.path) else ""
+    with contextlib.suppress(OSError, ValueError):
+        if extension == ".npy":
+            return np.lib.format.open_memmap(file.path, "r").dtype
+        if extension == ".parquet":
+            return frozenset(pq.read_schema(file.path).names)
+        if extension in (".csv", ".tsv"):
+            with open(file.path, "rb") as text:
+                return frozenset(re.findall(rb"\w+", text.readline(1 << 16)))
+    return None
+
+
 def _stem(name: str) -> str:
     return posixpath.basename(name).removesuffix(extension_of(name))
 
 
 def _template(name: str, key: str) -> str:
-    return posixpath.join(posixpath.dirname(name), f"{{{key}}}{extension_of(name)}")
+    """In a folder, a star stands for the extensions of all images. A table's template cannot have one."""
+    extension = ".*" if key == "key" and is_image(name) else extension_of(name)
+    return posixpath.join(posixpath.dirname(name), f"{{{key}}}{extension}")
 
 
 def of_images(file: Entry) -> str:
@@ -239,7 +269,7 @@ def of_images(file: Entry) -> str:
 
 
 def _by_key(file: Entry, field: str) -> str:
-    return call("Dataset", posixpath.dirname(file.path), files={field: "{key}" + extension_of(file.path)})
+    return call("Dataset", posixpath.dirname(file.path), files={field: _template(posixpath.basename(file.path), "key")})
 
 
 def of_unknown_format(file: Entry, source: str, caller: str) -> str:

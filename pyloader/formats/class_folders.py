@@ -33,28 +33,59 @@ def why_not_classes(root: str, images: Mapping[str, Sequence[str]]) -> str:
             f"{root} holds splits, and not classes: {', '.join(splits[:8])}. Take each by itself, with "
             f"split={splits[0]!r} or as {os.path.join(root, splits[0])}"
         )
+    if found := _splits_below(images):
+        folder, splits = found
+        reason = (
+            f"{root} holds splits in {folder}/: {', '.join(splits[:8])}. Take each by itself, as with "
+            f"Dataset({os.path.join(root, folder)!r}, split={splits[0]!r})"
+        )
+        within = {name: by_first_folder(paths).get(splits[0], []) for name, paths in images.items()}
+        files = _templates_of_parts(within, f"{splits[0]}/")
+        return f"{reason}. For images and what belongs to them, pass files={files!r}" if files else reason
+    if files := _templates_of_parts(images):
+        return (
+            f"the subfolders of {root} do not look like classes, but like images and what belongs to them: "
+            f"{', '.join(name for name in images if images[name])}. Say what to read, as in files={files!r}"
+        )
+    return ""
+
+
+def by_first_folder(paths: Sequence[str]) -> dict[str, list[str]]:
+    """What lies below each folder that these paths start with."""
+    below: dict[str, list[str]] = {}
+    for folder, _, rest in (path.partition("/") for path in paths if "/" in path):
+        below.setdefault(folder, []).append(rest)
+    return below
+
+
+def _splits_below(images: Mapping[str, Sequence[str]]) -> tuple[str, list[str]] | None:
+    """The first folder further down that holds several splits, and their names."""
+    for name, paths in images.items():
+        inner = by_first_folder(paths)
+        if len(splits := _splits_among(inner)) > 1:
+            return name, splits
+        if found := _splits_below(inner):
+            return f"{name}/{found[0]}", found[1]
+    return None
+
+
+def _templates_of_parts(images: Mapping[str, Sequence[str]], below: str = "") -> dict[str, str]:
+    """If the subfolders seem to hold the parts of samples: a template for each, or for one if the names do not pair."""
     # The smallest comes first, since `files` has a row for each file of its first template.
     filled = sorted((name for name in images if images[name]), key=lambda name: len(images[name]))
     if not 2 <= len(filled) <= _MOST_PARTS:
-        return ""
+        return {}
     endings = {name: _ending(images[name]) for name in filled}
-    keys = {
-        name: {os.path.splitext(path)[0].removesuffix(endings[name][0]) for path in images[name]} for name in filled
-    }
+    keys = {name: {os.path.splitext(path)[0].removesuffix(endings[name]) for path in images[name]} for name in filled}
     largest = keys[filled[-1]]
     are_paired = all(len(own & largest) >= 0.9 * len(own) for own in keys.values())
     # Classes often number their files alike, so that pairs alone show nothing.
-    formats = {extension for _, extension in endings.values()}
+    formats = {os.path.splitext(images[name][0])[1] for name in filled}
     has_odd_pairs = len(largest) >= _FEWEST_PAIRS and (len(formats) > 1 or not _are_numbered(largest))
     roles = sum(bool(_ROLE.fullmatch(_letters(name))) for name in filled)
     if roles >= max(2, len(filled) / 2) or (are_paired and (has_odd_pairs or _has_role(filled))):
-        files = {name: f"{name}/{{key}}{''.join(endings[name])}" for name in filled}
-        first = dict([next(iter(files.items()))])
-        return (
-            f"the subfolders of {root} do not look like classes, but like images and what belongs to them: "
-            f"{', '.join(sorted(filled))}. Say what to read, as in files={files if are_paired else first!r}"
-        )
-    return ""
+        return {name: f"{name}/{below}{{key}}{endings[name]}.*" for name in (filled if are_paired else filled[:1])}
+    return {}
 
 
 def _words(name: str) -> str:
@@ -91,12 +122,12 @@ def _has_role(names: Collection[str]) -> bool:
     )
 
 
-def _ending(paths: Sequence[str]) -> tuple[str, str]:
-    """What all these names end with before their extension, as 0_mask.png does with _mask; and that extension."""
-    stem, extension = os.path.splitext(os.path.basename(paths[0]))
-    tails = re.findall(r"(?=([-_.]\D+)$)", stem)  # The longest first.
+def _ending(paths: Sequence[str]) -> str:
+    """What all these names end with before their extension, as 0_mask.png does with _mask, and 0x2.png with x2."""
+    stem = os.path.splitext(os.path.basename(paths[0]))[0]
+    tails = re.findall(r"(?=((?:[-_.]|(?<=\d))[a-zA-Z].*))", stem)  # The longest first.
     shared = (tail for tail in tails if all(os.path.splitext(path)[0].endswith(tail) for path in paths))
-    return next(shared, ""), extension
+    return next(shared, "")
 
 
 def _are_numbered(keys: Collection[str]) -> bool:

@@ -7,10 +7,11 @@ import contextlib
 import fnmatch
 import os
 import posixpath
-from collections.abc import Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import PurePosixPath
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pyloader.formats import splits
 from pyloader.formats.base import Format
@@ -18,10 +19,12 @@ from pyloader.formats.chunk_files import NativeFormat
 from pyloader.formats.image_folder import ImageFolderFormat
 from pyloader.formats.listing import Entry, Folder, Listing, is_stray, no_data
 from pyloader.formats.mds import INDEX_NAME
+from pyloader.formats.npy import NpyFormat
 from pyloader.formats.partitions import PARTITION
 from pyloader.formats.patterns import extension_of, has_suffix
 from pyloader.formats.registry import FORMATS, format_of, likely_format_of
 from pyloader.formats.tables import TablesFormat
+from pyloader.formats.versions import versions_among
 from pyloader.storage.manifest import MANIFEST_NAME
 
 # The files that list a dataset's other files, with the extensions of those: ours, save_to_disk's, MDS's and litdata's.
@@ -39,6 +42,7 @@ class Query:
     hive: bool = False
     format_is_named: bool = False  # If so, files of other formats are ignored.
     names_files: bool = False  # Whether the rows name other files.
+    kept: Mapping[str, Any] = field(default_factory=dict)  # Other arguments, for the calls that an error advises.
 
 
 class Group(NamedTuple):
@@ -49,6 +53,7 @@ class Group(NamedTuple):
     extension: str = ""  # Set unless it shows the format for sure.
     split: str = ""
     partitioned: bool = False  # Whether their folders name columns that the user has not asked for.
+    version: str = ""  # Set if they are named as copies or versions of other files.
 
 
 def is_image(name: str) -> bool:
@@ -136,6 +141,10 @@ def grouped(data: Listing, seen: Listing, query: Query) -> dict[Group, list[Entr
     groups: dict[Group, list[Entry]] = {}
     formats, indexes = [*query.formats, *FORMATS], set(indexes_among(seen.entries))
     by_extension: dict[tuple[str, bool], tuple[type[Format] | None, str]] = {}
+    # Below a table that is partitioned itself, a folder with partitions of its own is another table, such as a backup.
+    is_table = query.hive and any(
+        PARTITION.fullmatch(entry.name.rpartition("/")[0].split("/")[0]) for entry in data.entries
+    )
     for entry in data.entries:
         folder = posixpath.dirname(entry.name)
         if entry.is_folder or is_image(entry.name):
@@ -150,11 +159,23 @@ def grouped(data: Listing, seen: Listing, query: Query) -> dict[Group, list[Entr
             format, extension = by_extension[kind]
             group = Group(format, folder, extension, splits.label_of(entry.name))
             if data.is_on_hub or (query.hive and format and format.has_columns):  # As `datasets` and pyarrow join them.
-                group = group._replace(folder="")
+                group = group._replace(folder=above if is_table and partitioned else "")
             elif format and format.has_columns:
                 group = group._replace(folder=above, partitioned=partitioned and query.caller != "convert")
         groups.setdefault(group, []).append(entry)
-    return groups
+    return groups if data.is_on_hub else dict(_with_versions_apart(groups, query))
+
+
+def _with_versions_apart(groups: dict[Group, list[Entry]], query: Query) -> Iterator[tuple[Group, list[Entry]]]:
+    """Only files that would follow one another are compared. Arrays become fields, and an .idx goes with its .bin."""
+    for group, files in groups.items():
+        are_fields = group.format is NpyFormat and query.caller != "token_files"
+        are_joined = group.format and not group.format.reads_folders and not are_fields
+        versions = versions_among([one.name for one in files if are_joined and not one.name.endswith(".idx")])
+        parts: dict[str, list[Entry]] = {"": []}
+        for entry in files:
+            parts.setdefault(versions.get(re.sub(r"\.idx$", ".bin", entry.name), ""), []).append(entry)
+        yield from ((group._replace(version=version), own) for version, own in parts.items() if own)
 
 
 def _above_partitions(folder: str, query: Query) -> tuple[str, bool]:

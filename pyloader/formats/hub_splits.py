@@ -1,19 +1,21 @@
-"""Picks a configuration and a split of a dataset on the Hugging Face Hub, as the `datasets` library does."""
+"""Picks a configuration and a split of a Hugging Face dataset, on the Hub or in a clone, as the `datasets` library does."""
 
 from __future__ import annotations
 
 import collections
+import os
 import posixpath
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from pyloader.errors import DatasetNotFoundError, UsageError
 from pyloader.formats import advice, splits
-from pyloader.formats.groups import is_image
+from pyloader.formats.base import Format, decoding
+from pyloader.formats.groups import Query, data_of, is_image
 from pyloader.formats.listing import Entry, Listing
 from pyloader.formats.patterns import has_suffix, matches
-from pyloader.formats.registry import FORMATS
+from pyloader.formats.registry import FORMATS, format_of
 from pyloader.formats.tables import TablesFormat
 from pyloader.storage.manifest import MANIFEST_NAME
 from pyloader.storage.remote.urls import HUB_PATH
@@ -21,27 +23,57 @@ from pyloader.storage.remote.urls import HUB_PATH
 Config = Mapping[str, Any]
 
 
-def by_card(data: Listing, seen: Listing, split: str | None) -> Listing | None:
-    """The files that the dataset's card names for the split. It is None if the card says nothing of this folder."""
-    assert data.folder and data.folder.store
-    card, place = data.folder.card, HUB_PATH.fullmatch(data.folder.store.address.path)
-    prefix = posixpath.join((place and place["path"]) or "", "")  # The card's paths start at the repository's root.
+def card_in(top: Listing) -> Any:
+    """The data at the head of a local folder's README.md, if that names files."""
+    for entry in top.entries:
+        if entry.name == "README.md" and os.path.isfile(entry.path):
+            with decoding(entry.path), open(entry.path, "rb") as file:
+                if b"\nconfigs:" in file.read().partition(b"\n---")[0]:
+                    from huggingface_hub import metadata_load
+
+                    return metadata_load(entry.path)
+    return None
+
+
+def names_files_of(formats: Sequence[type[Format]], data: Listing) -> bool:
+    """Whether the card names some of these files, and only such as these formats read one by one."""
+    listings = (files for config in _configs(data) for files in _files_of(config, data, "").values())
+    named = {format_of(entry.name, formats) for files in listings for entry in files.entries}
+    return bool(named) and all(format and not format.reads_folders for format in named)
+
+
+def _configs(data: Listing) -> list[Config]:
+    card = data.folder and data.folder.card
     listed = card.get("configs") if isinstance(card, Mapping) else None
-    configs = [one for one in listed if isinstance(one, Mapping)] if isinstance(listed, list) else []
-    if prefix:  # The folder picks the configurations that lie in it, or else those that reach into it.
+    return [one for one in listed if isinstance(one, Mapping)] if isinstance(listed, list) else []
+
+
+def by_card(data: Listing, seen: Listing, query: Query) -> Listing | None:
+    """The files that the dataset's card names for the split. It is None if the card says nothing of this folder."""
+    assert data.folder
+    configs, store = _configs(data), data.folder.store
+    place = HUB_PATH.fullmatch(store.address.path) if store else None
+    prefix = posixpath.join((place and place["path"]) or "", "")  # The card's paths start at the repository's root.
+    if prefix or not store:  # The folder picks the configurations that lie in it, or else those that reach into it.
         configs = [config for config in configs if _files_of(config, data, prefix)]
         configs = [one for one in configs if all(path.startswith(prefix) for _, path in _patterns(one))] or configs
     if not configs:
         return None
     usual = [one for one in configs if one.get("default") or one.get("config_name") == "default" or len(configs) == 1]
     if not usual:
-        raise _no_default(configs, data, seen, prefix)
+        names = ", ".join(str(config.get("config_name")) for config in configs[:50])
+        raise UsageError(
+            f"{data.name} has several configurations, and no default: {names}. If one has a folder of its own, open "
+            f"that. Or name its files:{_readings(configs, seen, prefix, query)}"
+        )
     by_split = _files_of(usual[0], data, prefix)
     if not by_split:
         raise DatasetNotFoundError(f"there is no dataset at {data.name}: the files that its card names are not there")
     if None in by_split:
-        return by_names(by_split[None], split)
-    return _commonest(by_split[splits.one_of(by_split, split, data.name)])
+        return by_names(by_split[None], query.split)
+    if query.caller == "convert" and len(by_split) > 1:  # It has no flag for the split.
+        raise UsageError(f"{data.name} has several splits. Name one:{_readings(usual[:1], seen, prefix, query)}")
+    return _commonest(by_split[splits.one_of(by_split, query.split, data.name)])
 
 
 def _patterns(config: Config) -> Iterator[tuple[str | None, str]]:
@@ -66,17 +98,14 @@ def _files_of(config: Config, data: Listing, prefix: str) -> dict[str | None, Li
     return {split: replace(data, entries=list(dict.fromkeys(files))) for split, files in found.items() if files}
 
 
-def _no_default(configs: list[Config], data: Listing, seen: Listing, prefix: str) -> UsageError:
-    names = ", ".join(str(config.get("config_name")) for config in configs[:50])
-    lines = [
+def _readings(configs: list[Config], seen: Listing, prefix: str, query: Query) -> str:
+    """A line for each split of these configurations, with the call that reads it."""
+    data = data_of(seen)
+    return "".join(
         f"\n  {config.get('config_name')}, {split or 'all'}: "
-        + advice.call("Dataset", advice.pattern_for(_commonest(files).entries, seen))
+        + advice.call(query.caller, advice.pattern_for(_commonest(files).entries, seen), **query.kept)
         for config in configs[: advice.MOST_SHOWN]
         for split, files in _files_of(config, data, prefix).items()
-    ]
-    return UsageError(
-        f"{data.name} has several configurations, and no default: {names}. If one has a folder of its own, add that "
-        f"to the URL. Or name its files:{''.join(lines)}"
     )
 
 

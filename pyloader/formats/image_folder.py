@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 from pyloader.errors import CorruptDataError, DatasetNotFoundError, FormatVersionError, UsageError
 from pyloader.formats import foreign_tables
 from pyloader.formats.base import Advance, ConversionReport, Format, Samples, decoding, stored_image
-from pyloader.formats.class_folders import classes_of_splits, why_not_classes
+from pyloader.formats.class_folders import classes_of_splits
+from pyloader.formats.image_checks import check_classes, check_tree, declaring
 from pyloader.formats.image_metadata import ImageMetadata, UnfitMetadata, refuse_metadata_above
 from pyloader.formats.image_tree import METADATA_NAMES, ImageTree, Subfolder, has_same_files, is_untouched
 from pyloader.formats.index import Index, Indexable, IndexedPath, Scan, cached
@@ -93,7 +94,7 @@ class ImageFolderFormat(Format):
             if not are_declared and stated is not None and str(stated) not in (str(label), image.partition("/")[0]):
                 raise UsageError(
                     f"{self.tree.root}: the metadata gives {image} the label {stated!r}, which is not its subfolder's. "
-                    f"For the metadata's labels, use {metadata.call()}. For the subfolders', {_declaring(self.tree)}"
+                    f"For the metadata's labels, use {metadata.call()}. For the subfolders', {declaring(self.tree)}"
                 )
         return classes
 
@@ -140,41 +141,11 @@ def _checked_classes(classes: Collection[str] | None) -> list[str] | None:
     return list(classes)
 
 
-def _declaring(tree: ImageTree) -> str:
-    names = list(tree.classes)
-    return f"pass classes={names!r}" if len(names) <= 10 else f"name them all, as in classes=[{names[0]!r}, ...]"
-
-
 def _account_for(tree: ImageTree, reading: _Reading, metadata: ImageMetadata | None) -> None:
-    """Refuses a tree of which some data would be left out, or read as what it is not."""
-    images: dict[str, list[str]] = {name: [] for name in tree.classes}
-    for folder in tree.folders[1:]:
-        name, _, prefix = folder.below_root("").partition("/")
-        images[name] += [prefix + image for image in folder.images]
-    is_described = metadata and metadata.rows and not any(folder.metadata for folder in tree.folders[1:])
-    or_by_metadata = f". For the rows of its metadata, use {metadata.call()}" if metadata and is_described else ""
     if reading.are_declared:
-        if not tree.has_classes:
-            raise UsageError(f"classes cannot apply to {tree.root}, which has no images in subfolders")
-        if unnamed := {name for name in images if images[name]}.difference(reading.classes or ()):
-            raise UsageError(f"classes lacks {min(unnamed)!r}, which is a subfolder of images in {tree.root}")
-    elif not tree.has_classes:
-        if unread := [one.below_root(name) for one in tree.folders for name in one.unread_data]:
-            raise UsageError(
-                f"{tree.root} has {unread[0]} beside its images, which would be left out. Say what to read, as in "
-                f"{_all_like(tree.top.images[0])}{or_by_metadata}"
-            )
-    elif reason := why_not_classes(tree.root, images):
-        raise UsageError(f"{reason}{or_by_metadata}. If they are classes, {_declaring(tree)}")
-    elif loose := tree.top.images:
-        raise UsageError(
-            f"{tree.root} has images both in subfolders and outside them, such as {loose[0]}. To read them with no "
-            f"labels, pass {_all_like(loose[0])}{or_by_metadata}. To read only the subfolders, {_declaring(tree)}"
-        )
-
-
-def _all_like(image: str) -> str:
-    return f"files={ {'image': '{key}' + os.path.splitext(image)[1]}!r}"
+        check_classes(tree, reading.classes or ())
+    else:
+        check_tree(tree, reading.classes or list(tree.classes), metadata)
 
 
 def _folders_read(tree: ImageTree) -> list[Subfolder]:
@@ -223,7 +194,7 @@ class _LinkReader(ImageFolderFormat):
 
 
 def _parts_of(tree: ImageTree) -> list[IndexedPath]:
-    in_classes = tree.has_classes
+    in_classes = tree.has_classes and len(tree.classes) > 1
     return [folder.as_part(in_classes=in_classes) for folder in tree.folders]
 
 

@@ -1,7 +1,8 @@
-"""Matches the rows of an image folder's metadata.jsonl or metadata.csv, as Hugging Face has them, to its images."""
+"""Matches the rows of an image folder's metadata files, as Hugging Face has them, to its images."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import posixpath
 import re
@@ -9,6 +10,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from pyloader._util.arrow import pq
 from pyloader.errors import CorruptDataError, SchemaError, UsageError
 from pyloader.formats.base import ConversionReport, decoding
 from pyloader.formats.csv.format import CsvFormat
@@ -38,8 +40,13 @@ class ImageMetadata:
         described = [folder for folder in tree.folders if folder.metadata]
         self._images = {one.below_root(name) for one in tree.folders for name in one.images} if described else set()
         for folder in described:
-            self.path = os.path.join(folder.path, folder.metadata[0])  # Of the latest.
+            names = [name for name in folder.metadata if not _is_stray_table(Path(folder.path, name), tree)]
+            if not names:
+                continue
+            self.path = os.path.join(folder.path, names[0])  # Of the latest.
             try:
+                if len(names) > 1:
+                    raise UsageError(f"{folder.path} has both {' and '.join(names)}. Keep one")
                 self._add(folder)
             except (CorruptDataError, SchemaError, UsageError) as error:
                 unfit = UnfitMetadata(
@@ -53,8 +60,6 @@ class ImageMetadata:
         return f"Dataset({self.path!r}, files={files or {'image': '{file_name}'}!r})"
 
     def _add(self, folder: Subfolder) -> None:
-        if len(folder.metadata) > 1:
-            raise UsageError(f"{folder.path} has both {' and '.join(folder.metadata)}. Keep one")
         rows = list(_rows_of(Path(self.path), self._report))
         columns = list(rows[0]) if rows else []
         key = next((column for column in _IMAGE_COLUMNS if column in columns), None)
@@ -96,12 +101,25 @@ class ImageMetadata:
         return any(self._image_named(folder, name) for name in (value if isinstance(value, list) else [value]))
 
 
+def _is_stray_table(path: Path, tree: ImageTree) -> bool:
+    """Such a one is not read, and need not be valid."""
+    return path.suffix == ".parquet" and len(tree.classes) > 1 and not _has_file_names(path)
+
+
+def _has_file_names(path: Path) -> bool:
+    """Whether a metadata file has a column such as file_name, by its start alone."""
+    if path.suffix == ".parquet":
+        with contextlib.suppress(OSError, ValueError):
+            return any(map(_FILE_COLUMN.fullmatch, pq.read_schema(path).names))
+        return False
+    with decoding(path), open(path, "rb") as file:
+        return b"file_name" in file.readline(1 << 20).replace(b"\0", b"")  # It may be UTF-16.
+
+
 def refuse_metadata_above(split: str) -> None:
     """Refuses one metadata file for all splits, which lies beside this split's folder and would be left out."""
     for path in filter(Path.is_file, (Path(split).with_name(name) for name in METADATA_NAMES)):
-        with decoding(path), open(path, "rb") as file:
-            first_line = file.readline(1 << 20).replace(b"\0", b"")  # It may be UTF-16.
-        if b"file_name" in first_line:
+        if _has_file_names(path):
             raise UsageError(
                 f"{path} describes all splits, and split reads only the metadata within a split's folder. Use "
                 f"Dataset({str(path)!r}, files={{'image': '{{file_name}}'}}) and filter it, or open {split} without it"
@@ -110,6 +128,10 @@ def refuse_metadata_above(split: str) -> None:
 
 def _rows_of(path: Path, report: ConversionReport) -> Iterator[Row]:
     """The rows that `pyloader convert` gives."""
+    if path.suffix == ".parquet":
+        with decoding(path):
+            yield from pq.read_table(path, partitioning=None).to_pylist()
+        return
     reader = (CsvFormat if path.suffix == ".csv" else JsonLinesFormat)([path], ConvertOptions(), report)
     for place, sample in reader.samples(lambda _: None, surveying=False):
         if reader.gives_batches:

@@ -16,7 +16,7 @@ from pyloader.formats.listing import is_stray, no_data
 from pyloader.formats.patterns import has_suffix
 from pyloader.media.image import Image
 
-METADATA_NAMES = ("metadata.jsonl", "metadata.csv")
+METADATA_NAMES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 # Names with these endings enter a folder's identity, as those of images and subfolders do, so the list cannot change.
 _OTHER_DATA = (".parquet", ".pq", ".arrow", ".arrows", ".feather", ".ipc", ".npy", ".tar", ".tgz")
 
@@ -69,10 +69,10 @@ class Subfolder:
 
         The content, from which the dataset's identity follows, covers its images and subfolders. All else that bears
         on what is read is in the stamp: the folder's own stamp, a digest of the rest, the stamps of some files, and
-        `in_classes`, which says that the tree has class folders, so that other files do not matter.
+        `in_classes`, which says that the tree has several class folders, so that other files do not matter.
         """
         names = [*self.images, *(f"{name}/" for name in self.folders)]
-        names += [name for name in self.others if has_suffix(name, _OTHER_DATA)]
+        names += [name for name in (*self.others, *self.metadata) if has_suffix(name, _OTHER_DATA)]
         rest = [*self.captions.values(), *([] if in_classes else self.unread_data)]
         for name in self.metadata:
             with open(os.path.join(self.path, name), "rb") as file:

@@ -28,7 +28,7 @@ _NO_DATA = re.compile(
     (?P<documentation>.*\.(md|rst|cff|bib)
         | ((readme|licen[cs]e)([-_]\w+)? | copying | notice | citation | changelog | notes)(\.(txt|html|pdf))?)
     | (?P<checksums>.*\.(crc|md5|sha\d*)(sum)?(\.txt)? | (md5|sha\d*|check)sums?(\.txt)?)
-    | (?P<code>.*\.(py|pyc|sh|ipynb) | requirements\.txt)
+    | (?P<code>.*\.(py|pyc|ipynb|r|rmd|jl|sh|bat|ps1) | requirements\.txt | (make|docker)file)
     | (?P<bookkeeping>.*\.(log|lock|ya?ml|toml) | .*_\$folder\$
         | (dataset_(infos?|dict) | config | schema | sizes | (\w+_)?stats | tokenizer\w*)\.json)
     """,
@@ -130,7 +130,7 @@ class Folder:
 
     path: str
     store: Store | None = None
-    card: Any = None  # The data of a dataset's card on the Hugging Face Hub.
+    card: Any = None  # The data of a dataset's card on the Hugging Face Hub, or in a clone.
     other_splits: tuple[str, ...] = ()  # If `split` has picked it: the paths of the folders beside it that are splits.
 
     def entry(self, name: str, *, is_folder: bool = False) -> Entry:
@@ -283,4 +283,4 @@ def no_data(name: str) -> str:
 
 def is_stray(name: str) -> bool:
     """Whether a file or folder of this name was left by an operating system or an editor."""
-    return name.startswith(".") or name.endswith("~") or name.lower() in _STRAYS
+    return name.startswith((".", "~$")) or name.endswith("~") or name.lower() in _STRAYS

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -29,7 +30,7 @@ from pyloader.schema.types import Array, Schema, Struct, Type, as_type
 
 # The shards of each field. Where the samples are bare arrays, the only field's name is None.
 Fields = dict[str | None, list[Path]]
-_LAST_NUMBER = re.compile(r"\d+(-of-\d+)?$")
+_LAST_NUMBER = re.compile(r"\d+([-_]of[-_]\d+)?$")
 _SPLIT = re.compile(splits.SPLIT.pattern, re.IGNORECASE)
 
 
@@ -142,13 +143,14 @@ def _unclear(paths: list[Path]) -> str:
     }
     templates = {name: template for template, name in names.items() if "{key}" in template}
     merge = {name: by_template[template] for template, name in names.items()}
-    folder = str(paths[0].parent)
-    return (
-        f"the names of {len(paths)} .npy files in {folder} do not tell how they belong together. Say which is meant:"
-        f"\n  each file is a part of one sample: Dataset({folder!r}, files={templates})"
-        f"\n  each file holds rows of a field: pass merge={_shortened(merge)}"
-        "\n  only some of them are the data: name those with a pattern"
-    )
+    folder, readings = os.path.commonpath([path.parent for path in paths]), []
+    if templates and len({path.parent for path in paths}) == 1:
+        readings.append(f"each file is a part of one sample: Dataset({folder!r}, files={templates})")
+    if len({path.stem for path in paths}) == len(paths) and len(set(map(len, merge.values()))) == 1:
+        readings.append(f"each file holds rows of a field: pass merge={_shortened(merge)}")
+    readings.append("only some of them are the data, as where others lack a field: name those with a pattern")
+    doubt = f"the names of {len(paths)} .npy files in {folder} do not tell how they belong together"
+    return "\n  ".join([f"{doubt}. Say which is meant:", *readings])
 
 
 def _shortened(merge: Mapping[str, Sequence[str]]) -> str:
@@ -218,7 +220,9 @@ def _mapped_type(array: Any) -> Type | None:
 def _copy_rows(files: IndexableFiles, report: ConversionReport, scratch: Path) -> Scan:
     parts = [files.obtain(number)[1] for number in range(len(files.paths))]
     reader = NpyFormat(list(map(Path, files.paths)), ConvertOptions(merge=files.settings.get("merge", {})), report)
-    report.notes = ["its rows are not plain numbers in C order, so they are copied into the machine's cache"]
+    report.notes = [
+        "its rows are not plain numbers of one shape and dtype in C order, so they are copied into the machine's cache"
+    ]
     return Scan(reader, [parts[0]._replace(rows=reader.total), *parts[1:]], [], [])
 
 

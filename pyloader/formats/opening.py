@@ -90,7 +90,16 @@ def _query_for(options: OpenOptions) -> Query:
     if options.classes is not None:
         return Query("Dataset", [ImageFolderFormat], options.split, format_is_named=True)
     formats = [format for format in FORMATS if format.opens_in_place]
-    return Query("Dataset", formats, options.split, hive=bool(options.partitioning), names_files=bool(options.in_paths))
+    given = {**(options.given or {}), "merge": options.merge, "storage_options": options.storage_options and ...}
+    kept = {name: value for name, value in given.items() if value}
+    return Query(
+        "Dataset",
+        formats,
+        options.split,
+        hive=bool(options.partitioning),
+        names_files=bool(options.in_paths),
+        kept=kept,
+    )
 
 
 def _file_formats() -> list[type[Format]]:

@@ -11,7 +11,7 @@ from pyloader.errors import UsageError
 
 URL_OPTIONS = ("cache_dir", "cache_bytes", "storage_options")
 # A format may leave `columns` to `Dataset`.
-_FOR_ALL_DATA = ("verify", "memory_bytes", "columns", "text", "in_paths", "columns_are_a_hint", "indexes_anew")
+_FOR_ALL_DATA = ("verify", "memory_bytes", "columns", "text", "in_paths", "columns_are_a_hint", "indexes_anew", "given")
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class OpenOptions:
     in_paths: Sequence[str] = ()  # The columns that templates name.
     columns_are_a_hint: bool = False  # As from a loader, which picks its fields from any dataset.
     indexes_anew: bool = False  # Whether to scan the data even if it has an index.
+    given: Mapping[str, Any] | None = None  # The user's arguments that a call in an error's advice must keep.
 
     def allow(self, what: str, *names: str) -> None:
         """Refuses any option that is set, and is not among these or those that apply to all data."""

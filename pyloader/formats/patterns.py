@@ -12,6 +12,7 @@ from pyloader.errors import UsageError
 
 _RANGE = re.compile(r"\{(-?\d+)\.\.(-?\d+)")
 _MOST_NAMES = 10**6
+_HIDDEN = (".", "~$", "_temporary")
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
 _EXTENSION = re.compile(rf"\.[A-Za-z]\w*({'|'.join(map(re.escape, _COMPRESSED))})?$", re.IGNORECASE)
 
@@ -36,14 +37,14 @@ def expand_braces(pattern: str) -> list[str]:
 def matches(name: str, pattern: str) -> bool:
     """Whether a relative path fits. A star stays within one name, and two stars stand for any folders.
 
-    As in a shell, neither stands for a name that starts with a dot.
+    As in a shell, neither stands for a hidden name. Excel's lock files and Spark's unfinished output count as hidden.
     """
     parts = name.split("/")
     ends = {0}  # How many parts the pattern so far can have taken.
     for wanted in pattern.split("/"):
         if wanted == "**":
             for end, part in enumerate(parts):
-                if end in ends and not part.startswith("."):
+                if end in ends and not part.startswith(_HIDDEN):
                     ends.add(end + 1)
         else:
             ends = {end + 1 for end in ends if end < len(parts) and _fits(parts[end], wanted)}
@@ -51,7 +52,7 @@ def matches(name: str, pattern: str) -> bool:
 
 
 def _fits(part: str, wanted: str) -> bool:
-    return fnmatch.fnmatchcase(part, wanted) and (wanted.startswith(".") or not part.startswith("."))
+    return fnmatch.fnmatchcase(part, wanted) and (wanted.startswith(_HIDDEN) or not part.startswith(_HIDDEN))
 
 
 def may_match_below(folder: str, pattern: str) -> bool:

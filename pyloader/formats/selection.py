@@ -80,19 +80,31 @@ def select(folder: Folder, query: Query) -> Selection:
         query = _for_tables(top, query)
     if query.split is None and (claimed := _by_layout(top, query)):
         return claimed
+    if query.caller != "token_files" and (card := hub_splits.card_in(top)):
+        seen = _list_below(replace(folder, card=card), None)
+        if hub_splits.names_files_of(query.formats, data_of(seen)):
+            return _by_names(top, seen, query)
     own = _folder_of_split(top, query.split) if query.split else None
     if own and (selection := _in_folder_of_split(top, own, query)):
         return selection
     seen = _list_below(folder, own) if any(entry.is_folder for entry in top.entries) else top
     if query.split is None and ImageFolderFormat in query.formats and has_only_images(seen):
-        return Selection(ImageFolderFormat, seen.whole_folder(), "not an image")
+        return _images(top)
+    if query.split and (wrapper := _only_folder(seen)):
+        return select(folder.subfolder(wrapper), query)
     return _by_names(top, seen, query)
 
 
+def _only_folder(seen: Listing) -> str | None:
+    """The subfolder of images that holds all the data, as an unpacked archive does, unless it is a split."""
+    data = [entry for entry in seen.entries if not no_data(entry.name)]
+    return data[0].name if len(data) == 1 and data[0].is_folder and not splits.label_of(data[0].name) else None
+
+
 def _by_names(top: Listing, seen: Listing, query: Query) -> Selection:
-    """The selection where the names of the files decide, or on the Hub the dataset's card."""
+    """The selection where the names of the files decide, or a Hugging Face dataset's card."""
     data = data_of(seen)
-    named = hub_splits.by_card(data, seen, query.split) if data.is_on_hub else None
+    named = hub_splits.by_card(data, seen, query)
     if named:
         data = named
     elif data.is_on_hub:
@@ -104,6 +116,8 @@ def _by_names(top: Listing, seen: Listing, query: Query) -> Selection:
     if named:  # The card has said what to read, as a user's list does.
         format, *others = {format_of(path, FORMATS) for path in named.paths}
         if format and not others and not format.reads_folders:
+            if not named.is_remote:  # A clone may be partial.
+                _require_whole(named, seen, query)
             return Selection(format, named, "not named by the card", advice.of_earlier_reading(seen, named))
     group, files = _only_group(data, seen, query)
     if group.format in (NativeFormat, ImageFolderFormat):
@@ -171,9 +185,13 @@ def _by_layout(top: Listing, query: Query) -> Selection | None:
     )
     classes = (name for name in names if first_image(top.folder.subfolder(name)))
     if query.format_is_named or len(list(itertools.islice(classes, 2))) == 2:
-        whole = top.whole_folder()
-        return Selection(ImageFolderFormat, whole, "not an image", advice.of_earlier_reading(top, whole))
+        return _images(top)
     return None
+
+
+def _images(top: Listing) -> Selection:
+    whole = top.whole_folder()
+    return Selection(ImageFolderFormat, whole, "not an image", advice.of_earlier_reading(top, whole))
 
 
 def _folder_of_split(top: Listing, split: str) -> str | None:
@@ -218,8 +236,8 @@ def _require_whole(chosen: Listing, seen: Listing, query: Query) -> None:
     """Raises unless the files are all there."""
     chosen.require_files()
     if fault := splits.fault_in_shards(entry.name for entry in chosen.entries):
-        reading = advice.call(query.caller, advice.pattern_for(chosen.entries, seen))
-        raise UsageError(f"{seen.name}: {fault}. To read the files that are there: {reading}")
+        reading = advice.call(query.caller, advice.pattern_for(chosen.entries, seen), **query.kept)
+        raise UsageError(f"{seen.name}: {fault}. To read all files that are there: {reading}")
 
 
 def check_named(files: Listing) -> None:
@@ -231,6 +249,6 @@ def check_named(files: Listing) -> None:
             warnings.warn(f"{files.name}: {fault}", stacklevel=1)
     above = posixpath.commonpath([f"/{path}" for path in files.paths])
     examples = {splits.label_of(posixpath.relpath(f"/{path}", above)): path for path in reversed(files.paths)}
-    if len(named := sorted(filter(None, examples))) > 1:
-        listed = ", ".join(f"{label} ({examples[label]})" for label in named[: advice.MOST_SHOWN])
+    if len(examples) > 1:
+        listed = ", ".join(f"{label or 'none'} ({examples[label]})" for label in sorted(examples)[: advice.MOST_SHOWN])
         warnings.warn(f"these files are joined, and seem to be of different splits: {listed}", stacklevel=1)

@@ -12,15 +12,17 @@ from pyloader.formats.partitions import PARTITION
 
 # The names in a row stand in for each other. "eval" is a test set to some, and a validation set to others.
 _ALIKE = (
-    ("train", "training"),
+    ("train", "training", "trn"),
+    ("trainval",),
     ("validation", "valid", "val", "dev"),
-    ("test", "testing"),
+    ("test", "testing", "tst"),
     ("eval", "evaluation"),
     ("holdout", "heldout"),
 )
 _WORDS = [word for row in _ALIKE for word in row]
 SPLIT = re.compile(rf"(?<![a-z])({'|'.join(_WORDS)})(?:set|data)?(?![a-z])")
-SHARD = re.compile(r"(?P<prefix>.+?)[-_.](?P<number>\d{1,9})-of-(?P<count>\d{1,9})(?!\d).*")
+SHARD = re.compile(r"(?P<prefix>.+?)[-_.](?P<number>\d{1,9})[-_]of[-_](?P<count>\d{1,9})(?!\d)(?P<end>.*)")
+_HASH = re.compile(r"[-_.][0-9a-f]{8,}")
 
 
 def label_of(name: str) -> str:
@@ -98,11 +100,15 @@ def one_of(found: Collection[str | None], split: str | None, where: str) -> str 
 def fault_in_shards(names: Iterable[str]) -> str:
     """What is wrong with the files whose names end as -00001-of-00004 does. It is empty if each such run is whole."""
     runs: dict[str, dict[int, set[int]]] = {}
+    unhashed: dict[str, str] = {}
     for name in names:
         folder, slash, file = name.rpartition("/")
         if shard := SHARD.fullmatch(file):
             by_count = runs.setdefault(folder + slash + shard["prefix"], {})
             by_count.setdefault(int(shard["count"]), set()).add(int(shard["number"]))
+            first_name = unhashed.setdefault(name.removesuffix(shard["end"]) + _HASH.sub("", shard["end"]), name)
+            if first_name != name:
+                return f"{first_name} and {name} are the same shard of two runs"
     for prefix, by_count in runs.items():
         (count, numbers), *others = by_count.items()
         if others:

@@ -57,10 +57,14 @@ class TokenFiles(ArrowBatches):
         if separator_at and separator is None:
             raise UsageError("separator_at says where a document has its separator, so it needs a separator")
         alone = isinstance(places, str | os.PathLike) or not isinstance(places, Iterable)
-        self._paths = _without_indices([path for place in ([places] if alone else places) for path in _files(place)])
+        found = None if dtype is None else find_dtype(dtype)
+        given = {"dtype": found and found.name, "separator": separator, "separator_at": separator_at}
+        kept = {name: value for name, value in given.items() if value is not None}
+        query = Query("token_files", [_BinaryTokens, NpyFormat], kept=kept)
+        paths = [path for place in ([places] if alone else places) for path in _files(place, query)]
+        self._paths = _without_indices(paths)
         if not self._paths:
             raise UsageError("token_files needs at least one file")
-        found = None if dtype is None else find_dtype(dtype)
         swapped = isinstance(dtype, str | np.dtype) and found and found.kind in "iu" and not np.dtype(dtype).isnative
         if dtype is not None and (not found or found.kind not in "iu" or swapped):
             raise UsageError(f"{self._paths[0]}: tokens are little-endian integers, so dtype cannot be {dtype!r}")
@@ -114,7 +118,7 @@ class TokenFiles(ArrowBatches):
         return digest(["tokens", str(self.schema["tokens"]), parts])[:32]
 
 
-def _files(place: Any) -> list[str]:
+def _files(place: Any, query: Query) -> list[str]:
     if not isinstance(place, str | os.PathLike) or is_url(place):
         raise UsageError(f"token_files maps local files, and cannot take {repr(place)[:100]}")
     path = str(local_path(place))
@@ -122,7 +126,7 @@ def _files(place: Any) -> list[str]:
         return [f"{path}.bin"]  # Megatron names its pair of files by their prefix.
     found = find(path)
     if isinstance(found, Folder):
-        return select(found, Query("token_files", [_BinaryTokens, NpyFormat])).listing.paths
+        return select(found, query).listing.paths
     if not found:
         raise DatasetNotFoundError(f"there is no token file at {path}")
     check_named(found)

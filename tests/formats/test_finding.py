@@ -266,7 +266,7 @@ def test_the_separator_of_llm_c(tmp_path):
         (["a.mp4", "b.mp4"], "", "2 other files (a.mp4, b.mp4): of no known format"),
         (["a.zip"], "a.zip", "must be unpacked"),
         (["a.bin"], "a.bin", "token_files("),
-        (["a.png"], "*.png", "files={'image': '{key}.png'}"),
+        (["a.png"], "*.png", "files={'image': '{key}.*'}"),
         (["index.json", "shard.00000.mds"], "", "pyloader convert"),
     ],
 )

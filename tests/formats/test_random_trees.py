@@ -10,7 +10,16 @@ from trees import numbers, put, readings
 from pyloader import Dataset, PyloaderError
 from pyloader.formats import index
 
-NO_DATA = ["README.md", "_SUCCESS", ".DS_Store", "SHA256SUMS", "._0.parquet", "_temporary/0.parquet", ".git/0.npy"]
+NO_DATA = [
+    "README.md",
+    "_SUCCESS",
+    ".DS_Store",
+    "SHA256SUMS",
+    "._0.parquet",
+    "~$0.csv",
+    "_temporary/0.parquet",
+    ".git/0.npy",
+]
 CLASSES = ["cat", "dog", "eel"]
 
 
@@ -21,6 +30,7 @@ class File(NamedTuple):
     folder: str
     split: str | None
     number: int
+    is_copy: bool = False
 
 
 class Tree:
@@ -48,14 +58,25 @@ class Tree:
         self.last = name
 
     def disturb(self):
-        split, step = self.random.choice(self.splits), self.random.choice(["note", "kind", "folder", "link", "broken"])
+        split, step = (
+            self.random.choice(self.splits),
+            self.random.choice(["note", "kind", "folder", "link", "broken", "copy"]),
+        )
         if step == "note":
             put(self.root, self.place("", split) + self.random.choice(NO_DATA), 255)
         elif step == "kind":
             self.add(self.random.choice(["parquet", "npy", "tar", "csv", "wav"]), "", split)
         elif step == "folder":
             self.add(self.kind, "dog/more" if self.kind == "png" else "more", split)
-        elif self.kind != "png":
+        elif step == "copy" and self.kind in ("parquet", "tar"):
+            start, _, end = self.last.rpartition(".")
+            put(
+                self.root,
+                f"{start}{self.random.choice([' ({})', '_old{}']).format(len(self.files))}.{end}",
+                len(self.files),
+            )
+            self.files.append(self.files[-1]._replace(number=len(self.files), is_copy=True))
+        elif step != "copy" and self.kind != "png":
             path = self.root / self.last
             link = path.with_stem(f"{path.stem}{self.random.randrange(100, 10**6)}")
             link.symlink_to(path.name if step == "link" else "gone")
@@ -69,7 +90,7 @@ class Tree:
         is_named = split == files[0].split or not self.by_folder
         if self.kind == "png":  # Class folders say what to read.
             return [file.number for file in files if file.kind == "png"], is_named
-        if len({file.kind for file in files}) > 1:
+        if len({(file.kind, file.is_copy) for file in files}) > 1:
             return None, False
         return [file.number for file in files], is_named and not self.is_broken and not any(one.folder for one in files)
 
