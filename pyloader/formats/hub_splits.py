@@ -1,4 +1,4 @@
-"""Picks a configuration and a split of a Hugging Face dataset, on the Hub or in a clone, as the `datasets` library does."""
+"""Picks a configuration and a split of a Hugging Face dataset, on the Hub or in a clone, as `datasets` does."""
 
 from __future__ import annotations
 

@@ -11,6 +11,7 @@ _MARK = re.compile(r"[\W_]")
 _COPY = re.compile(r"\(\d+\)|(?<![a-z])(copy|backup|bak|old|orig|original|tmp)(?![a-z])", re.IGNORECASE)
 _HELD_OUT = re.compile(r"test|val(?:id(?:ation)?)?|dev", re.IGNORECASE)
 _NUMBERS = re.compile(r"[-_. ]*\d[-_.\d]*(of[-_]\d+)?$")
+_OF_SHARD = re.compile(r"(part|shard|chunk|of)?\d*|[0-9a-f]{4,}", re.IGNORECASE)
 _OF_HIVE = re.compile(r"(\d_copy_\d+|\.c\d{3})$")  # Hive names an insert so, and Spark a task's next file.
 _TRAIN = ("train", "Train")
 
@@ -51,8 +52,8 @@ def _cuts(stem: str) -> Iterator[tuple[str, str]]:
 
 
 def _says_more(added: str) -> bool:
-    """Whether it is more than the number of a shard, as in data_2 or data-part2."""
-    return bool(_COPY.search(added)) or any(map(str.isalpha, re.sub(r"part|shard|chunk|of", "", added.lower())))
+    """Whether it is more than the number or the hash of a shard, as in data_2, data-part2 or data-3fa9."""
+    return bool(_COPY.search(added)) or not all(map(_OF_SHARD.fullmatch, _MARK.split(added)))
 
 
 def _unnumbered(text: str) -> str:

@@ -60,6 +60,7 @@ def test_a_file_beside_its_compressed_copy(tmp_path):
         ["en", "de"],
         ["ohio", "virginia", "west_virginia"],
         ["data", "data_1", "data-part2"],
+        ["data-12345678", "data-1a2b3c4d", "data-abcdefab"],
         ["scan (1)", "scan (2)"],
         ["old_english", "gold", "contest"],
         ["x-00000-of-00002-0a1b2c3d4e5f6a7b", "x-00001-of-00002-9f8e7d6c5b4a3f2e"],
