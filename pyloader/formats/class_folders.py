@@ -40,8 +40,11 @@ def why_not_classes(root: str, images: Mapping[str, Sequence[str]]) -> str:
             f"Dataset({os.path.join(root, folder)!r}, split={splits[0]!r})"
         )
         within = {name: by_first_folder(paths).get(splits[0], []) for name, paths in images.items()}
-        files = _templates_of_parts(within, f"{splits[0]}/")
-        return f"{reason}. For images and what belongs to them, pass files={files!r}" if files else reason
+        parts = [name for name in within if within[name]]
+        if len(parts) < 2:
+            return reason
+        files = _templates_of_parts(within, f"{splits[0]}/") or {parts[0]: f"{parts[0]}/{splits[0]}/{{key}}.*"}
+        return f"{reason}. For images and what belongs to them, give a template for each, as in files={files!r}"
     if files := _templates_of_parts(images):
         return (
             f"the subfolders of {root} do not look like classes, but like images and what belongs to them: "

@@ -181,6 +181,12 @@ def test_masks_are_neither_classes_nor_samples(tmp_path, shapes):
     assert [len(row) for row in with_advised(root, refused(root))] == [2] * 3
 
 
+def test_parts_with_splits_whose_names_do_not_pair(tmp_path):
+    names = [f"{part}/{split}/{part}{n}.png" for part in "xy" for split in ("train", "val") for n in range(2)]
+    root = tree(tmp_path / "a", *names)
+    assert len(with_advised(root, refused(root))) == 2
+
+
 def test_one_subfolder_is_no_class_if_the_labels_lie_elsewhere(tmp_path):
     root = tree(tmp_path / "a", "images/0.png", "images/1.png")
     assert Dataset(root).classes == ["images"]
