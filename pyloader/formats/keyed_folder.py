@@ -54,7 +54,7 @@ class KeyedFolder:
         if not self.files[0]:
             advice = ". A web server lists no files: open a manifest of them" if first.folder.store else ""
             raise DatasetNotFoundError(f"no file fits {first.below.fill('{key}')}{advice}")
-        self._refuse_other_extensions()
+        self._refuse_other_extensions(templates[0])
         self.keys = _of_split(sorted(self.files[0]), None if own else options.split, self.folder.path)
         for root, files in zip(others, self.files[1:], strict=True):
             self._require_files(root.below, files, root.below.field in optional)
@@ -78,7 +78,7 @@ class KeyedFolder:
                 )
         return found
 
-    def _refuse_other_extensions(self) -> None:
+    def _refuse_other_extensions(self, given: Template) -> None:
         """Refuses a file that the first template misses by its extension alone, if it is plainly a row too."""
         template = self.roots[0].below
         wider = replace(template, end=_EXTENSION.sub(ANY_EXTENSION, template.end))
@@ -90,7 +90,7 @@ class KeyedFolder:
             has_partner = any(key in files for files in self.files[1:])
             is_alike = _extension_of(path) == extension or (has_partner and media and media_of_file(path) is media)
             if is_alike and key not in self._all_keys:
-                advised = replace(self.roots[0].keys, end=wider.end).fill("{key}")
+                advised = replace(given, end=wider.end).fill("{key}")
                 raise UsageError(
                     f"{path} would be left out for its extension alone. To read files of any extension, end the "
                     f"template of {template.field!r} in {ANY_EXTENSION}, as in {advised!r}"

@@ -203,6 +203,7 @@ def test_keys_range_over_the_first_templates_files(tmp_path):
     (batch,) = Loader(dataset, 3, device="cpu", transforms={"image": CenterCrop(2), "mask": Mask("image")})
     assert batch["__key__"] == ["a", "b.1", "city/c"] and batch["mask"].flatten(1)[:, 0].tolist() == [10, 11, 12]
     assert list(Dataset(tmp_path, files=files)[0]) == ["image", "mask"]
+    assert Dataset(tmp_path, files={"image": "images/city/{key}_seg.png"}).identity != dataset.identity
     file(tmp_path, "images/d.png", picture(3))
     with pytest.raises(DatasetNotFoundError, match=r"d_seg.png does not exist: 1 of the 4 files of 'image' have no"):
         Dataset(tmp_path, files=files)
