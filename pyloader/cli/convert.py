@@ -62,6 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--records", metavar="KEY", help="the key of a JSON object that holds the list of samples, as in data.rows")
     add("--allow-pickle", action="store_true", help="read pickled fields, which runs code from the source")
     add_merge(parser)
+    parser.set_defaults(in_paths=())
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
+from pyloader._util.arrow import pa
 from pyloader._util.progress import progress_bar
 from pyloader.errors import CorruptDataError, PyloaderError, SchemaError
 from pyloader.formats.json_shapes import JsonShapes, Shape
@@ -76,7 +77,6 @@ class Format:
     opens_in_place: ClassVar[bool] = False
     converts: ClassVar[bool] = True
     takes: ClassVar[tuple[str, ...]] = ()  # The options of a conversion that apply.
-    gives_batches: ClassVar[bool] = False  # Whether `samples` gives record batches, and not single samples.
     unit: ClassVar[str] = "B"  # Of its progress.
     schema: Any = None  # None leaves it to the writer.
     metadata: dict[str, Any] | None = None
@@ -110,12 +110,12 @@ class Format:
         return sum(path.stat().st_size for path in self.paths)
 
     def samples(self, advance: Advance, *, surveying: bool) -> Samples:
-        """All samples in order. When `surveying`, only the values that came from JSON need be real."""
+        """All samples in order, singly or in record batches. When `surveying`, only values from JSON need be real."""
         raise NotImplementedError
 
     def survey(self) -> Shape:
         """Reads all samples to find the keys that some lack, so that `write` can fill them in."""
-        shapes = JsonShapes(self.options.text)
+        shapes = self.shapes = JsonShapes(self.options.text)
         while True:
             with self.report.bar("scanning", self.total, self.unit) as advance:
                 if shapes.survey(self.samples(advance, surveying=True)):
@@ -130,7 +130,7 @@ class Format:
     def write(self, writer: Writer) -> None:
         with self.report.bar("writing", self.total, self.unit) as advance:
             for place, sample in self.samples(advance, surveying=False):
-                if self.gives_batches:
+                if isinstance(sample, pa.RecordBatch):
                     writer.write_batch(sample)
                     continue
                 try:

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from pyloader._util.arrow import pq
+from pyloader._util.arrow import pa, pq
 from pyloader.errors import CorruptDataError, SchemaError, UsageError
 from pyloader.formats.base import ConversionReport, decoding
 from pyloader.formats.csv.format import CsvFormat
@@ -134,7 +134,7 @@ def _rows_of(path: Path, report: ConversionReport) -> Iterator[Row]:
         return
     reader = (CsvFormat if path.suffix == ".csv" else JsonLinesFormat)([path], ConvertOptions(), report)
     for place, sample in reader.samples(lambda _: None, surveying=False):
-        if reader.gives_batches:
+        if isinstance(sample, pa.RecordBatch):
             yield from sample.to_pylist()
         elif isinstance(sample, dict):
             yield reader.completed(sample)

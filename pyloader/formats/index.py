@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import dataclasses
 import os
+import re
 import time
 import warnings
 from collections.abc import Sequence
@@ -55,6 +56,7 @@ class Index:
     remote: bool  # Whether the stamps are a store's.
     bytes: int  # About the size of the data.
     texts: list[str]  # The links that are text.
+    notes: list[str]  # What the scan had to tell the user. Each opening repeats it.
     format_version: int
 
     @classmethod
@@ -65,7 +67,7 @@ class Index:
                 raise FormatVersionError("a later release has made it")
             parts = [IndexedPath(*part) for part in about["parts"]]
             own = (about["links"], about["images"], about["remote"], about["bytes"], about.get("texts", []))
-            index = cls(version, manifest, parts, *own, about["version"])
+            index = cls(version, manifest, parts, *own, list(map(str, about.get("notes", []))), about["version"])
             fields = members(manifest.schema.root) or {}
             sound = all(isinstance(required(fields[name]), Bytes) for name in index.links) and not manifest.compressed
             sound &= {*index.images, *index.texts} <= set(index.links)
@@ -95,6 +97,7 @@ class Scan(NamedTuple):
     images: list[str]
     bytes: int | None = None  # Of the data, if the parts do not tell.
     texts: Sequence[str] = ()
+    folder: str = ""  # Where the files were read, if that is not the data's own place.
 
 
 class Indexable(abc.ABC):
@@ -226,23 +229,23 @@ def _imported(data: Indexable) -> Index | None:
 def _scanned(data: Indexable) -> Index:
     report = ConversionReport(title="indexing", delay=1)
     with _disk().new_version(data.key) as version:
-        source, parts, links, images, size, texts = data.scan(report, version.path)
+        source, parts, links, images, size, texts, folder = data.scan(report, version.path)
+        with Writer(version.path, schema=source.schema, metadata=source.metadata) as writer:
+            source.write(writer)
+        del report.skipped["stray file"]
+        above = re.compile(rf"(?<!\S){re.escape(os.path.join(folder or data.place, ''))}")  # The data may be moved.
         about = {
             "version": VERSION,
             "bytes": sum(part.content[0] for part in parts) if size is None else size,
             "links": links,
             "images": images,
             "texts": list(texts),
+            "notes": [above.sub("", line) for line in report.lines()],
         }
-        with Writer(version.path, schema=source.schema, metadata={**(source.metadata or {}), "index": about}) as writer:
-            source.write(writer)
         manifest = _manifest_of(version)
+        manifest = dataclasses.replace(manifest, metadata={**manifest.metadata, "index": about})
         first = parts[0]._replace(rows=manifest.rows - sum(part.rows for part in parts[1:]))
-        index = _with_parts(data, version, manifest, [first, *parts[1:]])
-    del report.skipped["stray file"]
-    for line in report.lines():
-        warnings.warn(f"{data.name}: {line}", stacklevel=1)
-    return index
+        return _with_parts(data, version, manifest, [first, *parts[1:]])
 
 
 def save_beside(data: Indexable, index: Index) -> str:

@@ -6,6 +6,7 @@ import copy
 import functools
 import itertools
 import os
+import uuid
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -19,6 +20,7 @@ from pyloader.formats.index import Index, Indexable, IndexedPath, Scan, settle
 from pyloader.formats.listing import REQUESTS_AT_ONCE, Listing
 from pyloader.formats.options import OpenOptions
 from pyloader.storage.cancellation import IsCancelled, never
+from pyloader.storage.manifest import digest
 from pyloader.storage.remote.backend import Stat
 from pyloader.storage.remote.downloads import SEAL_BYTES, Copy, Sealed
 from pyloader.storage.remote.store import Store
@@ -26,6 +28,7 @@ from pyloader.storage.remote.store import Store
 # A format's own `Indexable.scan`. It must be picklable.
 Scanner = Callable[["IndexableFiles", ConversionReport, Path], Scan]
 _UNCHECKED = "unchecked"  # It ends the stamp of a file at a URL whose content was never compared with the index.
+_ALWAYS_COMPARED = 64 << 20  # Up to so many bytes at a URL are downloaded again sooner than trusted by their times.
 
 
 def stamp_of(status: os.stat_result) -> list[int]:
@@ -101,6 +104,16 @@ class RemoteFiles(IndexableFiles):
         super().__init__(listing, settings, scan)
         sizes = [(stat.size or 0) + SEAL_BYTES for stat in self.stats]
         self.disk = cache_for(sizes, options)
+        trusts_times = sum(sizes) > _ALWAYS_COMPARED
+        unknown = uuid.uuid4().hex  # No earlier copy or index has this version, so the content decides.
+        self._versions = [stat.version or (trusts_times and stat.modified) or unknown for stat in self.stats]
+
+    @property
+    def key(self) -> str:
+        """URLs that differ in their queries, or that have been redirected elsewhere, do not share an index."""
+        selectors = [store.address.selector for store, _ in self._places]
+        choices = [*selectors, *(stat.redirect for stat in self.stats)]
+        return digest([super().key, choices])[:32] if any(choices) else super().key
 
     def _locate(self) -> tuple[str, list[str], Store]:
         folders = zip(*(path.split("/")[:-1] for path in self.paths), strict=False)
@@ -117,15 +130,17 @@ class RemoteFiles(IndexableFiles):
         return found
 
     def stamps(self) -> list[Any]:
-        return [[stat.size, stat.version or stat.modified] for stat in self.stats]
+        return [[stat.size, version] for stat, version in zip(self.stats, self._versions, strict=True)]
 
     def restamped(self, index: Index, *, compares: bool = True) -> list[IndexedPath] | None:
         """An index that was uploaded with its files knows no versions of them. It goes by their sizes, and says so."""
+        if index.remote and self.vouches_for(index):
+            return super().restamped(index, compares=compares)
         if [part.name for part in index.parts] != self.names or not (index.remote or compares):
             return None
         pairs = list(zip(index.parts, self.stamps(), strict=True))
         if index.remote:
-            return index.parts if all(part.stamp in (stamp, [*stamp, _UNCHECKED]) for part, stamp in pairs) else None
+            return index.parts if all(part.stamp == [*stamp, _UNCHECKED] for part, stamp in pairs) else None
         if any(stamp[0] != part.content[0] for part, stamp in pairs):
             return None
         return [part._replace(stamp=[*stamp, _UNCHECKED]) for part, stamp in pairs]
@@ -139,11 +154,10 @@ class RemoteFiles(IndexableFiles):
         advice = f"has changed since it was indexed. Run pyloader index again, or delete {self.cache}"
         size = stat.size or 0
         fetch = functools.partial(store.pieces, name, size)
-        item = Sealed(store, name, stat.version or stat.modified, size, fetch, checksum, advice)
+        item = Sealed(store, name, self._versions[number] + stat.redirect, size, fetch, checksum, advice)
         return self.disk.obtain(item, is_cancelled)
 
     def obtain(self, number: int) -> tuple[Path, IndexedPath, object]:
         found, holder = self.copy(number, None, never)
-        stat = self.stats[number]
-        stamp, content = [stat.size, stat.version or stat.modified], [len(found.content), found.checksum]
+        stamp, content = [self.stats[number].size, self._versions[number]], [len(found.content), found.checksum]
         return found.path, IndexedPath(self.names[number], stamp, content, 0), holder

@@ -6,6 +6,7 @@ import copy
 import functools
 import itertools
 import os
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -148,6 +149,8 @@ class IndexedAtUrl(Indexed):
 
 def open_indexed(data: Indexable, options: OpenOptions) -> Indexed:
     index = index_of(data, anew=options.indexes_anew)
+    for note in index.notes:
+        warnings.warn(f"{data.name}: {note}", stacklevel=1)
     if isinstance(data, RemoteFiles):
         return IndexedAtUrl(data, index, options.only_columns, options.memory_bytes)
     return Indexed(data, index, options.only_columns)

@@ -2,57 +2,27 @@
 
 from __future__ import annotations
 
-import json
-import re
-from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-from pyloader.errors import CorruptDataError, UsageError
+from pyloader._util.arrow import pa
+from pyloader._util.forks import without_forks
+from pyloader.errors import CorruptDataError, SchemaError
 from pyloader.formats.base import Advance, Format, Samples
 from pyloader.formats.indexed import Indexed
+from pyloader.formats.json_shapes import Shape
+from pyloader.formats.json_text import DECODER, SPELLING_DECODER, Document, is_one_array, parse_json
 from pyloader.formats.listing import Listing
 from pyloader.formats.options import OpenOptions
 from pyloader.formats.partitions import Partitions
-from pyloader.formats.text_files import MAX_LINE, TextFile
+from pyloader.formats.text_files import TextFile, fits, lines_in
 from pyloader.formats.text_tables import open_text
+from pyloader.schema.arrow import arrow_type, to_batch
+from pyloader.schema.layout import lay_out
 
 _REMARKS = ("//", "#", "```")
-_SPACE = re.compile(r"\s*")
-_LAST_COMMA, _MOST_COMMAS = re.compile(r",\s*[]}]"), 20
-_PIECE = 1 << 20
-
-
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(members := dict(pairs)) < len(pairs):
-        seen: set[str] = set()
-        twice = next(key for key, _ in pairs if key in seen or seen.add(key))  # type: ignore[func-returns-value]
-        raise ValueError(f"the key {twice!r} comes twice")
-    return members
-
-
-_DECODER = json.JSONDecoder(object_pairs_hook=_object, strict=False)
-
-
-def parse_json(text: str, place: str) -> Any:
-    """Parses one value. It forgives a few commas after the last member of an object or list."""
-    for _ in range(_MOST_COMMAS):
-        try:
-            return _DECODER.decode(text)
-        except (ValueError, RecursionError) as error:
-            failure = _invalid(error, place)
-            comma = text.rfind(",", 0, getattr(error, "pos", -1) + 1)
-            if comma < 0 or not (found := _LAST_COMMA.match(text, comma)) or found.end() <= error.pos:  # type: ignore[union-attr]
-                break
-            text = text[:comma] + text[comma + 1 :]
-    raise failure
-
-
-def _invalid(error: Exception, place: str) -> CorruptDataError:
-    if isinstance(error, json.JSONDecodeError):
-        near = error.doc[max(0, error.pos - 20) : error.pos + 20]
-        return CorruptDataError(f"{place}: this is not one whole JSON value: {error.msg}, near {near!r}")
-    return CorruptDataError(f"{place}: {'it is nested too deeply' if isinstance(error, RecursionError) else error}")
+_OBJECT_LINES = r"(?:\{[^\r\n]*\}(?:\r?\n|$))*"
+_MINUS_ZERO = r"(?s).*[:,\[]\s*-0\s*[,\]}].*"  # Among floats, Arrow keeps its sign and Python does not.
 
 
 class JsonLinesFormat(Format):
@@ -64,12 +34,18 @@ class JsonLinesFormat(Format):
 
     @classmethod
     def open(cls, listing: Listing, options: OpenOptions) -> Indexed:
-        return open_text(cls, listing, options, options.text)
+        return open_text(cls, listing, options)
 
     def prepare(self) -> None:
         self._files = [TextFile(path, self.options.encoding, self.report) for path in self.paths]
         self._path = self.paths[0]  # Of the latest sample.
-        self._partitions = Partitions(self.paths, self.survey().type(), self.report.notes)
+        self._decoder = SPELLING_DECODER if self.options.text else DECODER
+        self._keys: dict[Path, set[str]] = {path: set() for path in self.paths}
+        self._own_type = self.survey().type()
+        keyed = [path for path, keys in self._keys.items() if keys]
+        if apart := [path for path in keyed if self._keys[path].isdisjoint(self._keys[keyed[0]])]:
+            raise SchemaError(f"{keyed[0]} and {apart[0]} have no key in common, so they are not one table. Name one")
+        self._partitions = Partitions(self.paths, self._own_type, self.report.notes)
         self.schema = self._partitions.type
 
     def completed(self, sample: Any) -> Any:
@@ -78,17 +54,51 @@ class JsonLinesFormat(Format):
     def samples(self, advance: Advance, *, surveying: bool) -> Samples:
         for file in self._files:
             self._path = file.path
-            if self.options.records or _is_one_array(file):
-                with file.opened(advance) as text:
-                    document = _Document(text, file.path)
-                    yield from document.records(self.options.records) if self.options.records else document.array()
-            else:
-                yield from self._lines(file, advance, surveying)
+            is_document = self.options.records or is_one_array(file)
+            keys, count, value = self._keys[file.path], 0, None
+            for place, value in self._items(file, advance) if is_document else self._blocks(file, advance, surveying):
+                count += 1
+                if surveying and isinstance(value, pa.RecordBatch):  # It tells the survey nothing new.
+                    keys.update(name for name in value.column_names if value[name].null_count < len(value))
+                    continue
+                if surveying and isinstance(value, dict):
+                    keys.update(value)
+                yield place, value
+            if count == 1 and isinstance(value, dict) and not is_document:
+                self._check_only_sample(value)
 
-    def _lines(self, file: TextFile, advance: Advance, surveying: bool) -> Samples:
-        count, value = 0, None
-        for number, line in enumerate(file.lines(advance), 1):
-            place, line = f"{file.path}, line {number}", line.strip("\ufeff\x1a\x1e \t\r\n")
+    def _check_only_sample(self, sample: dict[str, Any]) -> None:
+        if len(self.paths) == 1 and ".json" in self._path.suffixes and _is_data_frame(sample):
+            raise CorruptDataError(
+                f"{self._path} is one object, like a table from pandas' to_json, and would be one sample. Read it "
+                'with pandas.read_json, and save it with to_json("rows.jsonl", orient="records", lines=True)'
+            )
+        for key in [key for key, member in sample.items() if _are_records(member)][:1]:
+            self.report.notes.append(
+                f"{self._path} is one sample. If its {key!r} holds the samples, pass --records {key}"
+            )
+
+    def _items(self, file: TextFile, advance: Advance) -> Samples:
+        with file.opened(advance) as text:
+            document = Document(text, file.path, self._decoder)
+            yield from document.records(self.options.records) if self.options.records else document.array()
+
+    def _blocks(self, file: TextFile, advance: Advance, surveying: bool) -> Samples:
+        """A record batch for each block that has the shape seen so far, and the single samples of the others."""
+        for numbers, text in file.blocks(advance):
+            rows = _parsed_by_arrow(text, len(numbers), self.shapes.root)
+            if rows is None:
+                yield from self._lines(numbers, text, surveying)
+            elif surveying:
+                yield str(file.path), pa.RecordBatch.from_struct_array(rows)
+            else:
+                own = pa.RecordBatch.from_struct_array(rows.cast(arrow_type(lay_out(self._own_type))))
+                whole = self._partitions.extend_table(own, str(file.path))
+                yield str(file.path), to_batch(whole.to_struct_array(), self.schema)
+
+    def _lines(self, numbers: range, text: str, surveying: bool) -> Samples:
+        for number, line in enumerate(lines_in(text), numbers.start):
+            place, line = f"{self._path}, line {number}", line.strip("\ufeff\x1a\x1e \t\r\n")
             if line.startswith(_REMARKS):
                 if not surveying:
                     self.report.skip("comment", place)
@@ -99,112 +109,40 @@ class JsonLinesFormat(Format):
                 )
             elif line:
                 try:
-                    count, value = count + 1, parse_json(line.removesuffix(","), place)
+                    value = parse_json(line.removesuffix(","), place, self._decoder)
                 except CorruptDataError as error:
                     self.report.bad(error, self.options, counts=not surveying)
                 else:
                     yield place, value
-        if count == 1 and isinstance(value, dict):
-            for key in [key for key, member in value.items() if _are_records(member)][:1]:
-                self.report.notes.append(
-                    f"{file.path} is one sample. If its {key!r} holds the samples, pass --records {key}"
-                )
+
+
+def _parsed_by_arrow(text: str, lines: int, shape: Shape) -> pa.StructArray | None:
+    """The objects on these lines, if they have this shape and Arrow reads them as Python does."""
+    from pyarrow import json as arrow_json
+
+    kind = shape.arrow_type() if lines > 1 else None
+    if not isinstance(kind, pa.StructType) or not fits(text, _OBJECT_LINES) or fits(text, _MINUS_ZERO):
+        return None
+    content = text.encode()
+    options = (
+        arrow_json.ReadOptions(use_threads=False, block_size=len(content) + 1),
+        arrow_json.ParseOptions(explicit_schema=pa.schema(kind), unexpected_field_behavior="error"),
+    )
+    try:
+        with without_forks():
+            table = arrow_json.read_json(pa.BufferReader(content), *options)
+        table.validate(full=True)  # Half of a surrogate pair gives invalid text.
+    except pa.ArrowException:
+        return None
+    rows = table.to_struct_array().combine_chunks()
+    return rows if len(rows) == lines and rows.type == kind and shape.covers(rows) else None
+
+
+def _is_data_frame(value: dict[str, Any]) -> bool:
+    """Whether an object is a table by columns, by its index, or split into names and data."""
+    keys = {tuple(member) if isinstance(member, dict) else () for member in value.values()}
+    return (len(keys) == 1 and () not in keys) or value.keys() - {"index"} == {"columns", "data"}
 
 
 def _are_records(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
-
-
-def _is_one_array(file: TextFile) -> bool:
-    """Whether the file is one array of samples, and not lines that are each a list."""
-    with file.opened() as text:
-        start = text.read(_PIECE)
-    first, *rest = re.split(r"[\r\n]", start.strip(), maxsplit=1)
-    return bool(re.match(r"\s*\[\s*[{\]]", start)) and not (rest and first.rstrip().endswith("]"))
-
-
-class _Document:
-    """Reads the items of an array without holding them all.
-
-    ijson would refuse the NaN that Python writes, keep the last of two equal keys, and name no line in an error.
-    """
-
-    def __init__(self, file: IO[str], path: Path) -> None:
-        self._file, self._path = file, path
-        self._text, self._at, self._line = "", 0, 1
-
-    @property
-    def _place(self) -> str:
-        return f"{self._path}, line {self._line}"
-
-    def _more(self) -> bool:
-        rest = self._text[self._at :]
-        piece = self._file.read(max(_PIECE, len(rest))) if len(rest) < MAX_LINE else ""
-        if piece:
-            self._text, self._at = rest + piece, 0
-        return bool(piece)
-
-    def _move(self, to: int) -> None:
-        self._line += self._text.count("\n", self._at, to)
-        self._at = to
-
-    def _peek(self) -> str:
-        while True:
-            self._move(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
-            if self._at < len(self._text) or not self._more():
-                return self._text[self._at : self._at + 1]
-
-    def _take(self, marks: str) -> str:
-        if not (mark := self._peek()) or mark not in marks:
-            raise CorruptDataError(f"{self._place}: expected one of {marks!r}, and found {mark or 'the end'!r}")
-        self._at += 1
-        return mark
-
-    def _value(self) -> Any:
-        self._peek()
-        while True:
-            try:
-                value, end = _DECODER.raw_decode(self._text, self._at)
-            except (ValueError, RecursionError) as error:
-                if isinstance(error, json.JSONDecodeError) and self._more():
-                    continue
-                raise _invalid(error, self._place) from None
-            if end + 4 < len(self._text) or not self._more():  # A number may go on in the next piece.
-                self._move(end)
-                return value
-
-    def _members(self, opening: str, closing: str) -> Iterator[None]:
-        """Stops before each member of an array or object, for the caller to read it."""
-        self._take(opening)
-        while self._peek() != closing:
-            yield
-            if self._peek() != closing:
-                self._take(",")
-        self._take(closing)
-
-    def _items(self) -> Samples:
-        for _ in self._members("[", "]"):
-            yield self._place, self._value()
-
-    def array(self) -> Samples:
-        yield from self._items()
-        if self._peek():
-            raise CorruptDataError(f"{self._place}: more follows the array")
-
-    def records(self, path: str) -> Samples:
-        """The items at this dotted path, in each of the file's objects."""
-        while self._peek():
-            yield from self._under(path)
-
-    def _under(self, path: str) -> Samples:
-        keys, found = [], False
-        for _ in self._members("{", "}"):
-            keys.append(key := self._value())
-            self._take(":")
-            if key == path or path.startswith(f"{key}."):
-                found = True
-                yield from self._items() if key == path else self._under(path.removeprefix(f"{key}."))
-            else:
-                self._value()
-        if not found:
-            raise UsageError(f"{self._place}: --records names {path!r}, and this object has the keys {keys[:20]}")

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from pyloader._util.arguments import join_path
+from pyloader._util.arrow import pa, pc
 from pyloader.errors import SchemaError, UsageError
 from pyloader.schema.codecs import JSON_CODEC, Json
 from pyloader.schema.infer import EXACT_IN_FLOAT
@@ -14,6 +15,13 @@ from pyloader.schema.types import MAX_NESTING, Dict, Encoded, FreeDict, List, No
 
 MOST_KEYS = 1000  # Past this, an object's keys are data, and not the names of fields.
 _NAMES = {dict: "an object", list: "a list", str: "text", bool: "true or false", int: "a number", float: "a number"}
+
+
+class SpelledFloat(float):
+    """A number that remembers how it was written, such as 1.10, in case its field is to be text."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
 
 
 class _TooManyKeys(Exception):
@@ -50,6 +58,8 @@ class Shape:
     def add(self, value: Any, place: str) -> None:
         self._values += 1
         kind = str if self._as_text and value is not None else type(value)
+        if kind is SpelledFloat:
+            kind = float
         if kind not in self._kinds:
             self._add_kind(kind, place)
         if self._as_json:
@@ -89,7 +99,7 @@ class Shape:
 
     def fill(self, value: Any) -> Any:
         if self._as_text and value is not None and not isinstance(value, str):
-            return json.dumps(value, ensure_ascii=False)
+            return value.text if isinstance(value, SpelledFloat) else json.dumps(value, ensure_ascii=False)
         if self._as_json and value is not None:
             return Json(value)
         if type(value) is dict and dict in self._kinds:  # Else it is of a kind that the survey does not decode.
@@ -100,6 +110,35 @@ class Shape:
         if type(value) is list and items and (items._as_text or items._as_json or {dict, list} & items._kinds.keys()):
             return list(map(items.fill, value))
         return value
+
+    def arrow_type(self) -> pa.DataType | None:
+        """The type as which Arrow can parse its values, if there is one."""
+        if self._as_json or self._is_free:
+            return None
+        if self._items:
+            item = self._items.arrow_type()
+            return None if item is None else pa.list_(item)
+        if dict in self._kinds:
+            fields = {key: shape.arrow_type() for key, shape in self._fields.items()}
+            return pa.struct(fields) if fields and all(kind is not None for kind in fields.values()) else None
+        leaves = {float: pa.float64(), int: pa.int64(), str: pa.string(), bool: pa.bool_()}
+        return next((leaves[leaf] for leaf in leaves if leaf in self._kinds), pa.null())
+
+    def covers(self, values: pa.Array, *, may_lack: bool = False) -> bool:
+        """Whether these values of its `arrow_type` tell nothing new, and are surely those that Python would parse."""
+        if values.null_count and not (may_lack or None.__class__ in self._kinds):
+            return False
+        values = values.drop_null()
+        if not len(values):
+            return True
+        if self._items:
+            return self._items.covers(values.flatten())
+        if self._fields:
+            members = zip(self._fields.values(), values.flatten(), strict=True)
+            return all(shape.covers(own, may_lack=shape._values < self._objects) for shape, own in members)
+        if float in self._kinds or (int in self._kinds and not self._wide):
+            return not pc.less(pc.abs(values.cast(pa.float64(), safe=False)), float(EXACT_IN_FLOAT)).false_count
+        return True
 
     def type(self) -> Type:
         """The type of its values, which must all have come from JSON."""

@@ -22,7 +22,7 @@ from pyloader._util.arrow import pa
 from pyloader.errors import CorruptDataError, SchemaError
 from pyloader.formats import splits
 from pyloader.formats.base import Advance, Format, Samples, decoding
-from pyloader.formats.json_lines import parse_json
+from pyloader.formats.json_text import parse_json
 from pyloader.formats.listing import Listing, no_data
 from pyloader.media.image_files import open_image
 

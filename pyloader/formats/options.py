@@ -60,6 +60,7 @@ class ConvertOptions:
     quotes: bool = False
     missing: Collection[str] = ()
     text: Collection[str] = ()
+    in_paths: Collection[str] = ()  # No flag: the columns that templates name, whose spelling matters.
     columns: Collection[str] = ()
     classes: Collection[str] = ()
     records: str | None = None

@@ -34,7 +34,6 @@ class TablesFormat(Format):
     opens_in_place = True
     takes = ("columns",)
     unit = " rows"
-    gives_batches = True
 
     @classmethod
     def claim_folder(cls, listing: Listing) -> Listing | None:

@@ -20,6 +20,8 @@ Member = tuple[str, bytes | None, int, int | None]
 _BLOCK = tarfile.BLOCKSIZE
 _END = bytes(_BLOCK)
 _HEADER = struct.Struct("100s24x12s12x8sc188x155s12x")  # The name, size, checksum, type, and the name's prefix.
+_GNU_MAGIC = b"ustar  \0"  # Such a header has times where others have the prefix.
+_GNU_NO_FILES = (b"V", b"D")  # A volume's label, and a folder of an incremental archive.
 _LONGEST_EXTENSION, _PIECE = 1 << 16, 1 << 24
 # Extended records that say nothing of the content. The groups are a path's whole record, its length, and the path.
 _PLAIN_RECORDS = re.compile(rb"(?:\d+ (?:[amc]time|[ug]id|[ug]name)=.*\n|((\d{1,5}) path=(.*)\n))*")
@@ -46,7 +48,7 @@ class TarReader:
                 start, size = len(headers), 0 if is_folder else size
             else:
                 start, size, info = self._rare_headers(headers)
-                name, is_folder = info.name, info.isdir()
+                name, is_folder = info.name, info.isdir() or info.type in _GNU_NO_FILES
             content, padding = read(size) if size <= _PIECE else self._read_long(size), -size % _BLOCK
             if len(content) + len(read(padding)) != size + padding:
                 raise ValueError("it is cut short")
@@ -114,7 +116,9 @@ def _parsed(header: bytes) -> tuple[bytes, int, bytes]:
     if size < 0 or stated != (zlib.adler32(header) & 0xFFFF) - 1 - sum(checksum) + 8 * ord(" "):
         return b"", 0, b""
     name = name.partition(b"\0")[0]
-    return prefix.partition(b"\0")[0] + b"/" + name if prefix[0] else name, size, kind
+    if prefix[0] and not header.startswith(_GNU_MAGIC, 257):
+        name = prefix.partition(b"\0")[0] + b"/" + name
+    return name, size, kind
 
 
 def _name_in(extension: bytes, kind: bytes) -> bytes | None:

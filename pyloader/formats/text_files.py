@@ -8,18 +8,20 @@ import contextlib
 import functools
 import gzip
 import io
+import itertools
 import lzma
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from pyloader._util.arrow import pa
+from pyloader._util.arrow import pa, pc
 from pyloader.errors import CorruptDataError, UsageError
 from pyloader.formats.base import Advance, ConversionReport, decoding
 
 MAX_LINE = 1 << 28  # Characters.
 _PIECE = 1 << 20
+BLOCK = 1 << 21  # Characters.
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -29,7 +31,12 @@ _MARKS = {
 }
 # Western text has its accents a few at a time. Runs of high bytes are another script, and these pairs are UTF-8.
 _NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]|[\x81\x8d\x8f\x90\x9d]")
-_OTHER_FORMATS = {b"PK\x03\x04": "a zip archive or an Excel workbook", b"\xd0\xcf\x11\xe0": "an Excel workbook"}
+_OTHER_FORMATS = {  # By how they start.
+    rb"PK\x03\x04": "a zip archive or an Excel workbook, and not text. Unpack it, or save it as CSV",
+    rb"\xd0\xcf\x11\xe0": "an Excel workbook, and not text. Save it as CSV",
+    rb"version https://git-lfs\.": "a Git LFS pointer, and not the data. Run git lfs pull",
+    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html[\s>]|\?xml )": "a web page or XML, as a failed download leaves",
+}
 
 
 class _Counted(io.FileIO):
@@ -72,8 +79,9 @@ class TextFile:
         self.path = path
         with decoding(path), decompressed(path) as file:
             start = file.read(4096)
-        if other := next((name for mark, name in _OTHER_FORMATS.items() if start.startswith(mark)), None):
-            raise CorruptDataError(f"{path} is {other}, and not text. Unpack it, or save it as CSV")
+        for pattern, other in _OTHER_FORMATS.items():
+            if re.match(pattern, start):
+                raise CorruptDataError(f"{path} is {other}")
         marked = next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
         self.encoding = encoding or marked or _by_zeros(start) or "utf-8"
         try:
@@ -126,12 +134,48 @@ class TextFile:
             finally:
                 text.detach()
 
-    def lines(self, advance: Advance | None = None) -> Iterator[str]:
-        with self.opened(advance) as file:
+    def lines(self) -> Iterator[str]:
+        with self.opened() as file:
             for number, line in enumerate(iter(functools.partial(file.readline, MAX_LINE), ""), 1):
-                if len(line) == MAX_LINE:
-                    raise CorruptDataError(f"{self.path}, line {number} is past the limit of {MAX_LINE} characters")
+                self._check_length(line, number)
                 yield line.removeprefix("\ufeff") if number == 1 else line
+
+    def blocks(self, advance: Advance, skip: int = 0, *, pairs_quotes: bool = False) -> Iterator[tuple[range, str]]:
+        """The lines after `skip`, many at a time, with their numbers. The first, which may be a header, comes alone.
+
+        With `pairs_quotes`, a block goes on for a while if it has an odd number of quotes.
+        """
+        with self.opened(advance) as file:
+            lines = iter(functools.partial(file.readline, MAX_LINE), "")
+            number, size = 1 + sum(1 for _ in itertools.islice(lines, skip)), 0
+            while text := file.read(size) + (last := next(lines, "")):
+                parts, extra = [text], 0
+                is_open = pairs_quotes and text.count('"') % 2
+                while is_open and extra < BLOCK and (last := next(lines, "")):
+                    parts.append(last)
+                    is_open, extra = last.count('"') % 2 == 0, extra + len(last)
+                text = "".join(parts)
+                end = number + line_ends_in(text) + (not text.endswith(("\n", "\r")))
+                self._check_length(last, end - 1)
+                yield range(number, end), text.removeprefix("\ufeff") if number == 1 else text
+                number, size = end, BLOCK
+
+    def _check_length(self, line: str, number: int) -> None:
+        if len(line) == MAX_LINE:
+            raise CorruptDataError(f"{self.path}, line {number} is past the limit of {MAX_LINE} characters")
+
+
+def lines_in(text: str) -> Iterator[str]:
+    return io.StringIO(text, newline="")
+
+
+def line_ends_in(text: str) -> int:
+    return text.count("\n") + (text.count("\r") - text.count("\r\n") if "\r" in text else 0)
+
+
+def fits(text: str, pattern: str) -> bool:
+    """Whether all of a long text matches. Arrow's expressions are many times faster at that than Python's."""
+    return bool(pc.match_substring_regex(pa.scalar(text, pa.large_string()), f"^(?:{pattern})$").as_py())
 
 
 def _by_zeros(start: bytes) -> str | None:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import os
+import shlex
 import shutil
 import tempfile
-from collections.abc import Sequence
+import warnings
 from pathlib import Path
 
 from pyloader.errors import CorruptDataError, SchemaError, UsageError
@@ -18,17 +19,29 @@ from pyloader.formats.listing import Listing
 from pyloader.formats.options import URL_OPTIONS, ConvertOptions, OpenOptions
 from pyloader.formats.partitions import Partitions
 from pyloader.formats.patterns import has_suffix
-from pyloader.schema.types import Struct
+from pyloader.schema.types import Struct, required
 
 
 class _RemoteText(RemoteFiles):
     """Files at a URL whose index is a copy of their rows."""
 
 
-def open_text(format: type[Format], listing: Listing, options: OpenOptions, text: Sequence[str]) -> Indexed:
-    """`text` has the columns to keep as text."""
-    partitions = Partitions(listing.paths, Struct({}), []).values
-    settings = {"format": format.name, "text": sorted(text), "partitions": list(partitions.values())}
+def open_text(format: type[Format], listing: Listing, options: OpenOptions) -> Indexed:
+    """A template's column that reads as floats or booleans is read again, since 1.10 must name 1.10.jpg."""
+    opened = _open(format, listing, options, [])
+    named = [name for name in options.in_paths if name in opened.schema.keys()]  # noqa: SIM118
+    respelled = [name for name in named if required(opened.schema[name]) in (float, bool)]
+    if respelled and format.name == "csv":
+        opened = _open(format, listing, options, respelled)
+    for note in opened.index.notes:
+        if not (options.partitioning and note.endswith("the names of folders")):
+            warnings.warn(f"{listing.name}: {_for_dataset(note, listing)}", stacklevel=1)
+    return opened
+
+
+def _open(format: type[Format], listing: Listing, options: OpenOptions, in_paths: list[str]) -> Indexed:
+    partitions = list(Partitions(listing.paths, Struct({}), []).values.values())
+    settings = {"format": format.name, "text": sorted(options.text), "in_paths": in_paths, "partitions": partitions}
     with tempfile.TemporaryDirectory(prefix="pyloader-") as downloads:
         scan = functools.partial(_scan, format, downloads)
         if listing.is_remote:
@@ -43,10 +56,19 @@ def open_text(format: type[Format], listing: Listing, options: OpenOptions, text
                 index = index_of(files, anew=True)
             return Indexed(files, index, None)
         except (CorruptDataError, SchemaError, UsageError) as error:
-            message = str(error).replace(downloads, _host_of(listing.paths[0])).replace("--text names", "types names")
-            if " --" in message:
-                message += f". Flags belong to: pyloader convert {listing.name} OUTPUT. Dataset then opens OUTPUT"
-            raise type(error)(message) from None
+            message = str(error).replace(downloads, _host_of(listing.paths[0]))
+            raise type(error)(_for_dataset(message, listing)) from None
+
+
+def _for_dataset(message: str, listing: Listing) -> str:
+    """A message of `pyloader convert`, for one who has called `Dataset`."""
+    message = message.replace("--text names", "types names")
+    if " --" not in message:
+        return message
+    if listing.is_remote:
+        return f"{message}. Download it, since flags belong to: pyloader convert FILE OUTPUT. Dataset then opens OUTPUT"
+    source = shlex.quote(listing.name)
+    return f"{message}. Flags belong to: pyloader convert {source} OUTPUT. Dataset then opens OUTPUT"
 
 
 def _host_of(url: str) -> str:
@@ -65,8 +87,10 @@ def _scan(format: type[Format], downloads: str, files: IndexableFiles, report: C
             os.truncate(path, part.content[0])
         parts.append(part)
         paths.append(path)
-    reader = format(paths, ConvertOptions(text=files.settings["text"]), report)
+    options = ConvertOptions(text=files.settings["text"], in_paths=files.settings["in_paths"])
+    reader = format(paths, options, report)
     for note in report.notes:
         if "--records" in note and has_suffix(files.paths[0], format.weak_suffixes):  # As COCO's annotations are.
             raise UsageError(note)
-    return Scan(reader, parts, [], [])
+    folder = os.path.commonpath([path.parent for path in paths])
+    return Scan(reader, parts, [], [], folder=folder)

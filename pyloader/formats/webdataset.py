@@ -35,7 +35,7 @@ from pyloader.formats.base import Advance, ConversionReport, Format, Samples, de
 from pyloader.formats.index import IndexedPath, Scan, cached
 from pyloader.formats.indexables import IndexableFiles, RemoteFiles
 from pyloader.formats.indexed import Indexed, open_indexed
-from pyloader.formats.json_lines import parse_json
+from pyloader.formats.json_text import parse_json
 from pyloader.formats.listing import Listing, is_stray
 from pyloader.formats.options import URL_OPTIONS, ConvertOptions, OpenOptions
 from pyloader.formats.tar_reader import TarReader

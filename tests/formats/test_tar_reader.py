@@ -90,3 +90,13 @@ def test_sparse_members(tmp_path, form):
     (tmp_path / "b.bin").write_bytes(b"next")
     data = subprocess.check_output(["tar", "-cS", f"--format={form}", "-f", "-", "a.bin", "b.bin"], cwd=tmp_path)
     assert ours(data) == theirs(data) and ours(data)[0][1] == (tmp_path / "a.bin").read_bytes()
+
+
+@pytest.mark.parametrize("flag", ["--label=backup v1.0", "--listed-incremental=snapshot"])
+def test_gnu_labels_and_incremental_archives(tmp_path, flag):
+    if not shutil.which("tar"):
+        unavailable("tar is not installed")
+    (tmp_path / "set.v1").mkdir()
+    (tmp_path / "set.v1/a.txt").write_text("a")
+    subprocess.run(["tar", "--format=gnu", flag, "-cf", "a.tar", "set.v1"], cwd=tmp_path, check=True)
+    assert [member[:2] for member in ours((tmp_path / "a.tar").read_bytes())] == [("set.v1/a.txt", b"a")]

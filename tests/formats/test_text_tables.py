@@ -3,9 +3,10 @@
 import gzip
 import pickle
 
+import pandas as pd
 import pytest
 
-from pyloader import CorruptDataError, Dataset, UsageError
+from pyloader import CorruptDataError, Dataset, SchemaError, UsageError
 
 from conversion import convert, file
 
@@ -47,3 +48,67 @@ def test_a_json_document(tmp_path):
     assert Dataset(file(tmp_path, "a.json", '[{"n": 1},\n{"n": 2}]'))[:] == [{"n": 1}, {"n": 2}]
     with pytest.raises(UsageError, match="--records images"):
         Dataset(file(tmp_path, "b.json", '{"images": [{"n": 1}]}'))
+
+
+@pytest.mark.parametrize("orient", ["columns", "index", "split"])
+def test_a_data_frame_in_one_json_object_is_refused(tmp_path, orient):
+    pd.DataFrame({"a": [1, 2], "b": ["x", "y"]}).to_json(tmp_path / "a.json", orient=orient)
+    with pytest.raises(CorruptDataError, match='orient="records", lines=True'):
+        Dataset(tmp_path / "a.json")
+
+
+@pytest.mark.parametrize(
+    ("name", "columns"),
+    [
+        ("a.csv", {"t": ["a", "", " ", "c", ""]}),
+        ("a.csv", {"x": [None, 0.5, None, None], "y": [None, 1.5, 2.5, None]}),
+        ("a.tsv", {"text": ["hello, you", "bye, now", "ok, then"]}),
+        ("a.tsv", {"a,b,c": ["p,q,r", "s,t,u"], "d": ["v", "w"]}),
+    ],
+)
+def test_what_pandas_writes_comes_back(tmp_path, name, columns):
+    pd.DataFrame(columns).to_csv(tmp_path / name, sep="\t" if name.endswith("tsv") else ",", index=False)
+    rows = Dataset(tmp_path / name)[:]
+    assert {key: [row[key] for row in rows] for key in rows[0]} == columns
+
+
+@pytest.mark.parametrize("index", [False, True])
+def test_a_header_that_appending_has_repeated_is_skipped(tmp_path, index):
+    for n in range(3):
+        pd.DataFrame({"n": [n], "s": ["x"]}).to_csv(tmp_path / "a.csv", mode="a", index=index)
+    with pytest.warns(UserWarning, match="skipped 2 repeated headers"):
+        assert Dataset(tmp_path / "a.csv").column("n").tolist() == [0, 1, 2]
+
+
+def test_json_lines_with_no_key_in_common_are_refused(tmp_path):
+    inputs, labels = file(tmp_path, "a.jsonl", '{"q": "2+2"}\n' * 3), file(tmp_path, "b.jsonl", '{"y": 4}\n' * 3)
+    with pytest.raises(SchemaError, match=r"a\.jsonl and .*b\.jsonl have no key in common"):
+        Dataset([inputs, labels])
+    assert len(Dataset([inputs, file(tmp_path, "c.jsonl", '{"y": 4}\n{"q": "1", "y": 1}\n{"y": 4}\n')])) == 6
+
+
+@pytest.mark.parametrize("form", ["{}\n{}\n", "[{}, {}]"])
+def test_a_json_number_that_is_kept_as_text_keeps_its_spelling(tmp_path, form):
+    path = file(tmp_path, "a.json", form.format('{"v": 1.10, "x": [1.50], "m": 1.0}', '{"v": 1.1, "x": [], "m": "a"}'))
+    with pytest.warns(UserWarning, match="stored as JSON"):
+        rows = Dataset(path, types={"v": str})[:]
+    assert rows == [{"v": "1.10", "x": [1.5], "m": 1.0}, {"v": "1.1", "x": [], "m": "a"}]
+
+
+def test_each_opening_gives_the_same_warning(tmp_path):
+    path = file(tmp_path, "a.csv", "id,label\np1,1\np2,NA\n")
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="since a.csv, line 3 has 'NA'.* pyloader convert") as seen:
+            Dataset(path)
+        assert len(seen) == 1
+
+
+@pytest.mark.parametrize(
+    ("ids", "names"),
+    [(["-0", "0"], ["-0", "0"]), (["7.0", "", "10.0"], ["7", None, "10"]), (["1.0", "2.0"], ["1.0", "2.0"])],
+)
+def test_the_files_that_numbers_name(tmp_path, ids, names):
+    for name in ("-0", "0", "7", "10", "1.0", "2.0"):
+        file(tmp_path, f"{name}.txt", name)
+    path = file(tmp_path, "a.csv", "id,y\n" + "".join(f"{one},1\n" for one in ids))
+    assert [row["text"] for row in Dataset(path, files={"text": "{id}.txt"})] == names

@@ -9,9 +9,11 @@ from dataclasses import replace
 
 from pyloader._util.arrow import pa
 from pyloader.errors import SchemaError, UsageError
-from pyloader.formats.base import Advance, Format, Samples
+from pyloader.formats.base import Advance, ConversionReport, Format, Samples
 from pyloader.formats.csv.column_types import CsvColumn
-from pyloader.formats.csv.dialect import CsvFile, SplitError
+from pyloader.formats.csv.dialect import SplitError
+from pyloader.formats.csv.header import CsvFile
+from pyloader.formats.csv.rows import RowReader
 from pyloader.formats.indexed import Indexed
 from pyloader.formats.listing import Listing
 from pyloader.formats.options import OpenOptions
@@ -19,7 +21,7 @@ from pyloader.formats.partitions import Partitions
 from pyloader.formats.text_files import MAX_LINE, TextFile
 from pyloader.formats.text_tables import open_text
 from pyloader.schema.arrow import to_batch
-from pyloader.schema.types import MAX_FIELDS, Struct, required
+from pyloader.schema.types import MAX_FIELDS, Struct
 
 
 @contextlib.contextmanager
@@ -37,15 +39,10 @@ class CsvFormat(Format):
     weak_suffixes = (".txt",)
     opens_in_place = True
     takes = ("on_error", "encoding", "separator", "header_line", "decimal", "no_quotes", "quotes", "missing", "text")
-    gives_batches = True
 
     @classmethod
     def open(cls, listing: Listing, options: OpenOptions) -> Indexed:
-        """A column that is part of a path stays text unless it holds integers, since 1.10 must name 1.10.jpg."""
-        opened = open_text(cls, listing, options, options.text)
-        named = [name for name in options.in_paths if name in opened.schema.keys()]  # noqa: SIM118
-        respelled = [name for name in named if required(opened.schema[name]) in (float, bool)]
-        return open_text(cls, listing, options, [*options.text, *respelled]) if respelled else opened
+        return open_text(cls, listing, options)
 
     def prepare(self) -> None:
         if self.options.quotes and self.options.no_quotes:
@@ -113,7 +110,8 @@ class CsvFormat(Format):
     ) -> Iterator[tuple[Sequence[int], dict[str, pa.Array]]]:
         """Some rows' lines, and their cells in each column. A file may lack one that has no name."""
         empty = pa.scalar("", pa.large_string())
-        for lines, columns in table.blocks(advance, noting=noting):
+        report = self.report if noting else ConversionReport()
+        for lines, columns in RowReader(table, self.options, report).blocks(advance):
             own = dict(zip(table.names, columns, strict=True))
             yield lines, {name: own[name] if name in own else pa.repeat(empty, len(lines)) for name in self._columns}
 

@@ -19,6 +19,7 @@ class Stat(NamedTuple):
     size: int | None
     version: str | None = None  # It changes whenever the content does.
     modified: str | None = None  # It mostly does.
+    redirect: str = ""  # The path that the name leads to. Versions of different paths cannot be compared.
 
 
 class Busy(OSError):

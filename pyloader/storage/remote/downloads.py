@@ -99,7 +99,8 @@ class Sealed:
     advice: str = ""  # For content with another checksum.
 
     def __post_init__(self) -> None:
-        self.key = digest([self.store.where(self.name), self.version, self.content_bytes])[:32]
+        place = "?".join(filter(None, [self.store.where(self.name), self.store.address.selector]))
+        self.key = digest([place, self.version, self.content_bytes])[:32]
         self.size = self.content_bytes + SEAL_BYTES
 
     def _mapped(self, path: Path) -> tuple[Copy, int]:

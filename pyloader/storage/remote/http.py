@@ -112,8 +112,10 @@ class WebBackend(Backend):
         if size is None and (body.is_partial or body.is_compressed):
             with self._get(name, {}) as whole:
                 size = whole.skip(sys.maxsize) if whole.is_compressed else whole.size
-        version = headers.get("ETag")
-        return Stat(size, None if not version or version.startswith("W/") else version, headers.get("Last-Modified"))
+        tag = headers.get("ETag")
+        version = None if not tag or tag.startswith("W/") else tag
+        redirect = "" if body.url == self._url(name) else urllib.parse.urlsplit(body.url).path
+        return Stat(size, version, headers.get("Last-Modified"), redirect)
 
     def open(self, name: str, expected: int = 0) -> tuple[Readable, int | None]:
         body = self._get(name, {}, large=expected >= _READ_BYTES)
@@ -151,7 +153,7 @@ class Body(io.RawIOBase):
     """The content of one answer, decompressed if the server has compressed it."""
 
     def __init__(self, response: urllib3.BaseHTTPResponse, url: str) -> None:
-        self.response, self.is_partial = response, response.status == HTTPStatus.PARTIAL_CONTENT
+        self.response, self.url, self.is_partial = response, url, response.status == HTTPStatus.PARTIAL_CONTENT
         is_gzip = urllib.parse.urlsplit(url).path.endswith((".gz", ".tgz"))  # Servers say so with the same header.
         self.is_compressed = response.headers.get("Content-Encoding", "").lower() in _ENCODINGS and not is_gzip
         response.decode_content = self.is_compressed

@@ -19,6 +19,12 @@ HUB_PATH = re.compile(
 _SECRET_VARIABLES = ("HF_TOKEN", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 _PUBLIC_OPTIONS = ("region", "region_name", "scheme")
 _SHORTEST_SECRET = 4
+# The parameters of a query that only grant access: those of S3, Google, CloudFront and Azure, and plain tokens.
+_SIGNING = re.compile(
+    r"(x-amz-[\w-]+|x-goog-[\w-]+|awsaccesskeyid|googleaccessid|signature|expires|policy|key-pair-id"
+    r"|sig|s[eiprtv]|sip|spr|sk[estv]|sk[ot]id|(access_)?token)=.*",
+    re.IGNORECASE,
+)
 
 
 def is_url(place: object) -> bool:
@@ -48,6 +54,11 @@ class Address:
         scheme, _, path = public.partition("://")
         self.scheme, self.path = scheme.lower(), path.rstrip("/")
         self._written = [user, password]
+
+    @property
+    def selector(self) -> str:
+        """The part of the query that may choose the content, as in rev=2. It may be secret, so store only a digest."""
+        return "&".join(pair for pair in self.query.split("&") if not _SIGNING.fullmatch(pair))
 
     def secrets(self, options: Mapping[str, Any]) -> list[str]:
         """All text that a message must not repeat, longest first."""

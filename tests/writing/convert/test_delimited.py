@@ -43,7 +43,7 @@ SPELLINGS = {
     "all in quotes, with a mark": text(quoting=csv.QUOTE_ALL).encode("utf-8-sig"),
     "no last line end": text().rstrip(),
     "blank lines": "\n\n" + text().replace("\n", "\n  \n\n"),
-    "rows of separators": text([*CELLS[:2], [""] * 6, *CELLS[2:], [""] * 6]),
+    "rows of separators": text([*CELLS, [""] * 6, [""] * 6], lineterminator="\r\n"),
     "a title": "Sales, by region\n\n" + text(),
     "a title with no gap": "Sales\n" + text(delimiter=";"),
     "a padded title": text([["Sales", *[""] * 5], [""] * 6, *CELLS]),
@@ -84,7 +84,12 @@ def test_a_column_that_turns_to_text_late(tmp_path):
         (["9223372036854775807", "-1"], [], [2**63 - 1, -1]),
         (["9223372036854775808", "1"], [], None),
         (["9007199254740993", "0.5"], [], None),
-        (["12e999", "1"], [], None),
+        (["1e999", "1"], [], None),
+        (["12e3", "45e6"], [], None),
+        (["1e3", "25e-1"], [], [1000.0, 2.5]),
+        (["20240101.123456789012", "20240101.123456789013"], [], None),
+        (["20240101.123456780", "20240101.123456781"], [], None),
+        (["0.33333333333333333333", "0.333333333333333333330", "1.5"], [], [1 / 3, 1 / 3, 1.5]),
         (["Nan", "Inf"], [], None),
         (["-inf", ".5"], [], [-math.inf, 0.5]),
         (["1,234", "12"], [], None),
@@ -118,6 +123,15 @@ def test_a_value_is_a_number_only_if_that_loses_nothing(tmp_path, cells, flags, 
         ("a\tb\n2,5\t6.000\n", [], [{"a": "2,5", "b": "6.000"}]),
         ("a;b\n2,5;6.000\n", [], [{"a": 2.5, "b": 6000}]),
         ("a,b\n", [], []),
+        ("id,0,1\na1,0,1\nb2,1,0\n", [], [{"id": "a1", "0": 0, "1": 1}, {"id": "b2", "0": 1, "1": 0}]),
+        (",2020\n0,5\n", [], [{"column_1": 0, "2020": 5}]),
+        ("tags\na|b\nc|d\ne|f\n", [], [{"tags": "a|b"}, {"tags": "c|d"}, {"tags": "e|f"}]),
+        ("text\nhi, you\nbye, now\n", ["--header-line", "1"], [{"text": "hi, you"}, {"text": "bye, now"}]),
+        ("People\nname;city\nann;Rome\n", ["--header-line", "2"], [{"name": "ann", "city": "Rome"}]),
+        ("a/1.JPEG 0\n", ["--header-line", "0", "--separator", " "], [{"column_1": "a/1.JPEG", "column_2": 0}]),
+        (",\n1,x\n", ["--header-line", "0"], [{"column_1": None, "column_2": ""}, {"column_1": 1, "column_2": "x"}]),
+        ("n,s\r\n,\r\n1,x\r\n,\r\n", [], [{"n": None, "s": ""}, {"n": 1, "s": "x"}]),
+        ("word\nthe\nword\n", ["--header-line", "1"], [{"word": "the"}, {"word": "word"}]),
     ],
 )
 def test_layouts(tmp_path, content, flags, expected):
@@ -137,6 +151,15 @@ def test_layouts(tmp_path, content, flags, expected):
         (gzip.compress(b"a\n" * 1000, mtime=0)[:-9], "cannot be read"),
         (b"PK\x03\x04", "Excel workbook"),
         ("", "is empty"),
+        ("ann,,3\nbob,2,4\ncy,5,6\n", "line 1 looks like data"),
+        ("ann,NA,3\nbob,2,4\n", "line 1 looks like data"),
+        ("ann,0,1\nbob,1,0\n", "line 1 looks like data"),
+        ("n01/a.JPEG 0\nn01/b.JPEG 0\nn02/c.JPEG 1\n", "add --separator ' '"),
+        ("2007_01 -1\n2007_02 1\n", "line 1 looks like data"),
+        ("text\nhi, you\nbye, now\n", "line 1 may be a title, or the name of the only column"),
+        ("a,b\n1,x\n" + "2,y\n" * 600 + "b,a\ny,2\n", "line 603 starts another file"),
+        ("version https://git-lfs.github.com/spec/v1\noid sha256:abc\nsize 3\n", "git lfs pull"),
+        ("\n<!DOCTYPE html>\n<html><body>Sign in</body></html>\n", "a web page"),
     ],
 )
 def test_refusals(tmp_path, content, message):
@@ -193,7 +216,7 @@ def test_text_of_several_lines_is_not_noted(tmp_path):
 def test_a_first_row_that_recurs_is_a_question(tmp_path):
     path = file(tmp_path, "a.csv", "spam,win now\nham,see you\nspam,win now\n")
     assert "line 3 repeats line 1" in refusal(path)
-    assert [len(convert(path, "--header-line", line)[0]) for line in "01"] == [3, 2]
+    assert [len(convert(path, "--header-line", line)[0]) for line in "01"] == [3, 1]
 
 
 def test_lines_that_look_like_rows_are_text_in_a_file_that_needs_its_quotes(tmp_path):
@@ -228,11 +251,11 @@ def test_files_from_excel_that_were_joined(tmp_path, encoding, header):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_blocks_of_plain_rows_read_as_single_rows_do(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr("pyloader.formats.csv.dialect._BLOCK_CHARACTERS", 40)
+    monkeypatch.setattr("pyloader.formats.text_files.BLOCK", 40)
     draw, end = random.Random(seed), ["\n", "\r\n", "\r"][seed % 3]
     rows = [(n, draw.choice(["a", "", " é ", "x\u2028y", "NA", "w" * 30])) for n in range(60)]
     rows[draw.randrange(60)] = (7, draw.choice(["p, q", "r\ns", "t" * 200, "u"]))
     lines = [text([row], lineterminator="\r\n").removesuffix("\r\n") for row in [("n", "s"), *rows]]
-    lines.insert(draw.randrange(2, 60), draw.choice(["", ",", "7,z"]) if seed % 2 else "")
-    expected = [{"n": int(n), "s": s} for n, s in csv.reader(filter(lambda line: line.strip(","), lines[1:]))]
+    lines.insert(draw.randrange(2, 60), draw.choice(["", " ", "7,z"]) if seed % 2 else "")
+    expected = [{"n": int(n), "s": s} for n, s in csv.reader(filter(str.strip, lines[1:]))]
     assert convert(file(tmp_path, "a.csv", end.join(lines)))[0][:] == expected

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-import pyloader.formats.json_lines
+import pyloader.formats.json_text
 from pyloader import Dict, List, Loader, Optional
 
 from conversion import convert, file, refusal
@@ -31,7 +31,7 @@ SPELLINGS = {
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_spellings(tmp_path, spelling, monkeypatch):
-    monkeypatch.setattr(pyloader.formats.json_lines, "_PIECE", 16)
+    monkeypatch.setattr(pyloader.formats.json_text, "_PIECE", 16)
     assert_same(convert(file(tmp_path, "a.jsonl.gz", SPELLINGS[spelling]))[0][:], SAMPLES)
 
 
