@@ -68,7 +68,9 @@ class JsonLinesFormat(Format):
                 self._check_only_sample(value)
 
     def _check_only_sample(self, sample: dict[str, Any]) -> None:
-        if len(self.paths) == 1 and ".json" in self._path.suffixes and _is_data_frame(sample):
+        is_lone_document = len(self.paths) == 1 and ".json" in self._path.suffixes
+        has_row_numbers = all(isinstance(column, dict) and "0" in column for column in sample.values())
+        if (is_lone_document or has_row_numbers) and _is_data_frame(sample):
             raise CorruptDataError(
                 f"{self._path} is one object, like a table from pandas' to_json, and would be one sample. Read it "
                 'with pandas.read_json, and save it with to_json("rows.jsonl", orient="records", lines=True)'

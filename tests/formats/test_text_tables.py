@@ -50,11 +50,11 @@ def test_a_json_document(tmp_path):
         Dataset(file(tmp_path, "b.json", '{"images": [{"n": 1}]}'))
 
 
-@pytest.mark.parametrize("orient", ["columns", "index", "split"])
-def test_a_data_frame_in_one_json_object_is_refused(tmp_path, orient):
-    pd.DataFrame({"a": [1, 2], "b": ["x", "y"]}).to_json(tmp_path / "a.json", orient=orient)
+@pytest.mark.parametrize(("name", "orient"), [("a.json", "index"), ("a.json", "split"), ("a.jsonl", "columns")])
+def test_a_data_frame_in_one_json_object_is_refused(tmp_path, name, orient):
+    pd.DataFrame({"a": [1, 2], "b": ["x", "y"]}).to_json(tmp_path / name, orient=orient)
     with pytest.raises(CorruptDataError, match='orient="records", lines=True'):
-        Dataset(tmp_path / "a.json")
+        Dataset(tmp_path / name)
 
 
 @pytest.mark.parametrize(

@@ -80,7 +80,8 @@ class CsvColumn:
         self._styles = [style for style in self._styles if _matches(present, _pattern(style)) == count]
         if self._styles:
             plain = _plain(present, self._styles[0])
-            self._long.append(plain.filter(pc.match_substring_regex(plain, _LONG)))
+            if long := plain.filter(pc.match_substring_regex(plain, _LONG)):
+                self._long.append(long)
         self._facts.update((style, fact) for style in self._styles for fact in self._facts_of(present, style))
 
     @staticmethod

@@ -38,12 +38,13 @@ class RowReader:
         """All rows, with a column for each name."""
         texts = self._table.file.blocks(advance, self._table.skip, pairs_quotes=self._dialect.quotes)
         for numbers, text in texts:
-            lines = lines_in(text)
-            if not self._has_whole_rows(text):
-                lines = itertools.chain(lines, (line for _, rest in texts for line in lines_in(rest)))
-            elif block := self._split_by_arrow(numbers, text):
+            is_whole = self._has_whole_rows(text)
+            if is_whole and (block := self._split_by_arrow(numbers, text)):
                 yield block
                 continue
+            lines = lines_in(text)
+            if not is_whole:  # Only Python can tell where its last row ends, so it reads the rest of the file.
+                lines = itertools.chain(lines, (line for _, rest in texts for line in lines_in(rest)))
             yield from self._gathered(self._rows(self._dialect.rows(lines, self._path, numbers.start - 1)))
         for line in self._empty:
             self._report.skip("empty row", f"{self._path}, line {line}")
