@@ -54,7 +54,8 @@ class Dataset(FixedRows):
         merge: For tars, the extensions that make one field, as in {"image": ["jpg", "png"]}. For .npy files, their
             names.
         classes: For an image folder: the names of its classes, in the order of their labels. It also says that
-            subfolders which look like splits, or like images and masks, are classes.
+            subfolders which look like splits, or like images and masks, are classes. An empty list takes each image
+            of a folder with no subfolders as a sample.
 
     Attributes:
         metadata: The dict that the writer was given.

@@ -23,8 +23,8 @@ def declaring(tree: ImageTree) -> str:
 
 
 def check_classes(tree: ImageTree, declared: Collection[str]) -> None:
-    """For classes that the user has named, which are not doubted."""
-    if not tree.has_classes:
+    """For classes that the user has named, which are not doubted. An empty list says that there are none."""
+    if declared and not tree.has_classes:
         raise UsageError(f"classes cannot apply to {tree.root}, which has no images in subfolders")
     filled = {name for name, folders in tree.classes.items() if any(folder.images for folder in folders)}
     if unnamed := filled.difference(declared):
@@ -40,6 +40,8 @@ def check_tree(tree: ImageTree, classes: Collection[str], metadata: ImageMetadat
         reason += f". For the rows of its metadata, use {metadata.call()}"
     if tree.has_classes:
         reason += f". To take the subfolders for classes as they are, {declaring(tree)}"
+    else:
+        reason += ". To take each image as a sample, and leave other files out, pass classes=[]"
     raise UsageError(reason)
 
 

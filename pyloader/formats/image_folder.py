@@ -46,14 +46,14 @@ class ImageFolderFormat(Format):
         options.allow("an image folder", "classes")
         assert listing.folder
         root, wanted = listing.folder.path, set(options.columns or ())
-        declared = _checked_classes(options.classes)
-        labels = declared or classes_of_splits(root, listing.folder.other_splits)
-        whole = _IndexedImages(root, _Reading(labels, bool(declared)))
+        declared = options.classes is not None
+        labels = _checked_classes(options.classes) if declared else classes_of_splits(root, listing.folder.other_splits)
+        whole = _IndexedImages(root, _Reading(labels, declared))
         if not wanted or not wanted <= _OWN_FIELDS:
             if listing.folder.other_splits:
                 refuse_metadata_above(root)
             return open_indexed(whole, options)
-        part = _IndexedImages(root, _Reading(labels, bool(declared), sorted(wanted)))
+        part = _IndexedImages(root, _Reading(labels, declared, sorted(wanted)))
         try:
             return open_indexed(part if cached(part) else whole, options)
         except UnfitMetadata as error:
@@ -133,11 +133,11 @@ class _Reading(NamedTuple):
 def _checked_classes(classes: Collection[str] | None) -> list[str] | None:
     if classes is None:
         return None
-    if not isinstance(classes, list | tuple) or not classes or not all(isinstance(name, str) for name in classes):
+    if not isinstance(classes, list | tuple) or not all(isinstance(name, str) for name in classes):
         raise UsageError(f"classes must be a list of the names of subfolders, not {classes!r:.100}")
-    name, count = collections.Counter(classes).most_common(1)[0]
-    if count > 1:
-        raise UsageError(f"classes has {name!r} twice")
+    for name, count in collections.Counter(classes).items():
+        if count > 1:
+            raise UsageError(f"classes has {name!r} twice")
     return list(classes)
 
 

@@ -12,7 +12,7 @@ import pytest
 from image_trees import own_cache  # noqa: F401
 from trees import content, numbers, put, readings, refused, tree
 
-from pyloader import Dataset, Optional, token_files  # noqa: F401  Advised calls name them.
+from pyloader import Dataset, Optional, UsageError, token_files  # noqa: F401  Advised calls name them.
 
 from conversion import refusal
 
@@ -179,6 +179,17 @@ def test_masks_are_neither_classes_nor_samples(tmp_path, shapes):
     names = {shape.format(split=split, n=n) for shape in shapes for split in ("train", "val") for n in range(3)}
     root = image_trees.tree(tmp_path / "a", names)
     assert [len(row) for row in with_advised(root, refused(root))] == [2] * 3
+
+
+def test_no_classes_takes_each_image_of_a_flat_folder(tmp_path):
+    names = [f"{n}{end}.png" for n in range(3) for end in ("", "_mask")]
+    root = image_trees.tree(tmp_path / "a", names)
+    (root / "notes.json").write_text("{}")
+    images = Dataset(root, classes=[])
+    assert list(images.column("__key__")) == names and list(images[0]) == ["image"]
+    assert images.identity == "ec5b3ce635ec302f34c6814bdf45c0d0"  # The first release's, whose states it must resume.
+    with pytest.raises(UsageError, match="classes lacks 'x'"):
+        Dataset(image_trees.tree(tmp_path / "b", ["x/0.png"]), classes=[])
 
 
 def test_parts_with_splits_whose_names_do_not_pair(tmp_path):
