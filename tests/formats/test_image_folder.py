@@ -94,7 +94,7 @@ def test_classes_that_the_user_names(tmp_path):
         (["cat"], "lacks 'dog'"),
         (["cat", "dog", "cat"], "twice"),
         (["dog"], "lacks 'cat'"),
-        ([], "list"),
+        ([], "classes lacks 'cat'"),
     ]:
         with pytest.raises(UsageError, match=message):
             Dataset(root, classes=classes)
