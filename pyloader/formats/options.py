@@ -62,7 +62,7 @@ class ConvertOptions:
     text: Collection[str] = ()
     in_paths: Collection[str] = ()  # No flag: the columns that templates name, whose spelling matters.
     columns: Collection[str] = ()
-    classes: Collection[str] = ()
+    classes: Collection[str] | None = None
     records: str | None = None
     allow_pickle: bool = False
     shuffle: bool = False
