@@ -7,6 +7,7 @@
 
 #include "chunk/crc32c.h"
 #include "chunk/file.h"
+#include "chunk/url.h"
 
 namespace pyloader {
 namespace {
@@ -57,8 +58,12 @@ std::string Links::file_of(std::string_view link) const {
   }
   if (!link.starts_with(kFile)) return "";
   const std::string path(link.substr(1));
-  // A URL's query may be a signature.
-  if (is_download(path)) return path.find("://") == path.npos ? path : path.substr(0, path.find('?'));
+  if (is_download(path)) {
+    std::string url = path.substr(0, path.find('?'));
+    if (folder.empty()) url.erase(0, url.rfind('/', url.rfind("://")) + 1);  // A whole URL may follow its folder's.
+    drop_credentials(url);
+    return url;
+  }
   if (confined) return folder + "/" + path;
   std::string file = path.starts_with('/') ? path : folder + "/" + path;
   // A manifest from Windows has backslashes between folders.

@@ -1,12 +1,11 @@
 #include "source/file_fields.h"
 
-#include <strings.h>
-
 #include <algorithm>
 #include <filesystem>
 
 #include "chunk/excerpt.h"
 #include "chunk/file_values.h"
+#include "chunk/url.h"
 #include "common/error.h"
 
 namespace pyloader {
@@ -14,14 +13,8 @@ namespace {
 
 bool holds_links(const Layout& node) { return node.kind == Kind::kText || node.kind == Kind::kBytes; }
 
-// A web address loses its query, which may be a signature, and any URL its user and password.
 void normalize(std::string& path) {
-  if (const size_t mark = path.find("://"); mark != path.npos) {
-    if (strncasecmp(path.c_str(), "http", 4) == 0) path.resize(std::min(path.size(), path.find('?', mark)));
-    const size_t host = mark + 3, login_end = path.rfind('@', path.find('/', host));
-    if (login_end != path.npos && login_end >= host) path.erase(host, login_end + 1 - host);
-    return;
-  }
+  if (drop_credentials(path)) return;
   std::ranges::replace(path, '\\', '/');
   if (path.find("./") == path.npos && path.find("//") == path.npos) return;
   path = std::filesystem::path(path).lexically_normal();
@@ -116,7 +109,7 @@ class Filler {
     holds_.check();
     file_.truncate(0);
     file_.append(link_.data(), link_.size());
-    paths_.links->follow(0, file_, false);
+    paths_.links->follow(0, file_, /*is_text=*/node.kind == Kind::kNumber);
     try {
       add_file_value({reinterpret_cast<const char*>(file_.data()), file_.size()}, node, builder_);
     } catch (const DataError& error) {

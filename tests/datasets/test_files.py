@@ -126,7 +126,7 @@ def test_lists_nulls_and_paths_outside(tmp_path):
 def test_the_extension_gives_the_type(tmp_path):
     array = np.arange(6, dtype=np.float32).reshape(2, 3)
     np.save(tmp_path / "0.npy", array)
-    for end, content in {"txt": "\ufeffé\r\n", "json": '{"a": [1]}', "cls": "7\n", "bin": b"\xff"}.items():
+    for end, content in {"txt": "\ufeffé\r\n", "json": '{"a": [1]}', "cls": "\ufeff7\n", "bin": b"\xff"}.items():
         file(tmp_path, f"0.{end}", content)
     dataset = Dataset(tmp_path, files={end: f"{{key}}.{end}" for end in ("txt", "json", "cls", "bin", "npy")})
     sample = dataset[0]

@@ -119,6 +119,17 @@ def test_its_values_may_be_whole_urls_in_its_folder(serve, tmp_path):
             dataset[row]
 
 
+@pytest.mark.parametrize("name", ["bad.txt", "bad.jpg", "bad.cls"])
+def test_an_error_names_a_file_without_its_credentials(serve, tmp_path, name):
+    url, _ = serve()
+    (tmp_path / name).write_bytes(b"\xff")
+    manifest = file(tmp_path, "paths.csv", f"path,n\n{url.replace('//', '//me:secret@')}/{name}?sig=secret,1\n")
+    for source in (manifest, f"{url}/paths.csv"):
+        with pytest.raises(CorruptDataError, match=f" {url}/{name}") as raised:
+            Dataset(source, files={"text": "{path}"})[0]
+        assert "secret" not in str(raised.value)
+
+
 def test_an_error_names_the_url_of_a_text_file(serve, tmp_path):
     url, _ = serve()
     file(tmp_path, "lists/bad.csv", "a,b\n1,2\n3,4\n5,6,7\n")
