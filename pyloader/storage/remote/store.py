@@ -24,6 +24,7 @@ from pyloader.storage.remote.urls import HUB_PATH, Address
 T = TypeVar("T")
 
 _PIECE_BYTES = 16 << 20  # One request each: long enough to hide its latency, short enough to stop between them.
+_UNSIZED_PIECE_BYTES = 1 << 18  # For an object of unknown size, which may be one of millions of small files.
 _FIRST_DELAY, _LONGEST_DELAY = 0.1, 10.0
 _LONGEST_WAIT = 900  # That a store may ask for. The Hub counts requests over five minutes.
 _WORTH_RETRYING = (408, 425, 429)
@@ -165,7 +166,7 @@ class Store:
         def attempt() -> T:
             file, size = self._once(lambda backend: backend.open(name))
             with contextlib.closing(file):
-                content, buffer = bytearray(), bytearray(min(size or _PIECE_BYTES, _PIECE_BYTES))
+                content, buffer = bytearray(), bytearray(min(size or _UNSIZED_PIECE_BYTES, _PIECE_BYTES))
                 while max(len(content), size or 0) <= limit and len(content) != size and (count := _read(file, buffer)):
                     content += buffer[:count]
             if max(len(content), size or 0) > limit:
