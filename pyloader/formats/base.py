@@ -127,16 +127,29 @@ class Format:
         """The sample that `samples` has just given, as it is to be stored."""
         return self.shape.fill(sample) if self.shape else sample
 
+    def singly(self) -> Samples | None:
+        """The samples of the record batch that `samples` has just given, for when some do not fit, as in an append."""
+        return None
+
     def write(self, writer: Writer) -> None:
         with self.report.bar("writing", self.total, self.unit) as advance:
-            for place, sample in self.samples(advance, surveying=False):
-                if isinstance(sample, pa.RecordBatch):
+            self._write(writer, self.samples(advance, surveying=False))
+
+    def _write(self, writer: Writer, samples: Samples) -> None:
+        for place, sample in samples:
+            is_batch = isinstance(sample, pa.RecordBatch)
+            try:
+                if is_batch:
                     writer.write_batch(sample)
-                    continue
-                try:
+                else:
                     writer.write(self.completed(sample))
-                except SchemaError as error:
+            except SchemaError as error:
+                if not is_batch:
                     self.report.bad(SchemaError(f"{place}: {error}"), self.options)
+                elif singles := self.singly():
+                    self._write(writer, singles)
+                else:
+                    raise SchemaError(f"{place}: {error}") from None
 
     def require_pickle(self, what: str) -> None:
         if not self.options.allow_pickle:

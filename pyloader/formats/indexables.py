@@ -68,7 +68,7 @@ class IndexableFiles(Indexable):
         except OSError as error:
             raise StorageError(f"cannot read {error.filename}: {error.strerror}") from None
 
-    def obtain(self, number: int) -> tuple[Path, IndexedPath, object]:
+    def obtain(self, number: int, is_cancelled: IsCancelled = never) -> tuple[Path, IndexedPath, object]:
         """A local path to read a file from, its entry in the index with no rows yet, and what keeps it there."""
         with foreign_tables.reading(path := self.paths[number]):
             settle(status := os.stat(path))
@@ -157,7 +157,7 @@ class RemoteFiles(IndexableFiles):
         item = Sealed(store, name, self._versions[number] + stat.redirect, size, fetch, checksum, advice)
         return self.disk.obtain(item, is_cancelled)
 
-    def obtain(self, number: int) -> tuple[Path, IndexedPath, object]:
-        found, holder = self.copy(number, None, never)
+    def obtain(self, number: int, is_cancelled: IsCancelled = never) -> tuple[Path, IndexedPath, object]:
+        found, holder = self.copy(number, None, is_cancelled)
         stamp, content = [self.stats[number].size, self._versions[number]], [len(found.content), found.checksum]
         return found.path, IndexedPath(self.names[number], stamp, content, 0), holder

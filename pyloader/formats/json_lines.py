@@ -39,6 +39,7 @@ class JsonLinesFormat(Format):
     def prepare(self) -> None:
         self._files = [TextFile(path, self.options.encoding, self.report) for path in self.paths]
         self._path = self.paths[0]  # Of the latest sample.
+        self._block = range(0), ""  # The lines of the latest record batch: their numbers and their text.
         self._decoder = SPELLING_DECODER if self.options.text else DECODER
         self._keys: dict[Path, set[str]] = {path: set() for path in self.paths}
         self._own_type = self.survey().type()
@@ -50,6 +51,9 @@ class JsonLinesFormat(Format):
 
     def completed(self, sample: Any) -> Any:
         return self._partitions.extend_sample(super().completed(sample), self._path)
+
+    def singly(self) -> Samples:
+        return self._lines(*self._block, surveying=False)
 
     def samples(self, advance: Advance, *, surveying: bool) -> Samples:
         for file in self._files:
@@ -94,6 +98,7 @@ class JsonLinesFormat(Format):
             elif surveying:
                 yield str(file.path), pa.RecordBatch.from_struct_array(rows)
             else:
+                self._block = numbers, text
                 own = pa.RecordBatch.from_struct_array(rows.cast(arrow_type(lay_out(self._own_type))))
                 whole = self._partitions.extend_table(own, str(file.path))
                 yield str(file.path), to_batch(whole.to_struct_array(), self.schema)

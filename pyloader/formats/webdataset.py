@@ -278,6 +278,7 @@ class _LinkReader(WebDatasetFormat):
                 )
             finally:
                 self._stopped.set()
+                threads.shutdown(cancel_futures=True)
         report.notes += [note for own in reports for note in own.notes]
         self.total = sum(part.rows for part in self.parts)
         super().__init__(cast(list[Path], files.paths), options, report)  # They are only printed.
@@ -285,7 +286,7 @@ class _LinkReader(WebDatasetFormat):
     def _keep(self, files: IndexableFiles, advance: Advance, number: int, report: ConversionReport) -> IndexedPath:
         """Writes one tar's samples to the temporary file, and returns its entry in the index."""
         name, rows = files.paths[number], 0
-        path, part, _holder = files.obtain(number)
+        path, part, _holder = files.obtain(number, self._stopped.is_set)
         with foreign_tables.reading(name), open(path, "rb") as start:
             if opener_for(start.read(10)):
                 raise UsageError(

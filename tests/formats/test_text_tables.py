@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 from pyloader import CorruptDataError, Dataset, SchemaError, UsageError
+from pyloader.cli import main
 
 from conversion import convert, file
 
@@ -112,3 +113,27 @@ def test_the_files_that_numbers_name(tmp_path, ids, names):
         file(tmp_path, f"{name}.txt", name)
     path = file(tmp_path, "a.csv", "id,y\n" + "".join(f"{one},1\n" for one in ids))
     assert [row["text"] for row in Dataset(path, files={"text": "{id}.txt"})] == names
+
+
+def test_rows_that_look_like_a_header_of_numbers_are_samples(tmp_path):
+    rows = [[0, 1], [1, 0], [0, 1]]
+    pd.DataFrame(rows).to_csv(path := file(tmp_path, "a.csv", ""), index=False)
+    assert [list(row.values()) for row in convert(path, "--header-line", "1")[0]] == rows
+    pd.DataFrame([[None, 1], [0.5, 2]]).to_csv(path)
+    assert Dataset(path)[0] == {"column_1": 0, "0": None, "1": 1}
+
+
+def test_a_cell_of_several_lines_is_no_gap_below_a_title(tmp_path):
+    path = file(tmp_path, "a.csv", 'name,"height\nin cm"\nAnn,unknown\nBo,170\nCy,180\n')
+    assert convert(path, "--missing", "unknown")[0][0] == {"name": "Ann", "height\nin cm": None}
+
+
+def test_an_appended_line_that_does_not_fit_is_named_or_skipped(tmp_path, capsys):
+    def run(content, *flags):
+        return main(["convert", str(file(tmp_path, "a.jsonl", content)), str(tmp_path / "out"), "--quiet", *flags])
+
+    more = '{"n": 1}\n{"n": 2}\n{"n": null}\n{"n": 3}\n'
+    assert run('{"n": 0}\n') == 0 and run(more, "--mode", "append") == 1
+    assert "a.jsonl, line 3" in capsys.readouterr().err
+    assert run(more, "--mode", "append", "--on-error", "skip") == 0
+    assert Dataset(tmp_path / "out").column("n").tolist() == [0, 1, 2, 3]

@@ -11,7 +11,7 @@ from pyloader.errors import CorruptDataError
 from pyloader.formats.base import ConversionReport
 from pyloader.formats.csv.dialect import Dialect, Row, SplitError, filled, is_fence
 from pyloader.formats.options import ConvertOptions
-from pyloader.formats.text_files import TextFile
+from pyloader.formats.text_files import TextFile, line_ends_in
 
 _SEPARATORS = ",\t;|"
 _SAMPLED_LINES, _SAMPLED_CHARACTERS = 500, 4 << 20
@@ -36,8 +36,9 @@ class CsvFile:
         rows = self._sample(self.dialect, lines, skip)
         if not rows:
             raise CorruptDataError(f"{self.path} is empty: it has no header and no rows")
-        # Whether a later row that equals the header is surely that again. In one column of words, it may be a word.
-        self.knows_header = bool(options.header_line) and len(rows[0][1]) > 1
+        # Whether a later row that equals the header is surely that again. A lone word may be data, and so may numbers.
+        given = rows[0][1] if options.header_line else []
+        self.knows_header = len(given) > 1 and not all(map(_NUMBER.fullmatch, given))
         self.may_be_padded = lines[0].endswith(("\r\n", "\r"))  # As spreadsheets end their lines.
         start = self._find_header(rows) if options.header_line is None else 0
         line, cells = rows[start]
@@ -48,7 +49,7 @@ class CsvFile:
         self.skip = line - 1 if self.has_header else skip  # The lines above the table.
         self.header = [cell.strip() for cell in cells] if self.has_header else [""] * len(cells)
         self.names = [name or f"column_{number}" for number, name in enumerate(self.header, 1)]
-        self.unnamed = {name for name, given in zip(self.names, self.header, strict=True) if not given}
+        self.unnamed = {name for name, cell in zip(self.names, self.header, strict=True) if not cell}
         if twice := [name for name, count in collections.Counter(self.names).items() if count > 1]:
             raise CorruptDataError(f"{self.path}, line {line}: two columns are called {twice[0]!r}. Rename one")
 
@@ -101,7 +102,8 @@ class CsvFile:
         # A title, and details of the export, fill few cells. A header fills all, but for a data frame's index.
         start = next((n for n, (_, c) in enumerate(rows) if 2 * filled(c) > used or _is_indexed(c, used)), 0)
         for number in range(start + 1, min(len(rows) - 1, 20)):
-            after_gap = rows[number][0] > rows[number - 1][0] + 1
+            line, cells = rows[number - 1]
+            after_gap = rows[number][0] > line + line_ends_in(",".join(cells)) + 1
             # Details that are as wide as the table, or names of groups of columns.
             if (after_gap or filled(rows[start][1]) < used - 1) and _heads_numbers(rows, number):
                 start = number

@@ -150,7 +150,8 @@ class RowReader:
             return False
         names = [cells[0].removeprefix("\ufeff").strip().strip('"'), *(cell.strip() for cell in cells[1:])]
         if names != header:
-            is_reordered = self._table.knows_header and sorted(names) == sorted(header)
+            # Below a data frame's numbered columns, a row such as 0,,1 is data.
+            is_reordered = self._table.knows_header and sorted(names) == sorted(header) and not names[0].isdigit()
             if is_reordered or (is_marked and set(names) & set(header) - {""}):
                 raise CorruptDataError(
                     f"{self._path}, line {line} starts another file, whose columns are {names} and not {header}. "
