@@ -62,7 +62,7 @@ def test_a_data_frame_in_one_json_object_is_refused(tmp_path, name, orient):
     ("name", "columns"),
     [
         ("a.csv", {"t": ["a", "", " ", "c", ""]}),
-        ("a.csv", {"x": [None, 0.5, None, None], "y": [None, 1.5, 2.5, None]}),
+        ("a.csv", {"x": [None, 0.5, None, None], "y": [None, 1.5, None, 2.5]}),
         ("a.tsv", {"text": ["hello, you", "bye, now", "ok, then"]}),
         ("a.tsv", {"a,b,c": ["p,q,r", "s,t,u"], "d": ["v", "w"]}),
     ],
@@ -137,3 +137,15 @@ def test_an_appended_line_that_does_not_fit_is_named_or_skipped(tmp_path, capsys
     assert "a.jsonl, line 3" in capsys.readouterr().err
     assert run(more, "--mode", "append", "--on-error", "skip") == 0
     assert Dataset(tmp_path / "out").column("n").tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_bare_separators_at_the_end_are_skipped_with_a_warning(tmp_path, end):
+    with pytest.warns(UserWarning, match="skipped 2 empty rows, the first being a.csv, line 5"):
+        dataset = Dataset(file(tmp_path, "a.csv", end.join(["n,m", "1,2", ",", "3,4", ",", ",", ""])))
+    assert [row["n"] for row in dataset] == [1, None, 3]
+
+
+def test_a_row_of_units_is_named(tmp_path):
+    with pytest.warns(UserWarning, match="'n' is text, since a.csv, line 2 has '-'"):
+        Dataset(file(tmp_path, "a.csv", "id,n,s\n,-,-\n1,2,x\n2,3,y\n"))

@@ -39,7 +39,6 @@ class CsvFile:
         # Whether a later row that equals the header is surely that again. A lone word may be data, and so may numbers.
         given = rows[0][1] if options.header_line else []
         self.knows_header = len(given) > 1 and not all(map(_NUMBER.fullmatch, given))
-        self.may_be_padded = lines[0].endswith(("\r\n", "\r"))  # As spreadsheets end their lines.
         start = self._find_header(rows) if options.header_line is None else 0
         line, cells = rows[start]
         if len(cells) > 1 and all(cell.startswith(" ") or not cell for cell in cells[1:]) and filled(cells[1:]):

@@ -120,7 +120,7 @@ class RowReader:
                     if width == 1:  # It may have been meant as a sample.
                         self._report.skip("empty row", f"{self._path}, line {line}")
                     continue
-                if width > 1 and self._table.may_be_padded:  # It is a sample only if others follow.
+                if width > 1:  # Spreadsheets pad so, and it is a sample only if others follow.
                     self._empty.append(line)
                     continue
             elif (start in names or start.startswith("\ufeff")) and self._is_header(line, cells):
