@@ -19,7 +19,7 @@ from pyloader.formats import splits
 from pyloader.formats.chunk_files import NativeFormat
 from pyloader.formats.groups import Group, Query, first_image, is_image, needs_download, starts_as_table
 from pyloader.formats.image_folder import ImageFolderFormat
-from pyloader.formats.listing import Entry, Folder, Listing, no_data
+from pyloader.formats.listing import Entry, Folder, Listing
 from pyloader.formats.mds import INDEX_NAME
 from pyloader.formats.npy import NpyFormat
 from pyloader.formats.partitions import PARTITION
@@ -127,7 +127,7 @@ class _Readings:
     def __init__(self, seen: Listing, groups: Groups, query: Query) -> None:
         assert seen.folder
         self._seen, self._folder, self._query = seen, seen.folder, query
-        self._data = [entry for entry in seen.entries if not no_data(entry.name)]
+        self._data = [entry for entry in seen.entries if not entry.no_data]
         self._groups = dict(sorted(groups.items(), key=lambda pair: (bool(pair[0].extension), bool(pair[0].folder))))
         self._shown = list(self._groups)[:MOST_SHOWN]
 

@@ -83,12 +83,16 @@ def _templates_of_parts(images: Mapping[str, Sequence[str]], below: str = "") ->
     largest = keys[filled[-1]]
     are_paired = all(len(own & largest) >= 0.9 * len(own) for own in keys.values())
     # Classes often number their files alike, so that pairs alone show nothing.
-    formats = {os.path.splitext(images[name][0])[1] for name in filled}
-    has_odd_pairs = len(largest) >= _FEWEST_PAIRS and (len(formats) > 1 or not _are_numbered(largest))
+    shared_formats = set.intersection(*(set(map(_format_of, images[name])) for name in filled))
+    has_odd_pairs = len(largest) >= _FEWEST_PAIRS and not (shared_formats and _are_numbered(largest))
     roles = sum(bool(_ROLE.fullmatch(_letters(name))) for name in filled)
     if roles >= max(2, len(filled) / 2) or (are_paired and (has_odd_pairs or _has_role(filled))):
         return {name: f"{name}/{below}{{key}}{endings[name]}.*" for name in (filled if are_paired else filled[:1])}
     return {}
+
+
+def _format_of(path: str) -> str:
+    return path.rpartition(".")[2].lower().replace("jpeg", "jpg")
 
 
 def _words(name: str) -> str:
@@ -135,7 +139,8 @@ def _ending(paths: Sequence[str]) -> str:
 
 def _are_numbered(keys: Collection[str]) -> bool:
     """Whether they are only a count, as 7, image_0007 and b are, and do not identify anything."""
-    patterns = {re.sub(r"0*\d{1,5}", "0", key) for key in keys if len(key) > 2}
+    number = re.compile(rf"0*\d{{1,{max(5, len(str(len(keys))))}}}")  # A longer one is an id.
+    patterns = {number.sub("0", key) for key in keys if len(key) > 2}
     return len(patterns) <= 1 and all(pattern.count("0") == 1 for pattern in patterns)
 
 

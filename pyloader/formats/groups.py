@@ -17,7 +17,7 @@ from pyloader.formats import splits
 from pyloader.formats.base import Format
 from pyloader.formats.chunk_files import NativeFormat
 from pyloader.formats.image_folder import ImageFolderFormat
-from pyloader.formats.listing import Entry, Folder, Listing, is_stray, no_data
+from pyloader.formats.listing import Entry, Folder, Listing, is_stray
 from pyloader.formats.mds import INDEX_NAME
 from pyloader.formats.npy import NpyFormat
 from pyloader.formats.partitions import PARTITION
@@ -87,7 +87,7 @@ def has_only_images(seen: Listing) -> bool:
     for entry in [] if seen.is_remote else seen.entries:
         if entry.is_folder or is_image(entry.name):  # Their names may start with an underscore.
             has_images = has_images or not is_stray(posixpath.basename(entry.name))
-        elif ("/" in entry.name or not is_companion(entry.name)) and not no_data(entry.name):
+        elif ("/" in entry.name or not is_companion(entry.name)) and not entry.no_data:
             return False
     return has_images
 
@@ -109,7 +109,7 @@ def starts_as_table(entry: Entry) -> bool:
 
 def data_of(listing: Listing) -> Listing:
     """The entries that may be data. An index stands for all that is in its folder."""
-    entries = [entry for entry in listing.entries if not no_data(entry.name)]
+    entries = [entry for entry in listing.entries if not entry.no_data]
     indexes = set(indexes_among(entries))
     indexed = {PurePosixPath(entry.name).parent for entry in indexes}
 
@@ -126,7 +126,7 @@ def indexes_among(entries: Sequence[Entry]) -> list[Entry]:
     beside: dict[str, list[str]] = collections.defaultdict(list)
     for entry in entries if named else ():
         folder, file = posixpath.split(entry.name)
-        if not no_data(entry.name):
+        if not entry.no_data:
             beside[folder].append(file)
 
     def is_index(folder: str, file: str) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import os
 import posixpath
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -94,7 +95,9 @@ def _files_of(config: Config, data: Listing, prefix: str) -> dict[str | None, Li
     """For each split of a configuration that has files here, those files in the order of its patterns."""
     found: dict[str | None, list[Entry]] = collections.defaultdict(list)
     for split, pattern in _patterns(config):
-        found[split] += [entry for entry in data.entries if matches(prefix + entry.name, pattern)]
+        start = re.split(r"[*?\[]", pattern)[0]  # A card may have a configuration for each few files.
+        near = data.starting_with(start[len(prefix) :]) if start.startswith(prefix[: len(start)]) else []
+        found[split] += data.only(entry for entry in near if matches(prefix + entry.name, pattern)).entries
     return {split: replace(data, entries=list(dict.fromkeys(files))) for split, files in found.items() if files}
 
 

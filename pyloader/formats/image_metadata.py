@@ -37,10 +37,11 @@ class ImageMetadata:
         self.rows: dict[str, Row] = {}  # By the image's path below the root.
         self.columns: dict[str, None] = {}  # In order.
         self._tree, self._taken, self._report = tree, taken, report
+        self._has_classes = tree.has_classes and len(tree.classes) > 1
         described = [folder for folder in tree.folders if folder.metadata]
         self._images = {one.below_root(name) for one in tree.folders for name in one.images} if described else set()
         for folder in described:
-            names = [name for name in folder.metadata if not _is_stray_table(Path(folder.path, name), tree)]
+            names = [name for name in folder.metadata if not self._is_stray(Path(folder.path, name))]
             if not names:
                 continue
             self.path = os.path.join(folder.path, names[0])  # Of the latest.
@@ -59,6 +60,12 @@ class ImageMetadata:
         """The call that opens the latest metadata file by its own rows."""
         return f"Dataset({self.path!r}, files={files or {'image': '{file_name}'}!r})"
 
+    def _is_stray(self, path: Path) -> bool:
+        """Whether it is another file of that name among class folders. It is then not read, and need not be valid."""
+        if is_stray := self._has_classes and not _has_file_names(path):
+            self._report.skip("stray file", path)
+        return is_stray
+
     def _add(self, folder: Subfolder) -> None:
         rows = list(_rows_of(Path(self.path), self._report))
         columns = list(rows[0]) if rows else []
@@ -69,7 +76,7 @@ class ImageMetadata:
             if (found := _FILE_COLUMN.fullmatch(column))
             and (column == key or any(self._names_an_image(folder, row[column]) for row in rows))
         }
-        if not files and self._tree.has_classes and len(self._tree.classes) > 1:
+        if not files and self._has_classes:
             return self._report.skip("stray file", self.path)
         self.columns |= dict.fromkeys(column for column in columns if column != key)
         if not files:
@@ -101,19 +108,14 @@ class ImageMetadata:
         return any(self._image_named(folder, name) for name in (value if isinstance(value, list) else [value]))
 
 
-def _is_stray_table(path: Path, tree: ImageTree) -> bool:
-    """Such a one is not read, and need not be valid."""
-    return path.suffix == ".parquet" and len(tree.classes) > 1 and not _has_file_names(path)
-
-
 def _has_file_names(path: Path) -> bool:
-    """Whether a metadata file has a column such as file_name, by its start alone."""
+    """Whether a metadata file may have a column such as file_name, by its start alone."""
     if path.suffix == ".parquet":
         with contextlib.suppress(OSError, ValueError):
             return any(map(_FILE_COLUMN.fullmatch, pq.read_schema(path).names))
         return False
     with decoding(path), open(path, "rb") as file:
-        return b"file_name" in file.readline(1 << 20).replace(b"\0", b"")  # It may be UTF-16.
+        return b"file_name" in file.read(1 << 20).replace(b"\0", b"")  # It may be UTF-16.
 
 
 def refuse_metadata_above(split: str) -> None:

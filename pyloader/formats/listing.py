@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import errno
 import functools
 import glob
@@ -44,6 +45,11 @@ class Entry(NamedTuple):
     store: Store | None = None  # None if it is local.
     is_folder: bool = False
 
+    @property
+    def no_data(self) -> str:
+        """Why it is known to be no data. A folder is that only if it is hidden: notes/ may hold anything."""
+        return no_data(self.name + "/" * self.is_folder)
+
 
 @dataclass(frozen=True)
 class Listing:
@@ -70,6 +76,14 @@ class Listing:
     def is_on_hub(self) -> bool:
         return any(entry.store and entry.store.commit for entry in self.entries[:1])
 
+    def folders_above(self) -> set[str]:
+        """The paths of all folders that the entries lie below."""
+        folders: set[str] = set()
+        for path in self.paths:
+            while (path := os.path.dirname(path)) and path not in folders:
+                folders.add(path)
+        return folders
+
     def in_stores(self) -> list[tuple[Store, str]]:
         """The store of each remote file, and its name there."""
         return [(entry.store, entry.name) for entry in self.entries if entry.store]
@@ -78,6 +92,19 @@ class Listing:
     def visible(self) -> list[Entry]:
         """The entries with no name on their path that starts with a dot or an underscore, as _SUCCESS does."""
         return [entry for entry in self.entries if not _HIDDEN.search(entry.name)]
+
+    @functools.cached_property
+    def _by_name(self) -> list[Entry]:
+        return sorted(self.entries, key=lambda entry: entry.name)
+
+    def starting_with(self, start: str) -> list[Entry]:
+        """The entries whose names start so, found without a look at the others."""
+
+        def head(entry: Entry) -> str:
+            return entry.name[: len(start)]
+
+        entries = self._by_name
+        return entries[bisect.bisect_left(entries, start, key=head) : bisect.bisect_right(entries, start, key=head)]
 
     def only(self, entries: Iterable[Entry]) -> Listing:
         """A listing of these entries, in natural order."""

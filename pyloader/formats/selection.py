@@ -7,6 +7,7 @@ what to read. So what remains must be one group of `groups.py`. Anything else is
 from __future__ import annotations
 
 import itertools
+import os
 import posixpath
 import warnings
 from collections.abc import Iterator
@@ -29,7 +30,7 @@ from pyloader.formats.groups import (
     needs_download,
 )
 from pyloader.formats.image_folder import ImageFolderFormat
-from pyloader.formats.listing import Entry, Folder, Listing, is_stray, no_data
+from pyloader.formats.listing import Entry, Folder, Listing, is_stray
 from pyloader.formats.registry import FORMATS, format_of
 from pyloader.formats.table_formats import refuse_logged_tables
 from pyloader.storage.manifest import MANIFEST_NAME
@@ -48,11 +49,11 @@ class Selection:
         """Each file below the source that is not read, and why. A local folder that is not entered counts once."""
         read, repeats = set(self.listing.paths), {entry.path for entry in self.listing.repeats}
         folders = tuple(posixpath.join(entry.path, "") for entry in self.listing.entries if entry.is_folder)
-        parents = {posixpath.join(posixpath.dirname(path), "") for path in read}
+        above = self.listing.folders_above()
 
         def enters(name: str) -> bool:
-            path = f"{source.entry(name).path}/"
-            return path.startswith(folders) or any(other.startswith(path) for other in (*folders, *parents))
+            path = source.entry(name).path
+            return path in above or f"{path}/".startswith(folders)
 
         entries = (source.list("all") if source.store else source.list_local(enters)).entries
         images = [entry.path for entry in entries if is_image(entry.name)]
@@ -62,7 +63,8 @@ class Selection:
             if entry.path in repeats:
                 yield entry, "a link to a file that is read"
             elif entry.path not in read and not (is_inside and self._reads(entry, stems)):
-                yield entry, no_data(entry.name) or self.reason or "a link to files that are read"
+                otherwise = "a link to files that are read" if os.path.islink(entry.path) else "has no data"
+                yield entry, entry.no_data or self.reason or otherwise
 
     def _reads(self, entry: Entry, stems: set[str]) -> bool:
         """Whether the format reads a file that lies in its folder. `stems` are the paths that a caption may extend."""
@@ -97,7 +99,7 @@ def select(folder: Folder, query: Query) -> Selection:
 
 def _only_folder(seen: Listing) -> str | None:
     """The subfolder of images that holds all the data, as an unpacked archive does, unless it is a split."""
-    data = [entry for entry in seen.entries if not no_data(entry.name)]
+    data = [entry for entry in seen.entries if not entry.no_data]
     return data[0].name if len(data) == 1 and data[0].is_folder and not splits.label_of(data[0].name) else None
 
 
@@ -180,9 +182,7 @@ def _by_layout(top: Listing, query: Query) -> Selection | None:
             return Selection(format, claimed, "not in its index")
     if ImageFolderFormat not in query.formats:
         return None
-    names = (
-        one.name for one in top.entries if one.is_folder and not no_data(one.name) and not splits.label_of(one.name)
-    )
+    names = (one.name for one in top.entries if one.is_folder and not one.no_data and not splits.label_of(one.name))
     classes = (name for name in names if first_image(top.folder.subfolder(name)))
     if query.format_is_named or len(list(itertools.islice(classes, 2))) == 2:
         return _images(top)
@@ -202,7 +202,7 @@ def _folder_of_split(top: Listing, split: str) -> str | None:
 def _in_folder_of_split(top: Listing, name: str, query: Query) -> Selection | None:
     """The selection in a split's own folder. It is None if files beside that folder may belong to it too."""
     assert top.folder
-    files = (entry.name for entry in top.entries if not entry.is_folder and not no_data(entry.name))
+    files = (entry.name for entry in top.entries if not entry.is_folder and not entry.no_data)
     has_more = any({name, query.split} & {splits.split_of(file, name)[0], splits.label_of(file)} for file in files)
     if has_more and not _by_layout(top.folder.subfolder(name).list("top"), query):
         return None
@@ -223,7 +223,7 @@ def _list_below(folder: Folder, only: str | None) -> Listing:
     def enters(name: str) -> bool:
         if "/" in name:
             return True
-        if only not in (None, name) or no_data(name) not in ("", "hidden"):
+        if only not in (None, name):
             skipped.add(name)
             return False
         return not first_image(folder.subfolder(name))

@@ -30,17 +30,14 @@ _MOST_LOG_BYTES = 1 << 28
 
 def refuse_logged_tables(files: Listing, others: Sequence[str] = ()) -> None:
     """Raises if any folder above these files has such a log. At a URL, the log is looked for among `others`."""
-    folders: set[str] = set()
-    for path in files.paths:
-        while (path := posixpath.dirname(path)) and path not in folders:
-            folders.add(path)
+    folders = files.folders_above()
     for log, what, advice in _LOGS:
         if files.is_remote:
             logs = fnmatch.filter(others, f"*/{log}") + fnmatch.filter(others, f"*/{log}/*")
             found = folders.intersection(path.partition(f"/{log.partition('*')[0]}")[0] for path in logs)
         else:
             found = {folder for folder in folders if any(glob.iglob(log, root_dir=folder))}
-        for table in found:
+        for table in sorted(found):
             raise UsageError(
                 f"{table} is {what}. Only its log tells which of its files count, so reading them all would bring "
                 f"back rows that were removed. {advice.format(table)}"

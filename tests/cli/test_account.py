@@ -37,6 +37,12 @@ def test_a_split_of_files(tmp_path, account, capsys):
     assert main(["inspect", str(tmp_path)]) == 1 and "\n  2 parquet files" in capsys.readouterr().err
 
 
+def test_subfolders_that_give_no_rows(tmp_path, account):
+    tree(tmp_path, "k=1/a/0.parquet", "k=2/a/0.parquet", "k=3 -> k=2", "notes/index.md")
+    left_out = {"a link to files that are read": ["k=3/"], "has no data": ["notes/"]}
+    assert account(tmp_path, "--partitioning", "hive") == ("parquet", 2, left_out)
+
+
 def test_folders_that_are_read_whole(tmp_path, account):
     tree(tmp_path / "a", "cat/0.png", "cat/._0.png", "cat/0.xml", "dog/1.png", "dog/1.png.txt", "mean.npy")
     assert account(tmp_path / "a") == (

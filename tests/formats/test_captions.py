@@ -159,8 +159,8 @@ def test_other_file_names_and_other_metadata_stay_what_they_are(tmp_path):
     row = {"file_name": "cat/0.png", "original_file_name": "IMG_7.png"}
     root = tree(tmp_path / "data", {"cat/0.png": None, "dog/0.png": None, "metadata.jsonl": lines(row)})
     assert Dataset(root)[0]["original_file_name"] == "IMG_7.png"
-    tree(root, {"metadata.jsonl": lines({"camera": "old"})})
-    assert fields(Dataset(root)) == [{"label": 0}, {"label": 1}]
+    for stray in ({"metadata.jsonl": lines({"camera": "old"})}, {"metadata.jsonl": "{", "metadata.csv": "1,2\n3,4\n"}):
+        assert fields(Dataset(tree(root, stray))) == [{"label": 0}, {"label": 1}]
 
 
 def test_labels_in_the_metadata(tmp_path):

@@ -40,6 +40,8 @@ def test_splits_are_not_joined(tmp_path, suffix):
     [
         (["a.parquet", "more/b.parquet", "more/c.parquet"], [[0], [0, 1, 2], [1, 2]]),
         (["a.parquet", "a.tar"], [[0], [1]]),
+        (["a.parquet", "notes/b.parquet"], [[0], [0, 1], [1]]),
+        (["a.parquet", "license_plates/1.png"], [[0], [1]]),
         (["train.parquet", "unlabeled.parquet"], [[0], [0, 1], [1]]),
         (["trainset.npy", "testset.npy", "evalset.tar"], [[0], [0, 1], [1], [2]]),
         (["train_sft-00000-of-00001.parquet", "train_gen-00000-of-00001.parquet"], [[0], [0, 1], [1]]),

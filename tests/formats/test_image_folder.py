@@ -10,6 +10,7 @@ from image_trees import RELEASED_INDEX, advised, keys, own_cache, scans, tree  #
 
 from pyloader import CorruptDataError, Dataset, Loader, StorageError, UsageError
 from pyloader.cli import main
+from pyloader.formats.class_folders import why_not_classes
 
 
 def each(folders, names="0.png 1.png 2.png"):
@@ -77,12 +78,22 @@ def test_splits_are_refused_with_the_split_that_opens(tmp_path, folders):
         each("cat_images dog_images"),
         each("a b c d e f g label mask", "arial.png courier.png times.png"),
         each("cat", "0.jpg 1.jpg 2.jpg") + each("dog", "3.png 4.png 5.png"),
+        each("cat", "Image_1.jpg Image_2.jpg Image_3.jpg") + each("dog", "Image_1.png Image_2.jpg Image_3.jpg"),
+        each("cat", "0.jpeg 1.jpeg 2.jpeg") + each("dog", "0.JPG 1.JPG 2.JPG"),
+        each("NORMAL PNEUMONIA"),
+        each("bakery train_interior train_station-platform"),
     ],
     ids=lambda names: names[-1],
 )
 def test_real_classes_open(tmp_path, names):
     dataset = Dataset(tree(tmp_path / "data", names))
     assert [dataset.classes[label] for label in dataset.column("label")] == sorted(name.split("/")[0] for name in names)
+
+
+def test_a_count_of_six_digits_is_no_id():
+    frames = [f"frame_{number}.jpg" for number in range(100_001)]
+    assert not why_not_classes("data", {"fake": frames, "real": frames})
+    assert why_not_classes("data", {"fake": frames[-3:], "real": frames[-3:]})
 
 
 def test_classes_that_the_user_names(tmp_path):

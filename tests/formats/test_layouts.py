@@ -13,6 +13,7 @@ from image_trees import own_cache  # noqa: F401
 from trees import content, numbers, put, readings, refused, tree
 
 from pyloader import Dataset, Optional, UsageError, token_files  # noqa: F401  Advised calls name them.
+from pyloader.formats import hub_splits, patterns
 
 from conversion import refusal
 
@@ -123,6 +124,15 @@ def test_the_card_of_a_clone(tmp_path):
     assert numbers(Dataset(images, split="test")) == [1]
     (root / "README.md").write_text("---\nconfigs: [\n---\n")
     assert "README.md cannot be read" in refused(root)
+
+
+def test_a_card_compares_each_file_only_with_the_patterns_near_it(tmp_path, monkeypatch):
+    root = tree(tmp_path, *(f"data/{number}/0.jsonl" for number in range(30)))
+    configs = [{"config_name": str(n), "data_files": f"data/{n}/*", "default": n == 1} for n in range(30)]
+    (root / "README.md").write_text(f"---\nconfigs: {json.dumps(configs)}\n---\n")
+    compared = []
+    monkeypatch.setattr(hub_splits, "matches", lambda *pair: compared.append(pair) or patterns.matches(*pair))
+    assert numbers(Dataset(root)) == [1] and len(compared) < 100
 
 
 def test_advised_calls_keep_the_arguments(tmp_path):
