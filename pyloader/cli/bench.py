@@ -46,7 +46,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError("--seconds must be above 0")
     if arguments.dataset:
         return _measure(open_dataset(arguments), arguments)
-    if any(getattr(arguments, name) for name in ("split", "partitioning", "classes", "files", "types", "merge")):
+    names = ("split", "partitioning", "files", "types", "merge")
+    if arguments.classes is not None or any(getattr(arguments, name) for name in names):
         raise UsageError("the arguments of Dataset cannot apply without a dataset")
     with tempfile.TemporaryDirectory() as folder:
         with Writer(folder, durable=False) as writer:

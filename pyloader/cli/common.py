@@ -66,7 +66,7 @@ def add_dataset(parser: argparse.ArgumentParser, instead: str = "") -> None:
     add = parser.add_argument_group("as the arguments of Dataset").add_argument
     add("--split", metavar="NAME")
     add("--partitioning", choices=("hive",))
-    add("--classes", nargs="+", metavar="NAME")
+    add("--classes", nargs="*", metavar="NAME")
     repeated: dict[str, Any] = {"action": "append", "default": [], "type": _pair}
     add("--files", **repeated, metavar="FIELD=TEMPLATE", help="as in 'image=images/{id}.jpg'; once for each field")
     add(

@@ -54,10 +54,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--columns", nargs="+", default=[], metavar="NAME", help="the only columns to take from Parquet or Arrow files")
     add(
         "--classes",
-        nargs="+",
-        default=[],
+        nargs="*",
         metavar="NAME",
-        help="those of an image folder, in the order of their labels",
+        help="those of an image folder, in the order of their labels; with no names, it has none",
     )
     add("--records", metavar="KEY", help="the key of a JSON object that holds the list of samples, as in data.rows")
     add("--allow-pickle", action="store_true", help="read pickled fields, which runs code from the source")

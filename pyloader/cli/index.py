@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "source", metavar="SOURCE", help="a folder, a URL, or a pattern in quotes, as Dataset will get it"
     )
-    parser.add_argument("--classes", nargs="+", metavar="NAME", help="those of an image folder, if Dataset gets them")
+    parser.add_argument("--classes", nargs="*", metavar="NAME", help="those of an image folder, if Dataset gets them")
     add_merge(parser)
     add_storage_options(parser)
 

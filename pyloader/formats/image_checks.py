@@ -41,7 +41,7 @@ def check_tree(tree: ImageTree, classes: Collection[str], metadata: ImageMetadat
     if tree.has_classes:
         reason += f". To take the subfolders for classes as they are, {declaring(tree)}"
     else:
-        reason += ". To take each image as a sample, and leave other files out, pass classes=[]"
+        reason += ". To take each image as a sample, and leave other files out, pass classes=[], or a bare --classes"
     raise UsageError(reason)
 
 

@@ -62,7 +62,7 @@ class ImageFolderFormat(Format):
         return open_indexed(part, options)
 
     def prepare(self) -> None:
-        self._prepare(_Reading(_checked_classes(self.options.classes or None), bool(self.options.classes)))
+        self._prepare(_Reading(_checked_classes(self.options.classes), self.options.classes is not None))
         if self.options.shuffle:
             random.Random(0).shuffle(self._rows)
 

@@ -48,14 +48,15 @@ def convert(
 def _reader_for(source: str, form: str | None, options: ConvertOptions, report: ConversionReport) -> Format:
     if is_url(source):
         raise UsageError("the source must be local: download it first")
-    found, named = find(source), convertible_formats().get(form or "images" * bool(options.classes))
+    found, named = find(source), convertible_formats().get(form or "images" * (options.classes is not None))
     if isinstance(found, Folder):
         format, listing = _select(found, named, report)
     else:
         format, listing = _format_of_files(found, named), found
     for option in dataclasses.fields(options):
         value = getattr(options, option.name)
-        if option.name not in ("shuffle", *format.takes) and (value or type(value) is int):
+        is_set = value is not None if option.default is None else bool(value)
+        if is_set and option.name not in ("shuffle", *format.takes):
             raise UsageError(f"--{option.name.replace('_', '-')} cannot apply to the format {format.name}")
     return format(list(map(Path, listing.paths)), options, report)
 

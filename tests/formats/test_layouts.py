@@ -13,9 +13,10 @@ from image_trees import own_cache  # noqa: F401
 from trees import content, numbers, put, readings, refused, tree
 
 from pyloader import Dataset, Optional, UsageError, token_files  # noqa: F401  Advised calls name them.
+from pyloader.cli import main
 from pyloader.formats import hub_splits, patterns
 
-from conversion import refusal
+from conversion import convert, refusal
 
 
 def calls(message):
@@ -198,6 +199,9 @@ def test_no_classes_takes_each_image_of_a_flat_folder(tmp_path):
     images = Dataset(root, classes=[])
     assert list(images.column("__key__")) == names and list(images[0]) == ["image"]
     assert images.identity == "ec5b3ce635ec302f34c6814bdf45c0d0"  # The first release's, whose states it must resume.
+    assert "a bare --classes" in refusal(root, "--format", "images", status=2)
+    assert len(convert(root, "--classes")[0]) == len(names)
+    assert main(["index", str(root), "--classes"]) == main(["verify", str(root), "--classes"]) == 0
     with pytest.raises(UsageError, match="classes lacks 'x'"):
         Dataset(image_trees.tree(tmp_path / "b", ["x/0.png"]), classes=[])
 
