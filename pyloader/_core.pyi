@@ -115,7 +115,13 @@ def links_to_files(folder: bytes, download: Callable[[bytes], bytes], /) -> Link
 
 class PathTemplate:
     def __init__(
-        self, parts: Sequence[tuple[bytes, Sequence[int], int]], end: bytes, links: Links | None, normalizes: bool, /
+        self,
+        field: str,
+        parts: Sequence[tuple[bytes, Sequence[int], int]],
+        end: bytes,
+        links: Links | None,
+        normalizes: bool,
+        /,
     ) -> None: ...
 
 def file_fields(

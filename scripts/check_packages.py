@@ -92,7 +92,7 @@ def check_without_compiler(wheel: Path, folder: Path) -> Path:
     for kind in ("jpg", "png"):
         (folder / "photos" / kind).mkdir(parents=True)
         for number in range(10):
-            PIL.Image.effect_noise((90, 70), 9 + number).save(folder / "photos" / kind / f"{number}.{kind}")
+            PIL.Image.effect_noise((90, 70), 9 + number).save(folder / "photos" / kind / f"{kind}{number}.{kind}")
     options = ["--out=run", "--model=shufflenet_v2_x0_5", "--size=64", "--batch-size=6", "--epochs=1"]
     output = run(python, ROOT / "examples/recipes/classify.py", "photos", *options, folder=folder, **bare)
     assert "on 2 held-out rows" in output and "Pillow" not in output and "building" not in output, output

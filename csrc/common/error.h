@@ -16,6 +16,11 @@ struct StepError : DataError {
   using DataError::DataError;
 };
 
+// A file that one row names is missing or wrong, and a source found that out while it located many rows.
+struct RowError : DataError {
+  using DataError::DataError;
+};
+
 // The system refused to read data that may well be valid. Python sees StorageError.
 struct StorageError : std::runtime_error {
   using std::runtime_error::runtime_error;

@@ -50,12 +50,14 @@ void Gatherer::locate(const BatchIndices& batch_rows, Holds& holds) {
   rows_.resize(batch_rows.indices.size());
   try {
     source_.locate(batch_rows.indices, batch_rows.variants, rows_.data(), holds);
-  } catch (const DataError&) {
-    for (size_t row = 0; plan_.max_skipped && row < rows_.size(); ++row) {
+  } catch (const DataError& of_batch) {
+    const bool finds_row = plan_.max_skipped || dynamic_cast<const RowError*>(&of_batch);
+    for (size_t row = 0; finds_row && row < rows_.size(); ++row) {
       try {
         source_.locate({&batch_rows.indices[row], 1}, {&batch_rows.variants[row], 1}, &rows_[row], holds);
       } catch (const DataError& error) {
-        throw BadRow{row, "sample " + std::to_string(batch_rows.indices[row]) + ": " + error.what()};
+        const char* const mark = dynamic_cast<const RowError*>(&error) ? ", " : ": ";  // That one names its field.
+        throw BadRow{row, "sample " + std::to_string(batch_rows.indices[row]) + mark + error.what()};
       }
     }
     throw;

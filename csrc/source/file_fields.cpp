@@ -141,7 +141,11 @@ std::shared_ptr<const Chunk> FileFields::extended(std::span<const Row> rows, con
     }
     const PathTemplate& paths = std::get<PathTemplate>(fields_[number]);
     Filler filler(paths, stored_, builder, holds);
-    for (const Row& row : rows) filler.add_row(row, node);
+    try {
+      for (const Row& row : rows) filler.add_row(row, node);
+    } catch (const DataError& error) {
+      throw RowError("field " + paths.field + ": " + error.what());
+    }
     const Layout& file = node.kind == Kind::kList ? node.children[0] : node;
     if (paths.links && holds_links(file)) marks[file.column].link(paths.links);
   }

@@ -17,6 +17,7 @@ struct PathTemplate {
     size_t digits = 0;           // An integer gets leading zeros up to this many.
   };
 
+  std::string field;
   std::vector<Part> parts;
   std::string end;
   std::shared_ptr<const Links> links;  // What reads the files. Without it, the field holds the paths themselves.

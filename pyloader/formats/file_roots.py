@@ -115,7 +115,7 @@ class FileRoot:
         if self.has_credentials and origin_of(url) not in self.trusted:
             raise CorruptDataError(f"{Address(url)} is not at a host that storage_options are for")
         if scheme not in _BUCKETS:
-            return Store(url, self._options), ""
+            return Store(url.partition("#")[0], self._options), ""
         bucket, _, name = rest.partition("/")
         place = f"{scheme}://{bucket}"
         if place not in self._buckets:

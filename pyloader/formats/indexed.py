@@ -82,7 +82,7 @@ class Indexed(ChunkProvider):
         table = self._table(self._links(self._stored, 0, [(path, path) for path in paths]))
         if self.data.is_folder and KEY in self.schema.keys():  # noqa: SIM118
             numbers = {name: number for number, name in enumerate(members(self._stored) or ())}
-            path = _core.PathTemplate([(b"", [numbers["image"]], 0)], b"", None, False)
+            path = _core.PathTemplate(KEY, [(b"", [numbers["image"]], 0)], b"", None, False)
             fields = [numbers.get(name, path) for name in self.schema]
             return _core.file_fields(table, _core.CompiledSchema(lay_out(self._stored)), self.compiled(), fields)
         if self.schema.root == self._stored:

@@ -42,6 +42,8 @@ class KeyedFolder:
     def __init__(
         self, folder: Folder, templates: Sequence[Template], options: OpenOptions, optional: Collection[str]
     ) -> None:
+        if any(one.digits for template in templates for one in template.placeholders):
+            raise UsageError("a folder's {key} is text, and takes no leading zeros. Write it as {key}")
         own = _folder_of_split(folder, options.split)
         self.folder = folder.subfolder(own) if own else folder
         self.roots = [FileRoot(template, self.folder, options.storage_options) for template in templates]

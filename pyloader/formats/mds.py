@@ -23,7 +23,7 @@ from pyloader.errors import CorruptDataError, SchemaError
 from pyloader.formats import splits
 from pyloader.formats.base import Advance, Format, Samples, decoding
 from pyloader.formats.json_text import parse_json
-from pyloader.formats.listing import Listing, no_data
+from pyloader.formats.listing import Listing
 from pyloader.media.image_files import open_image
 
 INDEX_NAME = "index.json"
@@ -48,7 +48,7 @@ class ShardedFormat(Format):
         """Claims a folder with such an index; or its subfolders of one split, as writers in parallel leave them."""
         if cls._first_index_fits(listing.whole_folder()):
             return listing.whole_folder()
-        parts = listing.only(entry for entry in listing.entries if not no_data(entry.name))
+        parts = listing.only(entry for entry in listing.entries if not entry.no_data)
         if (
             all(entry.is_folder for entry in parts.entries)
             and len({splits.label_of(one.name) for one in parts.entries}) == 1

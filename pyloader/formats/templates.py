@@ -123,7 +123,7 @@ class Template:
                 numbers.append(list(inside).index(key))
                 kind = inside[key]
             parts.append((os.fsencode(before), numbers, digits))
-        return _core.PathTemplate(parts, os.fsencode(self.end), links, normalizes)
+        return _core.PathTemplate(self.field, parts, os.fsencode(self.end), links, normalizes)
 
 
 def type_of_files(field: str, extensions: Collection[str]) -> Type:

@@ -149,7 +149,7 @@ def test_arrays_of_a_declared_type_are_read_by_the_engine(tmp_path, shape, dtype
         next(iter(Loader(dataset.select([0, 1]), 2, transforms=steps, device="cpu")))["x"], torch.tensor(arrays)
     )
     for row, message in {2: "2.npy cannot be read: its dtype <f8", 3: "3.npy cannot be read: it is cut short"}.items():
-        with pytest.raises(CorruptDataError, match=message):
+        with pytest.raises(CorruptDataError, match=f"sample {row}, field x: .*{message}"):
             dataset[row]
 
 
@@ -258,3 +258,9 @@ def test_columns_apply_to_our_own_format(tmp_path, compression):
 def test_refusals(options, message):
     with pytest.raises(UsageError, match=message):
         Dataset(pa.table({"n": [1, 2], "f": [1.5, 2], "s": ["a.png", "b.txt"]}), **options)
+
+
+def test_a_folders_key_takes_no_digits(tmp_path):
+    file(tmp_path, "7.txt", b"seven")
+    with pytest.raises(UsageError, match="no leading zeros"):
+        Dataset(tmp_path, files={"text": "{key:03d}.txt"})

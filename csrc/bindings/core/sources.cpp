@@ -186,9 +186,10 @@ std::shared_ptr<Links> links_to_files(std::string folder, const py::function& do
   return std::make_shared<Links>(std::move(links));
 }
 
-PathTemplate path_template(const std::vector<std::tuple<std::string, std::vector<size_t>, size_t>>& records,
+PathTemplate path_template(std::string field,
+                           const std::vector<std::tuple<std::string, std::vector<size_t>, size_t>>& records,
                            std::string end, std::shared_ptr<Links> links, bool normalizes) {
-  PathTemplate paths{{}, std::move(end), std::move(links), normalizes};
+  PathTemplate paths{std::move(field), {}, std::move(end), std::move(links), normalizes};
   for (const auto& [before, column, digits] : records) paths.parts.push_back({before, column, digits});
   return paths;
 }

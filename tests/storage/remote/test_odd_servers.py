@@ -57,6 +57,7 @@ class Odd(http.server.BaseHTTPRequestHandler):
                 return self.send_error(416)
             first -= way == "another range" and first > 0
             part = content[first : last + 1][: 700 if way.startswith("short") else None]
+            part = b"" if way == "empty ranges" and first > 0 else part
             headers["Content-Range"] = f"bytes {first}-{first + len(part) - 1}/{len(content)}"
             status, content = 206, part
         if "gzip" in way and (way != "gzip, but for ranges" or status == 200):
@@ -99,6 +100,19 @@ def test_short_and_compressed_answers(server, tmp_path, way):
     assert ids_at(f"{server.url}/a.parquet") == IDS
     assert ids_at(server.url) == Dataset(server.url).column("id").tolist() == list(range(100))
     assert plain(Dataset(f"{server.url}/000.tar")) == plain(Dataset(tars))
+
+
+def test_empty_ranges_are_not_asked_for_again_for_ever(server):
+    server.way = "empty ranges"
+    server.files["a.parquet"] = parquet(list(range(100_000)))
+    with pytest.raises(StorageError, match="cut short"):
+        ids_at(f"{server.url}/a.parquet", storage_options={"attempts": 2})
+
+
+def test_a_fragment_is_no_part_of_a_files_url(server):
+    server.files["a.txt"] = b"hello"
+    rows = pa.table({"url": [f"{server.url}/a.txt#top"]})
+    assert Dataset(rows, files={"text": "{url}"}, types={"text": str})[0]["text"] == "hello"
 
 
 def test_ranges_that_cannot_be_had_are_refused(server, monkeypatch):
