@@ -3,7 +3,6 @@
 import gzip
 import pickle
 
-import pandas as pd
 import pytest
 
 from pyloader import CorruptDataError, Dataset, SchemaError, UsageError
@@ -53,6 +52,7 @@ def test_a_json_document(tmp_path):
 
 @pytest.mark.parametrize(("name", "orient"), [("a.json", "index"), ("a.json", "split"), ("a.jsonl", "columns")])
 def test_a_data_frame_in_one_json_object_is_refused(tmp_path, name, orient):
+    pd = pytest.importorskip("pandas")
     pd.DataFrame({"a": [1, 2], "b": ["x", "y"]}).to_json(tmp_path / name, orient=orient)
     with pytest.raises(CorruptDataError, match='orient="records", lines=True'):
         Dataset(tmp_path / name)
@@ -68,6 +68,7 @@ def test_a_data_frame_in_one_json_object_is_refused(tmp_path, name, orient):
     ],
 )
 def test_what_pandas_writes_comes_back(tmp_path, name, columns):
+    pd = pytest.importorskip("pandas")
     pd.DataFrame(columns).to_csv(tmp_path / name, sep="\t" if name.endswith("tsv") else ",", index=False)
     rows = Dataset(tmp_path / name)[:]
     assert {key: [row[key] for row in rows] for key in rows[0]} == columns
@@ -75,6 +76,7 @@ def test_what_pandas_writes_comes_back(tmp_path, name, columns):
 
 @pytest.mark.parametrize("index", [False, True])
 def test_a_header_that_appending_has_repeated_is_skipped(tmp_path, index):
+    pd = pytest.importorskip("pandas")
     for n in range(3):
         pd.DataFrame({"n": [n], "s": ["x"]}).to_csv(tmp_path / "a.csv", mode="a", index=index)
     with pytest.warns(UserWarning, match="skipped 2 repeated headers"):
@@ -116,6 +118,7 @@ def test_the_files_that_numbers_name(tmp_path, ids, names):
 
 
 def test_rows_that_look_like_a_header_of_numbers_are_samples(tmp_path):
+    pd = pytest.importorskip("pandas")
     rows = [[0, 1], [1, 0], [0, 1]]
     pd.DataFrame(rows).to_csv(path := file(tmp_path, "a.csv", ""), index=False)
     assert [list(row.values()) for row in convert(path, "--header-line", "1")[0]] == rows
