@@ -194,7 +194,8 @@ def test_a_folder_that_cannot_be_listed_is_refused(tmp_path, monkeypatch):
 def test_an_index_that_the_first_release_saved(tmp_path, scans):  # noqa: F811
     def copy(name, *more):
         root = tree(tmp_path / name, each("cat dog", "0.png 1.png"))
-        shutil.copytree(RELEASED_INDEX, root, dirs_exist_ok=True)
+        for file in RELEASED_INDEX.iterdir():  # They are stored with no dot, since copies of the checkout drop those.
+            shutil.copy(file, root / f".{file.name}")
         return tree(root, dict.fromkeys(more, "a cat"))
 
     plain = Dataset(copy("plain"))
