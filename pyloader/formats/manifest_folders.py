@@ -10,10 +10,8 @@ from typing import Any
 
 from pyloader.errors import PyloaderError, UsageError
 from pyloader.formats.listing import Entry, Folder, Listing, find
-from pyloader.formats.opening import open_source, selection_of
+from pyloader.formats.opening import may_be_file, open_source, selection_of
 from pyloader.formats.options import OpenOptions
-from pyloader.formats.patterns import has_suffix
-from pyloader.formats.registry import FORMATS
 from pyloader.formats.tables import TablesFormat
 
 _MOST_TABLES = 8
@@ -25,9 +23,9 @@ def find_source(source: Any, options: OpenOptions) -> Folder | Listing:
     if not isinstance(source, str | os.PathLike | list | tuple):
         return Listing("", [])
     found = find(source, options.storage_options)
-    suffixes = tuple(suffix for format in FORMATS for suffix in (*format.url_suffixes, *format.weak_suffixes))
-    is_file = isinstance(found, Folder) and found.store and has_suffix(found.path, suffixes)
-    return Listing(found.path, [found.entry("")]) if isinstance(found, Folder) and is_file else found
+    if isinstance(found, Folder) and found.store and may_be_file(found):
+        return Listing(found.path, [found.entry("")])
+    return found
 
 
 def folders_of(found: Folder | Listing, options: OpenOptions) -> list[Folder | None]:

@@ -72,7 +72,7 @@ def selection_of(found: Folder | Listing, options: OpenOptions) -> Selection:
     if isinstance(found, Listing):
         files = found if options.split is None else splits.select(found, options.split)
         return Selection(_format_of_files(files), files)
-    if found.store and _may_be_file(found):
+    if found.store and may_be_file(found):
         with contextlib.suppress(DatasetNotFoundError):
             found.store.stat("")
             return selection_of(Listing(found.path, [found.entry("")]), options)
@@ -81,8 +81,8 @@ def selection_of(found: Folder | Listing, options: OpenOptions) -> Selection:
     return select(found, _query_for(options))
 
 
-def _may_be_file(url: Folder) -> bool:
-    """Only reading tells, since Spark gives folders the names of files."""
+def may_be_file(url: Folder) -> bool:
+    """Whether a URL is named as a data file. Only reading tells if it is one: Spark gives folders such names."""
     return any(has_suffix(url.path, format.url_suffixes + format.weak_suffixes) for format in FORMATS)
 
 
@@ -139,7 +139,7 @@ def _open_files(listing: Listing, options: OpenOptions) -> ChunkProvider:
 
 
 def _open_folder(folder: Folder, options: OpenOptions) -> ChunkProvider:
-    if folder.store and _may_be_file(folder):
+    if folder.store and may_be_file(folder):
         with contextlib.suppress(DatasetNotFoundError):
             return _open_files(Listing(folder.path, [folder.entry("")]), options)
     unsplit = replace(options, split=None)

@@ -38,12 +38,12 @@ from pyloader.formats.indexed import Indexed, open_indexed
 from pyloader.formats.json_text import parse_json
 from pyloader.formats.listing import Listing, is_stray
 from pyloader.formats.options import URL_OPTIONS, ConvertOptions, OpenOptions
+from pyloader.formats.provider import KEY
 from pyloader.formats.tar_reader import TarReader
 from pyloader.formats.text_files import decompressed, opener_for
 from pyloader.media.image import Image
 from pyloader.schema.media import media_of_file
 
-KEY = "__key__"  # The field that holds the path which the members of a sample share.
 _MEANINGS = {
     **dict.fromkeys(("cls", "cls2", "class", "count", "index", "inx", "id"), "integer"),
     **dict.fromkeys(("txt", "text", "transcript"), "text"),
