@@ -14,7 +14,7 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, Any, cast
 
-# Its name; its content, which a link lacks; the number of its archive; and its offset, if it lies in one piece.
+# Its name; its content, which a link lacks; where its archive starts; and its offset, if it lies in one piece.
 Member = tuple[str, bytes | None, int, int | None]
 
 _BLOCK = tarfile.BLOCKSIZE
@@ -22,6 +22,7 @@ _END = bytes(_BLOCK)
 _HEADER = struct.Struct("100s24x12s12x8sc188x155s12x")  # The name, size, checksum, type, and the name's prefix.
 _GNU_MAGIC = b"ustar  \0"  # Such a header has times where others have the prefix.
 _GNU_NO_FILES = (b"V", b"D")  # A volume's label, and a folder of an incremental archive.
+_RECORDS = (1, 20, 32, 64, 128, 256, 512, 1024, 2048)  # Writers pad an archive to a multiple of so many blocks.
 _LONGEST_EXTENSION, _PIECE = 1 << 16, 1 << 24
 # Extended records that say nothing of the content. The groups are a path's whole record, its length, and the path.
 _PLAIN_RECORDS = re.compile(rb"(?:\d+ (?:[amc]time|[ug]id|[ug]name)=.*\n|((\d{1,5}) path=(.*)\n))*")
@@ -35,13 +36,13 @@ class TarReader:
         self.has_rest = False  # Whether it has skipped bytes that follow an end marker, and are no archive.
 
     def __iter__(self) -> Iterator[Member]:
-        read, position, archive, after_end = self._file.read, 0, 0, False
-        while (header := read(_BLOCK)) or not after_end:
-            if header == _END or (after_end and not _is_header(header)):
-                self.has_rest |= header != _END
-                position, archive, after_end = position + _BLOCK, archive + 1, True
-                continue
-            after_end = False
+        read, position, archive = self._file.read, 0, 0
+        while True:
+            if (header := read(_BLOCK)) == _END:
+                header, position = self._next_archive(archive, position)
+                archive = position
+                if not header:
+                    return
             headers, name, size, kind = self._plain_headers(header)
             if kind in (tarfile.REGTYPE, tarfile.DIRTYPE):
                 is_folder, info = kind == tarfile.DIRTYPE, None
@@ -57,6 +58,27 @@ class TarReader:
             elif not is_folder:
                 yield name, content, archive, position + start
             position += start + size + padding
+
+    def _next_archive(self, start: int, end: int) -> tuple[bytes, int]:
+        """Reads on from the block of zeros at `end`, to the next archive's first header, if any, and its offset.
+
+        Zeros that have replaced members look like an end marker, but are seldom as many as a writer would put there.
+        """
+        zeros = 1
+        while (block := self._file.read(_BLOCK)) == _END:
+            zeros += 1
+        blocks, is_joined = (end - start) // _BLOCK, _is_header(block)
+        is_sound = any(zeros == 2 + -(blocks + 2) % record for record in _RECORDS)
+        is_sound |= not start and not block and zeros <= 21  # A lone archive may have any padding of the usual length.
+        if block and not is_joined:
+            self.has_rest = True
+            is_sound &= not any(map(_is_header, iter(lambda: self._file.read(_BLOCK), b"")))
+        if not is_sound:
+            raise ValueError(
+                f"the zeros before byte {start or end + zeros * _BLOCK} are no archive's end, so members may be lost. "
+                "Get the file again. To use what is left, unpack it with tar --ignore-zeros -xf, and pack that"
+            )
+        return block * is_joined, end + zeros * _BLOCK
 
     def _read_long(self, size: int) -> bytes:
         """Reads in pieces, so that a false size takes no more memory than the file has bytes."""

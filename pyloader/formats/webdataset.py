@@ -224,7 +224,7 @@ def _samples_in(
 def _members_in(
     file: IO[bytes], place: str, report: ConversionReport
 ) -> Iterator[tuple[tuple[int, str], str, bytes, int | None]]:
-    """For each member that is data: its archive's number and its key, its field, its content and its offset."""
+    """For each member that is data: its archive's offset and its key, its field, its content and its offset."""
     tar = TarReader(file)
     for name, content, archive, offset in tar:
         name = name.removeprefix("./")

@@ -7,7 +7,9 @@ import subprocess
 import tarfile
 
 import pytest
+from shards import write_tar
 
+from pyloader import CorruptDataError, Dataset
 from pyloader.formats import tar_reader
 from pyloader.formats.tar_reader import TarReader
 
@@ -100,3 +102,42 @@ def test_gnu_labels_and_incremental_archives(tmp_path, flag):
     (tmp_path / "set.v1/a.txt").write_text("a")
     subprocess.run(["tar", "--format=gnu", flag, "-cf", "a.tar", "set.v1"], cwd=tmp_path, check=True)
     assert [member[:2] for member in ours((tmp_path / "a.tar").read_bytes())] == [("set.v1/a.txt", b"a")]
+
+
+def numbered_archive(count):
+    """Each member takes four blocks."""
+    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w") as archive:
+        for number in range(count):
+            (info := tarfile.TarInfo(f"{number}.x")).size = 1500
+            archive.addfile(info, io.BytesIO(b"x" * 1500))
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("first, end", [(0, 4), (4, 8), (8, 16), (8, 48), (8, 9), (8, 10), (96, 128), (0, 140)])
+def test_zeros_in_place_of_members_are_refused(first, end):
+    data = bytearray(numbered_archive(32))
+    data[first * 512 : end * 512] = bytes((end - first) * 512)
+    with pytest.raises(ValueError, match="members may be lost"):
+        ours(bytes(data))
+
+
+def test_a_zeroed_member_as_long_as_an_end_marker_is_refused_with_a_way_out(tmp_path):
+    if not shutil.which("tar"):
+        unavailable("this test needs tar")
+    write_tar(path := tmp_path / "a.tar", {f"{number}.cls": b"%d" % number for number in range(5)})
+    path.write_bytes(path.read_bytes()[:1024] + bytes(1024) + path.read_bytes()[2048:])
+    with pytest.raises(CorruptDataError, match=r"a\.tar .* before byte 2048 .* tar --ignore-zeros -xf"):
+        Dataset(path)
+    subprocess.run("tar --ignore-zeros -xf a.tar && tar -cf b.tar *.cls", shell=True, cwd=tmp_path, check=True)
+    assert Dataset(tmp_path / "b.tar").column("cls").tolist() == [0, 2, 3, 4]
+
+
+@pytest.mark.parametrize("record", [1, 20, 128])
+def test_joined_archives_of_any_length_and_the_usual_records(tmp_path, record):
+    if not shutil.which("tar"):
+        unavailable("this test needs tar")
+    data = b""
+    for blocks in range(22):
+        (tmp_path / "a.x").write_bytes(b"x" * 512 * blocks)
+        data += subprocess.check_output(["tar", "-c", f"-b{record}", "-f", "-", "a.x"], cwd=tmp_path)
+    assert ours(data) == theirs(data) and len(ours(data)) == 22
