@@ -199,7 +199,7 @@ class _Readings:
             files = [entry for group in own for entry in self._groups[group]]
             whole = Group(format, "", partitioned=any(group.partitioned for group in own))
             joined = f"all {len(files):,} {format.name.removesuffix('s')} files joined"
-            if any(PARTITION.fullmatch(posixpath.basename(group.folder)) for group in own):
+            if not self._query.hive and any(PARTITION.fullmatch(posixpath.basename(group.folder)) for group in own):
                 joined += ", with no column from the names of folders"
             yield f"{joined}: {self._call(whole, files, joins=True)}"
 

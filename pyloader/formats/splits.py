@@ -26,9 +26,10 @@ _HASH = re.compile(r"[-_.][0-9a-f]{8,}")
 
 
 def label_of(name: str) -> str:
-    """All that a relative path says of splits, apart from its partitions. Files of one split have the same label."""
+    """All that a relative path says of splits, in no partition but split=. Files of one split have the same label."""
     *folders, file = name.lower().split("/")
-    words = [word for folder in folders if not PARTITION.fullmatch(folder) for word in SPLIT.findall(folder)]
+    folders = [folder for folder in folders if folder.startswith("split=") or not PARTITION.fullmatch(folder)]
+    words = [word for folder in folders for word in SPLIT.findall(folder)]
     own, shard = SPLIT.findall(file), SHARD.fullmatch(file)
     if own and shard:  # Hugging Face's train_sft and train_gen are two splits.
         own = [re.sub(r"[-._]*\d+", "", shard["prefix"])]

@@ -145,7 +145,7 @@ def test_refusals_name_files(tmp_path):
         ["day=1/more/a.parquet", "day=2/a.parquet"],
         ["day=1/more/a.parquet"],
         ["table/day=1/hour%20utc=2/a.parquet", "table/day=2/x/hour%20utc=3/a.parquet"],
-        ["split=train/a.parquet", "split=test/a.parquet", "top.parquet"],
+        ["split=1/stage=train/a.parquet", "split=2/stage=test/a.parquet", "top.parquet"],
     ],
 )
 def test_partitions_are_read_as_pyarrow_reads_them(tmp_path, names):

@@ -108,6 +108,16 @@ def test_a_pattern_that_joins_splits_warns(tmp_path, stems):
         Dataset(tree(tmp_path, *(f"{stem}.parquet" for stem in stems)) / "*.parquet")
 
 
+@pytest.mark.parametrize("shape", ["split={}/a.parquet", "day=1/split={}/000000_0", "split={}/day=1/a.csv"])
+def test_partitions_that_are_splits_are_joined_only_by_name(tmp_path, shape):
+    root = tree(tmp_path / "a", shape.format("train"), shape.format("test"))
+    said = refused(root, partitioning="hive")
+    assert "several splits" in said and "split='train'" in said and readings(said) == [[0], [0, 1], [1]]
+    with pytest.warns(UserWarning, match="different splits"):
+        assert list(calls(said)[-1].column("split")) == ["test", "train"]
+    assert "pyloader convert" in refusal(root, status=2)
+
+
 def card(root, **splits):
     files = "".join(f"  - split: {split}\n    path: {path}\n" for split, path in splits.items())
     (root / "README.md").write_text(f"---\nconfigs:\n- config_name: default\n  data_files:\n{files}---\n# Text\n")
