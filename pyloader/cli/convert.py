@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--encoding", help="of a text file, as in cp1251")
     add("--separator", help="between the cells of a CSV file: one character, or tab")
     add("--header-line", type=int, metavar="N", help="the line with the names of the columns, or 0 if there is none")
+    add("--extra-rows", choices=("skip", "keep"), help="for rows that seem to hold units, totals or padding")
     add(
         "--decimal",
         choices=(".", ","),

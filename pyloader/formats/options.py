@@ -55,6 +55,7 @@ class ConvertOptions:
     encoding: str | None = None
     separator: str | None = None
     header_line: int | None = None
+    extra_rows: str | None = None
     decimal: str | None = None
     no_quotes: bool = False
     quotes: bool = False

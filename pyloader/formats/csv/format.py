@@ -23,6 +23,8 @@ from pyloader.formats.text_tables import open_text
 from pyloader.schema.arrow import to_batch
 from pyloader.schema.types import MAX_FIELDS, Struct
 
+_QUOTING = ("quotes", "no_quotes")
+
 
 @contextlib.contextmanager
 def _long_cells() -> Iterator[None]:
@@ -38,7 +40,7 @@ class CsvFormat(Format):
     suffixes = url_suffixes = (".csv", ".tsv", ".tab")
     weak_suffixes = (".txt",)
     opens_in_place = True
-    takes = ("on_error", "encoding", "separator", "header_line", "decimal", "no_quotes", "quotes", "missing", "text")
+    takes = ("on_error", "encoding", "separator", "header_line", "extra_rows", "decimal", "missing", "text", *_QUOTING)
 
     @classmethod
     def open(cls, listing: Listing, options: OpenOptions) -> Indexed:
@@ -81,15 +83,9 @@ class CsvFormat(Format):
         self._columns = {name: CsvColumn(name, self.options) for table in self._tables for name in table.names}
         with self.report.bar("scanning", self.total) as advance:
             for table in self._tables:
-                last_line, last_start = 0, ""
                 for lines, cells in self._batches(table, advance):
                     for name, column in self._columns.items():
                         column.add(cells[name], table.path, lines)
-                    last_line, last_start = lines[-1], cells[table.names[0]][-1].as_py()
-                if last_start.strip().lower().rstrip(":") in ("total", "totals", "grand total", "sum"):
-                    self.report.notes.append(
-                        f"{table.path}, line {last_line} looks like a total, and is stored as a sample"
-                    )
 
     def _survey_without_quotes(self, error: SplitError) -> None:
         """Tries again with quotes as plain text, since many programs write tab-separated text with no quoting."""

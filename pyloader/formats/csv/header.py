@@ -1,4 +1,4 @@
-"""Finds the separator and the header of a CSV file."""
+"""Finds the separator and the header of a CSV file, and the rows that may hold units or totals."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ _SEPARATORS = ",\t;|"
 _SAMPLED_LINES, _SAMPLED_CHARACTERS = 500, 4 << 20
 _NUMBER = re.compile(r"\s*[-+]?(\d[\d.,]*|\.\d+)([eE][-+]?\d+)?\s*")
 _GAPS = ("", "na", "n/a", "nan", "null", "?")
+_NO_UNIT = re.compile(r"\W*\d.*|[-+]?inf(inity)?|none|#n/a", re.IGNORECASE)  # Such as $5, or <0.1.
+_TOTAL = re.compile(r"\s*((grand )?totals?|totale|totaal|sum|summe|gesamt)\s*:?\s*", re.IGNORECASE)
 
 
 class CsvFile:
@@ -51,6 +53,35 @@ class CsvFile:
         self.unnamed = {name for name, cell in zip(self.names, self.header, strict=True) if not cell}
         if twice := [name for name, count in collections.Counter(self.names).items() if count > 1]:
             raise CorruptDataError(f"{self.path}, line {line}: two columns are called {twice[0]!r}. Rename one")
+        self._first_rows = _without_repeats(rows[start:])[1:] if self.has_header else rows
+        self.units_line = self._first_rows[0][0] if self.has_header and self._starts_with_units() else None
+
+    def _starts_with_units(self) -> bool:
+        """Whether the first row has only words above numbers: two that differ, or one in a row like no other."""
+        if len(self._first_rows) < 3:
+            return False
+        (_, first), *below = self._first_rows
+        below = [(line, list(map(self._unless_gap, cells))) for line, cells in below]
+        numeric = _numeric_columns(below, min(len(first), len(self.names)))
+        cells = {self._unless_gap(first[n]) for n in numeric if self.names[n] not in self._options.text}
+        words = {cell for cell in cells if cell and not _NO_UNIT.fullmatch(cell)}
+        if not words or any(_NUMBER.fullmatch(first[n]) for n in numeric):
+            return False
+        texts = (n for n, cell in enumerate(first) if n not in numeric and any(map(str.isalnum, cell)))
+        return len(words) > 1 or not any(_form_of(first[n].strip()) in map(_form_of, _values(below, n)) for n in texts)
+
+    def _unless_gap(self, cell: str) -> str:
+        cell = cell.strip()
+        return "" if cell.lower() in _GAPS or cell in self._options.missing or _TOTAL.fullmatch(cell) else cell
+
+    def is_total(self, line: int, cells: list[str]) -> bool:
+        """Whether the last row has a number, and its first word is Total, which is no category in the first rows."""
+        number = next((n for n, cell in enumerate(cells) if any(map(str.isalpha, cell))), None)
+        if number is None or not _TOTAL.fullmatch(cells[number]):
+            return False
+        above = [row for row in self._first_rows if row[0] < line]
+        has_sum = any(re.fullmatch(r"\W*\d[\W\d]*", cell) for cell in cells[number:])
+        return has_sum and cells[number].strip() not in _values(above, number)
 
     def _sample(self, dialect: Dialect, lines: list[str], skip: int) -> list[Row]:
         found: list[Row] = []
@@ -105,6 +136,11 @@ class CsvFile:
             after_gap = rows[number][0] > line + line_ends_in(",".join(cells)) + 1
             # Details that are as wide as the table, or names of groups of columns.
             if (after_gap or filled(rows[start][1]) < used - 1) and _heads_numbers(rows, number):
+                if filled(rows[start][1]) >= used and not _are_details(rows[start:number], rows[number][1]):
+                    raise CorruptDataError(
+                        f"{self.path}: line {rows[start][0]} or line {rows[number][0]} may be the header. Pass "
+                        f"--header-line {rows[start][0]} or --header-line {rows[number][0]}"
+                    )
                 start = number
                 break
         line, cells = rows[start]
@@ -139,6 +175,14 @@ def _without_repeats(rows: list[Row]) -> list[Row]:
     return [rows[0], *(row for row in rows[1:] if row[1] != header and not row[1][0].startswith("\ufeff"))]
 
 
+def _are_details(rows: list[Row], header: list[str]) -> bool:
+    """Whether they are names with their values, and not a header and first samples: several in a block, or marked."""
+    (first, cells), last = rows[0], rows[-1][0]
+    is_marked = cells[0].strip().endswith(":") or cells[-1].strip()[:1].isdigit()
+    has_gap = any(cell.strip().lower() in _GAPS[1:] for cell in header)
+    return filled(cells) == 2 and not has_gap and (is_marked or 0 < last - first == len(rows) - 1)
+
+
 def _numbers_its_columns(first: list[str], below: list[Row]) -> bool:
     """Whether a row is like id,0,1,2: a word above codes or paths, and then a count."""
     name, *numbers = map(str.strip, first)
@@ -151,9 +195,7 @@ def _looks_like_data(first: list[str], below: list[Row], is_tab_separated: bool)
     """Whether a row of text is like those below it, as a header would not be."""
     phrases = 0
     for number, name in enumerate(map(str.strip, first)):
-        values = [cells[number].strip() for _, cells in below if len(cells) > number]
-        values = list(filter(None, values))
-        form = _form_of(name)
+        values, form = _values(below, number), _form_of(name)
         is_alike = 2 * sum(_form_of(value) == form for value in values) > len(values)
         if name in values or (is_alike and form not in ("word", "phrase")):
             return True
@@ -175,8 +217,12 @@ def _is_indexed(cells: list[str], used: int) -> bool:
     return used == 2 == len(cells) and not cells[0].strip()
 
 
+def _values(rows: list[Row], column: int) -> list[str]:
+    return [cells[column].strip() for _, cells in rows if len(cells) > column and cells[column].strip()]
+
+
 def _numeric_columns(rows: list[Row], width: int) -> list[int]:
-    columns = ([cells[n] for _, cells in rows if len(cells) > n and cells[n].strip()] for n in range(width))
+    columns = (_values(rows, column) for column in range(width))
     return [number for number, cells in enumerate(columns) if cells and all(map(_NUMBER.fullmatch, cells))]
 
 

@@ -31,11 +31,41 @@ class RowReader:
         self._path, self._dialect, self._width = table.path, table.dialect, len(table.names)
         self._before_header = table.has_header
         self._empty: list[int] = []  # The lines of the latest rows, while those have no values.
+        self._has_empty_samples = False
         has_cells = self._width > 1 or self._dialect.separator == "\t"
         self._may_be_stray = self._dialect.quotes and not options.quotes and has_cells
 
     def blocks(self, advance: Advance) -> Iterator[Block]:
-        """All rows, with a column for each name."""
+        """All samples, with a column for each name."""
+        held: Block = (), []
+        for lines, columns in self._all_blocks(advance):
+            if held[0]:
+                yield held
+            is_units = lines[0] == self._table.units_line and self._skips(lines[0], "units")
+            held = lines[is_units:], [column[int(is_units) :] for column in columns]
+        lines, columns = held
+        is_total = lines and self._table.is_total(lines[-1], [column[-1].as_py() for column in columns])
+        if is_total and self._skips(lines[-1], "totals"):
+            lines, columns = lines[:-1], [column[:-1] for column in columns]
+        if lines:
+            yield lines, columns
+        # Spreadsheets pad with empty rows. That is in doubt only where such rows are samples further up.
+        kept = (line for line in self._empty if not self._skips(line, "padding", is_sure=not self._has_empty_samples))
+        yield from self._gathered((line, [""] * self._width) for line in kept)
+
+    def _skips(self, line: int, what: str, *, is_sure: bool = False) -> bool:
+        """Whether to leave out a row that seems to be no sample."""
+        if self._options.extra_rows == "keep":
+            return False
+        if not (self._options.extra_rows or is_sure):
+            raise CorruptDataError(
+                f"{self._path}, line {line} may be a row of {what}, or a sample. Delete it, or pass --extra-rows skip "
+                "to leave such rows out, or --extra-rows keep if they are samples"
+            )
+        self._report.skip("empty row" if what == "padding" else "extra row", f"{self._path}, line {line}")
+        return True
+
+    def _all_blocks(self, advance: Advance) -> Iterator[Block]:
         texts = self._table.file.blocks(advance, self._table.skip, pairs_quotes=self._dialect.quotes)
         for numbers, text in texts:
             is_whole = self._has_whole_rows(text)
@@ -46,8 +76,6 @@ class RowReader:
             if not is_whole:  # Only Python can tell where its last row ends, so it reads the rest of the file.
                 lines = itertools.chain(lines, (line for _, rest in texts for line in lines_in(rest)))
             yield from self._gathered(self._rows(self._dialect.rows(lines, self._path, numbers.start - 1)))
-        for line in self._empty:
-            self._report.skip("empty row", f"{self._path}, line {line}")
 
     def _has_whole_rows(self, text: str) -> bool:
         """Whether each quote that opens a cell is closed, at that cell's end."""
@@ -139,7 +167,7 @@ class RowReader:
                 cells = [*cells, *[""] * width][:width]
             if self._empty:
                 yield from ((earlier, [""] * width) for earlier in self._empty)
-                self._empty.clear()
+                self._empty, self._has_empty_samples = [], True
             yield line, cells
 
     def _is_header(self, line: int, cells: list[str]) -> bool:

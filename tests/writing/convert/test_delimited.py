@@ -130,7 +130,7 @@ def test_a_value_is_a_number_only_if_that_loses_nothing(tmp_path, cells, flags, 
         ("People\nname;city\nann;Rome\n", ["--header-line", "2"], [{"name": "ann", "city": "Rome"}]),
         ("a/1.JPEG 0\n", ["--header-line", "0", "--separator", " "], [{"column_1": "a/1.JPEG", "column_2": 0}]),
         (",\n1,x\n", ["--header-line", "0"], [{"column_1": None, "column_2": ""}, {"column_1": 1, "column_2": "x"}]),
-        ("n,s\r\n,\r\n1,x\r\n,\r\n", [], [{"n": None, "s": ""}, {"n": 1, "s": "x"}]),
+        ("n,s\r\n,\r\n1,x\r\n,\r\n", ["--extra-rows", "skip"], [{"n": None, "s": ""}, {"n": 1, "s": "x"}]),
         ("word\nthe\nword\n", ["--header-line", "1"], [{"word": "the"}, {"word": "word"}]),
     ],
 )
