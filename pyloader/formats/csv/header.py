@@ -11,6 +11,7 @@ from pyloader.errors import CorruptDataError
 from pyloader.formats.base import ConversionReport
 from pyloader.formats.csv.dialect import Dialect, Row, SplitError, filled, is_fence
 from pyloader.formats.options import ConvertOptions
+from pyloader.formats.patterns import has_suffix
 from pyloader.formats.text_files import TextFile, line_ends_in
 
 _SEPARATORS = ",\t;|"
@@ -18,6 +19,11 @@ _SAMPLED_LINES, _SAMPLED_CHARACTERS = 500, 4 << 20
 _NUMBER = re.compile(r"\s*[-+]?(\d[\d.,]*|\.\d+)([eE][-+]?\d+)?\s*")
 _GAPS = ("", "na", "n/a", "nan", "null", "?")
 _NO_UNIT = re.compile(r"\W*\d.*|[-+]?inf(inity)?|none|#n/a", re.IGNORECASE)  # Such as $5, or <0.1.
+_USUAL_NAME = re.compile(
+    r".{1,2}|.*name|(word|token|term|text|label|tag|class|category|type|key|value|item|file|path|image|title|user|code"
+    r"|source|src|target|tgt|input|output|question|answer|prompt|response|head|city|country|language|english)(e?s)?",
+    re.IGNORECASE,
+)
 _TOTAL = re.compile(r"\s*((grand )?totals?|totale|totaal|sum|summe|gesamt)\s*:?\s*", re.IGNORECASE)
 
 
@@ -151,7 +157,8 @@ class CsvFile:
             is_data = all(_NUMBER.fullmatch(cells[n]) or (n and cells[n].strip().lower() in _GAPS) for n in numeric)
             is_data = is_data and not _numbers_its_columns(cells, below)
         else:
-            is_data = _looks_like_data(cells, below, self.dialect.separator == "\t")
+            is_list = len(cells) == 1 and not has_suffix(self.path.name, (".csv",))
+            is_data = _looks_like_data(cells, below, is_list or self.dialect.separator == "\t")
         if is_data:
             has_spaces = width == 1 and {len(row[0].split(" ")) for _, row in rows} in ({2}, {3})
             raise CorruptDataError(
@@ -191,16 +198,24 @@ def _numbers_its_columns(first: list[str], below: list[Row]) -> bool:
     return counts and len(numbers) > 1 and _form_of(name) == "word" and not forms & {"word", "phrase"}
 
 
-def _looks_like_data(first: list[str], below: list[Row], is_tab_separated: bool) -> bool:
+def _looks_like_data(first: list[str], below: list[Row], often_lacks_header: bool) -> bool:
     """Whether a row of text is like those below it, as a header would not be."""
-    phrases = 0
+    phrases = words = 0
     for number, name in enumerate(map(str.strip, first)):
         values, form = _values(below, number), _form_of(name)
         is_alike = 2 * sum(_form_of(value) == form for value in values) > len(values)
         if name in values or (is_alike and form not in ("word", "phrase")):
             return True
         phrases += " " in name and 2 * sum(" " in value for value in values) > len(values)
-    return is_tab_separated and phrases == len(first)
+        words += not _USUAL_NAME.fullmatch(name) and _is_one_of_a_list(name, values)
+    return often_lacks_header and len(first) in (phrases, words)
+
+
+def _is_one_of_a_list(name: str, values: list[str]) -> bool:
+    """Whether it is a lone word in the same case as those below it, which are too varied to be categories."""
+    shapes = [(one.isalpha() and len(one) <= 20, one.islower(), one.isupper()) for one in (name, *values)]
+    is_varied = len(set(values)) > max(1, 0.8 * len(values))
+    return shapes[0][0] and is_varied and 2 * shapes[1:].count(shapes[0]) > len(values)
 
 
 def _form_of(cell: str) -> str:

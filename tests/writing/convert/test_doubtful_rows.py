@@ -81,10 +81,30 @@ def test_details_as_wide_as_the_table_are_skipped(tmp_path, details):
         "sex,n\nMale,1\nTotal,1\nMale,2\nTotal,2\n",
         "text,label\nall of it,a\ntotal,b\n",
         "id,kind,text,n\n1,a,part,2\n2,b,total,3\n",
+        "word,meaning\ncat,chat\ndog,chien\n",
+        "Fruit,Colour\napple,red\npear,green\n",
+        "fruit,colour\napple,red\npear,green\ncherry,red\n",
+        "first_form,lemma\nran,run\nwent,go\n",
         "title,year\nUp,2009\nTotal Recall,1990\n",
     ],
 )
-def test_clean_files_keep_all_their_rows(tmp_path, content):
-    dataset, _ = convert(file(tmp_path, "a.csv", content))
+@pytest.mark.parametrize("separator", ",\t")
+def test_clean_files_keep_all_their_rows(tmp_path, content, separator):
+    dataset, _ = convert(file(tmp_path, "a.csv", content.replace(",", separator)))
     header, *rows = csv.reader(content.splitlines())
     assert list(dataset.schema) == header and len(dataset) == len(rows)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.tsv", "cat\tKatze\ndog\tHund\nbird\tVogel\n"),
+        ("a.csv", "Ann\tRome\nBo\tOslo\nCy\tLa Paz\nDi\tLima\n"),
+        ("a.txt", "apple\npear\nplum\n"),
+    ],
+)
+def test_a_list_of_words_is_a_question(tmp_path, name, content):
+    path, lines = file(tmp_path, name, content), content.count("\n")
+    assert "line 1 looks like data" in refusal(path)
+    assert [len(convert(path, "--header-line", line)[0]) for line in "01"] == [lines, lines - 1]
+    assert len(convert(file(tmp_path, "b.csv", content.replace("\t", ",")))[0]) == lines - 1
