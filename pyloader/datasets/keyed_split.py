@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import os
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
@@ -20,7 +19,8 @@ from pyloader import _core
 from pyloader._util.arrow import pa
 from pyloader.datasets import columns
 from pyloader.datasets.hashing import hashes
-from pyloader.datasets.impl import DatasetImpl, StoredImpl
+from pyloader.datasets.impl import DatasetImpl
+from pyloader.datasets.row_names import has_names, name_hashes, shared_files
 from pyloader.datasets.rows import Rows, Rule, described
 from pyloader.schema.projection import Indices
 
@@ -38,7 +38,7 @@ class KeyedSplit:
         self._boundaries = np.array([float(end / ends[-1]) for end in ends[:-1]])
         self._cuts, self._dtype = _cuts(weights), np.min_scalar_type(len(weights))
         self._groups = None if by is None else _label_hashes(dataset, by, "by")
-        self._names = functools.cache(_name_hashes)
+        self._names = functools.cache(name_hashes)
 
     def _own_key(self, label: int) -> Indices:
         return np.array([_core.derive(self._key, label)], np.uint64)
@@ -72,7 +72,7 @@ class KeyedSplit:
         return [Rule("marked", (words.copy(),), [described(words)]) for words in marks]
 
     def stratified(self, stratify: Any) -> Sequence[Rows]:
-        dataset, by_number = self._dataset, self._groups is None and not _has_names(self._dataset)
+        dataset, by_number = self._dataset, self._groups is None and not has_names(self._dataset)
         if by_number and isinstance(stratify, str | int):
             in_sources, found = self._in_sources(stratify), np.empty(dataset.size, self._dtype)
             for source, numbers, places in dataset.origins(_indices(dataset)):
@@ -153,27 +153,6 @@ def _ranked(keys: Indices, tags: Indices, codes: columns.Labels) -> tuple[_Place
     return order, np.flatnonzero(begins_run), np.cumsum(begins_run | _changes(keys[order]))
 
 
-def _has_names(dataset: DatasetImpl) -> bool:
-    return any(leaf.provider.row_names() is not None for leaf in dataset.leaves())
-
-
-def _name_hashes(source: DatasetImpl) -> Indices | None:
-    names = source.provider.row_names() if isinstance(source, StoredImpl) else None
-    return None if names is None else np.concatenate([np.empty(0, np.uint64), *map(hashes, names)])
-
-
-def shared_files(dataset: DatasetImpl) -> Indices | None:
-    """A hash of each row's file, if some rows of a manifest name the same one."""
-    if all(leaf.provider.folder_of_names is None for leaf in dataset.leaves()):
-        return None
-    files, names_of = _indices(dataset), functools.cache(_name_hashes)
-    for source, numbers, places in dataset.origins(_indices(dataset)):
-        folder = source.provider.folder_of_names if isinstance(source, StoredImpl) else None
-        if folder is not None and (names := names_of(source)) is not None:
-            files[places] = _core.derive_each(hashes(pa.array([os.fsencode(folder)])), names[numbers.view(np.int64)])
-    return None if _changes(np.sort(files)).all() else files
-
-
 def _label_hashes(dataset: DatasetImpl, labels: Any, option: str) -> Indices:
     """The hash of each row's value, in a column or in a label for each row."""
     column = labels if isinstance(labels, str) and labels in dataset.known_columns else None
@@ -184,7 +163,7 @@ def _label_hashes(dataset: DatasetImpl, labels: Any, option: str) -> Indices:
         labels = _core.derive_each(seconds.view(np.uint64), (labels - seconds).astype("m8[ns]").view(np.uint64))
     found: Indices = columns.labels(dataset, labels, option, hashes, any_type=option == "by").to_numpy()
     # An image folder's labels go by their names, since one more class renumbers them.
-    names = dataset.class_names([column]).get(column) if column and _has_names(dataset) else None
+    names = dataset.class_names([column]).get(column) if column and has_names(dataset) else None
     if not names or found.max(initial=0) >= len(names):
         return found
     return hashes(pa.array([str(name).encode(errors="surrogateescape") for name in names]))[found.view(np.int64)]

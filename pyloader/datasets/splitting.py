@@ -14,7 +14,8 @@ from pyloader import _core
 from pyloader._util.arguments import integer
 from pyloader.datasets.columns import Labels, labels, numbered
 from pyloader.datasets.impl import DatasetImpl
-from pyloader.datasets.keyed_split import KeyedSplit, shared_files
+from pyloader.datasets.keyed_split import KeyedSplit
+from pyloader.datasets.row_names import lists_overlap, shared_files
 from pyloader.datasets.rows import Rows, Rule
 from pyloader.errors import UsageError
 from pyloader.sampling.epoch_sampler import MAX_SEED
@@ -41,6 +42,12 @@ def parts(
     size, (weights, are_counts) = dataset.size, _weights(fractions, dataset.size)
     if not exact and sum(map(bool, weights)) > 1:
         _refuse_overlap(dataset.overlap_from, by)
+        if by is None and lists_overlap(dataset):
+            raise UsageError(
+                "a file is in the lists of several of these rows, which start with different files, so a split could "
+                "put it in two parts. Pass by, with a column that those rows share, such as their video or patient. To "
+                "split these rows all the same, pass exact=True"
+            )
         if are_counts and shared_files(dataset) is not None:
             raise UsageError(
                 "several of these rows name one file, so a split by counts would put it in two parts. Pass fractions, "
