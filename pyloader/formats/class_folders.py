@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from pyloader.formats import foreign_tables
 from pyloader.formats.listing import is_stray
@@ -12,15 +13,16 @@ from pyloader.formats.splits import SPLIT
 
 _SPLIT = re.compile(rf"{SPLIT.pattern}|(?<![a-z])(?:(?:un)?label+ed|unsup(?:ervised)?)(?![a-z])")
 # Names for a part of a sample, and names that are those only where the files come in pairs.
+_IMAGES = re.compile(r"(?:jpeg|png)?(?:image|img)s?")
 _ROLE = re.compile(
-    r"(?:jpeg|png)?(?:image|img)s?|(?:mask|label|annotation|target|input|trimap)s?|gt|groundtruths?|segmentation\w*"
+    rf"{_IMAGES.pattern}|(?:mask|label|annotation|target|input|trimap)s?|gt|groundtruths?|segmentation\w*"
 )
 _ROLE_IN_PAIRS = re.compile(
     r"rgb|depths?|disparity|segs?|alpha|edges?|(?:source|output)s?|[lh][rq]|low|noisy|blur(?:ry|red)?|hazy|conditioning\w*"
 )
 _NEGATION = re.compile(r"no|un|without")
 _MOST_PARTS = 8  # More subfolders than this are not the parts of one sample.
-_FEWEST_PAIRS = 3
+_FEWEST_PAIRS, _PAIRS_SEEN = 3, 8
 
 
 def why_not_classes(root: str, images: Mapping[str, Sequence[str]]) -> str:
@@ -43,9 +45,9 @@ def why_not_classes(root: str, images: Mapping[str, Sequence[str]]) -> str:
         parts = [name for name in within if within[name]]
         if len(parts) < 2:
             return reason
-        files = _templates_of_parts(within, f"{splits[0]}/") or {parts[0]: f"{parts[0]}/{splits[0]}/{{key}}.*"}
+        files = _templates_of_parts(root, within, f"{splits[0]}/") or {parts[0]: f"{parts[0]}/{splits[0]}/{{key}}.*"}
         return f"{reason}. For images and what belongs to them, give a template for each, as in files={files!r}"
-    if files := _templates_of_parts(images):
+    if files := _templates_of_parts(root, images):
         return (
             f"the subfolders of {root} do not look like classes, but like images and what belongs to them: "
             f"{', '.join(name for name in images if images[name])}. Say what to read, as in files={files!r}"
@@ -72,7 +74,7 @@ def _splits_below(images: Mapping[str, Sequence[str]]) -> tuple[str, list[str]] 
     return None
 
 
-def _templates_of_parts(images: Mapping[str, Sequence[str]], below: str = "") -> dict[str, str]:
+def _templates_of_parts(root: str, images: Mapping[str, Sequence[str]], below: str = "") -> dict[str, str]:
     """If the subfolders seem to hold the parts of samples: a template for each, or for one if the names do not pair."""
     # The smallest comes first, since `files` has a row for each file of its first template.
     filled = sorted((name for name in images if images[name]), key=lambda name: len(images[name]))
@@ -84,11 +86,36 @@ def _templates_of_parts(images: Mapping[str, Sequence[str]], below: str = "") ->
     are_paired = all(len(own & largest) >= 0.9 * len(own) for own in keys.values())
     # Classes often number their files alike, so that pairs alone show nothing.
     shared_formats = set.intersection(*(set(map(_format_of, images[name])) for name in filled))
-    has_odd_pairs = len(largest) >= _FEWEST_PAIRS and not (shared_formats and _are_numbered(largest))
+    firsts = ([os.path.join(root, name, below + path) for path in images[name][:_PAIRS_SEEN]] for name in filled)
+    has_odd_pairs = are_paired and len(largest) >= _FEWEST_PAIRS
+    has_odd_pairs = has_odd_pairs and (not (shared_formats and _are_numbered(largest)) or _has_masks(firsts))
     roles = sum(bool(_ROLE.fullmatch(_letters(name))) for name in filled)
     if roles >= max(2, len(filled) / 2) or (are_paired and (has_odd_pairs or _has_role(filled))):
         return {name: f"{name}/{below}{{key}}{endings[name]}.*" for name in (filled if are_paired else filled[:1])}
     return {}
+
+
+def _has_masks(folders: Iterable[Sequence[str]]) -> bool:
+    """Whether these PNG files are all in colour in one folder, and all grey or palettes of their sizes in another."""
+    kinds = set()
+    with contextlib.suppress(OSError, LookupError):
+        for paths in folders:
+            headers = list(map(_png_header, paths))
+            kinds.add((tuple(one[:8] for one in headers), frozenset(one[9] in (2, 6) for one in headers)))
+    return any((sizes, frozenset([False])) in kinds for sizes, colours in kinds if colours == {True})
+
+
+def _png_header(path: str) -> bytes:
+    """Its width and height in four bytes each, its depth and its colour type. It is empty for any other file."""
+    if not path.lower().endswith(".png") or not os.path.isfile(path):
+        return b""
+    with open(path, "rb") as file:
+        return file.read(26).partition(b"IHDR")[2]
+
+
+def is_only_images(subfolders: Collection[str]) -> bool:
+    """Whether there is just one, whose name says what its files are, and not what they show."""
+    return len(subfolders) == 1 and bool(_IMAGES.fullmatch(_letters(min(subfolders))))
 
 
 def _format_of(path: str) -> str:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from pyloader.errors import CorruptDataError, DatasetNotFoundError, FormatVersionError, UsageError
 from pyloader.formats import foreign_tables
 from pyloader.formats.base import Advance, ConversionReport, Format, Samples, decoding, stored_image
-from pyloader.formats.class_folders import classes_of_splits
+from pyloader.formats.class_folders import classes_of_splits, is_only_images
 from pyloader.formats.image_checks import check_classes, check_tree, declaring
 from pyloader.formats.image_metadata import ImageMetadata, UnfitMetadata, refuse_metadata_above
 from pyloader.formats.image_tree import METADATA_NAMES, ImageTree, Subfolder, has_same_files, is_untouched
@@ -77,17 +77,17 @@ class ImageFolderFormat(Format):
         _account_for(tree, reading, metadata)
         classes = list(reading.classes or tree.classes) if tree.has_classes else []
         self._rows = _rows_of(tree, classes)
+        has_labels = metadata and "label" in metadata.columns
+        if not reading.are_declared and (is_only_images(tree.classes) or (len(classes) == 1 and has_labels)):
+            self._rows, classes = [(image, caption, None) for image, caption, _ in self._rows], []
         self.total = len(self._rows)
         self._described, self._blank = (metadata.rows, metadata.columns) if metadata else ({}, {})
-        if metadata and classes and "label" in metadata.columns:
-            classes = self._settle_labels(metadata, classes, reading.are_declared)
+        if metadata and classes and has_labels:
+            self._settle_labels(metadata, reading.are_declared)
         self.metadata = {"classes": {"label": classes}} if classes else None
 
-    def _settle_labels(self, metadata: ImageMetadata, classes: list[str], are_declared: bool) -> list[str]:
-        """Keeps the subfolders' labels or the metadata's, and returns the classes that remain."""
-        if len(classes) == 1 and not are_declared:  # As images/ is no class.
-            self._rows = [(image, caption, None) for image, caption, _ in self._rows]
-            return []
+    def _settle_labels(self, metadata: ImageMetadata, are_declared: bool) -> None:
+        """Keeps the subfolders' labels, with which the metadata's must agree."""
         del metadata.columns["label"]
         for image, _, label in self._rows:
             stated = metadata.rows.get(image, {}).pop("label", None)
@@ -96,7 +96,6 @@ class ImageFolderFormat(Format):
                     f"{self.tree.root}: the metadata gives {image} the label {stated!r}, which is not its subfolder's. "
                     f"For the metadata's labels, use {metadata.call()}. For the subfolders', {declaring(self.tree)}"
                 )
-        return classes
 
     def samples(self, advance: Advance, *, surveying: bool) -> Samples:
         prefix = os.path.join(self.tree.root, "")
@@ -241,5 +240,7 @@ class _IndexedImages(Indexable):
             return None
         if any(folder.captions or folder.metadata for folder in tree.folders):
             raise FormatVersionError("an earlier release has made it, without the captions or the metadata")
+        if tree.has_classes and is_only_images(tree.classes):
+            raise FormatVersionError("an earlier release has made it, with a label for the only subfolder")
         _account_for(tree, self._reading, None)
         return [part._replace(stamp=now.stamp) for part, now in zip(index.parts, parts, strict=True)]

@@ -99,7 +99,7 @@ def test_metadata_as_people_save_it(tmp_path, name, encoding):
         "file_name,text\nimages\\0.png,café\n" if "csv" in name else '{"file_name": "images\\\\0.png", "text": "café"}'
     )
     root = tree(tmp_path / "data", {"images/0.png": None, "images/1.png": None, name: text.encode(encoding)})
-    assert fields(Dataset(root)) == [{"label": 0, "text": "café"}, {"label": 0, "text": None}]
+    assert fields(Dataset(root)) == [{"text": "café"}, {"text": None}]
 
 
 @pytest.mark.filterwarnings("ignore:.*is not used")

@@ -5,12 +5,16 @@ import random
 import re
 import shutil
 
+import PIL.Image
 import pytest
 from image_trees import RELEASED_INDEX, advised, keys, own_cache, scans, tree  # noqa: F401
 
 from pyloader import CorruptDataError, Dataset, Loader, StorageError, UsageError
 from pyloader.cli import main
 from pyloader.formats.class_folders import why_not_classes
+
+from conversion import convert
+from pictures import encoded
 
 
 def each(folders, names="0.png 1.png 2.png"):
@@ -246,3 +250,27 @@ def test_no_result_depends_on_an_index(tmp_path, monkeypatch):
         outcomes.append(outcome("kept"))
         assert outcomes[-1] == outcome(f"empty-{step}")
     assert 5 < sum(isinstance(one, list) for one in outcomes) < 38
+
+
+@pytest.mark.parametrize(
+    "mode, size, are_classes", [("L", 4, False), ("P", 4, False), ("RGB", 4, True), ("L", 5, True)]
+)
+def test_numbered_masks_under_neutral_names(tmp_path, mode, size, are_classes):
+    photo, other = (encoded(PIL.Image.new(*how), "PNG") for how in [("RGB", (4, 4)), (mode, (size, size))])
+    root = tree(tmp_path / "data", dict.fromkeys(each("a"), photo) | dict.fromkeys(each("b"), other))
+    if are_classes:
+        assert Dataset(root).classes == ["a", "b"]
+        return
+    with pytest.raises(UsageError, match="do not look like classes") as refusal:
+        Dataset(root)
+    assert [row["b"].mode for row in Dataset(root, files=advised(refusal, "files"))] == [mode] * 3
+    assert len(Dataset(root, classes=advised(refusal, "classes"))) == 6
+
+
+@pytest.mark.parametrize("name", ["images", "JPEGImages"])
+def test_a_lone_folder_of_images_gives_no_label(tmp_path, name):
+    root = tree(tmp_path / "data", each(f"train/cat train/dog test/{name}"))
+    unlabelled, named = Dataset(root, split="test"), Dataset(root / "test", classes=[name])
+    assert list(unlabelled[0]) == list(convert(root / "test")[0][0]) == ["image"] and len(unlabelled) == 3
+    assert named.column("label").tolist() == [0] * 3
+    Loader(unlabelled, 2).load_state_dict(Loader(named, 2).state_dict())

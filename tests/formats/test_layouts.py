@@ -224,7 +224,7 @@ def test_parts_with_splits_whose_names_do_not_pair(tmp_path):
 
 def test_one_subfolder_is_no_class_if_the_labels_lie_elsewhere(tmp_path):
     root = tree(tmp_path / "a", "images/0.png", "images/1.png")
-    assert Dataset(root).classes == ["images"]
+    assert list(Dataset(root).schema) == ["image"]
     put(root, "val_annotations.txt")
     assert "has val_annotations.txt beside images/" in refused(root) and len(Dataset(root, classes=["images"])) == 2
     root = tree(tmp_path / "b", "archive/cat/0.png", "archive/dog/0.png")
