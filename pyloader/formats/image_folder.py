@@ -1,23 +1,28 @@
 """A folder of images, with a subfolder for each class or with none. Labels are numbered as by torchvision.
 
-Captions beside the images, and the columns of a metadata file, are further fields.
+Captions beside the images, and the columns of a metadata file, are further fields. A folder with such a file is in
+Hugging Face's layout, so its images are turned as their EXIF says.
 """
 
 from __future__ import annotations
 
 import collections
+import contextlib
+import functools
 import os
 import random
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
+
+from PIL.ExifTags import Base as Exif
 
 from pyloader.errors import CorruptDataError, DatasetNotFoundError, FormatVersionError, UsageError
 from pyloader.formats import foreign_tables
 from pyloader.formats.base import Advance, ConversionReport, Format, Samples, decoding, stored_image
 from pyloader.formats.class_folders import classes_of_splits, is_only_images
 from pyloader.formats.image_checks import check_classes, check_tree, declaring
-from pyloader.formats.image_metadata import ImageMetadata, UnfitMetadata, refuse_metadata_above
+from pyloader.formats.image_metadata import ImageMetadata, UnfitMetadata, is_hugging_faces, refuse_metadata_above
 from pyloader.formats.image_tree import METADATA_NAMES, ImageTree, Subfolder, has_same_files, is_untouched
 from pyloader.formats.index import Index, Indexable, IndexedPath, Scan, cached
 from pyloader.formats.indexed import Indexed, open_indexed
@@ -25,9 +30,14 @@ from pyloader.formats.listing import Listing
 from pyloader.formats.options import ConvertOptions, OpenOptions
 from pyloader.formats.provider import KEY
 from pyloader.media.image import Image
+from pyloader.media.image_files import open_image
+from pyloader.schema.infer import join, settle, type_of
+from pyloader.schema.types import Schema, Struct
 from pyloader.storage.remote.store import Store
 
 _OWN_FIELDS = {"image", "label", "txt", KEY}  # Those that need no metadata.
+
+_UPRIGHT = {"image": Image().with_upright(True)}
 
 _Row = tuple[str, str | None, int | None]  # The paths of an image and its caption below the root, and its label.
 
@@ -42,6 +52,12 @@ class ImageFolderFormat(Format):
 
     @classmethod
     def open(cls, listing: Listing, options: OpenOptions) -> Indexed:
+        opened = cls._open(listing, options)
+        watched = (os.path.join(part.name, name) for part in opened.index.parts for name in part.stamp[4])
+        return _Upright(opened, options.only_columns) if is_hugging_faces(opened.data.place, watched) else opened
+
+    @staticmethod
+    def _open(listing: Listing, options: OpenOptions) -> Indexed:
         """A metadata file that does not fit is no obstacle if `columns` asks for nothing from it."""
         options.allow("an image folder", "classes")
         assert listing.folder
@@ -65,6 +81,10 @@ class ImageFolderFormat(Format):
         self._prepare(_Reading(_checked_classes(self.options.classes), self.options.classes is not None))
         if self.options.shuffle:
             random.Random(0).shuffle(self._rows)
+        # Only a declared schema can say that images are turned, and only an inferred one knows their size.
+        if self._described and any(_is_turned(self.paths[0] / image) for image, _, _ in self._rows):
+            kinds = (type_of(sample) for _, sample in self.samples(lambda _: None, surveying=True))
+            self.schema = cast(Struct, settle(functools.reduce(join, kinds))).replacing(_UPRIGHT)
 
     def _prepare(self, reading: _Reading, *, settles: bool = False) -> None:
         with self.report.bar("scanning", None, self.unit) as advance:
@@ -101,11 +121,11 @@ class ImageFolderFormat(Format):
         prefix = os.path.join(self.tree.root, "")
         for image, caption, label in self._rows:
             try:
-                sample = {"image": self._image(image)}
+                sample = {"image": b"" if surveying else self._image(image)}
                 if label is not None:
                     sample["label"] = label
                 if self._has_captions:
-                    sample["txt"] = caption and self._caption(caption)
+                    sample["txt"] = caption and (caption if surveying else self._caption(caption))
             except CorruptDataError as error:
                 self.report.bad(error, self.options)
             else:
@@ -119,6 +139,15 @@ class ImageFolderFormat(Format):
     def _caption(self, name: str) -> Any:
         with decoding(path := self.paths[0] / name):
             return _content_of(path).decode("utf-8-sig")
+
+
+class _Upright(Indexed):
+    """An opened folder, with images that follow their EXIF."""
+
+    def __init__(self, opened: Indexed, columns: Sequence[str] | None) -> None:
+        super().__init__(opened.data, opened.index, None)
+        self._stored = cast(Struct, self._stored).replacing(_UPRIGHT)
+        self.schema = Schema(self._stored if columns is None else self._only(columns))
 
 
 class _Reading(NamedTuple):
@@ -168,6 +197,12 @@ def _content_of(path: Path) -> bytes:
     if not path.is_file():
         raise ValueError("it is not a regular file")
     return path.read_bytes()
+
+
+def _is_turned(path: Path) -> bool:
+    with contextlib.suppress(CorruptDataError), decoding(path):  # A bad image is reported when it is stored.
+        return open_image(_content_of(path)).getexif().get(Exif.Orientation) in range(2, 9)
+    return False
 
 
 class _LinkReader(ImageFolderFormat):

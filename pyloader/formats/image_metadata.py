@@ -6,7 +6,7 @@ import contextlib
 import os
 import posixpath
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -116,6 +116,11 @@ def _has_file_names(path: Path) -> bool:
         return False
     with decoding(path), open(path, "rb") as file:
         return b"file_name" in file.read(1 << 20).replace(b"\0", b"")  # It may be UTF-16.
+
+
+def is_hugging_faces(root: str, files: Iterable[str]) -> bool:
+    """Whether these files below an image folder show that library's layout, whose images follow their EXIF."""
+    return any(_has_file_names(Path(root, name)) for name in files if os.path.basename(name) in METADATA_NAMES)
 
 
 def refuse_metadata_above(split: str) -> None:

@@ -4,13 +4,18 @@ import json
 import pickle
 import re
 
+import PIL.Image
+import PIL.ImageOps
 import pytest
 from image_trees import advised, own_cache, scans, tree  # noqa: F401
 from shards import plain
 
 from pyloader import CorruptDataError, Dataset, Loader, UsageError
 from pyloader.cli import main
-from pyloader.transforms import CenterCrop
+from pyloader.transforms import CenterCrop, Decode
+
+from conversion import convert
+from pictures import PHOTOS, encoded, load, opened, pixels
 
 
 def lines(*rows):
@@ -190,3 +195,17 @@ def test_metadata_of_splits(tmp_path):
     with pytest.raises(UsageError, match="describes all splits") as refusal:
         Dataset(root, split="test")
     assert Dataset(root / "metadata.csv", files=advised(refusal, "files"))[1]["n"] == 2
+
+
+@pytest.mark.parametrize("metadata", ["file_name,n\na/0.jpg,1\n", "camera\nold\n", None])
+def test_images_follow_their_exif_in_the_layout_of_hugging_face(tmp_path, metadata):
+    (exif := PIL.Image.Exif())[0x0112] = 6
+    photo = encoded(PHOTOS[0].resize((12, 8)), exif=exif)
+    files = {"a/0.jpg": photo, "a/0.txt": "A", "b/1.jpg": photo} | ({"metadata.csv": metadata} if metadata else {})
+    root, stored = tree(tmp_path / "data", files), opened(photo)
+    expected = PIL.ImageOps.exif_transpose(stored) if "file_name" in (metadata or "") else stored
+    whole, converted = pickle.loads(pickle.dumps(Dataset(root))), convert(root)[0]
+    assert fields(converted) == fields(whole)
+    for dataset in (whole, Dataset(root, columns=["image", "__key__"]), converted):
+        assert dataset[1]["image"].tobytes() == expected.tobytes() and load(dataset)[1].equal(pixels(expected))
+        assert load(dataset, Decode(exif=False))[1].equal(pixels(stored))
