@@ -1,13 +1,11 @@
-"""Resuming, index generation, and how well each order mixes data that is sorted by class."""
+"""Resuming, and index generation."""
 
 from __future__ import annotations
 
 import statistics
-import tempfile
 import time
 from collections.abc import Iterable
 
-import numpy as np
 from torch.utils.data import BatchSampler, DistributedSampler
 
 import pyloader
@@ -38,21 +36,6 @@ def indices_a_second(batches: Iterable[list[int]]) -> float:
     return statistics.median(rates)
 
 
-def classes_a_step() -> list[list[str]]:
-    with tempfile.TemporaryDirectory() as folder:
-        with pyloader.Writer(folder, chunk_bytes=4000, durable=False) as writer:
-            writer.write_batch({"label": np.arange(1_000_000) // 10_000})
-        orders = {"full": {}, "windowed, 32 lanes": {"lanes": 32}, "windowed, 256 lanes": {"lanes": 256}}
-        loaders = {
-            name: pyloader.Loader(folder, 256, shuffle=True, device="cpu", **options)
-            for name, options in orders.items()
-        }
-        return [
-            [name, f"{statistics.mean(len(b['label'].unique()) for b in loader):.0f}"]
-            for name, loader in loaders.items()
-        ]
-
-
 def main() -> None:
     print_machine()
     resumes = {power: isolated(resume, 10**power) for power in (6, 12)}
@@ -69,7 +52,6 @@ def main() -> None:
     print_table(
         ["ranks, batch size", "`ElasticSampler`, million indices/s", "`DistributedSampler` with `BatchSampler`"], rows
     )
-    print_table(["order", "classes in a step"], classes_a_step())
 
 
 if __name__ == "__main__":
