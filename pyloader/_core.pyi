@@ -15,8 +15,18 @@ class Recipe: ...
 _Numbers = NDArray[np.uint64]
 
 def chunks_recipe(items: Sequence[int], pack_length: int, by_chunk: _Numbers | None = ...) -> Recipe: ...
+def striped_recipe(
+    rows: Sequence[int], blocks: Sequence[int], chained: bool = False, by_place: _Numbers | None = ...
+) -> Recipe: ...
 def weighted_recipe(
-    chunks: Sequence[int], by_chunk: _Numbers | None, weights: _Numbers | None, groups: _Numbers | None, length: int, /
+    rows: Sequence[int],
+    blocks: Sequence[int],
+    chained: bool,
+    by_chunk: _Numbers | None,
+    weights: _Numbers | None,
+    groups: _Numbers | None,
+    length: int,
+    /,
 ) -> Recipe: ...
 
 class MixRecipe(Recipe):
@@ -44,6 +54,7 @@ class BudgetPlan:
         max_rows: int,
         window: int,
         batches: int,
+        group: int = 1,
     ) -> None: ...
     @property
     def batches(self) -> int: ...
@@ -84,13 +95,28 @@ class Access(Enum):
 
 class Source: ...
 
-class Table(Source):
+class ChunkSource(Source):
     def notice_changes(self) -> None: ...
 
 _Load = Callable[[int, Callable[[], bool]], tuple[Chunk, object]]
 
-class ChunkCache:
-    def __init__(self, datasets: Sequence[tuple[CompiledSchema, Sequence[tuple[int, int]], _Load, int]], /) -> None: ...
+class PageCache:
+    def __init__(self, bound: int, /) -> None: ...
+
+class Pages:
+    def __init__(
+        self, size: int, page_bytes: int, read: Callable[[int, int, bool, Callable[[], bool]], Any], cache: PageCache, /
+    ) -> None: ...
+
+def paged_chunk(schema: CompiledSchema, name: bytes, columns: Sequence[Sequence[int]], pages: Pages, /) -> Chunk: ...
+
+class ChunkCache(ChunkSource):
+    def __init__(
+        self,
+        datasets: Sequence[tuple[CompiledSchema, Sequence[tuple[int, int]], _Load, int]],
+        in_ranges: bool = False,
+        /,
+    ) -> None: ...
     def part(self, dataset: int, /) -> Source: ...
     def set_limits(self, byte_limit: int, windows: Sequence[int], ahead: int, /) -> None: ...
 
@@ -108,7 +134,12 @@ LINK_MARK: bytes
 
 class Links:
     def __init__(
-        self, columns: Sequence[int], folder: bytes, first: int, archives: Sequence[tuple[bytes, bytes]], /
+        self,
+        columns: Sequence[int],
+        folder: bytes,
+        first: int,
+        archives: Sequence[tuple[bytes, bytes, Pages | None]],
+        /,
     ) -> None: ...
 
 def links_to_files(folder: bytes, download: Callable[[bytes], bytes], /) -> Links: ...
@@ -174,13 +205,21 @@ def whole_packer(
 ) -> Source: ...
 def read_chunk_file(chunk: _Entry, verify: bool, /) -> _Bytes: ...
 def file_table(
-    schema: CompiledSchema, chunks: Sequence[_Entry], access: Access, verify: bool, links: Links | None = None, /
-) -> Table: ...
+    schema: CompiledSchema,
+    chunks: Sequence[_Entry],
+    access: Access,
+    verify: bool,
+    links: Links | None = None,
+    row_bytes: float = 0,
+    open_bytes: int = ...,
+    /,
+) -> ChunkSource: ...
 def memory_table(
     schema: CompiledSchema,
     batches: Sequence[tuple[bytes, Sequence[Sequence[int]]]],
     owner: object,
     mapped: Sequence[MappedFile] = (),
+    row_bytes: float = 0,
     /,
 ) -> Source: ...
 def encode_index(body: Any, columns: Sequence[Sequence[int]], /) -> bytes: ...
@@ -254,6 +293,19 @@ class Fillers:
     @property
     def skipped(self) -> _Skipped: ...
 
+class ReadAhead:
+    def __init__(
+        self,
+        read: Plan | CompiledSchema,
+        chunk_threads: int,
+        block_threads: int,
+        byte_limit: int,
+        run: int,
+        in_place: bool,
+        all_at_once: bool,
+        /,
+    ) -> None: ...
+
 class Loop:
     def __init__(
         self,
@@ -263,7 +315,7 @@ class Loop:
         outlet: object,
         threads: int,
         depth: int,
-        load_threads: int,
+        read_ahead: ReadAhead,
         /,
     ) -> None: ...
     def take(self) -> tuple[list[Any], _Skipped]: ...
@@ -276,7 +328,8 @@ class Loop:
     def load_seconds(self) -> float: ...
 
 class Lookahead:
-    def __init__(self, source: Source, schedule: Schedule, threads: int, /) -> None: ...
+    def __init__(self, source: Source, schedule: Schedule, read_ahead: ReadAhead, /) -> None: ...
+    def wait_for(self, step: int, /) -> None: ...
     def advance(self) -> None: ...
     def close(self) -> None: ...
 

@@ -23,7 +23,13 @@ Bytes::Bytes(std::unique_ptr<File> file, uint64_t covered, int block_bits, std::
       checked_((checksums.size() + 63) / 64),
       checksums_(std::move(checksums)),
       covered_(covered),
-      file_(std::move(file)) {}
+      file_(std::move(file)) {
+  const auto read = [this](uint64_t offset, uint64_t size, bool) { return read_blocks(offset, size); };
+  if (!addressable_) pages_ = std::make_shared<Pages>(covered, uint64_t{1} << block_bits, read);
+}
+
+Bytes::Bytes(std::string name, std::shared_ptr<const Pages> pages)
+    : addressable_(false), pages_(std::move(pages)), name_(std::move(name)) {}
 
 Bytes::Bytes(std::string name, std::vector<Stretch> stretches)
     : addressable_(false), stretches_(std::move(stretches)), name_(std::move(name)) {}
@@ -38,7 +44,8 @@ void Bytes::for_each_stretch(uint64_t offset, uint64_t size, Visit visit) const 
 }
 
 void Bytes::read(uint64_t offset, size_t size, uint8_t* target) const {
-  if (file_) return file_->read(offset, size, target);
+  if (pages_ && !file_) return pages_->copy(offset, size, target);
+  if (pages_) return pages_->try_copy(offset, size, target) ? void() : file_->read(offset, size, target);
   for_each_stretch(offset, size, [&](const Stretch& stretch, uint64_t own, uint64_t count) {
     if (&stretch != &stretches_.back()) {
       const Stretch& next = (&stretch)[1];
@@ -81,6 +88,16 @@ void Bytes::announce(uint64_t offset, uint64_t size) const {
   file_->announce(offset, end - offset);
 }
 
+void Bytes::read_ahead(uint64_t offset, uint64_t size, Pins& pins) const {
+  if (size == 0) return;
+  if (pages_) return pages_->read_ahead(offset, size, pins);
+  // Whole blocks, or their checks would have the kernel read far around them.
+  const uint64_t block = uint64_t{1} << block_bits_, begin = offset / block * block;
+  const uint64_t end = file_ ? std::min(covered_, (offset + size + block - 1) / block * block) : offset + size;
+  fault_in({reinterpret_cast<const uint8_t*>(base_ + begin), end - begin});
+  check(offset, size);
+}
+
 void Bytes::throw_if_lost() const {
   if (file_) file_->throw_if_lost();
   for (const auto& file : mapped_) file->throw_if_lost();
@@ -93,11 +110,24 @@ bool Bytes::notice_changes() const {
   return true;
 }
 
+OwnedBytes Bytes::read_blocks(uint64_t offset, uint64_t size) const {
+  const auto copy = std::make_shared<Buffer>();
+  file_->read(offset, size, copy->extend(size));
+  for (uint64_t done = 0; done < size && !checksums_.empty(); done += uint64_t{1} << block_bits_) {
+    check_block((offset + done) >> block_bits_, copy->data() + done);
+  }
+  return {{copy->data(), size}, copy};
+}
+
 void Bytes::check_block(uint64_t block) const {
-  const uint64_t begin = block << block_bits_, size = std::min(uint64_t{1} << block_bits_, covered_ - begin);
-  Buffer copy;
-  if (!addressable_) file_->read(begin, size, copy.extend(size));
-  check_bytes(name(), begin, {addressable_ ? file_->map() + begin : copy.data(), size}, checksums_[block]);
+  const uint64_t begin = block << block_bits_;
+  if (addressable_) return check_block(block, file_->map() + begin);
+  read_blocks(begin, std::min(uint64_t{1} << block_bits_, covered_ - begin));
+}
+
+void Bytes::check_block(uint64_t block, const uint8_t* content) const {
+  const uint64_t begin = block << block_bits_;
+  check_bytes(name(), begin, {content, std::min(uint64_t{1} << block_bits_, covered_ - begin)}, checksums_[block]);
   const uint64_t bit = uint64_t{1} << (block % 64);
   if (!(checked_[block / 64].fetch_or(bit, std::memory_order_relaxed) & bit)) {
     unchecked_.fetch_sub(1, std::memory_order_relaxed);

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "chunk/file.h"
+#include "chunk/pages.h"
 #include "common/buffer.h"
 #include "common/prefetch.h"
 
@@ -17,8 +18,8 @@ namespace pyloader {
 // Throws unless these bytes, from this offset of a file, have this checksum.
 void check_bytes(const std::string& file, uint64_t offset, std::span<const uint8_t> bytes, uint32_t checksum);
 
-// The bytes of a chunk: in a file, in memory, or spliced from other chunks'. Each block of a file is checked when it is
-// first touched. Callers keep their ranges in bounds. Any number of threads may read at once.
+// The bytes of a chunk: in a file, in memory, in pages, or spliced from other chunks'. Each block of a file is checked
+// when it is first touched. Callers keep their ranges in bounds. Any number of threads may read at once.
 class Bytes : public std::enable_shared_from_this<Bytes> {
  public:
   using Files = std::vector<std::shared_ptr<const File>>;
@@ -28,6 +29,8 @@ class Bytes : public std::enable_shared_from_this<Bytes> {
 
   // `checksums` has one entry for each block of the file's first `covered` bytes, or none to read unchecked.
   Bytes(std::unique_ptr<File> file, uint64_t covered, int block_bits, std::vector<uint32_t> checksums);
+
+  Bytes(std::string name, std::shared_ptr<const Pages> pages);
 
   struct Stretch {
     const Bytes* bytes;
@@ -39,6 +42,8 @@ class Bytes : public std::enable_shared_from_this<Bytes> {
   Bytes(std::string name, std::vector<Stretch> stretches);
 
   const std::string& name() const { return file_ ? file_->name() : name_; }
+
+  bool is_addressable() const { return addressable_; }
 
   // The range where it lies, checked; or null if it can only be had through copy().
   const uint8_t* view(uint64_t offset, size_t size) const {
@@ -86,6 +91,9 @@ class Bytes : public std::enable_shared_from_this<Bytes> {
   // Has storage start on what reading this range will touch.
   void announce(uint64_t offset, uint64_t size) const;
 
+  // Brings a range into memory and checks it. If it is not mapped, `pins` keeps it there.
+  void read_ahead(uint64_t offset, uint64_t size, Pins& pins) const;
+
   // These are about the files that the bytes lie in, not counting those behind stretches.
   bool has_files() const { return file_ || !mapped_.empty(); }
   bool on_network_mount() const { return (file_ ? *file_ : *mapped_.front()).on_network_mount(); }
@@ -108,6 +116,8 @@ class Bytes : public std::enable_shared_from_this<Bytes> {
     return checked_[block / 64].load(std::memory_order_relaxed) >> (block % 64) & 1;
   }
   void check_block(uint64_t block) const;
+  void check_block(uint64_t block, const uint8_t* content) const;
+  OwnedBytes read_blocks(uint64_t offset, uint64_t size) const;
   void read(uint64_t offset, size_t size, uint8_t* target) const;
   // Calls `visit(stretch, offset in it, size)` for those that a range lies in.
   template <class Visit>
@@ -121,6 +131,7 @@ class Bytes : public std::enable_shared_from_this<Bytes> {
   std::vector<uint32_t> checksums_;
   uint64_t covered_ = 0;
   std::unique_ptr<File> file_;
+  std::shared_ptr<const Pages> pages_;  // Of a file that is not mapped, they have only what was read ahead.
   Files mapped_;
   std::vector<Stretch> stretches_;
   std::string name_;

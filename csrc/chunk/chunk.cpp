@@ -87,6 +87,40 @@ void Chunk::spell(const Layout& node, Range range, Buffer& target) const {
   read_whole_file(path, target);
 }
 
+void Chunk::read_offsets_ahead(const Layout& node, Range rows, Pins& pins) const {
+  const Column& at = column(node);
+  bytes_->read_ahead(at.offsets.offset + rows.begin * at.offset_bytes, (rows.count + 1) * at.offset_bytes, pins);
+}
+
+void Chunk::read_ahead(const Layout& node, Range rows, Pins& pins) const {
+  if (rows.count == 0) return;
+  const Column& at = column(node);
+  const auto read = [&](const Extent& extent, uint64_t shift, uint64_t bits) {
+    const uint64_t begin = (shift + rows.begin * bits) / 8, end = (shift + (rows.begin + rows.count) * bits + 7) / 8;
+    if (extent.size) bytes_->read_ahead(extent.offset + begin, end - begin, pins);
+  };
+  read(at.validity, at.validity_shift, 1);
+  if (at.has_codes()) return read(at.codes, 0, 8 * at.code_bytes);
+  if (node.has_elements()) {
+    return node.packed() ? read(at.values, at.value_shift, node.row_elements)
+                         : read(at.values, 0, 8 * node.row_elements * node.dtype.size);
+  }
+  Range inner = rows;
+  if (node.has_offsets()) {
+    read_offsets_ahead(node, rows, pins);
+    const Range first = entry(node, rows.begin), last = entry(node, rows.begin + rows.count - 1);
+    if (last.begin < first.begin) damaged("its offsets are out of order");
+    inner = {first.begin, last.begin + last.count - first.begin};
+    if (node.children.empty()) bytes_->read_ahead(at.values.offset + inner.begin, inner.count, pins);
+  }
+  for (const Layout& child : node.children) read_ahead(child, inner, pins);
+  if (!at.links || at.links->archives.empty()) return;
+  std::vector<std::string> links;
+  for (uint64_t row = rows.begin; row < rows.begin + rows.count; ++row)
+    links.push_back(stored_value(node, entry(node, row)));
+  at.links->read_ahead(links, pins);
+}
+
 void Chunk::damaged(const std::string& reason) const { throw DataError(bytes_->name() + " is damaged: " + reason); }
 
 }  // namespace pyloader

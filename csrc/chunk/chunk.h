@@ -147,6 +147,11 @@ class Chunk {
     return at.code_bytes == 4 ? static_cast<int32_t>(code(at, row)) : static_cast<int64_t>(code(at, row));
   }
 
+  // Brings some rows of a node into memory, with their items, and with the members of archives that they link to.
+  void read_ahead(const Layout& node, Range rows, Pins& pins) const;
+  // The same for its offsets alone.
+  void read_offsets_ahead(const Layout& node, Range rows, Pins& pins) const;
+
   // Before it is shared.
   void link(const std::shared_ptr<const Links>& links) {
     for (size_t number : links->columns) columns_.at(number).link(links);

@@ -34,6 +34,9 @@ class Budget {
   std::atomic<int64_t> used_{0};
 };
 
+const uint64_t kPageBytes = sysconf(_SC_PAGESIZE);
+constexpr uint64_t kAnnouncedBytes = 1 << 20;  // The kernel ignores the rest of a range that is too long for a device.
+
 Budget maps, marks, descriptors;
 
 // Chunks take half of the process's maps and a quarter of its descriptors at most. Marks take an eighth of its maps.
@@ -103,6 +106,22 @@ uint64_t storage_reads() {
   rusage usage{};
   getrusage(RUSAGE_THREAD, &usage);
   return usage.ru_inblock + usage.ru_majflt;
+}
+
+void fault_in(std::span<const uint8_t> mapped) {
+  constexpr uintptr_t kFaultBytes = 64 << 10;  // The kernel maps this much around a fault.
+  const auto begin = reinterpret_cast<uintptr_t>(mapped.data()), end = begin + mapped.size();
+  for (uintptr_t at = begin - begin % kPageBytes; at < end; at += kAnnouncedBytes) {
+    madvise(reinterpret_cast<void*>(at), std::min(kAnnouncedBytes, end - at), MADV_WILLNEED);
+  }
+  for (uintptr_t at = begin; at < end; at += kFaultBytes - at % kFaultBytes) *reinterpret_cast<volatile uint8_t*>(at);
+}
+
+void announce_part(const std::string& path, uint64_t offset, uint64_t size) {
+  const Descriptor file = open_to_read(path);
+  for (uint64_t done = 0; done < size; done += kAnnouncedBytes) {
+    posix_fadvise(file.get(), offset + done, std::min(kAnnouncedBytes, size - done), POSIX_FADV_WILLNEED);
+  }
 }
 
 bool read_part(const std::string& path, uint64_t offset, uint64_t size, Buffer& target) {
@@ -186,9 +205,8 @@ void File::throw_if_lost() const {
 }
 
 void File::announce(uint64_t offset, size_t size) const {
-  static const uint64_t page = sysconf(_SC_PAGESIZE);
   if (map_) {
-    madvise(const_cast<uint8_t*>(map()) + offset - offset % page, size + offset % page, MADV_WILLNEED);
+    madvise(const_cast<uint8_t*>(map()) + offset - offset % kPageBytes, size + offset % kPageBytes, MADV_WILLNEED);
   } else if (descriptor_ >= 0) {
     posix_fadvise(descriptor_, static_cast<off_t>(offset), static_cast<off_t>(size), POSIX_FADV_WILLNEED);
   }

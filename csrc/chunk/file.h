@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
 
 #include "chunk/guarded_map.h"
@@ -66,6 +67,12 @@ class File {
 
 // A count that rises whenever this thread reads from storage, and not from the page cache.
 uint64_t storage_reads();
+
+// Has storage read just this part of a map, and waits for it.
+void fault_in(std::span<const uint8_t> mapped);
+
+// Starts reading a range of a file from storage.
+void announce_part(const std::string& path, uint64_t offset, uint64_t size);
 
 // Appends all of a regular file to `target`.
 void read_whole_file(const std::string& path, Buffer& target);

@@ -12,6 +12,7 @@
 namespace pyloader {
 namespace {
 
+constexpr uint64_t kLongestAnnounced = 64 << 20;
 constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
 
 struct Member {
@@ -22,6 +23,13 @@ struct Member {
 bool stays_inside(const std::string& path) { return ("/" + path + "/").find("/../") == path.npos; }
 
 bool is_member(std::string_view link) { return link.starts_with(Links::kMember) && link.size() == 1 + sizeof(Member); }
+
+bool read_member(const Links::Archive& archive, const Member& member, Buffer& target) {
+  if (!archive.pages) return read_part(archive.path, member.offset, member.size, target);
+  if (member.offset > archive.pages->size() || member.size > archive.pages->size() - member.offset) return false;
+  archive.pages->copy(member.offset, member.size, target.extend(member.size));
+  return true;
+}
 
 bool is_utf8(std::string_view text) {
   constexpr uint32_t kLowest[] = {0, 0, 0x80, 0x800, 0x10000};  // For each length of a sequence.
@@ -83,14 +91,31 @@ void Links::read(const std::string& link, Buffer& target) const {
     if (member.archive - first_archive < archives.size()) {
       const Archive& archive = archives[member.archive - first_archive];
       const size_t start = target.size();
-      if (read_part(archive.path, member.offset, member.size, target) &&
-          crc32c(target.data() + start, member.size) == member.checksum) {
-        return;
-      }
+      if (read_member(archive, member, target) && crc32c(target.data() + start, member.size) == member.checksum) return;
       throw DataError(archive.name + " has changed since it was indexed, or is damaged. Open it again");
     }
   }
   throw DataError("its entry in the index is damaged");
+}
+
+void Links::read_ahead(std::span<const std::string> links, Pins& pins) const {
+  constexpr uint64_t kLongestGap = 64 << 10;
+  std::vector<Member> runs;
+  for (const std::string& link : links) {
+    if (!is_member(link)) continue;
+    const auto member = load_unaligned<Member>(link.data() + 1);
+    Member* const last = runs.empty() || runs.back().archive != member.archive ? nullptr : &runs.back();
+    if (last && member.offset - (last->offset + last->size) <= kLongestGap) {
+      last->size = member.offset + member.size - last->offset;
+    } else {
+      runs.push_back(member);
+    }
+  }
+  for (const Member& run : runs) {
+    const Archive& archive = archives.at(run.archive - first_archive);
+    archive.pages ? archive.pages->read_ahead(run.offset, run.size, pins)
+                  : announce_part(archive.path, run.offset, std::min(run.size, kLongestAnnounced));
+  }
 }
 
 void Links::follow(size_t start, Buffer& target, bool is_text) const {

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "chunk/pages.h"
 #include "common/buffer.h"
 
 namespace pyloader {
@@ -16,6 +17,7 @@ struct Links {
 
   struct Archive {
     std::string path, name;
+    std::shared_ptr<const Pages> pages = {};  // In place of a path.
   };
 
   std::vector<size_t> columns;
@@ -29,6 +31,8 @@ struct Links {
   // Replaces the link that lies at the end of `target`, from `start` on, by what it stands for. Text is checked, and
   // loses its byte order mark.
   void follow(size_t start, Buffer& target, bool is_text) const;
+  // Reads the members that these links lead to, which lie near each other.
+  void read_ahead(std::span<const std::string> links, Pins& pins) const;
   // The file that a link leads to, as errors name it. Empty if it leads to none.
   std::string file_of(std::string_view link) const;
 

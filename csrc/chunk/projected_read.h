@@ -10,11 +10,6 @@
 
 namespace pyloader {
 
-struct OwnedBytes {
-  std::span<const uint8_t> bytes;
-  std::shared_ptr<void> owner;
-};
-
 struct ChunkInput {
   std::function<OwnedBytes(uint64_t offset, uint64_t size)> read;
   // Gives the `size` bytes that a buffer decodes to. Empty if the chunk is not compressed.

@@ -28,6 +28,7 @@ void record_number(const Chunk& chunk, const Layout& node, uint64_t row, Buffer&
 }  // namespace
 
 Batch Gatherer::gather(const BatchIndices& batch_rows, Batch batch) {
+  const Cancellation cancellation(cancelled_);
   mask_.assign(batch_rows.real, 1);
   mask_.resize(batch_rows.indices.size(), 0);
   batch.skipped.clear();

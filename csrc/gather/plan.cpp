@@ -20,4 +20,14 @@ void Plan::add(Field field) {
   fields.push_back(std::move(field));
 }
 
+std::vector<Layout> Plan::inputs() const {
+  std::vector<Layout> nodes;
+  for (const Field& field : fields) {
+    if (!field.decoder && field.layout.kind != Kind::kNull) nodes.push_back(field.layout);
+    if (!field.decoder) continue;
+    for (const RowDecoder::Path& path : field.decoder->inputs) nodes.push_back(field.layout.at(path));
+  }
+  return nodes;
+}
+
 }  // namespace pyloader

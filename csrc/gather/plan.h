@@ -60,6 +60,8 @@ struct Output {
 struct Plan {
   // Adds the field's outputs too.
   void add(Field field);
+  // The nodes of the schema that it reads.
+  std::vector<Layout> inputs() const;
 
   DType offset_dtype, mask_dtype;
   // If set, a row that cannot be read gives way to a filler, up to this many in a batch.

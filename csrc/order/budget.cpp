@@ -85,8 +85,13 @@ void even_out(std::vector<std::vector<Run>>& lanes, uint64_t wanted) {
 BudgetPlan::BudgetPlan(std::shared_ptr<const Order> order, std::span<const double> sizes, Budget budget, bool shuffle,
                        uint64_t key, const std::function<void()>& between)
     : order_(std::move(order)), key_(key) {
-  const uint64_t size = order_->size(), count = std::max<uint64_t>(order_->lanes(), 1);
-  if (size > kMostRows || !budget.window || !budget.max_rows) throw std::invalid_argument("the budget is out of range");
+  if (order_->size() > kMostRows || !budget.window || !budget.max_rows || !budget.group) {
+    throw std::invalid_argument("the budget is out of range");
+  }
+  const uint64_t group = std::clamp<uint64_t>(order_->lanes(), 1, budget.group);
+  groups_ = order_->lanes() / group, turns_ = budget.window / group + 1;
+  // From here on, a group counts as one lane.
+  const uint64_t size = order_->size(), count = std::max<uint64_t>(groups_, 1);
   std::vector<uint32_t> sorted(size);
   std::vector<std::vector<Run>> lanes(count);
   for (uint64_t lane = 0; lane < count; ++lane) {
@@ -156,12 +161,12 @@ uint64_t BudgetBatches::position_after(uint64_t steps) const {
   return steps >= steps_ ? plan_->batches().total() : edge(steps * world_size_);
 }
 
-void BudgetBatches::deal(uint64_t step, BatchIndices& batch, bool keyed) const {
+void BudgetBatches::place(uint64_t step, BatchIndices& batch) const {
   if (step >= steps_) throw std::out_of_range("the epoch has no such step");
   const uint64_t first = step * world_size_, count = std::min(world_size_, uncut_ + cut_.size() - first);
   const std::vector<uint32_t>& positions = plan_->positions_;
   uint64_t number = first + rank_ % count;
-  if (const uint64_t lanes = plan_->order_->lanes()) {
+  if (const uint64_t lanes = plan_->groups_) {
     std::vector<std::pair<uint64_t, uint64_t>> by_lane;
     for (uint64_t i = first; i < first + count; ++i) {
       by_lane.emplace_back(reverse_bits(positions[edge(i)] % lanes, lanes), i);
@@ -171,7 +176,6 @@ void BudgetBatches::deal(uint64_t step, BatchIndices& batch, bool keyed) const {
   }
   batch.indices.assign(positions.begin() + edge(number), positions.begin() + edge(number + 1));
   batch.real = rank_ < count ? batch.indices.size() : 0;
-  batch.resolve(*plan_->order_, plan_->key_, keyed);
 }
 
 }  // namespace pyloader

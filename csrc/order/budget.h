@@ -15,6 +15,7 @@ struct Budget {
   double total;  // The limit on a batch's number of rows times the size of its largest row.
   uint64_t max_rows, window;
   uint64_t batches = 0;  // The least number of batches in an epoch. Some are halved to reach it.
+  uint64_t group = 1;    // How many of the order's lanes a window spans: a power of two.
 };
 
 // An epoch as a sequence of batches of similar-sized rows, for any ranks. A `place` counts rows along that sequence.
@@ -36,6 +37,7 @@ class BudgetPlan {
 
   std::shared_ptr<const Order> order_;
   uint64_t key_;
+  uint64_t groups_, turns_;  // The groups of lanes, or 0 if there are no lanes; and the turns that a window spans.
   std::vector<uint32_t> positions_, reach_;  // Each place's position in the order; each batch's reach().
   Boundaries batches_;
 };
@@ -48,9 +50,12 @@ class BudgetBatches final : public Schedule {
 
   uint64_t steps() const override { return steps_; }
   uint64_t position_after(uint64_t steps) const override;
-  void deal(uint64_t step, BatchIndices& batch, bool keyed = false) const override;
+  const Order& order() const override { return *plan_->order_; }
+  void place(uint64_t step, BatchIndices& batch) const override;
+  uint64_t reach() const override { return plan_->turns_; }
 
  private:
+  uint64_t key() const override { return plan_->key_; }
   // Where one of this loop's batches begins; for any later number, where the last one ends.
   uint64_t edge(uint64_t batch) const;
   void share_out(uint64_t begin, uint64_t end);  // Cuts these places into one batch a rank, if they suffice.

@@ -1,6 +1,7 @@
 #include "order/fixed_batches.h"
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 #include <stdexcept>
 
@@ -50,10 +51,13 @@ void FixedBatches::deal_in_runs(uint64_t begin, uint64_t count, BatchIndices& ba
 
 // Sorts the next `each * world_size` positions by lane, and appends this rank's slice of `each`.
 void FixedBatches::add_slice(uint64_t begin, uint64_t each, bool whole_step, std::vector<uint64_t>& positions) const {
-  const uint64_t lanes = order_->lanes(), count = each * dealing_.world_size;
+  // Fewer positions than lanes differ in their low bits, which alone decide their order.
+  const uint64_t count = each * dealing_.world_size, lanes = std::min(order_->lanes(), std::bit_ceil(count));
+  const int bits = std::countr_zero(lanes);
   uint64_t skip = each * dealing_.rank;
   for (uint64_t lane = 0; each > 0; ++lane) {
-    const uint64_t first = (reverse_bits(lane, lanes) - begin) % lanes, held = (count + lanes - 1 - first) / lanes;
+    const uint64_t first = (reverse_bits(lane, lanes) - begin) & (lanes - 1),
+                   held = (count + lanes - 1 - first) >> bits;
     const bool shared = skip < held && (skip > 0 || each < held);
     const uint64_t shift = shared && whole_step ? rotation(begin, held) : 0;
     for (uint64_t turn = skip; turn < held && each > 0; ++turn, --each)
@@ -78,14 +82,13 @@ void FixedBatches::deal_by_lane(uint64_t begin, uint64_t count, BatchIndices& ba
   }
 }
 
-void FixedBatches::deal(uint64_t step, BatchIndices& batch, bool keyed) const {
+void FixedBatches::place(uint64_t step, BatchIndices& batch) const {
   if (step >= steps_) throw std::out_of_range("the epoch has no such step");
   const uint64_t begin = begin_of(step), count = begin_of(step + 1) - begin;
   order_->lanes() ? deal_by_lane(begin, count, batch) : deal_in_runs(begin, count, batch);
   if (dealing_.pad_last) {
     for (size_t i = 0; batch.indices.size() < dealing_.batch_size; ++i) batch.indices.push_back(batch.indices[i]);
   }
-  batch.resolve(*order_, key_, keyed);
 }
 
 }  // namespace pyloader

@@ -19,9 +19,11 @@ class FixedBatches final : public Schedule {
 
   uint64_t steps() const override { return steps_; }
   uint64_t position_after(uint64_t steps) const override;
-  void deal(uint64_t step, BatchIndices& batch, bool keyed = false) const override;
+  const Order& order() const override { return *order_; }
+  void place(uint64_t step, BatchIndices& batch) const override;
 
  private:
+  uint64_t key() const override { return key_; }
   uint64_t begin_of(uint64_t step) const;
   void deal_in_runs(uint64_t begin, uint64_t count, BatchIndices& batch) const;
   void deal_by_lane(uint64_t begin, uint64_t count, BatchIndices& batch) const;

@@ -1,6 +1,7 @@
 #include "order/mix.h"
 
 #include <algorithm>
+#include <numeric>
 #include <stdexcept>
 #include <tuple>
 
@@ -42,6 +43,42 @@ class MixRecipe::Mixed final : public Order {
         variants[first[i].slot] = inner_variants[i];
       }
     }
+  }
+
+  Follower follow(BlockVisitor visitor) const override {
+    struct Pass {
+      uint64_t number;
+      std::shared_ptr<const Order> order;
+      Follower follower;
+    };
+    std::vector<std::vector<Pass>> sources(passes_.size());
+    std::vector<std::optional<std::shared_ptr<void>>> small(passes_.size());
+    return [this, visitor = std::move(visitor), sources, small](uint64_t position) mutable {
+      const Draw drawn = draw(position, 0);
+      const Item item = drawn.item;
+      const uint64_t first = recipe_->indices_.start(drawn.source), rows = recipe_->indices_.count(drawn.source);
+      if (rows <= visitor.run * lane_count() / 16) {  // Its lanes' blocks would be tiny, so it is one for good.
+        if (small[drawn.source]) return;
+        std::vector<uint64_t> indices(rows);
+        std::iota(indices.begin(), indices.end(), first);
+        small[drawn.source] = visitor.open(indices, 0);
+        return;
+      }
+      std::vector<Pass>& open = sources[drawn.source];
+      // Lanes end a pass within a few turns of each other. Passes count modulo 2^64.
+      const Wide size = recipe_->parts_[drawn.source].recipe->size(), slack = (visitor.reach + 8) * lane_count();
+      std::erase_if(open, [&](const Pass& one) {
+        const auto behind = static_cast<int64_t>(item.pass - one.number);
+        return behind > 0 && (behind - 1) * size + item.position > slack;
+      });
+      auto own = std::ranges::find(open, item.pass, &Pass::number);
+      if (own == open.end()) {
+        const std::shared_ptr<const Order> order = pass(drawn.source, item.pass);
+        const auto shifted = [first](uint64_t index) { return first + index; };
+        own = open.insert(own, {item.pass, order, order->follow(visitor.through(shifted))});
+      }
+      own->follower(item.position);
+    };
   }
 
   std::optional<uint64_t> repeat(uint64_t position) const override { return repeat_since(position, {epoch_, 0}); }

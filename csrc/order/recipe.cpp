@@ -8,15 +8,19 @@
 namespace pyloader {
 namespace {
 
-// The windowed order of rows whose indices do not go chunk by chunk.
+// An order with lanes, of rows whose indices do not go chunk by chunk.
 class Regrouped final : public Arrangement {
  public:
-  Regrouped(WindowedShuffle shuffle, Numbers by_chunk)
-      : Arrangement(shuffle.size(), shuffle.lanes()), shuffle_(std::move(shuffle)), by_chunk_(std::move(by_chunk)) {}
+  Regrouped(std::shared_ptr<const Arrangement> shuffle, Numbers by_chunk)
+      : Arrangement(shuffle->size(), shuffle->lanes()), shuffle_(std::move(shuffle)), by_chunk_(std::move(by_chunk)) {}
 
   void resolve(std::span<uint64_t> positions, std::span<uint64_t> variants) const override {
-    shuffle_.resolve(positions, variants);
+    shuffle_->resolve(positions, variants);
     for (uint64_t& position : positions) position = by_chunk_[position];
+  }
+
+  Follower follow(BlockVisitor visitor) const override {
+    return shuffle_->follow(visitor.through([this](uint64_t place) { return by_chunk_[place]; }));
   }
 
   uint64_t position_of(uint64_t index) const override {
@@ -24,11 +28,11 @@ class Regrouped final : public Arrangement {
       places_.resize(size());
       for (uint64_t place = 0; place < size(); ++place) places_[by_chunk_[place]] = place;
     });
-    return shuffle_.position_of(places_[index]);
+    return shuffle_->position_of(places_[index]);
   }
 
  private:
-  WindowedShuffle shuffle_;
+  std::shared_ptr<const Arrangement> shuffle_;
   Numbers by_chunk_;
   mutable std::once_flag inverted_;
   mutable std::vector<uint64_t> places_;
@@ -40,9 +44,13 @@ std::shared_ptr<const Order> ChunksRecipe::order(Shuffle shuffle, uint64_t epoch
   if (!shuffle.enabled) return std::make_shared<StoredOrder>(size());
   const uint64_t key = derive(shuffle.seed, epoch);
   if (shuffle.lanes == 0) return std::make_shared<FullShuffle>(size(), key);
-  WindowedShuffle windowed(items_, pack_length_, shuffle.lanes, key);
-  if (by_chunk_.empty()) return std::make_shared<WindowedShuffle>(std::move(windowed));
-  return std::make_shared<Regrouped>(std::move(windowed), by_chunk_);
+  std::shared_ptr<const Arrangement> laned;
+  if (items_.counts.empty()) {
+    laned = std::make_shared<WindowedShuffle>(items_.chunks, pack_length_, shuffle.lanes, key);
+  } else {
+    laned = std::make_shared<StripedShuffle>(items_, shuffle.lanes, key);
+  }
+  return by_chunk_.empty() ? laned : std::make_shared<Regrouped>(laned, by_chunk_);
 }
 
 }  // namespace pyloader

@@ -33,8 +33,22 @@ class Schedule {
   // The first position that is left once all ranks have taken `steps` steps; the order's size after the last.
   virtual uint64_t position_after(uint64_t steps) const = 0;
 
+  virtual const Order& order() const = 0;
+
+  // Fills in this rank's positions for a step, in the place of its indices.
+  virtual void place(uint64_t step, BatchIndices& batch) const = 0;
+
   // Fills in this rank's samples for a step. The keys stay empty unless `keyed`.
-  virtual void deal(uint64_t step, BatchIndices& batch, bool keyed = false) const = 0;
+  void deal(uint64_t step, BatchIndices& batch, bool keyed = false) const {
+    place(step, batch);
+    batch.resolve(order(), key(), keyed);
+  }
+
+  // How many turns a later step may go back in a lane.
+  virtual uint64_t reach() const { return 0; }
+
+ private:
+  virtual uint64_t key() const = 0;  // The epoch's.
 };
 
 }  // namespace pyloader

@@ -32,6 +32,11 @@ class WeightedRecipe::Drawn final : public Order {
     for (uint64_t& draw : positions) draw = recipe_->index_at(place_of(draw));
   }
 
+  Follower follow(BlockVisitor visitor) const override {
+    prepare();
+    return draws_->follow(visitor.through([this](uint64_t draw) { return recipe_->index_at(place_of(draw)); }));
+  }
+
   std::optional<uint64_t> repeat(uint64_t position) const override {
     prepare();
     uint64_t variant = 0;
@@ -58,12 +63,10 @@ class WeightedRecipe::Drawn final : public Order {
       for (const uint64_t end : ends_) ++guide_[(end + (uint64_t{1} << shift_) - 1) >> shift_];
       std::partial_sum(guide_.begin(), guide_.end(), guide_.begin());
 
-      const Boundaries& chunks = recipe_->chunks_;
-      std::vector<uint64_t> drawn;
-      for (size_t i = 0; i < chunks.runs(); ++i) {
-        drawn.push_back(first_draw(chunks.start(i + 1)) - first_draw(chunks.start(i)));
-      }
-      draws_ = ChunksRecipe(drawn, 0).order(shuffle_, epoch_);
+      const auto& [chunks, counts, chained] = recipe_->blocks_;
+      Boundaries drawn;
+      for (size_t i = 0; i < chunks.runs(); ++i) drawn.add(first_draw(chunks.start(i + 1)) - drawn.total());
+      draws_ = ChunksRecipe(Blocks{drawn, counts, chained}).order(shuffle_, epoch_);
     });
   }
 
@@ -77,9 +80,8 @@ class WeightedRecipe::Drawn final : public Order {
   mutable std::shared_ptr<const Order> draws_;
 };
 
-WeightedRecipe::WeightedRecipe(const std::vector<uint64_t>& chunks, Numbers by_chunk, Numbers weights, Numbers groups,
-                               uint64_t length)
-    : chunks_(chunks),
+WeightedRecipe::WeightedRecipe(Blocks blocks, Numbers by_chunk, Numbers weights, Numbers groups, uint64_t length)
+    : blocks_(std::move(blocks)),
       by_chunk_(std::move(by_chunk)),
       weights_(std::move(weights)),
       groups_(std::move(groups)),
@@ -89,7 +91,7 @@ WeightedRecipe::WeightedRecipe(const std::vector<uint64_t>& chunks, Numbers by_c
     if (group >= totals_.size()) totals_.resize(group + 1);
     ++totals_[group];
   }
-  if (weights_.size() + groups_.size() != chunks_.total() || std::ranges::count(totals_, 0)) {
+  if (weights_.size() + groups_.size() != index_range() || std::ranges::count(totals_, 0)) {
     throw std::invalid_argument("each row needs a weight or a group, and each group some weight");
   }
 }
@@ -102,7 +104,7 @@ std::vector<uint64_t> WeightedRecipe::counts(uint64_t key) const {
     uint64_t total, points, rest;
   };
   std::vector<Line> lines;
-  const uint64_t groups = totals_.size(), rows = chunks_.total(), blocks = (rows + kBlockRows - 1) / kBlockRows;
+  const uint64_t groups = totals_.size(), rows = index_range(), blocks = (rows + kBlockRows - 1) / kBlockRows;
   const Permutation luck(groups, derive(key, kGroupsLabel)), shuffle(blocks, derive(key, kBlocksLabel));
   for (uint64_t group = 0; group < groups; ++group) {
     lines.push_back({totals_[group], length_ / groups + (luck(group) < length_ % groups),

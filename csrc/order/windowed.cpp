@@ -45,12 +45,24 @@ Permutation WindowedShuffle::shuffle_within(size_t place) const {
   return {rows_.count(place) - packed_, derive(key_, kFirstChunkLabel + chunks_[place])};
 }
 
+uint64_t WindowedShuffle::row_at(uint64_t position) const {
+  const uint64_t lane = reverse_bits(position % lanes(), lanes()), turn = position / lanes();
+  return lane % 2 ? lane_rows_.start(lane + 1) - 1 - turn : lane_rows_.start(lane) + turn;
+}
+
+// A whole chunk. Its turns may wrap round, if it begins in the lane before.
+Arrangement::Block WindowedShuffle::block_at(uint64_t position, uint64_t) const {
+  const uint64_t row = row_at(position), place = rows_.find(row);
+  const bool backwards = reverse_bits(position % lanes(), lanes()) % 2;
+  const uint64_t done = backwards ? rows_.start(place + 1) - 1 - row : row - rows_.start(place);
+  return {position / lanes() - done, rows_.count(place), first_index_[place], rows_.count(place), packed_ * tape_key_};
+}
+
 void WindowedShuffle::resolve(std::span<uint64_t> positions, std::span<uint64_t> variants) const {
   std::optional<Permutation> shuffle;
   size_t shuffled_place = SIZE_MAX;
   for (uint64_t& position : positions) {
-    const uint64_t lane = reverse_bits(position % lanes(), lanes()), turn = position / lanes();
-    const uint64_t row = lane % 2 ? lane_rows_.start(lane + 1) - 1 - turn : lane_rows_.start(lane) + turn;
+    const uint64_t row = row_at(position);
     const size_t place = rows_.find(row);
     const uint64_t offset = row - rows_.start(place), movable = rows_.count(place) - packed_;
     if (place != shuffled_place) shuffle = shuffle_within(shuffled_place = place);

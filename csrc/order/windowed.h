@@ -29,6 +29,8 @@ class WindowedShuffle final : public Arrangement {
 
  private:
   Permutation shuffle_within(size_t place) const;
+  uint64_t row_at(uint64_t position) const;  // On the tape.
+  Block block_at(uint64_t position, uint64_t run) const override;
 
   uint64_t key_, tape_key_;
   bool packed_;

@@ -17,7 +17,7 @@ constexpr int kQuickFrom = 4, kTopScore = 8;
 Pipeline::Pipeline(Job job, size_t threads, size_t depth)
     : job_(std::move(job)),
       workers_(depth ? threads : 0),
-      lookahead_(job_.source, job_.schedule, job_.load_threads),
+      lookahead_(job_.source, job_.schedule, job_.read_ahead),
       queue_(std::max<size_t>(depth, 1), job_.schedule->steps()) {
   threads_.reserve(workers_);
   std::lock_guard lock(mutex_);
@@ -37,6 +37,7 @@ bool Pipeline::quick() const { return quick_score_.load(std::memory_order_relaxe
 
 void Pipeline::work(bool spare) {
   pthread_setname_np(pthread_self(), "pyloader");
+  const Cancellation cancellation(&stopping_);  // Also while it helps with another's batch.
   std::exception_ptr error;
   try {
     job_.delivery->enter_thread();
@@ -64,6 +65,8 @@ void Pipeline::Maker::make(uint64_t step, std::exception_ptr error) {
   if (!error) {
     try {
       std::unique_ptr<Stage> stage = job.delivery->begin_stage("pyloader::gather");
+      while (!pipeline_.lookahead_.wait_for(step, kCancelCheck)) {
+      }
       job.schedule->deal(step, batch_rows_, job.plan->draws);
       outcome.batch = gatherer_.gather(batch_rows_, pipeline_.take_spent());
       stage.reset();
@@ -135,7 +138,8 @@ Batch Pipeline::take_spent() {
 }
 
 bool Pipeline::wait(std::chrono::milliseconds timeout) {
-  if (threads_.empty() || (quick() && !job_.delivery->to_device())) {
+  // It must stay free to hear an interrupt, so it makes no batch that would wait for storage.
+  if (threads_.empty() || (quick() && !job_.delivery->to_device() && lookahead_.leads_by(queue_.depth()))) {
     if (const std::optional<uint64_t> step = queue_.try_claim()) {
       consumer_.make(*step);
       return true;

@@ -23,7 +23,7 @@ struct Job {
   std::shared_ptr<const Plan> plan;
   std::shared_ptr<const Schedule> schedule;
   std::shared_ptr<Delivery> delivery;
-  size_t load_threads = 0;  // For chunks that are downloaded or decoded ahead of the batches.
+  ReadAhead read_ahead = {};
 };
 
 // An error travels through the queue in its batch's place.
@@ -60,7 +60,7 @@ class Pipeline {
 
   // Summed over threads.
   double busy_seconds() const { return busy_.seconds(); }
-  // The part of that which went to waiting for chunks.
+  // The part of that which went to waiting for chunks and blocks.
   double load_seconds() const { return lookahead_.wait_seconds(); }
 
  private:

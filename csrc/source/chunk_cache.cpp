@@ -11,8 +11,6 @@
 namespace pyloader {
 namespace {
 
-constexpr std::chrono::milliseconds kCancelCheck(50);
-
 // A run of a cache's chunks, numbered from 0.
 class CachePart final : public ChunkSource {
  public:
@@ -31,8 +29,11 @@ class CachePart final : public ChunkSource {
     cache_->locate(shifted, variants, rows, holds);
   }
   const Chunk& chunk(size_t number, Holds& holds) const override { return cache_->chunk(first_ + number, holds); }
-  void list_caches(std::vector<const ChunkCache*>& caches) const override { cache_->list_caches(caches); }
-  void list_need(size_t number, std::vector<Need>& needs) const override { cache_->list_need(first_ + number, needs); }
+  void list_leaves(const Nodes& wanted, Leaves& leaves) const override { cache_->list_leaves(wanted, leaves); }
+  void list_need(Need need, std::vector<Need>& needs) const override {
+    need.number += first_;
+    cache_->list_need(need, needs);
+  }
 
  private:
   std::shared_ptr<const ChunkCache> cache_;
@@ -41,7 +42,7 @@ class CachePart final : public ChunkSource {
 
 }  // namespace
 
-ChunkCache::ChunkCache(std::vector<Dataset> datasets) : datasets_(std::move(datasets)) {
+ChunkCache::ChunkCache(std::vector<Dataset> datasets, Reading reading) : datasets_(std::move(datasets)) {
   for (const Dataset& dataset : datasets_) {
     firsts_.push_back(slots_.size());
     windows_.resize(std::max(windows_.size(), dataset.window + 1));
@@ -55,16 +56,19 @@ ChunkCache::ChunkCache(std::vector<Dataset> datasets) : datasets_(std::move(data
     total_bytes_ += bytes;
     typical_bytes_ = std::max(typical_bytes_, bytes / std::max<size_t>(dataset.chunks.size(), 1));
   }
+  reading_ = reading;
+  row_bytes_ = static_cast<double>(total_bytes_) / std::max<uint64_t>(rows_.total(), 1);
 }
 
-std::shared_ptr<ChunkCache> ChunkCache::create(std::vector<Dataset> datasets) {
-  return {new ChunkCache(std::move(datasets)), [](ChunkCache* dropped) {
+std::shared_ptr<ChunkCache> ChunkCache::create(std::vector<Dataset> datasets, Reading reading) {
+  return {new ChunkCache(std::move(datasets), reading), [](ChunkCache* dropped) {
             if (!dropped->fork_.inherited()) delete dropped;
           }};
 }
 
-std::shared_ptr<ChunkCache> ChunkCache::create(std::vector<Size> chunks, Layout layout, Limits limits, Load load) {
-  const std::shared_ptr<ChunkCache> cache = create({{std::move(chunks), std::move(layout), std::move(load)}});
+std::shared_ptr<ChunkCache> ChunkCache::create(std::vector<Size> chunks, Layout layout, Limits limits, Load load,
+                                               Reading reading) {
+  const std::shared_ptr<ChunkCache> cache = create({{std::move(chunks), std::move(layout), std::move(load)}}, reading);
   cache->set_limits(limits);
   return cache;
 }
@@ -188,7 +192,10 @@ void ChunkCache::hold(std::span<const size_t> numbers, Holds& holds) const {
     }
     if (missing == 0) {
       if (FilesRead* const files = FilesRead::current()) {
-        for (const auto& chunk : held) files->note_cached(chunk->bytes());
+        for (const auto& chunk : held) {
+          files->note_cached(chunk->bytes());
+          if (reading_ == Reading::kInPlace) files->note(chunk->bytes());
+        }
       }
       return evict(evicted);
     }
@@ -202,8 +209,14 @@ void ChunkCache::hold(std::span<const size_t> numbers, Holds& holds) const {
   }
 }
 
-void ChunkCache::list_need(size_t number, std::vector<Need>& needs) const {
-  if (needs.empty() || needs.back().cache != this || needs.back().number != number) needs.push_back({this, number});
+void ChunkCache::notice_changes() const {
+  Chunks open;
+  {
+    std::lock_guard lock(mutex_);
+    for (Slot& slot : slots_) slot.failure = nullptr;
+    for (const size_t number : uses_) open.push_back(slots_[number].kept);
+  }
+  for (const auto& chunk : open) chunk->bytes().notice_changes();
 }
 
 const Chunk& ChunkCache::chunk(size_t number, Holds& holds) const {
@@ -212,7 +225,7 @@ const Chunk& ChunkCache::chunk(size_t number, Holds& holds) const {
 }
 
 bool ChunkCache::are_scattered(std::span<const size_t> numbers, size_t rows) const {
-  if (numbers.empty()) return false;
+  if (numbers.empty() || reading_ != Reading::kWholeChunk) return false;
   std::lock_guard lock(mutex_);
   const Window& window = windows_[slots_[numbers.front()].dataset->window];
   if (limits_.bytes >= total_bytes_ || numbers.size() <= window.fewest) return false;

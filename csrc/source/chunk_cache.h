@@ -20,6 +20,9 @@ namespace pyloader {
 // Several datasets can share one cache, and so one limit in bytes. Their chunks are numbered through, one dataset after
 // another. Each dataset belongs to a window, and each window keeps its own fewest chunks: otherwise a source of a mix
 // that is read often would push out the open chunks of one that is read rarely.
+//
+// It also bounds the open chunks of a dataset that is read in ranges, or is too large to keep mapped. Loading such a
+// chunk reads only its index.
 class ChunkCache final : public ChunkSource {
  public:
   struct Size {
@@ -40,9 +43,10 @@ class ChunkCache final : public ChunkSource {
     size_t window = 0;
   };
 
-  static std::shared_ptr<ChunkCache> create(std::vector<Dataset> datasets);
+  static std::shared_ptr<ChunkCache> create(std::vector<Dataset> datasets, Reading reading = Reading::kWholeChunk);
   // For one dataset.
-  static std::shared_ptr<ChunkCache> create(std::vector<Size> chunks, Layout layout, Limits limits, Load load);
+  static std::shared_ptr<ChunkCache> create(std::vector<Size> chunks, Layout layout, Limits limits, Load load,
+                                            Reading reading = Reading::kWholeChunk);
   // The rows of one of its datasets.
   static std::shared_ptr<ChunkSource> part(std::shared_ptr<const ChunkCache> cache, size_t dataset);
 
@@ -63,8 +67,8 @@ class ChunkCache final : public ChunkSource {
   void locate(std::span<const uint64_t> indices, std::span<const uint64_t> variants, Row* rows,
               Holds& holds) const override;
   const Chunk& chunk(size_t number, Holds& holds) const override;
-  void list_caches(std::vector<const ChunkCache*>& caches) const override { caches.push_back(this); }
-  void list_need(size_t number, std::vector<Need>& needs) const override;
+  // This also forgets which chunks failed to load.
+  void notice_changes() const override;
 
  private:
   using Chunks = std::vector<std::shared_ptr<const Chunk>>;
@@ -85,7 +89,7 @@ class ChunkCache final : public ChunkSource {
     size_t fewest = 0, kept = 0;
   };
 
-  explicit ChunkCache(std::vector<Dataset> datasets);
+  ChunkCache(std::vector<Dataset> datasets, Reading reading);
   // Whether to hold all these chunks for so few rows would pass the limits.
   bool are_scattered(std::span<const size_t> numbers, size_t rows) const;
   // Copies the rows out, from one chunk at a time.

@@ -153,6 +153,21 @@ std::shared_ptr<const Chunk> FileFields::extended(std::span<const Row> rows, con
   return to_chunk(std::move(builder), layout_, std::make_shared<const Bytes>(chunk.bytes().name()), std::move(marks));
 }
 
+// Locating a row reads all the stored fields that it shows, and those of its templates.
+void FileFields::list_leaves(const Nodes&, Leaves& leaves) const {
+  Nodes stored;
+  for (const Field& field : fields_) {
+    if (const size_t* number = std::get_if<size_t>(&field)) {
+      stored.push_back(stored_.children.at(*number));
+      continue;
+    }
+    for (const PathTemplate::Part& part : std::get<PathTemplate>(field).parts) {
+      stored.push_back(stored_.at({part.column.begin(), part.column.begin() + !part.column.empty()}));
+    }
+  }
+  source_->list_leaves(stored, leaves);
+}
+
 void FileFields::locate(std::span<const uint64_t> indices, std::span<const uint64_t> variants, Row* rows,
                         Holds& holds) const {
   source_->locate(indices, variants, rows, holds);

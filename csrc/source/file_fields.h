@@ -40,7 +40,7 @@ class FileFields final : public Source {
   uint64_t size() const override { return source_->size(); }
   void locate(std::span<const uint64_t> indices, std::span<const uint64_t> variants, Row* rows,
               Holds& holds) const override;
-  void list_caches(std::vector<const ChunkCache*>& caches) const override { source_->list_caches(caches); }
+  void list_leaves(const Nodes& wanted, Leaves& leaves) const override;
   void list_needs(std::span<const uint64_t> indices, std::span<const uint64_t> variants,
                   std::vector<Need>& needs) const override {
     source_->list_needs(indices, variants, needs);

@@ -21,6 +21,14 @@ void project(const Projection& projection, std::span<Row> rows, Holds& holds) {
   }
 }
 
+// The node of `from` that stands where `to`, a tree of the same shape, has this column.
+const Layout& counterpart(const Layout& to, const Layout& from, size_t column) {
+  for (size_t i = 0; i < to.children.size() && column != to.column; ++i) {
+    if (column < to.children[i].end_column()) return counterpart(to.children[i], from.children.at(i), column);
+  }
+  return from;
+}
+
 }  // namespace
 
 Mixture::Mixture(std::vector<Part> parts) : parts_(std::move(parts)) {
@@ -52,16 +60,30 @@ void Mixture::locate(std::span<const uint64_t> indices, std::span<const uint64_t
   }
 }
 
-void Mixture::list_caches(std::vector<const ChunkCache*>& caches) const {
-  for (const Part& part : parts_) part.source->list_caches(caches);
+void Mixture::list_leaves(const Nodes& wanted, Leaves& leaves) const {
+  for (const auto& [source, projection] : parts_) {
+    Nodes stored = wanted;
+    if (projection && projection->widens) {  // Its rows are copied whole.
+      stored = {projection->from};
+    } else if (projection) {
+      for (Layout& node : stored) node = counterpart(projection->to, projection->from, node.column);
+    }
+    source->list_leaves(stored, leaves);
+  }
 }
 
 void Mixture::list_needs(std::span<const uint64_t> indices, std::span<const uint64_t> variants,
                          std::vector<Need>& needs) const {
-  for (size_t slot = 0; slot < indices.size(); ++slot) {
-    const size_t part = indices_.find(indices[slot]);
-    const uint64_t inner = indices[slot] - indices_.start(part);
-    parts_[part].source->list_needs({&inner, 1}, variants.subspan(slot, 1), needs);
+  std::vector<uint64_t> inner;
+  for (size_t first = 0; first < indices.size(); first += inner.size()) {
+    const size_t part = indices_.find(indices[first]);
+    inner.clear();
+    for (size_t slot = first; slot < indices.size(); ++slot) {
+      if (indices[slot] - indices_.start(part) >= indices_.count(part)) break;
+      inner.push_back(indices[slot] - indices_.start(part));
+    }
+    if (inner.empty()) throw std::out_of_range("sample index out of range");
+    parts_[part].source->list_needs(inner, variants.subspan(first, inner.size()), needs);
   }
 }
 

@@ -21,7 +21,7 @@ class Mixture final : public Source {
   uint64_t size() const override { return indices_.total(); }
   void locate(std::span<const uint64_t> indices, std::span<const uint64_t> variants, Row* rows,
               Holds& holds) const override;
-  void list_caches(std::vector<const ChunkCache*>& caches) const override;
+  void list_leaves(const Nodes& wanted, Leaves& leaves) const override;
   void list_needs(std::span<const uint64_t> indices, std::span<const uint64_t> variants,
                   std::vector<Need>& needs) const override;
 

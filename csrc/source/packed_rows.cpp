@@ -23,6 +23,12 @@ void Packing::prefetch(const Row& row) const {
   }
 }
 
+Nodes Packing::nodes() const {
+  Nodes nodes;
+  for (const Field& field : fields_) nodes.push_back(field.documents);
+  return nodes;
+}
+
 PackedRows::PackedRows(const Packing& packing, size_t rows, size_t documents) : packing_(packing), rows_(rows) {
   memory_->columns.resize(packing.fields_.size() + 1);
   for (Spliced& column : memory_->columns) column.stretches.reserve(documents * (1 + packing.gap()) + rows);

@@ -29,6 +29,7 @@ class Packing {
   }
 
   void prefetch(const Row& row) const;
+  Nodes nodes() const;  // Those of the documents.
 
  private:
   friend class PackedRows;

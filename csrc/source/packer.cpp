@@ -23,19 +23,57 @@ Packer::Packer(std::shared_ptr<const Source> source, Packing packing, const std:
   }
 }
 
+uint64_t Packer::tokens_before(const Chunk& chunk, uint64_t row) const {
+  const Range range = packing_.document(chunk, std::min(row, chunk.rows() - 1));
+  const uint64_t begin = range.begin + (row < chunk.rows() ? 0 : range.count);
+  return begin - packing_.document(chunk, 0).begin + row * packing_.gap();
+}
+
+uint64_t Packer::row_holding(const Chunk& chunk, uint64_t token) const {
+  const uint64_t first = packing_.document(chunk, 0).begin;
+  return *std::ranges::partition_point(std::views::iota(uint64_t{0}, chunk.rows() - 1), [&](uint64_t row) {
+    const Range range = packing_.document(chunk, row);
+    return range.begin + range.count - first + (row + 1) * packing_.gap() <= token;
+  });
+}
+
+double Packer::token_bytes() const {
+  double bytes = 0;
+  for (const Layout& node : packing_.nodes()) bytes += (node.has_offsets() ? node.children[0] : node).dtype.size;
+  return bytes;
+}
+
+void Packer::read_ahead(const Chunk& chunk, Range tokens, Pins& pins) const {
+  const Nodes nodes = packing_.nodes();
+  // A search among the offsets would wait for storage at each of its steps. Mapped ones may be gigabytes.
+  if (nodes[0].has_offsets() && !chunk.bytes().is_addressable())
+    chunk.read_offsets_ahead(nodes[0], {0, chunk.rows()}, pins);
+  const uint64_t last = tokens.begin + tokens.count - 1,
+                 rows[] = {row_holding(chunk, tokens.begin), row_holding(chunk, last)};
+  const uint64_t skips[] = {tokens.begin - tokens_before(chunk, rows[0]), last + 1 - tokens_before(chunk, rows[1])};
+  for (size_t field = 0; field < nodes.size(); ++field) {
+    const Layout& node = nodes[field];
+    if (!node.has_offsets()) {
+      chunk.read_ahead(node, {rows[0], rows[1] + 1 - rows[0]}, pins);
+      continue;
+    }
+    chunk.read_offsets_ahead(node, {rows[0], rows[1] + 1 - rows[0]}, pins);
+    uint64_t edges[2];
+    for (const int side : {0, 1}) {
+      const Range document = packing_.document(chunk, rows[side], field);
+      edges[side] = document.begin + std::min(skips[side], document.count);
+    }
+    if (edges[0] < edges[1]) chunk.read_ahead(node.children[0], {edges[0], edges[1] - edges[0]}, pins);
+  }
+}
+
 void Packer::take_from_chunk(size_t number, uint64_t offset, uint64_t count, PackedRows& packed, Holds& holds) const {
   const Chunk& chunk = chunks_->chunk(number, holds);
   const uint64_t first = packing_.document(chunk, 0).begin, gap = packing_.gap();
-  const auto end_of = [&](uint64_t row) {
-    const Range range = packing_.document(chunk, row);
-    return range.begin + range.count - first + (row + 1) * gap;
-  };
-  if (end_of(chunk.rows() - 1) != tokens_.count(number))
+  if (tokens_before(chunk, chunk.rows()) != tokens_.count(number)) {
     chunk.damaged("its tokens are not as many as the manifest says");
-
-  uint64_t row = *std::ranges::partition_point(std::views::iota(uint64_t{0}, chunk.rows() - 1),
-                                               [&](uint64_t candidate) { return end_of(candidate) <= offset; });
-  for (const uint64_t end = offset + count; offset < end; ++row) {
+  }
+  for (uint64_t row = row_holding(chunk, offset), end = offset + count; offset < end; ++row) {
     const Range range = packing_.document(chunk, std::min(row, chunk.rows() - 1));
     const uint64_t skip = offset - (range.begin - first + row * gap);
     if (row >= chunk.rows() || skip > range.count) chunk.damaged("its offsets are out of order");
@@ -86,7 +124,7 @@ void Packer::for_each_run(std::span<const uint64_t> indices, std::span<const uin
 void Packer::list_needs(std::span<const uint64_t> indices, std::span<const uint64_t> variants,
                         std::vector<Need>& needs) const {
   for_each_run(indices, variants, [&](size_t number, uint64_t offset, uint64_t count, bool) {
-    if (chunks_) return chunks_->list_need(number, needs);
+    if (chunks_) return chunks_->list_need({chunks_, number, {offset, count}, this}, needs);
     const std::vector<uint64_t> documents = documents_at(tokens_.start(number) + offset, count);
     source_->list_needs(documents, std::vector<uint64_t>(documents.size()), needs);
   });

@@ -22,15 +22,22 @@ class Packer final : public Source {
   uint64_t size() const override { return tokens_.total() / length(); }
   void locate(std::span<const uint64_t> indices, std::span<const uint64_t> variants, Row* rows,
               Holds& holds) const override;
-  void list_caches(std::vector<const ChunkCache*>& caches) const override { source_->list_caches(caches); }
+  void list_leaves(const Nodes&, Leaves& leaves) const override { source_->list_leaves(packing_.nodes(), leaves); }
   void list_needs(std::span<const uint64_t> indices, std::span<const uint64_t> variants,
                   std::vector<Need>& needs) const override;
+
+  double token_bytes() const;
+  // Brings these tokens of one of its source's chunks into memory.
+  void read_ahead(const Chunk& chunk, Range tokens, Pins& pins) const;
 
  private:
   // Calls `visit(chunk's number, offset, count, ends_row)` for each run of tokens that the rows are made of.
   template <class Visit>
   void for_each_run(std::span<const uint64_t> indices, std::span<const uint64_t> variants, Visit visit) const;
   uint64_t length() const { return packing_.length(); }
+  // The tokens of a chunk before one of its rows, or with `rows()` all of them; and the row that holds a token.
+  uint64_t tokens_before(const Chunk& chunk, uint64_t row) const;
+  uint64_t row_holding(const Chunk& chunk, uint64_t token) const;
   // These add tokens to the row being built.
   void take_from_chunk(size_t number, uint64_t offset, uint64_t count, PackedRows& packed, Holds& holds) const;
   void take_listed(uint64_t first, uint64_t count, PackedRows& packed, Holds& holds) const;
@@ -56,7 +63,7 @@ class WholePacker final : public Source {
   uint64_t size() const override { return starts_.size() - 1; }
   void locate(std::span<const uint64_t> indices, std::span<const uint64_t> variants, Row* rows,
               Holds& holds) const override;
-  void list_caches(std::vector<const ChunkCache*>& caches) const override { source_->list_caches(caches); }
+  void list_leaves(const Nodes&, Leaves& leaves) const override { source_->list_leaves(packing_.nodes(), leaves); }
   void list_needs(std::span<const uint64_t> indices, std::span<const uint64_t> variants,
                   std::vector<Need>& needs) const override;
 

@@ -49,7 +49,7 @@ class Selection final : public Source {
               Holds& holds) const override {
     source_->locate(inner(indices), variants, rows, holds);
   }
-  void list_caches(std::vector<const ChunkCache*>& caches) const override { source_->list_caches(caches); }
+  void list_leaves(const Nodes& wanted, Leaves& leaves) const override { source_->list_leaves(wanted, leaves); }
   void list_needs(std::span<const uint64_t> indices, std::span<const uint64_t> variants,
                   std::vector<Need>& needs) const override {
     source_->list_needs(inner(indices), variants, needs);

@@ -5,12 +5,14 @@
 
 namespace pyloader {
 
-Table::Table(std::vector<ChunkEntry> entries, Layout layout, ReadOptions options)
+Table::Table(std::vector<ChunkEntry> entries, Layout layout, ReadOptions options, double row_bytes)
     : entries_(std::move(entries)), layout_(std::move(layout)), options_(options), chunks_(entries_.size()) {
+  row_bytes_ = row_bytes;
   for (const ChunkEntry& entry : entries_) rows_.add(entry.rows);
 }
 
-Table::Table(std::vector<std::unique_ptr<Chunk>> chunks) : chunks_(chunks.size()) {
+Table::Table(std::vector<std::unique_ptr<Chunk>> chunks, double row_bytes) : chunks_(chunks.size()) {
+  row_bytes_ = row_bytes;
   has_files_ = std::ranges::any_of(chunks, [](const auto& chunk) { return chunk->bytes().has_files(); });
   for (const auto& chunk : chunks) rows_.add(chunk->rows());
   for (size_t i = 0; i < chunks.size(); ++i) chunks_[i] = chunks[i].release();

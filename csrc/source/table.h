@@ -14,16 +14,14 @@ namespace pyloader {
 class Table final : public ChunkSource {
  public:
   // Files, each opened by the first thread that needs it.
-  Table(std::vector<ChunkEntry> entries, Layout layout, ReadOptions options);
-  explicit Table(std::vector<std::unique_ptr<Chunk>> chunks);
+  Table(std::vector<ChunkEntry> entries, Layout layout, ReadOptions options, double row_bytes = 0);
+  explicit Table(std::vector<std::unique_ptr<Chunk>> chunks, double row_bytes = 0);
   ~Table() override;
 
   void locate(std::span<const uint64_t> indices, std::span<const uint64_t> variants, Row* rows,
               Holds& holds) const override;
   const Chunk& chunk(size_t number, Holds& holds) const override;
-
-  // Has the open files that were written to since the last call checked again as they are read.
-  void notice_changes() const;
+  void notice_changes() const override;
 
  private:
   const Chunk& find(size_t number, FilesRead* files) const;

@@ -21,7 +21,7 @@ from pyloader.storage.writer import Writer
 _ADVICE = {
     "download": "the chunks arrive too slowly. Later epochs come from the cache, if cache_bytes holds the dataset",
     "decompression": "give it more cores, or store the data with lz4 or no compression",
-    "disk": 'the data is not in the page cache. Use a faster disk, more threads, or order="windowed"',
+    "disk": 'the data is not in the page cache. Use a faster disk, more threads, or order="striped"',
     "image decoding": "give it more cores, or store smaller images",
     "memory": "rows are copied as fast as these cores can. Read fewer columns, or store narrower dtypes",
     "transfer": "the bus to the device is full. Send a narrower dtype, and convert it there",

@@ -1,4 +1,4 @@
-"""Bounds the chunks that a dataset keeps open, if they must be downloaded or decoded to be read.
+"""Bounds the chunks that a dataset keeps open, if they are downloaded or decoded whole.
 
 A dataset has one cache for all the providers behind it that decode into memory, and one for those that map their chunks
 from the same folder. A view or a pack uses the caches of its dataset. A `mix` or a `concat` has its own.
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,12 +26,14 @@ class Window(NamedTuple):
 
 
 def caches_for(windows: Sequence[Window]) -> list[ChunkCache]:
+    """They leave out the providers that can be read in ranges, unless all chunks fit in `memory_bytes`."""
+    loaded = {one: one.footprint for window in windows for one in window.providers if one.footprint}
+    sizes = {provider: sum(footprint.chunk_bytes) for provider, footprint in loaded.items()}
+    all_fit = sum(sizes.values()) <= max((footprint.memory_bytes for footprint in loaded.values()), default=0)
     by_folder: dict[Path | None, dict[ChunkProvider, Footprint]] = {}
-    for window in windows:
-        for provider in window.providers:
-            if footprint := provider.footprint:
-                folder = footprint.disk.folder if footprint.disk else None
-                by_folder.setdefault(folder, {})[provider] = footprint
+    for provider, footprint in loaded.items():
+        if provider.loads_whole_chunks or (all_fit and sizes[provider] <= footprint.memory_bytes):
+            by_folder.setdefault(footprint.disk.folder if footprint.disk else None, {})[provider] = footprint
     return [ChunkCache(footprints, windows) for footprints in by_folder.values()]
 
 
@@ -126,7 +128,6 @@ def _chunks_ahead(spare: int, window: int) -> int:
     return max(2, window // 4, min(spare, max(window, 16)))
 
 
-def largest_sum(caches: Sequence[ChunkCache], chunks: int) -> int:
+def largest_sum(providers: Iterable[ChunkProvider], chunks: int) -> int:
     """The bytes of their largest chunks."""
-    sizes = [size for cache in caches for one in cache.footprints.values() for size in one.chunk_bytes]
-    return sum(sorted(sizes, reverse=True)[:chunks])
+    return sum(sorted((size for provider in providers for size in provider.chunk_bytes()), reverse=True)[:chunks])

@@ -44,10 +44,10 @@ class Dataset(FixedRows):
             `$XDG_CACHE_HOME/pyloader/chunks`, else under `~/.cache`.
         cache_bytes: For a URL: the most that this folder holds. By default half the room on its disk, up to 100 GB.
         storage_options: For a URL: credentials, endpoint, timeout and attempts.
-        verify: Whether to check each 64 KiB block against its checksum when it is first read. Later reads pay nothing.
+        verify: Whether to check each block against its checksum when it is first read. Later reads pay nothing.
         access: "mmap" maps the chunks and "pread" reads them by system calls. "auto" maps, except on network mounts.
-        memory_bytes: The most memory that decompressed chunks keep, unless a windowed shuffle needs more. Joined
-            datasets share the largest of theirs. If you lower it below the data's size, shuffle with order="windowed".
+        memory_bytes: The most memory that decoded or fetched data keeps, beside the blocks that a loop has open. Larger
+            data is read in ranges, where its format allows. Joined datasets share the largest of theirs.
         columns: The only fields to open. Rows that come from files also offer "__key__", their name.
         split: For a folder or a dataset on the Hub that has several, such as "train".
         partitioning: "hive" reads the files in folders such as day=1 too, and gives those as columns.

@@ -14,9 +14,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from pyloader import _core
+from pyloader.datasets.blocks import Blocks, most_lanes
 from pyloader.datasets.chunk_cache import ChunkCache, Window, caches_for, largest_sum
 from pyloader.datasets.rows import Runs
-from pyloader.formats.provider import ChunkProvider, StorageTraits
+from pyloader.formats.provider import LONG_ROW_BYTES, ChunkProvider, StorageTraits
 from pyloader.sampling.epoch_sampler import DatasetInfo
 from pyloader.schema.features import ClassNames, in_metadata
 from pyloader.schema.layout import lay_out
@@ -25,11 +26,11 @@ from pyloader.schema.reader import SampleReader
 from pyloader.schema.types import Schema, Type
 from pyloader.storage.manifest import digest
 
-FULL_ORDER_BYTES = 512_000_000  # Up to this, "auto" shuffles loaded chunks fully. They fit the default memory_bytes.
+FULL_ORDER_BYTES = 512_000_000  # Up to this, "auto" shuffles fully. Loaded chunks then fit the default memory_bytes.
 _EXACT_ADVICE = ". If it was saved on an exact split, as is every split of an earlier release, give split exact=True"
 OVERLAP_KEY = "overlap_from"  # In the metadata of rows that were stored: their `overlap_from`.
 OVERLAPS = ("pack", "weighted", "mix")
-_NOT_COPIED = ("_opened", "caches", "_choice", "known_columns", "_unselected")
+_NOT_COPIED = ("_opened", "_own_source", "blocks", "caches", "_choice", "known_columns", "_unselected")
 
 Origin = tuple["DatasetImpl", Indices, Any]  # A source, rows' numbers in it, and their places among those asked for.
 
@@ -83,9 +84,14 @@ class DatasetImpl(abc.ABC):
         """How its rows lie in chunks. Only a dataset that has the same rows in every epoch has this."""
         raise NotImplementedError
 
-    def recipe(self) -> _core.Recipe:
-        """What the engine makes each epoch's order from."""
-        return _core.chunks_recipe(self.runs.counts, 0, self.runs.by_chunk)
+    @property
+    def blocks(self) -> Blocks:
+        """The same for the striped order."""
+        raise NotImplementedError
+
+    def recipe(self, striped: bool = False) -> _core.Recipe:
+        """What the engine makes each epoch's order from. With lanes, that is windowed unless it is `striped`."""
+        return self.blocks.recipe() if striped else _core.chunks_recipe(self.runs.counts, 0, self.runs.by_chunk)
 
     def origins(self, indices: Indices) -> Iterator[Origin]:
         """Traces these rows through views and concats, to the stored datasets or packs that are their sources."""
@@ -156,11 +162,28 @@ class DatasetImpl(abc.ABC):
             self.identity,
             self.recipe,
             traits.chunks,
-            prefers_windows=largest_sum(self.caches, self.stored_chunks()) > FULL_ORDER_BYTES,
+            prefers_stripes=self._prefers_stripes,
+            most_lanes=self._most_lanes,
             redraws=bool(self.redrawn_by),
             row_bytes=traits.row_bytes,
             advice=_EXACT_ADVICE * keyed + "".join(dict.fromkeys(one.provider.state_advice for one in self.leaves())),
         )
+
+    def providers(self) -> list[ChunkProvider]:
+        """Those that its source reads from, each once."""
+        return list(dict.fromkeys(provider for window in self.windows() for provider in window.providers))
+
+    def _prefers_stripes(self) -> bool:
+        """Whether a full shuffle of it would read much more from storage than it delivers."""
+        stored, chunks = [one for one in self.providers() if not one.is_shuffled_freely], self.stored_chunks()
+        if largest_sum([one for one in stored if one.footprint], chunks) > FULL_ORDER_BYTES:
+            return True
+        if largest_sum(stored, chunks) <= FULL_ORDER_BYTES or "striped" in self.traits.leaps:
+            return False
+        return any(one.blocks.row_bytes < LONG_ROW_BYTES and not one.blocks.whole for one in self.indexed())
+
+    def _most_lanes(self) -> int:
+        return most_lanes([one.blocks for one in self.indexed()])
 
     def _in_this_process(self) -> _Opened:
         if self._opened is None or self._opened.process != os.getpid():  # A forked child must not share our locks.
@@ -198,6 +221,8 @@ class DatasetImpl(abc.ABC):
 class StoredImpl(DatasetImpl):
     """The rows of one provider."""
 
+    _own_source: tuple[int, _core.Source] | None = None
+
     def __init__(self, provider: ChunkProvider) -> None:
         self.provider, self.schema, self.size = provider, provider.schema, sum(provider.chunk_rows)
 
@@ -213,6 +238,10 @@ class StoredImpl(DatasetImpl):
     def runs(self) -> Runs:
         return Runs(self.provider.chunk_rows)
 
+    @functools.cached_property
+    def blocks(self) -> Blocks:
+        return Blocks.cut(*self.provider.extents(), whole=self.provider.loads_whole_chunks)
+
     @property
     def metadata(self) -> dict[str, Any]:
         return self.provider.metadata
@@ -221,7 +250,13 @@ class StoredImpl(DatasetImpl):
         for cache in caches:
             if self.provider in cache.footprints:
                 return cache.source_of(self.provider)
-        return self.provider.open()
+        return self.own_source()
+
+    def own_source(self) -> _core.Source:
+        """Its source where no cache has its chunks, opened once in each process."""
+        if self._own_source is None or self._own_source[0] != os.getpid():
+            self._own_source = os.getpid(), self.provider.open()
+        return self._own_source[1]
 
     @functools.cached_property
     def _unselected(self) -> DatasetImpl:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from pyloader import _core
+from pyloader.datasets.blocks import Blocks
 from pyloader.datasets.chunk_cache import ChunkCache, Window
 from pyloader.datasets.impl import DatasetImpl, Origin
 from pyloader.datasets.rows import Runs
@@ -103,6 +104,10 @@ class ConcatImpl(JoinedImpl):
     @functools.cached_property
     def runs(self) -> Runs:
         return Runs.joined([source.runs for source in self.inputs])
+
+    @functools.cached_property
+    def blocks(self) -> Blocks:
+        return Blocks.joined([source.blocks for source in self.inputs])
 
     def origins(self, indices: Indices) -> Iterator[Origin]:
         starts = np.cumsum([0, *(one.size for one in self.inputs)], dtype=np.uint64)

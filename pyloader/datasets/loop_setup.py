@@ -7,11 +7,16 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from pyloader import _core
 from pyloader._util.cores import MOST_COPY_THREADS, usable_cores
+from pyloader.datasets.blocks import LARGEST_BLOCK, OPEN_BYTES
 from pyloader.datasets.chunk_cache import largest_sum
 from pyloader.datasets.impl import DatasetImpl
+from pyloader.sampling.shuffling import LANED
+from pyloader.schema.layout import lay_out
 
-_DOWNLOAD_THREADS = 8  # They mostly wait.
+_DOWNLOAD_THREADS, _LOCAL_BLOCK_THREADS, _REMOTE_BLOCK_THREADS = 8, 32, 64  # They mostly wait.
+_AHEAD_BYTES = OPEN_BYTES // 2  # Of blocks that no lane has opened yet.
 _WORTH_A_WARNING = 8  # Times the bound. The default lanes of default chunks stay below it.
 
 
@@ -19,6 +24,7 @@ _WORTH_A_WARNING = 8  # Times the bound. The default lanes of default chunks sta
 class LoopLimits:
     """What a loop must keep to, so that its chunks stay within their bound."""
 
+    order: str = "stored"
     most_threads: int | None = None
     loads_ahead: bool = True
 
@@ -27,31 +33,32 @@ class LoopLimits:
 def reading(dataset: DatasetImpl, chunks: int, order: str) -> Iterator[LoopLimits]:
     """Lasts while a loop reads this many chunks of each source side by side; or, under some orders, all over them."""
     for leaf in dataset.leaves():
-        if not leaf.provider.footprint:
-            leaf.provider.notice_changes(leaf.source)
+        if not any(leaf.provider in cache.footprints for cache in dataset.caches) and not leaf.inputs:
+            leaf.provider.notice_changes(leaf.own_source())
     in_memory = [cache for cache in dataset.caches if not cache.on_disk]  # One at most.
     too_large = [cache for cache in dataset.caches if cache.on_disk and not cache.keeps_all]
     windows = dataset.windows()
     sizes = {cache: cache.window_sizes(windows, chunks * dataset.traits.reach) for cache in dataset.caches}
-    bound, limits = sum(cache.room for cache in in_memory), LoopLimits()
+    bound, limits = sum(cache.room for cache in in_memory), LoopLimits(order)
+    decoded = [provider for cache in in_memory for provider in cache.footprints]
 
     if order in ("full", *dataset.traits.leaps):  # A batch has rows of any chunks.
         needed = dataset.stored_chunks()
-        fits = largest_sum(in_memory, needed) <= bound
-        if fits and all(2 * largest_sum([cache], needed) <= cache.room for cache in too_large):
+        fits = largest_sum(decoded, needed) <= bound
+        if fits and all(2 * largest_sum(cache.footprints, needed) <= cache.room for cache in too_large):
             sizes |= {cache: cache.window_sizes(windows, needed) for cache in (*in_memory, *too_large)}
         else:
-            remedy = "pack or select rows in their stored order" if order == "windowed" else 'use order="windowed"'
+            remedy = "pack or select rows in their stored order" if order in LANED else 'use order="striped"'
             warnings.warn(
                 f'under order="{order}", a batch loads a whole chunk for each of its rows, and these chunks do not all '
                 f"fit in {'cache_bytes' if fits else 'memory_bytes'}. That is very slow: raise it, or {remedy}",
                 stacklevel=1,
             )
             sizes = {cache: [0] * len(own) for cache, own in sizes.items()}
-            limits = LoopLimits(loads_ahead=False)
+            limits = LoopLimits(order, loads_ahead=False)
             if not fits:  # Half of the bound is for the threads: each has one chunk, and its file or the last.
                 bound //= 2
-                limits = LoopLimits(max(1, bound // 2 // largest_sum(in_memory, 1)), loads_ahead=False)
+                limits = LoopLimits(order, max(1, bound // 2 // largest_sum(decoded, 1)), loads_ahead=False)
     elif (kept := sum(cache.window_bytes(sizes[cache]) for cache in in_memory)) > _WORTH_A_WARNING * bound:
         warnings.warn(
             f"this loop keeps about {kept} bytes of chunks open side by side, and memory_bytes is {bound}. "
@@ -64,8 +71,25 @@ def reading(dataset: DatasetImpl, chunks: int, order: str) -> Iterator[LoopLimit
         yield limits
 
 
-def load_threads(dataset: DatasetImpl, limits: LoopLimits) -> int:
-    """How many threads load chunks ahead of the loop."""
-    if not limits.loads_ahead:
-        return 0
-    return _DOWNLOAD_THREADS if dataset.traits.remote else min(usable_cores(), MOST_COPY_THREADS)
+def read_ahead(dataset: DatasetImpl, limits: LoopLimits, plan: _core.Plan | None, enabled: bool) -> _core.ReadAhead:
+    """What to read ahead of a loop that reads the fields of `plan`, or else all."""
+    traits, loaded = dataset.traits, [one for one in dataset.providers() if one.footprint]
+    room = max((one.footprint.memory_bytes for one in loaded if one.footprint), default=0)
+    chunk_threads = _DOWNLOAD_THREADS if traits.remote else min(usable_cores(), MOST_COPY_THREADS)
+    in_ranges = [one for one in loaded if not any(one in cache.footprints for cache in dataset.caches)]
+    in_blocks = enabled and (bool(in_ranges) or limits.order == "striped")
+    return _core.ReadAhead(
+        plan or _core.CompiledSchema(lay_out(dataset.schema.root)),
+        chunk_threads * (enabled and limits.loads_ahead),
+        (_REMOTE_BLOCK_THREADS if traits.remote else _LOCAL_BLOCK_THREADS) * in_blocks,
+        _AHEAD_BYTES,
+        _rows_in_a_block(dataset) if in_blocks and limits.order not in ("full", *traits.leaps) else 1,
+        limits.order == "striped",
+        in_blocks and limits.order == "full" and largest_sum(in_ranges, dataset.stored_chunks()) <= room,
+    )
+
+
+def _rows_in_a_block(dataset: DatasetImpl) -> int:
+    """How many consecutive rows a block's worth of storage holds, in its sparsest source."""
+    spans = [(one.size, len(one.blocks) * one.blocks.block_bytes) for one in dataset.indexed() if one.size]
+    return min((int(LARGEST_BLOCK * rows / max(1, span)) for rows, span in spans), default=1)

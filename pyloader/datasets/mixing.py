@@ -102,12 +102,12 @@ class MixImpl(JoinedImpl):
         named = zip(self.names or (), self.inputs, self.quotas, strict=False)
         return replace(super().info(), sources=tuple(Source(name, one.identity, n) for name, one, n in named))
 
-    def recipe(self, firsts: Sequence[int] = ()) -> _core.Recipe:
+    def recipe(self, striped: bool = False, firsts: Sequence[int] = ()) -> _core.Recipe:
         parts = []
         for number, (source, quota) in enumerate(zip(self.inputs, self.quotas, strict=True)):
             passes, position = divmod(firsts[number] if firsts else 0, max(1, source.size))
             label = _label(self.names[number]) if self.names else number
-            parts.append((source.recipe(), quota, label, passes % 2**64, position))
+            parts.append((source.recipe(striped), quota, label, passes % 2**64, position))
         return _core.MixRecipe(parts)
 
     def __repr__(self) -> str:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from pyloader import _core
 from pyloader._util.arguments import one_of
+from pyloader.datasets.blocks import Blocks
 from pyloader.datasets.chunk_cache import ChunkCache
 from pyloader.datasets.impl import DatasetImpl
 from pyloader.datasets.native import position_in
@@ -119,6 +120,13 @@ class WholePackImpl(PackedImpl):
     @property
     def runs(self) -> Runs:
         return Runs(self._blocks)
+
+    @property
+    def blocks(self) -> Blocks:
+        """A row's examples lie anywhere in its block."""
+        documents = self.dataset.blocks
+        each = documents.block_bytes * len(documents) / len(self._blocks)
+        return Blocks(self._blocks, [1] * len(self._blocks), each, self._row_bytes, whole=True)
 
     def open(self, caches: list[ChunkCache]) -> _core.Source:
         packing, truncates = self._packing(), self.too_long == "truncate"

@@ -14,6 +14,7 @@ import torch
 from pyloader import _core
 from pyloader._util.arguments import paths
 from pyloader._util.ragged import Ragged
+from pyloader.datasets.blocks import Blocks
 from pyloader.datasets.chunk_cache import ChunkCache, Window
 from pyloader.datasets.concatenating import fixed_rows
 from pyloader.datasets.impl import DatasetImpl, StoredImpl
@@ -98,7 +99,7 @@ class PackImpl(PackedImpl):
     @property
     def traits(self) -> StorageTraits:
         whole = self.dataset.traits  # Its documents are joined in their own order, wherever they lie.
-        return replace(whole, row_bytes=self._row_bytes, leaps=("stored", "windowed") if whole.leaps else ())
+        return replace(whole, row_bytes=self._row_bytes, leaps=("stored", "windowed", "striped") if whole.leaps else ())
 
     @functools.cached_property
     def runs(self) -> Runs:
@@ -106,8 +107,15 @@ class PackImpl(PackedImpl):
         ends = [min(self.size, -(-end // self.length)) for end in itertools.accumulate(self._tokens, initial=0)]
         return Runs([end - start for start, end in itertools.pairwise(ends) if end > start])
 
-    def recipe(self) -> _core.Recipe:
-        return _core.chunks_recipe(self._tokens, self.length)
+    @functools.cached_property
+    def blocks(self) -> Blocks:
+        documents, rows = self.dataset.blocks, self.runs.counts
+        row_bytes = self.length * sum(dtype.size for dtype in self._dtypes.values())
+        cut = Blocks.cut(rows, [count * row_bytes for count in rows], whole=documents.whole)
+        return replace(cut, block_bytes=documents.block_bytes, chained=True) if cut.whole else cut
+
+    def recipe(self, striped: bool = False) -> _core.Recipe:
+        return super().recipe(striped) if striped else _core.chunks_recipe(self._tokens, self.length)
 
     def open(self, caches: list[ChunkCache]) -> _core.Source:
         return _core.packer(self.dataset.source_in(caches), self._packing(), self._tokens, self._starts)

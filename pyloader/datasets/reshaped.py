@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 
 from pyloader import _core
 from pyloader._util.arrow import pa, pc
+from pyloader.datasets.blocks import Blocks
 from pyloader.datasets.chunk_cache import ChunkCache, Window
 from pyloader.datasets.impl import DatasetImpl, StoredImpl
 from pyloader.datasets.keys import with_keys
 from pyloader.datasets.scanning import scan
 from pyloader.formats.file_roots import FileRoot
 from pyloader.formats.indexed import checks_by_reading
-from pyloader.formats.provider import KEY, ChunkProvider
+from pyloader.formats.provider import KEY, LONG_ROW_BYTES, ChunkProvider
 from pyloader.formats.templates import Template
 from pyloader.schema.layout import lay_out
 from pyloader.schema.projection import Indices, find_column, projection
@@ -48,8 +49,9 @@ class Reshaped(ChunkProvider):
         whole = inner.provider
         self.name, self.metadata, self.chunk_rows = whole.name, whole.metadata, whole.chunk_rows
         self.state_advice = whole.state_advice
-        self._files = {name: one.root for name, one in made.items() if one.root and name in fields}
-        self.traits = replace(whole.traits, row_bytes=whole.traits.row_bytes + _FILE_BYTES * len(self._files))
+        files = sum(1 for name, one in made.items() if one.root and name in fields)
+        self.has_files = files > 0
+        self.traits = replace(whole.traits, row_bytes=whole.traits.row_bytes + _FILE_BYTES * files)
 
     @functools.cached_property
     def identity(self) -> str:
@@ -125,7 +127,7 @@ class Reshaped(ChunkProvider):
         return self.inner.provider.row_numbers()
 
     def checks(self) -> list[Callable[[], object]]:
-        return checks_by_reading(self) if self._files else self.inner.provider.checks()
+        return checks_by_reading(self) if self.has_files else self.inner.provider.checks()
 
 
 class ReshapedImpl(StoredImpl):
@@ -139,6 +141,12 @@ class ReshapedImpl(StoredImpl):
 
     def open(self, caches: list[ChunkCache]) -> _core.Source:
         return self.provider.over(self.inputs[0].source_in(caches))
+
+    @property
+    def blocks(self) -> Blocks:
+        """Rows that name files gain little from being read in blocks."""
+        inner = self.inputs[0].blocks
+        return replace(inner, row_bytes=max(inner.row_bytes, LONG_ROW_BYTES)) if self.provider.has_files else inner
 
     def windows(self) -> list[Window]:
         return self.inputs[0].windows()

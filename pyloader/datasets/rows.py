@@ -128,7 +128,13 @@ def described(rows: Rows) -> Any:
     return [rows.name, *rows.definition] if isinstance(rows, Rule) else hashlib.sha256(rows.data).hexdigest()
 
 
-def _counts_below(chosen: _core.Choice, ends: Sequence[int]) -> Indices:
+def is_ascending(rows: Rows) -> bool:
+    if isinstance(rows, Rule):
+        return rows.name != "shares"
+    return rows.step > 0 if isinstance(rows, range) else bool((rows[1:] >= rows[:-1]).all())
+
+
+def counts_below(chosen: _core.Choice, ends: Sequence[int]) -> Indices:
     """For each end of a chunk, how many of the chosen rows lie below it. They must go chunk by chunk."""
     limits, counts = np.array(ends, np.uint64), np.zeros(len(ends), np.uint64)
     for power in reversed(range(chosen.size.bit_length())):
@@ -159,7 +165,7 @@ class Runs:
         if self.numbers is None and isinstance(rows, range) and rows.step < 0:
             return Runs(self.of(rows[::-1]).counts[::-1])
         if self.numbers is None and (not isinstance(rows, np.ndarray) or (rows[1:] >= rows[:-1]).all()):
-            return Runs([count for count in np.diff(_counts_below(choice(rows), [0, *ends])).tolist() if count])
+            return Runs([count for count in np.diff(counts_below(choice(rows), [0, *ends])).tolist() if count])
         table = listed(rows).view(np.int64)
         numbers = np.searchsorted(ends, table, "right") if self.numbers is None else self.numbers[table]
         counts = np.bincount(numbers)

@@ -10,7 +10,7 @@ import numpy as np
 from pyloader import _core
 from pyloader._util.arrow import pa
 from pyloader.datasets.impl import DatasetImpl
-from pyloader.datasets.loop_setup import load_threads, reading
+from pyloader.datasets.loop_setup import read_ahead, reading
 from pyloader.schema.layout import Node, lay_out
 from pyloader.schema.projection import Indices, copier
 from pyloader.schema.types import Type
@@ -36,9 +36,10 @@ def scan(dataset: DatasetImpl, kind: Type) -> Generator[tuple[Indices, pa.Array]
     schedule = _core.Schedule(dataset.recipe(), shuffle=by_chunk, lanes=int(by_chunk), batch_size=rows)
     with (
         reading(dataset, _OPEN_CHUNKS, "windowed" if by_chunk else "stored") as allowed,
-        contextlib.closing(_core.Lookahead(source, schedule, load_threads(dataset, allowed))) as lookahead,
+        contextlib.closing(_core.Lookahead(source, schedule, read_ahead(dataset, allowed, None, True))) as lookahead,
     ):
         for step in range(schedule.steps):
+            lookahead.wait_for(step)
             samples = copy(source, indices := schedule.rows(step))
             lookahead.advance()
             yield indices if by_chunk else np.arange(step * rows, step * rows + len(samples), dtype=np.uint64), samples

@@ -11,6 +11,7 @@ import numpy as np
 
 from pyloader import _core
 from pyloader.datasets import filtering, splitting
+from pyloader.datasets.blocks import Blocks
 from pyloader.datasets.by_index import check_caller
 from pyloader.datasets.chunk_cache import ChunkCache
 from pyloader.datasets.impl import DatasetImpl, Origin
@@ -107,6 +108,10 @@ class ViewImpl(DatasetImpl):
     @functools.cached_property
     def runs(self) -> Runs:
         return self.inputs[0].runs.of(self.rows)
+
+    @functools.cached_property
+    def blocks(self) -> Blocks:
+        return self.inputs[0].blocks.of(self.rows)
 
     @property
     def traits(self) -> StorageTraits:

@@ -89,9 +89,14 @@ class WeightedImpl(DatasetImpl):
     def overlap_from(self) -> str:
         return super().overlap_from or "weighted"
 
-    def recipe(self) -> _core.Recipe:
-        runs, (weights, groups) = self.inputs[0].runs, (None, self._table) if self._grouped else (self._table, None)
-        return _core.weighted_recipe(runs.counts, runs.by_chunk, weights, groups, self.size)
+    def recipe(self, striped: bool = False) -> _core.Recipe:
+        weights, groups = (None, self._table) if self._grouped else (self._table, None)
+        if striped:
+            blocks = self.inputs[0].blocks
+            rows, counts, chained, listed = blocks.rows, blocks.counts, blocks.chained, blocks.by_place
+        else:
+            rows, counts, chained, listed = self.inputs[0].runs.counts, [], False, self.inputs[0].runs.by_chunk
+        return _core.weighted_recipe(rows, counts, chained, listed, weights, groups, self.size)
 
     def open(self, caches: list[ChunkCache]) -> _core.Source:
         return self.inputs[0].source_in(caches)

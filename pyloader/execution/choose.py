@@ -7,8 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from pyloader import _core
 from pyloader._util.cores import MOST_COPY_THREADS, usable_cores
-from pyloader.datasets.loop_setup import LoopLimits, load_threads
+from pyloader.datasets.loop_setup import LoopLimits, read_ahead
 from pyloader.datasets.native import impl_of
 from pyloader.execution.executor import Executor
 from pyloader.execution.jobs.gathered import GatherJob
@@ -17,6 +18,7 @@ from pyloader.execution.jobs.map_style import LoaderSampleJob
 from pyloader.execution.native_threads import NativeExecutor
 from pyloader.execution.processes import PoolWork, ProcessExecutor
 from pyloader.execution.python_threads import JobWork, ThreadExecutor
+from pyloader.execution.tasks import Tasks
 from pyloader.execution.transfer.target import Target, TransferOptions
 from pyloader.execution.workers.pool import Pool
 from pyloader.execution.workers.worker import WorkerConfig
@@ -67,12 +69,22 @@ class ExecutorChoice:
             threads, depth = self._threads_and_depth(plan, limits, rows * dataset.traits.row_bytes)
             options = replace(options, depth=depth, keep_on_host=plan.on_host, checks_paths=False)
             if not plan.functions:
-                loaders = load_threads(dataset, limits) if depth else 0
-                return NativeExecutor(dataset.source, plan.compiled, loop.schedule, options, threads, loaders)
+                ahead = read_ahead(dataset, limits, plan.compiled, depth > 0)
+                return NativeExecutor(dataset.source, plan.compiled, loop.schedule, options, threads, ahead)
             job = GatherJob(resolved.data, plan, depth, self.ahead_bytes, in_loop=True)
+        tasks = Tasks(loop.schedule, self._lookahead(plan, loop, limits))
         if self.num_workers:
-            return self._in_workers(job, loop, options, seed)
-        return ThreadExecutor(JobWork(job, loop.schedule, self.slowest), options, threads)
+            return self._in_workers(job, loop, tasks, options, seed)
+        return ThreadExecutor(JobWork(job, tasks, self.slowest), options, threads)
+
+    def _lookahead(self, plan: BatchPlan | SampleSteps, loop: EpochPass, limits: LoopLimits) -> _core.Lookahead | None:
+        if self.resolved.stored is None or self.depth == 0:
+            return None
+        dataset = impl_of(self.resolved.stored)
+        if self.num_workers and dataset.traits.loaded_bytes and not dataset.traits.remote:
+            return None  # Workers share what we download or map, but not what we decode.
+        ahead = read_ahead(dataset, limits, plan.compiled if isinstance(plan, BatchPlan) else None, True)
+        return _core.Lookahead(dataset.source, loop.schedule, ahead)
 
     def _threads_and_depth(self, plan: BatchPlan, limits: LoopLimits, batch_bytes: float) -> tuple[int, int]:
         most = _MOST_DECODE_THREADS if plan.has_decoders else MOST_COPY_THREADS
@@ -83,7 +95,7 @@ class ExecutorChoice:
         default = threads + 2 if plan.has_decoders or plan.functions else max(threads + 2, small)
         return threads, default if self.depth is None else self.depth
 
-    def _in_workers(self, job: Job, loop: EpochPass, options: TransferOptions, seed: int) -> Executor:
+    def _in_workers(self, job: Job, loop: EpochPass, tasks: Tasks, options: TransferOptions, seed: int) -> Executor:
         options = replace(options, depth=min(options.depth, _WIDEST_WINDOW))
         pool = self._pool if self._pool and self._pool.is_open and self._pool.config.count == self.num_workers else None
         last_loop, last = (self._pool_user[0], self._pool_user[1]()) if pool and self._pool_user else (None, None)
@@ -96,7 +108,7 @@ class ExecutorChoice:
             pool = Pool(config, None, window=max(2 * self.num_workers, options.depth), ahead_bytes=self.ahead_bytes)
         if persistent:
             self._pool = pool
-        executor = ProcessExecutor(PoolWork(pool, self.slowest, persistent), loop.schedule, options)
+        executor = ProcessExecutor(PoolWork(pool, self.slowest, persistent), tasks, options)
         if persistent:
             self._pool_user = loop, weakref.ref(executor)
         return executor

@@ -7,7 +7,6 @@ import atexit
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from pyloader import _core
 from pyloader._util.weak_set import WeakSet
 
 CLOSED = "the loader was closed during this loop"
@@ -53,14 +52,13 @@ class Executor(abc.ABC):
         """Stops its threads. A loop that still uses it then fails."""
 
 
-Closable = Executor | _core.Lookahead
-_everything: WeakSet[Closable] = WeakSet()
+_everything: WeakSet[Executor] = WeakSet()
 
 
-class OpenLoops(WeakSet[Closable]):
+class OpenLoops(WeakSet[Executor]):
     """What a loader must stop when it is closed. All of it is stopped at exit too."""
 
-    def add(self, member: Closable) -> None:
+    def add(self, member: Executor) -> None:
         super().add(member)
         _everything.add(member)
 

@@ -20,11 +20,11 @@ class NativeExecutor(Executor):
         schedule: _core.Schedule,
         options: TransferOptions,
         threads: int,
-        load_threads: int,
+        read_ahead: _core.ReadAhead,
     ) -> None:
         self._transfer = native.transfer().TransferState(options.depth, options.ahead_bytes)
         outlet = options.target.native().open_outlet(self._transfer, threads)
-        self._pipeline = _core.Loop(source, plan, schedule, outlet, threads, options.depth, load_threads)
+        self._pipeline = _core.Loop(source, plan, schedule, outlet, threads, options.depth, read_ahead)
 
     def peek(self, closings: int) -> Entry:
         outputs, skipped = self._pipeline.take()

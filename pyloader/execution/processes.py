@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from pyloader import _core
 from pyloader.execution.executor import CLOSED, BatchReport, Entry
 from pyloader.execution.jobs.job import BatchIndices, Slowest
 from pyloader.execution.python_threads import ThreadExecutor, Work
+from pyloader.execution.tasks import Tasks
 from pyloader.execution.transfer.target import TransferOptions
 from pyloader.execution.workers.pool import ANY_WORKER, Pool
 
@@ -19,18 +19,19 @@ from pyloader.execution.workers.pool import ANY_WORKER, Pool
 class ProcessExecutor(ThreadExecutor):
     """One thread copies the workers' batches to a device. For the host there is none, so none competes for the GIL."""
 
-    def __init__(self, workers: PoolWork, schedule: _core.Schedule | None, options: TransferOptions) -> None:
-        """Without a `schedule`, the loader submits the tasks."""
-        self._workers, self._schedule, self._submitted = workers, schedule, 0
+    def __init__(self, workers: PoolWork, tasks: Tasks | None, options: TransferOptions) -> None:
+        self._workers, workers.tasks, self._submitted = workers, tasks, 0
         workers.device = options.target.resolve() if options.to_device else None
         depth = options.depth if options.to_device or options.pins else 0
         super().__init__(workers, replace(options, depth=depth, copies=options.to_device))
 
     def _submit_scheduled(self) -> None:
-        if (schedule := self._schedule) is None:
+        if (tasks := self._workers.tasks) is None:
             return
-        while not self.closings and self._submitted < min(schedule.steps, self.queue.taken + self._workers.capacity()):
-            self._workers.submit(self._submitted, BatchIndices(*schedule.deal_keyed(self._submitted)))
+        while not self.closings and self._submitted < min(tasks.steps, self.queue.taken + self._workers.capacity()):
+            task = tasks.get(self._submitted)
+            if not self.closings:  # Another thread may have ended the wait.
+                self._workers.submit(self._submitted, task)
             self._submitted += 1
 
     def discard(self, entry: Entry) -> None:

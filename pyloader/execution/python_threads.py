@@ -20,6 +20,7 @@ from pyloader._util.torch_internals import ProfilerRange, on_the_host, pin_memor
 from pyloader.execution import executor
 from pyloader.execution.executor import CLOSED, BatchReport, Entry, Executor
 from pyloader.execution.jobs.job import BatchIndices, Job, Slowest, WorkerContext
+from pyloader.execution.tasks import Tasks
 from pyloader.execution.transfer.target import TransferOptions
 from pyloader.execution.transfer.to_device import Mover, check_paths
 
@@ -32,6 +33,7 @@ class Work(abc.ABC):
 
     cancelled = False  # Whether `cancel` has stopped it for good.
     queue: _core.Queue | None = None  # The executor sets it, if its threads work ahead.
+    tasks: Tasks | None = None  # Without them, the loader submits each task.
 
     @abc.abstractmethod
     def make(self, number: int) -> tuple[Any, Any] | None:
@@ -48,12 +50,12 @@ class Work(abc.ABC):
 
 
 class JobWork(Work):
-    """Runs a job in this process. Without a schedule, the loader submits each task just before it is due."""
+    """Runs a job in this process. A task that the loader submits comes just before it is due."""
 
     window = 0  # How many tasks may be submitted ahead.
 
-    def __init__(self, job: Job, schedule: _core.Schedule | None, slowest: Slowest) -> None:
-        self._job, self._schedule, self._context = job, schedule, WorkerContext(slowest)
+    def __init__(self, job: Job, tasks: Tasks | None, slowest: Slowest) -> None:
+        self._job, self.tasks, self._context = job, tasks, WorkerContext(slowest)
 
     def capacity(self) -> int:
         return 1
@@ -62,12 +64,12 @@ class JobWork(Work):
         self._submitted = number, task
 
     def make(self, number: int) -> tuple[Any, BatchReport] | None:
-        if self._schedule is None:
+        if self.tasks is None:
             return self._run_submitted(*self._submitted)
-        if number >= self._schedule.steps:
+        if number >= self.tasks.steps:
             return None
         turn = self.queue.turn(number) if self.queue else None
-        task = BatchIndices(*self._schedule.deal_keyed(number))._replace(turn=turn)
+        task = self.tasks.get(number)._replace(turn=turn)
         with on_the_host():
             batch, skipped = self._job.make_in_process(task, self._context)
         return batch, BatchReport(number, 0, skipped)
@@ -110,6 +112,8 @@ class ThreadExecutor(Executor):
 
     def discard(self, entry: Entry) -> None:
         self.queue.take(entry, None)
+        if self._work.tasks:
+            self._work.tasks.advance()
 
     def peek(self, closings: int) -> Entry:
         entry: Entry | None = self.queue.peek() if self._mover else None
@@ -176,7 +180,11 @@ class ThreadExecutor(Executor):
         self.closings += 1
         self._mover = None  # Before our threads leave, since whoever drops it last may have to wait for its copies.
         self._work.cancel()
-        self.pause()
+        try:
+            if self._work.tasks:
+                self._work.tasks.close()  # Our threads may be waiting for it.
+        finally:
+            self.pause()
 
     def drop(self) -> bool:
         """Empties the queue of a paused executor. Returns whether it held any batches."""

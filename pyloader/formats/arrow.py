@@ -42,6 +42,7 @@ class TableContents:
     features: Mapping[str, Feature] | None = None  # Given for a Hugging Face dataset, whose images may be paths.
     chosen: NDArray[np.uint64] | None = None  # The rows to give, if not all.
     files: MappedFiles = ()
+    in_memory: bool = False
 
 
 class ArrowBatches(ChunkProvider):
@@ -71,13 +72,23 @@ class ArrowBatches(ChunkProvider):
         self.traits = StorageTraits(len(self.chunk_rows), first.nbytes / len(first) if first else 0)
 
     @functools.cached_property
+    def _sampled(self) -> tuple[str, int]:
+        return foreign_tables.sampled(self.open(), self.schema.root, sum(self.chunk_rows))
+
+    @functools.cached_property
     def identity(self) -> str:
-        return foreign_tables.sampled_identity(self.open(), self.schema.root, sum(self.chunk_rows))
+        return self._sampled[0]
+
+    def chunk_bytes(self) -> Sequence[int]:
+        return [rows * self._sampled[1] for rows in self.chunk_rows]
+
+    def extents(self) -> tuple[Sequence[int], Sequence[int]]:
+        return [sum(self.chunk_rows)], [sum(self.chunk_bytes())]
 
     def open(self) -> _core.Source:
         node = lay_out(self.schema.root)
         batches = [(os.fsencode(name), describe(batch, node, links=self._links)) for name, batch in self._batches]
-        source = _core.memory_table(self.compiled(), batches, self._batches, self._files)
+        source = _core.memory_table(self.compiled(), batches, self._batches, self._files, self.traits.row_bytes)
         return source if self._chosen is None else _core.selection(source, _core.choose_listed(self._chosen))
 
     def stream(self) -> Iterator[tuple[str, pa.Array]]:
@@ -87,7 +98,7 @@ class ArrowBatches(ChunkProvider):
 
     def unselected(self) -> ChunkProvider:
         whole = object.__new__(type(self))  # `copy` would load the tables again.
-        vars(whole).update({name: value for name, value in vars(self).items() if name != "identity"})
+        vars(whole).update({name: value for name, value in vars(self).items() if name not in ("identity", "_sampled")})
         whole._hold(self._batches, self._files, links=self._links)
         return whole
 
@@ -124,6 +135,7 @@ class ArrowBatches(ChunkProvider):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._load()
+        vars(self).pop("_sampled", None)
         if self._files and (pickled := vars(self).pop("identity", None)) and pickled != self.identity:
             raise foreign_tables.changed(self.name)
 
@@ -151,11 +163,14 @@ class ArrowTables(ArrowBatches):
         for name, table in content.tables:
             with foreign_tables.reading(name):
                 batches += [(name, b) for b in foreign_tables.batches_of(table, self.schema.root, links=links)]
+        is_reordered = content.chosen is not None and bool((content.chosen[1:] < content.chosen[:-1]).any())
+        self.is_shuffled_freely = content.in_memory or is_reordered
         self._hold(batches, content.files, content.chosen, links=links)
 
 
 def of_table(table: pa.Table | pa.RecordBatch) -> TableContents:
-    return TableContents([("the table", table if isinstance(table, pa.Table) else pa.Table.from_batches([table]))])
+    whole = table if isinstance(table, pa.Table) else pa.Table.from_batches([table])
+    return TableContents([("the table", whole)], in_memory=True)
 
 
 def of_files(paths: Sequence[str], root: str | None = None) -> TableContents:

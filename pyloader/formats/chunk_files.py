@@ -15,7 +15,7 @@ from pyloader.errors import CorruptDataError, DatasetNotFoundError, StorageError
 from pyloader.formats.base import Format
 from pyloader.formats.listing import Folder, Listing
 from pyloader.formats.options import URL_OPTIONS, OpenOptions
-from pyloader.formats.provider import ChunkProvider, Footprint, Loaded, StorageTraits
+from pyloader.formats.provider import LONG_ROW_BYTES, OPEN_CHUNK_BYTES, ChunkProvider, Footprint, Loaded, StorageTraits
 from pyloader.schema.arrow import describe
 from pyloader.schema.layout import lay_out
 from pyloader.schema.types import Schema, Type
@@ -26,6 +26,7 @@ from pyloader.storage.remote.downloads import RemoteChunk, fetch_chunk, fetch_ma
 from pyloader.storage.remote.store import Store
 
 _FEWEST_CACHED = 4  # Two that are being read, and two on their way.
+_OPEN_BYTES_OF_LONG_ROWS = 10**12  # They are shuffled fully, so a chunk that was closed is soon opened again.
 _CHUNK = re.compile(r"(?:^|/)chunk-[0-9a-f]{6,}-[0-9a-f]{12,}\.arrow$")
 
 
@@ -71,6 +72,12 @@ class Stored(ChunkProvider):
     def stamp(self) -> str:
         return self.identity
 
+    def chunk_bytes(self) -> Sequence[int]:
+        return [chunk.decoded for chunk in self.manifest.chunks]
+
+    def extents(self) -> tuple[Sequence[int], Sequence[int]]:
+        return self.chunk_rows, [chunk.decoded if chunk.compression else chunk.bytes for chunk in self.manifest.chunks]
+
     def counts(self, column: str | None) -> list[tuple[int, int]]:
         try:
             return [(chunk.rows, 0 if column is None else chunk.elements[column]) for chunk in self.manifest.chunks]
@@ -102,11 +109,9 @@ class MappedFolder(Stored):
 
     def open(self) -> _core.Source:
         files = [ChunkFile.in_folder(self.name, chunk).native for chunk in self.manifest.chunks]
-        return _core.file_table(self.compiled(), files, _core.Access.__members__[self._access], self._verify)
-
-    def notice_changes(self, source: _core.Source) -> None:
-        assert isinstance(source, _core.Table)
-        source.notice_changes()
+        access, row_bytes = _core.Access.__members__[self._access], self.traits.row_bytes
+        open_bytes = OPEN_CHUNK_BYTES if row_bytes < LONG_ROW_BYTES else _OPEN_BYTES_OF_LONG_ROWS
+        return _core.file_table(self.compiled(), files, access, self._verify, None, row_bytes, open_bytes)
 
 
 class CompressedFolder(Stored):

@@ -166,8 +166,8 @@ def _undecoded(_: Place, leaf: Type) -> Type:
     return Text() if leaf == Encoded(JSON_CODEC) else leaf
 
 
-def sampled_identity(source: _core.Source, kind: Type, rows: int) -> str:
-    """A digest of evenly spread rows. It does not depend on how they are stored."""
+def sampled(source: _core.Source, kind: Type, rows: int) -> tuple[str, int]:
+    """A digest of evenly spread rows, and their mean size. Neither depends on how they are stored."""
     # Nor on how they are decoded, which stored resume states do not cover.
     described = json.dumps([to_json(map_leaves(kind, _undecoded)), rows])
     node, digest = lay_out(kind), hashlib.sha256(described.encode())
@@ -178,10 +178,12 @@ def sampled_identity(source: _core.Source, kind: Type, rows: int) -> str:
         with contextlib.suppress(CorruptDataError):  # The loop reports it, or skips it.
             if builder.append(reader.read([number * (rows - 1) // max(1, count - 1)])[0]) > _SAMPLED_BYTES:
                 break
-    for _, *buffers in builder.finish():
+    columns, size = builder.finish(), 0
+    for _, *buffers in columns:
         for buffer in buffers:
             digest.update(buffer.data)
-    return digest.hexdigest()[:32]
+            size += buffer.nbytes
+    return digest.hexdigest()[:32], size // max(1, columns[0][0])
 
 
 def widest(samples: pa.Array, kind: Type) -> pa.Array:

@@ -57,4 +57,5 @@ def _contents(dataset: Any) -> TableContents:
     formatted = set(_columns(dataset))
     shown = [name for name in dataset.column_names if name in formatted]
     table = dataset.data.table.select(shown)
-    return TableContents([("the Hugging Face dataset", table)], dataset.features.to_dict(), chosen)
+    features = dataset.features.to_dict()
+    return TableContents([("the Hugging Face dataset", table)], features, chosen, in_memory=not dataset.cache_files)

@@ -18,7 +18,7 @@ from pyloader.formats.foreign_tables import fields_holding
 from pyloader.formats.index import Index, Indexable, index_of
 from pyloader.formats.indexables import IndexableFiles, RemoteFiles
 from pyloader.formats.options import OpenOptions
-from pyloader.formats.provider import KEY, ChunkProvider, Footprint, Loaded, StorageTraits
+from pyloader.formats.provider import KEY, LONG_ROW_BYTES, ChunkProvider, Footprint, Loaded, StorageTraits
 from pyloader.media.image import Image
 from pyloader.schema.arrow import describe
 from pyloader.schema.layout import lay_out
@@ -43,6 +43,13 @@ class Indexed(ChunkProvider):
         rows, by_tar = index.manifest.rows, type(data) in (IndexableFiles, RemoteFiles)
         self.chunk_rows = [part.rows for part in index.parts if part.rows] if by_tar else runs_of(rows)
         self.traits = StorageTraits(len(self.chunk_rows), index.bytes / max(1, rows))
+        self._by_tar, self.is_shuffled_freely = by_tar, data.is_folder
+
+    def extents(self) -> tuple[Sequence[int], Sequence[int]]:
+        parts, rows = self.index.parts, self.index.manifest.rows
+        if self._by_tar:
+            return self.chunk_rows, [part.content[0] for part in parts if part.rows]
+        return [rows], [rows * LONG_ROW_BYTES if self.data.is_folder else sum(part.content[0] for part in parts)]
 
     def _only(self, columns: Sequence[str]) -> Type:
         fields = (members(self._stored) or {}) | ({KEY: Text()} if self.data.is_folder else {})
@@ -67,14 +74,17 @@ class Indexed(ChunkProvider):
     def _table(self, links: _core.Links | None) -> _core.Source:
         self.index.version.hold()  # A worker, or any other child, has not inherited the lock.
         files = [file.native for file in self.index.files]
-        return _core.file_table(_core.CompiledSchema(lay_out(self._stored)), files, _core.Access.auto, True, links)
+        schema = _core.CompiledSchema(lay_out(self._stored))
+        return _core.file_table(schema, files, _core.Access.auto, True, links, self.traits.row_bytes)
 
-    def _links(self, kind: Type, first: int, archives: Sequence[tuple[object, str]]) -> _core.Links:
+    def _links(
+        self, kind: Type, first: int, archives: Sequence[tuple[object, str]], pages: _core.Pages | None = None
+    ) -> _core.Links:
         node = lay_out(kind)
         starts = itertools.accumulate((child.count for child in node.children), initial=1)
         columns = [start for key, start in zip(node.keys, starts, strict=False) if key in self.index.links]
         folder = os.fsencode(self.data.place) if self.data.is_folder else b""
-        encoded = [(os.fsencode(str(path)), os.fsencode(name)) for path, name in archives]
+        encoded = [(os.fsencode(str(path)), os.fsencode(name), pages) for path, name in archives]
         return _core.Links(columns, folder, first, encoded)
 
     def open(self) -> _core.Source:

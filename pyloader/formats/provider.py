@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import abc
+import functools
+import os
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +18,10 @@ from pyloader.storage.cache import DiskCache
 
 KEY = "__key__"  # The field that names a row which comes from files.
 Loaded = tuple[_core.Chunk, object]  # A chunk, and what keeps its memory or its file.
+LONG_ROW_BYTES = 64 << 10  # A local disk reads such rows well enough in any order.
+OPEN_CHUNK_BYTES = 64 * 10**9  # The chunks of one source that stay open. Each costs its checksums and page tables.
+
+_page_caches: weakref.WeakValueDictionary[tuple[int, int], _core.PageCache] = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -43,7 +50,8 @@ class ChunkProvider(abc.ABC):
     """Supplies a dataset's chunks. It must be picklable, since workers get a copy.
 
     If the engine can read the chunks where they lie, a provider implements `open`. If each must first be downloaded or
-    decoded, it calls `_set_footprint` and implements `load`, and a chunk cache decides which of them stay open.
+    decoded, it calls `_set_footprint` and implements `load`, and a chunk cache decides which of them stay open. If
+    it can also read parts of them, it implements `load_index`, which serves for data that does not fit in memory.
     """
 
     name: str
@@ -52,6 +60,8 @@ class ChunkProvider(abc.ABC):
     chunk_rows: Sequence[int]  # The runs of rows that the windowed order goes by.
     traits: StorageTraits
     footprint: Footprint | None = None
+    has_ranges = False  # Whether it implements `load_index`.
+    is_shuffled_freely = False  # Whether stripes would gain nothing, as for a table in memory.
     state_advice: str = (
         ""  # Ends the error for a state of other data, if an earlier release read these files otherwise.
     )
@@ -70,8 +80,33 @@ class ChunkProvider(abc.ABC):
         """For each chunk, a function that reads all of it, and raises unless it is sound."""
 
     def open(self) -> _core.Source:
-        """The engine's source of its rows."""
+        """The engine's source of its rows. This one reads them in ranges."""
+        assert self.footprint
+        pa.load()
+        bound = self.footprint.memory_bytes
+        cache = _page_caches.setdefault((os.getpid(), bound), _core.PageCache(bound))
+        chunks = list(zip(self.chunk_rows, self.footprint.chunk_bytes, strict=True))
+        source = _core.ChunkCache([(self.compiled(), chunks, functools.partial(self.load_index, cache), 0)], True)
+        source.set_limits(OPEN_CHUNK_BYTES, [1], 0)
+        return source
+
+    def load_index(self, cache: _core.PageCache, number: int, is_cancelled: Callable[[], bool]) -> Loaded:
+        """Opens one chunk, whose bytes are then read as they are needed."""
         raise NotImplementedError
+
+    @property
+    def loads_whole_chunks(self) -> bool:
+        return bool(self.footprint) and not self.has_ranges
+
+    def chunk_bytes(self) -> Sequence[int]:
+        """About the decoded size of each of `chunk_rows`."""
+        if self.footprint:
+            return self.footprint.chunk_bytes
+        return [round(rows * self.traits.row_bytes) for rows in self.chunk_rows]
+
+    def extents(self) -> tuple[Sequence[int], Sequence[int]]:
+        """The rows and bytes of the chunks that the striped order goes by. They must follow from the identity."""
+        return self.chunk_rows, self.chunk_bytes()
 
     def load(self, number: int, is_cancelled: Callable[[], bool]) -> Loaded:
         """Downloads or decodes one chunk. The engine's threads call it."""
@@ -118,8 +153,10 @@ class ChunkProvider(abc.ABC):
         """Whether the identity covers where the source's chunks end."""
         return True
 
-    def notice_changes(self, source: _core.Source) -> None:  # noqa: B027
+    def notice_changes(self, source: _core.Source) -> None:
         """Called before each loop over what `open` gave. After it, a file that was written to is not read unchecked."""
+        if isinstance(source, _core.ChunkSource):
+            source.notice_changes()
 
     def compiled(self) -> _core.CompiledSchema:
         return _core.CompiledSchema(lay_out(self.schema.root))

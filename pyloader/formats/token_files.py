@@ -117,6 +117,13 @@ class TokenFiles(ArrowBatches):
         self._check_files()
         return digest(["tokens", str(self.schema["tokens"]), parts])[:32]
 
+    def extents(self) -> tuple[Sequence[int], Sequence[int]]:
+        return [len(batch) for _, batch in self._batches], [batch.field(0).values.nbytes for _, batch in self._batches]
+
+    def chunk_bytes(self) -> Sequence[int]:
+        rows, sizes = map(sum, self.extents())
+        return [count * sizes // rows for count in self.chunk_rows]
+
 
 def _files(place: Any, query: Query) -> list[str]:
     if not isinstance(place, str | os.PathLike) or is_url(place):

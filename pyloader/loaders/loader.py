@@ -80,10 +80,11 @@ class Loader(DeviceIterable):
             machine.
         depth: How many batches are made ahead. By default the threads plus 2, or up to 64 if those stay within 2 MB.
             With 0, your thread makes each batch, and no chunk is loaded ahead.
-        order: "full" is a uniform shuffle. "windowed" reads a few chunks at a time, and mixes sorted data poorly.
-            "auto" picks the second for URLs and compressed data that decode to more than 512 MB.
-        lanes: How many chunks the windowed order reads at a time: a power of two up to 4,096. By default 32, or 16 if
-            there are fewer than 128 chunks.
+        order: "full" is a uniform shuffle. "striped" mixes as well, and reads storage a block at a time. "auto" picks
+            it for stored data of more than 512 MB, unless each sample is a file or a long row on a local disk.
+            "windowed" reads whole chunks.
+        lanes: How many blocks the striped order reads at a time: a power of two up to 4,096. By default as many as
+            take 512 MB, or fewer for small data.
         pad_last: Whether to fill every rank's last batch up to `batch_size` with repeats of other samples.
         mask_key: Adds a bool field of this name that is false for such fillers. An unshuffled loader that needs
             fillers to give every rank a last batch is refused without this, `pad_last` or `drop_last`.

@@ -11,12 +11,11 @@ from typing import Any
 from pyloader import _core
 from pyloader._util import randomness
 from pyloader.datasets.budget_sizes import check_batch
-from pyloader.datasets.loop_setup import LoopLimits, load_threads, reading
+from pyloader.datasets.loop_setup import LoopLimits, reading
 from pyloader.datasets.native import impl_of, is_native
 from pyloader.execution.choose import ExecutorChoice
 from pyloader.execution.executor import Entry, Executor, OpenLoops
 from pyloader.execution.loop import Epoch, Offer
-from pyloader.execution.native_threads import NativeExecutor
 from pyloader.execution.python_threads import ThreadExecutor
 from pyloader.execution.skipping import Skipped, note_skipped
 from pyloader.execution.transfer.target import Target
@@ -40,7 +39,6 @@ class LoaderEpoch(Epoch):
         self._loop: EpochPass | None = None
         self._executor: Executor | None = None
         self._resources = contextlib.ExitStack()
-        self._lookahead: _core.Lookahead | None = None
         self._step = 0  # How many batches have been offered.
         plan, self.resolved = self.plan, self.choice.resolved
         self._assemble = plan.assemble if isinstance(plan, BatchPlan) else plan.after_transfer
@@ -61,12 +59,6 @@ class LoaderEpoch(Epoch):
         worker_seed = self._key_at(loop, loop.start) >> 2
         self._executor = self.choice.start(self.plan, loop, self.target, limits, sampler.usual_rows, worker_seed)
         self.open_loops.add(self._executor)
-        # The engine's threads load ahead by themselves. Workers share what we download, but not what we decode.
-        is_shared = stored is not None and (impl_of(stored).traits.remote or not self.choice.num_workers)
-        if stored is not None and is_shared and not isinstance(self._executor, NativeExecutor):
-            threads = 0 if self.choice.depth == 0 else load_threads(impl_of(stored), limits)
-            self._lookahead = _core.Lookahead(impl_of(stored).source, loop.schedule, threads)
-            self.open_loops.add(self._lookahead)
         return self._executor
 
     def has_next(self) -> bool:
@@ -78,8 +70,6 @@ class LoaderEpoch(Epoch):
         self._executor.discard(entry)
         if report.error:
             raise report.error()
-        if self._lookahead:
-            self._lookahead.advance()
         if report.details:
             note_skipped(self.skipped, report.details, self.resolved.request.max_skipped or 0)
         step = self._step = self._step + 1
@@ -121,7 +111,5 @@ class LoaderEpoch(Epoch):
         """Stops the threads and workers, and frees what was made ahead. Only the loop may, or it could miss a batch."""
         if self._executor:
             self._executor.close()
-        if self._lookahead:
-            self._lookahead.close()
         if isinstance(self._executor, ThreadExecutor):
             self._executor.drop()

@@ -17,8 +17,9 @@ from pyloader.errors import StateError, UsageError
 from pyloader.sampling.epoch_sampler import BY_BUDGET, DatasetInfo, EpochPass, EpochSampler
 
 _MAX_ROWS = _core.BudgetPlan.most_rows
-# A window is the rows that are sorted together. Under the windowed order, every lane holds one in memory.
+# A window is the rows that are sorted together. Under an order with lanes, each group of them holds one in memory.
 _WINDOW_BYTES, _MIN_WINDOW = 128 << 20, 256
+_STRIPED_GROUP = 32  # The lanes that a window spans, so that a batch has rows from all over sorted data.
 _SAMPLED_EPOCHS = 8  # `even_out` plans this many, to estimate the most batches that any epoch needs.
 
 
@@ -82,8 +83,13 @@ class BudgetSampler(EpochSampler):
         self._cut_short: EpochPass | None = None  # A loop that was stopped at the `len` of another epoch.
 
     @property
+    def _group(self) -> int:
+        return min(self.lanes, _STRIPED_GROUP) if self.order == "striped" else 1
+
+    @property
     def _window(self) -> int:
-        most = max(_MIN_WINDOW, int(_WINDOW_BYTES / max(1, self._info.row_bytes))) if self.lanes else _MAX_ROWS
+        room = _WINDOW_BYTES // (self.lanes // self._group if self.order == "striped" else 1)
+        most = max(_MIN_WINDOW, int(room / max(1, self._info.row_bytes))) if self.lanes else _MAX_ROWS
         return self._loaded_window or min(int(self._settings["window"]), most)
 
     @property
@@ -93,7 +99,8 @@ class BudgetSampler(EpochSampler):
     def _plan(self, epoch: int) -> _core.BudgetPlan:
         options: dict[str, Any] = {name: self._settings[name] for name in ("total", "max_rows")}
         options |= {**self._shuffle_options(epoch), "window": self._window, "batches": self._batches}
-        inputs, cached = (options, self._sources), self._cached_plan
+        options["group"] = self._group
+        inputs, cached = (options, self.order, self._sources), self._cached_plan
         if not cached or cached[0] != inputs:
             self._cached_plan = None
             self._cached_plan = cached = inputs, _core.BudgetPlan(self._recipe(), self._sizes, **options)
@@ -149,7 +156,7 @@ class BudgetSampler(EpochSampler):
         return self._info.size // max(1, self._plan(self._tracker.epoch).batches)
 
     def chunks_at_a_time(self) -> int:
-        spanned = min(self._window, self._info.size) * self._info.chunks / max(1, self._info.size)
+        spanned = min(self._window, self._info.size) * self._info.chunks / max(1, self._info.size) / self._group
         return math.ceil(super().chunks_at_a_time() * (1 + spanned))
 
     def _batching_state(self) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from pyloader.sampling import mix_state
 from pyloader.sampling.epoch_position import EpochPass, LoopStart, PositionTracker, check_peeks
 from pyloader.sampling.rank_agreement import RankAgreement
 from pyloader.sampling.ranks import Ranks, has_process_group
-from pyloader.sampling.shuffling import MAX_SEED, DatasetInfo, choose_order
+from pyloader.sampling.shuffling import LANED, MAX_SEED, DatasetInfo, choose_order
 from pyloader.sampling.state_checks import BY_BUDGET, STATE_VERSION, check_data, check_form, saved_budget
 
 __all__ = ["BY_BUDGET", "MAX_SEED", "DatasetInfo", "EpochPass", "EpochSampler"]
@@ -55,7 +55,7 @@ class EpochSampler:
         self._carried_over: Sequence[mix_state.Source] = ()  # Where `carry_over` left the sources, until a loop begins.
         self.order, self.lanes = choose_order(info, bool(shuffle), order, lanes)
         # A loaded state may bring its own order and lanes, unless the user has chosen them.
-        self._order_is_auto, self._lanes_are_auto = shuffle and order == "auto" and lanes is None, lanes is None
+        self._order_is_auto, self._lanes_are_auto = shuffle and order == "auto", lanes is None
         self._agreement = RankAgreement() if check_ranks else None
 
     @property
@@ -135,7 +135,7 @@ class EpochSampler:
     def _recipe(self) -> _core.Recipe:
         info = self._info
         firsts = [[source.first for source in self._sources[: len(info.sources)]]] if info.sources else []
-        return info.recipe(*firsts) if info.recipe else _core.chunks_recipe([info.size], 0)
+        return info.recipe(self.order == "striped", *firsts) if info.recipe else _core.chunks_recipe([info.size], 0)
 
     def _shuffle_options(self, epoch: int) -> dict[str, Any]:
         return {"shuffle": self.order != "stored", "lanes": self.lanes, "seed": self.seed, "epoch": epoch}
@@ -206,11 +206,16 @@ class EpochSampler:
                 loop.shared.finished = False
                 loop.shared.before_batch(2, loop.schedule.steps, loop.reached)
 
+    @property
+    def _group(self) -> int:
+        """How many lanes go to a rank together."""
+        return 1
+
     def chunks_at_a_time(self) -> int:
         """How many chunks of one source this rank reads side by side, plus room for the chunks that follow them."""
-        world_size = self.ranks.resolve()[1]
-        share = -(-self.lanes // world_size) + 2 * self.lanes // (world_size * self.batch_size) + 2
-        return min(self.lanes, share) + 2
+        world_size, groups = self.ranks.resolve()[1], self.lanes // self._group
+        share = -(-groups // world_size) + 2 * groups // (world_size * self.batch_size) + 2
+        return min(groups, share) * self._group + 2
 
     def state_dict(self) -> dict[str, Any]:
         self._tracker.check_one_loop()
@@ -249,7 +254,7 @@ class EpochSampler:
         data_changed = check_data(state, self._info, carry_over=carry_over)
         orders = {self.order}
         if self._order_is_auto and self._info.recipe:
-            orders |= {"full", "windowed"}
+            orders |= {"full", *LANED}
         if order not in orders or (not self._lanes_are_auto and lanes != self.lanes):
             raise StateError(
                 f"this state was saved under the order {order!r} with {lanes} lanes, and this is "

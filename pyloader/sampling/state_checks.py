@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pyloader.errors import FormatVersionError, StateError
-from pyloader.sampling.shuffling import LANE_COUNTS, MAX_SEED, DatasetInfo
+from pyloader.sampling.shuffling import LANE_COUNTS, LANED, MAX_SEED, DatasetInfo
 
 STATE_VERSION = 1
 # Appended to a state's "order" under a Budget. So a loader cannot mistake that position for one under a batch size,
@@ -32,7 +32,7 @@ def check_form(state: Mapping[str, Any]) -> None:
             raise StateError(f"this state is not one of ours, or is damaged: its {key!r} is {state.get(key)!r}")
     allowed = {
         "version": [STATE_VERSION],
-        "lanes": LANE_COUNTS if state["order"].startswith("windowed") else [0],
+        "lanes": LANE_COUNTS if state["order"].startswith(LANED) else [0],
         "seed": range(MAX_SEED + 1),
         "epoch": range(2**63),
         "position": range(state["size"] + 1),

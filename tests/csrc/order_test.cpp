@@ -76,7 +76,8 @@ TEST(threads_agree_on_weighted_draws) {
     for (uint64_t& weight : weights) weight = random() % 3;
     ++weights.back();
     const uint64_t length = std::reduce(weights.begin(), weights.end()) * (1 + round % 4);
-    const auto recipe = std::make_shared<WeightedRecipe>(chunks, Numbers(), Numbers(weights, {}), Numbers(), length);
+    const auto recipe = std::make_shared<WeightedRecipe>(Blocks{Boundaries(chunks), {}}, Numbers(),
+                                                         Numbers(weights, {}), Numbers(), length);
     const FixedBatches schedule(recipe->order({true, round % 2 * 4u, random()}, 0), {length}, 0);
     BatchIndices dealt, other;
     std::jthread beside([&] { schedule.deal(0, other, true); });

@@ -39,7 +39,8 @@ TEST(windows_packs_and_mixes_are_pinned) {
 
 TEST(weighted_draws_are_pinned) {
   const Values weights{5, 1, 0, 9, 3, 2, 8};
-  const auto recipe = std::make_shared<WeightedRecipe>(Values{7}, Numbers(), Numbers(weights, nullptr), Numbers(), 12);
+  const auto recipe = std::make_shared<WeightedRecipe>(Blocks{Boundaries(Values{7}), {}}, Numbers(),
+                                                       Numbers(weights, nullptr), Numbers(), 12);
   Values counts(7);
   for (uint64_t index : dealt(*recipe, 0, 3, 1, 0, 12)) ++counts.at(index);
   CHECK(counts == Values{2, 0, 0, 4, 1, 1, 4});

@@ -37,6 +37,14 @@ uint64_t hash_bytes(std::span<const uint8_t> bytes) {
   return hash;
 }
 
+// With no `blocks`, it is for the windowed order.
+Blocks to_blocks(const std::vector<uint64_t>& rows, std::vector<uint64_t> blocks, bool chained) {
+  if (std::ranges::count(blocks, 0) || (!blocks.empty() && blocks.size() != rows.size())) {
+    throw std::invalid_argument("each chunk needs a block at least");
+  }
+  return {Boundaries(rows), std::move(blocks), chained};
+}
+
 }  // namespace
 
 void bind_order(py::module_& module) {
@@ -61,12 +69,21 @@ void bind_order(py::module_& module) {
         return std::shared_ptr<Recipe>(new ChunksRecipe(items, pack_length, to_numbers(by_chunk)));
       },
       "items"_a, "pack_length"_a, "by_chunk"_a = py::none());
+  module.def(
+      "striped_recipe",
+      [](const std::vector<uint64_t>& rows, std::vector<uint64_t> blocks, bool chained,
+         const std::optional<NumberArray>& by_place) {
+        return std::shared_ptr<Recipe>(
+            new ChunksRecipe(to_blocks(rows, std::move(blocks), chained), to_numbers(by_place)));
+      },
+      "rows"_a, "blocks"_a, "chained"_a = false, "by_place"_a = py::none());
   module.def("weighted_recipe",
-             [](const std::vector<uint64_t>& chunks, const std::optional<NumberArray>& by_chunk,
-                const std::optional<NumberArray>& weights, const std::optional<NumberArray>& groups,
-                uint64_t length) -> std::shared_ptr<Recipe> {
-               return std::make_shared<WeightedRecipe>(chunks, to_numbers(by_chunk), to_numbers(weights),
-                                                       to_numbers(groups), length);
+             [](const std::vector<uint64_t>& rows, std::vector<uint64_t> blocks, bool chained,
+                const std::optional<NumberArray>& by_chunk, const std::optional<NumberArray>& weights,
+                const std::optional<NumberArray>& groups, uint64_t length) -> std::shared_ptr<Recipe> {
+               return std::make_shared<WeightedRecipe>(to_blocks(rows, std::move(blocks), chained),
+                                                       to_numbers(by_chunk), to_numbers(weights), to_numbers(groups),
+                                                       length);
              });
   using MixPart = std::tuple<std::shared_ptr<Recipe>, uint64_t, uint64_t, uint64_t, uint64_t>;
   py::class_<MixRecipe, Recipe, std::shared_ptr<MixRecipe>>(module, "MixRecipe")
@@ -91,15 +108,15 @@ void bind_order(py::module_& module) {
   py::class_<BudgetPlan, std::shared_ptr<BudgetPlan>>(module, "BudgetPlan")
       .def(py::init([](const Recipe& recipe, const py::array_t<double, py::array::c_style>& sizes, bool shuffle,
                        uint64_t lanes, uint64_t seed, uint64_t epoch, double total, uint64_t max_rows, uint64_t window,
-                       uint64_t batches) {
+                       uint64_t batches, uint64_t group) {
              const std::span<const double> values(sizes.data(), sizes.size());
              const WithoutGil released;
              return std::make_shared<BudgetPlan>(recipe.order({shuffle, lanes, seed}, epoch), values,
-                                                 Budget{total, max_rows, window, batches}, shuffle, derive(seed, epoch),
-                                                 SignalCheck());
+                                                 Budget{total, max_rows, window, batches, group}, shuffle,
+                                                 derive(seed, epoch), SignalCheck());
            }),
            "recipe"_a, "sizes"_a, py::kw_only(), "shuffle"_a, "lanes"_a, "seed"_a, "epoch"_a, "total"_a, "max_rows"_a,
-           "window"_a, "batches"_a)
+           "window"_a, "batches"_a, "group"_a = 1)
       .def_readonly_static("most_rows", &BudgetPlan::kMostRows)
       .def_property_readonly("batches", [](const BudgetPlan& plan) { return plan.batches().runs(); })
       .def("reach", &BudgetPlan::reach)

@@ -208,10 +208,10 @@ void stop_and_then(Threads& threads, Ended ended) {
 class Loop {
  public:
   Loop(const py::object& source, const CompiledPlan& plan, std::shared_ptr<Schedule> schedule,
-       const py::capsule& capsule, size_t threads, size_t depth, size_t load_threads) {
+       const py::capsule& capsule, size_t threads, size_t depth, const ReadAhead& read_ahead) {
     Reading reading(source, plan);
     Outlet outlet = take_outlet(capsule);
-    Job job{reading.source, reading.plan, std::move(schedule), outlet.delivery, load_threads};
+    Job job{reading.source, reading.plan, std::move(schedule), outlet.delivery, read_ahead};
     run_.reset(new Run{reading, std::move(outlet), std::make_unique<Pipeline>(std::move(job), threads, depth)});
   }
 
@@ -283,23 +283,29 @@ class Loop {
 // Loads ahead for a loop whose batches Python makes.
 class PythonLookahead {
  public:
-  PythonLookahead(std::shared_ptr<Source> source, std::shared_ptr<Schedule> schedule, size_t threads)
-      : lookahead_(new Lookahead(std::move(source), std::move(schedule), threads)) {}
+  PythonLookahead(std::shared_ptr<Source> source, std::shared_ptr<Schedule> schedule, const ReadAhead& options)
+      : lookahead_(std::make_shared<Lookahead>(std::move(source), std::move(schedule), options)) {}
   ~PythonLookahead() { close_quietly(*this); }
 
   void advance() {
     if (lookahead_ && !fork_.inherited()) lookahead_->advance();
   }
 
+  void wait_for(uint64_t step) {
+    const std::shared_ptr<Lookahead> lookahead = fork_.inherited() ? nullptr : lookahead_;
+    if (!lookahead || lookahead->wait_for(step, {})) return;
+    wait_until([&](std::chrono::milliseconds timeout) { return lookahead->wait_for(step, timeout); });
+  }
+
   void close() {
-    Lookahead* const lookahead = lookahead_.release();  // Leaked as a Loop's threads are.
-    if (!lookahead || fork_.inherited()) return;
-    stop_and_then(*lookahead, [lookahead] { delete lookahead; });
+    if (!lookahead_) return;
+    auto* lookahead = new std::shared_ptr<Lookahead>(std::move(lookahead_));  // Leaked as a Loop's threads are.
+    if (!fork_.inherited()) stop_and_then(**lookahead, [lookahead] { delete lookahead; });
   }
 
  private:
   const ForkWitness fork_;
-  std::unique_ptr<Lookahead> lookahead_;
+  std::shared_ptr<Lookahead> lookahead_;
 };
 
 }  // namespace
@@ -335,16 +341,23 @@ void bind_reading(py::module_& module) {
            })
       .def_readonly("mask", &Fillers::mask)
       .def_property_readonly("skipped", [](const Fillers& self) { return list_skipped(self.skipped); });
+  py::class_<ReadAhead>(module, "ReadAhead")
+      .def(py::init([](const std::variant<const CompiledPlan*, const CompiledSchema*>& read, size_t chunk_threads,
+                       size_t block_threads, uint64_t bytes, uint64_t run, bool in_place, bool all_at_once) {
+        const Nodes nodes = read.index() ? Nodes{std::get<1>(read)->layout} : std::get<0>(read)->plan->inputs();
+        return ReadAhead{chunk_threads, block_threads, nodes, bytes, std::max<uint64_t>(run, 1), in_place, all_at_once};
+      }));
   py::class_<Loop>(module, "Loop")
       .def(py::init<const py::object&, const CompiledPlan&, std::shared_ptr<Schedule>, const py::capsule&, size_t,
-                    size_t, size_t>())
+                    size_t, const ReadAhead&>())
       .def("take", &Loop::take)
       .def("close", &Loop::close)
       .def_property_readonly("wait_seconds", &Loop::wait_seconds)
       .def_property_readonly("busy_seconds", &Loop::busy_seconds)
       .def_property_readonly("load_seconds", &Loop::load_seconds);
   py::class_<PythonLookahead>(module, "Lookahead")
-      .def(py::init<std::shared_ptr<Source>, std::shared_ptr<Schedule>, size_t>(), py::keep_alive<1, 2>())
+      .def(py::init<std::shared_ptr<Source>, std::shared_ptr<Schedule>, const ReadAhead&>(), py::keep_alive<1, 2>())
+      .def("wait_for", &PythonLookahead::wait_for)
       .def("advance", &PythonLookahead::advance)
       .def("close", &PythonLookahead::close);
 }

@@ -53,18 +53,30 @@ ChunkEntry to_entry(const EntryRecord& record) {
   return {path, rows, bytes, index, checksum, name};
 }
 
-std::shared_ptr<Table> file_table(const CompiledSchema& schema, const std::vector<EntryRecord>& records, Access access,
-                                  bool verify, std::shared_ptr<Links> links) {
+// Past `open_bytes`, the chunks that were read longest ago are closed. That costs each batch a lock.
+std::shared_ptr<ChunkSource> file_table(const CompiledSchema& schema, const std::vector<EntryRecord>& records,
+                                        Access access, bool verify, std::shared_ptr<Links> links, double row_bytes,
+                                        uint64_t open_bytes) {
   std::vector<ChunkEntry> entries;
-  for (const EntryRecord& record : records) entries.push_back(to_entry(record));
-  return std::make_shared<Table>(std::move(entries), schema.layout,
-                                 ReadOptions{access, verify, false, std::move(links)});
+  std::vector<ChunkCache::Size> sizes;
+  uint64_t bytes = 0;
+  for (const EntryRecord& record : records) {
+    const ChunkEntry& entry = entries.emplace_back(to_entry(record));
+    bytes += sizes.emplace_back(ChunkCache::Size{entry.rows, entry.bytes}).bytes;
+  }
+  const ReadOptions options{access, verify, false, std::move(links)};
+  if (bytes <= open_bytes) return std::make_shared<Table>(std::move(entries), schema.layout, options, row_bytes);
+  const auto open = [entries = std::move(entries), layout = schema.layout, options](size_t number, const Holds&) {
+    return std::shared_ptr<const Chunk>(open_chunk(entries[number], layout, options));
+  };
+  return ChunkCache::create(std::move(sizes), schema.layout, {open_bytes}, open, ChunkSource::Reading::kInPlace);
 }
+
+OwnedBytes to_owned_bytes(const py::object& buffer) { return {to_span(py::buffer(buffer).request()), share(buffer)}; }
 
 // Calls a Python function that gives a buffer. The caller holds the GIL.
 OwnedBytes bytes_from(const py::function& function, const py::tuple& arguments) {
-  const py::object result = call_back(function.ptr(), arguments);
-  return {to_span(py::buffer(result).request()), share(result)};
+  return to_owned_bytes(call_back(function.ptr(), arguments));
 }
 
 std::shared_ptr<Chunk> projected_chunk(const CompiledSchema& stored, const EntryRecord& record,
@@ -111,28 +123,27 @@ std::shared_ptr<PyObject> share_owner(py::object owner) {
           }};
 }
 
-// `load(number, is_cancelled)` gives a Chunk, and the object that owns its memory or its file.
-std::shared_ptr<const Chunk> load_in_python(PyObject* load, size_t number, const Holds& holds) {
+// Calls `function(*arguments, is_cancelled)`, and has `convert` take its result.
+template <class Convert, class... Arguments>
+auto load_in_python(PyObject* function, const Holds& holds, Convert convert, Arguments... arguments) {
   WithGil held;
   try {
     const py::cpp_function is_cancelled([&holds] { return holds.is_cancelled(); });
-    auto [chunk, owner] =
-        call_back(load, py::make_tuple(number, is_cancelled)).cast<std::pair<std::shared_ptr<Chunk>, py::object>>();
-    // Members go in reverse: the chunk is unmapped before its owner lets the file be evicted.
-    const auto both = std::make_shared<std::pair<std::shared_ptr<PyObject>, std::shared_ptr<Chunk>>>(
-        share_owner(std::move(owner)), std::move(chunk));
-    return {both, both->second.get()};
+    return convert(call_back(function, py::make_tuple(arguments..., is_cancelled)));
   } catch (const py::error_already_set& error) {
     holds.check();
     rethrow_natively(error);
   }
 }
 
-// Ctrl-C ends the wait and cancels the load, which then gives up its locks as after any failure.
-std::shared_ptr<const Chunk> load_aside(const std::shared_ptr<PyObject>& load, size_t number, const Holds& holds) {
+// The same for any thread. Ctrl-C ends the wait and cancels the load, which then gives up its locks as after any
+// failure.
+template <class Convert, class... Arguments>
+auto load_with(const std::shared_ptr<PyObject>& function, const Holds& holds, Convert convert, Arguments... arguments) {
+  if (!hears_signals()) return load_in_python(function.get(), holds, convert, arguments...);
   const auto cancelled = std::make_shared<std::atomic<bool>>(false);
   WithGil held;
-  auto loaded = aside([=] { return load_in_python(load.get(), number, {{}, cancelled.get()}); });
+  auto loaded = aside([=] { return load_in_python(function.get(), {{}, cancelled.get()}, convert, arguments...); });
   try {
     wait_until([&](std::chrono::milliseconds timeout) {
       *cancelled = holds.is_cancelled();
@@ -147,21 +158,54 @@ std::shared_ptr<const Chunk> load_aside(const std::shared_ptr<PyObject>& load, s
   return loaded.get();
 }
 
-// A dataset's schema, the rows and bytes of each of its chunks, the function that loads one, and its window.
+// From a Chunk, and the object that owns its memory or its file.
+std::shared_ptr<const Chunk> to_owned_chunk(const py::object& loaded) {
+  auto [chunk, owner] = loaded.cast<std::pair<std::shared_ptr<Chunk>, py::object>>();
+  // Members go in reverse: the chunk is unmapped before its owner lets the file be evicted.
+  const auto both = std::make_shared<std::pair<std::shared_ptr<PyObject>, std::shared_ptr<Chunk>>>(
+      share_owner(std::move(owner)), std::move(chunk));
+  return {both, both->second.get()};
+}
+
+// `read(offset, size, is_ahead, is_cancelled)` gives a buffer.
+std::shared_ptr<Pages> pages(uint64_t size, uint64_t page_bytes, const py::function& read,
+                             std::shared_ptr<PageCache> cache) {
+  const auto call = [read = share(read)](uint64_t offset, uint64_t count, bool is_ahead) {
+    return load_with(read, {{}, Cancellation::flag()}, to_owned_bytes, offset, count, is_ahead);
+  };
+  return std::make_shared<Pages>(size, page_bytes, call, std::move(cache));
+}
+
+// A dataset's schema, the rows and bytes of each of its chunks, `load(number, is_cancelled)`, and its window.
 using CachedRecord =
     std::tuple<std::shared_ptr<CompiledSchema>, std::vector<std::pair<uint64_t, uint64_t>>, py::object, size_t>;
 
-std::shared_ptr<ChunkCache> chunk_cache(const std::vector<CachedRecord>& records) {
+std::shared_ptr<ChunkCache> chunk_cache(const std::vector<CachedRecord>& records, bool in_ranges) {
   std::vector<ChunkCache::Dataset> datasets;
   for (const auto& [schema, chunks, function, window] : records) {
     std::vector<ChunkCache::Size> sizes;
     for (const auto& [rows, bytes] : chunks) sizes.push_back({rows, bytes});
     const auto load = [load = share(function)](size_t number, const Holds& holds) {
-      return hears_signals() ? load_aside(load, number, holds) : load_in_python(load.get(), number, holds);
+      return load_with(load, holds, to_owned_chunk, number);
     };
     datasets.push_back({std::move(sizes), schema->layout, load, window});
   }
-  return ChunkCache::create(std::move(datasets));
+  using enum ChunkSource::Reading;
+  return ChunkCache::create(std::move(datasets), in_ranges ? kRanges : kWholeChunk);
+}
+
+// The columns are ranges of the pages.
+std::shared_ptr<Chunk> paged_chunk(const CompiledSchema& schema, const std::string& name, const ColumnRecords& records,
+                                   const std::shared_ptr<Pages>& pages) {
+  std::vector<Column> columns = to_columns(records);
+  for (const Column& column : columns) {
+    for (const auto& [offset, size] : {column.validity, column.offsets, column.values, column.codes}) {
+      if (offset > pages->size() || size > pages->size() - offset) {
+        throw DataError(name + " is damaged: its index points outside its data");
+      }
+    }
+  }
+  return std::make_shared<Chunk>(std::make_shared<Bytes>(name, pages), std::move(columns), schema.layout);
 }
 
 std::shared_ptr<Source> mixture(
@@ -254,7 +298,8 @@ Bytes::Files files_behind(const std::vector<Column>& columns, const FilesByEnd& 
 
 std::shared_ptr<Source> memory_table(const CompiledSchema& schema,
                                      const std::vector<std::pair<std::string, ColumnRecords>>& batches,
-                                     py::handle /*owner*/, const std::vector<std::shared_ptr<File>>& mapped) {
+                                     py::handle /*owner*/, const std::vector<std::shared_ptr<File>>& mapped,
+                                     double row_bytes) {
   FilesByEnd by_end;
   for (const auto& file : mapped) by_end[reinterpret_cast<uintptr_t>(file->map()) + file->size()] = file;
   std::shared_ptr<const Bytes> bytes;
@@ -266,7 +311,7 @@ std::shared_ptr<Source> memory_table(const CompiledSchema& schema,
     if (!bytes || bytes->name() != name || files != before) bytes = std::make_shared<const Bytes>(name, files);
     chunks.push_back(std::make_unique<Chunk>(bytes, std::move(columns), schema.layout));
   }
-  return std::make_shared<Table>(std::move(chunks));
+  return std::make_shared<Table>(std::move(chunks), row_bytes);
 }
 
 }  // namespace
@@ -277,12 +322,16 @@ void bind_sources(py::module_& module) {
       .value("mmap", Access::kMap)
       .value("pread", Access::kPread);
   py::class_<Source, std::shared_ptr<Source>>(module, "Source");
-  py::class_<Table, Source, std::shared_ptr<Table>>(module, "Table").def("notice_changes", [](const Table& table) {
-    WithoutGil released;
-    table.notice_changes();
-  });
-  py::class_<ChunkCache, std::shared_ptr<ChunkCache>>(module, "ChunkCache")
-      .def(py::init(&chunk_cache))
+  py::class_<ChunkSource, Source, std::shared_ptr<ChunkSource>>(module, "ChunkSource")
+      .def("notice_changes", [](const ChunkSource& source) {
+        WithoutGil released;
+        source.notice_changes();
+      });
+  py::class_<PageCache, std::shared_ptr<PageCache>>(module, "PageCache").def(py::init<uint64_t>());
+  py::class_<Pages, std::shared_ptr<Pages>>(module, "Pages").def(py::init(&pages));
+  module.def("paged_chunk", &paged_chunk);
+  py::class_<ChunkCache, ChunkSource, std::shared_ptr<ChunkCache>>(module, "ChunkCache")
+      .def(py::init(&chunk_cache), py::arg(), py::arg("in_ranges") = false)
       .def("part",
            [](const std::shared_ptr<ChunkCache>& cache, size_t dataset) -> std::shared_ptr<Source> {
              return ChunkCache::part(cache, dataset);
@@ -308,9 +357,9 @@ void bind_sources(py::module_& module) {
   py::class_<Chunk, std::shared_ptr<Chunk>>(module, "Chunk");
   py::class_<Links, std::shared_ptr<Links>>(module, "Links")
       .def(py::init([](std::vector<size_t> columns, std::string folder, uint64_t first,
-                       const std::vector<std::pair<std::string, std::string>>& archives) {
+                       const std::vector<std::tuple<std::string, std::string, std::shared_ptr<Pages>>>& archives) {
         Links links{std::move(columns), std::move(folder), first, {}};
-        for (const auto& [path, name] : archives) links.archives.push_back({path, name});
+        for (const auto& [path, name, pages] : archives) links.archives.push_back({path, name, pages});
         return links;
       }));
   module.def("links_to_files", &links_to_files);
@@ -370,9 +419,10 @@ void bind_sources(py::module_& module) {
     }
     return to_numpy(std::move(whole));
   });
-  module.def("file_table", &file_table, py::arg(), py::arg(), py::arg(), py::arg(), py::arg("links") = py::none());
+  module.def("file_table", &file_table, py::arg(), py::arg(), py::arg(), py::arg(), py::arg("links") = py::none(),
+             py::arg("row_bytes") = 0, py::arg("open_bytes") = UINT64_MAX);
   module.def("memory_table", &memory_table, py::keep_alive<0, 3>(), py::arg(), py::arg(), py::arg(),
-             py::arg("mapped") = py::tuple());
+             py::arg("mapped") = py::tuple(), py::arg("row_bytes") = 0);
 
   module.def("encode_index", [](const py::buffer& body, const ColumnRecords& columns) {
     const py::buffer_info buffer = body.request();

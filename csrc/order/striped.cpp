@@ -1,0 +1,119 @@
+#include "order/striped.h"
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "order/hash.h"
+
+namespace pyloader {
+namespace {
+
+constexpr uint64_t kStripedLabel = uint64_t{1} << 38;
+
+// A keyed bijection of [0, size). Each position of a step lies in another block, with another key, so this must cost
+// nothing to set up, as a Permutation does not.
+template <bool kInverse = false>
+[[gnu::always_inline]] inline uint64_t scatter(uint64_t size, uint64_t key, uint64_t value) {
+  const int bits = std::bit_width(size - 1), low = bits / 2;
+  const uint64_t masks[] = {(uint64_t{1} << low) - 1, (uint64_t{1} << (bits - low)) - 1};
+  do {
+    uint64_t halves[] = {value & masks[0], value >> low};
+#pragma GCC unroll 4
+    for (int step = 0; step < 4; ++step) {
+      const int round = kInverse ? 3 - step : step, own = round % 2;
+      halves[own] ^= scramble(key + 4 * halves[1 - own] + round) & masks[own];
+    }
+    value = halves[1] << low | halves[0];
+  } while (value >= size);
+  return value;
+}
+
+// The same, but the first and the last stay.
+template <bool kInverse = false>
+uint64_t scatter_inner(uint64_t size, uint64_t key, uint64_t value) {
+  return value == 0 || value == size - 1 ? value : 1 + scatter<kInverse>(size - 2, key, value - 1);
+}
+
+}  // namespace
+
+StripedShuffle::StripedShuffle(const Blocks& blocks, uint64_t lanes, uint64_t key)
+    : Arrangement(blocks.chunks.total(), lanes), chained_(blocks.chained), lanes_(lanes) {
+  key = derive(key, kStripedLabel);
+  offset_ = derive(key, 0) % std::max<uint64_t>(size(), 1);
+  const Permutation owners(lanes, derive(key, 1));
+  std::vector<Piece> own;
+  for (uint64_t stripe = 0; stripe < lanes; ++stripe) {
+    const uint64_t lane = owners(stripe), turns = size() / lanes + (lane < size() % lanes);
+    own.clear();
+    for (uint64_t left = turns; left > 0; left -= own.back().rows) {
+      const uint64_t first = (offset_ + stored_.total()) % size(), chunk = blocks.chunks.find(first);
+      const uint64_t rows = std::min(left, blocks.chunks.start(chunk + 1) - first);
+      const uint64_t each = (blocks.chunks.count(chunk) - 1) / blocks.counts[chunk] + 1;
+      const uint64_t head = std::min(rows, each - (first - blocks.chunks.start(chunk)) % each);
+      own.push_back(
+          {0, first, rows, each, head, 1 + (rows - head + each - 1) / each, derive(derive(key, 3), first), lane});
+      stored_.add(rows);
+    }
+    const size_t before = pieces_.size();
+    lanes_[lane] = {before, own.size(), turns, stripe % 2 == 1};
+    where_.resize(before + own.size());
+    for (uint64_t visited = 0, place = 0; visited < own.size(); ++visited) {
+      const size_t number = chained_ ? visited : scatter_inner(own.size(), derive(derive(key, 2), stripe), visited);
+      where_[before + number] = pieces_.size();
+      pieces_.push_back(own[number]);
+      pieces_.back().place = std::exchange(place, place + own[number].rows);
+    }
+  }
+}
+
+StripedShuffle::Part StripedShuffle::part_of(const Piece& piece, uint64_t number, uint64_t visited) {
+  const auto start = [&](uint64_t part) { return part ? piece.head + (part - 1) * piece.block_rows : 0; };
+  const uint64_t first = piece.first + start(number), rows = std::min(piece.rows, start(number + 1)) - start(number);
+  return {piece.place + start(visited), first, rows, derive(piece.key, first)};
+}
+
+StripedShuffle::Part StripedShuffle::part_at(const Lane& lane, uint64_t place) const {
+  const Piece* piece = &pieces_[lane.first_piece];
+  for (size_t left = lane.pieces; left > 1; left -= left / 2) piece += piece[left / 2].place <= place ? left / 2 : 0;
+  const uint64_t visited = (place - piece->place + piece->block_rows - piece->head) / piece->block_rows;
+  return part_of(*piece, scatter_inner(piece->parts, piece->key, visited), visited);
+}
+
+// In two passes, whose short loops let the processor work on several positions at once.
+void StripedShuffle::resolve(std::span<uint64_t> positions, std::span<uint64_t>) const {
+  constexpr size_t kGroup = 64;
+  const int shift = std::countr_zero(lanes());
+  Part parts[kGroup];
+  for (size_t count; (count = std::min(kGroup, positions.size())); positions = positions.subspan(count)) {
+    const Lane* last = nullptr;
+    for (size_t i = 0; i < count; ++i) {
+      const Lane& lane = lanes_[positions[i] & (lanes() - 1)];
+      const uint64_t place = lane.flip(positions[i] >> shift);
+      const bool is_known = std::exchange(last, &lane) == &lane && place - parts[i - 1].place < parts[i - 1].rows;
+      parts[i] = is_known ? parts[i - 1] : part_at(lane, place);
+      positions[i] = place - parts[i].place;
+    }
+    for (size_t i = 0; i < count; ++i) {
+      const uint64_t movable = parts[i].rows - chained_, offset = positions[i];
+      positions[i] = parts[i].first + (offset < movable ? scatter(movable, parts[i].key, offset) : offset);
+    }
+  }
+}
+
+uint64_t StripedShuffle::position_of(uint64_t index) const {
+  const Piece& piece = pieces_[where_[stored_.find((index + size() - offset_) % size())]];
+  const uint64_t number = (index - piece.first + piece.block_rows - piece.head) / piece.block_rows;
+  const Part part = part_of(piece, number, scatter_inner<true>(piece.parts, piece.key, number));
+  const uint64_t movable = part.rows - chained_, offset = index - part.first;
+  const uint64_t place = part.place + (offset < movable ? scatter<true>(movable, part.key, offset) : offset);
+  return lanes_[piece.lane].flip(place) * lanes() + piece.lane;
+}
+
+Arrangement::Block StripedShuffle::block_at(uint64_t position, uint64_t) const {
+  const Lane& lane = lanes_[position % lanes()];
+  const Part part = part_at(lane, lane.flip(position / lanes()));
+  return {std::min(lane.flip(part.place), lane.flip(part.place + part.rows - 1)), part.rows, part.first, part.rows};
+}
+
+}  // namespace pyloader
