@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 import torch
+from earlier_chunks import as_format_1
 from shards import picture
 from torch.utils.data import ConcatDataset, Subset
 
@@ -41,8 +42,8 @@ def table():
 
 @functools.cache
 def annotated(folder):
-    """Images with masks and boxes."""
-    with pyloader.Writer(folder / "annotated", durable=False) as writer:
+    """Images with masks and boxes. A state names a dataset's bytes, so these stay as they were when it was pinned."""
+    with as_format_1(), pyloader.Writer(folder / "annotated", durable=False) as writer:
         for i in range(20):
             image = PIL.Image.open(io.BytesIO(picture(i)))
             mask = np.random.default_rng(i).integers(0, 5, (image.height, image.width), np.uint8)

@@ -6,6 +6,7 @@
 #include "bindings/core/module.cpp"
 #include "bindings/core/order.cpp"
 #include "bindings/core/queue.cpp"
+#include "bindings/core/ranges.cpp"
 #include "bindings/core/reading.cpp"
 #include "bindings/core/schema.cpp"
 #include "bindings/core/sources.cpp"

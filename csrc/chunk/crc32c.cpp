@@ -45,8 +45,8 @@ uint32_t add_bytes(uint32_t state, const uint8_t* data, size_t size) {
 #ifdef PYLOADER_CRC_TARGET
 
 // The instruction takes three cycles and can start every cycle, so three stripes run at once and are then joined.
-// Three stripes of this length cover all but 16 bytes of a 64 KiB block in one go.
-constexpr size_t kStripe = 21840;
+// Three stripes of this length cover all but 16 bytes of a 16 KiB block in one go.
+constexpr size_t kStripe = 5456;
 
 constexpr uint32_t multiply(uint32_t a, uint32_t b) {
   uint32_t product = 0;

@@ -9,7 +9,7 @@ namespace pyloader {
 namespace {
 
 constexpr uint64_t kMagic = 0x524544414f4c5950;  // "PYLOADER"
-constexpr uint64_t kBlockBits = 16;
+constexpr uint64_t kBlockBits = 14;
 constexpr size_t kHeaderBytes = 3 * 8, kColumnBytes = 7 * 8;
 
 uint64_t block_count(uint64_t bytes, uint64_t block_bits) { return (bytes + (1 << block_bits) - 1) >> block_bits; }

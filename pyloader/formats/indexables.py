@@ -12,6 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from pyloader.errors import DatasetNotFoundError, StorageError
 from pyloader.formats import foreign_tables
 from pyloader.formats.base import ConversionReport
@@ -21,8 +24,10 @@ from pyloader.formats.listing import REQUESTS_AT_ONCE, Listing
 from pyloader.formats.options import OpenOptions
 from pyloader.storage.cancellation import IsCancelled, never
 from pyloader.storage.manifest import digest
+from pyloader.storage.ranges import RangedTar
 from pyloader.storage.remote.backend import Stat
 from pyloader.storage.remote.downloads import SEAL_BYTES, Copy, Sealed
+from pyloader.storage.remote.ranged_file import RemoteFile
 from pyloader.storage.remote.store import Store
 
 # A format's own `Indexable.scan`. It must be picklable.
@@ -149,13 +154,21 @@ class RemoteFiles(IndexableFiles):
         """Whether a current index was made from these very files. If not, only downloading them can tell."""
         return all(len(part.stamp) == 2 for part in index.parts)
 
-    def copy(self, number: int, checksum: int | None, is_cancelled: IsCancelled) -> tuple[Copy, object]:
+    def _download(self, number: int, checksum: int | None) -> Sealed:
         (store, name), stat = self._places[number], self.stats[number]
         advice = f"has changed since it was indexed. Run pyloader index again, or delete {self.cache}"
         size = stat.size or 0
         fetch = functools.partial(store.pieces, name, size)
-        item = Sealed(store, name, self._versions[number] + stat.redirect, size, fetch, checksum, advice)
-        return self.disk.obtain(item, is_cancelled)
+        return Sealed(store, name, self._versions[number] + stat.redirect, size, fetch, checksum, advice)
+
+    def copy(self, number: int, checksum: int | None, is_cancelled: IsCancelled) -> tuple[Copy, object]:
+        return self.disk.obtain(self._download(number, checksum), is_cancelled)
+
+    def open_tar(self, number: int, checksum: int, members: NDArray[np.uint64]) -> RangedTar:
+        """One file, to be read in ranges. It makes no request."""
+        whole = self._download(number, checksum)
+        advice = f"If it has changed since it was indexed, run pyloader index again, or delete {self.cache}"
+        return RangedTar(RemoteFile(whole.store, whole.name, whole.content_bytes, self.disk, whole, advice), members)
 
     def obtain(self, number: int, is_cancelled: IsCancelled = never) -> tuple[Path, IndexedPath, object]:
         found, holder = self.copy(number, None, is_cancelled)

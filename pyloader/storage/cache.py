@@ -1,10 +1,12 @@
 """The cache on disk: one folder with one bound on its size, shared by the processes of a machine.
 
-It holds two kinds of entry. A download is a file, `KEY.chunk`. Something that was computed, such as an index, is a
+It holds three kinds of entry. A download is a file, `KEY.chunk`. Something that was computed, such as an index, is a
 folder, `KEY.vN`. When that goes stale, the next version is built beside it, since a running job may still read it.
+Ranges of a download lie in sparse files, `KEY.rN`, one for each segment of it. Those count by the blocks that they
+hold, and are written and read with no lock.
 
-An entry is written or deleted under an exclusive lock, and used under a shared one. Turning the first lock into the
-second publishes it. Readers check what they open, so what a crash left behind is made again, or evicted. An entry's
+Any other entry is written or deleted under an exclusive lock, and used under a shared one. Turning the first lock into
+the second publishes it. Readers check what they open, so what a crash left behind is made again, or evicted. An entry's
 modification time marks its last use.
 
 The ledger holds the total size. It is raised before a download and lowered after a deletion, so a crash leaves it too
@@ -40,8 +42,9 @@ T_co = TypeVar("T_co", covariant=True)
 
 DEFAULT_FOLDER = "chunks"  # Under `cache_root()`.
 _EARLIER_FOLDERS = ("indexes", "derived")  # Beside it. Earlier releases filled them, and their entries are evicted too.
-_ENTRY_NAME = re.compile(r"[0-9a-f]{32}\.(chunk|v\d+)")
+_ENTRY_NAME = re.compile(r"[0-9a-f]{32}\.(chunk|[rv]\d+)")
 _BLOCK = 4096
+_SEGMENT_BYTES = 8 << 20  # So that what was read long ago can go, while other ranges of its file are in use.
 _LARGEST_DEFAULT = 100 * 10**9
 _PATIENCE_SECONDS = 120  # With a download in another process that has stopped moving, as under a debugger.
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
@@ -119,6 +122,7 @@ class DiskCache:
         self._lock_file: LockFile | None = None
         self._oldest_last: list[tuple[int, str]] | None = None  # From the last count: time of use, and name.
         self._warned = False
+        self.keeps_ranges = True  # Whether the last attempt to keep one succeeded.
         if bound is not None:
             self.bound = _given_bounds[folder] = bound
 
@@ -234,6 +238,39 @@ class DiskCache:
                 file.truncate(size)
         return True
 
+    def read_download(self, key: str, offset: int, target: memoryview) -> bool:
+        """Fills `target` from a whole download, if there is one. The caller must check it."""
+        return _core.read_if_present(os.fsencode(f"{self.folder}/{key}.chunk"), offset, target)
+
+    def read_range(self, key: str, offset: int, target: memoryview) -> bool:
+        """Fills `target` from the ranges that were kept, if they seem to hold it. The caller must check it."""
+        return all(_core.read_if_present(*segment) for segment in self._segments(key, offset, target))
+
+    def keep_range(self, key: str, offset: int, data: memoryview) -> None:
+        """Does nothing if there is no room, or the disk fails."""
+        try:
+            self.keeps_ranges = all(self._keep(*segment) for segment in self._segments(key, offset, data))
+        except OSError:
+            self.keeps_ranges = False
+
+    def _segments(self, key: str, offset: int, data: memoryview) -> Iterator[tuple[bytes, int, memoryview]]:
+        while data:
+            number, start = divmod(offset, _SEGMENT_BYTES)
+            part, data = data[: _SEGMENT_BYTES - start], data[_SEGMENT_BYTES - start :]
+            yield os.fsencode(f"{self.folder}/{key}.r{number}"), start, part
+            offset += len(part)
+
+    def _keep(self, path: bytes, start: int, data: memoryview) -> bool:
+        size = _on_disk(start % _BLOCK + len(data)) + _BLOCK  # The file system may need one more, to list the others.
+        with contextlib.ExitStack() as opened:
+            with self._locks().ledger():
+                if size + _BLOCK > self.bound or not self._reserve(size, self.bound):
+                    return False
+                descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+                opened.callback(os.close, descriptor)
+                os.posix_fallocate(descriptor, start, len(data))  # Any count from now on includes it.
+            return os.pwrite(descriptor, data, start) == len(data)
+
     def latest(self, key: str) -> Version | None:
         """The newest version of a computed entry, held. The caller must check its content."""
         numbers = self._versions(key)
@@ -334,6 +371,8 @@ class DiskCache:
 
 
 def _size_of(path: Path, status: os.stat_result) -> int:
+    if path.suffix.startswith(".r"):
+        return _on_disk(512 * status.st_blocks)
     inside = path.rglob("*") if stat.S_ISDIR(status.st_mode) else ()
     return _on_disk(status.st_size) + sum(_on_disk(file.stat().st_size) for file in inside)
 

@@ -16,6 +16,7 @@ from pyloader.schema.arrow import describe, element_counts, from_batch, to_batch
 from pyloader.schema.layout import lay_out
 from pyloader.schema.projection import projection
 from pyloader.schema.types import Type
+from pyloader.storage.frames import frame
 from pyloader.storage.manifest import ChunkEntry
 
 _TRAILER_BYTES = 10  # The footer's length, then "ARROW1".
@@ -23,26 +24,29 @@ _TRAILER_BYTES = 10  # The footer's length, then "ARROW1".
 
 def write_chunk(path: Path, samples: pa.Array, kind: Type, compression: str | None) -> ChunkEntry:
     # pyarrow's thread pool is left alone here and below: the callers are parallel already, and may have forked.
-    batch, options = (
-        to_batch(samples, kind),
-        pa.ipc.IpcWriteOptions(compression=compression, use_threads=False, allow_64bit=True),
-    )
+    batch, options = to_batch(samples, kind), pa.ipc.IpcWriteOptions(use_threads=False, allow_64bit=True)
     with pa.OSFile(bytes(path), "wb") as sink, pa.ipc.new_file(sink, batch.schema, options=options) as writer:
         writer.write_batch(batch)
 
-    node = lay_out(kind)
+    node, body = lay_out(kind), bytearray()
     with pa.memory_map(bytes(path)) as mapped:
         whole = mapped.read_buffer()
         start = whole.size - int.from_bytes(whole[-_TRAILER_BYTES:][:4].to_pybytes(), "little") - _TRAILER_BYTES
         # Ask pyarrow where it put each buffer, so that readers need not parse Arrow's metadata.
-        columns = [] if compression else describe(_parse(whole, kind), node, whole.address)
-        tail = _core.encode_index(whole[:start], columns) + whole[start:].to_pybytes()
+        columns = describe(_parse(whole, kind), node, whole.address)
+        if compression:
+            body, frames, footer = frame(whole, start, columns, compression)
+            start, tail = len(body), _core.encode_index(body, []) + frames + footer
+        else:
+            tail = _core.encode_index(whole[:start], columns) + whole[start:].to_pybytes()
     with open(path, "r+b") as file:
+        file.write(body)
         file.seek(start)
         file.write(tail)
-    counts = element_counts(samples, node)
+        file.truncate()
+    size, checksum, counts = start + len(tail), _core.crc32c(tail), element_counts(samples, node)
     return ChunkEntry(
-        path.name, len(samples), start + len(tail), start, _core.crc32c(tail), counts, compression, samples.nbytes
+        path.name, len(samples), size, start, checksum, counts, compression, samples.nbytes, bool(compression)
     )
 
 

@@ -17,7 +17,7 @@ from pyloader.schema.types import Schema
 
 MANIFEST_NAME = "manifest.json"
 FORMAT_NAME = "pyloader"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Only a manifest that has a framed chunk needs it. The others keep version 1.
 MAX_MANIFEST_BYTES = 1 << 30
 COMPRESSIONS = (None, "zstd", "lz4")
 MAX_ROWS = 2**56
@@ -35,6 +35,7 @@ class ChunkEntry:
     elements: dict[str, int]
     compression: str | None
     decoded: int  # The size of its buffers in memory.
+    framed: bool = False  # Whether it is compressed in pieces that decode alone.
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,11 @@ class Manifest:
     def compressed(self) -> bool:
         return any(chunk.compression for chunk in self.chunks)
 
+    @property
+    def has_ranges(self) -> bool:
+        """Whether its chunks can be read in ranges, all in the same way."""
+        return not self.compressed or all(chunk.framed for chunk in self.chunks)
+
     @functools.cached_property
     def identity(self) -> str:
         """A digest of the content. It depends neither on the dataset's place nor on its chunks' names."""
@@ -59,10 +65,11 @@ class Manifest:
         return digest([to_json(self.schema.root), chunks])[:32]
 
     def encode(self) -> bytes:
-        head = {"format": FORMAT_NAME, "version": FORMAT_VERSION, "schema": to_json(self.schema.root)}
+        version = FORMAT_VERSION if any(chunk.framed for chunk in self.chunks) else 1
+        head = {"format": FORMAT_NAME, "version": version, "schema": to_json(self.schema.root)}
         head |= {"metadata": self.metadata} if self.metadata else {}
         head |= {"made_by": self.made_by} if self.made_by else {}
-        chunks = [vars(chunk) for chunk in self.chunks]
+        chunks = [{k: v for k, v in vars(chunk).items() if k != "framed" or v} for chunk in self.chunks]
         lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in head.items()]
         lines.append('"chunks": [\n' + ",\n".join(map(json.dumps, chunks)) + "\n]")
         lines.append(f'"checksum": "{digest({**head, "chunks": chunks})}"')
@@ -102,7 +109,7 @@ def decode_manifest(text: bytes, name: str) -> Manifest:
             f"{name} has format version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade pyloader"
         )
     try:
-        if version != FORMAT_VERSION or not isinstance(data.get("chunks"), list):
+        if version not in (1, FORMAT_VERSION) or not isinstance(data.get("chunks"), list):
             raise ValueError("it lacks its format version or its list of chunks")
         notes = {key: data.get(key, {}) for key in ("metadata", "made_by")}
         for key, note in notes.items():
@@ -130,6 +137,8 @@ def _chunk_entry(data: Any) -> ChunkEntry:
         raise ValueError(f"the chunk name {chunk.name!r} is not that of an .arrow file inside the dataset's folder")
     if chunk.compression not in COMPRESSIONS:
         raise ValueError(f"{chunk.name} has the unknown compression {chunk.compression!r}")
+    if type(chunk.framed) is not bool or (chunk.framed and not chunk.compression):
+        raise ValueError(f"{chunk.name} cannot have framed={chunk.framed!r}")
     in_range = all(type(number) is int and 0 <= number < MAX_ROWS for number in numbers)
     if not in_range or chunk.rows == 0 or chunk.index >= chunk.bytes or chunk.checksum >= 2**32:
         raise ValueError(f"the entry of {chunk.name} has an impossible number")

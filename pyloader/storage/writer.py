@@ -33,7 +33,7 @@ class Writer:
         schema: A `Schema` or a plain dict of types. Without one, it is inferred from all samples.
         chunk_bytes: A chunk file ends with the sample that brings it to this size, before compression. A sample that is
             this large by itself gets a chunk of its own. About three chunks are in memory at most.
-        compression: None, "zstd" or "lz4". Compressed chunks are decoded whole.
+        compression: None, "zstd" or "lz4". Columns are compressed in pieces of 64 KiB, which decode alone.
         mode: "create" refuses an existing dataset. "append" adds samples that fit its schema. "overwrite" replaces it,
             and deletes only the files that its manifest lists.
         durable: Whether to flush to disk before publishing, so that the dataset also survives a power cut.

@@ -79,9 +79,9 @@ def test_a_flip_in_a_large_chunk_spares_the_batches_before_it(tmp_path, access):
     (path,) = chunk_files(tmp_path)
     flip(path, 20 * 2**16 + 2**15)
     loader, seen = Loader(Dataset(tmp_path, access=access), 1, device="cpu"), []
-    with pytest.raises(CorruptDataError, match=rf"sample 19, field x: .*{path.name} is damaged: bytes 1310720 to"):
+    with pytest.raises(CorruptDataError, match=rf"sample 20, field x: .*{path.name} is damaged: bytes 1343488 to"):
         seen.extend(int(batch["x"][0, 0]) for batch in loader)
-    assert seen == list(range(19)) and loader.state_dict()["position"] == 19
+    assert seen == list(range(20)) and loader.state_dict()["position"] == 20
 
 
 def test_swapped_chunks_of_one_size(tmp_path):
@@ -164,8 +164,8 @@ def test_a_manifest_saved_again_by_an_editor(folder, encoding):
 
 
 def test_newer_format(folder):
-    edit_manifest(folder, lambda data: data.update(version=2, chunks="in another form"))
-    with pytest.raises(FormatVersionError, match=r"manifest\.json has format version 2.*Upgrade"):
+    edit_manifest(folder, lambda data: data.update(version=3, chunks="in another form"))
+    with pytest.raises(FormatVersionError, match=r"manifest\.json has format version 3.*Upgrade"):
         Dataset(folder)
 
 

@@ -23,10 +23,10 @@ def test_checksums_and_index_are_as_specified(tmp_path):
     assert (entry["rows"], entry["bytes"], entry["elements"]) == (100, len(data), {"ids": 200})
     assert entry["checksum"] == google_crc32c.value(tail)
 
-    assert struct.unpack_from("<8sQQ", tail) == (b"PYLOADER", 16, 4)
+    assert struct.unpack_from("<8sQQ", tail) == (b"PYLOADER", 14, 4)
     rows, *_, offset, size = struct.unpack_from("<7Q", tail, 24 + 56)
     assert (rows, body[offset : offset + size]) == (100, tokens.tobytes())
-    blocks = [google_crc32c.value(body[start : start + 2**16]) for start in range(0, len(body), 2**16)]
+    blocks = [google_crc32c.value(body[start : start + 2**14]) for start in range(0, len(body), 2**14)]
     assert list(struct.unpack_from(f"<{len(blocks)}I", tail, 24 + 4 * 56)) == blocks
 
 

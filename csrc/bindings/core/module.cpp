@@ -29,6 +29,7 @@ PYBIND11_MODULE(_core, module) {
   bind_order(module);
   bind_sources(module);
   bind_reading(module);
+  bind_ranges(module);
   bind_images(module);
   bind_queue(module);
   bind_iterables(module);

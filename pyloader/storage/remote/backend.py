@@ -34,6 +34,7 @@ class Backend(abc.ABC):
     """Names are relative to the store's URL. The empty name is that URL itself. By default it is read only."""
 
     _root: str  # The store's URL, as the backend writes it.
+    serves_ranges = True  # Until an answer shows otherwise.
 
     def _path(self, name: str) -> str:
         return "/".join(filter(None, (self._root, name)))
@@ -47,6 +48,10 @@ class Backend(abc.ABC):
         file, _ = self.open(name)
         file.seek(start)
         return file
+
+    def open_checked_range(self, name: str, start: int, count: int) -> Readable:
+        """For a caller that has checksums. If the object was replaced, it may give any bytes."""
+        return self.open_range(name, start, count)
 
     @abc.abstractmethod
     def stat(self, name: str) -> Stat: ...

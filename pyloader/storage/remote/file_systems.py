@@ -5,6 +5,7 @@ from __future__ import annotations
 import configparser
 import contextlib
 import datetime
+import io
 import os
 import posixpath
 import secrets
@@ -12,6 +13,7 @@ import urllib.parse
 from collections.abc import Mapping
 from typing import Any
 
+from pyloader._util.arrow import pa
 from pyloader.errors import UsageError
 from pyloader.storage.remote.backend import Backend, Readable, Stat, status_of
 from pyloader.storage.remote.urls import Address
@@ -29,6 +31,7 @@ _S3_NAMES = {
     "endpoint_url": "endpoint_override",
     "region_name": "region",
 }
+_CONNECTIONS, _OPEN_FILES = 64, 8192
 _WRONG_REGION = ("PermanentRedirect", "AuthorizationHeaderMalformed", "the bucket is located in")
 
 
@@ -37,6 +40,7 @@ class ArrowBackend(Backend):
         import pyarrow.fs
 
         self._root, self._fs_module = address.path, pyarrow.fs
+        self._open_files: dict[str, Any] = {}
         settings = {**dict(urllib.parse.parse_qsl(address.query)), **options}
         if address.scheme.startswith("s3"):
             kind, settings = pyarrow.fs.S3FileSystem, _s3_settings(pyarrow.fs, address, settings, timeout)
@@ -46,7 +50,7 @@ class ArrowBackend(Backend):
         if address.user == "anonymous":
             settings["anonymous"] = True
         try:
-            self._fs, self._settings, self._timeout = kind(**settings), settings, timeout
+            self._fs, self._settings, self._timeout = _for_many_threads(kind, settings), settings, timeout
         except (TypeError, ValueError) as error:
             raise UsageError(f"storage_options do not fit pyarrow.fs.{kind.__name__}: {error}") from None
 
@@ -54,7 +58,17 @@ class ArrowBackend(Backend):
         file = self._fs.open_input_file(self._path(name))
         return file, file.size()
 
+    def open_checked_range(self, name: str, start: int, count: int) -> Readable:
+        """Opening a file costs a request for its size, so files stay open. They hold no connection."""
+        if (file := self._open_files.get(path := self._path(name))) is None:
+            if len(self._open_files) >= _OPEN_FILES:
+                self._open_files.clear()
+            file = self._open_files[path] = self._fs.open_input_file(path)
+        part: Readable = file.get_stream(start, count) if start < file.size() else io.BytesIO()
+        return part
+
     def stat(self, name: str) -> Stat:
+        self._open_files.pop(self._path(name), None)  # It may have been replaced.
         with self._fs.open_input_file(self._path(name)) as file:
             return Stat(file.size(), file.metadata().get("ETag", b"").decode() or None)
 
@@ -73,7 +87,8 @@ class ArrowBackend(Backend):
         else:
             region = self._fs_module.resolve_s3_region(bucket)
         if region and region != before:
-            self._fs = self._fs_module.S3FileSystem(**{**self._settings, "region": region})
+            self._fs = _for_many_threads(self._fs_module.S3FileSystem, {**self._settings, "region": region})
+            self._open_files.clear()
         return bool(region and region != before)
 
     def names(self, *, below: bool = False) -> list[str]:
@@ -86,6 +101,16 @@ class ArrowBackend(Backend):
 
     def delete(self, name: str) -> None:
         self._fs.delete_file(self._path(name))
+
+
+def _for_many_threads(kind: Any, settings: Mapping[str, Any]) -> Any:
+    """A file system of pyarrow's. It gets as many connections as pyarrow has threads for I/O at that moment."""
+    before = pa.io_thread_count()
+    try:
+        pa.set_io_thread_count(max(before, _CONNECTIONS))
+        return kind(**settings)
+    finally:
+        pa.set_io_thread_count(before)
 
 
 def _variable(*names: str) -> str | None:

@@ -43,6 +43,8 @@ class GoogleBackend(ArrowBackend):
             self._kept.cache_clear()  # It may have been replaced.
             raise
 
+    open_checked_range = open_range
+
     def stat(self, name: str) -> Stat:
         info = self._fs.get_file_info(self._path(name))
         if not info.is_file:

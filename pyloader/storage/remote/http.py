@@ -23,6 +23,7 @@ from pyloader.storage.remote.urls import Address
 
 MOST_REDIRECTS = 10
 _READ_BYTES = 1 << 20  # urllib3 copies what it reads, and holds the GIL meanwhile.
+_RELAYED_BYTES = 1 << 17
 _PLAIN = "/:@!$&'()*+,;=[]%"  # Besides letters, digits and -._~, these stay as they are in a URL.
 _LONE_PERCENT = re.compile("%(?![0-9A-Fa-f]{2})")
 _ENCODINGS = ("gzip", "x-gzip", "deflate")
@@ -118,7 +119,7 @@ class WebBackend(Backend):
         return Stat(size, version, headers.get("Last-Modified"), redirect)
 
     def open(self, name: str, expected: int = 0) -> tuple[Readable, int | None]:
-        body = self._get(name, {}, large=expected >= _READ_BYTES)
+        body = self._get(name, {}, large=expected >= _RELAYED_BYTES)
         return _Continued(body, body.size or 0, functools.partial(self._get_range, name)), body.size
 
     def open_range(self, name: str, start: int, count: int) -> Readable:
@@ -128,7 +129,7 @@ class WebBackend(Backend):
     def _get_range(self, name: str, start: int, end: int) -> Body:
         """An answer that begins at `start`. Where the server compresses, its ranges count the compressed bytes."""
         try:
-            body = self._get(name, {"Range": f"bytes={start}-{end - 1}"}, large=end - start >= _READ_BYTES)
+            body = self._get(name, {"Range": f"bytes={start}-{end - 1}"}, large=end - start >= _RELAYED_BYTES)
         except OSError as error:
             if status_of(error) != HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
                 raise
@@ -137,9 +138,11 @@ class WebBackend(Backend):
             if begins_there and not body.is_compressed:
                 return body
             body.close()
+            self.serves_ranges = False
             if not body.is_compressed:
                 raise UsageError(f"{self._root} must be read in ranges, and its server does not serve those")
         whole = self._get(name, {})
+        self.serves_ranges &= not whole.is_compressed
         if whole.is_compressed and start <= _MOST_SKIPPED_BYTES:
             whole.skip(start)
             return whole

@@ -23,6 +23,7 @@ import urllib3
 _KEPT_CONNECTIONS = 64  # For each host.
 _MOST_MESSAGE_BYTES, _PIECE_BYTES = 1 << 16, 1 << 18
 _helpers: dict[tuple[str | None, ...], tuple[socket.socket, subprocess.Popen[bytes]]] = {}
+_starting = threading.Lock()
 
 
 @functools.cache
@@ -69,8 +70,9 @@ def request_there(
     stream = _Stream(ours)
     try:
         with theirs:
-            if trust not in _helpers:
-                _helpers.setdefault(trust, _start())
+            with _starting:
+                if trust not in _helpers:
+                    _helpers[trust] = _start()
             message = json.dumps([method, url, headers, timeout, proxy]).encode()
             socket.send_fds(_helpers[trust][0], [message], [theirs.fileno()])
     except (OSError, KeyError):

@@ -13,10 +13,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from pyloader._util.arguments import integer
-from pyloader._util.arrow import pa
 from pyloader._util.forks import without_forks
 from pyloader.errors import CorruptDataError, DatasetNotFoundError, PyloaderError, StorageError, UsageError
 from pyloader.storage.cancellation import Cancelled, IsCancelled, never, pause
+from pyloader.storage.ranged_file import scratch
 from pyloader.storage.remote.backend import Backend, Busy, Readable, Stat, status_of
 from pyloader.storage.remote.file_systems import ArrowBackend, FsspecBackend
 from pyloader.storage.remote.urls import HUB_PATH, Address
@@ -183,9 +183,26 @@ class Store:
     def read_range(self, name: str, start: int, count: int) -> memoryview:
         def attempt() -> memoryview:
             with contextlib.closing(self._once(lambda backend: backend.open_range(name, start, count))) as file:
-                return _fill(file, _scratch(count))
+                return _fill(file, scratch(count))
 
         return self.retrying("read", name, attempt)
+
+    def fill(self, name: str, start: int, target: memoryview, is_cancelled: IsCancelled) -> None:
+        """One attempt at a range, which the caller must check."""
+        if is_cancelled():
+            raise Cancelled
+        file = self._once(lambda backend: backend.open_checked_range(name, start, len(target)))
+        with contextlib.closing(file):
+            _fill(file, target)
+
+    @property
+    def serves_ranges(self) -> bool:
+        """False once an answer has shown that a range costs a download from the object's start."""
+        return self._connection is None or self._connection[1].serves_ranges
+
+    def size_once(self, name: str) -> int | None:
+        """One attempt at an object's size."""
+        return self._once(lambda backend: backend.stat(name)).size
 
     def stat(self, name: str) -> Stat:
         return self._call("read", name, lambda backend: backend.stat(name))
@@ -220,13 +237,12 @@ class LocalFailure(StorageError):
     """This machine could not take a download. Fetching it again would not help."""
 
 
-def _scratch(size: int) -> memoryview:
-    """A buffer from Arrow's pool, which hands out the same pages again. The kernel would clear fresh ones."""
-    return memoryview(pa.allocate_buffer(size)).cast("B")
+class CutShort(ConnectionError):
+    """An answer has ended early, or the object is shorter than expected."""
 
 
 def _in_pieces(file: Readable, size: int, is_cancelled: IsCancelled) -> Iterator[memoryview]:
-    buffer = _scratch(min(size, _PIECE_BYTES))
+    buffer = scratch(min(size, _PIECE_BYTES))
     for start in range(0, size, _PIECE_BYTES):
         if is_cancelled():
             raise Cancelled
@@ -242,6 +258,6 @@ def _fill(file: Readable, buffer: memoryview) -> memoryview:
     done = 0
     while done < len(buffer):
         if not (count := _read(file, buffer[done:])):
-            raise ConnectionError("the body was cut short")
+            raise CutShort("the body was cut short")
         done += count
     return buffer
