@@ -10,6 +10,7 @@ from pathlib import Path
 
 from benchmarks.cold import disk, latency, memory, mixing, warm
 from benchmarks.cold.job import Job
+from benchmarks.cold.page_cache import evict
 from benchmarks.cold.readers import PEERS
 from benchmarks.cold.rows import ROW_BYTES
 from benchmarks.cold.stores import STORES
@@ -19,7 +20,7 @@ from benchmarks.harness import DATA, print_machine
 def write(job: Job) -> None:
     for workload, stores in STORES.items():
         for store in stores:
-            job.stored(workload, store)
+            evict(job.stored(workload, store))
     mixing.stored(job)
 
 

@@ -19,7 +19,9 @@ TARGETS = {"tokens": (0.6, 1.5), "records": (0.4, 2)}
 
 def _cold(job: Job, name: str, workload: str, store: str, setting: dict[str, Any], limit: float) -> dict[str, Any]:
     evict(folder := job.stored(workload, store))
-    return isolated(take, name, workload, str(folder), setting, job.rows(workload, store), SHARE, limit)
+    found = isolated(take, name, workload, str(folder), setting, job.rows(workload, store), SHARE, limit)
+    evict(folder)  # All the contenders' files together would fill the memory.
+    return found
 
 
 def run_formats(job: Job) -> None:
