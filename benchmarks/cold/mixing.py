@@ -61,7 +61,7 @@ def write(folder: str) -> None:
 
 
 def stored(job: Job) -> Path:
-    return job.kept("classes", write)
+    return job.kept(f"classes-{ROWS}-{SEPARATION}", write)
 
 
 def _train(loader: Any, labels: np.ndarray, features: np.ndarray) -> tuple[np.ndarray, float]:

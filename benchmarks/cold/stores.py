@@ -29,7 +29,7 @@ def _ragged(lists: pa.LargeListArray) -> Any:
 
     import pyloader
 
-    return pyloader.Ragged(torch.tensor(lists.values.to_numpy()), torch.tensor(lists.offsets.to_numpy()))
+    return pyloader.Ragged(*(torch.from_numpy(np.array(part)) for part in (lists.values, lists.offsets)))
 
 
 def _npy(folder: Path, workload: str, rows: int) -> None:
