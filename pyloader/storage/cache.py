@@ -252,6 +252,8 @@ class DiskCache:
             self.keeps_ranges = all(self._keep(*segment) for segment in self._segments(key, offset, data))
         except OSError:
             self.keeps_ranges = False
+            with contextlib.suppress(OSError):
+                self.folder.mkdir(0o700, parents=True)  # The user may have deleted it.
 
     def _segments(self, key: str, offset: int, data: memoryview) -> Iterator[tuple[bytes, int, memoryview]]:
         while data:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
+import os
 import re
 import ssl
 import sys
@@ -33,7 +34,14 @@ _SPAN = re.compile(r"bytes (\d+)-(\d+)/(\d+|\*)")
 
 def _proxy_for(url: str) -> str | None:
     parts = urllib.parse.urlsplit(url)
-    return None if urllib.request.proxy_bypass(parts.netloc) else urllib.request.getproxies().get(parts.scheme)
+    names = f"{parts.scheme}_proxy", "no_proxy"
+    return _proxy(parts.scheme, parts.netloc, tuple(map(os.environ.get, (*names, *map(str.upper, names)))))
+
+
+@functools.lru_cache(1024)
+def _proxy(scheme: str, host: str, _variables: tuple[str | None, ...]) -> str | None:
+    """urllib goes through the whole environment, which costs as much as the request."""
+    return None if urllib.request.proxy_bypass(host) else urllib.request.getproxies().get(scheme)
 
 
 def request(

@@ -84,9 +84,11 @@ class RemoteFile:
         except DatasetNotFoundError:
             raise self._lost(f"{self.name} is missing (404). {self._advice}") from None
         except CorruptDataError as error:
-            for span in set.intersection(*failures) if failures else ():
+            if not failures:  # It has another size.
+                raise self._lost(f"{error}. {self._advice}") from None
+            for span in set.intersection(*failures):
                 self._damage[span] = f"{mismatch(self.name, span)}. {self._advice}"
-            self._disk.keep_range(self._whole.key, start, fetched) if failures else None  # The rest of it is sound.
+            self._disk.keep_range(self._whole.key, start, fetched)  # The rest of it is sound.
             raise CorruptDataError(f"{error}. {self._advice}") from None
         self._disk.keep_range(self._whole.key, start, fetched)
         if fetched is not data:

@@ -12,6 +12,10 @@ from mock_stores import Store
 from shards import plain, shards
 
 from pyloader import Dataset, Loader, StorageError, UsageError
+from pyloader.storage.cache import DiskCache
+from pyloader.storage.manifest import read_manifest
+from pyloader.storage.ranges import open_remote
+from pyloader.storage.remote.store import Store as Client
 
 from faulty_proxy import Server
 from support import ids_of, record, write
@@ -100,6 +104,9 @@ def test_short_and_compressed_answers(server, tmp_path, way):
     assert ids_at(f"{server.url}/a.parquet") == IDS
     assert ids_at(server.url) == Dataset(server.url).column("id").tolist() == list(range(100))
     assert plain(Dataset(f"{server.url}/000.tar")) == plain(Dataset(tars))
+    entry = read_manifest(tmp_path / "own").chunks[0]
+    chunk = open_remote(Client(server.url, None), DiskCache(tmp_path / "ranges", 1 << 20), entry, bool)
+    assert chunk.read(0, chunk.size, True, bool) == server.files[entry.name][: entry.index]
 
 
 def test_empty_ranges_are_not_asked_for_again_for_ever(server):

@@ -4,13 +4,16 @@ import errno
 import functools
 import http.server
 import os
+import ssl
 import tarfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import google_crc32c
 import numpy as np
 import pytest
+import trustme
 from mock_stores import Store as WebServer
 from shards import shards
 
@@ -19,6 +22,7 @@ from pyloader.storage.cache import DiskCache
 from pyloader.storage.cancellation import Cancelled
 from pyloader.storage.manifest import read_manifest
 from pyloader.storage.ranges import open_local, open_remote
+from pyloader.storage.remote import relay
 from pyloader.storage.remote.downloads import fetch_manifest
 from pyloader.storage.remote.store import Store
 
@@ -141,7 +145,14 @@ def test_objects_that_are_missing_or_cut(site):
         site.open()
     site.files[site.entry.name] = site.content
     chunk = site.open()
-    site.files.clear(), site.fetched()
+    site.files[site.entry.name] = site.content[: MB + 9]
+    cut = site.open()
+    for offset in (MB, MB + 16 * KB):
+        site.fetched()
+        with pytest.raises(CorruptDataError, match=f"has {MB + 9} bytes"):
+            cut.read(offset, 16 * KB, True, bool)
+    assert not site.fetched()
+    site.files.clear()
     for offset in (0, MB):
         with pytest.raises(CorruptDataError, match=rf"{site.entry.name} is missing \(404\)"):
             chunk.read(offset, 16 * KB, True, bool)
@@ -169,7 +180,9 @@ def test_the_cache_keeps_its_bound_and_the_latest_ranges(site):
     for path in site.cache.iterdir():
         path.unlink()
     site.cache.rmdir()
-    site.check(chunk, 2560 * KB, 256 * KB)
+    for _ in range(3):
+        site.check(chunk, 2560 * KB, 256 * KB)
+    assert len(site.fetched()) == 2
 
 
 def test_a_full_disk_only_keeps_nothing(site, monkeypatch):
@@ -202,6 +215,24 @@ def test_many_threads_keep_their_connections(site, monkeypatch):
     assert len(accepted) <= 64 and len(site.fetched()) == 1 + 128
 
 
+def test_many_threads_share_one_helper_for_https(tmp_path, monkeypatch):
+    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    authority.cert_pem.write_to_path(tmp_path / "authority.pem")
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "authority.pem"))
+    monkeypatch.setattr(relay, "_helpers", {})
+    monkeypatch.setattr(relay, "_start", start := mock.Mock(wraps=relay._start))
+    server = WebServer({"noise": NOISE.tobytes()})
+    server.socket = context.wrap_socket(server.socket, server_side=True)
+    with server.running(), ThreadPoolExecutor(8) as threads:
+        store = Store(f"https://127.0.0.1:{server.port}", None)
+        found = threads.map(lambda offset: store.read_range("noise", offset, 150_000), range(0, NOISE.size, 150_000))
+        assert b"".join(found) == NOISE.tobytes()
+        ((channel, helper),) = relay._helpers.values()
+        channel.close(), helper.wait()
+    assert start.call_count == 1 and len({client for _, client, _, _ in server.seen}) < len(server.seen)
+
+
 def test_a_range_of_s3_is_one_request(s3):
     written(url := s3.new_url(), storage_options=s3.direct)
     store, disk = Store(url, {**s3.options, "attempts": 2}), DiskCache(s3.cache, 10 * MB)
@@ -226,7 +257,7 @@ def test_a_range_of_s3_is_one_request(s3):
             check(offset)
     s3.fs.delete_file(path)
     with pytest.raises(CorruptDataError, match="is missing"):
-        check(MB)
+        open_remote(store, disk, entry, bool).read(MB, 16 * KB, True, bool)
 
 
 class NoRanges(http.server.SimpleHTTPRequestHandler):
