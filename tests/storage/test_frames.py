@@ -124,7 +124,7 @@ def test_indexes_whose_checksums_were_made_to_fit(tmp_path, compression):
     original, sound = path.read_bytes(), content(open_local(str(tmp_path), entry, True))
     _, _, nodes, count = struct.unpack_from("<4Q", original, start)
     with open(path, "r+b", buffering=0) as file:
-        for word in list(range(4 + 7 * nodes + 3 * count)) * 3:
+        for word in [*range(4)] * 30 + [*range(4, 4 + 7 * nodes + 3 * count)] * 3:
             tail, at = bytearray(original[entry.index :]), start - entry.index + 8 * word
             (old,) = struct.unpack_from("<Q", tail, at)
             struct.pack_into("<Q", tail, at, draw.choice([0, old + 1, old - 1, 2 * old, 2**40, 2**63, -1]) % 2**64)
