@@ -63,14 +63,20 @@ class Blocks:
 
     def of(self, rows: Rows) -> Blocks:
         """Those of a view that has these rows."""
-        ends = list(itertools.accumulate(self.rows, initial=0))
-        if self.by_place is None and is_ascending(rows):
-            return replace(self, rows=np.diff(counts_below(choice(rows), ends)).tolist())
-        places = listed(rows).view(np.int64)
-        places = places if self.by_place is None else np.argsort(self.by_place)[places]
-        by_place = np.argsort(places, kind="stable")
-        counts = np.diff(np.searchsorted(places[by_place], ends)).tolist()
-        return replace(self, rows=counts, by_place=by_place.view(np.uint64))
+        ends, by_place = list(itertools.accumulate(self.rows, initial=0)), None
+        if self.by_place is not None or not is_ascending(rows):
+            places = listed(rows).view(np.int64)
+            places = places if self.by_place is None else np.argsort(self.by_place)[places]
+            by_place = np.argsort(places, kind="stable").view(np.uint64)
+            rows = places[by_place].view(np.uint64)
+        chosen, counts = choice(rows), list(self.counts)
+        below = counts_below(chosen, ends)
+        held = np.flatnonzero(np.diff(below))
+        # A chunk of which it has one stretch keeps only that stretch's share of blocks, or they would be tiny.
+        spans = chosen.apply(below[held + 1] - np.uint64(1)) - chosen.apply(below[held])
+        for chunk, span in zip(held.tolist(), spans.tolist(), strict=True):
+            counts[chunk] = -(-counts[chunk] * (span + 1) // self.rows[chunk])
+        return replace(self, rows=np.diff(below).tolist(), counts=counts, by_place=by_place)
 
     def __len__(self) -> int:
         """About how many blocks hold any rows."""
