@@ -47,7 +47,7 @@ def beside_python(workload: str, place: str, step_seconds: float, options: dict[
     steps = round(BUSY_SECONDS / step_seconds)
     alone = added(itertools.count())
     # The stores' cases stand for data that does not fit in memory.
-    loader = read_pyloader(workload, pyloader.Dataset(place, **options), order="windowed" if options else "auto")
+    loader = read_pyloader(workload, pyloader.Dataset(place, **options), order="striped" if options else "auto")
     next(batches := itertools.chain.from_iterable(itertools.repeat(loader)))
     before = loader.stats()["wait_seconds"]
     beside, waited = added(batches), (loader.stats()["wait_seconds"] - before) / steps

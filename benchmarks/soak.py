@@ -52,12 +52,12 @@ def sources(folder: Path, port: int) -> dict[str, tuple[Callable[[], Any], dict[
     return {
         "mapped": (lambda: pyloader.Dataset(folder / "plain"), {}),
         "pread": (lambda: pyloader.Dataset(folder / "plain", access="pread"), {}),
-        "zstd": (lambda: pyloader.Dataset(folder / "zstd", memory_bytes=1), {"order": "windowed"}),
+        "zstd": (lambda: pyloader.Dataset(folder / "zstd", memory_bytes=1), {"order": "striped"}),
         "s3": (
             lambda: pyloader.Dataset(url, storage_options=storage, cache_dir=folder / "cache", cache_bytes="1.8MB"),
             {"lanes": 4},
         ),
-        "parquet": (lambda: pyloader.Dataset(folder / "a.parquet", memory_bytes=1), {"order": "windowed"}),
+        "parquet": (lambda: pyloader.Dataset(folder / "a.parquet", memory_bytes=1), {"order": "striped"}),
         "table": (lambda: pyloader.Dataset(table), {}),
         "mix": (lambda: pyloader.mix([folder / "plain", folder / "zstd"], [1, 0], length=SIZE), {}),
         "images": (

@@ -67,7 +67,9 @@ def draw_keys(rows, seed, epoch):
     ]
 
 
-def mixed_with_passes(sources, quotas, lanes, seed, epoch):
+def mixed_with_passes(sources, quotas, lanes, seed, epoch, orders=None):
+    """With lanes, `orders` may have each source's, as a function of the lanes, seed and epoch. Else it is windowed."""
+
     def draws(low, high, lane, count):
         if high - low == 1:
             start = sum(quotas[:low])
@@ -82,11 +84,8 @@ def mixed_with_passes(sources, quotas, lanes, seed, epoch):
     def item(source, draw):
         chunks, key = sources[source], derive(seed, source)
         number, position = divmod(epoch * quotas[source] + draw, sum(chunks))
-        index = (
-            windowed(chunks, lanes, key, number)[position]
-            if lanes
-            else permute(sum(chunks), derive(key, number), position)
-        )
+        laned = orders[source] if orders else functools.partial(windowed, chunks)
+        index = laned(lanes, key, number)[position] if lanes else permute(sum(chunks), derive(key, number), position)
         return sum(map(sum, sources[:source])) + index, number
 
     order, count = [None] * sum(quotas), lanes or 1

@@ -8,6 +8,7 @@
 #include "order/fixed_batches.h"
 #include "order/hash.h"
 #include "order/mix.h"
+#include "order/striped.h"
 #include "order/weighted.h"
 
 namespace pyloader {
@@ -35,6 +36,76 @@ TEST(an_arrangement_finds_each_samples_position) {
         CHECK(order->position_of(index) == position);
       }
     }
+  }
+}
+
+static Blocks random_blocks(std::mt19937& random) {
+  Blocks blocks{{}, {}, random() % 3 == 0};
+  for (size_t left = 1 + random() % 8; left > 0; --left) {
+    blocks.chunks.add(random() % 4 ? random() % 300 + (left == 1) : left == 1);
+    blocks.counts.push_back(1 + random() % 12);
+  }
+  return blocks;
+}
+
+static std::vector<uint64_t> indices_of(const Order& order) {
+  std::vector<uint64_t> indices(order.size()), variants(order.size());
+  std::iota(indices.begin(), indices.end(), 0);
+  order.resolve(indices, variants);
+  return indices;
+}
+
+TEST(stripes_hold_each_row_once_and_find_its_position) {
+  std::mt19937 random(3);
+  for (int round = 0; round < 300; ++round) {
+    const StripedShuffle order(random_blocks(random), uint64_t{1} << round % 13, random());
+    const std::vector<uint64_t> indices = indices_of(order);
+    for (uint64_t position = 0; position < order.size(); ++position) {
+      uint64_t alone = position, variant = 0;
+      order.resolve({&alone, 1}, {&variant, 1});
+      CHECK(alone == indices[position] && alone < order.size() && order.position_of(alone) == position);
+    }
+  }
+}
+
+TEST(stripes_of_a_huge_dataset_need_no_table_of_blocks) {
+  const StripedShuffle order({Boundaries({uint64_t{1} << 62, 5}), {uint64_t{1} << 50, 1}}, 4096, 7);
+  std::mt19937_64 random(4);
+  for (int round = 0; round < 1000; ++round) {
+    const uint64_t position = round ? random() % order.size() : order.size() - 1;
+    uint64_t index = position, variant = 0;
+    order.resolve({&index, 1}, {&variant, 1});
+    CHECK(index < order.size() && order.position_of(index) == position);
+  }
+}
+
+TEST(a_follower_opens_each_block_once_and_keeps_one_for_each_lane) {
+  std::mt19937 random(5);
+  for (int round = 0; round < 200; ++round) {
+    const Blocks blocks = random_blocks(random);
+    const uint64_t lanes = uint64_t{1} << round % 6;
+    const StripedShuffle order(blocks, lanes, random());
+    const std::vector<uint64_t> indices = indices_of(order);
+    std::vector<std::weak_ptr<void>> holders(order.size());
+    std::vector<int> times(order.size());
+    const auto counter = std::make_shared<int>();  // Each open block has a copy.
+    uint64_t opened = 0;
+    const auto open = [&](std::vector<uint64_t>& rows, uint64_t) -> std::shared_ptr<void> {
+      const auto holder = std::make_shared<std::shared_ptr<int>>(counter);
+      for (const uint64_t row : rows) ++times.at(row), holders[row] = holder;
+      CHECK(blocks.chunks.find(rows.front()) == blocks.chunks.find(rows.back()));
+      ++opened;
+      return holder;
+    };
+    const Order::Follower follower = order.follow({open});
+    for (uint64_t position = 0; position < order.size(); ++position) {
+      const uint64_t before = opened, index = indices[position];
+      follower(position);
+      CHECK(times[index] == 1 && (opened > before || !holders[index].expired()));
+      CHECK(static_cast<uint64_t>(counter.use_count()) <= 1 + lanes);
+    }
+    CHECK(std::ranges::count(times, 1) == std::ssize(times));
+    CHECK(opened <= std::reduce(blocks.counts.begin(), blocks.counts.end()) + lanes);  // A stripe's end cuts a block.
   }
 }
 

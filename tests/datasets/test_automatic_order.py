@@ -1,4 +1,4 @@
-"""order="auto" shuffles compressed and remote data fully, if it decodes to 512 MB at most."""
+"""What order="auto" chooses, and how many lanes."""
 
 import collections
 
@@ -6,8 +6,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from earlier_chunks import as_format_1
+from image_trees import tree
+from shards import shards
 
-from pyloader import Dataset, Loader, Writer, concat, mix, pack, weighted
+from pyloader import Dataset, Loader, Writer, concat, mix, pack, token_files, weighted
+from pyloader.datasets import impl
 from pyloader.formats.chunk_files import CompressedFolder, Remote
 from pyloader.formats.row_groups import RowGroups
 
@@ -47,8 +51,9 @@ def test_sorted_classes_are_mixed(tmp_path, loads, kind):
         assert set(loads.values()) == {1}
 
 
+@as_format_1()
 def claiming(folder, chunk_bytes, first=0):
-    """40 chunks of 10 rows, whose manifest says that each decodes to this size."""
+    """40 chunks of 10 rows that are decoded whole, and whose manifest says that each decodes to this size."""
     rows = ({"id": i, "tokens": [i] * 4} for i in range(first, first + 400))
     assert write(folder, rows, compression="zstd", chunk_bytes=480)._provider.chunk_rows == [10] * 40
     edit_manifest(folder, lambda data: [chunk.update(decoded=chunk_bytes) for chunk in data["chunks"]])
@@ -62,9 +67,9 @@ def order_of(dataset):
 def test_the_size_alone_decides(tmp_path):
     within, past = claiming(tmp_path / "a", 12_800_000), claiming(tmp_path / "b", 12_800_001)
     for memory_bytes in (1, "512MB", "9GB"):
-        assert [order_of(Dataset(tmp_path / name, memory_bytes=memory_bytes)) for name in "ab"] == ["full", "windowed"]
-    assert order_of(past.select(range(0, 400, 10))) == order_of(concat([within, past.select([0])])) == "windowed"
-    assert order_of(mix([within, Dataset(tmp_path / "a")])) == "windowed"
+        assert [order_of(Dataset(tmp_path / name, memory_bytes=memory_bytes)) for name in "ab"] == ["full", "striped"]
+    assert order_of(past.select(range(0, 400, 10))) == order_of(concat([within, past.select([0])])) == "striped"
+    assert order_of(mix([within, Dataset(tmp_path / "a")])) == "striped"
     loader = Loader(within, 8, shuffle=True, device="cpu")
     loader.load_state_dict(state := Loader(within, 8, shuffle=True, order="windowed", device="cpu").state_dict())
     assert loader.state_dict() == state
@@ -90,3 +95,100 @@ def test_each_chunk_is_loaded_once(tmp_path, loads, make):
     assert order_of(dataset) == "full"
     assert sum(len(batch["tokens"]) for batch in Loader(dataset, 4, shuffle=True, device="cpu")) == len(dataset)
     assert set(loads.values()) == {1}
+
+
+def stored(place, table, **options):
+    with Writer(place, **options) as writer:
+        writer.write_batch(table)
+    return place
+
+
+def arrow_file(path, table, compression=None):
+    with pa.ipc.new_file(path, table.schema, options=pa.ipc.IpcWriteOptions(compression=compression)) as writer:
+        writer.write_table(table)
+    return path
+
+
+def hugging_face(table, folder=None):
+    library = pytest.importorskip("datasets")
+    return library.Dataset.from_file(str(stream_file(folder / "a.arrow", table))) if folder else library.Dataset(table)
+
+
+def stream_file(path, table):
+    with pa.ipc.new_stream(path, table.schema) as writer:
+        writer.write_table(table)
+    return path
+
+
+def written(path, write_to):
+    write_to(path)
+    return path
+
+
+def tars(folder, table):
+    return shards(folder / "tars", 2, len(table) // 2, members=lambda n: [("bin", tokens(table)[n].tobytes())])
+
+
+def tokens(table):
+    return table["x"].combine_chunks().flatten().to_numpy().reshape(len(table), -1)
+
+
+def token_file(folder, table):
+    tokens(table).tofile(folder / "a.bin")
+    return token_files(folder / "a.bin", dtype="uint16", separator=0)
+
+
+FULL, STRIPED, SHORT_ROWS = ("full", "full"), ("striped", "striped"), ("striped", "full")
+# What makes each from a folder and a table, and its order once it is large: with short rows, and with long ones.
+SOURCES = {
+    "our format": (lambda at, rows: stored(at / "a", rows, durable=False), SHORT_ROWS),
+    "compressed": (lambda at, rows: stored(at / "a", rows, durable=False, compression="zstd"), STRIPED),
+    "at a URL": (lambda at, rows: stored(f"memory://{at.name}/a", rows), STRIPED),
+    ".npy": (lambda at, rows: written(at / "a.npy", lambda path: np.save(path, tokens(rows))), SHORT_ROWS),
+    "token file": (token_file, SHORT_ROWS),
+    "Arrow file": (lambda at, rows: arrow_file(at / "a.arrow", rows), SHORT_ROWS),
+    "compressed Arrow file": (lambda at, rows: arrow_file(at / "a.arrow", rows, "zstd"), STRIPED),
+    "Parquet": (lambda at, rows: written(at / "a.parquet", lambda path: pq.write_table(rows, path)), STRIPED),
+    "tars": (tars, SHORT_ROWS),
+    "Hugging Face, mapped": (lambda at, rows: hugging_face(rows, at), SHORT_ROWS),
+    "Hugging Face, in memory": (lambda at, rows: hugging_face(rows), FULL),
+    "table": (lambda at, rows: rows, FULL),
+    "image folder": (lambda at, rows: (tree(at / "a", ["cat/0.png", "dog/0.png"]), at / "a")[1], FULL),
+    "the user's": (lambda at, rows: list(tokens(rows)), FULL),
+}
+
+
+@pytest.mark.parametrize("is_long", [False, True])
+@pytest.mark.parametrize("kind", SOURCES)
+def test_each_kind_of_source(tmp_path, monkeypatch, kind, is_long):
+    make, orders = SOURCES[kind]
+    row = np.arange(1, 1 + (2**15 if is_long else 2**15 - 8000), dtype=np.uint16)[::-1] - 1
+    source = make(tmp_path, pa.table({"x": [row] * 4}))
+    assert order_of(source) == "full"
+    monkeypatch.setattr(impl, "FULL_ORDER_BYTES", 100)
+    assert order_of(source) == orders[is_long]
+    if kind != "the user's":
+        assert Loader(source, 2, shuffle=True, lanes=2).state_dict()["order"] == "striped"
+
+
+def sparse(folder, megabytes):
+    """Rows of 1,000 bytes, which take no room on the disk."""
+    path = folder / f"{megabytes}.npy"
+    np.lib.format.open_memmap(path, "w+", np.uint8, (round(1000 * megabytes), 1000))
+    return Dataset(path)
+
+
+def chosen(dataset, **options):
+    state = Loader(dataset, 8, shuffle=True, device="cpu", **options).state_dict()
+    return state["order"], state["lanes"]
+
+
+def test_lanes_follow_from_the_size(tmp_path):
+    assert chosen(sparse(tmp_path, 512)) == ("full", 0) and chosen(sparse(tmp_path, 1), order="striped")[1] == 16
+    for megabytes, lanes in [(512.001, 128), (1023, 128), (1024, 256), (8191, 256), (8192, 512), (17_000, 512)]:
+        assert chosen(large := sparse(tmp_path, megabytes)) == ("striped", lanes)
+    assert chosen(large, rank=2, world_size=3) == chosen(concat([large, large])) == ("striped", 512)
+    assert chosen(mix([large, large])) == ("striped", 256)  # Each source has a block open in each lane.
+    assert chosen(large.select(range(1_100_000))) == ("striped", 64) and chosen(large.select(range(9))) == ("full", 0)
+    assert chosen(large, order="windowed") == ("windowed", 32)
+    assert chosen(claiming(tmp_path / "whole", 64_000_000)) == ("striped", 16)

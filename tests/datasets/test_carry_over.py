@@ -63,14 +63,15 @@ def test_every_name_goes_on_through_its_own_passes(sources, seed):
         assert of(name, seen) == [next(expected) for _ in of(name, seen)]
 
 
+@pytest.mark.parametrize("order", ["striped", "windowed"])
 @pytest.mark.parametrize("seed", range(12))
-def test_under_the_windowed_order_a_few_rows_wait_and_none_repeats(sources, seed):
-    draw, options = random.Random(seed), {"shuffle": True, "order": "windowed", "lanes": 4, "seed": seed}
+def test_with_lanes_a_few_rows_wait_and_none_repeats(sources, seed, order):
+    draw, options = random.Random(seed), {"shuffle": True, "order": order, "lanes": 4, "seed": seed}
     steps, state = run_ranks(mixed(sources, web=2, code=1, maths=3), 3, 4, steps=draw.randint(1, 12), **options)
     seen = real(steps, "id")
     changed = mixed(sources, 180, books=1, web=3, maths=2)
     steps, state = run_ranks(changed, 2, 5, state, carry_over=True, shuffle=True)
-    assert (state["order"], state["lanes"], state["seed"]) == ("windowed", 4, seed)
+    assert (state["order"], state["lanes"], state["seed"]) == (order, 4, seed)
     for name in ("web", "maths"):
         rows, start = of(name, seen + real(steps, "id")), len(of(name, seen))
         assert len(set(rows)) == len(rows) == start + changed.quotas[changed.names.index(name)]

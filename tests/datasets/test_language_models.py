@@ -65,7 +65,8 @@ def test_pack(lengths, length, separator, chunk_bytes, kind, compression):
         expected = packed_by_hand(texts, length, separator)
         assert rows_of(Loader(packed, 3)) == expected
         assert [sample["text"].tolist() for sample in packed] == [row[0] for row in expected]
-        assert sorted(rows_of(Loader(packed, 3, shuffle=True, order="full"))) == sorted(expected)
+        for options in ({"order": "full"}, {"order": "striped", "lanes": 2}):
+            assert sorted(rows_of(Loader(packed, 3, shuffle=True, **options))) == sorted(expected)
 
         rows = rows_of(Loader(packed, 3, shuffle=True, order="windowed", lanes=2))
         tokens = [token for row in rows for token in row[0] if token != separator]
@@ -105,7 +106,7 @@ def test_mix_by_size_is_every_sample_once(sources):
     assert [sample["id"] for sample in pickle.loads(pickle.dumps(mix(sources)))] == ids_of(Loader(mix(sources), 7))
 
 
-@pytest.mark.parametrize("order", ["full", "windowed"])
+@pytest.mark.parametrize("order", ["full", "striped", "windowed"])
 def test_sources_go_on_across_epochs_in_reshuffled_passes(sources, order):
     mixed = mix(sources, [0.6, 0.4], length=35)
     loader = Loader(mixed, 1, shuffle=True, order=order)
@@ -117,7 +118,7 @@ def test_sources_go_on_across_epochs_in_reshuffled_passes(sources, order):
     assert small[:10] != small[10:20]
 
 
-@pytest.mark.parametrize("order", ["full", "windowed"])
+@pytest.mark.parametrize("order", ["full", "striped", "windowed"])
 def test_a_mix_of_packs_resumes_exactly_on_another_world_size(tmp_path, order):
     lengths = np.random.default_rng(0).integers(0, 30, 200)
     stored = [

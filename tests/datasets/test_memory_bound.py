@@ -5,6 +5,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from compatibility.format_1 import sample
+from earlier_chunks import as_format_1
 
 from pyloader import Dataset, Loader, concat, mix, pack, save
 from pyloader.formats.chunk_files import CompressedFolder
@@ -12,11 +13,13 @@ from pyloader.formats.chunk_files import CompressedFolder
 from support import assert_same, run_python, write
 
 CHUNK = 8200
+LANED = ["striped", "windowed"]
 
 
 @pytest.fixture(scope="module")
+@as_format_1()
 def folder(tmp_path_factory):
-    """40 chunks."""
+    """40 chunks, which are decoded whole."""
     samples = ({"tokens": np.full(128, i)} for i in range(320))
     return write(tmp_path_factory.mktemp("data"), samples, compression="zstd", chunk_bytes=8192)._provider.name
 
@@ -62,20 +65,22 @@ def test_the_full_order_keeps_to_the_bound(folder, most_open, view, options):
 
 
 @pytest.mark.filterwarnings("error")
-def test_the_sources_of_a_mix_share_one_bound(folder, most_open):
+@pytest.mark.parametrize("order", LANED)
+def test_the_sources_of_a_mix_share_one_bound(folder, most_open, order):
     sources = [Dataset(folder, memory_bytes=100 * CHUNK) for _ in range(10)]
-    assert len(list(Loader(mix(sources), 10, shuffle=True, lanes=2, device="cpu", num_threads=1))) == 320
+    assert len(list(Loader(mix(sources), 10, shuffle=True, order=order, lanes=2, device="cpu", num_threads=1))) == 320
     assert most_open() <= 110
 
 
 @pytest.mark.filterwarnings("error")
-def test_the_sources_of_a_concat_share_one_window(folder, most_open, tmp_path):
+@pytest.mark.parametrize("order", LANED)
+def test_the_sources_of_a_concat_share_one_window(folder, most_open, tmp_path, order):
     sources = [Dataset(folder, memory_bytes=8 * CHUNK) for _ in range(12)]
     joined = concat(
         [concat(sources[:6]).select(slice(None, None, -1)), *(one.select(range(9, 99)) for one in sources[6:])]
     )
     expected = [*range(319, -1, -1)] * 6 + [*range(9, 99)] * 6
-    loader = Loader(joined, 8, shuffle=True, lanes=2, index_key="index", device="cpu", num_threads=1)
+    loader = Loader(joined, 8, shuffle=True, order=order, lanes=2, index_key="index", device="cpu", num_threads=1)
     found = sorted(
         pair for batch in loader for pair in zip(batch["index"].tolist(), batch["tokens"][:, 0].tolist(), strict=True)
     )
@@ -116,11 +121,13 @@ def test_rows_from_all_over_are_copied_out_whatever_their_types(tmp_path, folder
     Dataset(folder, memory_bytes=1).__getitems__(range(0, 320, 8))
     assert most_open() <= 2
     samples = [{key: value for key, value in sample(i).items() if key not in ("image", "map")} for i in range(24)] * 4
-    write(tmp_path / "own", samples, compression="lz4", chunk_bytes=8000)
+    with as_format_1():
+        write(tmp_path / "own", samples, compression="lz4", chunk_bytes=8000)
+    write(tmp_path / "framed", samples, compression="lz4", chunk_bytes=8000)
     rows = [{"flags": [i % 3 == 0, None][: i % 3], "s": None if i % 5 else {"t": str(i)}} for i in range(96)]
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet", row_group_size=30)
     indices = [95, 0, 41, 0, 43, 7, 66, 20, 12]
-    for name, expected in (("own", samples), ("a.parquet", rows)):
+    for name, expected in (("own", samples), ("framed", samples), ("a.parquet", rows)):
         assert_same(Dataset(tmp_path / name, memory_bytes=1).__getitems__(indices), [expected[i] for i in indices])
 
 

@@ -108,8 +108,8 @@ def packed(draw, origins):
 
 def orders(draw):
     seed = draw.randrange(100)
-    windowed = {"shuffle": True, "order": "windowed", "lanes": draw.choice([1, 2, 8]), "seed": seed}
-    return [{}, {"shuffle": True, "order": "full", "seed": seed}, windowed]
+    laned = {"order": ["striped", "windowed"][seed % 2], "lanes": draw.choice([1, 2, 8])}
+    return [{}, *({"shuffle": True, "seed": seed, **one} for one in ({"order": "full"}, laned))]
 
 
 def epoch_with_resumes(draw, dataset, field, options):
@@ -153,7 +153,7 @@ def test_packs_of_views_and_views_of_packs(origins, seed):
     assert dataset.column("tokens").tolist() == rows and view.column("tokens").tolist() == some
     for options in orders(draw):
         found = epoch_with_resumes(draw, dataset, "tokens", options)
-        if "lanes" in options:  # Its chunks are joined in another order.
+        if options.get("order") == "windowed":  # Its chunks are joined in another order.
             assert len(found) == len(rows)
             assert not collections.Counter(itertools.chain(*found)) - collections.Counter(tokens)
         else:

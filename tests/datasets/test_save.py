@@ -4,6 +4,7 @@ import tempfile
 import numpy as np
 import pytest
 import scipy.stats
+from earlier_chunks import as_format_1
 from hypothesis import given, settings
 
 from pyloader import CorruptDataError, Dataset, DatasetExistsError, Loader, UsageError, mix, pack, save, weighted
@@ -55,8 +56,9 @@ def test_it_cures_sorted_data_under_the_windowed_order(tmp_path):
 
 
 def test_views_packs_and_mixes_keep_their_own_order(records, tmp_path, little_memory):
-    zstd, loads = save(records, tmp_path / "zstd", compression="zstd", chunk_bytes=5000), []
-    zstd = Dataset(tmp_path / "zstd", memory_bytes=30_000)
+    with as_format_1():
+        save(records, tmp_path / "zstd", compression="zstd", chunk_bytes=5000)
+    zstd, loads = Dataset(tmp_path / "zstd", memory_bytes=30_000), []
     load, zstd._provider.load = zstd._provider.load, lambda number, stop: (loads.append(number), load(number, stop))[1]
     rows = np.random.default_rng(0).integers(0, 1003, 1500).tolist()
     assert_same(save(zstd.select(rows), tmp_path / "view")[:], [*map(record, rows)])

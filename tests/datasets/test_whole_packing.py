@@ -113,7 +113,7 @@ NESTINGS = {
 }
 
 
-@pytest.mark.parametrize("order", ["full", "windowed"])
+@pytest.mark.parametrize("order", ["full", "striped", "windowed"])
 @pytest.mark.parametrize("nesting", NESTINGS)
 def test_each_example_comes_once_across_a_resume(chats, nesting, order):
     source = NESTINGS[nesting](chats)

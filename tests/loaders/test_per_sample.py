@@ -23,7 +23,7 @@ class Squares:
         return {"id": index, "more": {"square": index**2, "noise": torch.rand(())}}
 
 
-@pytest.mark.parametrize("order", ["full", "windowed"])
+@pytest.mark.parametrize("order", ["full", "striped", "windowed"])
 def test_the_same_batches_as_the_native_path(records, order):
     options = {"shuffle": True, "order": order, "rank": 1, "world_size": 2}
     expected = [batch["id"].tolist() for batch in Loader(records, 50, **options)]
@@ -106,6 +106,7 @@ def test_an_exception_in_the_dataset(workers):
         (Squares(3), {"num_threads": 2}, "cannot apply"),
         (Squares(3), {"transforms": {"id": Cast("int8")}}, "cannot apply"),
         (Squares(3), {"shuffle": True, "order": "windowed"}, "has none"),
+        (Squares(3), {"shuffle": True, "lanes": 4}, "striped order .* has none"),
         (Squares(3), {"columns": ["more.cube"]}, "more.cube"),
         (range(3), {"mask_key": "real"}, "add a new key to a dict"),
     ],

@@ -11,6 +11,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from striped_specification import striped
 
 from pyloader import Array, Budget, Dataset, Loader, StateError, UsageError, concat, mix, pack, weighted
 from pyloader.datasets.native import impl_of
@@ -39,7 +40,9 @@ def batches_of(loader):
     return [batch["id"].tolist() for batch in loader]
 
 
-ORDERS = st.sampled_from([{}, {"shuffle": True}, *({"shuffle": True, "lanes": lanes} for lanes in (1, 4, 16))])
+WINDOWED = [{"shuffle": True, "order": "windowed", "lanes": lanes} for lanes in (1, 4, 16)]
+STRIPED = [{"shuffle": True, "lanes": lanes} for lanes in (4, 64, 512)]
+ORDERS = st.sampled_from([{}, {"shuffle": True}, *WINDOWED, *STRIPED])
 BUDGETS = st.builds(
     Budget,
     st.just("text"),
@@ -86,9 +89,11 @@ def test_the_order_is_that_of_the_specification(stored, budget, order, seed, epo
     loader, plain = (Loader(stored, size, seed=seed, columns=["id"], **order) for size in (budget, 600))
     loader.set_epoch(epoch)
     plain.set_epoch(epoch)
-    lanes, positions = order.get("lanes", 0), ids_of(plain)
-    if lanes:
-        positions = order_specification.windowed(stored._provider.chunk_rows, lanes, seed, epoch)
+    lanes, positions, chunks = order.get("lanes", 0), ids_of(plain), stored._provider.chunk_rows
+    if order in WINDOWED:
+        positions = order_specification.windowed(chunks, lanes, seed, epoch)
+    elif order in STRIPED:
+        positions, lanes = striped(chunks, [1] * len(chunks), lanes, seed, epoch), max(1, lanes // 32)
     limits = budget.total, budget.max_rows or 600, budget.window
     assert batches_of(loader) == order_specification.budgeted(
         positions, LENGTHS, *limits, lanes, seed, epoch, bool(order)
@@ -168,7 +173,7 @@ def test_given_lengths_are_rounded_as_the_user_says(stored):
     assert batches_of(resumed) == batches_of(unrounded)
 
 
-@pytest.mark.parametrize("order", [{}, {"shuffle": True}, {"shuffle": True, "lanes": 4}])
+@pytest.mark.parametrize("order", [{}, {"shuffle": True}, WINDOWED[1], STRIPED[1]])
 def test_epochs_can_be_evened_out(stored, order):
     loader, twin = (Loader(stored, Budget("text", 64, window=50), **order, **PADDED) for _ in range(2))
     natural = len(loader)
@@ -195,7 +200,7 @@ NESTINGS = {
 }
 
 
-@pytest.mark.parametrize("order", ["full", "windowed"])
+@pytest.mark.parametrize("order", ["full", "striped", "windowed"])
 @pytest.mark.parametrize("nesting", NESTINGS)
 def test_views_and_mixes(stored, nesting, order):
     data, options = NESTINGS[nesting](stored), {"shuffle": True, "order": order, **PADDED}

@@ -140,8 +140,9 @@ def test_padding(size, batch_size, paddings):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_the_state_survives_every_way_of_saving(records, tmp_path):
-    loader = Loader(records, 10, shuffle=True, seed=2**64 - 1, order="windowed", lanes=4)
+@pytest.mark.parametrize("order", ["striped", "windowed"])
+def test_the_state_survives_every_way_of_saving(records, tmp_path, order):
+    loader = Loader(records, 10, shuffle=True, seed=2**64 - 1, order=order, lanes=4)
     next(iter(loader))
     state, fresh = loader.state_dict(), Loader(records, 3, shuffle=True)
     torch.save(state, file := io.BytesIO())

@@ -21,7 +21,7 @@ early = Loader(folder, 3, shuffle=True, mask_key="real")  # Before there are ran
 dist.init_process_group("gloo")
 rank = dist.get_rank()
 
-for loader in (early, Loader(folder, 3, shuffle=True, order="windowed", mask_key="real")):
+for loader in (early, Loader(folder, 3, shuffle=True, order="striped", mask_key="real")):
     counts, steps = torch.zeros(20), 0
     for batch in loader:
         seen = torch.zeros(20).index_fill(0, batch["id"][batch["real"]], 1)

@@ -26,7 +26,7 @@ def words(sample):
     return {"id": sample["id"], "text": {"ids": list(range(1, sample["id"] % 5 + 1))}}
 
 
-@pytest.mark.parametrize("order", ["full", "windowed"])
+@pytest.mark.parametrize("order", ["full", "striped"])
 def test_map_keeps_the_order_and_the_state(records, workers, order):
     for source in (records, pyloader.mix([records, records], [1, 3], length=600)):
         options = {"shuffle": True, "order": order, "rank": 1, "world_size": 2, **workers}
