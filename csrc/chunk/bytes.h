@@ -43,8 +43,6 @@ class Bytes : public std::enable_shared_from_this<Bytes> {
 
   const std::string& name() const { return file_ ? file_->name() : name_; }
 
-  bool is_addressable() const { return addressable_; }
-
   // The range where it lies, checked; or null if it can only be had through copy().
   const uint8_t* view(uint64_t offset, size_t size) const {
     if (!addressable_) return nullptr;

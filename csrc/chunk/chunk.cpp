@@ -89,7 +89,8 @@ void Chunk::spell(const Layout& node, Range range, Buffer& target) const {
 
 void Chunk::read_offsets_ahead(const Layout& node, Range rows, Pins& pins) const {
   const Column& at = column(node);
-  bytes_->read_ahead(at.offsets.offset + rows.begin * at.offset_bytes, (rows.count + 1) * at.offset_bytes, pins);
+  if (node.has_offsets())
+    bytes_->read_ahead(at.offsets.offset + rows.begin * at.offset_bytes, (rows.count + 1) * at.offset_bytes, pins);
 }
 
 void Chunk::read_ahead(const Layout& node, Range rows, Pins& pins) const {

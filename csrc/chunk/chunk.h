@@ -149,7 +149,7 @@ class Chunk {
 
   // Brings some rows of a node into memory, with their items, and with the members of archives that they link to.
   void read_ahead(const Layout& node, Range rows, Pins& pins) const;
-  // The same for its offsets alone.
+  // The same for its offsets alone, if it has any.
   void read_offsets_ahead(const Layout& node, Range rows, Pins& pins) const;
 
   // Before it is shared.

@@ -30,6 +30,7 @@ class Packing {
 
   void prefetch(const Row& row) const;
   Nodes nodes() const;  // Those of the documents.
+  const Layout& first_node() const { return fields_[0].documents; }
 
  private:
   friend class PackedRows;

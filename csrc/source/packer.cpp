@@ -5,6 +5,7 @@
 namespace pyloader {
 namespace {
 
+constexpr uint64_t kFewOffsets = 1 << 14;
 constexpr const char* kChanged = "a document is not as long as it was when it was packed";
 
 }  // namespace
@@ -29,9 +30,10 @@ uint64_t Packer::tokens_before(const Chunk& chunk, uint64_t row) const {
   return begin - packing_.document(chunk, 0).begin + row * packing_.gap();
 }
 
-uint64_t Packer::row_holding(const Chunk& chunk, uint64_t token) const {
+uint64_t Packer::row_holding(const Chunk& chunk, uint64_t token, Pins* ahead) const {
   const uint64_t first = packing_.document(chunk, 0).begin;
   return *std::ranges::partition_point(std::views::iota(uint64_t{0}, chunk.rows() - 1), [&](uint64_t row) {
+    if (ahead) chunk.read_offsets_ahead(packing_.first_node(), {row, 1}, *ahead);
     const Range range = packing_.document(chunk, row);
     return range.begin + range.count - first + (row + 1) * packing_.gap() <= token;
   });
@@ -45,11 +47,11 @@ double Packer::token_bytes() const {
 
 void Packer::read_ahead(const Chunk& chunk, Range tokens, Pins& pins) const {
   const Nodes nodes = packing_.nodes();
-  // A search among the offsets would wait for storage at each of its steps. Mapped ones may be gigabytes.
-  if (nodes[0].has_offsets() && !chunk.bytes().is_addressable())
-    chunk.read_offsets_ahead(nodes[0], {0, chunk.rows()}, pins);
-  const uint64_t last = tokens.begin + tokens.count - 1,
-                 rows[] = {row_holding(chunk, tokens.begin), row_holding(chunk, last)};
+  // A search waits for storage at each of its steps, so a few offsets are better read at once.
+  chunk.read_offsets_ahead(nodes[0], {0, chunk.rows() <= kFewOffsets ? chunk.rows() : 1}, pins);
+  chunk.read_offsets_ahead(nodes[0], {chunk.rows() - 1, 1}, pins);
+  const uint64_t last = tokens.begin + tokens.count - 1;
+  const uint64_t rows[] = {row_holding(chunk, tokens.begin, &pins), row_holding(chunk, last, &pins)};
   const uint64_t skips[] = {tokens.begin - tokens_before(chunk, rows[0]), last + 1 - tokens_before(chunk, rows[1])};
   for (size_t field = 0; field < nodes.size(); ++field) {
     const Layout& node = nodes[field];

@@ -36,8 +36,9 @@ class Packer final : public Source {
   void for_each_run(std::span<const uint64_t> indices, std::span<const uint64_t> variants, Visit visit) const;
   uint64_t length() const { return packing_.length(); }
   // The tokens of a chunk before one of its rows, or with `rows()` all of them; and the row that holds a token.
+  // With `ahead`, that reads ahead the offsets that it looks at, as will the search for any token near it.
   uint64_t tokens_before(const Chunk& chunk, uint64_t row) const;
-  uint64_t row_holding(const Chunk& chunk, uint64_t token) const;
+  uint64_t row_holding(const Chunk& chunk, uint64_t token, Pins* ahead = nullptr) const;
   // These add tokens to the row being built.
   void take_from_chunk(size_t number, uint64_t offset, uint64_t count, PackedRows& packed, Holds& holds) const;
   void take_listed(uint64_t first, uint64_t count, PackedRows& packed, Holds& holds) const;

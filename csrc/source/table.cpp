@@ -8,6 +8,9 @@ namespace pyloader {
 Table::Table(std::vector<ChunkEntry> entries, Layout layout, ReadOptions options, double row_bytes)
     : entries_(std::move(entries)), layout_(std::move(layout)), options_(options), chunks_(entries_.size()) {
   row_bytes_ = row_bytes;
+  if (options_.links && std::ranges::any_of(options_.links->archives, [](const auto& one) { return !!one.pages; })) {
+    reading_ = Reading::kRanges;
+  }
   for (const ChunkEntry& entry : entries_) rows_.add(entry.rows);
 }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import functools
 import os
 import re
@@ -15,17 +16,20 @@ from pyloader.errors import CorruptDataError, DatasetNotFoundError, StorageError
 from pyloader.formats.base import Format
 from pyloader.formats.listing import Folder, Listing
 from pyloader.formats.options import URL_OPTIONS, OpenOptions
-from pyloader.formats.provider import LONG_ROW_BYTES, OPEN_CHUNK_BYTES, ChunkProvider, Footprint, Loaded, StorageTraits
+from pyloader.formats.provider import LONG_ROW_BYTES, ChunkProvider, Footprint, Loaded, StorageTraits
 from pyloader.schema.arrow import describe
 from pyloader.schema.layout import lay_out
 from pyloader.schema.types import Schema, Type
 from pyloader.storage.cache import DEFAULT_FOLDER, DiskCache, room_for
+from pyloader.storage.cancellation import IsCancelled
 from pyloader.storage.chunk_file import ChunkFile, parse_chunk, read_columns
 from pyloader.storage.manifest import ChunkEntry, Manifest, read_manifest
+from pyloader.storage.ranges import RangedChunk, open_local, open_remote
 from pyloader.storage.remote.downloads import RemoteChunk, fetch_chunk, fetch_manifest
 from pyloader.storage.remote.store import Store
 
 _FEWEST_CACHED = 4  # Two that are being read, and two on their way.
+_OPEN_BYTES = 64 * 10**9  # Of the chunks that stay open. Each costs memory for its checksums and page tables.
 _OPEN_BYTES_OF_LONG_ROWS = 10**12  # They are shuffled fully, so a chunk that was closed is soon opened again.
 _CHUNK = re.compile(r"(?:^|/)chunk-[0-9a-f]{6,}-[0-9a-f]{12,}\.arrow$")
 
@@ -110,11 +114,44 @@ class MappedFolder(Stored):
     def open(self) -> _core.Source:
         files = [ChunkFile.in_folder(self.name, chunk).native for chunk in self.manifest.chunks]
         access, row_bytes = _core.Access.__members__[self._access], self.traits.row_bytes
-        open_bytes = OPEN_CHUNK_BYTES if row_bytes < LONG_ROW_BYTES else _OPEN_BYTES_OF_LONG_ROWS
+        open_bytes = _OPEN_BYTES if row_bytes < LONG_ROW_BYTES else _OPEN_BYTES_OF_LONG_ROWS
         return _core.file_table(self.compiled(), files, access, self._verify, None, row_bytes, open_bytes)
 
 
-class CompressedFolder(Stored):
+class Fetched(Stored):
+    """Chunks that must be decoded or downloaded: whole if they all fit in memory, and otherwise in ranges."""
+
+    footprint: Footprint
+
+    def __init__(self, name: str, manifest: Manifest, options: OpenOptions) -> None:
+        super().__init__(name, manifest, options)
+        self.has_ranges = manifest.has_ranges
+
+    @abc.abstractmethod
+    def _open_ranges(self, entry: ChunkEntry, is_cancelled: IsCancelled) -> RangedChunk: ...
+
+    @abc.abstractmethod
+    def load_columns(self, entry: ChunkEntry, kind: Type) -> _core.Chunk: ...
+
+    def open(self) -> _core.Source:
+        def load(number: int, is_cancelled: IsCancelled) -> Loaded:
+            chunk = self._open_ranges(self.manifest.chunks[number], is_cancelled)
+            pages = _core.Pages(chunk.size, chunk.page_bytes, chunk.read, cache)
+            return _core.paged_chunk(schema, os.fsencode(chunk.name), chunk.columns, pages), None
+
+        pa.load()
+        schema, cache = self.compiled(), self.footprint.page_cache()
+        source = _core.ChunkCache(
+            [(schema, list(zip(self.chunk_rows, self.chunk_bytes(), strict=True)), load, 0)], True
+        )
+        source.set_limits(_OPEN_BYTES, [1], 0)
+        return source
+
+    def narrowed(self, kind: Type) -> ChunkProvider:
+        return SomeColumns(self, kind)
+
+
+class CompressedFolder(Fetched):
     """Compressed local chunks, which are decoded into memory."""
 
     def __init__(self, name: str, manifest: Manifest, options: OpenOptions) -> None:
@@ -124,8 +161,8 @@ class CompressedFolder(Stored):
     def load(self, number: int, is_cancelled: Callable[[], bool]) -> Loaded:
         return self._decoded(ChunkFile.in_folder(self.name, self.manifest.chunks[number]), self._verify)
 
-    def narrowed(self, kind: Type) -> ChunkProvider:
-        return SomeColumns(self, kind)
+    def _open_ranges(self, entry: ChunkEntry, is_cancelled: IsCancelled) -> RangedChunk:
+        return open_local(self.name, entry, self._verify)
 
     def load_columns(self, entry: ChunkEntry, kind: Type) -> _core.Chunk:
         def read(offset: int, size: int) -> bytes:
@@ -155,8 +192,8 @@ def cache_for(sizes: Sequence[int], options: OpenOptions) -> DiskCache:
     return cache
 
 
-class Remote(Stored):
-    """Chunks at a URL. They are mapped from the cache on disk, or if compressed, decoded from there into memory."""
+class Remote(Fetched):
+    """Chunks at a URL. Whole ones are mapped from the cache on disk, or if compressed, decoded from there."""
 
     def __init__(self, store: Store, manifest: Manifest, options: OpenOptions) -> None:
         super().__init__(str(store), manifest, options)
@@ -178,8 +215,8 @@ class Remote(Stored):
     def _whole(self, entry: ChunkEntry) -> pa.Buffer:
         return fetch_chunk(self._store, entry)
 
-    def narrowed(self, kind: Type) -> ChunkProvider:
-        return SomeColumns(self, kind)
+    def _open_ranges(self, entry: ChunkEntry, is_cancelled: IsCancelled) -> RangedChunk:
+        return open_remote(self._store, self._disk, entry, is_cancelled)
 
     def load_columns(self, entry: ChunkEntry, kind: Type) -> _core.Chunk:
         name, stored = self._store.where(entry.name), self.schema.root
@@ -192,11 +229,10 @@ class Remote(Stored):
 
 
 class SomeColumns(Stored):
-    """Some fields of a compressed or remote dataset. They are read in ranges, and not kept on the disk."""
+    """Some fields of a compressed or remote dataset. They are read a chunk at a time, and not kept on the disk."""
 
-    def __init__(self, whole: CompressedFolder | Remote, kind: Type) -> None:
+    def __init__(self, whole: Fetched, kind: Type) -> None:
         super().__init__(whole.name, whole.manifest, OpenOptions())
-        assert whole.footprint
         self._all, self.schema, self.traits = whole, Schema(kind), whole.traits
         self.footprint = Footprint(whole.footprint.chunk_bytes, whole.footprint.memory_bytes)
 

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import bisect
 import copy
 import functools
 import itertools
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from pyloader import _core
 from pyloader._util.arrow import pa, pc
+from pyloader._util.forks import without_forks
 from pyloader.formats.arrow import runs_of
 from pyloader.formats.foreign_tables import fields_holding
 from pyloader.formats.index import Index, Indexable, index_of
@@ -26,7 +29,12 @@ from pyloader.schema.projection import copier, projection
 from pyloader.schema.types import Optional, Schema, Struct, Text, Type, members
 from pyloader.storage.cache import room_for
 from pyloader.storage.manifest import digest
+from pyloader.storage.ranges import RangedTar
 from pyloader.storage.remote.downloads import SEAL_BYTES
+
+_Archive = tuple[object, str, _core.Pages | None]  # Its path, its name, and its pages if it has no path.
+_MEMBER_LINK = np.dtype([("kind", "S1"), ("archive", "<u4"), ("checksum", "<u4"), ("offset", "<u8"), ("size", "<u8")])
+_OPEN_TARS = 1024  # Each keeps its members' checksums.
 
 
 class Indexed(ChunkProvider):
@@ -77,19 +85,20 @@ class Indexed(ChunkProvider):
         schema = _core.CompiledSchema(lay_out(self._stored))
         return _core.file_table(schema, files, _core.Access.auto, True, links, self.traits.row_bytes)
 
-    def _links(
-        self, kind: Type, first: int, archives: Sequence[tuple[object, str]], pages: _core.Pages | None = None
-    ) -> _core.Links:
+    def _links(self, kind: Type, first: int, archives: Sequence[_Archive]) -> _core.Links:
         node = lay_out(kind)
         starts = itertools.accumulate((child.count for child in node.children), initial=1)
         columns = [start for key, start in zip(node.keys, starts, strict=False) if key in self.index.links]
         folder = os.fsencode(self.data.place) if self.data.is_folder else b""
-        encoded = [(os.fsencode(str(path)), os.fsencode(name), pages) for path, name in archives]
+        encoded = [(os.fsencode(str(path)), os.fsencode(name), pages) for path, name, pages in archives]
         return _core.Links(columns, folder, first, encoded)
 
-    def open(self) -> _core.Source:
+    def _archives(self) -> list[_Archive]:
         paths = self.data.paths if isinstance(self.data, IndexableFiles) and not self.data.remote else []
-        table = self._table(self._links(self._stored, 0, [(path, path) for path in paths]))
+        return [(path, path, None) for path in paths]
+
+    def open(self) -> _core.Source:
+        table = self._table(self._links(self._stored, 0, self._archives()))
         if self.data.is_folder and KEY in self.schema.keys():  # noqa: SIM118
             numbers = {name: number for number, name in enumerate(members(self._stored) or ())}
             path = _core.PathTemplate(KEY, [(b"", [numbers["image"]], 0)], b"", None, False)
@@ -121,9 +130,14 @@ class Indexed(ChunkProvider):
 
 
 class IndexedAtUrl(Indexed):
-    """Tars at a URL. Each is one chunk, made of its rows of the index and its copy in the cache on disk."""
+    """Tars at a URL. Each is one chunk, made of its rows of the index and its copy in the cache on disk.
+
+    If they do not fit in memory, the index is read where it lies, and their members in ranges.
+    """
 
     data: RemoteFiles
+    footprint: Footprint
+    has_ranges = True
 
     def __init__(self, data: RemoteFiles, index: Index, columns: Sequence[str] | None, memory_bytes: int) -> None:
         super().__init__(data, index, columns)
@@ -137,13 +151,41 @@ class IndexedAtUrl(Indexed):
     def stamp(self) -> object:
         return [super().stamp, [part.stamp for part in self.index.parts]]
 
+    def _archives(self) -> list[_Archive]:
+        def read(number: int, *arguments: Any) -> Any:
+            return opened(number).read(*arguments)
+
+        pa.load()
+        opened = functools.lru_cache(_OPEN_TARS)(functools.partial(self._open_tar, self._table(None)))
+        cache, sizes = self.footprint.page_cache(), [part.content[0] for part in self.index.parts]
+        return [
+            ("", name, _core.Pages(size, RangedTar.page_bytes, functools.partial(read, number), cache))
+            for number, (name, size) in enumerate(zip(self.data.paths, sizes, strict=True))
+        ]
+
+    def _open_tar(self, table: _core.Source, own: int) -> RangedTar:
+        assert isinstance(self._stored, Struct)
+        number = bisect.bisect_left(self._numbers, own)
+        indices = np.arange(self._starts[number], self._starts[number + 1], dtype=np.uint64)
+        linked = Struct({name: self._stored.fields[name] for name in self.index.links})
+        members = [np.empty(0, _MEMBER_LINK)]
+        with without_forks():
+            for links in copier(self._stored, linked)(table, indices).flatten():
+                links = links.view(pa.large_binary())
+                fit = pc.and_(pc.starts_with(links, "M"), pc.equal(pc.binary_length(links), _MEMBER_LINK.itemsize))
+                if len(links := links.filter(fit).cast(pa.binary(_MEMBER_LINK.itemsize))):
+                    members.append(np.frombuffer(links.buffers()[1], _MEMBER_LINK, len(links)))
+        found = np.concatenate(members)
+        table_of_members = np.stack([found[name].astype(np.uint64) for name in ("offset", "size", "checksum")], axis=1)
+        return self.data.open_tar(own, self.index.parts[own].content[1], table_of_members)
+
     def load(self, number: int, is_cancelled: Callable[[], bool]) -> Loaded:
         kind, own = self.schema.root, self._numbers[number]
         found, holder = self.data.copy(own, self.index.parts[own].content[1], is_cancelled)
         indices = np.arange(self._starts[number], self._starts[number + 1], dtype=np.uint64)
         rows = copier(self._stored, kind)(self._table(None), indices)
         name = self.data.paths[own]
-        links = self._links(kind, own, [(found.path, name)])
+        links = self._links(kind, own, [(found.path, name, None)])
         chunk = _core.memory_chunk(self.compiled(), os.fsencode(name), describe(rows, lay_out(kind)), links)
         return chunk, (rows, holder)
 

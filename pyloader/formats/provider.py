@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import functools
 import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +18,6 @@ from pyloader.storage.cache import DiskCache
 KEY = "__key__"  # The field that names a row which comes from files.
 Loaded = tuple[_core.Chunk, object]  # A chunk, and what keeps its memory or its file.
 LONG_ROW_BYTES = 64 << 10  # A local disk reads such rows well enough in any order.
-OPEN_CHUNK_BYTES = 64 * 10**9  # The chunks of one source that stay open. Each costs its checksums and page tables.
 
 _page_caches: weakref.WeakValueDictionary[tuple[int, int], _core.PageCache] = weakref.WeakValueDictionary()
 
@@ -45,13 +43,17 @@ class Footprint:
     disk: DiskCache | None = None  # Set if the chunks are mapped from this cache, and so take no memory.
     disk_bytes: int = 0  # What they all take there.
 
+    def page_cache(self) -> _core.PageCache:
+        """Keeps the ranges that were not read ahead. Datasets that have the same bound share it."""
+        return _page_caches.setdefault((os.getpid(), self.memory_bytes), _core.PageCache(self.memory_bytes))
+
 
 class ChunkProvider(abc.ABC):
     """Supplies a dataset's chunks. It must be picklable, since workers get a copy.
 
     If the engine can read the chunks where they lie, a provider implements `open`. If each must first be downloaded or
     decoded, it calls `_set_footprint` and implements `load`, and a chunk cache decides which of them stay open. If
-    it can also read parts of them, it implements `load_index`, which serves for data that does not fit in memory.
+    it can also read parts of them, it implements both, and `open` serves for data that does not fit in memory.
     """
 
     name: str
@@ -60,7 +62,7 @@ class ChunkProvider(abc.ABC):
     chunk_rows: Sequence[int]  # The runs of rows that the windowed order goes by.
     traits: StorageTraits
     footprint: Footprint | None = None
-    has_ranges = False  # Whether it implements `load_index`.
+    has_ranges = False  # Whether it implements both.
     is_shuffled_freely = False  # Whether stripes would gain nothing, as for a table in memory.
     state_advice: str = (
         ""  # Ends the error for a state of other data, if an earlier release read these files otherwise.
@@ -80,18 +82,7 @@ class ChunkProvider(abc.ABC):
         """For each chunk, a function that reads all of it, and raises unless it is sound."""
 
     def open(self) -> _core.Source:
-        """The engine's source of its rows. This one reads them in ranges."""
-        assert self.footprint
-        pa.load()
-        bound = self.footprint.memory_bytes
-        cache = _page_caches.setdefault((os.getpid(), bound), _core.PageCache(bound))
-        chunks = list(zip(self.chunk_rows, self.footprint.chunk_bytes, strict=True))
-        source = _core.ChunkCache([(self.compiled(), chunks, functools.partial(self.load_index, cache), 0)], True)
-        source.set_limits(OPEN_CHUNK_BYTES, [1], 0)
-        return source
-
-    def load_index(self, cache: _core.PageCache, number: int, is_cancelled: Callable[[], bool]) -> Loaded:
-        """Opens one chunk, whose bytes are then read as they are needed."""
+        """The engine's source of its rows."""
         raise NotImplementedError
 
     @property
