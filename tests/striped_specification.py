@@ -47,13 +47,19 @@ def striped(chunks, blocks, lanes, seed, epoch, chained=False):
         if rows
         for row in range(end - rows, end, -(-rows // count))
     }
+    piece_ends = set(chunk_ends)
+    for end, rows, count in zip(chunk_ends, chunks, blocks, strict=True):
+        if rows and not chained:
+            each = -(-rows // count)
+            piece_ends |= set(range(end - rows, end, each * -(-size // (4096 * each))))
+    shuffled = _inner if set(blocks) == {1} else _scattered
     start = derive(key, 0) % size
     left, order = [*range(start, size), *range(start)], [None] * size
     for number in range(lanes):
         lane = permute(lanes, derive(key, 1), number)
         count = len(order[lane::lanes])
-        pieces, left, rows = _cut(left[:count], set(chunk_ends)), left[count:], []
-        for piece in pieces if chained else _inner(pieces, derive(derive(key, 2), number)):
+        pieces, left, rows = _cut(left[:count], piece_ends), left[count:], []
+        for piece in pieces if chained else shuffled(pieces, derive(derive(key, 2), number)):
             own = derive(derive(key, 3), piece[0])
             for part in _inner(_cut(piece, block_ends), own):
                 moved = len(part) - chained

@@ -10,6 +10,8 @@ namespace pyloader {
 namespace {
 
 constexpr uint64_t kStripedLabel = uint64_t{1} << 38;
+// The data is cut into so many, so that a lane leaps about its stripe even if that lies in a chunk or two.
+constexpr uint64_t kPieces = 4096;
 
 // A keyed bijection of [0, size). Each position of a step lies in another block, with another key, so this must cost
 // nothing to set up, as a Permutation does not.
@@ -42,15 +44,18 @@ StripedShuffle::StripedShuffle(const Blocks& blocks, uint64_t lanes, uint64_t ke
   key = derive(key, kStripedLabel);
   offset_ = derive(key, 0) % std::max<uint64_t>(size(), 1);
   const Permutation owners(lanes, derive(key, 1));
+  const bool whole = std::ranges::all_of(blocks.counts, [](uint64_t count) { return count == 1; });
   std::vector<Piece> own;
   for (uint64_t stripe = 0; stripe < lanes; ++stripe) {
     const uint64_t lane = owners(stripe), turns = size() / lanes + (lane < size() % lanes);
     own.clear();
     for (uint64_t left = turns; left > 0; left -= own.back().rows) {
       const uint64_t first = (offset_ + stored_.total()) % size(), chunk = blocks.chunks.find(first);
-      const uint64_t rows = std::min(left, blocks.chunks.start(chunk + 1) - first);
-      const uint64_t each = (blocks.chunks.count(chunk) - 1) / blocks.counts[chunk] + 1;
-      const uint64_t head = std::min(rows, each - (first - blocks.chunks.start(chunk)) % each);
+      const uint64_t stored = blocks.chunks.count(chunk), before = first - blocks.chunks.start(chunk);
+      const uint64_t each = (stored - 1) / blocks.counts[chunk] + 1;
+      const uint64_t most = chained_ ? stored : ((size() - 1) / kPieces / each + 1) * each;
+      const uint64_t rows = std::min({left, stored - before, most - before % most});
+      const uint64_t head = std::min(rows, each - before % each);
       own.push_back(
           {0, first, rows, each, head, 1 + (rows - head + each - 1) / each, derive(derive(key, 3), first), lane});
       stored_.add(rows);
@@ -58,8 +63,11 @@ StripedShuffle::StripedShuffle(const Blocks& blocks, uint64_t lanes, uint64_t ke
     const size_t before = pieces_.size();
     lanes_[lane] = {before, own.size(), turns, stripe % 2 == 1};
     where_.resize(before + own.size());
+    const uint64_t own_key = derive(derive(key, 2), stripe);
     for (uint64_t visited = 0, place = 0; visited < own.size(); ++visited) {
-      const size_t number = chained_ ? visited : scatter_inner(own.size(), derive(derive(key, 2), stripe), visited);
+      const size_t number = chained_ ? visited
+                            : whole  ? scatter_inner(own.size(), own_key, visited)
+                                     : scatter(own.size(), own_key, visited);
       where_[before + number] = pieces_.size();
       pieces_.push_back(own[number]);
       pieces_.back().place = std::exchange(place, place + own[number].rows);

@@ -17,9 +17,9 @@ struct Blocks {
 };
 
 // A shuffle that reads a block at a time in each lane, and still mixes sorted rows. The rows are cut into a stripe for
-// each lane, and consecutive positions take turns among the lanes. A lane visits the chunks of its stripe, a chunk's
-// blocks and a block's rows, each in a keyed order. Its first and last block stay in place, and odd stripes are read
-// backwards, so that two lanes that share a block need it at the same time.
+// each lane, and consecutive positions take turns among the lanes. A lane visits the pieces of its stripe, a piece's
+// blocks and a block's rows, each in a keyed order. If chunks are read whole, a stripe's first and last stay in place,
+// and since odd stripes are read backwards, two lanes that share a chunk need it at the same time.
 class StripedShuffle final : public Arrangement {
  public:
   StripedShuffle(const Blocks& blocks, uint64_t lanes, uint64_t key);
@@ -28,7 +28,7 @@ class StripedShuffle final : public Arrangement {
   uint64_t position_of(uint64_t index) const override;
 
  private:
-  // The rows of one stripe that lie in one chunk. Its parts are those that lie in one block.
+  // Consecutive rows of one stripe and one chunk. Its parts are those that lie in one block.
   struct Piece {
     uint64_t place;  // Of its first row, along the lane's way through its stripe.
     uint64_t first, rows, block_rows;

@@ -12,6 +12,9 @@ namespace pyloader {
 namespace {
 
 constexpr uint64_t kLeastRequestBytes = 64 << 10;  // Checksums and latency make a smaller one cost as much.
+// Once so many requests in a row were this quick, local files are taken to be in memory, and only a few are tried.
+constexpr int64_t kQuickNs = 150'000;
+constexpr uint64_t kQuickRequests = 64, kOneIn = 16;
 
 }  // namespace
 
@@ -152,7 +155,9 @@ std::shared_ptr<void> Lookahead::request_block(const std::vector<uint64_t>& indi
     release_until([&] { return bytes_ahead_ < options_.bytes || step <= done_ || step < wanted_; });
     const uint64_t bytes = std::max(bytes_of(need), kLeastRequestBytes);
     bytes_ahead_ += bytes;
-    push({step, need, nullptr, bytes, pins, true});
+    const bool is_left_out =
+        need.source->reading() == ChunkSource::Reading::kInPlace && quick_ >= kQuickRequests && ++left_out_ % kOneIn;
+    push({step, is_left_out ? Need{} : need, nullptr, bytes, pins, !is_left_out});
   }
   return {nullptr, [this, pins](void*) { left_behind_.push_back(pins); }};
 }
@@ -233,6 +238,7 @@ void Lookahead::load() {
     pins = requests_[mine - released_].pins;
     lock.unlock();
     bool unreachable = false;
+    const int64_t start = now_ns();
     try {
       if (track) {
         read.push_back(track->cache->fetch(need.number, {{}, &stopping_}));
@@ -243,6 +249,7 @@ void Lookahead::load() {
       unreachable = true;
     } catch (...) {
     }
+    if (need.source->reading() == ChunkSource::Reading::kInPlace) quick_ = now_ns() - start < kQuickNs ? quick_ + 1 : 0;
     lock.lock();
     pins->insert(pins->end(), read.begin(), read.end());
     if (mine >= released_) requests_[mine - released_].pending = false;

@@ -65,7 +65,7 @@ class Lookahead {
     bool complete() const { return capacity >= last_seen.size() && requests >= last_seen.size(); }
   };
 
-  // For a chunk, for a part of a block, or with no need only to hold a block up to this step.
+  // For a chunk, or for a part of a block. With no need, it only holds or counts a block up to this step.
   struct Request {
     uint64_t step;
     Need need = {};
@@ -93,7 +93,7 @@ class Lookahead {
   Leaves in_blocks_;
   // The scout's own.
   std::map<const ChunkSource*, Track> tracks_;
-  uint64_t bytes_ahead_ = 0;
+  uint64_t bytes_ahead_ = 0, left_out_ = 0;
   std::vector<std::shared_ptr<Pins>> left_behind_;  // The blocks that lanes have left in the step being scouted.
 
   double waited_before_ = 0;
@@ -102,6 +102,7 @@ class Lookahead {
   // All are sequentially consistent, so of two threads that race, one sees what the other did.
   std::atomic<uint64_t> done_{0}, wake_at_{UINT64_MAX}, scouting_{0}, wanted_{0};
   std::atomic<uint64_t> ready_{UINT64_MAX};  // The steps below it need not wait.
+  std::atomic<uint64_t> quick_{0};  // How many requests in a row found their local files in memory. Only a hint.
   std::atomic<bool> stopping_{false};
 
   std::mutex mutex_;  // Guards everything below, and changes to `stopping_`. No chunk or block is dropped under it.

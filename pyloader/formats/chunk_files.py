@@ -22,7 +22,7 @@ from pyloader.schema.layout import lay_out
 from pyloader.schema.types import Schema, Type
 from pyloader.storage.cache import DEFAULT_FOLDER, DiskCache, room_for
 from pyloader.storage.cancellation import IsCancelled
-from pyloader.storage.chunk_file import ChunkFile, parse_chunk, read_columns
+from pyloader.storage.chunk_file import ChunkFile, native_entries, parse_chunk, read_columns
 from pyloader.storage.manifest import ChunkEntry, Manifest, read_manifest
 from pyloader.storage.ranges import RangedChunk, open_local, open_remote
 from pyloader.storage.remote.downloads import RemoteChunk, fetch_chunk, fetch_manifest
@@ -112,7 +112,7 @@ class MappedFolder(Stored):
         self.traits = StorageTraits(len(manifest.chunks), row_bytes)
 
     def open(self) -> _core.Source:
-        files = [ChunkFile.in_folder(self.name, chunk).native for chunk in self.manifest.chunks]
+        files = native_entries(self.name, self.manifest.chunks)
         access, row_bytes = _core.Access.__members__[self._access], self.traits.row_bytes
         open_bytes = _OPEN_BYTES if row_bytes < LONG_ROW_BYTES else _OPEN_BYTES_OF_LONG_ROWS
         return _core.file_table(self.compiled(), files, access, self._verify, None, row_bytes, open_bytes)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -73,6 +73,12 @@ class ChunkFile:
 
     def read(self, verify: bool = True) -> pa.Buffer:
         return pa.py_buffer(_core.read_chunk_file(self.native, verify))
+
+
+def native_entries(folder: str, entries: Iterable[ChunkEntry]) -> list[tuple[bytes, int, int, int, int, bytes]]:
+    """The `native` of each of a folder's chunks, several times faster."""
+    prefix = os.fsencode(f"{folder}/")
+    return [(prefix + one.name.encode(), one.rows, one.bytes, one.index, one.checksum, b"") for one in entries]
 
 
 def parse_chunk(whole: pa.Buffer, name: str, entry: ChunkEntry, kind: Type, *, full: bool = False) -> pa.Array:

@@ -25,8 +25,10 @@ MAX_ROWS = 2**56
 CHUNK_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,200}\.arrow")
 
 
-@dataclass(frozen=True)
+@dataclass
 class ChunkEntry:
+    """It is never changed. It is not frozen, since that would triple the time to make each of a million."""
+
     name: str
     rows: int
     bytes: int
@@ -139,7 +141,9 @@ def _chunk_entry(data: Any) -> ChunkEntry:
         raise ValueError(f"{chunk.name} has the unknown compression {chunk.compression!r}")
     if type(chunk.framed) is not bool or (chunk.framed and not chunk.compression):
         raise ValueError(f"{chunk.name} cannot have framed={chunk.framed!r}")
-    in_range = all(type(number) is int and 0 <= number < MAX_ROWS for number in numbers)
-    if not in_range or chunk.rows == 0 or chunk.index >= chunk.bytes or chunk.checksum >= 2**32:
+    for number in numbers:
+        if type(number) is not int or not 0 <= number < MAX_ROWS:
+            raise ValueError(f"the entry of {chunk.name} has an impossible number")
+    if chunk.rows == 0 or chunk.index >= chunk.bytes or chunk.checksum >= 2**32:
         raise ValueError(f"the entry of {chunk.name} has an impossible number")
     return chunk

@@ -50,12 +50,12 @@ def test_the_engine_matches_the_specification():
 
 
 PINNED = [
-    ([3, 9, 4], [1, 3, 2], 2, 1, 0, False, [5, 4, 7, 3, 8, 2, 6, 1, 9, 0, 10, 15, 11, 14, 12, 13]),
+    ([3, 9, 4], [1, 3, 2], 2, 1, 0, False, [12, 2, 5, 1, 9, 0, 10, 4, 11, 3, 6, 14, 8, 15, 7, 13]),
     ([3, 9, 4], [1, 3, 2], 2, 1, 0, True, [5, 4, 7, 3, 6, 2, 8, 1, 9, 0, 10, 15, 11, 14, 12, 13]),
-    ([5, 7], [1, 2], 4, 42, 7, False, [1, 3, 7, 8, 0, 4, 5, 10, 11, 2, 6, 9]),
+    ([5, 7], [1, 2], 4, 42, 7, False, [1, 3, 7, 9, 0, 4, 5, 10, 11, 2, 6, 8]),
     ([40], [8], 1, 0, 0, False, [
-        33, 34, 32, 39, 35, 37, 36, 38, 0, 1, 4, 3, 2, 23, 21, 20, 22, 24, 18, 17,
-        16, 15, 19, 7, 9, 8, 6, 5, 26, 25, 28, 27, 29, 13, 10, 14, 12, 11, 30, 31,
+        9, 7, 5, 8, 6, 31, 30, 15, 17, 19, 18, 16, 39, 38, 36, 35, 37, 10, 13, 12,
+        11, 14, 23, 22, 20, 24, 21, 26, 27, 28, 25, 29, 33, 34, 32, 0, 1, 4, 3, 2,
     ]),
 ]  # fmt: skip
 
@@ -68,6 +68,15 @@ def test_pinned_vectors():
         chunks, counts, order = (json.loads(f"[{row[column]}]") for column in (0, 1, 6))
         assert [chunks, counts, *map(int, row[2:5]), row[5] == "yes"] == arguments
         assert order == in_the_engine(*arguments) == specification.striped(*arguments) == expected
+
+
+def test_pieces_of_several_blocks_and_whole_chunks():
+    arguments = [30_001, 700, 19_000], [9_000, 1, 9_500], 8, 5, 2, False
+    order = in_the_engine(*arguments)
+    assert order == specification.striped(*arguments) and order[1000:1004] == [47138, 15116, 40962, 35069]
+    arguments = [7] * 60, [1] * 60, 4, 5, 2, False
+    order = in_the_engine(*arguments)
+    assert order == specification.striped(*arguments) and order[100:104] == [270, 36, 228, 18]
 
 
 def sample(i):
