@@ -52,7 +52,7 @@ def striped(chunks, blocks, lanes, seed, epoch, chained=False):
         if rows and not chained:
             each = -(-rows // count)
             piece_ends |= set(range(end - rows, end, each * -(-size // (4096 * each))))
-    shuffled = _inner if set(blocks) == {1} else _scattered
+    shuffled = _inner if set(blocks) == {1} and len(blocks) < 16 * lanes else _scattered
     start = derive(key, 0) % size
     left, order = [*range(start, size), *range(start)], [None] * size
     for number in range(lanes):

@@ -12,6 +12,7 @@ namespace {
 constexpr uint64_t kStripedLabel = uint64_t{1} << 38;
 // The data is cut into so many, so that a lane leaps about its stripe even if that lies in a chunk or two.
 constexpr uint64_t kPieces = 4096;
+constexpr uint64_t kLongStripe = 16;  // In whole chunks.
 
 // A keyed bijection of [0, size). Each position of a step lies in another block, with another key, so this must cost
 // nothing to set up, as a Permutation does not.
@@ -44,7 +45,8 @@ StripedShuffle::StripedShuffle(const Blocks& blocks, uint64_t lanes, uint64_t ke
   key = derive(key, kStripedLabel);
   offset_ = derive(key, 0) % std::max<uint64_t>(size(), 1);
   const Permutation owners(lanes, derive(key, 1));
-  const bool whole = std::ranges::all_of(blocks.counts, [](uint64_t count) { return count == 1; });
+  // Ends that stay spare each lane a chunk. But they mix less, since two lanes then begin and end in one place.
+  const bool keeps_ends = blocks.counts.size() < kLongStripe * lanes && std::ranges::count(blocks.counts, 1) == std::ssize(blocks.counts);
   std::vector<Piece> own;
   for (uint64_t stripe = 0; stripe < lanes; ++stripe) {
     const uint64_t lane = owners(stripe), turns = size() / lanes + (lane < size() % lanes);
@@ -66,7 +68,7 @@ StripedShuffle::StripedShuffle(const Blocks& blocks, uint64_t lanes, uint64_t ke
     const uint64_t own_key = derive(derive(key, 2), stripe);
     for (uint64_t visited = 0, place = 0; visited < own.size(); ++visited) {
       const size_t number = chained_ ? visited
-                            : whole  ? scatter_inner(own.size(), own_key, visited)
+                            : keeps_ends ? scatter_inner(own.size(), own_key, visited)
                                      : scatter(own.size(), own_key, visited);
       where_[before + number] = pieces_.size();
       pieces_.push_back(own[number]);

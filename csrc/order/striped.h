@@ -18,7 +18,7 @@ struct Blocks {
 
 // A shuffle that reads a block at a time in each lane, and still mixes sorted rows. The rows are cut into a stripe for
 // each lane, and consecutive positions take turns among the lanes. A lane visits the pieces of its stripe, a piece's
-// blocks and a block's rows, each in a keyed order. If chunks are read whole, a stripe's first and last stay in place,
+// blocks and a block's rows, each in a keyed order. If a stripe is a few whole chunks, its first and last stay in place,
 // and since odd stripes are read backwards, two lanes that share a chunk need it at the same time.
 class StripedShuffle final : public Arrangement {
  public:
