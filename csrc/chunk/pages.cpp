@@ -6,6 +6,7 @@
 #include <stdexcept>
 
 #include "common/cancellation.h"
+#include "common/error.h"
 
 namespace pyloader {
 namespace {
@@ -27,6 +28,7 @@ struct Pages::Directory {
   std::mutex mutex;  // No run is dropped under it.
   std::condition_variable changed;
   std::vector<Entry> entries;  // In order, and apart.
+  std::exception_ptr failure;  // The latest time that storage could not be reached.
 };
 
 // Pages that were read together. They leave the directory before their memory goes.
@@ -87,14 +89,23 @@ void Pages::pin(uint64_t offset, uint64_t size, bool is_ahead, Pins& pins) const
         offset = next->end;
       } else {  // It is on its way in or out.
         if (Cancellation::flag() && *Cancellation::flag()) throw Cancelled();
+        const std::exception_ptr earlier = directory_->failure;
         directory_->changed.wait_for(lock, kCancelCheck);
+        // Otherwise all who wait for this page would go through the same retries, one after another.
+        if (directory_->failure != earlier) std::rethrow_exception(directory_->failure);
       }
       continue;
     }
     const uint64_t count = (has_next ? std::min(end, next->begin) : end) - offset;
     directory_->entries.insert(next, {run->begin = offset, offset + count, nullptr, run.get()});
     lock.unlock();
-    run->content = read_(offset, count, is_ahead);
+    try {
+      run->content = read_(offset, count, is_ahead);
+    } catch (const StorageError&) {
+      lock.lock();
+      directory_->failure = std::current_exception();
+      throw;
+    }
     if (run->content.bytes.size() != count) throw std::length_error("a range was not read whole");
     lock.lock();
     directory_->from(offset)->data = run->content.bytes.data();

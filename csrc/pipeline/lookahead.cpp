@@ -150,6 +150,7 @@ std::shared_ptr<void> Lookahead::request_block(const std::vector<uint64_t>& indi
   std::vector<Need> needs;
   source_->list_needs(indices, std::vector<uint64_t>(indices.size(), variant), needs);
   std::erase_if(needs, [&](const Need& need) { return !in_blocks_.contains(need.source); });
+  if (needs.empty()) return nullptr;  // No bound on bytes would keep such blocks from piling up.
   const auto pins = std::make_shared<Pins>();
   for (const Need& need : as_requests(std::move(needs))) {
     release_until([&] { return bytes_ahead_ < options_.bytes || step <= done_ || step < wanted_; });

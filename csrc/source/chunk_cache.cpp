@@ -135,10 +135,10 @@ std::shared_ptr<const Chunk> ChunkCache::load(size_t number, const Holds& holds,
   slot.loading = true;
   lock.unlock();
   std::shared_ptr<const Chunk> chunk;
-  const auto finish = [&](bool lasting_failure) {
+  const auto finish = [&](bool lasting_failure, bool even_if_unwanted = false) {
     lock.lock();
     // A load that failed long before anyone needed it may well succeed then.
-    slot.failure = lasting_failure && slot.wanted ? std::current_exception() : nullptr;
+    slot.failure = lasting_failure && (slot.wanted || even_if_unwanted) ? std::current_exception() : nullptr;
     slot.alive = chunk;
     slot.loading = slot.wanted = false;
     loaded_.notify_all();
@@ -146,7 +146,7 @@ std::shared_ptr<const Chunk> ChunkCache::load(size_t number, const Holds& holds,
   try {
     chunk = slot.dataset->load(slot.number, holds);
   } catch (const DataError&) {
-    finish(true);
+    finish(true, holds.is_ahead);  // Each of its other blocks would try again.
     throw;
   } catch (const StorageError&) {
     finish(true);
@@ -187,7 +187,7 @@ void ChunkCache::hold(std::span<const size_t> numbers, Holds& holds) const {
         continue;
       }
       if (slot.failure && holds.cancelled) std::rethrow_exception(slot.failure);  // Outside a loop, try again.
-      slot.wanted = true;
+      slot.wanted |= !holds.is_ahead;
       if (++missing, !slot.loading) unclaimed = i;
     }
     if (missing == 0) {

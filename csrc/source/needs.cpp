@@ -39,7 +39,7 @@ std::vector<Need> as_requests(std::vector<Need> needs) {
 
 void read_ahead(const Need& need, const Nodes& nodes, Pins& pins) {
   claim_bus_errors();
-  Holds holds{{}, Cancellation::flag()};
+  Holds holds{{}, Cancellation::flag(), true};
   const Chunk& chunk = need.source->chunk(need.number, holds);
   pins.insert(pins.end(), holds.chunks.begin(), holds.chunks.end());
   if (need.packer) return need.packer->read_ahead(chunk, need.range, pins);

@@ -18,6 +18,7 @@ namespace pyloader {
 struct Holds {
   std::vector<std::shared_ptr<const Chunk>> chunks;  // Those that nothing else keeps in memory.
   const std::atomic<bool>* cancelled = nullptr;
+  bool is_ahead = false;  // Whether no batch needs it yet.
 
   // Slow work calls this between its steps.
   void check() const {
