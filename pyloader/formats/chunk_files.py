@@ -16,7 +16,7 @@ from pyloader.errors import CorruptDataError, DatasetNotFoundError, StorageError
 from pyloader.formats.base import Format
 from pyloader.formats.listing import Folder, Listing
 from pyloader.formats.options import URL_OPTIONS, OpenOptions
-from pyloader.formats.provider import LONG_ROW_BYTES, ChunkProvider, Footprint, Loaded, StorageTraits
+from pyloader.formats.provider import LONG_ROW_BYTES, OPEN_CHUNK_BYTES, ChunkProvider, Footprint, Loaded, StorageTraits
 from pyloader.schema.arrow import describe
 from pyloader.schema.layout import lay_out
 from pyloader.schema.types import Schema, Type
@@ -29,7 +29,6 @@ from pyloader.storage.remote.downloads import RemoteChunk, fetch_chunk, fetch_ma
 from pyloader.storage.remote.store import Store
 
 _FEWEST_CACHED = 4  # Two that are being read, and two on their way.
-_OPEN_BYTES = 64 * 10**9  # Of the chunks that stay open. Each costs memory for its checksums and page tables.
 _OPEN_BYTES_OF_LONG_ROWS = 10**12  # They are shuffled fully, so a chunk that was closed is soon opened again.
 _CHUNK = re.compile(r"(?:^|/)chunk-[0-9a-f]{6,}-[0-9a-f]{12,}\.arrow$")
 
@@ -114,7 +113,7 @@ class MappedFolder(Stored):
     def open(self) -> _core.Source:
         files = native_entries(self.name, self.manifest.chunks)
         access, row_bytes = _core.Access.__members__[self._access], self.traits.row_bytes
-        open_bytes = _OPEN_BYTES if row_bytes < LONG_ROW_BYTES else _OPEN_BYTES_OF_LONG_ROWS
+        open_bytes = OPEN_CHUNK_BYTES if row_bytes < LONG_ROW_BYTES else _OPEN_BYTES_OF_LONG_ROWS
         return _core.file_table(self.compiled(), files, access, self._verify, None, row_bytes, open_bytes)
 
 
@@ -141,11 +140,7 @@ class Fetched(Stored):
 
         pa.load()
         schema, cache = self.compiled(), self.footprint.page_cache()
-        source = _core.ChunkCache(
-            [(schema, list(zip(self.chunk_rows, self.chunk_bytes(), strict=True)), load, 0)], True
-        )
-        source.set_limits(_OPEN_BYTES, [1], 0)
-        return source
+        return self._in_ranges(load)
 
     def narrowed(self, kind: Type) -> ChunkProvider:
         return SomeColumns(self, kind)
@@ -217,6 +212,10 @@ class Remote(Fetched):
 
     def _open_ranges(self, entry: ChunkEntry, is_cancelled: IsCancelled) -> RangedChunk:
         return open_remote(self._store, self._disk, entry, is_cancelled)
+
+    def notice_changes(self, source: _core.Source) -> None:
+        self._store.damage.clear()
+        super().notice_changes(source)
 
     def load_columns(self, entry: ChunkEntry, kind: Type) -> _core.Chunk:
         name, stored = self._store.where(entry.name), self.schema.root

@@ -164,6 +164,10 @@ class RemoteFiles(IndexableFiles):
     def copy(self, number: int, checksum: int | None, is_cancelled: IsCancelled) -> tuple[Copy, object]:
         return self.disk.obtain(self._download(number, checksum), is_cancelled)
 
+    def forget_damage(self) -> None:
+        for store, _ in self._places:
+            store.damage.clear()
+
     def open_tar(self, number: int, checksum: int, members: NDArray[np.uint64]) -> RangedTar:
         """One file, to be read in ranges. It makes no request."""
         whole = self._download(number, checksum)

@@ -7,6 +7,7 @@ import copy
 import functools
 import itertools
 import os
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -35,6 +36,7 @@ from pyloader.storage.remote.downloads import SEAL_BYTES
 _Archive = tuple[object, str, _core.Pages | None]  # Its path, its name, and its pages if it has no path.
 _MEMBER_LINK = np.dtype([("kind", "S1"), ("archive", "<u4"), ("checksum", "<u4"), ("offset", "<u8"), ("size", "<u8")])
 _OPEN_TARS = 1024  # Each keeps its members' checksums.
+_COMPARED_AT_ONCE = 4  # The smallest cache on disk has room for so many.
 
 
 class Indexed(ChunkProvider):
@@ -179,15 +181,37 @@ class IndexedAtUrl(Indexed):
         table_of_members = np.stack([found[name].astype(np.uint64) for name in ("offset", "size", "checksum")], axis=1)
         return self.data.open_tar(own, self.index.parts[own].content[1], table_of_members)
 
+    def open(self) -> _core.Source:
+        if self.data.vouches_for(self.index):
+            return super().open()
+
+        def load(number: int, is_cancelled: Callable[[], bool]) -> Loaded:
+            own = self._numbers[number]
+            if own not in compared:  # Small members lie in the index, and only the whole tar can show them stale.
+                with downloads:
+                    self.data.copy(own, self.index.parts[own].content[1], is_cancelled)
+                compared.add(own)
+            return self._chunk(number, archives[own])
+
+        compared: set[int] = set()
+        archives, downloads = self._archives(), threading.Semaphore(_COMPARED_AT_ONCE)
+        return self._in_ranges(load)
+
+    def notice_changes(self, source: _core.Source) -> None:
+        self.data.forget_damage()
+        super().notice_changes(source)
+
     def load(self, number: int, is_cancelled: Callable[[], bool]) -> Loaded:
-        kind, own = self.schema.root, self._numbers[number]
+        own = self._numbers[number]
         found, holder = self.data.copy(own, self.index.parts[own].content[1], is_cancelled)
-        indices = np.arange(self._starts[number], self._starts[number + 1], dtype=np.uint64)
-        rows = copier(self._stored, kind)(self._table(None), indices)
-        name = self.data.paths[own]
-        links = self._links(kind, own, [(found.path, name, None)])
-        chunk = _core.memory_chunk(self.compiled(), os.fsencode(name), describe(rows, lay_out(kind)), links)
+        chunk, rows = self._chunk(number, (found.path, self.data.paths[own], None))
         return chunk, (rows, holder)
+
+    def _chunk(self, number: int, archive: _Archive) -> Loaded:
+        kind, indices = self.schema.root, np.arange(self._starts[number], self._starts[number + 1], dtype=np.uint64)
+        rows = copier(self._stored, kind)(self._table(None), indices)
+        links = self._links(kind, self._numbers[number], [archive])
+        return _core.memory_chunk(self.compiled(), os.fsencode(archive[1]), describe(rows, lay_out(kind)), links), rows
 
     def narrowed(self, kind: Type) -> ChunkProvider:
         wanted = list(members(kind) or ())

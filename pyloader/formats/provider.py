@@ -18,6 +18,7 @@ from pyloader.storage.cache import DiskCache
 KEY = "__key__"  # The field that names a row which comes from files.
 Loaded = tuple[_core.Chunk, object]  # A chunk, and what keeps its memory or its file.
 LONG_ROW_BYTES = 64 << 10  # A local disk reads such rows well enough in any order.
+OPEN_CHUNK_BYTES = 64 * 10**9  # Of the chunks that stay open. Each costs memory for its checksums and page tables.
 
 _page_caches: weakref.WeakValueDictionary[tuple[int, int], _core.PageCache] = weakref.WeakValueDictionary()
 
@@ -109,6 +110,13 @@ class ChunkProvider(abc.ABC):
         self.footprint = footprint
         row_bytes, chunk_bytes = total / max(1, sum(self.chunk_rows)), max(1, total // max(1, chunks))
         self.traits = StorageTraits(chunks, row_bytes, chunk_bytes, remote)
+
+    def _in_ranges(self, load: Callable[[int, Callable[[], bool]], Loaded]) -> _core.Source:
+        """A source whose chunks `load` opens when they are first needed, to be read in ranges."""
+        chunks = list(zip(self.chunk_rows, self.chunk_bytes(), strict=True))
+        source = _core.ChunkCache([(self.compiled(), chunks, load, 0)], True)
+        source.set_limits(OPEN_CHUNK_BYTES, [1], 0)
+        return source
 
     def narrowed(self, kind: Type) -> ChunkProvider:
         """A provider of the same rows that reads little beyond the fields of `kind`, which is a part of its type."""

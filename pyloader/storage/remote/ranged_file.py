@@ -30,7 +30,6 @@ class RemoteFile:
     def __init__(self, store: Store, name: str, size: int, disk: DiskCache, whole: Download[Any], advice: str) -> None:
         self.name, self.size, self._advice = store.where(name), size, advice
         self._store, self._object, self._disk, self._whole = store, name, disk, whole
-        self._damage: dict[Span, str] = {}  # What no attempt could fetch, and its error.
         self._served = 0  # Bytes, since the last whole download.
         self._wasted: set[int] = set()  # The ranges for which it was downloaded whole, to little other use.
 
@@ -38,7 +37,7 @@ class RemoteFile:
         self, checksums: _core.Checksums, begin: int, end: int, is_ahead: bool, is_cancelled: IsCancelled
     ) -> memoryview:
         first, last = checksums.cover(begin, end)
-        for (low, high), error in self._damage.copy().items():
+        for (low, high), error in self._store.damage.get(self.name, {}).copy().items():
             if low < last and first < high:
                 raise CorruptDataError(error)
         data = scratch(last - first)
@@ -87,7 +86,7 @@ class RemoteFile:
             if not failures:  # It has another size.
                 raise self._lost(f"{error}. {self._advice}") from None
             for span in set.intersection(*failures):
-                self._damage[span] = f"{mismatch(self.name, span)}. {self._advice}"
+                self._remember(span, f"{mismatch(self.name, span)}. {self._advice}")
             self._disk.keep_range(self._whole.key, start, fetched)  # The rest of it is sound.
             raise CorruptDataError(f"{error}. {self._advice}") from None
         self._disk.keep_range(self._whole.key, start, fetched)
@@ -102,8 +101,11 @@ class RemoteFile:
         if found not in (None, self.size):
             raise CorruptDataError(f"{self.name} has {found} bytes, and should have {self.size}")
 
+    def _remember(self, span: Span, message: str) -> None:
+        self._store.damage.setdefault(self.name, {})[span] = message
+
     def _lost(self, message: str) -> CorruptDataError:
-        self._damage[0, self.size] = message
+        self._remember((0, self.size), message)
         return CorruptDataError(message)
 
     def _download(

@@ -16,7 +16,7 @@ from pyloader._util.arguments import integer
 from pyloader._util.forks import without_forks
 from pyloader.errors import CorruptDataError, DatasetNotFoundError, PyloaderError, StorageError, UsageError
 from pyloader.storage.cancellation import Cancelled, IsCancelled, never, pause
-from pyloader.storage.ranged_file import scratch
+from pyloader.storage.ranged_file import Span, scratch
 from pyloader.storage.remote.backend import Backend, Busy, Readable, Stat, status_of
 from pyloader.storage.remote.file_systems import ArrowBackend, FsspecBackend
 from pyloader.storage.remote.urls import HUB_PATH, Address
@@ -46,6 +46,8 @@ class Store:
         self._connection: tuple[int, Backend] | None = None
         self._folder: str | None = None
         self.commit: str | None = None  # For a dataset on the Hub that is only read.
+        # For each object, the ranges that no attempt could fetch, and their errors. Each loop clears it.
+        self.damage: dict[str, dict[Span, str]] = {}
 
     @classmethod
     def local(cls, folder: str) -> Store:
