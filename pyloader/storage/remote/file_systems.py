@@ -166,7 +166,9 @@ class FsspecBackend(Backend):
 
     def open(self, name: str, expected: int = 0) -> tuple[Readable, int | None]:
         size = self.stat(name).size
-        return self._fs.open(self._path(name), "rb"), size
+        file = self._fs.open(self._path(name), "rb")
+        # memory:// gives all its readers the same file, and so one position. The copy shares its bytes.
+        return io.BytesIO(file.getvalue()) if isinstance(file, io.BytesIO) else file, size
 
     def stat(self, name: str) -> Stat:
         self._fs.invalidate_cache()  # A listing that it remembers may hold the size of a manifest since replaced.

@@ -14,6 +14,7 @@ import trustme
 
 from pyloader import CorruptDataError, Dataset, DatasetNotFoundError, Loader, StorageError, UsageError, Writer
 from pyloader.storage.remote import relay
+from pyloader.storage.remote.store import Store
 from scripts import s3_server
 
 from faulty_proxy import Proxy, Server
@@ -199,3 +200,10 @@ def test_google_cloud_storage_by_an_emulator():
             round_trip("gs://bucket/data", {"anonymous": True, "endpoint_override": f"http://127.0.0.1:{port}"})
         finally:
             server.kill()
+
+
+def test_readers_of_one_object_in_memory_have_their_own_positions(tmp_path):
+    store = Store(f"memory://{tmp_path.name}", None)
+    store.write("object", content := bytes(range(200)))
+    first, second = (store._once(lambda backend, at=at: backend.open_range("object", at, 10)) for at in (20, 100))
+    assert (first.read(10), second.read(10)) == (content[20:30], content[100:110])
