@@ -16,6 +16,7 @@ from pyloader.sampling.shuffling import LANED
 from pyloader.schema.layout import lay_out
 
 _DOWNLOAD_THREADS, _LOCAL_BLOCK_THREADS, _REMOTE_BLOCK_THREADS = 8, 32, 64  # They mostly wait.
+_SCAN_THREADS = 4  # A scan reads local files in order, and Arrow's pool keeps spare memory for each thread.
 _AHEAD_BYTES = OPEN_BYTES // 2  # Of blocks that no lane has opened yet.
 _WORTH_A_WARNING = 8  # Times the bound. The default lanes of default chunks stay below it.
 
@@ -71,18 +72,21 @@ def reading(dataset: DatasetImpl, chunks: int, order: str) -> Iterator[LoopLimit
         yield limits
 
 
-def read_ahead(dataset: DatasetImpl, limits: LoopLimits, plan: _core.Plan | None, enabled: bool) -> _core.ReadAhead:
-    """What to read ahead of a loop that reads the fields of `plan`, or else all."""
+def read_ahead(
+    dataset: DatasetImpl, limits: LoopLimits, plan: _core.Plan | None, enabled: bool, *, is_scan: bool = False
+) -> _core.ReadAhead:
+    """What to read ahead of a loop that reads the fields of `plan`, or else all. A scan keeps to `memory_bytes`."""
     traits, loaded = dataset.traits, [one for one in dataset.providers() if one.footprint]
     room = max((one.footprint.memory_bytes for one in loaded if one.footprint), default=0)
     chunk_threads = _DOWNLOAD_THREADS if traits.remote else min(usable_cores(), MOST_COPY_THREADS)
     in_ranges = [one for one in loaded if not any(one in cache.footprints for cache in dataset.caches)]
     in_blocks = enabled and (bool(in_ranges) or limits.order == "striped")
+    local_threads = _SCAN_THREADS if is_scan else _LOCAL_BLOCK_THREADS
     return _core.ReadAhead(
         plan or _core.CompiledSchema(lay_out(dataset.schema.root)),
         chunk_threads * (enabled and limits.loads_ahead),
-        (_REMOTE_BLOCK_THREADS if traits.remote else _LOCAL_BLOCK_THREADS) * in_blocks,
-        _AHEAD_BYTES,
+        (_REMOTE_BLOCK_THREADS if traits.remote else local_threads) * in_blocks,
+        min(_AHEAD_BYTES, room // 2) if is_scan else _AHEAD_BYTES,
         _rows_in_a_block(dataset) if in_blocks and limits.order not in ("full", *traits.leaps) else 1,
         limits.order == "striped",
         in_blocks and limits.order == "full" and largest_sum(in_ranges, dataset.stored_chunks()) <= room,

@@ -36,7 +36,9 @@ def scan(dataset: DatasetImpl, kind: Type) -> Generator[tuple[Indices, pa.Array]
     schedule = _core.Schedule(dataset.recipe(), shuffle=by_chunk, lanes=int(by_chunk), batch_size=rows)
     with (
         reading(dataset, _OPEN_CHUNKS, "windowed" if by_chunk else "stored") as allowed,
-        contextlib.closing(_core.Lookahead(source, schedule, read_ahead(dataset, allowed, None, True))) as lookahead,
+        contextlib.closing(
+            _core.Lookahead(source, schedule, read_ahead(dataset, allowed, None, True, is_scan=True))
+        ) as lookahead,
     ):
         for step in range(schedule.steps):
             lookahead.wait_for(step)
