@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from earlier_chunks import as_format_1
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
@@ -195,7 +196,9 @@ def test_a_pack_without_a_row_is_refused(tmp_path):
     ],
 )
 def test_labels_are_padded_with_what_a_loss_ignores(tmp_path, columns, options, ends, identity):
-    packed = pack(examples(tmp_path, [3, 2]), columns, 8, split=False, **options)
+    with as_format_1():
+        stored = examples(tmp_path, [3, 2])
+    packed = pack(stored, columns, 8, split=False, **options)
     assert packed.identity == identity  # Stored states rely on it.
     (batch,) = Loader(packed, 1, device="cpu")
     assert [batch[name][0, 5:].tolist() for name in columns] == [[end] * 3 for end in ends]

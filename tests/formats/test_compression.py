@@ -3,6 +3,7 @@ import collections
 import numpy as np
 import polars
 import pytest
+from earlier_chunks import as_format_1
 from torch.utils.data import DataLoader
 
 import pyloader.formats.chunk_files
@@ -45,11 +46,13 @@ def test_round_trip(tmp_path, compression):
 def many_chunks(tmp_path_factory):
     rng, folder = np.random.default_rng(0), tmp_path_factory.mktemp("many")
     samples = ({"id": i, "tokens": np.zeros(rng.integers(1, 9 + i % 1000 // 20), np.int32)} for i in range(30_000))
-    write(folder, samples, compression="lz4", chunk_bytes=7000)
+    with as_format_1():  # Such chunks are decoded whole.
+        write(folder, samples, compression="lz4", chunk_bytes=7000)
     return folder
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:this loop keeps")
 @pytest.mark.parametrize("kind", ["plain", "mix", "pack"])
 @pytest.mark.parametrize(("world_size", "most"), [(1, 1.05), (3, 1.2), (4, 1.05), (16, 1.1)])
 def test_ranks_decompress_little_more_than_the_dataset(many_chunks, tmp_path, loads, kind, world_size, most):

@@ -73,7 +73,7 @@ def test_tars_resume_from_four_ranks_to_three(s3, tmp_path, indexed, monkeypatch
     assert size <= tar_bytes(s3) <= 1.2 * size
     first, state = keys(4, 25)
     assert sorted(first + keys(3, 1000, state)[0]) == everything
-    Loader(source, 4, shuffle=True, order="windowed", lanes=8).load_state_dict(state)
+    Loader(source, 4, shuffle=True, lanes=8).load_state_dict(state)
 
 
 def test_tars_at_a_url_give_the_local_samples(s3, tmp_path):

@@ -256,6 +256,7 @@ def test_a_range_of_s3_is_one_request(s3):
         with pytest.raises(CorruptDataError, match=f"{entry.name} (is damaged|has {2 * MB + 5} bytes)"):
             check(offset)
     s3.fs.delete_file(path)
+    store.damage.clear()  # As a new loop does.
     with pytest.raises(CorruptDataError, match="is missing"):
         open_remote(store, disk, entry, bool).read(MB, 16 * KB, True, bool)
 
