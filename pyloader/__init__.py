@@ -10,8 +10,9 @@ from pyloader.accumulation.split import split_batch
 from pyloader.accumulation.steps import Micro, accumulate, accumulate_batches
 from pyloader.datasets.concatenating import concat
 from pyloader.datasets.dataset import Dataset, token_files
-from pyloader.datasets.mixing import mix
+from pyloader.datasets.mixing import mix, repeat
 from pyloader.datasets.packing import cu_seqlens, pack
+from pyloader.datasets.streams.stream import Stream, stream
 from pyloader.datasets.weighting import weighted
 from pyloader.errors import (
     BuildError,
@@ -66,6 +67,7 @@ __all__ = [
     "SchemaError",
     "StateError",
     "StorageError",
+    "Stream",
     "TransformError",
     "UsageError",
     "WorkerError",
@@ -80,9 +82,11 @@ __all__ = [
     "prefetch",
     "prepare",
     "register_codec",
+    "repeat",
     "rng",
     "save",
     "split_batch",
+    "stream",
     "token_files",
     "transforms",
     "weighted",

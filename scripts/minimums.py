@@ -38,7 +38,7 @@ def check(*arguments: str) -> int:
     from scripts import gpu_check
 
     # Single tests that need these skip, even in CI.
-    os.environ["TESTS_LACK"] = "transformers albumentations datasets pandas"
+    os.environ["TESTS_LACK"] = "transformers tokenizers albumentations datasets pandas"
     status, place = gpu_check.main([*gpu_check.PARTS, "--simulated", "--seconds=1800"]), built_copy.refresh()
     tests = ["-m", "pytest", "-q", *(f"--ignore=tests/{name}" for name in _LEFT_OUT)]
     tests += ["-k", "not accelerate and not dask and not (datasets and slow)", *arguments]

@@ -38,7 +38,19 @@ class Regrouped final : public Arrangement {
   mutable std::vector<uint64_t> places_;
 };
 
+class Streamed final : public Arrangement {
+ public:
+  using Arrangement::Arrangement;
+  void resolve(std::span<uint64_t>, std::span<uint64_t>) const override {}
+  uint64_t position_of(uint64_t index) const override { return index; }
+  Follower follow(BlockVisitor) const override {
+    return [](uint64_t) {};
+  }
+};
+
 }  // namespace
+
+std::shared_ptr<const Order> StreamRecipe::order(Shuffle, uint64_t) const { return std::make_shared<Streamed>(size_); }
 
 std::shared_ptr<const Order> ChunksRecipe::order(Shuffle shuffle, uint64_t epoch) const {
   if (!shuffle.enabled) return std::make_shared<StoredOrder>(size());

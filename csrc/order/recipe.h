@@ -48,4 +48,16 @@ class ChunksRecipe final : public Recipe {
   Numbers by_chunk_;
 };
 
+// The rows of a stream, which shuffles them by itself. Under any order, a position is its own index.
+class StreamRecipe final : public Recipe {
+ public:
+  explicit StreamRecipe(uint64_t size) : size_(size) {}
+
+  uint64_t size() const override { return size_; }
+  std::shared_ptr<const Order> order(Shuffle, uint64_t) const override;
+
+ private:
+  uint64_t size_;
+};
+
 }  // namespace pyloader

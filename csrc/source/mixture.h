@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <stdexcept>
 #include <vector>
 
 #include "chunk/excerpt.h"
@@ -28,6 +29,22 @@ class Mixture final : public Source {
  private:
   std::vector<Part> parts_;
   Boundaries indices_;
+};
+
+// Takes up the indices of a stream in a mixture. Python makes those rows.
+class Gap final : public Source {
+ public:
+  explicit Gap(uint64_t size) : size_(size) {}
+
+  uint64_t size() const override { return size_; }
+  void locate(std::span<const uint64_t>, std::span<const uint64_t>, Row*, Holds&) const override {
+    throw std::out_of_range("the rows of a stream cannot be indexed");
+  }
+  void list_leaves(const Nodes&, Leaves&) const override {}
+  void list_needs(std::span<const uint64_t>, std::span<const uint64_t>, std::vector<Need>&) const override {}
+
+ private:
+  uint64_t size_;
 };
 
 }  // namespace pyloader

@@ -92,6 +92,11 @@ def become_worker(number: int, count: int, base_seed: int, dataset: Any) -> None
     worker._worker_info = worker.WorkerInfo(id=number, num_workers=count, seed=base_seed + number, dataset=dataset)
 
 
+def forget_worker_info() -> None:
+    """Makes `get_worker_info` give None again."""
+    worker._worker_info = None
+
+
 def replace_shared_storage(allocate: Callable[..., torch.UntypedStorage]) -> None:
     """Sets what torch's collation calls in a worker to get the memory for a batch."""
     torch.UntypedStorage._new_shared = classmethod(allocate)  # type: ignore[assignment, method-assign]

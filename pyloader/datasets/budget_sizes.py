@@ -13,7 +13,7 @@ from pyloader.datasets import columns
 from pyloader.datasets.dataset import open_columns
 from pyloader.datasets.impl import DatasetImpl
 from pyloader.datasets.native import NativeDataset, changes_samples, impl_of
-from pyloader.datasets.packing import PackImpl
+from pyloader.datasets.pack_cut import PackImpl
 from pyloader.datasets.rows import as_array
 from pyloader.errors import UsageError
 from pyloader.formats import hugging_face

@@ -14,6 +14,7 @@ from pyloader.datasets.joining import ConcatImpl
 from pyloader.datasets.mapping import check_unmapped
 from pyloader.datasets.native import NativeDataset, impl_of, is_native, stored_rows
 from pyloader.datasets.rows import as_rows
+from pyloader.datasets.streams.stream import Streamed
 from pyloader.datasets.views import FixedRows, View, refuse_redrawn
 from pyloader.errors import UsageError
 from pyloader.formats.hugging_face import is_dataset
@@ -29,7 +30,7 @@ def concat(datasets: Iterable[Any]) -> FixedRows:
 
 def several(datasets: Any, user: str) -> list[Any]:
     check_unmapped(datasets, user)
-    alone = isinstance(datasets, NativeDataset | Subset | ConcatDataset | str | os.PathLike)
+    alone = isinstance(datasets, NativeDataset | Streamed | Subset | ConcatDataset | str | os.PathLike)
     if alone or is_table(datasets) or is_dataset(datasets) or not isinstance(datasets, Iterable):
         raise UsageError(f"{user} takes a list of datasets")
     return list(datasets)
@@ -55,6 +56,11 @@ def native_rows(source: Any, user: str, columns: Sequence[str] | None = None) ->
         wrappers.append(source)
         source = inner[0]
     check_unmapped(source, user)
+    if isinstance(source, Streamed):
+        raise UsageError(
+            f"{user} needs rows that can be indexed, and got a stream. Pack each stream before you mix it; join "
+            "streams with mix; and to store one, give its samples to a Writer"
+        )
     dataset = source if isinstance(source, NativeDataset) else open_columns(source, columns)
     stored_rows(dataset, user)
     for wrapper in reversed(wrappers):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,10 +16,12 @@ from pyloader.datasets.impl import DatasetImpl
 from pyloader.datasets.joining import JoinedImpl
 from pyloader.datasets.native import NativeDataset, impl_of
 from pyloader.datasets.splitting import quotas
+from pyloader.datasets.streams.mixing import StreamMix
+from pyloader.datasets.streams.stream import Stream, Streamed
 from pyloader.datasets.views import Redrawn
 from pyloader.errors import UsageError
 from pyloader.sampling.epoch_sampler import DatasetInfo
-from pyloader.sampling.mix_state import Source
+from pyloader.sampling.mix_state import Source, mix_recipe
 
 _DICT_ADVICE = 'A dict maps names to datasets, as in mix({"web": web, "code": code}, weights=[3, 1])'
 
@@ -30,15 +31,16 @@ def mix(
     weights: Iterable[float] | Mapping[str, float] | None = None,
     *,
     length: int | None = None,
-) -> Mix:
+) -> Any:
     """Draws rows from several datasets by weight. A source that runs out starts a new, reshuffled pass.
 
     Args:
-        datasets: A list, or a dict that names them. With names, a `Loader` can carry its state over to other weights
-            and sources.
+        datasets: A list of datasets or streams, or a dict that names them. With names, a `Loader` can carry its state
+            over to other weights and sources.
         weights: One for each dataset, by default in proportion to its size. They count rows: to weight by tokens, mix
             packed datasets.
-        length: The rows in an epoch, by default those of all the datasets.
+        length: The rows in an epoch, by default those of all the datasets. A stream has no size, so a mix that has
+            one needs both this and weights.
     """
     given, names = several(datasets, "mix"), None
     if isinstance(datasets, Mapping):
@@ -53,8 +55,13 @@ def mix(
         if strays := [name for name in (*weights, *names) if name not in weights or name not in names]:
             raise UsageError(f"{strays[0]!r} is in only one of this mix's datasets, {names}, and weights, {[*weights]}")
         weights = [weights[name] for name in names]
-    sources = [native_rows(source, "mix") for source in given]
-    sizes = [len(source) for source in sources]
+    sources: list[Any] = [one if isinstance(one, Streamed) else native_rows(one, "mix") for one in given]
+    has_streams = any(isinstance(one, Streamed) for one in sources)
+    sizes = [1 if isinstance(source, Stream) else len(source) for source in sources]
+    if any(isinstance(one, Stream) for one in sources) and (length is None or (weights is None and len(sources) > 1)):
+        raise UsageError(
+            "a stream has no size, so a mix that has one needs weights, and the length of an epoch in rows"
+        )
     shares: list[Any] = list(sizes if weights is None else weights)
     are_numbers = all(isinstance(share, numbers.Real) for share in shares)
     if len(shares) != len(sources) or not are_numbers or not all(0 <= w < math.inf for w in shares) or not any(shares):
@@ -66,7 +73,16 @@ def mix(
         if share and not size:
             raise UsageError(f"dataset {name!r} of this mix is empty, and has the weight {share}")
     total = sum(sizes) if length is None else integer("length", length, 1, 2**56)
-    return Mix(sources, quotas([Fraction(w if isinstance(w, int) else float(w)) for w in shares], total), names)
+    exact = [Fraction(share if isinstance(share, int) else float(share)) for share in shares]
+    return (StreamMix if has_streams else Mix)(sources, quotas(exact, total), names)
+
+
+def repeat(source: Any, length: int) -> Any:
+    """Epochs of `length` rows of a dataset or a stream, each going on where the last one ended.
+
+    It is `mix([source], length=length)`. For a loop that counts steps, make `length` the steps times the global batch.
+    """
+    return mix([source], length=integer("length", length, 1, 2**56))
 
 
 class Mix(Redrawn):
@@ -103,17 +119,8 @@ class MixImpl(JoinedImpl):
         return replace(super().info(), sources=tuple(Source(name, one.identity, n) for name, one, n in named))
 
     def recipe(self, striped: bool = False, firsts: Sequence[int] = ()) -> _core.Recipe:
-        parts = []
-        for number, (source, quota) in enumerate(zip(self.inputs, self.quotas, strict=True)):
-            passes, position = divmod(firsts[number] if firsts else 0, max(1, source.size))
-            label = _label(self.names[number]) if self.names else number
-            parts.append((source.recipe(striped), quota, label, passes % 2**64, position))
-        return _core.MixRecipe(parts)
+        return mix_recipe([(one.recipe(striped), one.size) for one in self.inputs], self.quotas, self.names, firsts)
 
     def __repr__(self) -> str:
         sources = dict(zip(self.names, self.inputs, strict=True)) if self.names else self.inputs
         return f"mix({sources}, quotas={self.quotas})"
-
-
-def _label(name: str) -> int:
-    return int.from_bytes(hashlib.sha256(name.encode(errors="surrogatepass")).digest()[:8], "little")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -18,6 +19,7 @@ from pyloader.execution.jobs.map_style import LoaderSampleJob
 from pyloader.execution.native_threads import NativeExecutor
 from pyloader.execution.processes import PoolWork, ProcessExecutor
 from pyloader.execution.python_threads import JobWork, ThreadExecutor
+from pyloader.execution.streams.choose import LaneOptions, StreamLoops
 from pyloader.execution.tasks import Tasks
 from pyloader.execution.transfer.target import Target, TransferOptions
 from pyloader.execution.workers.pool import Pool
@@ -25,7 +27,8 @@ from pyloader.execution.workers.worker import WorkerConfig
 from pyloader.plan.batch_plan import BatchPlan
 from pyloader.plan.resolve import Resolved
 from pyloader.plan.sample_steps import SampleSteps
-from pyloader.sampling.epoch_sampler import EpochPass
+from pyloader.sampling.epoch_sampler import EpochPass, EpochSampler
+from pyloader.sampling.stream_sampler import StreamSampler
 
 _MOST_DECODE_THREADS = 32
 _SMALL_QUEUE_BYTES = 2 << 20
@@ -45,15 +48,27 @@ class ExecutorChoice:
     worker_init_fn: Callable[[int], object] | None
     persistent_workers: bool
     slowest: Slowest = field(default_factory=Slowest)
+    _streams: StreamLoops = field(default_factory=StreamLoops)
     _pool: Pool | None = None
     _pool_user: tuple[EpochPass, weakref.ref[Executor]] | None = None  # The latest loop that used `_pool`.
 
     def start(
-        self, plan: BatchPlan | SampleSteps, loop: EpochPass, target: Target, limits: LoopLimits, rows: int, seed: int
+        self,
+        plan: BatchPlan | SampleSteps,
+        sampler: EpochSampler,
+        loop: EpochPass,
+        target: Target,
+        limits: LoopLimits,
+        seed: int,
     ) -> Executor:
-        """`rows` is the usual size of a batch, and `seed` is for new workers."""
-        resolved = self.resolved
+        """`seed` is for new workers."""
+        resolved, rows = self.resolved, sampler.usual_rows
         options = TransferOptions(target, 2 if self.depth is None else self.depth, self.ahead_bytes)
+        if isinstance(sampler, StreamSampler) and isinstance(plan, SampleSteps):
+            workers = self.num_workers, self.worker_init_fn, self.persistent_workers
+            lanes = LaneOptions(self.num_threads, *workers, self.slowest)
+            lookahead = functools.partial(self._lookahead, plan, loop, limits)
+            return self._streams.start(resolved, plan, sampler, loop, lanes, options, lookahead, seed)
         job: Job
         threads = 1
         if isinstance(plan, SampleSteps):
@@ -81,7 +96,8 @@ class ExecutorChoice:
         if self.resolved.stored is None or self.depth == 0:
             return None
         dataset = impl_of(self.resolved.stored)
-        if self.num_workers and dataset.traits.loaded_bytes and not dataset.traits.remote:
+        in_workers = self.num_workers and not self.resolved.streamed
+        if in_workers and dataset.traits.loaded_bytes and not dataset.traits.remote:
             return None  # Workers share what we download or map, but not what we decode.
         ahead = read_ahead(dataset, limits, plan.compiled if isinstance(plan, BatchPlan) else None, True)
         return _core.Lookahead(dataset.source, loop.schedule, ahead)
@@ -114,6 +130,7 @@ class ExecutorChoice:
         return executor
 
     def close(self) -> None:
+        self._streams.close()
         if self._pool:
             self._pool.close()
 

@@ -10,7 +10,11 @@ class Tasks:
     """Gives out a schedule's steps, each once its blocks have been read. The engine's threads do this by themselves."""
 
     def __init__(self, schedule: _core.Schedule, lookahead: _core.Lookahead | None) -> None:
-        self._schedule, self._lookahead, self.steps = schedule, lookahead, schedule.steps
+        self._schedule, self._lookahead = schedule, lookahead
+
+    @property
+    def steps(self) -> int:
+        return self._schedule.steps
 
     def get(self, step: int) -> BatchIndices:
         if self._lookahead:

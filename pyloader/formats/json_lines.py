@@ -20,7 +20,8 @@ from pyloader.formats.text_tables import open_text
 from pyloader.schema.arrow import arrow_type, to_batch
 from pyloader.schema.layout import lay_out
 
-_REMARKS = ("//", "#", "```")
+REMARKS = ("//", "#", "```")  # What a line that is no sample may start with.
+MARGIN = "\ufeff\x1a\x1e \t\r\n"  # What may stand around a line's value.
 _OBJECT_LINES = r"(?:\{[^\r\n]*\}(?:\r?\n|$))*"
 _MINUS_ZERO = r"(?s).*[:,\[]\s*-0\s*[,\]}].*"  # Among floats, Arrow keeps its sign and Python does not.
 
@@ -105,8 +106,8 @@ class JsonLinesFormat(Format):
 
     def _lines(self, numbers: range, text: str, surveying: bool) -> Samples:
         for number, line in enumerate(lines_in(text), numbers.start):
-            place, line = f"{self._path}, line {number}", line.strip("\ufeff\x1a\x1e \t\r\n")
-            if line.startswith(_REMARKS):
+            place, line = f"{self._path}, line {number}", line.strip(MARGIN)
+            if line.startswith(REMARKS):
                 if not surveying:
                     self.report.skip("comment", place)
             elif line == "{":

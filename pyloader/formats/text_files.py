@@ -11,6 +11,7 @@ import io
 import itertools
 import lzma
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -18,6 +19,11 @@ from typing import IO, Any
 from pyloader._util.arrow import pa, pc
 from pyloader.errors import CorruptDataError, UsageError
 from pyloader.formats.base import Advance, ConversionReport, decoding
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 MAX_LINE = 1 << 28  # Characters.
 _PIECE = 1 << 20
@@ -58,8 +64,8 @@ def opener_for(start: bytes) -> Any:
         return bz2.open
     if start.startswith(b"\xfd7zXZ\0"):
         return lzma.open
-    if start.startswith(b"\x28\xb5\x2f\xfd"):
-        return functools.partial(pa.CompressedInputStream, compression="zstd")
+    if re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", start):  # pzstd begins with a frame to skip.
+        return functools.partial(zstd.open, options={zstd.DecompressionParameter.window_log_max: 31})
     return None
 
 
@@ -72,6 +78,15 @@ def decompressed(path: Path, advance: Advance | None = None, size: int | None = 
         yield stream
 
 
+def encoding_shown(path: object, start: bytes) -> str:
+    """The encoding that a file's first bytes show, or else UTF-8. Raises if they are those of another format."""
+    for pattern, other in _OTHER_FORMATS.items():
+        if re.match(pattern, start):
+            raise CorruptDataError(f"{path} is {other}")
+    marked = next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
+    return marked or _by_zeros(start) or "utf-8"
+
+
 class TextFile:
     """A text file whose encoding is known. Making one reads it once through, to check that."""
 
@@ -79,11 +94,8 @@ class TextFile:
         self.path = path
         with decoding(path), decompressed(path) as file:
             start = file.read(4096)
-        for pattern, other in _OTHER_FORMATS.items():
-            if re.match(pattern, start):
-                raise CorruptDataError(f"{path} is {other}")
-        marked = next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
-        self.encoding = encoding or marked or _by_zeros(start) or "utf-8"
+        shown = encoding_shown(path, start)
+        self.encoding = encoding or shown
         try:
             "".encode(self.encoding)
             codecs.lookup(self.encoding)

@@ -55,8 +55,10 @@ class Evaluation:
 
     def _inputs(self) -> Iterator[Any]:
         self._loader.sampler.seek(0, 0)
-        schedule, self._indices = self._loader.sampler.next_schedule(), []
+        self._indices = []
         for step, batch in enumerate(self._loader):
+            assert self._loader.sampler.latest_loop
+            schedule = self._loader.sampler.latest_loop.schedule
             indices, _, self._rows = schedule.deal(step)
             if 0 < self._rows < len(indices):
                 rows = Rows(batch)

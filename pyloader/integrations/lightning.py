@@ -67,6 +67,7 @@ class ExactResume(Callback):  # type: ignore[misc]
         iterables = given.flattened if hasattr(given, "flattened") else tree_leaves(given)
         for loader in _among(iterables):
             if source is trainer.fit_loop._data_source:
+                loader.sampler.require_length("Lightning")
                 loader.sampler.handles_fillers = True  # To train on a sample twice does no harm.
                 _ExactLogs(trainer.fit_loop.epoch_loop._results, trainer.world_size)
             loader.sampler.even_out()
@@ -147,6 +148,9 @@ class ExactResume(Callback):  # type: ignore[misc]
             if states:
                 epoch = _unfinished_epoch(trainer, max(loaders, key=len), trained)
         else:
+            for one, state in zip(_stateful(trainer), waiting, strict=False):
+                if isinstance(one, Loader) and "hints" in state:  # Without them, streams are replayed from their start.
+                    one.load_state_dict(state)
             for loader in loaders:
                 loader.sampler.seek(0, 0)  # Lightning sets the epoch.
         if _has_uneven_budget(states):
@@ -277,7 +281,7 @@ def _without_generator(loader: Any) -> list[Any]:
 def _hold_start(loader: Loader) -> None:
     """Makes the start of its epoch a loaded position, which no hook uses up by looking at batches."""
     loader.set_epoch(loader.epoch)
-    if loader.sampler.steps_left == len(loader):
+    if loader.sampler.starts_epoch:
         loader.sampler.seek(loader.epoch, 0)
 
 

@@ -33,7 +33,7 @@ class TrainerInputs:
             return
         if advice := needs_collator(self._trainer):
             raise UsageError(f"this trainer's data_collator cannot apply to a Loader. Give the Loader {advice}")
-        if (fields := packed_fields(loader._resolved.stored)) and _is_causal(self._trainer.model):
+        if (fields := _packed_by(loader)) and _is_causal(self._trainer.model):
             check_rows_stay_whole()
             read = loader._resolved.request.columns or fields
             if missing := [name for name in ("position_ids", "padding") if name in fields and name not in read]:
@@ -52,7 +52,7 @@ class TrainerInputs:
 
     def _by_default(self, loader: Loader, batch: Any) -> Any:
         names = batch.keys() if isinstance(batch, Mapping) else ()
-        fields, mask_key = packed_fields(loader._resolved.stored), loader._resolved.request.mask_key
+        fields, mask_key = _packed_by(loader), loader._resolved.request.mask_key
         if "seq_idx" in names and "seq_lens" not in names:  # The user has called causal_inputs.
             return batch
         column = fields[0] if fields and "input_ids" not in names else "input_ids"
@@ -78,6 +78,11 @@ class TrainerInputs:
 def _runs_user_code(loader: Loader) -> bool:
     """Whether a function of the user's decides which fields a batch has."""
     return not isinstance(loader._plan, BatchPlan) or bool(loader._batch_transforms)
+
+
+def _packed_by(loader: Loader) -> list[str]:
+    packs = [one.packing for one in loader._resolved.streams if one.packing]
+    return [*packs[0].columns, *_OF_A_PACK] if packs else packed_fields(loader._resolved.stored)
 
 
 def packed_fields(stored: NativeDataset | None) -> list[str]:

@@ -116,6 +116,7 @@ class LoaderMixin:
                 f"the Loader makes batches of {loader.budget or loader.batch_size}: set per_device_train_batch_size to "
                 "match, and leave auto_find_batch_size off"
             )
+        loader.sampler.require_length("Trainer")
         check_batching(self, loader)
         self._loader_inputs.check(loader)
         tensor_parallel = self.get_tp_size() if hasattr(self, "get_tp_size") else 1

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from pyloader._util.arguments import byte_count, integer, one_of, paths
 from pyloader.datasets.budget_sizes import sizes_for
 from pyloader.datasets.mapping import Mapped
 from pyloader.datasets.native import impl_of, is_native
+from pyloader.datasets.streams.stream import Stream
 from pyloader.errors import UsageError
 from pyloader.execution.choose import ExecutorChoice
 from pyloader.execution.loop import DeviceIterable, Loop, run_epoch
@@ -17,10 +18,11 @@ from pyloader.execution.skipping import Skipped
 from pyloader.execution.transfer.target import DeviceLike, Target
 from pyloader.loaders.loader_epoch import LoaderEpoch
 from pyloader.plan.batch_plan import BatchPlan, Request
-from pyloader.plan.field_plan import describe
+from pyloader.plan.field_plan import PlacedStep, describe
 from pyloader.plan.resolve import resolve
 from pyloader.sampling.budgets import Budget, BudgetSampler
 from pyloader.sampling.epoch_sampler import EpochSampler
+from pyloader.sampling.stream_sampler import PlainStreamSampler, StreamSampler
 
 # What takes the place of each argument of torch's DataLoader.
 _INSTEAD = {
@@ -60,8 +62,8 @@ class Loader(DeviceIterable):
     batches do not depend on the number of threads or workers.
 
     Args:
-        source: A `Dataset` or anything that it opens, a view, a `mix`, a `pack`, or any object that has `__len__` and
-            `__getitem__`.
+        source: A `Dataset` or anything that it opens, a view, a `mix`, a `pack`, a `stream`, or any object that has
+            `__len__` and `__getitem__`.
         batch_size: The samples in each rank's batch. A `Budget` in its place makes batches of like length.
         shuffle: Whether each epoch has an order of its own.
         seed: Decides the order and all random draws. Give every rank the same.
@@ -84,7 +86,7 @@ class Loader(DeviceIterable):
             it for stored data of more than 512 MB, unless each sample is a file or a long row on a local disk.
             "windowed" reads whole chunks.
         lanes: How many blocks the striped order reads at a time: a power of two up to 4,096. By default as many as
-            take 512 MB, or fewer for small data.
+            take 512 MB, or fewer for small data. Streams have 64.
         pad_last: Whether to fill every rank's last batch up to `batch_size` with repeats of other samples.
         mask_key: Adds a bool field of this name that is false for such fillers. An unshuffled loader that needs
             fillers to give every rank a last batch is refused without this, `pad_last` or `drop_last`.
@@ -152,13 +154,14 @@ class Loader(DeviceIterable):
         request = Request(columns, paths(keep_on_host), index_key, mask_key, _steps(transforms), max_skipped)
         self.budget = batch_size if isinstance(batch_size, Budget) else None
         resolved = self._resolved = resolve(source, request, collate_fn, self.budget)
-        data, stored = resolved.data, resolved.stored
+        data, stored, streams = resolved.data, resolved.stored, resolved.streams
         self.dataset = resolved.shown
         if isinstance(batch_size, Budget):
             sizes = sizes_for(batch_size, data if stored is None else stored, request.transforms)
             sampler: Callable[..., EpochSampler] = functools.partial(BudgetSampler, resolved.info, batch_size, sizes)
         else:
-            sampler = functools.partial(EpochSampler, resolved.info, batch_size)
+            kind = PlainStreamSampler if isinstance(data, Stream) else StreamSampler if streams else EpochSampler
+            sampler = functools.partial(kind, resolved.info, batch_size)
         self.sampler = sampler(
             shuffle=shuffle,
             order=order,
@@ -189,17 +192,17 @@ class Loader(DeviceIterable):
             raise UsageError("persistent_workers and worker_init_fn cannot apply without num_workers")
         self.num_workers = self._choice.num_workers
         plan = self._plan = resolved.plan()
-        if num_threads and (num_workers or not isinstance(plan, BatchPlan)):
+        if num_threads and (num_workers or not (streams or isinstance(plan, BatchPlan))):
             raise UsageError(
-                "num_threads belongs to the native path. With another library's dataset, map, a subclass with a "
-                "__getitem__ of its own, num_workers or a collate_fn, it cannot apply"
+                "num_threads belongs to the native path, and to streams. With another library's dataset, map, a "
+                "subclass with a __getitem__ of its own, num_workers or a collate_fn, it cannot apply"
             )
         if depth == 0 and num_threads:
             raise UsageError("with depth=0 the caller's thread makes the batches, so num_threads cannot apply")
         if stored is not None:
-            impl_of(stored).class_names(None if isinstance(data, Mapped) else columns)
+            impl_of(stored).class_names(None if isinstance(data, Mapped) or streams else columns)
         runs_python = not isinstance(plan, BatchPlan) or bool(plan.functions)
-        if num_workers:
+        if num_workers and not streams:
             stages = [*["gather"] * is_native(data), "source", "transport", "stage", "copy"]
         elif runs_python:
             stages = ["source", "stage", "copy"]
@@ -238,16 +241,23 @@ class Loader(DeviceIterable):
     def describe(self) -> str:
         """A line for each step, with where it runs: "native", "python" for each sample, or "device" for each batch."""
         plan = self._resolved.plan()
-        return describe(plan.places, self._batch_transforms, per_sample=not isinstance(plan, BatchPlan))
+        streams = {
+            f"({one.shards.name})": [PlacedStep(step, step.where) for step in one.steps]
+            for one in self._resolved.streams
+        }
+        return describe(streams | plan.places, self._batch_transforms, per_sample=not isinstance(plan, BatchPlan))
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch handed over. Small, JSON-safe, and equal on all ranks."""
+        """The position after the last batch handed over. It is small and JSON-safe, and any rank's resumes all."""
         return self.sampler.state_dict()
 
-    def load_state_dict(self, state: Mapping[str, Any], *, carry_over: bool = False) -> None:
+    def load_state_dict(
+        self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]], *, carry_over: bool = False
+    ) -> None:
         """Makes the next loop go on from a state saved at any world size, batch size or place of the same data.
 
         With `carry_over`, a named mix may have other weights, sources or length: each name goes on where it was.
+        A list of all ranks' states resumes streams sooner, if those ranks had no process group.
         """
         self.sampler.load_state_dict(state, carry_over=carry_over)
 

@@ -57,7 +57,7 @@ class LoaderEpoch(Epoch):
             limits = self._resources.enter_context(reading(impl_of(stored), sampler.chunks_at_a_time(), sampler.order))
         self._resources.callback(self._close)
         worker_seed = self._key_at(loop, loop.start) >> 2
-        self._executor = self.choice.start(self.plan, loop, self.target, limits, sampler.usual_rows, worker_seed)
+        self._executor = self.choice.start(self.plan, sampler, loop, self.target, limits, worker_seed)
         self.open_loops.add(self._executor)
         return self._executor
 
@@ -73,6 +73,8 @@ class LoaderEpoch(Epoch):
         if report.details:
             note_skipped(self.skipped, report.details, self.resolved.request.max_skipped or 0)
         step = self._step = self._step + 1
+        if not self.sampler.has_length:
+            self._steps = loop.schedule.steps
         batch = self._assemble(entry.batch)
         if self._budget_to_check:
             check_batch(self._budget_to_check, self.resolved.stored, batch)

@@ -22,6 +22,8 @@ from pyloader.datasets.concatenating import could_be_a_view, native_rows
 from pyloader.datasets.dataset import offering, open_columns
 from pyloader.datasets.mapping import Mapped
 from pyloader.datasets.native import NativeDataset, changes_samples, impl_of, is_native
+from pyloader.datasets.streams.mixing import StreamMix, stream_info
+from pyloader.datasets.streams.stream import Stream, Streamed
 from pyloader.errors import SchemaError, UsageError
 from pyloader.formats import hugging_face
 from pyloader.formats.opening import is_file_list
@@ -31,6 +33,7 @@ from pyloader.plan.plain_fields import cleans
 from pyloader.plan.sample_steps import SampleSteps
 from pyloader.sampling.budgets import Budget
 from pyloader.sampling.epoch_sampler import DatasetInfo
+from pyloader.sampling.stream_sampler import END
 from pyloader.schema.datetimes import time_codec
 from pyloader.schema.projection import columns_of
 
@@ -48,12 +51,24 @@ class Resolved:
     budget: Budget | None
     subsets: Sequence[tuple[Subset[Any], Any]]  # Each that has become a view, with a copy of its indices.
 
+    @property
+    def streamed(self) -> Stream | StreamMix | None:
+        inner = self.data.source if isinstance(self.data, Mapped) else self.data
+        return inner if isinstance(inner, Stream | StreamMix) else None
+
+    @property
+    def streams(self) -> list[Stream]:
+        source = self.streamed
+        parts = [leaf.source for leaf in source.leaves] if isinstance(source, StreamMix) else [source]
+        return [part for part in parts if isinstance(part, Stream)]
+
     def plan(self) -> BatchPlan | SampleSteps:
         """A `BatchPlan` if the engine gathers the batches, and `SampleSteps` if Python collates them."""
         request, collates = self.request, self.collate_fn is None
         if collates and is_native(self.data):
             return BatchPlan(self.data.schema.root, request)
-        return SampleSteps(request.columns, request.transforms, mapped=isinstance(self.data, Mapped), collates=collates)
+        mapped = isinstance(self.data, Mapped | Streamed)
+        return SampleSteps(request.columns, request.transforms, mapped=mapped, collates=collates)
 
     def collate(self) -> Collate | None:
         """What joins the samples in Python. None stands for torch's `default_collate`."""
@@ -72,6 +87,9 @@ class Resolved:
 
 
 def resolve(source: Any, request: Request, collate_fn: Collate | None, budget: Budget | None) -> Resolved:
+    inner = source.source if isinstance(source, Mapped) else source
+    if isinstance(inner, Stream | StreamMix):
+        return _of_streams(source, inner, request, collate_fn, budget)
     # The column that a budget counts must be opened even if it is not delivered.
     measured = [budget.column] if budget and isinstance(budget.column, str) else []
     data, shown, subsets = source, source, []
@@ -91,6 +109,18 @@ def resolve(source: Any, request: Request, collate_fn: Collate | None, budget: B
     request = replace(request, time_types=_time_types(data, request))
     stored = inner if isinstance(inner, NativeDataset) else None
     return Resolved(data, shown, stored, _info(inner), request, collate_fn, budget, subsets)
+
+
+def _of_streams(
+    source: Any, inner: Stream | StreamMix, request: Request, collate_fn: Collate | None, budget: Budget | None
+) -> Resolved:
+    if budget:
+        raise UsageError("a Budget needs all rows' lengths, which a stream does not know. Use pack, with split=False")
+    if request.index_key is not None:
+        raise UsageError("index_key cannot apply to a stream, whose rows have no indices. Keep a column of ids")
+    if isinstance(inner, StreamMix):
+        return Resolved(source, source, inner.datasets, inner.info(), request, collate_fn, None, ())
+    return Resolved(source, source, None, stream_info(END, inner.identity, None), request, collate_fn, None, ())
 
 
 def _listed(indices: Any) -> Any:
@@ -124,8 +154,8 @@ def _info(dataset: Any) -> DatasetInfo:
     if by_column or isinstance(dataset, IterableDataset) or not by_index:
         raise UsageError(
             f"Loader needs a dataset whose __len__ and __getitem__ go by sample, not {type(dataset).__name__}. "
-            "For an IterableDataset, use pyloader.DataLoader, and for a plain iterable, use pyloader.prefetch; "
-            "pass a data frame as an Arrow table"
+            "For an IterableDataset, use pyloader.stream or pyloader.DataLoader, and for a plain iterable, use "
+            "pyloader.prefetch; pass a data frame as an Arrow table"
         )
     check_indexable(dataset)
     return DatasetInfo(len(dataset))

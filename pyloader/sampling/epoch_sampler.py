@@ -13,7 +13,7 @@ from pyloader.sampling.epoch_position import EpochPass, LoopStart, PositionTrack
 from pyloader.sampling.rank_agreement import RankAgreement
 from pyloader.sampling.ranks import Ranks, has_process_group
 from pyloader.sampling.shuffling import LANED, MAX_SEED, DatasetInfo, choose_order
-from pyloader.sampling.state_checks import BY_BUDGET, STATE_VERSION, check_data, check_form, saved_budget
+from pyloader.sampling.state_checks import BY_BUDGET, STATE_VERSION, check_data, same_states, saved_budget
 
 __all__ = ["BY_BUDGET", "MAX_SEED", "DatasetInfo", "EpochPass", "EpochSampler"]
 
@@ -24,6 +24,8 @@ class EpochSampler:
     The sample at each position depends on the seed and the epoch alone, so the whole state is a few integers.
     A loop calls `begin`, `before_batch` for each batch, `after_batches` if it runs out, and always `end`.
     """
+
+    has_length = True
 
     def __init__(
         self,
@@ -90,6 +92,11 @@ class EpochSampler:
         return self.next_schedule().steps
 
     @property
+    def starts_epoch(self) -> bool:
+        """Whether the next loop starts at the beginning of an epoch."""
+        return not self._tracker.next_start().position
+
+    @property
     def global_batch(self) -> int:
         return self.batch_size * self.ranks.resolve()[1]
 
@@ -97,6 +104,9 @@ class EpochSampler:
     def usual_rows(self) -> int:
         """The number of rows in a typical batch."""
         return self.batch_size
+
+    def require_length(self, trainer: str) -> None:
+        """Raises if epochs have no known length, by which that trainer would find its place."""
 
     def even_out(self) -> None:
         """Gives all epochs the same `len`. With a fixed batch size they already have it."""
@@ -247,9 +257,9 @@ class EpochSampler:
                 "samples with a batch size. Finish that epoch as it began; a batch size can follow an epoch's end"
             )
 
-    def load_state_dict(self, state: Mapping[str, Any], *, carry_over: bool = False) -> None:
+    def load_state_dict(self, state: Any, *, carry_over: bool = False) -> None:
         """Makes the next loop resume. The state's seed replaces ours, since its position depends on that seed."""
-        check_form(state)
+        state = same_states(state)[0]
         budget, order, lanes = saved_budget(state), state["order"].removesuffix(BY_BUDGET), state["lanes"]
         data_changed = check_data(state, self._info, carry_over=carry_over)
         orders = {self.order}

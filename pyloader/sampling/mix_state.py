@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +16,27 @@ class Source(NamedTuple):
     identity: str
     quota: int | None  # The samples that it gives to each epoch. None if it has been removed from the mix.
     first: int = 0  # The item at which epoch 0 begins, which may be negative. For a removed source, its next item.
+
+
+def label_of(names: Sequence[str] | None, number: int) -> int:
+    """What a source's seed is derived with."""
+    if not names:
+        return number
+    return int.from_bytes(hashlib.sha256(names[number].encode(errors="surrogatepass")).digest()[:8], "little")
+
+
+def mix_recipe(
+    sources: Sequence[tuple[_core.Recipe, int]],
+    quotas: Sequence[int],
+    names: Sequence[str] | None,
+    firsts: Sequence[int],
+) -> _core.Recipe:
+    """Each source comes with its size. `firsts` is empty if all begin at item 0."""
+    parts = []
+    for number, ((recipe, size), quota) in enumerate(zip(sources, quotas, strict=True)):
+        passes, position = divmod(firsts[number] if firsts else 0, max(1, size))
+        parts.append((recipe, quota, label_of(names, number), passes % 2**64, position))
+    return _core.MixRecipe(parts)
 
 
 def encode(sources: Sequence[Source]) -> str:

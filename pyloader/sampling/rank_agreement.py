@@ -42,14 +42,19 @@ _rendezvous_counts: collections.Counter[str] = collections.Counter()  # For each
 _latest_loops: dict[str, int] = {}  # For each rendezvous: the number of this rank's latest loop.
 
 
+def call_site() -> str:
+    """The line of the user's code that has called us."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame else ""
+
+
 class RankAgreement:
     """One loader's check. Ranks compare the loaders made on the same source line, so a rank may have extra ones."""
 
     def __init__(self) -> None:
-        frame: FrameType | None = sys._getframe()
-        while frame and frame.f_code.co_filename.startswith(_PACKAGE):
-            frame = frame.f_back
-        self.site = f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame else ""
+        self.site = call_site()
         self.reset()
 
     def reset(self) -> None:

@@ -45,7 +45,7 @@ def choose_order(info: DatasetInfo, shuffle: bool, order: str, lanes: int | None
     if order == "full" or (order == "auto" and lanes is None and not info.prefers_stripes()):
         return "full", 0
     order = "striped" if order == "auto" else order
-    if info.recipe is None:
+    if info.recipe is None and not info.prefers_stripes():
         raise UsageError(f"the {order} order goes by chunks, and this dataset has none")
     if lanes is not None and integer("lanes", lanes) not in LANE_COUNTS:
         raise UsageError(f"lanes must be a power of two up to {LANE_COUNTS[-1]}, not {lanes}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pyloader.errors import FormatVersionError, StateError
@@ -25,7 +25,18 @@ def check_version(state: Mapping[str, Any], latest: int) -> None:
         )
 
 
-def check_form(state: Mapping[str, Any]) -> None:
+def same_states(given: Any) -> Sequence[Mapping[str, Any]]:
+    """Checks a state, or a list of several ranks' states. Those may differ only in their hints."""
+    states = given if isinstance(given, list | tuple) and given else [given]
+    for state in states:
+        _check_form(state)
+        for key in (key for key in {*state, *states[0]} - {"hints"} if state is not states[0]):
+            if state.get(key) != states[0].get(key):
+                raise StateError(f"these states are not of one step of one job: they differ in {key!r}")
+    return states
+
+
+def _check_form(state: Mapping[str, Any]) -> None:
     check_version(state, STATE_VERSION)
     for key in ("version", "dataset", "size", "order", "lanes", "seed", "epoch", "position"):
         if type(state.get(key)) is not (str if key in ("dataset", "order") else int):

@@ -77,6 +77,7 @@ void bind_order(py::module_& module) {
             new ChunksRecipe(to_blocks(rows, std::move(blocks), chained), to_numbers(by_place)));
       },
       "rows"_a, "blocks"_a, "chained"_a = false, "by_place"_a = py::none());
+  module.def("stream_recipe", [](uint64_t size) { return std::shared_ptr<Recipe>(new StreamRecipe(size)); });
   module.def("weighted_recipe",
              [](const std::vector<uint64_t>& rows, std::vector<uint64_t> blocks, bool chained,
                 const std::optional<NumberArray>& by_chunk, const std::optional<NumberArray>& weights,

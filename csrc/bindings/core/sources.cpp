@@ -408,6 +408,7 @@ void bind_sources(py::module_& module) {
   module.def("projected_chunk", &projected_chunk);
   module.attr("LINK_MARK") = py::bytes(kLinkMark);
   module.def("mixture", &mixture, py::keep_alive<0, 1>());
+  module.def("gap", [](uint64_t size) { return std::shared_ptr<Source>(new Gap(size)); });
   py::class_<Packing>(module, "Packing").def(py::init(&to_packing));
   module.def("packer", &packer, py::keep_alive<0, 1>());
   module.def("whole_packer", &whole_packer, py::keep_alive<0, 1>());

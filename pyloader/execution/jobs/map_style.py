@@ -89,19 +89,19 @@ class LoaderSampleJob(MapStyleJob):
         return context.store_early(sample, row, len(task.indices)) if self._stores_early else sample, apart
 
     def _read(self, index: int, variant: int) -> tuple[Any, Any]:
-        dataset = self.dataset
         try:
-            if self._maps_native:
-                sample = dataset.apply(impl_of(dataset.source).read([index], [variant])[0])
-            elif self._batched:
-                sample = self._read_all([index], [variant])[0]
-            else:
-                sample = dataset[index]
+            sample = self._sample_at(index, variant)
         except Exception as error:
             if self._request.max_skipped is None:
                 raise
             raise _Unreadable(f"sample {index}: {error!r}") from None
         return self._steps.of_sample(sample, index) if self._steps else (sample, None)
+
+    def _sample_at(self, index: int, variant: int) -> Any:
+        dataset = self.dataset
+        if self._maps_native:
+            return dataset.apply(impl_of(dataset.source).read([index], [variant])[0])
+        return self._read_all([index], [variant])[0] if self._batched else dataset[index]
 
     def _read_all(self, indices: Sequence[int], variants: Sequence[int]) -> list[Any]:
         if self._is_native:
@@ -149,8 +149,10 @@ class LoaderSampleJob(MapStyleJob):
     ) -> tuple[BatchIndices, list[Any]]:
         now = task._replace(indices=list(task.indices), variants=list(task.variants))
         rows: list[Any] = []
+        given = {index: index for index in task.indices}  # A stream's indices have their rows.
         while (row := len(rows)) < len(task.indices):
-            now.indices[row], now.variants[row] = fillers.row(row)  # type: ignore[index]
+            index, now.variants[row] = fillers.row(row)  # type: ignore[index]
+            now.indices[row] = given.get(index, index)
             is_made = row in made and now.indices[row] == task.indices[row]
             result = _unless_failed(made[row]) if is_made else self.sample(now, row, context)
             if isinstance(result, str):

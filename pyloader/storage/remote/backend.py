@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import abc
 import re
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 from pyloader.errors import UsageError
@@ -34,6 +36,7 @@ class Backend(abc.ABC):
     """Names are relative to the store's URL. The empty name is that URL itself. By default it is read only."""
 
     _root: str  # The store's URL, as the backend writes it.
+    _sizes: Mapping[str, int] = MappingProxyType({})
     serves_ranges = True  # Until an answer shows otherwise.
 
     def _path(self, name: str) -> str:
@@ -55,6 +58,10 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def stat(self, name: str) -> Stat: ...
+
+    def listed_size(self, name: str) -> int | None:
+        """An object's size, if the latest listing has told it."""
+        return self._sizes.get(name)
 
     def recover(self, error: Exception) -> bool:
         """Whether it has changed something, so that the call which raised this may now succeed."""

@@ -93,7 +93,8 @@ class ArrowBackend(Backend):
 
     def names(self, *, below: bool = False) -> list[str]:
         found = self._fs.get_file_info(self._fs_module.FileSelector(self._root, allow_not_found=True, recursive=below))
-        return [info.path[len(self._root) + 1 :] for info in found if info.is_file]
+        self._sizes = {info.path[len(self._root) + 1 :]: info.size for info in found if info.is_file}
+        return list(self._sizes)
 
     def write(self, name: str, content: memoryview) -> None:
         with self._fs.open_output_stream(self._path(name), compression=None) as stream:

@@ -97,7 +97,7 @@ class RemoteFile:
     def _check_size(self) -> None:
         found = None
         with contextlib.suppress(OSError):
-            found = self._store.size_once(self._object)
+            found = self._store.stat_once(self._object).size
         if found not in (None, self.size):
             raise CorruptDataError(f"{self.name} has {found} bytes, and should have {self.size}")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import copy
 import itertools
@@ -202,12 +203,24 @@ class Store:
         """False once an answer has shown that a range costs a download from the object's start."""
         return self._connection is None or self._connection[1].serves_ranges
 
-    def size_once(self, name: str) -> int | None:
-        """One attempt at an object's size."""
-        return self._once(lambda backend: backend.stat(name)).size
+    def stat_once(self, name: str) -> Stat:
+        return self._once(lambda backend: backend.stat(name))
 
     def stat(self, name: str) -> Stat:
         return self._call("read", name, lambda backend: backend.stat(name))
+
+    def listed_size(self, name: str) -> int | None:
+        """An object's size, if that is known with no further request."""
+        return self._connection and self._connection[1].listed_size(name)
+
+    def open_at(self, name: str, start: int, size: int | None) -> Readable:
+        """One attempt at an object from `start` on. From a server with no ranges, what comes before is dropped."""
+        if start and size and self.serves_ranges:
+            with contextlib.suppress(UsageError):
+                return self._once(lambda backend: backend.open_range(name, start, size - start))
+        file, _ = self._once(lambda backend: backend.open(name, size or 0))
+        collections.deque(_in_pieces(file, start, never), 0)
+        return file
 
     def _call(self, verb: str, name: str, call: Callable[[Backend], T]) -> T:
         return self.retrying(verb, name, lambda: self._once(call))

@@ -1,0 +1,223 @@
+"""Shards that are files, local or at a URL: lines of JSON or text, or Parquet."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import IO, Any
+
+from pyloader._util.arrow import pa, pq
+from pyloader._util.forks import without_forks
+from pyloader.errors import CorruptDataError, SchemaError, StorageError
+from pyloader.formats.base import decoding
+from pyloader.formats.json_lines import MARGIN, REMARKS
+from pyloader.formats.json_text import parse_json
+from pyloader.formats.listing import REQUESTS_AT_ONCE, Entry, Listing
+from pyloader.formats.parquet import RemoteFile
+from pyloader.formats.shards.base import BLOCK_BYTES, NO_SAMPLE, RECORD_BYTES, Block, Shards, damaged_from, weight
+from pyloader.formats.text_files import MAX_LINE, encoding_shown, opener_for
+from pyloader.storage.cancellation import IsCancelled
+from pyloader.storage.remote.sequential import SequentialFile
+
+_READ_BYTES = 1 << 20
+_COMPRESSED = (".gz", ".zst", ".bz2", ".xz")
+
+
+class FileShards(Shards):
+    def __init__(self, listing: Listing, columns: Sequence[str] | None) -> None:
+        self.name, self.names, self.is_remote = listing.name, listing.paths, listing.is_remote
+        self._entries, self._columns = listing.entries, columns
+        self._sizes = sizes_of(listing)
+        self.sizes = [1] * len(listing) if None in self._sizes else [size or 0 for size in self._sizes]
+        self.identity = [[os.path.basename(path) for path in self.names], self.sizes, columns]
+
+    def _open(self, shard: int, is_cancelled: IsCancelled, *, seeks: bool) -> _Watched:
+        (path, name, store, _), size = self._entries[shard], self._sizes[shard]
+        if store and seeks:
+            return _Watched(path, RemoteFile(store, name, size, [], keeps=False))
+        if store:
+            return _Watched(path, SequentialFile(store, name, size, is_cancelled))
+        try:
+            file = _Watched(path, io.FileIO(path))
+            found = os.fstat(file.raw.fileno()).st_size
+        except OSError as error:
+            raise StorageError(f"cannot read {path}: {error.strerror}") from None
+        if found != size:
+            raise StorageError(f"{path} has changed since its stream was made: it had {size} bytes, and has {found}")
+        return file
+
+
+def sizes_of(listing: Listing) -> list[int | None]:
+    def ask(entry: Entry) -> int | None:
+        return entry.store.stat(entry.name).size if entry.store else None
+
+    if not listing.is_remote:
+        return list(map(os.path.getsize, listing.paths))
+    sizes = [store.listed_size(name) for store, name in listing.in_stores()]
+    if None not in sizes:
+        return sizes
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:
+        return list(threads.map(ask, listing.entries))
+
+
+class _Watched(io.RawIOBase):
+    """A file that remembers a failed read, which a decoder may report as damage."""
+
+    def __init__(self, path: str, raw: Any) -> None:
+        self._path, self.raw = path, raw
+        self._failure: Exception | None = None
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0, /) -> int:
+        return int(self.raw.seek(offset, whence))
+
+    def _watch(self, read: Any, argument: Any) -> Any:
+        try:
+            return read(argument)
+        except Exception as error:
+            is_bare = isinstance(error, OSError | CorruptDataError) and not isinstance(error, StorageError)
+            self._failure = StorageError(f"cannot read {self._path}: {error}") if is_bare else error
+            raise
+
+    def readinto(self, buffer: Any, /) -> Any:
+        return self._watch(self.raw.readinto, buffer)
+
+    def read(self, count: int = -1, /) -> Any:
+        return self._watch(self.raw.read, count)
+
+    def raise_failure(self) -> None:
+        if self._failure:
+            raise self._failure from None
+
+    def close(self) -> None:
+        self.raw.close()
+        super().close()
+
+
+class TextLines(FileShards):
+    """Each line that is not blank is a sample, `{"text": line}`."""
+
+    unit, first_number = "line", 1
+
+    def blocks(self, shard: int, start: int, is_cancelled: IsCancelled) -> Iterator[Block]:
+        first, lines, size = 0, list[str](), 0
+        with self._open(shard, is_cancelled, seeks=False) as file:
+            try:
+                with _as_text(file, self.names[shard]) as text:
+                    for line in iter(functools.partial(text.readline, MAX_LINE), ""):
+                        if len(line) == MAX_LINE:
+                            raise CorruptDataError(f"it is past the limit of {MAX_LINE} characters")
+                        lines.append(line)
+                        size += len(line) + RECORD_BYTES
+                        if size >= BLOCK_BYTES:
+                            yield _of_lines(first, lines, size)
+                            first, lines, size = first + len(lines), [], 0
+                ending = []
+            except MemoryError:
+                raise
+            except Exception as error:
+                file.raise_failure()
+                end = first + len(lines)
+                reason = f"{self.place(shard, end)}: this and the rest of the shard cannot be read: {error}"
+                ending = [damaged_from(end, CorruptDataError(reason))]
+        yield from [_of_lines(first, lines, size)] * bool(lines) + ending
+
+    def sample(self, record: str, place: str) -> Any:
+        line = _checked(record, place).removeprefix("\ufeff").removesuffix("\n")
+        return self._chosen({"text": line}, place) if line.strip(MARGIN) else NO_SAMPLE
+
+    def _chosen(self, sample: dict[str, Any], place: str) -> dict[str, Any]:
+        try:
+            return sample if self._columns is None else {name: sample[name] for name in self._columns}
+        except KeyError as error:
+            raise CorruptDataError(f"{place} lacks the column {error}. It has: {', '.join(sample)[:500]}") from None
+
+
+class JsonLines(TextLines):
+    def sample(self, record: str, place: str) -> Any:
+        line = _checked(record, place).strip(MARGIN)
+        if not line or line.startswith(REMARKS):
+            return NO_SAMPLE
+        value = parse_json(line.removesuffix(","), place)
+        if not isinstance(value, dict):
+            raise CorruptDataError(f"{place} is a {type(value).__name__}, and a stream takes a JSON object a line")
+        return self._chosen(value, place)
+
+
+@contextlib.contextmanager
+def _as_text(raw: io.RawIOBase, name: str) -> Iterator[IO[str]]:
+    """Only LF, CR LF and CR end a line. Bytes that do not decode become lone surrogates, so one line is bad."""
+    file = io.BufferedReader(raw, _READ_BYTES)
+    start = file.peek(10)
+    if not start and name.lower().endswith(_COMPRESSED):
+        raise CorruptDataError("it is empty, as a failed download leaves it")
+    with (opener_for(start) or contextlib.nullcontext)(file) as content:
+        encoding = encoding_shown("it", content.peek(4096)[:4096])
+        yield io.TextIOWrapper(content, encoding, "surrogateescape")
+
+
+def _of_lines(first: int, lines: list[str], size: int) -> Block:
+    def pick(offsets: list[int]) -> list[tuple[str, int]]:
+        return [(lines[offset], len(lines[offset]) + RECORD_BYTES) for offset in offsets]
+
+    return Block(first, first + len(lines), size, pick)
+
+
+def _checked(line: str, place: str) -> str:
+    try:
+        line.isascii() or line.encode()
+    except UnicodeError:
+        raise CorruptDataError(f"{place} is not valid UTF-8. For another encoding, give stream a read=") from None
+    return line
+
+
+class ParquetShards(FileShards):
+    """Reads a page at a time, so that a row group may be of any size. Damage costs the rest of its row group."""
+
+    unit = "row"
+
+    def blocks(self, shard: int, start: int, is_cancelled: IsCancelled) -> Iterator[Block]:
+        with self._open(shard, is_cancelled, seeks=True) as raw:
+            try:
+                with decoding(self.names[shard]), without_forks():
+                    options = {"buffer_size": _READ_BYTES, "pre_buffer": False, "page_checksum_verification": True}
+                    file = pq.ParquetFile(pa.PythonFile(raw, "r"), **options)
+            except CorruptDataError as error:
+                raw.raise_failure()
+                yield damaged_from(0, error)
+                return
+            if missing := [name for name in self._columns or () if name not in file.schema_arrow.names]:
+                known = ", ".join(file.schema_arrow.names)[:500]
+                raise SchemaError(f"{self.names[shard]} lacks the column {missing[0]!r}. It has: {known}")
+            end = 0
+            for number in range(file.num_row_groups):
+                first, end = end, end + file.metadata.row_group(number).num_rows
+                if end > max(start, first):
+                    yield from self._of_row_group(shard, file, raw, number, range(first, end))
+
+    def _of_row_group(self, shard: int, file: Any, raw: _Watched, number: int, rows: range) -> Iterator[Block]:
+        first, stored = rows.start, file.metadata.row_group(number).total_byte_size
+        step = max(1, min(BLOCK_BYTES * len(rows) // max(1, stored), 1024))
+        batches = file.iter_batches(step, [number], self._columns, use_threads=False)
+        try:
+            while first < rows.stop:
+                with decoding(f"{self.place(shard, first)}: this and the rest of its row group"), without_forks():
+                    batch = next(batches)
+                    batch.validate(full=True)
+                yield Block(first, first + len(batch), batch.nbytes, functools.partial(_pick_rows, batch))
+                first += len(batch)
+        except CorruptDataError as error:
+            raw.raise_failure()
+            yield Block(first, rows.stop, damage=error)
+
+
+def _pick_rows(batch: pa.RecordBatch, offsets: list[int]) -> list[tuple[Any, int]]:
+    with without_forks():
+        rows = batch.to_pylist() if len(offsets) == len(batch) else [batch.slice(n, 1).to_pylist()[0] for n in offsets]
+    return [(row, weight(row) + RECORD_BYTES) for row in rows]
