@@ -48,6 +48,7 @@ nav:
       - images.md
       - augmentation.md
       - language-models.md
+      - streams.md
       - tables.md
       - accumulation.md
       - frameworks.md

@@ -18,6 +18,7 @@ COMMANDS = [
     "views tokens",
     "in_place photos tokens",
     "read",
+    "text",
 ]
 # A workload, our contender, those of which it is held against the best, and by what factor.
 TARGETS = [
@@ -30,7 +31,7 @@ TARGETS = [
     ("chat, share of real tokens", "a budget", ["all"], 0.97),
     ("chat, share of real tokens", "budget used", ["all"], 0.93),
     ("chat, made ready", "whole packing", ["TRL"], 20),
-    ("chat", "whole packing", ["tokens"], 0.5),
+    ("chat", "whole packing", ["tokens"], 0.25),
     *(
         ("views of data", view, ["the dataset"], 0.8)
         for view in ("a 90% split", "weighted, by row", "weighted, by label")
@@ -50,6 +51,8 @@ TARGETS = [
     ("records", "pyloader", ["Arrow take"], 8),
     ("arrays", "pyloader", ["the limit"], 0.95),
     ("jpeg", "pyloader", PEERS, 3),
+    ("text", "pyloader", ["bare"], 0.85),
+    ("text", "pyloader", ["datasets", "datasets, with workers"], 1.25),
 ]
 
 

@@ -79,7 +79,7 @@ class Job:
 
     def save(self, loader: pyloader.Loader, loss: torch.Tensor) -> None:
         self.place, self.epoch = loader.state_dict(), loader.epoch
-        if dist.get_rank() == 0:  # The loader's state is the same on all ranks.
+        if dist.get_rank() == 0:  # Any rank's state resumes the loader on all.
             state = {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
             state |= {"loader": self.place, "epoch": self.epoch, "steps": self.steps}
             self.path.parent.mkdir(parents=True, exist_ok=True)

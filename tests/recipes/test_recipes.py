@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import gzip
 import json
 import pickle
 import re
@@ -182,7 +183,7 @@ def llama(tmp_path):
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     template = "{% for m in messages %}{{ 1 if m.role == 'user' else 2 }} {{ m.content }} {% endfor %}"
     template += "{% if add_generation_prompt %}2{% endif %}"
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template).save_pretrained(
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template, eos_token="0").save_pretrained(
         tmp_path / "llama"
     )
     return tmp_path / "llama"
@@ -204,6 +205,25 @@ def test_pretraining_with_annealing(llama, tmp_path):
     assert sorted(sources[:12]) == [1] * 9 + [2] * 3 and sorted(sources[12:]) == [1] * 4 + [2] * 12
     assert_same(steps, unbroken.go())
     assert_same(dict(run.checkpoint()["model"]), dict(unbroken.checkpoint()["model"]))
+
+
+def test_pretraining_from_raw_text(llama, tmp_path):
+    for name, first in ("train", 1000), ("held-out", 2000):
+        lines = [json.dumps({"text": " ".join(map(str, range(n, n + 4)))}) for n in range(first, first + 1000, 4)]
+        (tmp_path / f"{name}.jsonl.gz").write_bytes(gzip.compress("\n".join([*lines, '{"text": "7"}']).encode()))
+    arguments = [llama, tmp_path / "train.jsonl.gz", tmp_path / "held-out.jsonl.gz", "--length=5", "--shortest=9"]
+    run = Run(
+        tmp_path / "run",
+        "pretrain_raw.py",
+        *arguments,
+        "--batch-size=2",
+        "--rows=16",
+        "--epochs=2",
+        "--held-out-rows=5",
+    )
+    rows = torch.cat([batch["input_ids"] for batch in run.killed_and_resumed()]).tolist()
+    assert len({row[0] for row in rows}) == 32 and all(row == [*range(row[0], row[0] + 4), 0] for row in rows)
+    assert max(map(max, rows)) < 2000 and len(re.findall("held-out loss .* on 20 tokens", run.output)) == 2
 
 
 def test_chat_fine_tuning(llama, tmp_path):

@@ -27,7 +27,8 @@ def logged(loader):
         yield {key: value for key, value in batch.items() if key != "index"}
 
 
-pyloader.Loader.__init__.__kwdefaults__["index_key"] = "index"
+if "raw" not in Path(sys.argv[0]).name:  # The rows of a stream have no indices.
+    pyloader.Loader.__init__.__kwdefaults__["index_key"] = "index"
 pyloader.accumulate_batches = lambda loader, *more, **options: accumulate_batches(logged(loader), *more, **options)
 sys.path.insert(0, str(Path(sys.argv[0]).parent))
 runpy.run_path(sys.argv[0], run_name="__main__")

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -141,7 +142,8 @@ def _records(
 
 class _Lane(StepContext):
     def __init__(self, lanes: Lanes, number: int, hint: Hint) -> None:
-        self._lanes, self._reading, self._number = lanes, lanes.reading, number
+        self._lanes: Lanes = weakref.proxy(lanes)  # So that the shards close as soon as the loader lets go of them.
+        self._reading, self._number = lanes.reading, number
         self.hint = hint._replace(places=None, content=None)  # Of its next run.
         self._next: GroupStart = hint.passes, hint.part, hint.record
         self._skip, self._records = hint.skip, self._rest_of_pass()

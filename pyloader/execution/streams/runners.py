@@ -48,6 +48,9 @@ class RunJob(Job):
         call, calling = functools.partial(context.run, 0), threading.Lock()
         self._lanes = {number: Lanes(one, call, is_cancelled, calling) for number, one in self.readings.items()}
 
+    def close(self) -> None:
+        self._lanes = {}
+
     def run(self, request: RunRequest) -> Run:
         lanes = self._lanes[request.stream]
         try:
@@ -137,6 +140,10 @@ class ThreadRunner(Runner):
             self.is_sound = False
             self._stopped.set()
             self._join()
+
+    def close(self) -> None:
+        super().close()
+        self._job.close()
 
     def _join(self) -> bool:
         end, others = time.monotonic() + _PATIENCE_SECONDS, self._threads - {threading.current_thread()}

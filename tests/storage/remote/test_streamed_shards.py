@@ -13,7 +13,7 @@ from mock_stores import Store
 
 from pyloader import Loader, StorageError, repeat, stream
 
-from corpora import as_lines, document, write_shards
+from corpora import as_lines, document, with_small_groups, write_shards
 from faulty_proxy import Proxy, Server
 from support import ids_of
 
@@ -87,12 +87,13 @@ def test_parquet_on_the_hub_fetches_only_its_columns(quick, tmp_path):
         assert sorted(ids_of(shuffled(source))) == ALL and hub.sent < 500_000
 
 
-def test_a_loop_can_be_left_while_a_read_is_retried(quick):
+def test_a_loop_can_be_left_while_a_read_is_retried(quick, monkeypatch):
+    with_small_groups(monkeypatch, 12_000)
     with Store(dict(FILES)).running() as store, Proxy(store.port).running() as proxy:
         source = stream(f"http://127.0.0.1:{proxy.port}/{{0..2}}.jsonl.gz", storage_options={"attempts": 9999})
         loader = Loader(repeat(source, 1500), 100, after_break="continue")
         proxy.spoil("1.jsonl.gz", itertools.repeat(503))
-        ids = ids_of(itertools.islice(loader, 3))
+        ids = ids_of(itertools.islice(loader, 2))
         assert not [thread for thread in threading.enumerate() if thread.name == "pyloader-lane"]
         proxy.spoil("", [])
         assert ids + ids_of(loader) == ALL
