@@ -52,7 +52,8 @@ def striped(chunks, blocks, lanes, seed, epoch, chained=False):
         if rows and not chained:
             each = -(-rows // count)
             piece_ends |= set(range(end - rows, end, each * -(-size // (4096 * each))))
-    shuffled = _inner if set(blocks) == {1} and len(blocks) < 16 * lanes else _scattered
+    counts = [count for rows, count in zip(chunks, blocks, strict=True) if rows]
+    shuffled = _inner if set(counts) == {1} and len(counts) < 16 * lanes else _scattered
     start = derive(key, 0) % size
     left, order = [*range(start, size), *range(start)], [None] * size
     for number in range(lanes):

@@ -38,6 +38,17 @@ uint64_t scatter_inner(uint64_t size, uint64_t key, uint64_t value) {
   return value == 0 || value == size - 1 ? value : 1 + scatter<kInverse>(size - 2, key, value - 1);
 }
 
+// Ends that stay spare each lane a whole chunk. But they mix less, since two lanes then begin and end in one place.
+bool keeps_ends(const Blocks& blocks, uint64_t lanes) {
+  uint64_t chunks = 0;
+  for (size_t chunk = 0; chunk < blocks.counts.size(); ++chunk) {
+    if (blocks.chunks.count(chunk) == 0) continue;
+    if (blocks.counts[chunk] != 1) return false;
+    ++chunks;
+  }
+  return chunks < kLongStripe * lanes;
+}
+
 }  // namespace
 
 StripedShuffle::StripedShuffle(const Blocks& blocks, uint64_t lanes, uint64_t key)
@@ -45,8 +56,7 @@ StripedShuffle::StripedShuffle(const Blocks& blocks, uint64_t lanes, uint64_t ke
   key = derive(key, kStripedLabel);
   offset_ = derive(key, 0) % std::max<uint64_t>(size(), 1);
   const Permutation owners(lanes, derive(key, 1));
-  // Ends that stay spare each lane a chunk. But they mix less, since two lanes then begin and end in one place.
-  const bool keeps_ends = blocks.counts.size() < kLongStripe * lanes && std::ranges::count(blocks.counts, 1) == std::ssize(blocks.counts);
+  const bool ends_stay = keeps_ends(blocks, lanes);
   std::vector<Piece> own;
   for (uint64_t stripe = 0; stripe < lanes; ++stripe) {
     const uint64_t lane = owners(stripe), turns = size() / lanes + (lane < size() % lanes);
@@ -67,9 +77,9 @@ StripedShuffle::StripedShuffle(const Blocks& blocks, uint64_t lanes, uint64_t ke
     where_.resize(before + own.size());
     const uint64_t own_key = derive(derive(key, 2), stripe);
     for (uint64_t visited = 0, place = 0; visited < own.size(); ++visited) {
-      const size_t number = chained_ ? visited
-                            : keeps_ends ? scatter_inner(own.size(), own_key, visited)
-                                     : scatter(own.size(), own_key, visited);
+      const size_t number = chained_    ? visited
+                            : ends_stay ? scatter_inner(own.size(), own_key, visited)
+                                        : scatter(own.size(), own_key, visited);
       where_[before + number] = pieces_.size();
       pieces_.push_back(own[number]);
       pieces_.back().place = std::exchange(place, place + own[number].rows);

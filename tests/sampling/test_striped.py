@@ -74,8 +74,8 @@ def test_pieces_of_several_blocks_and_whole_chunks():
     arguments = [30_001, 700, 19_000], [9_000, 1, 9_500], 8, 5, 2, False
     order = in_the_engine(*arguments)
     assert order == specification.striped(*arguments) and order[1000:1004] == [47138, 15116, 40962, 35069]
-    arguments = [7] * 64, [1] * 64, 4, 5, 2, False
-    assert in_the_engine(*arguments) == specification.striped(*arguments)
+    for arguments in ([7] * 64, [1] * 64, 4, 5, 2, False), ([7, 0] * 60, [1, 2] * 60, 4, 5, 2, False):
+        assert in_the_engine(*arguments) == specification.striped(*arguments)
     arguments = [7] * 60, [1] * 60, 4, 5, 2, False
     order = in_the_engine(*arguments)
     assert order == specification.striped(*arguments) and order[100:104] == [270, 36, 228, 18]
