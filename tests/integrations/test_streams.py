@@ -44,6 +44,7 @@ def test_trainer(documents, tmp_path, read):
     count = len(list(rows))
     losses = [resumed.evaluate(Loader(source, 4))["eval_loss"] for source in (rows, repeat(rows, count))]
     assert losses[0] == losses[1] > 0
+    settings.max_steps = 9
     with pytest.raises(UsageError, match="repeat"):
         trainer(rows)
 

@@ -183,9 +183,9 @@ def llama(tmp_path):
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     template = "{% for m in messages %}{{ 1 if m.role == 'user' else 2 }} {{ m.content }} {% endfor %}"
     template += "{% if add_generation_prompt %}2{% endif %}"
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template, eos_token="0").save_pretrained(
-        tmp_path / "llama"
-    )
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, chat_template=template, eos_token="2999"
+    ).save_pretrained(tmp_path / "llama")
     return tmp_path / "llama"
 
 
@@ -222,8 +222,8 @@ def test_pretraining_from_raw_text(llama, tmp_path):
         "--held-out-rows=5",
     )
     rows = torch.cat([batch["input_ids"] for batch in run.killed_and_resumed()]).tolist()
-    assert len({row[0] for row in rows}) == 32 and all(row == [*range(row[0], row[0] + 4), 0] for row in rows)
-    assert max(map(max, rows)) < 2000 and len(re.findall("held-out loss .* on 20 tokens", run.output)) == 2
+    assert len({row[0] for row in rows}) == 32 and all(row == [*range(row[0], row[0] + 4), 2999] for row in rows)
+    assert max(rows)[0] < 2000 and len(re.findall("held-out loss .* on 20 tokens", run.output)) == 2
 
 
 def test_chat_fine_tuning(llama, tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 from typing import Any
@@ -36,7 +37,9 @@ class Tokenize(Step):
     @functools.cached_property
     def _digest(self) -> str:
         """Not of its JSON, which changes with the library's releases. A batch would start threads before a fork."""
-        probe = self._tokenizer.encode(_PROBE, add_special_tokens=False)
+        probe: Any = None
+        with contextlib.suppress(Exception):  # A small vocabulary may have no token for the unknown.
+            probe = self._tokenizer.encode(_PROBE, add_special_tokens=False)
         return digest([sorted(self._tokenizer.get_vocab().items()), getattr(probe, "ids", probe)])
 
     def definition(self) -> Any:
