@@ -23,6 +23,7 @@ _HEADER = struct.Struct("100s24x12s12x8sc188x155s12x")  # The name, size, checks
 _GNU_MAGIC = b"ustar  \0"  # Such a header has times where others have the prefix.
 _GNU_NO_FILES = (b"V", b"D")  # A volume's label, and a folder of an incremental archive.
 _RECORDS = (1, 20, 32, 64, 128, 256, 512, 1024, 2048)  # Writers pad an archive to a multiple of so many blocks.
+_LONGEST_END = 42  # In blocks. tar -A copies the usual end of an archive, and adds its own.
 _LONGEST_EXTENSION, _PIECE = 1 << 16, 1 << 24
 # Extended records that say nothing of the content. The groups are a path's whole record, its length, and the path.
 _PLAIN_RECORDS = re.compile(rb"(?:\d+ (?:[amc]time|[ug]id|[ug]name)=.*\n|((\d{1,5}) path=(.*)\n))*")
@@ -69,16 +70,18 @@ class TarReader:
             zeros += 1
         blocks, is_joined = (end - start) // _BLOCK, _is_header(block)
         is_sound = any(zeros == 2 + -(blocks + 2) % record for record in _RECORDS)
-        is_sound |= not start and not block and zeros <= 21  # A lone archive may have any padding of the usual length.
+        is_sound |= not start and not block and zeros <= _LONGEST_END  # A lone archive may have any short padding.
         if block and not is_joined:
             self.has_rest = True
             is_sound &= not any(map(_is_header, iter(lambda: self._file.read(_BLOCK), b"")))
+        after = end + zeros * _BLOCK
         if not is_sound:
+            places = f"{start} or {after}" if start else after  # The earlier zeros may have been the false end.
             raise ValueError(
-                f"the zeros before byte {start or end + zeros * _BLOCK} are no archive's end, so members may be lost. "
-                "Get the file again. To use what is left, unpack it with tar --ignore-zeros -xf, and pack that"
+                f"the zeros before byte {places} are no archive's end, so members may be lost. Get the file again. "
+                "To use what it has, unpack it with tar --ignore-zeros -xf, and pack that with tar --sort=name -cf"
             )
-        return block * is_joined, end + zeros * _BLOCK
+        return block * is_joined, after
 
     def _read_long(self, size: int) -> bytes:
         """Reads in pieces, so that a false size takes no more memory than the file has bytes."""

@@ -126,9 +126,10 @@ def test_a_zeroed_member_as_long_as_an_end_marker_is_refused_with_a_way_out(tmp_
         unavailable("this test needs tar")
     write_tar(path := tmp_path / "a.tar", {f"{number}.cls": b"%d" % number for number in range(5)})
     path.write_bytes(path.read_bytes()[:1024] + bytes(1024) + path.read_bytes()[2048:])
-    with pytest.raises(CorruptDataError, match=r"a\.tar .* before byte 2048 .* tar --ignore-zeros -xf"):
+    with pytest.raises(CorruptDataError, match=r"a\.tar .* before byte 2048 or 10240 .* tar --ignore-zeros -xf"):
         Dataset(path)
-    subprocess.run("tar --ignore-zeros -xf a.tar && tar -cf b.tar *.cls", shell=True, cwd=tmp_path, check=True)
+    mending = "mkdir all && tar --ignore-zeros -xf a.tar -C all && tar --sort=name -cf b.tar all"
+    subprocess.run(mending, shell=True, cwd=tmp_path, check=True)
     assert Dataset(tmp_path / "b.tar").column("cls").tolist() == [0, 2, 3, 4]
 
 
@@ -141,3 +142,16 @@ def test_joined_archives_of_any_length_and_the_usual_records(tmp_path, record):
         (tmp_path / "a.x").write_bytes(b"x" * 512 * blocks)
         data += subprocess.check_output(["tar", "-c", f"-b{record}", "-f", "-", "a.x"], cwd=tmp_path)
     assert ours(data) == theirs(data) and len(ours(data)) == 22
+
+
+@pytest.mark.parametrize("change", ["-Af a.tar b.tar", "-rf a.tar b.x", "--delete -f a.tar b.x"])
+def test_archives_that_tar_has_changed(tmp_path, change):
+    if not shutil.which("tar"):
+        unavailable("this test needs tar")
+    (tmp_path / "a.x").write_bytes(b"a")
+    for blocks in range(20):
+        (tmp_path / "b.x").write_bytes(b"b" * 512 * blocks)
+        script = f"tar -cf a.tar a.x b.x && tar -cf b.tar b.x && tar {change}"
+        subprocess.run(script, shell=True, cwd=tmp_path, check=True)
+        data = (tmp_path / "a.tar").read_bytes()
+        assert ours(data) == theirs(data) != []
