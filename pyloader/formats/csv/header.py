@@ -6,6 +6,7 @@ import collections
 import contextlib
 import itertools
 import re
+from collections.abc import Sequence
 
 from pyloader.errors import CorruptDataError
 from pyloader.formats.base import ConversionReport
@@ -20,7 +21,8 @@ _NUMBER = re.compile(r"\s*[-+]?(\d[\d.,]*|\.\d+)([eE][-+]?\d+)?\s*")
 _GAPS = ("", "na", "n/a", "nan", "null", "?")
 _NO_UNIT = re.compile(r"\W*\d.*|[-+]?inf(inity)?|none|#n/a", re.IGNORECASE)  # Such as $5, or <0.1.
 _USUAL_NAME = re.compile(
-    r".{1,2}|.*name|(word|token|term|text|label|tag|class|category|type|key|value|item|file|path|image|title|user|code"
+    r"(?!(aa?|i)$).{1,2}"  # Sorted lists of words, and lists of stop words, start with these three.
+    r"|.*name|(word|token|term|text|label|tag|class|category|type|key|value|item|file|path|image|title|user|code"
     r"|source|src|target|tgt|input|output|question|answer|prompt|response|head|city|country|language|english)(e?s)?",
     re.IGNORECASE,
 )
@@ -63,7 +65,7 @@ class CsvFile:
         self.units_line = self._first_rows[0][0] if self.has_header and self._starts_with_units() else None
 
     def _starts_with_units(self) -> bool:
-        """Whether the first row has only words above numbers: two that differ, or one in a row like no other."""
+        """Whether the first row has only words above numbers, and is otherwise unlike the rows below it."""
         if len(self._first_rows) < 3:
             return False
         (_, first), *below = self._first_rows
@@ -73,19 +75,22 @@ class CsvFile:
         words = {cell for cell in cells if cell and not _NO_UNIT.fullmatch(cell)}
         if not words or any(_NUMBER.fullmatch(first[n]) for n in numeric):
             return False
-        texts = (n for n, cell in enumerate(first) if n not in numeric and any(map(str.isalnum, cell)))
-        return len(words) > 1 or not any(_form_of(first[n].strip()) in map(_form_of, _values(below, n)) for n in texts)
+        forms = {n: _form_of(cell.strip()) for n, cell in enumerate(first) if any(map(str.isalnum, cell))}
+        alike = {form for n, form in forms.items() if n not in numeric and form in map(_form_of, _values(below, n))}
+        # A date, a code or a path like those below it shows a sample. Words may also describe their column.
+        return alike <= ({"word", "phrase", "sentence"} if len(words) > 1 else set())
 
     def _unless_gap(self, cell: str) -> str:
         cell = cell.strip()
         return "" if cell.lower() in _GAPS or cell in self._options.missing or _TOTAL.fullmatch(cell) else cell
 
-    def is_total(self, line: int, cells: list[str]) -> bool:
-        """Whether the last row has a number, and its first word is Total, which is no category in the first rows."""
+    def is_total(self, last_rows: Sequence[Row]) -> bool:
+        """Whether the very last has a number, and its first word is Total, which no row at either end has there."""
+        line, cells = last_rows[-1]
         number = next((n for n, cell in enumerate(cells) if any(map(str.isalpha, cell))), None)
         if number is None or not _TOTAL.fullmatch(cells[number]):
             return False
-        above = [row for row in self._first_rows if row[0] < line]
+        above = [row for row in (*self._first_rows, *last_rows) if row[0] < line]
         has_sum = any(re.fullmatch(r"\W*\d[\W\d]*", cell) for cell in cells[number:])
         return has_sum and cells[number].strip() not in _values(above, number)
 
@@ -142,7 +147,7 @@ class CsvFile:
             after_gap = rows[number][0] > line + line_ends_in(",".join(cells)) + 1
             # Details that are as wide as the table, or names of groups of columns.
             if (after_gap or filled(rows[start][1]) < used - 1) and _heads_numbers(rows, number):
-                if filled(rows[start][1]) >= used and not _are_details(rows[start:number], rows[number][1]):
+                if used <= filled(rows[start][1]) <= width and not _are_details(rows[start:number], rows[number][1]):
                     raise CorruptDataError(
                         f"{self.path}: line {rows[start][0]} or line {rows[number][0]} may be the header. Pass "
                         f"--header-line {rows[start][0]} or --header-line {rows[number][0]}"

@@ -38,14 +38,16 @@ class RowReader:
     def blocks(self, advance: Advance) -> Iterator[Block]:
         """All samples, with a column for each name."""
         held: Block = (), []
+        last_rows: list[Row] = []
         for lines, columns in self._all_blocks(advance):
             if held[0]:
                 yield held
+            ends = zip(lines[-2:], *(column[-2:].to_pylist() for column in columns), strict=True)
+            last_rows = [*last_rows[-1:], *((line, cells) for line, *cells in ends)][-2:]
             is_units = lines[0] == self._table.units_line and self._skips(lines[0], "units")
             held = lines[is_units:], [column[int(is_units) :] for column in columns]
         lines, columns = held
-        is_total = lines and self._table.is_total(lines[-1], [column[-1].as_py() for column in columns])
-        if is_total and self._skips(lines[-1], "totals"):
+        if lines and self._table.is_total(last_rows) and self._skips(lines[-1], "totals"):
             lines, columns = lines[:-1], [column[:-1] for column in columns]
         if lines:
             yield lines, columns

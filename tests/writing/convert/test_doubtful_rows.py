@@ -38,6 +38,13 @@ def test_units_and_totals_are_a_question(tmp_path, monkeypatch, block, content, 
     assert len(convert(path, "--extra-rows", "keep")[0]) == 3
 
 
+@pytest.mark.parametrize("block", [8, 1 << 20])
+def test_a_category_named_total_that_sorts_last(tmp_path, monkeypatch, block):
+    monkeypatch.setattr("pyloader.formats.text_files.BLOCK", block)
+    rows = "1990,Male,1\n" * 500 + "1990,Total,2\n" * 2
+    assert len(Dataset(file(tmp_path, "a.csv", f"year,sex,n\n{rows}"))) == 502
+
+
 def test_only_the_files_that_have_extra_rows_lose_any(tmp_path):
     file(tmp_path, "data/a.csv", "t,n\ns,kg\n1,2\n2,3\nTotal,5\n,\n")
     file(tmp_path, "data/b.csv", "t,n\n3,4\n4,5\n5,6\n")
@@ -66,8 +73,10 @@ def test_a_full_line_above_a_guessed_header_is_a_question(tmp_path, content, sec
     assert [row["name"] for row in convert(path, "--header-line", "1")[0]] == ["ann", "bob", "cy"]
 
 
-@pytest.mark.parametrize("details", ["Exported,2024-01-02", "Site:,North", "Site,North\nUser,ann"])
-def test_details_as_wide_as_the_table_are_skipped(tmp_path, details):
+@pytest.mark.parametrize(
+    "details", ["Exported,2024-01-02", "Site:,North", "Site,North\nUser,ann", "Sales, by name, in euros"]
+)
+def test_details_that_are_no_header_are_skipped(tmp_path, details):
     assert convert(file(tmp_path, "a.csv", f"{details}\n\nname,n\nx,1\n"))[0][:] == [{"name": "x", "n": 1}]
 
 
@@ -78,6 +87,9 @@ def test_details_as_wide_as_the_table_are_skipped(tmp_path, details):
         "n,m\nNA,inf\n1,2\n3,4\n",
         "n,m\n<0.1,$5\n1,2\n3,4\n",
         "id,n,m\n1,low,high\n2,1,2\n3,3,4\n",
+        "day,rain,snow\n2024-01-01,T,M\n2024-01-02,1,2\n2024-01-03,3,4\n",
+        "file,n,m\na.jpg,n.a.,-\nb.jpg,1,2\nc.jpg,3,4\n",
+        "en,de\ncat,katze\ndog,hund\n",
         "sex,n\nMale,1\nTotal,1\nMale,2\nTotal,2\n",
         "text,label\nall of it,a\ntotal,b\n",
         "id,kind,text,n\n1,a,part,2\n2,b,total,3\n",
@@ -101,6 +113,7 @@ def test_clean_files_keep_all_their_rows(tmp_path, content, separator):
         ("a.tsv", "cat\tKatze\ndog\tHund\nbird\tVogel\n"),
         ("a.csv", "Ann\tRome\nBo\tOslo\nCy\tLa Paz\nDi\tLima\n"),
         ("a.txt", "apple\npear\nplum\n"),
+        ("a.txt", "a\nabout\nabove\n"),
     ],
 )
 def test_a_list_of_words_is_a_question(tmp_path, name, content):
