@@ -88,7 +88,9 @@ def _templates_of_parts(root: str, images: Mapping[str, Sequence[str]], below: s
     shared_formats = set.intersection(*(set(map(_format_of, images[name])) for name in filled))
     firsts = ([os.path.join(root, name, below + path) for path in images[name][:_PAIRS_SEEN]] for name in filled)
     has_odd_pairs = are_paired and len(largest) >= _FEWEST_PAIRS
-    has_odd_pairs = has_odd_pairs and (not (shared_formats and _are_numbered(largest)) or _has_masks(firsts))
+    if has_odd_pairs and shared_formats and _are_numbered(largest):
+        # Classes from different sources may differ in their modes too, but seldom have the same count as well.
+        has_odd_pairs = len(keys[filled[0]]) >= 0.9 * len(largest) and _has_masks(firsts)
     roles = sum(bool(_ROLE.fullmatch(_letters(name))) for name in filled)
     if roles >= max(2, len(filled) / 2) or (are_paired and (has_odd_pairs or _has_role(filled))):
         return {name: f"{name}/{below}{{key}}{endings[name]}.*" for name in (filled if are_paired else filled[:1])}

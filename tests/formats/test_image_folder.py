@@ -274,3 +274,10 @@ def test_a_lone_folder_of_images_gives_no_label(tmp_path, name):
     assert list(unlabelled[0]) == list(convert(root / "test")[0][0]) == ["image"] and len(unlabelled) == 3
     assert named.column("label").tolist() == [0] * 3
     Loader(unlabelled, 2).load_state_dict(Loader(named, 2).state_dict())
+
+
+def test_numbered_classes_of_different_modes_and_counts(tmp_path):
+    colour, grey = (encoded(PIL.Image.new(mode, (4, 4)), "PNG") for mode in ("RGB", "L"))
+    ill, well = ([f"{name}/{n:02}.png" for n in range(count)] for name, count in [("ill", 9), ("well", 20)])
+    root = tree(tmp_path / "data", dict.fromkeys(ill, colour) | dict.fromkeys(well, grey))
+    assert Dataset(root).classes == ["ill", "well"]
