@@ -110,6 +110,13 @@ class Reshaped(ChunkProvider):
     def folder_of_names(self) -> str | None:
         return self._made[KEY].relative_to if KEY in self._made else None
 
+    @property
+    def root_of_lists(self) -> FileRoot | None:
+        """That of the first template, if all give lists and the rows have no other names."""
+        roots = [field.root for field in self._made.values() if field.root]
+        are_lists = roots and all(root.keys.gives_list(self.inner.schema.root) for root in roots)
+        return roots[0] if are_lists and self.row_names() is None else None
+
     def _paths(self) -> Iterator[pa.Array]:
         """A row that names no file is called by its number."""
         for indices, paths in _scanned(self.inner, self._made[KEY]._replace(type=Optional(Bytes()))):

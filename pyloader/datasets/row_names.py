@@ -66,12 +66,7 @@ def lists_overlap(dataset: DatasetImpl) -> bool:
 
 
 def _root_of_lists(source: DatasetImpl) -> FileRoot | None:
-    """That of the first template, if all give lists and the rows have no other names."""
-    if not isinstance(source, ReshapedImpl) or source.provider.row_names() is not None:
-        return None
-    roots = [field.root for field in source.provider._made.values() if field.root]
-    stored = source.provider.inner.schema.root
-    return roots[0] if roots and all(root.keys.gives_list(stored) for root in roots) else None
+    return source.provider.root_of_lists if isinstance(source, ReshapedImpl) else None
 
 
 def _listed(source: DatasetImpl) -> Iterator[tuple[Indices, Indices]]:
