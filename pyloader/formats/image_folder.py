@@ -32,12 +32,11 @@ from pyloader.formats.provider import KEY
 from pyloader.media.image import Image
 from pyloader.media.image_files import open_image
 from pyloader.schema.infer import join, settle, type_of
-from pyloader.schema.types import Schema, Struct
+from pyloader.schema.types import Struct
 from pyloader.storage.remote.store import Store
 
 _OWN_FIELDS = {"image", "label", "txt", KEY}  # Those that need no metadata.
-
-_UPRIGHT = {"image": Image().with_upright(True)}
+_ORIENTATION_MARKS = (b"eXIf", b"type exif", b"adobe.xmp")  # Of the chunks of a PNG that may hold one.
 
 _Row = tuple[str, str | None, int | None]  # The paths of an image and its caption below the root, and its label.
 
@@ -52,12 +51,6 @@ class ImageFolderFormat(Format):
 
     @classmethod
     def open(cls, listing: Listing, options: OpenOptions) -> Indexed:
-        opened = cls._open(listing, options)
-        watched = (os.path.join(part.name, name) for part in opened.index.parts for name in part.stamp[4])
-        return _Upright(opened, options.only_columns) if is_hugging_faces(opened.data.place, watched) else opened
-
-    @staticmethod
-    def _open(listing: Listing, options: OpenOptions) -> Indexed:
         """A metadata file that does not fit is no obstacle if `columns` asks for nothing from it."""
         options.allow("an image folder", "classes")
         assert listing.folder
@@ -84,7 +77,8 @@ class ImageFolderFormat(Format):
         # Only a declared schema can say that images are turned, and only an inferred one knows their size.
         if self._described and any(_is_turned(self.paths[0] / image) for image, _, _ in self._rows):
             kinds = (type_of(sample) for _, sample in self.samples(lambda _: None, surveying=True))
-            self.schema = cast(Struct, settle(functools.reduce(join, kinds))).replacing(_UPRIGHT)
+            inferred = cast(Struct, settle(functools.reduce(join, kinds)))
+            self.schema = inferred.replacing({"image": Image().with_upright(True)})
 
     def _prepare(self, reading: _Reading, *, settles: bool = False) -> None:
         with self.report.bar("scanning", None, self.unit) as advance:
@@ -141,15 +135,6 @@ class ImageFolderFormat(Format):
             return _content_of(path).decode("utf-8-sig")
 
 
-class _Upright(Indexed):
-    """An opened folder, with images that follow their EXIF."""
-
-    def __init__(self, opened: Indexed, columns: Sequence[str] | None) -> None:
-        super().__init__(opened.data, opened.index, None)
-        self._stored = cast(Struct, self._stored).replacing(_UPRIGHT)
-        self.schema = Schema(self._stored if columns is None else self._only(columns))
-
-
 class _Reading(NamedTuple):
     """What shapes an index, besides the files."""
 
@@ -201,7 +186,10 @@ def _content_of(path: Path) -> bytes:
 
 def _is_turned(path: Path) -> bool:
     with contextlib.suppress(CorruptDataError), decoding(path):  # A bad image is reported when it is stored.
-        return open_image(_content_of(path)).getexif().get(Exif.Orientation) in range(2, 9)
+        content = _content_of(path)
+        # Pillow decodes a whole PNG to look for its EXIF.
+        if not content.startswith(b"\x89PNG") or any(mark in content for mark in _ORIENTATION_MARKS):
+            return open_image(content).getexif().get(Exif.Orientation) in range(2, 9)
     return False
 
 
@@ -245,6 +233,10 @@ class _IndexedImages(Indexable):
     def scan(self, report: ConversionReport, scratch: Path) -> Scan:
         with foreign_tables.reading(self.name):
             return _LinkReader(self.place, self._reading, report).scan()
+
+    def follows_exif(self, index: Index) -> bool:
+        watched = (os.path.join(part.name, name) for part in index.parts for name in part.stamp[4])
+        return is_hugging_faces(self.place, watched)
 
     def restamped(self, index: Index, *, compares: bool = True) -> list[IndexedPath] | None:
         if any(".." in part.name.split("/") or part.name.startswith("/") for part in index.parts):

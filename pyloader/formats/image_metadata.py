@@ -62,7 +62,7 @@ class ImageMetadata:
 
     def _is_stray(self, path: Path) -> bool:
         """Whether it is another file of that name among class folders. It is then not read, and need not be valid."""
-        if is_stray := self._has_classes and not _has_file_names(path):
+        if is_stray := self._has_classes and not _file_columns(path):
             self._report.skip("stray file", path)
         return is_stray
 
@@ -108,25 +108,27 @@ class ImageMetadata:
         return any(self._image_named(folder, name) for name in (value if isinstance(value, list) else [value]))
 
 
-def _has_file_names(path: Path) -> bool:
-    """Whether a metadata file may have a column such as file_name, by its start alone."""
+def _file_columns(path: Path) -> set[str]:
+    """The columns such as file_name that a metadata file may have, by its start alone."""
     if path.suffix == ".parquet":
         with contextlib.suppress(OSError, ValueError):
-            return any(map(_FILE_COLUMN.fullmatch, pq.read_schema(path).names))
-        return False
+            return set(filter(_FILE_COLUMN.fullmatch, pq.read_schema(path).names))
+        return set()
     with decoding(path), open(path, "rb") as file:
-        return b"file_name" in file.read(1 << 20).replace(b"\0", b"")  # It may be UTF-16.
+        start = file.read(1 << 20).replace(b"\0", b"")  # It may be UTF-16.
+    return {name.decode() for name in set(re.findall(rb"\b\w*file_names?\b", start))}
 
 
 def is_hugging_faces(root: str, files: Iterable[str]) -> bool:
     """Whether these files below an image folder show that library's layout, whose images follow their EXIF."""
-    return any(_has_file_names(Path(root, name)) for name in files if os.path.basename(name) in METADATA_NAMES)
+    paths = (Path(root, name) for name in files if os.path.basename(name) in METADATA_NAMES)
+    return any(_file_columns(path).intersection(_IMAGE_COLUMNS) for path in paths)
 
 
 def refuse_metadata_above(split: str) -> None:
     """Refuses one metadata file for all splits, which lies beside this split's folder and would be left out."""
     for path in filter(Path.is_file, (Path(split).with_name(name) for name in METADATA_NAMES)):
-        if _has_file_names(path):
+        if _file_columns(path):
             raise UsageError(
                 f"{path} describes all splits, and split reads only the metadata within a split's folder. Use "
                 f"Dataset({str(path)!r}, files={{'image': '{{file_name}}'}}) and filter it, or open {split} without it"

@@ -120,6 +120,10 @@ class Indexable(abc.ABC):
         If a stamp has changed, the content decides. With `compares=False`, any such change gives None.
         """
 
+    def follows_exif(self, index: Index) -> bool:
+        """Whether its images are turned as their EXIF says."""
+        return False
+
     @property
     def saved_name(self) -> str:
         return f"{SAVED_PREFIX}-{digest(self.contents)[:8]}"

@@ -45,7 +45,8 @@ class Indexed(ChunkProvider):
     def __init__(self, data: Indexable, index: Index, columns: Sequence[str] | None) -> None:
         self.data, self.index, self.name, kind = data, index, data.name, index.manifest.schema.root
         if isinstance(kind, Struct):
-            read_as = dict.fromkeys(index.images, Image()) | dict.fromkeys(index.texts, Text())
+            image = Image().with_upright(data.follows_exif(index))
+            read_as = dict.fromkeys(index.images, image) | dict.fromkeys(index.texts, Text())
             kind = kind.replacing({name: _in_place_of(kind.fields[name], one) for name, one in read_as.items()})
         self._stored = kind
         self.schema = Schema(kind if columns is None else self._only(columns))

@@ -197,15 +197,26 @@ def test_metadata_of_splits(tmp_path):
     assert Dataset(root / "metadata.csv", files=advised(refusal, "files"))[1]["n"] == 2
 
 
-@pytest.mark.parametrize("metadata", ["file_name,n\na/0.jpg,1\n", "camera\nold\n", None])
+@pytest.mark.parametrize("metadata", ["file_name,n\na/0.jpg,1\n", "camera\nold\n", "raw_file_name\nx.cr2\n", ""])
 def test_images_follow_their_exif_in_the_layout_of_hugging_face(tmp_path, metadata):
     (exif := PIL.Image.Exif())[0x0112] = 6
     photo = encoded(PHOTOS[0].resize((12, 8)), exif=exif)
     files = {"a/0.jpg": photo, "a/0.txt": "A", "b/1.jpg": photo} | ({"metadata.csv": metadata} if metadata else {})
     root, stored = tree(tmp_path / "data", files), opened(photo)
-    expected = PIL.ImageOps.exif_transpose(stored) if "file_name" in (metadata or "") else stored
+    expected = PIL.ImageOps.exif_transpose(stored) if metadata.startswith("file_name") else stored
     whole, converted = pickle.loads(pickle.dumps(Dataset(root))), convert(root)[0]
     assert fields(converted) == fields(whole)
     for dataset in (whole, Dataset(root, columns=["image", "__key__"]), converted):
         assert dataset[1]["image"].tobytes() == expected.tobytes() and load(dataset)[1].equal(pixels(expected))
         assert load(dataset, Decode(exif=False))[1].equal(pixels(stored))
+
+
+def test_converting_decodes_no_png_to_find_its_exif(tmp_path, monkeypatch):
+    (exif := PIL.Image.Exif())[0x0112] = 6
+    photo, decoded = PHOTOS[0].resize((12, 8)), []
+    files = {"0.png": encoded(photo, "PNG"), "1.png": encoded(photo, "PNG", exif=exif)}
+    root = tree(tmp_path / "data", files | {"metadata.csv": "file_name,n\n0.png,1\n"})
+    with monkeypatch.context() as patch:
+        patch.setattr("PIL.PngImagePlugin.PngImageFile.load_prepare", lambda image: decoded.append(image))
+        converted = convert(root)[0]
+    assert not decoded and [sample["image"].size for sample in converted] == [(12, 8), (8, 12)]
