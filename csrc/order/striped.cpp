@@ -1,6 +1,7 @@
 #include "order/striped.h"
 
 #include <algorithm>
+#include <atomic>
 #include <bit>
 #include <utility>
 
@@ -13,6 +14,8 @@ constexpr uint64_t kStripedLabel = uint64_t{1} << 38;
 // The data is cut into so many, so that a lane leaps about its stripe even if that lies in a chunk or two.
 constexpr uint64_t kPieces = 4096;
 constexpr uint64_t kLongStripe = 16;  // In whole chunks.
+
+std::atomic<uint64_t> next_serial{1};
 
 // A keyed bijection of [0, size). Each position of a step lies in another block, with another key, so this must cost
 // nothing to set up, as a Permutation does not.
@@ -52,7 +55,10 @@ bool keeps_ends(const Blocks& blocks, uint64_t lanes) {
 }  // namespace
 
 StripedShuffle::StripedShuffle(const Blocks& blocks, uint64_t lanes, uint64_t key)
-    : Arrangement(blocks.chunks.total(), lanes), chained_(blocks.chained), lanes_(lanes) {
+    : Arrangement(blocks.chunks.total(), lanes),
+      chained_(blocks.chained),
+      first_serial_(next_serial.fetch_add(lanes)),
+      lanes_(lanes) {
   key = derive(key, kStripedLabel);
   offset_ = derive(key, 0) % std::max<uint64_t>(size(), 1);
   const Permutation owners(lanes, derive(key, 1));
@@ -105,13 +111,22 @@ void StripedShuffle::resolve(std::span<uint64_t> positions, std::span<uint64_t>)
   constexpr size_t kGroup = 64;
   const int shift = std::countr_zero(lanes());
   Part parts[kGroup];
+  // A lane stays in one part for many turns, and finding a part costs twice as much as the rest.
+  struct Known {
+    uint64_t lane = 0;  // Its serial number.
+    Part part;
+  };
+  constexpr size_t kKnown = 1024;
+  thread_local std::vector<Known> own(kKnown);
+  Known* const known = own.data();
   for (size_t count; (count = std::min(kGroup, positions.size())); positions = positions.subspan(count)) {
-    const Lane* last = nullptr;
     for (size_t i = 0; i < count; ++i) {
-      const Lane& lane = lanes_[positions[i] & (lanes() - 1)];
-      const uint64_t place = lane.flip(positions[i] >> shift);
-      const bool is_known = std::exchange(last, &lane) == &lane && place - parts[i - 1].place < parts[i - 1].rows;
-      parts[i] = is_known ? parts[i - 1] : part_at(lane, place);
+      const uint64_t number = positions[i] & (lanes() - 1), serial = first_serial_ + number;
+      const uint64_t place = lanes_[number].flip(positions[i] >> shift);
+      Known& last = known[serial % kKnown];
+      if (last.lane != serial || place - last.part.place >= last.part.rows)
+        last = {serial, part_at(lanes_[number], place)};
+      parts[i] = last.part;
       positions[i] = place - parts[i].place;
     }
     for (size_t i = 0; i < count; ++i) {

@@ -18,8 +18,8 @@ struct Blocks {
 
 // A shuffle that reads a block at a time in each lane, and still mixes sorted rows. The rows are cut into a stripe for
 // each lane, and consecutive positions take turns among the lanes. A lane visits the pieces of its stripe, a piece's
-// blocks and a block's rows, each in a keyed order. If a stripe is a few whole chunks, its first and last stay in place,
-// and since odd stripes are read backwards, two lanes that share a chunk need it at the same time.
+// blocks and a block's rows, each in a keyed order. If a stripe is a few whole chunks, its first and last stay in
+// place, and since odd stripes are read backwards, two lanes that share a chunk need it at the same time.
 class StripedShuffle final : public Arrangement {
  public:
   StripedShuffle(const Blocks& blocks, uint64_t lanes, uint64_t key);
@@ -53,7 +53,8 @@ class StripedShuffle final : public Arrangement {
   Block block_at(uint64_t position, uint64_t run) const override;
 
   bool chained_;
-  uint64_t offset_;  // The row at which the first stripe begins.
+  uint64_t first_serial_;  // No two lanes of any shuffles have the same serial number.
+  uint64_t offset_;        // The row at which the first stripe begins.
   std::vector<Lane> lanes_;
   std::vector<Piece> pieces_;  // Stripe by stripe, in the order of their visits.
   Boundaries stored_;          // The same as they lie, from the offset on.

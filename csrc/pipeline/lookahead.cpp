@@ -14,7 +14,7 @@ namespace {
 constexpr uint64_t kLeastRequestBytes = 64 << 10;  // Checksums and latency make a smaller one cost as much.
 // Once so many requests in a row were this quick, local files are taken to be in memory, and only a few are tried.
 constexpr int64_t kQuickNs = 150'000;
-constexpr uint64_t kQuickRequests = 64, kOneIn = 16;
+constexpr uint64_t kQuickRequests = 64, kOneIn = 32;
 
 }  // namespace
 
