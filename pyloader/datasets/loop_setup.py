@@ -82,6 +82,8 @@ def read_ahead(
     in_ranges = [one for one in loaded if not any(one in cache.footprints for cache in dataset.caches)]
     in_blocks = enabled and (bool(in_ranges) or limits.order == "striped")
     local_threads = _SCAN_THREADS if is_scan else _LOCAL_BLOCK_THREADS
+    if in_ranges:  # Those that decode mostly compute, and each keeps buffers of its own.
+        local_threads = min(local_threads, 4 * usable_cores())
     return _core.ReadAhead(
         plan or _core.CompiledSchema(lay_out(dataset.schema.root)),
         chunk_threads * (enabled and limits.loads_ahead),

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
 import hashlib
 import json
 import re
 import stat
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,6 +26,18 @@ COMPRESSIONS = (None, "zstd", "lz4")
 MAX_ROWS = 2**56
 
 CHUNK_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,200}\.arrow")
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Many entries would set off collections of all that torch has imported, which take as long as the work."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @dataclass
@@ -61,6 +76,7 @@ class Manifest:
         return not self.compressed or all(chunk.framed for chunk in self.chunks)
 
     @functools.cached_property
+    @_without_collections()
     def identity(self) -> str:
         """A digest of the content. It depends neither on the dataset's place nor on its chunks' names."""
         chunks = [[chunk.rows, chunk.bytes, chunk.checksum] for chunk in self.chunks]
@@ -96,6 +112,7 @@ def read_manifest(folder: Path) -> Manifest | None:
         raise StorageError(f"cannot read {path}: {error.strerror}") from error
 
 
+@_without_collections()
 def decode_manifest(text: bytes, name: str) -> Manifest:
     try:
         data = json.loads(text)
