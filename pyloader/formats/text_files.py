@@ -12,7 +12,7 @@ import itertools
 import lzma
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -56,14 +56,38 @@ class _Counted(io.FileIO):
         return count
 
 
+class _Members(io.RawIOBase):
+    """Compressed streams, one after another. `bz2.open` and `lzma.open` take damage in a later one for the end."""
+
+    def __init__(self, file: IO[bytes], new_decompressor: Callable[[], Any]) -> None:
+        self._file, self._new, self._decompressor = file, new_decompressor, new_decompressor()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any, /) -> int:
+        while True:
+            data = b""
+            if self._decompressor.eof:
+                pieces = itertools.chain([self._decompressor.unused_data], iter(lambda: self._file.read(_PIECE), b""))
+                if not (data := next(filter(None, (piece.lstrip(b"\0") for piece in pieces)), b"")):
+                    return 0
+                self._decompressor = self._new()
+            elif self._decompressor.needs_input and not (data := self._file.read(_PIECE)):
+                raise EOFError("the compressed file is cut short")
+            if content := self._decompressor.decompress(data, len(buffer)):
+                buffer[: len(content)] = content
+                return len(content)
+
+
 def opener_for(start: bytes) -> Any:
     """What decompresses a file that starts with these bytes, or None if it is not compressed."""
     if start.startswith(b"\x1f\x8b"):
         return gzip.open
     if re.match(rb"BZh\d1AY&SY", start):
-        return bz2.open
+        return lambda file: io.BufferedReader(_Members(file, bz2.BZ2Decompressor))
     if start.startswith(b"\xfd7zXZ\0"):
-        return lzma.open
+        return lambda file: io.BufferedReader(_Members(file, lzma.LZMADecompressor))
     if re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", start):  # pzstd begins with a frame to skip.
         return functools.partial(zstd.open, options={zstd.DecompressionParameter.window_log_max: 31})
     return None

@@ -43,8 +43,8 @@ SPELLINGS = {
     "frames.jsonl.zst": zstd.compress(PLAIN[:HALF]) + zstd.compress(b"") + zstd.compress(PLAIN[HALF:]),
     "parallel.jsonl.zst": b"\x50\x2a\x4d\x18\x04\0\0\0abcd" + zstd.compress(PLAIN),
     "long.jsonl.zst": with_a_long_window(PLAIN),
-    "UPPER.JSONL.BZ2": bz2.compress(PLAIN),
-    "a.jsonl.xz": lzma.compress(PLAIN),
+    "UPPER.JSONL.BZ2": bz2.compress(PLAIN[:HALF]) + bz2.compress(b"") + bz2.compress(PLAIN[HALF:]),
+    "padded.jsonl.xz": lzma.compress(PLAIN[:HALF]) + bytes(4) + lzma.compress(PLAIN[HALF:]) + bytes(8),
 }
 
 
@@ -121,6 +121,15 @@ def test_a_damaged_shard_is_named_or_its_rest_skipped(tmp_path, name):
     ids, (reason,) = skipping(stream(tmp_path))
     assert ids == list(range(len(ids))) and f"{name}, line {len(ids) - 99}:" in reason
     assert len(ids) > 2000 if len(DAMAGED[name]) > 100 else len(ids) == 100
+
+
+@pytest.mark.parametrize("codec, suffix", [(gzip, "gz"), (zstd, "zst"), (bz2, "bz2"), (lzma, "xz")])
+def test_damage_at_the_start_of_a_later_member_is_no_end(tmp_path, codec, suffix):
+    for later in b"?" + codec.compress(PLAIN)[1:], codec.compress(PLAIN)[:20]:
+        (path := tmp_path / f"a.jsonl.{suffix}").write_bytes(codec.compress(PLAIN) + later)
+        for read in stream, pyloader.Dataset:
+            with pytest.raises(CorruptDataError, match=f"a.jsonl.{suffix}"):
+                list(read(path))
 
 
 def test_damaged_parquet(tmp_path):
