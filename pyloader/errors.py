@@ -60,6 +60,11 @@ class BuildError(PyloaderError, ImportError):
     """A native module is missing and could not be built."""
 
 
+def add_note(error: BaseException, note: str) -> None:
+    """Python 3.10 lacks this method, though other tools show the notes there too."""
+    vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
+
+
 def raise_undecodable(cause: Exception, sample: int, field: str, file: str) -> NoReturn:
     """Called by the engine when stored bytes cannot be turned into their Python value. `file` may be empty."""
     if isinstance(cause, PyloaderError | MemoryError):

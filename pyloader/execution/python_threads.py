@@ -66,7 +66,7 @@ class JobWork(Work):
     def make(self, number: int) -> tuple[Any, BatchReport] | None:
         if self.tasks is None:
             return self._run_submitted(*self._submitted)
-        if number >= self.tasks.steps:
+        if not self.tasks.has(number):
             return None
         turn = self.queue.turn(number) if self.queue else None
         task = self.tasks.get(number)._replace(turn=turn)

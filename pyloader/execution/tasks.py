@@ -16,6 +16,9 @@ class Tasks:
     def steps(self) -> int:
         return self._schedule.steps
 
+    def has(self, step: int) -> bool:
+        return step < self.steps
+
     def get(self, step: int) -> BatchIndices:
         if self._lookahead:
             self._lookahead.wait_for(step)

@@ -101,6 +101,7 @@ class Loader(DeviceIterable):
         after_break: What a loop does if the one before it was left early: "restart" that epoch, or "continue" it. By
             default a shuffled loader continues, though a single look at one batch is free, and any other restarts.
         persistent_workers: Whether workers live until `close`. They then do not see later changes to the dataset.
+            Those of a `repeat` or `mix` of streams always do.
         worker_init_fn: Is called with its number in each new worker, as for torch's `DataLoader`.
         batch_transforms: Functions of a whole batch. They run in order after the transfer, on your thread and your
             current stream.

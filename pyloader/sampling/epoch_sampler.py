@@ -58,6 +58,7 @@ class EpochSampler:
         self.order, self.lanes = choose_order(info, bool(shuffle), order, lanes)
         # A loaded state may bring its own order and lanes, unless the user has chosen them.
         self._order_is_auto, self._lanes_are_auto = shuffle and order == "auto", lanes is None
+        self._idle_hints: dict[str, Any] = {}  # Of streams that were taken out of this mix, in case they come back.
         self._agreement = RankAgreement() if check_ranks else None
 
     @property
@@ -229,7 +230,7 @@ class EpochSampler:
 
     def state_dict(self) -> dict[str, Any]:
         self._tracker.check_one_loop()
-        return self._state()
+        return self._state() | self._idle_hints
 
     def _state(self) -> dict[str, Any]:
         return {
@@ -280,6 +281,7 @@ class EpochSampler:
             raise StateError("this state is damaged: its 'sources' are not those of its mix")
         self._load_batching_state(budget, 0 < position < self._info.size)
         self.order, self.lanes, self.seed = order, lanes, state["seed"]
+        self._idle_hints = {"hints": state["hints"]} if "hints" in state else {}
         if self._agreement:
             self._agreement.reset()
         self._sources, self._carried_over = sorted(sources, key=lambda source: source.quota is None), carried_over

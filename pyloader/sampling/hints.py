@@ -22,6 +22,8 @@ from pyloader.sampling.ranks import has_process_group
 _KEPT = 64  # For each lane. Another rank, or the user behind a prefetching thread, may be many steps back.
 _PUBLISHED = (1, 2, 4, 8, 16, 32, 64)  # Their ages.
 _FRESH_SECONDS = 0.5
+# All ranks may ask for a state at each step. In a large job, each then reads the others' hints only so often.
+_FEW_RANKS, _SECONDS_FOR_EACH_RANK = 8, 0.01
 
 _made: collections.Counter[tuple[str, str]] = collections.Counter()  # For each call site and identity.
 
@@ -49,11 +51,11 @@ class Hints:
 
     def __init__(self, identity: str) -> None:
         _made[site := call_site(), identity] += 1
-        self._name = f"hints/{site}/{_made[site, identity]}"
+        self._name = f"hints/{site}/{identity}/{_made[site, identity]}"
         self.reset({})
 
-    def reset(self, loaded: Table) -> None:
-        self._tables: dict[str, tuple[Moment, Table]] = {"loaded": ((-1, 0), loaded)}  # Each with when it was valid.
+    def reset(self, loaded: Table, moment: Moment = (-1, 0)) -> None:
+        self._tables: dict[str, tuple[Moment, Table]] = {"loaded": (moment, loaded)}  # Each with when it was valid.
         self._own: _History = {}
         self._theirs: _History = {}
         self._keys: list[str] = []  # In the process group's store, for each rank.
@@ -82,8 +84,9 @@ class Hints:
     def _is_connected(self) -> bool:
         return bool(self._keys) and self._pid == os.getpid() and has_process_group()
 
-    def _gather(self) -> None:
-        if not self._is_connected:
+    def _gather(self, fresh_seconds: float) -> None:
+        pause = len(self._keys) * _SECONDS_FOR_EACH_RANK if len(self._keys) > _FEW_RANKS else 0
+        if not self._is_connected or time.monotonic() < self._gathered + max(pause, fresh_seconds):
             return
         theirs: _History = {}
         with contextlib.suppress(dist.DistError):
@@ -97,15 +100,14 @@ class Hints:
 
     def best(self, key: LaneKey, turn: int) -> Hint | None:
         """The latest that is known for this lane, at or before the turn."""
-        if time.monotonic() > self._gathered + _FRESH_SECONDS:
-            self._gather()
+        self._gather(_FRESH_SECONDS)
         known = [table[key] for _, table in self._tables.values() if key in table]
         known += [hint for history in (self._own, self._theirs) for _, hint in history.get(key, ())]
         return max((hint for hint in known if hint.turn <= turn), default=None)
 
     def at(self, moment: Moment) -> Table:
         """For each lane, the latest that is valid at this moment."""
-        self._gather()
+        self._gather(0)
         valid = [pair for when, table in self._tables.values() if when <= moment for pair in table.items()]
         for history in self._own, self._theirs:
             valid += [(key, max(own)) for key, entries in history.items() if (own := _until(entries, moment))]

@@ -15,6 +15,7 @@ from pyloader.sampling.state_checks import same_states
 
 END = 2**56  # The position after a plain stream's last row, and its size in a state.
 _REMEMBERED_STEPS = 1 << 17  # More than can be made ahead.
+_LONGEST_JUMP = 10**6
 _USE_REPEAT = "Give the Loader pyloader.repeat(stream, rows), whose epochs have that many rows"
 
 
@@ -27,16 +28,37 @@ class StreamSampler(EpochSampler):
         super().__init__(info, batch_size, order=order, **options)
         self.hints = hints.Hints(info.identity)
         self.loads = 0  # How many states it has loaded.
+        self._furthest = 0  # The rows of all epochs up to the last that a loop or a state has come to.
 
     @property
     def stream_lanes(self) -> int:
         """A state that was carried over from a mix of datasets may have brought an order with no lanes."""
         return 1 if self.order == "stored" else self.lanes or self._info.most_lanes()
 
+    def _rows_before(self, epoch: int, position: int) -> int:
+        return epoch * self._info.size + position
+
+    def _check_loop(self, loop: EpochPass) -> None:
+        super()._check_loop(loop)
+        start = self._rows_before(loop.epoch, loop.start)
+        if self._carried_over or not self.has_length:
+            self._furthest = start
+        if start - self._furthest > _LONGEST_JUMP:
+            raise UsageError(
+                f"epoch {loop.epoch} would start {start - self._furthest} rows further on, and a stream must make "
+                "every row that it leaves out. Give repeat or mix the length that an epoch really runs: its steps "
+                "times the global batch. To resume, use load_state_dict"
+            )
+
+    def before_batch(self, loop: EpochPass) -> None:
+        super().before_batch(loop)
+        reached = self._rows_before(loop.epoch, loop.schedule.position_after(loop.done + 1))
+        self._furthest = max(self._furthest, reached)
+
     def begin(self) -> EpochPass:
         loop, (rank, world_size) = super().begin(), self.ranks.resolve()
         if world_size > max(1, self.lanes):
-            remedy = "Raise lanes" if self.lanes else "For training, start with shuffle=True, which has 64 lanes"
+            remedy = "Raise lanes" if self.lanes else "A job that starts with a stream and shuffle=True has 64 lanes"
             warnings.warn(
                 f"{world_size} ranks share {max(1, self.lanes)} lanes, so several of them read and tokenise the same "
                 f"samples of a stream. {remedy}",
@@ -54,8 +76,9 @@ class StreamSampler(EpochSampler):
         states: Sequence[Mapping[str, Any]] = same_states(state)
         found = hints.latest_of(pair for one in states for pair in hints.decode(one))
         super().load_state_dict(state, carry_over=carry_over)
-        self.hints.reset(found)
-        self.loads += 1
+        moment = self._tracker.epoch, self._tracker.position
+        self.hints.reset(found, (-1, 0) if self._carried_over else moment)  # `set_epoch` may number those anew.
+        self.loads, self._furthest = self.loads + 1, self._rows_before(*moment)
 
 
 class NoLength(UsageError, TypeError):
@@ -102,6 +125,9 @@ class OpenSchedule:
         self._positions.pop(self._made - _REMEMBERED_STEPS, None)
         if position == END:
             self.steps, self._last_rows = self._made, rows
+
+    def end_with_no_step(self) -> None:
+        self.steps, self._start = 0, END
 
     def position_after(self, steps: int, /) -> int:
         return self._positions[steps] if steps else self._start

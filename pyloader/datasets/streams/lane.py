@@ -27,6 +27,7 @@ from pyloader.storage.cancellation import Cancelled, IsCancelled
 
 GROUP_BYTES = 1 << 17
 _RECORD_BITS = 40
+_EMPTY_PASSES = 4  # Times the lanes. Even a single sample comes to each lane sooner, as a rule.
 
 Call = Callable[[str, int, Callable[[Any], Any], Any], Any]  # Given a sample's place and key, calls a function on it.
 
@@ -79,7 +80,7 @@ class Lanes:
 
     def run(self, number: int, hint: Hint) -> Run:
         last = self._open.pop(number, None)  # Even a lane that starts anew can use its reader.
-        lane = last if last and last.hint == hint else _Lane(self, number, hint)
+        lane = last if last and last.hint[:5] == hint[:5] else _Lane(self, number, hint)
         run = lane.run()
         if hint.places is not None and run.hint != hint:
             self._check_changed(number, hint, run.hint)
@@ -101,10 +102,10 @@ class Lanes:
         """The rows that all lanes' last documents fill together."""
         return _Lane(self, self.reading.lanes, self.reading.origin).pack(documents)
 
-    def require_rows(self) -> None:
-        """Raises if a whole pass has no row, since a lane would look for one for ever."""
-        if not self._has_rows:
-            whole = replace(self.reading, lanes=1, only_pass=0)
+    def require_rows(self, passes: int, empty: int) -> None:
+        """A lane's last `empty` passes had no row. Raises if no lane's would, or it would look for one for ever."""
+        if not self._has_rows or empty % (_EMPTY_PASSES * self.reading.lanes) == 0:
+            whole = replace(self.reading, lanes=1, only_pass=passes)
             if not Lanes(whole, self.call, self.is_cancelled, self.calling).run(0, whole.origin).rows:
                 raise UsageError(no_rows(self.reading))
             self._has_rows = True
@@ -163,8 +164,8 @@ class _Lane(StepContext):
         while not rows and not has_ended:
             if self._lanes.is_cancelled():
                 raise Cancelled
-            if self._next[0] > first_pass + 1:
-                self._lanes.require_rows()
+            if self._next[0] > first_pass + 1 and self._next[1:] == (0, 0):
+                self._lanes.require_rows(self._next[0], self._next[0] - first_pass - 1)
             start = self._next
             rows = self._apply(self._steps[: self._packs_at], self._group())
             ends_pass = self._next[0] > start[0]
@@ -227,6 +228,8 @@ class _Lane(StepContext):
         results, call = [], self._lanes.call
         with self._lanes.calling:
             for item in items:
+                if self._lanes.is_cancelled():
+                    raise Cancelled
                 try:
                     results.append((item, call(item.place, _core.derive(item.key, self._step), function, item.sample)))
                 except Exception as error:

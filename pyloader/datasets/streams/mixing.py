@@ -70,9 +70,10 @@ class StreamMix(Streamed):
         kinds = {(*sorted(one.columns), *["padding"] * (not one.split), one.length): repr(one) for one in packs}
         if self.datasets and packs:
             root = self.datasets.schema.root
-            fields = dict(root.fields) if isinstance(root, Struct) else {}
-            shape, _ = getattr(fields.pop("position_ids", None), "shape", None) or (), fields.pop("seq_lens", None)
-            kinds[(*sorted(fields, key=lambda name: (name == "padding", name)), *shape)] = str(self.datasets.schema)
+            fields = root.fields if isinstance(root, Struct) else {}
+            columns = sorted(fields.keys() - {"position_ids", "seq_lens", "padding"})
+            length = getattr(fields.get("position_ids"), "shape", None) or ()
+            kinds[(*columns, *fields.keys() & {"padding"}, *length)] = str(self.datasets.schema)
         if len(kinds) > 1:
             raise UsageError(
                 "the sources of a mix need the same columns, packed to the same length with the same split. These "

@@ -63,8 +63,8 @@ class Document(NamedTuple):
 class Packer:
     """`documents` are those that are in no row yet. The first may be the rest of one."""
 
-    def __init__(self, step: PackStep, documents: Sequence[Document] = ()) -> None:
-        self._step, self.documents = step, list(documents)
+    def __init__(self, step: PackStep) -> None:
+        self._step, self.documents = step, list[Document]()
 
     def _size(self, document: Document) -> int:
         return len(document.values[0]) + (self._step.separator is not None)

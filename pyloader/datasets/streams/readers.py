@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pyloader.formats.shards.base import Block, Shards
 from pyloader.storage.cancellation import Cancelled, IsCancelled
 
-_KEPT_BYTES = 1 << 20  # For each lane that shares a shard.
+_KEPT_BYTES = 1 << 20  # For each lane that reads a shard.
 
 
 class _Cursor:
@@ -83,6 +83,6 @@ class SharedReaders:
         with self._lock:
             shard = self._open.setdefault(number, _OpenShard(self._shards, number, self._is_cancelled))
         visit = _Visit(start)
-        while block := shard.next_block(visit, _KEPT_BYTES * sharers * (sharers > 1)):
+        while block := shard.next_block(visit, _KEPT_BYTES * sharers):
             visit.record = block.end
             yield block

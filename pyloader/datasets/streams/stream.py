@@ -13,7 +13,7 @@ from pyloader.datasets.streams.lane import Lanes, Reading
 from pyloader.datasets.streams.packing import PackStep
 from pyloader.datasets.streams.steps import Filter, Map, Step
 from pyloader.datasets.streams.tokenizing import Tokenize
-from pyloader.errors import UsageError
+from pyloader.errors import UsageError, add_note
 from pyloader.formats.shards.base import Shards
 from pyloader.formats.shards.opening import open_shards
 from pyloader.sampling.hints import Hint
@@ -33,7 +33,8 @@ def stream(
     Args:
         source: A file, a folder, a pattern or a list of files, local or at a URL. They are JSON Lines or text lines,
             which may be compressed, or Parquet. With `read`, it may be a list of anything.
-        read: Takes one shard, and yields its samples: the same ones in the same order, each time. To have damage
+        read: Takes one shard, and yields its samples: the same ones in the same order, each time. They must be
+            picklable. Several calls run at once, on any threads, so they may share no open file. To have damage
             skipped under `on_error="skip"`, raise `CorruptDataError` for it.
         columns: The only columns to keep. Of Parquet, the others are not read.
         storage_options: Credentials and settings for a URL.
@@ -99,7 +100,7 @@ def _call_keyed(place: str, key: int, function: Callable[[Any], Any], sample: An
         randomness.key_rng(key)
         return function(sample)
     except Exception as error:
-        vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), f"This was raised for {place}."]
+        add_note(error, f"This was raised for {place}.")
         raise
     finally:
         randomness.key_rng(None)

@@ -47,7 +47,11 @@ class Tokenize(Step):
 
     def apply(self, items: list[Item], context: StepContext) -> list[Item]:
         items = [item for item in items if self._has_text(item, context)]
-        tokens = self._encode([item.sample[self._column] for item in items]) if items else []
+        try:
+            tokens = self._encode([item.sample[self._column] for item in items]) if items else []
+        except Exception:  # Singly, the error names its line.
+            results = context.call_each(lambda sample: self._encode([sample[self._column]])[0], items)
+            items, tokens = [item for item, _ in results], [ids for _, ids in results]
         others = ({name: value for name, value in item.sample.items() if name != self._column} for item in items)
         return [
             item._replace(sample={**own, TOKENS: ids}) for item, own, ids in zip(items, others, tokens, strict=True)

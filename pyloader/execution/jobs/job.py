@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from pyloader import _core
 from pyloader._util import randomness
+from pyloader.errors import add_note
 from pyloader.execution import collation
 
 __reads_by_index__ = True  # So `mix` and `weighted` refuse to be indexed by code that this module calls.
@@ -84,7 +85,7 @@ class WorkerContext:
         return self.run(WHOLE_BATCH, task.indices, task.batch_key(), function, *arguments)
 
     def name_sample(self, error: Exception, name: str) -> None:
-        vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), f"This was raised for {name}."]
+        add_note(error, f"This was raised for {name}.")
 
     def store_early(self, sample: Any, row: int, rows: int) -> Any:
         """Lets a worker copy a sample into its batch at once. Returns what stands for the sample until `collate`."""

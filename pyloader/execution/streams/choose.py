@@ -83,7 +83,9 @@ class StreamLoops:
             if not is_nested and (fitted != fits or pid != os.getpid() or not feed.runner.is_sound):
                 self.close()
         if not self._latest or is_nested:
-            lanes = lanes._replace(persistent_workers=lanes.persistent_workers and not is_nested)
+            # New workers would have to read each shard again, up to where the last epoch ended.
+            persistent = lanes.persistent_workers or isinstance(source, StreamMix)
+            lanes = lanes._replace(persistent_workers=persistent and not is_nested)
             feed = _new_feed(resolved, sampler, loop.epoch, lanes, options.depth)
         feed.runner.wake(seed)
         tasks: StreamTasks

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import abc
+import atexit
 import collections
 import concurrent.futures
 import functools
+import math
+import os
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +16,7 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from pyloader._util import randomness, torch_internals
+from pyloader._util.weak_set import WeakSet
 from pyloader.datasets.streams.lane import Lanes, Reading, Run
 from pyloader.datasets.streams.packing import Document
 from pyloader.execution.jobs.job import BatchIndices, Job, Slowest, WorkerContext
@@ -22,7 +26,8 @@ from pyloader.sampling.hints import Hint
 from pyloader.storage.cancellation import Cancelled, IsCancelled, never
 
 _LOOK_SECONDS = 0.05  # How soon a wait ends when its loop is closed.
-_PATIENCE_SECONDS = 1.0  # With a run that is being computed when a loop ends.
+# When a loop ends: how long it waits for the runs that are being computed, and how long those may go on.
+_PATIENCE_SECONDS, _GRACE_SECONDS = 1.0, 60.0
 _MOST_POSTED = 256
 
 
@@ -94,11 +99,16 @@ class ThreadRunner(Runner):
 
     def __init__(self, job: RunJob, count: int, slowest: Slowest) -> None:
         self._job, self._count = job, count
-        self._stopped = threading.Event()
-        job.open(WorkerContext(slowest), self._stopped.is_set)
+        deadline = self._deadline = [math.inf]  # For the runs that are being computed.
+        job.open(WorkerContext(slowest), lambda: time.monotonic() > deadline[0])
+        _thread_runners.add(self)
         self._lock = threading.Lock()
         self._queue: collections.OrderedDict[Future[Run], RunRequest] = collections.OrderedDict()
         self._threads: set[threading.Thread] = set()
+        self._pid = os.getpid()
+
+    def wake(self, seed: int) -> None:
+        self._deadline[0] = math.inf
 
     def submit(self, request: RunRequest, worker: int) -> Future[Run]:
         with self._lock:
@@ -132,24 +142,31 @@ class ThreadRunner(Runner):
             concurrent.futures.wait([future], _LOOK_SECONDS)
 
     def rest(self) -> None:
+        if self._pid != os.getpid():
+            return
+        # A run that ends by itself leaves its lane where the next loop needs it.
+        self._deadline[0] = time.monotonic() + _GRACE_SECONDS * self.is_sound
         with self._lock:
             while self._queue:
                 self._queue.popitem()[0].cancel()
-        # A run that ends by itself leaves its lane where the next loop needs it.
-        if not self._join():
-            self.is_sound = False
-            self._stopped.set()
-            self._join()
+            others = self._threads - {threading.current_thread()}
+        end = time.monotonic() + _PATIENCE_SECONDS
+        for thread in others:
+            thread.join(max(0, end - time.monotonic()))
 
     def close(self) -> None:
         super().close()
         self._job.close()
 
-    def _join(self) -> bool:
-        end, others = time.monotonic() + _PATIENCE_SECONDS, self._threads - {threading.current_thread()}
-        for thread in others:
-            thread.join(max(0, end - time.monotonic()))
-        return not any(thread.is_alive() for thread in others)
+
+_thread_runners: WeakSet[ThreadRunner] = WeakSet()
+
+
+@atexit.register
+def _at_exit() -> None:
+    """A thread that came back from native code while Python is being torn down would abort the process."""
+    for runner in _thread_runners:
+        runner.close()
 
 
 class WorkerRunner(Runner):

@@ -59,13 +59,7 @@ class StreamTasks(Tasks):
         self._made: collections.deque[tuple[dict[LaneKey, Hint], int]] = collections.deque()
 
     def get(self, step: int) -> BatchIndices:
-        try:
-            task, found = self._find(step)
-        except Cancelled:
-            raise
-        except BaseException:
-            self._feed.runner.is_sound = False
-            raise
+        task, found = self._find(step)
         self._made.append((found.hints, found.position))
         return task._replace(request=list(dict(found.skipped).items()))
 
@@ -147,10 +141,11 @@ class PlainTasks(StreamTasks):
         turn, first = divmod(self._start, lanes)
         live, last_runs = list(range(lanes)), dict[int, Run]()
         while live:
-            due, asked = [lane for lane in live if lane >= first], 0
+            due = [lane for lane in live if lane >= first]
+            unasked = iter(due)
             for number, lane in enumerate(due):
-                for asked in range(asked, min(len(due), number + self._batch_size)):  # noqa: B020
-                    self._feed.ask(0, due[asked], turn)
+                for later in itertools.islice(unasked, 1 if number else self._batch_size):  # A batch ahead.
+                    self._feed.ask(0, later, turn)
                 run = self._run_at(0, lane, turn, self._step)
                 if turn < run.end:
                     yield _Found(StreamRow.of(turn * lanes + lane, run, turn - run.hint.turn), turn * lanes + lane + 1)
@@ -174,14 +169,21 @@ class PlainTasks(StreamTasks):
     def _is_batch(self, step: _Step) -> bool:
         return len(step.rows) >= (self._batch_size if self._drop_last else 1)
 
+    def has(self, step: int) -> bool:
+        if self._ahead is None and super().has(step):
+            first = self._ahead = self._fill()
+            if not self._is_batch(first) and self._start:
+                cast(OpenSchedule, self._schedule).end_with_no_step()
+            elif not self._is_batch(first):
+                reason = f"drop_last drops all {len(first.rows)} rows" if first.rows else no_rows(self._reading)
+                raise UsageError(
+                    "; ".join([f"an epoch has no batch, since {reason}", *(why for _, why in first.skipped[:1])])
+                )
+        return super().has(step)
+
     def _find(self, step: int) -> tuple[BatchIndices, _Step]:
-        if isinstance(self._ahead, Exception):
-            raise self._ahead
-        found = self._ahead or self._fill()
-        if not self._is_batch(found):
-            too_few = f"drop_last drops all {len(found.rows)} rows that are left"
-            why = f"; {found.skipped[0][1]}" if found.skipped else ""
-            raise UsageError(f"an epoch has no batch, since {too_few if found.rows else no_rows(self._reading)}{why}")
+        if not isinstance(found := self._ahead, _Step):
+            raise found or Cancelled
         try:
             self._ahead = self._fill()
             if not self._is_batch(self._ahead):
@@ -189,7 +191,7 @@ class PlainTasks(StreamTasks):
         except Cancelled:
             raise
         except Exception as error:  # It belongs to the next step.
-            self._ahead, self._feed.runner.is_sound = error, False
+            self._ahead = error
         real = len(found.rows)
         cast(OpenSchedule, self._schedule).add_step(real, found.position)
         rows = list(itertools.islice(itertools.cycle(found.rows), self._batch_size if self._pad_last else real))

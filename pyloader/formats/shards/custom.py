@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from pyloader._util.checksums import checksum
-from pyloader.errors import CorruptDataError, UsageError
+from pyloader.errors import CorruptDataError, UsageError, add_note
 from pyloader.formats.shards.base import BLOCK_BYTES, RECORD_BYTES, Block, Shards, damaged_from, weight
 from pyloader.storage.cancellation import IsCancelled
 from pyloader.storage.remote.urls import Address, is_url
@@ -44,8 +44,7 @@ class CustomShards(Shards):
             reason = f"{self.place(shard, end)}: this and the rest of the shard cannot be read: {error}"
             ending = [damaged_from(end, CorruptDataError(reason))]
         except Exception as error:
-            note = f"This was raised by read, at {self.place(shard, first + len(records))}."
-            vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
+            add_note(error, f"This was raised by read, at {self.place(shard, first + len(records))}.")
             raise
         yield from [Block(first, first + len(records), size, functools.partial(_pick, records))] * bool(records)
         yield from ending

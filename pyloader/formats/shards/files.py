@@ -37,18 +37,36 @@ class FileShards(Shards):
 
     def _open(self, shard: int, is_cancelled: IsCancelled, *, seeks: bool) -> _Watched:
         (path, name, store, _), size = self._entries[shard], self._sizes[shard]
-        if store and seeks:
-            return _Watched(path, RemoteFile(store, name, size, [], keeps=False))
-        if store:
+        if not store:
+            return _Watched(path, _LocalFile(path, size or 0))
+        if not seeks:
             return _Watched(path, SequentialFile(store, name, size, is_cancelled))
-        try:
-            file = _Watched(path, io.FileIO(path))
-            found = os.fstat(file.raw.fileno()).st_size
-        except OSError as error:
-            raise StorageError(f"cannot read {path}: {error.strerror}") from None
-        if found != size:
-            raise StorageError(f"{path} has changed since its stream was made: it had {size} bytes, and has {found}")
-        return file
+        _check_size(path, size, store.stat(name).size)
+        return _Watched(path, RemoteFile(store, name, size, [], keeps=False))
+
+
+def _check_size(path: str, size: int | None, found: int | None) -> None:
+    if found != size:
+        raise StorageError(f"{path} has changed since its stream was made: it had {size} bytes, and has {found}")
+
+
+class _LocalFile(io.RawIOBase):
+    """It holds no descriptor, since a mix of streams reads thousands of files side by side."""
+
+    def __init__(self, path: str, size: int) -> None:
+        self._path, self._size, self._position = path, size, 0
+
+    def seek(self, offset: int, whence: int = 0, /) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any, /) -> int:
+        with io.FileIO(self._path) as file:
+            _check_size(self._path, self._size, os.fstat(file.fileno()).st_size)
+            file.seek(self._position)
+            count = file.readinto(buffer) or 0
+        self._position += count
+        return count
 
 
 def sizes_of(listing: Listing) -> list[int | None]:
@@ -68,35 +86,39 @@ class _Watched(io.RawIOBase):
     """A file that remembers a failed read, which a decoder may report as damage."""
 
     def __init__(self, path: str, raw: Any) -> None:
-        self._path, self.raw = path, raw
+        self._path, self._raw = path, raw
         self._failure: Exception | None = None
 
     def readable(self) -> bool:
         return True
 
     def seek(self, offset: int, whence: int = 0, /) -> int:
-        return int(self.raw.seek(offset, whence))
+        return int(self._raw.seek(offset, whence))
 
     def _watch(self, read: Any, argument: Any) -> Any:
         try:
             return read(argument)
         except Exception as error:
             is_bare = isinstance(error, OSError | CorruptDataError) and not isinstance(error, StorageError)
-            self._failure = StorageError(f"cannot read {self._path}: {error}") if is_bare else error
+            self._failure = (
+                StorageError(f"cannot read {self._path}: {getattr(error, 'strerror', None) or error}")
+                if is_bare
+                else error
+            )
             raise
 
     def readinto(self, buffer: Any, /) -> Any:
-        return self._watch(self.raw.readinto, buffer)
+        return self._watch(self._raw.readinto, buffer)
 
     def read(self, count: int = -1, /) -> Any:
-        return self._watch(self.raw.read, count)
+        return self._watch(self._raw.read, count)
 
     def raise_failure(self) -> None:
         if self._failure:
             raise self._failure from None
 
     def close(self) -> None:
-        self.raw.close()
+        self._raw.close()
         super().close()
 
 

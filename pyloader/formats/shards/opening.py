@@ -16,6 +16,7 @@ from pyloader.formats.shards.base import Shards
 from pyloader.formats.shards.custom import CustomShards
 from pyloader.formats.shards.files import FileShards, JsonLines, ParquetShards, TextLines
 from pyloader.formats.table_formats import refuse_logged_tables
+from pyloader.storage.remote.urls import Address, is_url
 
 _KINDS: dict[tuple[str, ...], type[FileShards]] = {
     (".jsonl", ".ndjson", ".json"): JsonLines,
@@ -30,8 +31,8 @@ def open_shards(
     is_path = isinstance(source, str | os.PathLike)
     if not is_path and (not isinstance(source, Sequence) or isinstance(source, bytes | Mapping | Set) or not source):
         raise UsageError(
-            f"stream takes a path, a URL, a pattern or a list of one or more shards, not {repr(source)[:100]}. For a "
-            "dataset of another library, list its shards, and pass a read= that yields the samples of one"
+            f"stream takes a path, a URL, a pattern or a list of one or more shards, not this {type(source).__name__}. "
+            "For a dataset of another library, list its shards, and pass a read= that yields the samples of one"
         )
     if read is None:
         listing = _files(source if is_path else list(source), options)
@@ -40,6 +41,8 @@ def open_shards(
         raise UsageError(f"read must be a function that yields a shard's samples, not {read!r}")
     if columns is not None or (options is not None and not is_path):
         raise UsageError("with read=, columns and storage_options cannot apply: your function opens the shards")
+    if is_url(source) and (Address(source).query or Address(source).user):
+        raise UsageError("read would get a pattern's URLs without their query or password. Give a list of whole URLs")
     return CustomShards(_files(source, options).paths if is_path else list(source), read)
 
 

@@ -299,3 +299,34 @@ def test_warnings_of_wasted_work(tmp_path):
     (loader := Loader(rows, 1, depth=0)).set_epoch(1)
     with pytest.warns(UserWarning, match="cannot skip rows"):
         assert ids_of([next(iter(loader))]) == [110_000]
+    loader.set_epoch(11)
+    with pytest.raises(UsageError, match=r"1099999 rows further on.*steps times the global batch"):
+        next(iter(loader))
+
+
+def test_a_stream_that_dries_up_is_no_hang():
+    seen = set()
+    source = stream([0], lambda _: range(30)).filter(lambda n: n not in seen and not seen.add(n))
+    with pytest.raises(UsageError, match="gives no row"):
+        list(Loader(repeat(source, 100), 2, shuffle=True, lanes=2))
+
+
+def test_a_resume_with_no_whole_batch_left_ends_the_epoch():
+    source = stream([0], lambda _: range(10))
+    before, after = (Loader(source, size, drop_last=True) for size in (2, 5))
+    list(itertools.islice(before, 3))
+    after.load_state_dict(before.state_dict())
+    assert (list(after), after.epoch, len(list(after))) == ([], 1, 2)
+
+
+def test_hints_outlast_a_phase_with_no_stream_but_not_a_rewind(tmp_path):
+    web, stored = stream(write_shards(tmp_path / "web", [900])), write(tmp_path / "stored", [document(3)])
+    first, second = (Loader(mix(one, length=800), 100) for one in ({"web": web}, {"stored": stored}))
+    list(first)
+    second.load_state_dict(state := first.state_dict(), carry_over=True)
+    assert second.state_dict()["hints"] == state["hints"] != "{}"
+    first.load_state_dict(state)
+    first.set_epoch(1)
+    assert first.state_dict()["hints"] == state["hints"]
+    first.set_epoch(0)
+    assert first.state_dict()["hints"] == "{}"

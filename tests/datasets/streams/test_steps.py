@@ -55,6 +55,13 @@ def test_a_sample_with_no_text(bad):
     assert batch["input_ids"].tolist() == [[1, 2], []] and len(loader.skipped) == 1
 
 
+def test_an_error_of_the_tokenizer_costs_one_sample():
+    tokenizer = word_tokenizer()
+    tokenizer.model.unk_token = "missing"
+    (batch,) = loader = Loader(of({"text": "1"}, {"text": "odd"}).tokenize(tokenizer), 2, on_error="skip")
+    assert batch["input_ids"].tolist() == [[1]] and "shard 0, sample 1" in loader.skipped[0].reason
+
+
 def test_what_cannot_be_packed_is_named():
     good = {"a": [1, 2], "b": [0.5, 1]}
     for bad in {"a": "text", "b": []}, {"a": [0.5], "b": [1]}, {"a": [1], "b": []}, {"a": [[1], []], "b": [1, 2]}:
@@ -134,28 +141,40 @@ def test_a_loop_after_an_error_goes_on_with_no_loss(monkeypatch):
     assert len(ids) > 8 and sorted(ids + ids_of(loader)) == list(range(50))
 
 
-@pytest.mark.parametrize("persistent", [False, True])
-def test_workers_run_the_steps_and_end_with_the_loader(persistent, monkeypatch):
+def test_workers_run_the_steps_and_end_with_the_loader(monkeypatch):
     monkeypatch.setattr("pyloader.datasets.streams.lane.GROUP_BYTES", 200)
     source = stream(range(4), lambda n: ({"id": 50 * n + i} for i in range(50))).map(lambda r: r | {"pid": os.getpid()})
-    loader = Loader(repeat(source, 80), 8, shuffle=True, lanes=4, num_workers=2, persistent_workers=persistent)
+    loader = Loader(repeat(source, 80), 8, shuffle=True, lanes=4, num_workers=2)
     batches = [*itertools.islice(loader, 3), *loader, *loader]
     pids = {pid for batch in batches for pid in batch["pid"].tolist()}
-    assert len(set(ids_of(batches))) == 160 and os.getpid() not in pids and (len(pids) == 2) == persistent
+    assert len(set(ids_of(batches))) == 160 and os.getpid() not in pids and len(pids) == 2
     loader.close()
     assert not any(os.path.exists(f"/proc/{pid}") for pid in pids)
     with pytest.raises(pyloader.WorkerError, match="lane 0 of 1 shards"):
         list(Loader(of(1).map(os._exit), 1, num_workers=1))
 
 
-def test_nothing_is_left_open(tmp_path):
-    loader = Loader(repeat(stream(write_shards(tmp_path, [3000] * 4)), 10**6), 8, shuffle=True, lanes=4)
+def test_nothing_is_left_open():
+    opened = []
+
+    def read(shard):
+        try:
+            opened.append(shard)
+            yield from itertools.repeat({"id": shard})
+        finally:
+            opened.remove(shard)
+
+    loader = Loader(repeat(stream(range(4), read), 10**6), 8, shuffle=True, lanes=4)
     next(iter(loader))
-    assert not [thread for thread in threading.enumerate() if thread.name == "pyloader-lane"]
-    assert ids_of(itertools.islice(pickle.loads(pickle.dumps(loader)), 2)) == ids_of(itertools.islice(loader, 2))
+    assert len(opened) == 4 and not [thread for thread in threading.enumerate() if thread.name == "pyloader-lane"]
     loader.close()
-    links = [os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd")]
-    assert not [link for link in links if link.startswith(str(tmp_path))]
+    assert not opened
+
+
+def test_a_pickled_loader_goes_on(tmp_path):
+    loader = Loader(repeat(stream(write_shards(tmp_path, [30] * 4)), 100), 8, shuffle=True, lanes=4)
+    list(itertools.islice(loader, 2))
+    assert ids_of(pickle.loads(pickle.dumps(loader))) == ids_of(loader)
 
 
 def test_a_loop_inside_another(tmp_path):

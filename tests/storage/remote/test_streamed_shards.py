@@ -85,6 +85,10 @@ def test_parquet_on_the_hub_fetches_only_its_columns(quick, tmp_path):
     with Store({"data/train-0.parquet": (tmp_path / "a.parquet").read_bytes()}).running() as hub:
         source = stream("hf://datasets/owner/name/data/*.parquet", columns=["id"])
         assert sorted(ids_of(shuffled(source))) == ALL and hub.sent < 500_000
+        source = stream(f"{hub.url}/data/train-0.parquet")
+        hub.commits[0]["data/train-0.parquet"] += b"more"
+        with pytest.raises(StorageError, match="has changed"):
+            list(shuffled(source))
 
 
 def test_a_loop_can_be_left_while_a_read_is_retried(quick, monkeypatch):
@@ -94,6 +98,7 @@ def test_a_loop_can_be_left_while_a_read_is_retried(quick, monkeypatch):
         loader = Loader(repeat(source, 1500), 100, after_break="continue")
         proxy.spoil("1.jsonl.gz", itertools.repeat(503))
         ids = ids_of(itertools.islice(loader, 2))
+        loader.close()
         assert not [thread for thread in threading.enumerate() if thread.name == "pyloader-lane"]
         proxy.spoil("", [])
         assert ids + ids_of(loader) == ALL
