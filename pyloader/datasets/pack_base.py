@@ -89,7 +89,7 @@ class PackedImpl(DatasetImpl):
         """One number is a token's id, which has no meaning in a column such as `completion_mask`."""
         return {name: in_masks if n and name.endswith(_MASKS) else number for n, name in enumerate(self.columns)}
 
-    def _packing(self) -> _core.Packing:
+    def packing(self) -> _core.Packing:
         def element(given: Any, name: str) -> bytes:
             value = given[name] if isinstance(given, dict) else given
             return b"" if value is None else as_element(value, self._dtypes[name], "the constant")

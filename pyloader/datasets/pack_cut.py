@@ -76,7 +76,7 @@ class PackImpl(PackedImpl):
         return super().recipe(striped) if striped else _core.chunks_recipe(self._tokens, self.length)
 
     def open(self, caches: list[ChunkCache]) -> _core.Source:
-        return _core.packer(self.dataset.source_in(caches), self._packing(), self._tokens, self._starts)
+        return _core.packer(self.dataset.source_in(caches), self.packing(), self._tokens, self._starts)
 
     def windows(self) -> list[Window]:
         return [window._replace(spill=window.spill + 2) for window in self.dataset.windows()]

@@ -129,7 +129,7 @@ class WholePackImpl(PackedImpl):
         return Blocks(self._blocks, [1] * len(self._blocks), each, self._row_bytes, whole=True)
 
     def open(self, caches: list[ChunkCache]) -> _core.Source:
-        packing, truncates = self._packing(), self.too_long == "truncate"
+        packing, truncates = self.packing(), self.too_long == "truncate"
         return _core.whole_packer(self.dataset.source_in(caches), packing, self.documents, self.starts, truncates)
 
 

@@ -6,12 +6,12 @@ import bz2
 import codecs
 import contextlib
 import functools
-import gzip
 import io
 import itertools
 import lzma
 import re
 import sys
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -26,7 +26,7 @@ else:
     from backports import zstd
 
 MAX_LINE = 1 << 28  # Characters.
-_PIECE = 1 << 20
+_PIECE, _COMPRESSED_PIECE = 1 << 20, 1 << 17
 BLOCK = 1 << 21  # Characters.
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -57,23 +57,28 @@ class _Counted(io.FileIO):
 
 
 class _Members(io.RawIOBase):
-    """Compressed streams, one after another. `bz2.open` and `lzma.open` take damage in a later one for the end."""
+    """Compressed streams, one after another.
+
+    `bz2.open` and `lzma.open` take damage in a later one for the end, and `gzip.open` retakes the GIL for every 8 KB.
+    """
 
     def __init__(self, file: IO[bytes], new_decompressor: Callable[[], Any]) -> None:
-        self._file, self._new, self._decompressor = file, new_decompressor, new_decompressor()
+        self._pieces = iter(functools.partial(file.read, _COMPRESSED_PIECE), b"")
+        self._new, self._decompressor = new_decompressor, new_decompressor()
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any, /) -> int:
         while True:
-            data = b""
-            if self._decompressor.eof:
-                pieces = itertools.chain([self._decompressor.unused_data], iter(lambda: self._file.read(_PIECE), b""))
-                if not (data := next(filter(None, (piece.lstrip(b"\0") for piece in pieces)), b"")):
+            last = self._decompressor
+            data = getattr(last, "unconsumed_tail", b"")  # zlib hands back what the others keep.
+            if last.eof:
+                unpadded = (piece.lstrip(b"\0") for piece in itertools.chain([last.unused_data], self._pieces))
+                if not (data := next(filter(None, unpadded), b"")):
                     return 0
                 self._decompressor = self._new()
-            elif self._decompressor.needs_input and not (data := self._file.read(_PIECE)):
+            elif getattr(last, "needs_input", not data) and not (data := next(self._pieces, b"")):
                 raise EOFError("the compressed file is cut short")
             if content := self._decompressor.decompress(data, len(buffer)):
                 buffer[: len(content)] = content
@@ -83,7 +88,7 @@ class _Members(io.RawIOBase):
 def opener_for(start: bytes) -> Any:
     """What decompresses a file that starts with these bytes, or None if it is not compressed."""
     if start.startswith(b"\x1f\x8b"):
-        return gzip.open
+        return lambda file: io.BufferedReader(_Members(file, functools.partial(zlib.decompressobj, 31)))
     if re.match(rb"BZh\d1AY&SY", start):
         return lambda file: io.BufferedReader(_Members(file, bz2.BZ2Decompressor))
     if start.startswith(b"\xfd7zXZ\0"):

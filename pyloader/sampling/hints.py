@@ -29,15 +29,20 @@ _made: collections.Counter[tuple[str, str]] = collections.Counter()  # For each 
 
 
 class Hint(NamedTuple):
-    """At `turn`, a lane has a row that begins `skip` tokens into the group that begins at this record."""
+    """At `turn`, a lane has a row that begins in the group that begins at this record."""
 
     turn: int = 0
     passes: int = 0
     part: int = 0
     record: int = 0
-    skip: int = 0
+    sample: int = 0  # With which of the group's shuffled samples, and at which of its tokens.
+    token: int = 0
     places: int | None = None  # Checksums of the run that starts here: of where its rows come from, and of the rows.
     content: int | None = None
+
+    @property
+    def unchecked(self) -> Hint:
+        return self._replace(places=None, content=None)
 
 
 LaneKey = tuple[str, int]  # A stream's label, and the lane's number.
@@ -140,6 +145,6 @@ def decode(state: Mapping[str, Any]) -> list[tuple[LaneKey, Hint]]:
     """A state that was saved with no stream has none."""
     with contextlib.suppress(AttributeError, TypeError, ValueError, RecursionError):
         rows = [(label, row) for label, own in json.loads(state.get("hints", "{}")).items() for row in own]
-        if all(len(row) == 8 and all(type(one) is int and 0 <= one < 2**62 for one in row) for _, row in rows):
+        if all(len(row) == 9 and all(type(one) is int and 0 <= one < 2**62 for one in row) for _, row in rows):
             return [((label, row[0]), Hint(*row[1:])) for label, row in rows]
     raise StateError(f"this state is damaged: its 'hints' is {repr(state.get('hints'))[:200]}")

@@ -75,12 +75,13 @@ class Lanes:
     def __post_init__(self) -> None:
         self.readers = SharedReaders(self.reading.shards, self.is_cancelled)
         self.deal = functools.lru_cache(4)(functools.partial(_deal, self.reading))
+        self.layouts: dict[Any, Any] = {}
         self._open: dict[int, _Lane] = {}  # Each as its latest run has left it.
         self._has_rows = False
 
     def run(self, number: int, hint: Hint) -> Run:
         last = self._open.pop(number, None)  # Even a lane that starts anew can use its reader.
-        lane = last if last and last.hint[:5] == hint[:5] else _Lane(self, number, hint)
+        lane = last if last and last.hint == hint.unchecked else _Lane(self, number, hint)
         run = lane.run()
         if hint.places is not None and run.hint != hint:
             self._check_changed(number, hint, run.hint)
@@ -145,11 +146,14 @@ class _Lane(StepContext):
     def __init__(self, lanes: Lanes, number: int, hint: Hint) -> None:
         self._lanes: Lanes = weakref.proxy(lanes)  # So that the shards close as soon as the loader lets go of them.
         self._reading, self._number = lanes.reading, number
-        self.hint = hint._replace(places=None, content=None)  # Of its next run.
+        self.hint = hint.unchecked  # Of its next run.
         self._next: GroupStart = hint.passes, hint.part, hint.record
-        self._skip, self._records = hint.skip, self._rest_of_pass()
+        self._skip = hint.sample, hint.token  # In its first group.
+        self._records = self._rest_of_pass()
         self._steps = list(enumerate(self._reading.steps))
-        self._packer = next((Packer(step) for _, step in self._steps if isinstance(step, PackStep)), None)
+        self._packer = next(
+            (Packer(step, lanes.layouts) for _, step in self._steps if isinstance(step, PackStep)), None
+        )
         self._packs_at = next((number for number, step in self._steps if isinstance(step, PackStep)), len(self._steps))
         self._skipped: dict[int, str] = {}
         self._step = self._packed = 0  # The step that is running; the rows that this run has packed.
@@ -166,13 +170,13 @@ class _Lane(StepContext):
                 raise Cancelled
             if self._next[0] > first_pass + 1 and self._next[1:] == (0, 0):
                 self._lanes.require_rows(self._next[0], self._next[0] - first_pass - 1)
-            start = self._next
-            rows = self._apply(self._steps[: self._packs_at], self._group())
+            start, (samples, tokens), self._skip = self._next, self._skip, (0, 0)
+            rows = self._apply(self._steps[: self._packs_at], self._group()[samples:])
             ends_pass = self._next[0] > start[0]
             has_ended = ends_pass and self._reading.only_pass is not None
             if self._packer:
-                self._packer.add(rows, start, self._skip, self)
-                rows, self._skip = self._after_packing(self._packer.rows(ends_pass=ends_pass)), 0
+                self._packer.add(rows, start, tokens, self)
+                rows = self._after_packing(self._packer.rows(ends_pass=ends_pass))
         return self._finished(rows, has_ended)
 
     def pack(self, documents: list[Document]) -> Run:
@@ -200,10 +204,11 @@ class _Lane(StepContext):
         else:
             self._next = passes + 1, 0, 0
             self._records = self._rest_of_pass()
-        return sorted(items, key=lambda item: item.key) if self._reading.shuffles else items
+        items = sorted(items, key=lambda item: item.key) if self._reading.shuffles else items
+        return [Item(*item[:4], number) for number, item in enumerate(items)]
 
     def _after_packing(self, rows: list[Item]) -> list[Item]:
-        key = functools.reduce(_core.derive, (3, self._number, *self.hint[1:5]), self._reading.seed)
+        key = functools.reduce(_core.derive, (3, self._number, self.hint.passes, self.hint.turn), self._reading.seed)
         keys = _core.derive_each(np.array([key], np.uint64), np.arange(len(rows), dtype=np.uint64) + self._packed)
         self._packed += len(rows)
         keyed = [row._replace(key=own) for row, own in zip(rows, keys.tolist(), strict=True)]
@@ -216,9 +221,9 @@ class _Lane(StepContext):
 
     def _finished(self, items: list[Item], has_ended: bool) -> Run:
         rows, left = [item.sample for item in items], self._packer.documents if self._packer else []
-        places = checksum([item.record for item in items], left[0].before if left else 0)
+        places = checksum([item.record for item in items], left[0].token if left else 0)
         hint = self.hint._replace(places=places, content=checksum(rows))
-        start = (*left[0].group, left[0].before) if left else (*self._next, 0)
+        start = (*left[0].group, left[0].item.number, left[0].token) if left else self._next
         self.hint = Hint(hint.turn + len(rows), *start)
         skipped, self._skipped, self._packed = list(self._skipped.items()), {}, 0
         following = None if has_ended else self.hint

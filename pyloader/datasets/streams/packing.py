@@ -1,9 +1,9 @@
-"""Packs a lane's documents. Each time there are enough, they become a table for the engine's packer."""
+"""Packs a lane's documents. Each time there are enough, the engine's packer makes rows of them."""
 
 from __future__ import annotations
 
-import array
 import contextlib
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,20 +11,24 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pyloader import _core
 from pyloader._util.arguments import integer, one_of
 from pyloader._util.arrow import pa
 from pyloader._util.forks import without_forks
 from pyloader.datasets.dataset import open_columns
 from pyloader.datasets.native import impl_of
-from pyloader.datasets.pack_base import PackedImpl
 from pyloader.datasets.pack_cut import PackImpl
 from pyloader.datasets.pack_whole import WholePackImpl
 from pyloader.datasets.streams.steps import Item, StepContext
 from pyloader.errors import CorruptDataError, UsageError
+from pyloader.schema.arrow import describe
+from pyloader.schema.layout import Node, lay_out
+from pyloader.schema.reader import SampleReader
 
 _ENOUGH_ROWS = 16  # Whole examples are fitted into so many rows at a time, or more.
 
 GroupStart = tuple[int, int, int]  # A pass, a part and a record.
+_Layout = tuple[Node, _core.CompiledSchema, _core.Packing, Node]  # Of the documents, twice; the packing; of a row.
 
 
 @dataclass(frozen=True)
@@ -57,25 +61,25 @@ class Document(NamedTuple):
     values: list[NDArray[Any]]  # For each column.
     item: Item  # Without its sample.
     group: GroupStart
-    before: int  # The tokens of its group that come before it, with their separators.
+    token: int = 0  # How many of its tokens are in earlier rows.
 
 
 class Packer:
     """`documents` are those that are in no row yet. The first may be the rest of one."""
 
-    def __init__(self, step: PackStep) -> None:
+    def __init__(self, step: PackStep, layouts: dict[pa.DataType, _Layout]) -> None:
+        """`layouts` is a cache, which lanes share."""
         self._step, self.documents = step, list[Document]()
+        self._layouts = layouts
 
     def _size(self, document: Document) -> int:
         return len(document.values[0]) + (self._step.separator is not None)
 
     def add(self, items: list[Item], group: GroupStart, skip: int, context: StepContext) -> None:
         """Takes a group's samples, but for their first `skip` tokens."""
-        before = 0
         for item in items:
             if values := self._values(item, context):
-                self.documents.append(Document(values, item._replace(sample=None), group, before))
-                before += self._size(self.documents[-1])
+                self.documents.append(Document(values, item._replace(sample=None), group))
         self._drop(skip)
 
     def _values(self, item: Item, context: StepContext) -> list[NDArray[Any]] | None:
@@ -108,38 +112,61 @@ class Packer:
             tokens, whole = tokens - self._size(self.documents[whole]), whole + 1
         del self.documents[:whole]
         if tokens and self.documents:
-            values, item, group, before = self.documents[0]
-            self.documents[0] = Document([own[tokens:] for own in values], item, group, before + tokens)
+            values, item, group, token = self.documents[0]
+            self.documents[0] = Document([own[tokens:] for own in values], item, group, token + tokens)
 
     def rows(self, *, ends_pass: bool) -> list[Item]:
         """Those that the documents fill. Each has the place of its first document."""
         step, documents = self._step, self.documents
-        ends = np.cumsum([0, *(self._size(one) for one in documents)])
-        least = step.length if step.split else 1 if ends_pass else _ENOUGH_ROWS * step.length
-        if (ends[-1] if step.split else np.minimum(np.diff(ends), step.length).sum()) < least:
+        sizes = np.array([self._size(one) for one in documents], np.uint64)
+        fitted = sizes if step.split else np.minimum(sizes, np.uint64(step.length))
+        total = int(fitted.sum())
+        if total < (step.length if step.split else 1 if ends_pass else _ENOUGH_ROWS * step.length):
             return []
-        packed: PackedImpl
         with without_forks():
-            columns = zip(*(one.values for one in documents), strict=True)
-            table = pa.table(dict(zip(step.columns, map(_as_lists, columns), strict=True)))
-            stored = impl_of(open_columns(table, None))
-            if step.split:
-                packed = PackImpl(stored, step.columns, step.length, step.separator)
-                firsts = np.searchsorted(ends, np.arange(packed.size) * step.length, "right") - 1
-            else:
-                packed = WholePackImpl(stored, step.columns, step.length, step.separator, step.pad, "truncate")
-                firsts = packed.documents[packed.starts[:-1]].astype(np.int64)
-            rows = packed.read(range(packed.size))
+            columns = map(_as_lists, zip(*(one.values for one in documents), strict=True))
+            table = pa.StructArray.from_arrays(list(columns), step.columns)
+            if table.type not in self._layouts:
+                self._layouts[table.type] = _layout(step, table)
+            stored, compiled, packing, row = self._layouts[table.type]
+            source = _core.memory_table(compiled, [(b"", describe(table, stored))], table)
+        if step.split:
+            starts = _starts(sizes)
+            packed = _core.packer(source, packing, [total], starts)
+            firsts = np.searchsorted(starts, np.arange(0, total - step.length + 1, step.length, np.uint64), "right") - 1
+        else:
+            rows_of = _core.best_fit(fitted, step.length).view(np.int64)
+            order, starts = np.argsort(rows_of, kind="stable"), _starts(np.bincount(rows_of))
+            packed, firsts = (
+                _core.whole_packer(source, packing, order.view(np.uint64), starts, True),
+                order[starts[:-1]],
+            )
+        rows = SampleReader(packed, row).read(range(len(firsts)))
         items = [documents[first].item._replace(sample=row) for first, row in zip(firsts.tolist(), rows, strict=True)]
-        self._drop(len(rows) * step.length if step.split else int(ends[-1]))
+        self._drop(len(rows) * step.length if step.split else int(sizes.sum()))
         return items
+
+
+def _starts(sizes: NDArray[Any]) -> NDArray[np.uint64]:
+    return np.cumsum([0, *sizes.tolist()], dtype=np.uint64)
+
+
+def _layout(step: PackStep, table: pa.StructArray) -> _Layout:
+    """A stored pack of one document with these types checks the arguments, and says how rows are filled."""
+    columns = [pa.array(np.zeros(step.length, np.uint8)).cast(field.type.value_type) for field in table.type]
+    columns = [pa.LargeListArray.from_arrays([0, step.length], values) for values in columns]
+    stored = impl_of(open_columns(pa.table(columns, step.columns), None))
+    arguments = stored, step.columns, step.length, step.separator
+    packed = PackImpl(*arguments) if step.split else WholePackImpl(*arguments, step.pad, "truncate")
+    node = lay_out(stored.schema.root)
+    return node, _core.CompiledSchema(node), packed.packing(), lay_out(packed.schema.root)
 
 
 def _as_array(values: Any) -> NDArray[Any]:
     """One of no dimensions, unless they are numbers."""
-    with contextlib.suppress(TypeError, OverflowError):
-        if type(values) is list and values and type(values[0]) is int:  # This is twice as fast.
-            return np.frombuffer(array.array("q", values), np.int64)
+    with contextlib.suppress(struct.error):
+        if type(values) is list and values and type(values[0]) is int:  # This is several times as fast.
+            return np.frombuffer(struct.pack(f"{len(values)}q", *values), np.int64)
     with contextlib.suppress(TypeError, ValueError):
         return np.array(values) if isinstance(values, list | tuple) else np.asarray(values).copy()
     return np.empty(())

@@ -17,6 +17,7 @@ class Item(NamedTuple):
     place: str  # Its shard and line.
     record: int  # A number that stands for that place.
     key: int  # Of its random draws.
+    number: int = 0  # Its place in its shuffled group.
 
 
 class StepContext(abc.ABC):

@@ -7,6 +7,7 @@ import functools
 import os
 from typing import Any
 
+from pyloader._util.checksums import checksum
 from pyloader.datasets.streams.steps import Item, Step, StepContext
 from pyloader.errors import CorruptDataError, DatasetNotFoundError, UsageError
 from pyloader.storage.manifest import digest
@@ -40,7 +41,8 @@ class Tokenize(Step):
         probe: Any = None
         with contextlib.suppress(Exception):  # A small vocabulary may have no token for the unknown.
             probe = self._tokenizer.encode(_PROBE, add_special_tokens=False)
-        return digest([sorted(self._tokenizer.get_vocab().items()), getattr(probe, "ids", probe)])
+        tokens = sorted(vocabulary := self._tokenizer.get_vocab())
+        return digest(["\n".join(tokens), checksum([*map(vocabulary.get, tokens)]), getattr(probe, "ids", probe)])
 
     def definition(self) -> Any:
         return ["tokenize", self._column, self._digest]

@@ -53,6 +53,8 @@ class Feed:
             own = self._lanes[stream, lane] = self._nearest(stream, lane, turn, own)
             own.wanted = turn
             self._ask_for_next(stream, lane)
+            if own.pending:
+                self.runner.hurry(own.pending)
 
     def _nearest(self, stream: int, lane: int, turn: int, own: _LaneRuns | None) -> _LaneRuns:
         """The lane as it is, or anew from a hint."""

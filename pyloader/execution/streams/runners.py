@@ -82,6 +82,9 @@ class Runner(abc.ABC):
     @abc.abstractmethod
     def submit(self, request: RunRequest, worker: int) -> Future[Run]: ...
 
+    def hurry(self, future: Future[Run]) -> None:  # noqa: B027
+        """A step needs this run, so it goes before those that are made ahead."""
+
     @abc.abstractmethod
     def wait(self, future: Future[Run], is_cancelled: IsCancelled) -> None: ...
 
@@ -130,10 +133,12 @@ class ThreadRunner(Runner):
             except BaseException as error:
                 future.set_exception(error)
 
-    def wait(self, future: Future[Run], is_cancelled: IsCancelled) -> None:
+    def hurry(self, future: Future[Run]) -> None:
         with self._lock:
             if future in self._queue:
                 self._queue.move_to_end(future, last=False)
+
+    def wait(self, future: Future[Run], is_cancelled: IsCancelled) -> None:
         if not self._count and not future.done():
             future.set_result(self._job.run(self._queue.pop(future)))
         while not future.done():

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import functools
 import io
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import IO, Any
+from typing import Any
 
 from pyloader._util.arrow import pa, pq
 from pyloader._util.forks import without_forks
@@ -128,30 +130,29 @@ class TextLines(FileShards):
     unit, first_number = "line", 1
 
     def blocks(self, shard: int, start: int, is_cancelled: IsCancelled) -> Iterator[Block]:
-        first, lines, size = 0, list[str](), 0
+        first, begun, length = 0, list[str](), 0  # The pieces of a line that has not ended, and their characters.
         with self._open(shard, is_cancelled, seeks=False) as file:
             try:
-                with _as_text(file, self.names[shard]) as text:
-                    for line in iter(functools.partial(text.readline, MAX_LINE), ""):
-                        if len(line) == MAX_LINE:
-                            raise CorruptDataError(f"it is past the limit of {MAX_LINE} characters")
-                        lines.append(line)
-                        size += len(line) + RECORD_BYTES
-                        if size >= BLOCK_BYTES:
-                            yield _of_lines(first, lines, size)
-                            first, lines, size = first + len(lines), [], 0
-                ending = []
+                for piece in _pieces_of_text(file, self.names[shard]):
+                    ended, newline, rest = piece.rpartition("\n")
+                    if length + (piece.find("\n") if newline else len(piece)) >= MAX_LINE:
+                        raise CorruptDataError(f"it is past the limit of {MAX_LINE} characters")
+                    if newline:
+                        yield (block := _of_lines(first, "".join([*begun, ended])))
+                        first, begun, length = block.end, [], 0
+                    begun.append(rest)
+                    length += len(rest)
+                ending = [_of_lines(first, "".join(begun))] if length else []
             except MemoryError:
                 raise
             except Exception as error:
                 file.raise_failure()
-                end = first + len(lines)
-                reason = f"{self.place(shard, end)}: this and the rest of the shard cannot be read: {error}"
-                ending = [damaged_from(end, CorruptDataError(reason))]
-        yield from [_of_lines(first, lines, size)] * bool(lines) + ending
+                reason = f"{self.place(shard, first)}: this and the rest of the shard cannot be read: {error}"
+                ending = [damaged_from(first, CorruptDataError(reason))]
+        yield from ending
 
     def sample(self, record: str, place: str) -> Any:
-        line = _checked(record, place).removeprefix("\ufeff").removesuffix("\n")
+        line = _checked(record, place).removeprefix("\ufeff")
         return self._chosen({"text": line}, place) if line.strip(MARGIN) else NO_SAMPLE
 
     def _chosen(self, sample: dict[str, Any], place: str) -> dict[str, Any]:
@@ -172,23 +173,27 @@ class JsonLines(TextLines):
         return self._chosen(value, place)
 
 
-@contextlib.contextmanager
-def _as_text(raw: io.RawIOBase, name: str) -> Iterator[IO[str]]:
-    """Only LF, CR LF and CR end a line. Bytes that do not decode become lone surrogates, so one line is bad."""
+def _pieces_of_text(raw: io.RawIOBase, name: str) -> Iterator[str]:
+    """CR LF and CR become LF. Bytes that do not decode become lone surrogates, so that only their line is bad."""
     file = io.BufferedReader(raw, _READ_BYTES)
     start = file.peek(10)
     if not start and name.lower().endswith(_COMPRESSED):
         raise CorruptDataError("it is empty, as a failed download leaves it")
     with (opener_for(start) or contextlib.nullcontext)(file) as content:
-        encoding = encoding_shown("it", content.peek(4096)[:4096])
-        yield io.TextIOWrapper(content, encoding, "surrogateescape")
+        decoder = codecs.getincrementaldecoder(encoding_shown("it", content.peek(4096)[:4096]))("surrogateescape")
+        text = io.IncrementalNewlineDecoder(decoder, translate=True)
+        yield from map(text.decode, iter(functools.partial(content.read1, BLOCK_BYTES), b""))
+        yield text.decode(b"", final=True)
 
 
-def _of_lines(first: int, lines: list[str], size: int) -> Block:
+def _of_lines(first: int, text: str) -> Block:
+    """It is split only when a lane wants its lines, which a resume does not on its way to a hint."""
+
     def pick(offsets: list[int]) -> list[tuple[str, int]]:
-        return [(lines[offset], len(lines[offset]) + RECORD_BYTES) for offset in offsets]
+        lines = text.split("\n") if offsets else []
+        return [(lines[offset], len(lines[offset]) + 1 + RECORD_BYTES) for offset in offsets]
 
-    return Block(first, first + len(lines), size, pick)
+    return Block(first, first + text.count("\n") + 1, sys.getsizeof(text), pick)
 
 
 def _checked(line: str, place: str) -> str:

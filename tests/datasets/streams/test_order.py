@@ -191,7 +191,7 @@ def test_a_named_mix_meets_its_quotas_and_carries_over(tmp_path):
     assert len(set(seen)) == len(seen) and len(json.loads(state["hints"])) == 2
 
 
-def test_a_resume_tokenises_two_groups_a_lane_again(tmp_path, monkeypatch):
+def test_a_resume_tokenises_one_group_a_lane_again(tmp_path, monkeypatch):
     with_small_groups(monkeypatch, 3000)
     pattern, read = write_shards(tmp_path, [600] * 3), []
 
@@ -205,7 +205,7 @@ def test_a_resume_tokenises_two_groups_a_lane_again(tmp_path, monkeypatch):
     after[0].load_state_dict([loader.state_dict() for loader in before])
     read.clear()
     take_steps(after, 10)
-    assert len(delivered) > 800 and len(delivered.intersection(read)) <= 4 * 2 * 3000 / 130
+    assert len(delivered) > 800 and len(delivered.intersection(read)) <= 4 * 3000 / 130
 
 
 def test_loops_share_their_lanes_and_lanes_their_shards(tmp_path):
@@ -252,7 +252,7 @@ def test_a_state_of_other_shards_steps_or_functions_is_refused(tmp_path):
     for other in packed(keep=bool), packed(change=lambda row: {"tokens": [1 + n for n in row["tokens"]]}):
         with pytest.raises(StateError, match="gives other rows"):
             resumed(other, state)
-    for hints in ("", "[]", '{"0":[[0,1]]}', '{"0":[[0,-1,0,0,0,0,0,0]]}', None):
+    for hints in ("", "[]", '{"0":[[0,1]]}', '{"0":[[0,-1,0,0,0,0,0,0,0]]}', None):
         with pytest.raises(StateError, match="damaged"):
             resumed(packed(), {**state, "hints": hints})
     with pytest.raises(StateError, match="differ in 'position'"):

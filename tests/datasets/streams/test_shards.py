@@ -105,6 +105,7 @@ WHOLE = as_lines(map(document, range(100, 4000)))
 DAMAGED = {
     "cut.jsonl.gz": gzip.compress(WHOLE)[:-9000],
     "no-trailer.jsonl.gz": gzip.compress(WHOLE)[:-3],
+    "bad-checksum.jsonl.gz": gzip.compress(WHOLE)[:-8] + bytes(8),
     "cut.jsonl.zst": zstd.compress(WHOLE)[:-9000],
     "empty.jsonl.gz": b"",
     "pointer.jsonl": b"version https://git-lfs.github.com/spec/v1\n",
