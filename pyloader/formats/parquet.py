@@ -168,7 +168,8 @@ class ParquetFile(RowGroupFile):
 
     def read(self, part: int, columns: list[str], is_cancelled: IsCancelled = never) -> pa.Table:
         group = self._footer.row_group(part)
-        texts = [name for name in columns if self.schema.field(name).type in (pa.string(), pa.large_string())]
+        spelled = pa.string(), pa.large_string(), pa.binary(), pa.large_binary()
+        texts = [name for name in columns if self.schema.field(name).type in spelled]
         coded = [leaf for name in texts for leaf in self._leaves[name] if _holds_few_values(group.column(leaf))]
         leaves = [leaf for name in columns for leaf in self._leaves[name]]  # pyarrow takes a dotted name for a path.
         with self._opened(part, leaves, coded, is_cancelled) as file, without_forks():
@@ -194,8 +195,12 @@ def _start_of(column: Any) -> int:
 
 
 def _holds_few_values(column: Any) -> bool:
-    """Such text, as of categories, is quicker to read as a dictionary. Other text has four bytes for each length."""
-    return bool(column.has_dictionary_page and column.total_uncompressed_size < 4 * column.num_values)
+    """Whether its rows are only codes into a dictionary. Other text has four bytes for each length.
+
+    It is then kept so. Spelled out, a long value that is repeated would take many times the size in the footer.
+    """
+    dictionary_bytes = column.data_page_offset - _start_of(column)
+    return bool(column.has_dictionary_page and column.total_compressed_size - dictionary_bytes < 4 * column.num_values)
 
 
 def _may_miscount(leaf: Any, writer: str) -> bool:

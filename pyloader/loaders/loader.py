@@ -82,8 +82,8 @@ class Loader(DeviceIterable):
             machine.
         depth: How many batches are made ahead. By default the threads plus 2, or up to 64 if those stay within 2 MB.
             With 0, your thread makes each batch, and no chunk is loaded ahead.
-        order: "full" is a uniform shuffle. "striped" mixes as well, and reads storage a block at a time. "auto" picks
-            it for stored data of more than 512 MB, unless each sample is a file or a long row on a local disk.
+        order: "full" is a uniform shuffle. "striped" mixes a step as well, and reads a block at a time. "auto"
+            picks it for stored data of more than 512 MB, unless each sample is a file or a long row on a local disk.
             "windowed" reads whole chunks.
         lanes: How many blocks the striped order reads at a time: a power of two up to 4,096. By default as many as
             take 512 MB, or fewer for small data. Streams have 64.
