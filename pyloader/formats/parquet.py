@@ -61,7 +61,7 @@ class ParquetFile(RowGroupFile):
     def _source(self, held: FetchedRanges, *, keeps: bool = False) -> Any:
         if isinstance(self._place, str):
             return pa.OSFile(os.fsencode(self._place))
-        return pa.PythonFile(RemoteFile(*self._place, self._size, held, keeps=keeps), "r")
+        return pa.PythonFile(_RemoteFile(*self._place, self._size, held, keeps=keeps), "r")
 
     def _reader(self, source: Any, coded: Sequence[int] = ()) -> Any:
         return pq.ParquetFile(
@@ -223,7 +223,7 @@ def _leaf_count(kind: pa.DataType) -> int:
     return sum(_leaf_count(kind.field(number).type) for number in range(kind.num_fields)) or 1
 
 
-class RemoteFile(io.RawIOBase):
+class _RemoteFile(io.RawIOBase):
     """An object in a store, as a file. With `keeps`, what it fetches is added to `held`."""
 
     def __init__(self, store: Store, name: str, size: int | None, held: FetchedRanges, *, keeps: bool) -> None:

@@ -214,6 +214,8 @@ class ExactResume(Callback):  # type: ignore[misc]
         iterables = loop._combined_loader.flattened
         _refuse_unsharded(trainer, iterables)
         for loader in _among(iterables):
+            if loader._resolved.streams:  # Each of their epochs has other rows, and the results could not be compared.
+                loader.sampler.seek(0, 0)
             _hold_start(loader)
         self._logs = _ExactLogs(loop._results, trainer.world_size) if _among(iterables) else None
         # In any other mode, a step has a batch of each.

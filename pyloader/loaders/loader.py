@@ -267,6 +267,9 @@ class Loader(DeviceIterable):
         self._target.check()
         return len(self.sampler)
 
+    def __bool__(self) -> bool:
+        return not self.sampler.has_length or len(self) > 0
+
     def _new_loop(self) -> Loop:
         plan = self._plan
         if not isinstance(plan, BatchPlan) or ((plan.has_decoders or plan.functions) and not self.persistent_workers):

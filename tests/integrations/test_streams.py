@@ -70,6 +70,14 @@ def test_lightning(documents, tmp_path, read, module, when):
         fit(ids)
 
 
+def test_lightning_validates_on_the_same_rows(documents):
+    ids, model = documents.map(lambda row: row["id"]), Recorder()
+    validated = []
+    model.validation_step = lambda batch: validated.append(batch.tolist())
+    trainer_with().fit(model, *(Loader(repeat(ids, 4), 4, shuffle=True, lanes=2) for _ in range(2)))
+    assert validated == [model.seen[0]] * 4 != model.seen
+
+
 def test_accelerate(documents):
     for source, count in (documents, 300), (repeat(documents, 70), 70):
         accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=4)

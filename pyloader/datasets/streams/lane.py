@@ -176,7 +176,8 @@ class _Lane(StepContext):
             has_ended = ends_pass and self._reading.only_pass is not None
             if self._packer:
                 self._packer.add(rows, start, tokens, self)
-                rows = self._after_packing(self._packer.rows(ends_pass=ends_pass))
+                leaves_one = has_ended and self._reading.lanes > 1
+                rows = self._after_packing(self._packer.rows(ends_pass=ends_pass, leaves_one=leaves_one))
         return self._finished(rows, has_ended)
 
     def pack(self, documents: list[Document]) -> Run:

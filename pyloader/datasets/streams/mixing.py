@@ -130,7 +130,9 @@ class StreamMix(Streamed):
 
 
 def stream_info(size: int, identity: str, recipe: Any, sources: tuple[Source, ...] = ()) -> DatasetInfo:
-    advice = ". A stream needs the same shards, columns, tokenizer and packing"
+    advice = (
+        ". Streams need the same shards, columns, tokenizer, packing and length. To train for longer, run more epochs"
+    )
     always, lanes = functools.partial(bool, True), functools.partial(int, LANES)
     return DatasetInfo(size, identity, recipe, 1, always, lanes, True, sources, advice=advice)
 

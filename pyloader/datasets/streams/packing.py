@@ -115,9 +115,12 @@ class Packer:
             values, item, group, token = self.documents[0]
             self.documents[0] = Document([own[tokens:] for own in values], item, group, token + tokens)
 
-    def rows(self, *, ends_pass: bool) -> list[Item]:
-        """Those that the documents fill. Each has the place of its first document."""
-        step, documents = self._step, self.documents
+    def rows(self, *, ends_pass: bool, leaves_one: bool = False) -> list[Item]:
+        """Those that the documents fill. Each has the place of its first document.
+
+        With `leaves_one`, the examples of the emptiest row stay, so that they can be packed with other lanes'.
+        """
+        step, documents = self._step, self.documents.copy()
         sizes = np.array([self._size(one) for one in documents], np.uint64)
         fitted = sizes if step.split else np.minimum(sizes, np.uint64(step.length))
         total = int(fitted.sum())
@@ -133,7 +136,8 @@ class Packer:
         if step.split:
             starts = _starts(sizes)
             packed = _core.packer(source, packing, [total], starts)
-            firsts = np.searchsorted(starts, np.arange(0, total - step.length + 1, step.length, np.uint64), "right") - 1
+            cuts = np.arange(total // step.length, dtype=np.uint64) * np.uint64(step.length)
+            firsts = np.searchsorted(starts, cuts, "right") - 1
         else:
             rows_of = _core.best_fit(fitted, step.length).view(np.int64)
             order, starts = np.argsort(rows_of, kind="stable"), _starts(np.bincount(rows_of))
@@ -144,6 +148,9 @@ class Packer:
         rows = SampleReader(packed, row).read(range(len(firsts)))
         items = [documents[first].item._replace(sample=row) for first, row in zip(firsts.tolist(), rows, strict=True)]
         self._drop(len(rows) * step.length if step.split else int(sizes.sum()))
+        if leaves_one and not step.split:
+            del items[emptiest := int(np.argmin(np.bincount(rows_of, fitted.view(np.int64))))]
+            self.documents = [documents[number] for number in np.flatnonzero(rows_of == emptiest)]
         return items
 
 

@@ -67,6 +67,8 @@ class Stream(Streamed):
             tokenizer: A `tokenizers.Tokenizer`, a tokenizer of transformers, or the path of a `tokenizer.json`.
             column: The field that has the text.
         """
+        if self.steps and isinstance(self.steps[-1], Tokenize):
+            raise UsageError("a second tokenize would replace the first one's input_ids. Rename those in a map first")
         return self.with_step(Tokenize(tokenizer, column))
 
     def with_step(self, step: Step | PackStep) -> Stream:

@@ -19,11 +19,10 @@ from pyloader.formats.base import decoding
 from pyloader.formats.json_lines import MARGIN, REMARKS
 from pyloader.formats.json_text import parse_json
 from pyloader.formats.listing import REQUESTS_AT_ONCE, Entry, Listing
-from pyloader.formats.parquet import RemoteFile
 from pyloader.formats.shards.base import BLOCK_BYTES, NO_SAMPLE, RECORD_BYTES, Block, Shards, damaged_from, weight
 from pyloader.formats.text_files import MAX_LINE, encoding_shown, opener_for
 from pyloader.storage.cancellation import IsCancelled
-from pyloader.storage.remote.sequential import SequentialFile
+from pyloader.storage.remote.sequential import SeekingFile, SequentialFile
 
 _READ_BYTES = 1 << 20
 _COMPRESSED = (".gz", ".zst", ".bz2", ".xz")
@@ -41,15 +40,7 @@ class FileShards(Shards):
         (path, name, store, _), size = self._entries[shard], self._sizes[shard]
         if not store:
             return _Watched(path, _LocalFile(path, size or 0))
-        if not seeks:
-            return _Watched(path, SequentialFile(store, name, size, is_cancelled))
-        _check_size(path, size, store.stat(name).size)
-        return _Watched(path, RemoteFile(store, name, size, [], keeps=False))
-
-
-def _check_size(path: str, size: int | None, found: int | None) -> None:
-    if found != size:
-        raise StorageError(f"{path} has changed since its stream was made: it had {size} bytes, and has {found}")
+        return _Watched(path, (SeekingFile if seeks else SequentialFile)(store, name, size, is_cancelled))
 
 
 class _LocalFile(io.RawIOBase):
@@ -64,7 +55,8 @@ class _LocalFile(io.RawIOBase):
 
     def readinto(self, buffer: Any, /) -> int:
         with io.FileIO(self._path) as file:
-            _check_size(self._path, self._size, os.fstat(file.fileno()).st_size)
+            if os.fstat(file.fileno()).st_size != self._size:
+                raise StorageError(f"{self._path} has changed since its stream was made")
             file.seek(self._position)
             count = file.readinto(buffer) or 0
         self._position += count
@@ -97,23 +89,14 @@ class _Watched(io.RawIOBase):
     def seek(self, offset: int, whence: int = 0, /) -> int:
         return int(self._raw.seek(offset, whence))
 
-    def _watch(self, read: Any, argument: Any) -> Any:
+    def readinto(self, buffer: Any, /) -> int:
         try:
-            return read(argument)
+            return int(self._raw.readinto(buffer))
         except Exception as error:
             is_bare = isinstance(error, OSError | CorruptDataError) and not isinstance(error, StorageError)
-            self._failure = (
-                StorageError(f"cannot read {self._path}: {getattr(error, 'strerror', None) or error}")
-                if is_bare
-                else error
-            )
+            reason = getattr(error, "strerror", None) or error
+            self._failure = StorageError(f"cannot read {self._path}: {reason}") if is_bare else error
             raise
-
-    def readinto(self, buffer: Any, /) -> Any:
-        return self._watch(self._raw.readinto, buffer)
-
-    def read(self, count: int = -1, /) -> Any:
-        return self._watch(self._raw.read, count)
 
     def raise_failure(self) -> None:
         if self._failure:
@@ -170,6 +153,10 @@ class JsonLines(TextLines):
         value = parse_json(line.removesuffix(","), place)
         if not isinstance(value, dict):
             raise CorruptDataError(f"{place} is a {type(value).__name__}, and a stream takes a JSON object a line")
+        if value and all(isinstance(column, dict) and "0" in column for column in value.values()):
+            raise CorruptDataError(
+                f'{place} is a whole table, as from pandas\' to_json. Save it with orient="records", lines=True'
+            )
         return self._chosen(value, place)
 
 

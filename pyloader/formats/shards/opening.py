@@ -89,5 +89,5 @@ def _kind_of(listing: Listing) -> type[FileShards]:
             "pass a read= that yields the samples of a shard"
         )
     if len(examples) > 1:
-        raise UsageError(f"{listing.name} has several formats, as with {' and '.join(examples.values())}. Name one's")
+        raise UsageError(f"{' and '.join(examples.values())} differ in format. Make a stream of each, and mix them")
     return next(filter(None, examples))

@@ -180,12 +180,12 @@ class Store:
 
     def range_pieces(self, name: str, start: int, count: int, is_cancelled: IsCancelled) -> Iterator[memoryview]:
         """One attempt at a range. Each piece lasts until the next."""
-        with contextlib.closing(self._once(lambda backend: backend.open_range(name, start, count))) as file:
+        with contextlib.closing(self.open_range_once(name, start, count)) as file:
             yield from _in_pieces(file, count, is_cancelled)
 
     def read_range(self, name: str, start: int, count: int) -> memoryview:
         def attempt() -> memoryview:
-            with contextlib.closing(self._once(lambda backend: backend.open_range(name, start, count))) as file:
+            with contextlib.closing(self.open_range_once(name, start, count)) as file:
                 return _fill(file, scratch(count))
 
         return self.retrying("read", name, attempt)
@@ -213,11 +213,14 @@ class Store:
         """An object's size, if that is known with no further request."""
         return self._connection and self._connection[1].listed_size(name)
 
+    def open_range_once(self, name: str, start: int, count: int) -> Readable:
+        return self._once(lambda backend: backend.open_range(name, start, count))
+
     def open_at(self, name: str, start: int, size: int | None) -> Readable:
         """One attempt at an object from `start` on. From a server with no ranges, what comes before is dropped."""
         if start and size and self.serves_ranges:
             with contextlib.suppress(UsageError):
-                return self._once(lambda backend: backend.open_range(name, start, size - start))
+                return self.open_range_once(name, start, size - start)
         file, _ = self._once(lambda backend: backend.open(name, size or 0))
         collections.deque(_in_pieces(file, start, never), 0)
         return file

@@ -121,6 +121,8 @@ def test_one_pass_has_each_document_once_and_whole(tmp_path, monkeypatch, option
         for row, lengths, padding in zip(batch["tokens"], batch["seq_lens"], batch["padding"], strict=True):
             examples += [part.tolist() for part in row.split(lengths.tolist())][: len(lengths) - bool(padding)]
     assert sorted(examples) == sorted([*row["tokens"], 0] for row in documents)
+    long_rows = list(Loader(pack(source, "tokens", 512, separator=0, split=False), 1, **options))
+    assert len(long_rows) <= sum(map(len, examples)) // 512 + 2  # No lane has a part-filled row of its own.
 
     tokens = [
         token for batch in Loader(pack(source, "tokens", 64), 4, **options) for token in batch["tokens"].flatten()

@@ -94,6 +94,12 @@ def test_a_bad_line_is_named_or_skipped(tmp_path, line):
     assert ids == [i for i in range(40) if i != 5] and "a.jsonl, line 7" in reason
 
 
+def test_a_data_frame_on_one_line_is_no_sample(tmp_path):
+    (tmp_path / "a.json").write_text('{"text":{"0":"a","1":"b"}}')
+    with pytest.raises(CorruptDataError, match="lines=True"):
+        list(stream(tmp_path))
+
+
 def test_too_many_bad_lines(tmp_path):
     (tmp_path / "a.jsonl").write_bytes(PLAIN + b"?\n" * 9)
     assert len(skipping(stream(tmp_path), max_errors=9)[1]) == 9
@@ -227,7 +233,7 @@ def test_finding_shards(tmp_path):
     for stray in ("README.md", "_SUCCESS", ".0.jsonl.crc"):
         (tmp_path / "all" / stray).write_text("no data")
     assert [row["id"] for row in stream(tmp_path / "all")] == list(range(11))
-    for name, error in [("notes.csv", "not named as"), ("a.txt", "several formats"), ("test.jsonl", "several splits")]:
+    for name, error in [("notes.csv", "not named as"), ("a.txt", "differ in format"), ("test.jsonl", "several splits")]:
         (tmp_path / "all" / name).touch()
         with pytest.raises(UsageError, match=error):
             stream(tmp_path / "all")

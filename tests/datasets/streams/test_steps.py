@@ -40,6 +40,8 @@ def test_every_kind_of_tokenizer_gives_all_tokens_and_no_others(tmp_path):
     assert source.tokenize(word_tokenizer(61)).identity != streams[0].identity
     slow = of({"body": "é"}).tokenize(transformers.ByT5Tokenizer(), "body")
     assert list(slow) == [{"input_ids": [0xC3 + 3, 0xA9 + 3]}] and slow.identity
+    with pytest.raises(UsageError, match="second tokenize"):
+        streams[0].tokenize(tokenizer, "title")
     with pytest.raises(UsageError, match="tokenize takes"):
         source.tokenize(str.split)
     with pytest.raises(UsageError, match="dropout"):
@@ -203,6 +205,7 @@ def test_what_cannot_apply():
     ]:
         with pytest.raises(UsageError, match=advice):
             call()
+    assert Loader(source, 1)  # TRL asks so whether it has one.
     assert Loader(pack(source.filter(bool), "a", 2), 1).describe().split("\n")[1:] == [
         "(1 shards)  python  filter(bool)",
         "(1 shards)  native  pack('a', 2)",

@@ -40,7 +40,7 @@ def test_s3_gives_the_batches_of_local_files(s3, tmp_path, num_workers):
             file.write(content)
     remote, local = stream(f"{url}/*.gz", storage_options=s3.options), stream(tmp_path / "*.gz")
     assert len(s3.proxy.requests) == 1 and remote.identity == local.identity  # The listing has the sizes.
-    s3.proxy.spoil(".gz", ["cut", 503, "drop"])
+    s3.proxy.spoil(".gz", ["cut", 503])
     assert ids_of(shuffled(remote, num_workers=num_workers)) == ids_of(shuffled(local))
 
 
@@ -59,6 +59,31 @@ def test_a_server_with_no_ranges(quick, tmp_path):
     with Server(handler).running() as server, Proxy(server.port).running() as proxy:
         source = stream([f"http://127.0.0.1:{proxy.port}/{n}.jsonl.gz" for n in range(3)])
         proxy.spoil("1.jsonl.gz", [None, "cut"])
+        assert [row["id"] for row in source] == ALL
+
+
+def test_a_dropped_connection_is_no_end_where_the_server_gives_no_size(quick):
+    lines = as_lines(map(document, range(50))).splitlines(True)
+    counts = iter([50, 50, 20, 10, 50, 35])  # The first two requests, and that after a failure, ask for the size.
+
+    class Closing(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response_only(200)
+            self.end_headers()
+            self.wfile.write(b"".join(lines[: next(counts, 50)]))
+
+    with Server(Closing).running() as server:
+        assert [row["id"] for row in stream([f"http://127.0.0.1:{server.port}/a.jsonl"])] == list(range(50))
+
+
+def test_parquet_goes_on_from_the_byte_reached(quick, tmp_path):
+    pq.write_table(pa.table({"id": ALL}), tmp_path / "a.parquet")
+    with (
+        Store({"a.parquet": (tmp_path / "a.parquet").read_bytes()}).running() as store,
+        Proxy(store.port).running() as proxy,
+    ):
+        source = stream(f"http://127.0.0.1:{proxy.port}/a.parquet", storage_options={"attempts": 2})
+        proxy.spoil("a.parquet", [None, "cut"] * 5)
         assert [row["id"] for row in source] == ALL
 
 
