@@ -76,7 +76,9 @@ def requirements(extras: str) -> list[str]:
     found = []
     for line in importlib.metadata.PathDistribution(record).requires or ():
         requirement, _, marker = line.partition(";")
-        if not marker or any(f'extra == "{extra}"' in marker for extra in extras.split(",")):
+        if "extra ==" not in marker:
+            found.append(line)
+        elif any(f'extra == "{extra}"' in marker for extra in extras.split(",")):
             found.append(requirement)
     return found
 

@@ -6,6 +6,7 @@ import bz2
 import codecs
 import contextlib
 import functools
+import importlib
 import io
 import itertools
 import lzma
@@ -19,11 +20,6 @@ from typing import IO, Any
 from pyloader._util.arrow import pa, pc
 from pyloader.errors import CorruptDataError, UsageError
 from pyloader.formats.base import Advance, ConversionReport, decoding
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
 
 MAX_LINE = 1 << 28  # Characters.
 _PIECE, _COMPRESSED_PIECE = 1 << 20, 1 << 17
@@ -94,6 +90,7 @@ def opener_for(start: bytes) -> Any:
     if start.startswith(b"\xfd7zXZ\0"):
         return lambda file: io.BufferedReader(_Members(file, lzma.LZMADecompressor))
     if re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", start):  # pzstd begins with a frame to skip.
+        zstd = importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
         return functools.partial(zstd.open, options={zstd.DecompressionParameter.window_log_max: 31})
     return None
 

@@ -3,10 +3,12 @@
 import bz2
 import errno
 import gzip
+import importlib
 import io
 import json
 import lzma
 import os
+import sys
 import tarfile
 
 import pyarrow as pa
@@ -15,10 +17,11 @@ import pytest
 
 import pyloader
 from pyloader import CorruptDataError, Loader, StorageError, UsageError, repeat, stream
-from pyloader.formats.text_files import zstd
 
 from corpora import as_lines, document, with_small_groups, write_shards
 from support import ids_of
+
+zstd = importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
 
 ROWS = [{"id": i, "text": f"é\u2028{i}\x85\x0c"} for i in range(40)]
 PLAIN = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS).encode()
