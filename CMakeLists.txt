@@ -13,7 +13,7 @@ set(PYLOADER_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address
 option(PYLOADER_PYTHON "Also build the two Python modules" OFF)
 
 add_compile_options(-Wall -Wextra -Werror -ffp-contract=off -fno-trapping-math)
-# libstdc++ silences these false alarms with pragmas, which GCC 12 drops from a precompiled header.
+# GCC 12 gives these false alarms inside libstdc++.
 add_compile_options("$<$<CXX_COMPILER_ID:GNU>:-Wno-array-bounds;-Wno-stringop-overflow;-Wno-stringop-overread>")
 if(PYLOADER_SANITIZE)
   add_compile_options(-fsanitize=${PYLOADER_SANITIZE} -fno-sanitize-recover=all -O1 -g1 -D_GLIBCXX_ASSERTIONS)
@@ -34,9 +34,14 @@ sources_in(engine_sources "order|chunk|source|gather|image|pipeline|workers")
 add_library(engine STATIC ${engine_sources})
 target_include_directories(engine PUBLIC csrc)
 target_link_libraries(engine PUBLIC Threads::Threads)
-# Parsing these takes most of a small file's time. setup.py builds without them, and so finds a missing include.
-set(common_headers <algorithm> <chrono> <functional> <memory> <mutex> <span> <string> <thread> <unordered_map> <vector>)
-target_precompile_headers(engine PRIVATE ${common_headers})
+if(CMAKE_UNITY_BUILD)
+  # Each folder as one file compiles several times faster. setup.py compiles them singly, and so finds a missing include.
+  set_target_properties(engine PROPERTIES UNITY_BUILD_MODE GROUP)
+  foreach(source ${engine_sources})
+    string(REGEX MATCH "^csrc/([a-z]+)" folder ${source})
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${CMAKE_MATCH_1})
+  endforeach()
+endif()
 foreach(codec JPEG PNG)
   find_package(${codec})
   if(${codec}_FOUND)
@@ -48,7 +53,7 @@ endforeach()
 file(GLOB test_sources CONFIGURE_DEPENDS tests/csrc/*.cpp)
 add_executable(engine_tests ${test_sources})
 target_link_libraries(engine_tests PRIVATE engine)
-target_precompile_headers(engine_tests PRIVATE ${common_headers})
+set_target_properties(engine_tests PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
 enable_testing()
 add_test(NAME engine_tests COMMAND engine_tests)
 

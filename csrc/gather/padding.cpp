@@ -11,11 +11,11 @@ namespace {
 
 constexpr int64_t kMostElements = int64_t{1} << 44;
 
-using Shape = std::span<const int64_t>;
+using Extents = std::span<const int64_t>;
 
-uint64_t product(Shape shape) { return std::accumulate(shape.begin(), shape.end(), uint64_t{1}, std::multiplies()); }
+uint64_t product(Extents shape) { return std::accumulate(shape.begin(), shape.end(), uint64_t{1}, std::multiplies()); }
 
-std::string text_of(Shape shape) {
+std::string text_of(Extents shape) {
   std::string text;
   for (int64_t extent : shape) text += (text.empty() ? "" : ", ") + std::to_string(extent);
   return "(" + text + ")";
@@ -23,9 +23,9 @@ std::string text_of(Shape shape) {
 
 // Goes through the padded row, and calls `own(count)` for each run of its elements and `gap(count)` for the padding.
 template <class Own, class Gap>
-void walk(Shape shape, Shape padded, bool left, Own& own, Gap& gap) {
+void walk(Extents shape, Extents padded, bool left, Own& own, Gap& gap) {
   if (product(shape) == 0) return gap(product(padded));
-  const Shape inner = shape.subspan(1), padded_inner = padded.subspan(1);
+  const Extents inner = shape.subspan(1), padded_inner = padded.subspan(1);
   const uint64_t each = product(padded_inner), missing = (padded[0] - shape[0]) * each;
   if (left && missing) gap(missing);
   if (std::ranges::equal(inner, padded_inner)) {
@@ -58,7 +58,7 @@ void Gatherer::list_padded(const Field& field, const Layout& node) {
   pad(field, items.dtype, rows, shapes);
 }
 
-void Gatherer::pad(const Field& field, DType dtype, std::span<const CopyList::Elements> rows, Shape shapes) {
+void Gatherer::pad(const Field& field, DType dtype, std::span<const CopyList::Elements> rows, Extents shapes) {
   const Field::Padding& padding = field.padding;
   const int64_t count = std::ssize(rows), rank = std::ssize(shapes) / count;
   const auto shape_of = [&](size_t row) { return shapes.subspan(row * rank, rank); };
@@ -116,13 +116,14 @@ void Gatherer::pad(const Field& field, DType dtype, std::span<const CopyList::El
     auto own = [&](uint64_t size) { valid_.resize(valid_.size() + size, 1); };
     auto gap = [&](uint64_t size) { valid_.resize(valid_.size() + size, 0); };
     for (size_t row = 0; row < rows.size(); ++row) {
-      walk(Shape(sizes).subspan(row * numbers.size(), numbers.size()), Shape(outer).subspan(1), padding.left, own, gap);
+      walk(Extents(sizes).subspan(row * numbers.size(), numbers.size()), Extents(outer).subspan(1), padding.left, own,
+           gap);
     }
     copies_.add_tensor(plan_.mask_dtype, valid_.data(), outer, *field.mask_on_host);
   }
   if (padding.sizes_on_host) {
     outer = {count, std::ssize(numbers)};
-    copies_.add_tensor(plan_.offset_dtype, sizes.data(), Shape(outer).first(numbers.size() > 1 ? 2 : 1),
+    copies_.add_tensor(plan_.offset_dtype, sizes.data(), Extents(outer).first(numbers.size() > 1 ? 2 : 1),
                        *padding.sizes_on_host);
   }
 }

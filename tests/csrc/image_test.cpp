@@ -12,7 +12,7 @@
 
 namespace pyloader {
 
-using File = std::vector<uint8_t>;
+using Encoded = std::vector<uint8_t>;
 
 TEST(vector_and_plain_resampling_agree) {
   std::mt19937 random(3);
@@ -30,7 +30,7 @@ TEST(vector_and_plain_resampling_agree) {
       axis->crop(up_to(axis->size - length + 1) - 1, length);
     }
     const int width = window.x.size, plane = width * window.y.size;
-    File results[2] = {File(plane * channels), File(plane * channels)};
+    Encoded results[2] = {Encoded(plane * channels), Encoded(plane * channels)};
     for (bool vectors : {false, true})
       resample(source, window, {results[vectors].data(), channels, 1, width, plane}, vectors);
     CHECK(results[0] == results[1]);
@@ -41,13 +41,13 @@ TEST(vector_and_plain_resampling_agree) {
 
 constexpr int kWidth = 75, kHeight = 53;
 
-static File pattern() {
-  File pixels(4 * kWidth * kHeight);
+static Encoded pattern() {
+  Encoded pixels(4 * kWidth * kHeight);
   for (size_t i = 0; i < pixels.size(); ++i) pixels[i] = i % 97 + i / 300 * 3;
   return pixels;
 }
 
-static File make_jpeg(J_COLOR_SPACE space, int components, bool progressive, uint8_t orientation) {
+static Encoded make_jpeg(J_COLOR_SPACE space, int components, bool progressive, uint8_t orientation) {
   jpeg_compress_struct info;
   jpeg_error_mgr errors;
   info.err = jpeg_std_error(&errors);
@@ -63,20 +63,20 @@ static File make_jpeg(J_COLOR_SPACE space, int components, bool progressive, uin
   const uint8_t exif[] = {'E', 'x', 'i', 'f',  0, 0, 'M', 'M', 0, 42, 0, 0,           0, 8,
                           0,   1,   1,   0x12, 0, 3, 0,   0,   0, 1,  0, orientation, 0, 0};
   jpeg_write_marker(&info, JPEG_APP0 + 1, exif, sizeof exif);
-  File pixels = pattern();
+  Encoded pixels = pattern();
   for (JSAMPROW row = pixels.data(); info.next_scanline < kHeight; row += components * kWidth)
     jpeg_write_scanlines(&info, &row, 1);
   jpeg_finish_compress(&info);
   jpeg_destroy_compress(&info);
-  const File file(data, data + size);
+  const Encoded file(data, data + size);
   std::free(data);
   return file;
 }
 
-static File make_png(uint32_t format) {
+static Encoded make_png(uint32_t format) {
   png_image image{};
   image.version = PNG_IMAGE_VERSION, image.width = kWidth, image.height = kHeight, image.format = format;
-  File file(1 << 16);
+  Encoded file(1 << 16);
   png_alloc_size_t size = file.size();
   CHECK(png_image_write_to_memory(&image, file.data(), &size, 0, pattern().data(), 0, nullptr));
   file.resize(size);
@@ -88,13 +88,13 @@ TEST(cut_and_mutated_images_decode_or_fail_cleanly) {
   area.scale = {0.05, 1}, area.ratio = {0.5, 2}, flip.chance = 0.5;
   crop.pad_if_needed = true, crop.border = {1, 2, 3, 4, Edge::kReflect};
   const std::vector<Step> lists[] = {{}, {area, flip}, {flip, crop, area}, {Step{Step::Kind::kCenterCrop, 30, 99}}};
-  const File files[] = {
+  const Encoded files[] = {
       make_jpeg(JCS_RGB, 3, false, 1),  make_jpeg(JCS_RGB, 3, true, 6), make_jpeg(JCS_GRAYSCALE, 1, false, 3),
       make_jpeg(JCS_CMYK, 4, false, 7), make_png(PNG_FORMAT_RGBA),      make_png(PNG_FORMAT_GRAY)};
   std::mt19937 random(4);
   size_t survived = 0;
-  for (const File& sound : files) {
-    const auto fails = [&](const File& file) {
+  for (const Encoded& sound : files) {
+    const auto fails = [&](const Encoded& file) {
       const bool grey = random() % 3 == 0;
       ImageDecoder::Options options;
       options.source.decode = {grey ? Mode::kGrey : Mode::kRgb, true, 1 << 20};
@@ -104,10 +104,10 @@ TEST(cut_and_mutated_images_decode_or_fail_cleanly) {
         options.leader = options.source, options.source.decode.mode = Mode::kLabels, options.wide_fill = random() % 2;
       }
       const ImageDecoder decoder(options);
-      File pixels;
+      Encoded pixels;
       size_t allocated = 0;
       const auto allocate = [&](size_t, const RowDecoder::Shape& shape) {
-        pixels = File(shape[0] * shape[1] * (shape.size() > 2 ? shape[2] : 1));
+        pixels = Encoded(shape[0] * shape[1] * (shape.size() > 2 ? shape[2] : 1));
         allocated += pixels.size();
         return pixels.data();
       };
@@ -120,9 +120,10 @@ TEST(cut_and_mutated_images_decode_or_fail_cleanly) {
       return failed;
     };
     for (int round = 0; round < 50; ++round) CHECK(!fails(sound));
-    for (size_t size = 0; size + 20 < sound.size(); size += 7) CHECK(fails(File(sound.begin(), sound.begin() + size)));
+    for (size_t size = 0; size + 20 < sound.size(); size += 7)
+      CHECK(fails(Encoded(sound.begin(), sound.begin() + size)));
     for (int round = 0; round < 1000; ++round) {
-      File file = sound;
+      Encoded file = sound;
       for (int k = 0; k <= round % 3; ++k)
         file[random() % (round % 2 ? file.size() : std::min<size_t>(file.size(), 250))] = random();
       survived += !fails(file);

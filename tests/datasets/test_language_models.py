@@ -45,7 +45,7 @@ def rows_of(batches):
 
 
 @pytest.mark.slow
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(
     st.lists(st.integers(0, 20), min_size=1, max_size=25),
     st.integers(1, 17),

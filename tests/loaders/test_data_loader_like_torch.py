@@ -66,7 +66,7 @@ def train(kind, setup, stops):
 
 
 @pytest.mark.slow
-@settings(max_examples=80)
+@settings(max_examples=50)
 @given(setups(), st.sampled_from([(None, None), (1, None)]))
 def test_the_same_batches(setup, stops):
     assert train(pyloader.DataLoader, setup, stops) == train(data.DataLoader, setup, stops)

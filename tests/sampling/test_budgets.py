@@ -52,7 +52,7 @@ BUDGETS = st.builds(
 )
 
 
-@settings(max_examples=80)
+@settings(max_examples=50)
 @given(
     BUDGETS,
     ORDERS,

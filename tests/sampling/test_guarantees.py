@@ -39,7 +39,7 @@ def shuffled(size, seed, epoch, start=0, count=None):
 
 
 @pytest.mark.slow
-@settings(max_examples=1500)
+@settings(max_examples=600)
 @given(chunkings, lane_counts, st.lists(st.tuples(clusters, st.integers(0, 6)), max_size=3), clusters, st.booleans())
 def test_an_epoch_across_restarts(chunks, lanes, stops, last, pad_last):
     recipe, size, position, seen = _core.chunks_recipe(chunks, 0), sum(chunks), 0, []

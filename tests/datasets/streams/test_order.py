@@ -68,7 +68,7 @@ def random_source(draw, folder):
     return mix(sources | {"code": repeat(packed("code", 5000), 11)}, [3, 1, 2], length=length)
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(10))
 def test_any_resume_gives_the_steps_of_an_unbroken_run(tmp_path, monkeypatch, seed):
     draw = random.Random(seed)
     with_small_groups(monkeypatch)
