@@ -1,21 +1,17 @@
-"""Speed away from the easy case: more data, a cold page cache, and other thread counts."""
+"""Speed with other numbers of threads and cores."""
 
 from __future__ import annotations
 
-import argparse
 import itertools
 import os
-import shutil
 import statistics
 import time
 from pathlib import Path
 from typing import Any
 
-import torch
-
 import pyloader
 from benchmarks.contenders import read_pyloader
-from benchmarks.harness import DATA, isolated, print_machine, print_table, warm
+from benchmarks.harness import isolated, print_machine, print_table, warm
 from benchmarks.read import stored
 from benchmarks.workloads import WORKLOADS
 
@@ -31,47 +27,6 @@ def rates(workload: str, folder: str, options: dict[str, Any]) -> list[float]:
             pass
         seconds.append(time.perf_counter() - start)
     return [len(loader.dataset) / seconds[0], len(loader.dataset) / statistics.median(seconds[1:])]
-
-
-def evict(folder: Path) -> None:
-    os.sync()
-    for path in folder.iterdir():
-        with open(path, "rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def cold_rates(workload: str, folder: str) -> list[float]:
-    """Of a first epoch, and of a plain read."""
-    list(pyloader.prefetch([], "cpu"))
-    size, runs = len(pyloader.Dataset(folder)), []
-    for _ in range(3):
-        evict(Path(folder))
-        start = time.perf_counter()
-        for _ in read_pyloader(workload, Path(folder)):
-            pass
-        ours = time.perf_counter() - start
-        evict(Path(folder))
-        start = time.perf_counter()
-        warm(Path(folder))
-        runs.append((size / ours, size / (time.perf_counter() - start)))
-    return list(map(statistics.median, zip(*runs, strict=True)))
-
-
-def sizes() -> None:
-    rows = []
-    for name in ("tokens", "records"):
-        usual, large = stored("pyloader", name), DATA / "large"
-        with pyloader.Writer(large, mode="overwrite") as writer:
-            for sample in itertools.chain.from_iterable(
-                pyloader.Loader(usual, 10_000, device="cpu") for _ in range(10)
-            ):
-                writer.write_batch({"tokens": sample} if isinstance(sample, torch.Tensor) else sample)
-        for multiple, folder in ((1, usual), (10, large)):
-            size, (first, steady) = multiple * WORKLOADS[name].size, isolated(rates, name, str(folder), {})
-            cold, plain = isolated(cold_rates, name, str(folder))
-            rows.append([name, *(f"{n:,.0f}" for n in (size, steady, first, cold, plain))])
-        shutil.rmtree(large)
-    print_table(["samples/s", "rows", "steady", "first epoch", "first, cold", "the files in order, cold"], rows)
 
 
 def hand_over_seconds(workload: str, folder: str) -> float:
@@ -94,7 +49,8 @@ def on_cores(cores: int, workload: str, folder: str, threads: int) -> float:
     return rates(workload, folder, {"num_threads": threads})[1]
 
 
-def threads() -> None:
+def main() -> None:
+    print_machine()
     cores, rows = len(os.sched_getaffinity(0)), []
     cases = [(2**power, 2**power) for power in range(cores.bit_length())] + [(cores, 4 * cores), (cores, 16 * cores)]
     for name, workload in WORKLOADS.items():
@@ -104,15 +60,6 @@ def threads() -> None:
             [name, *(f"{n:,.0f}" for n in (*found, workload.batch_size / isolated(hand_over_seconds, name, folder)))]
         )
     print_table(["samples/s", *(f"{count} on {used}" for used, count in cases), "the consumer's ceiling"], rows)
-
-
-def main() -> None:
-    parts = {"sizes": sizes, "threads": threads}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
-    print_machine()
-    for name in parser.parse_args().only:
-        parts[name]()
 
 
 if __name__ == "__main__":
