@@ -18,7 +18,6 @@ TEST_NEEDS += ["torchvision", "webdataset", "pytest-xdist", "nvidia-cuda-crt"]
 _LEFT_OUT = ["integrations", "recipes", "storage/remote", "writing/convert/test_other_loaders.py"]
 _LEFT_OUT += ["formats/test_hugging_face.py", "formats/test_hugging_face_features.py", "formats/test_joining.py"]
 _LEFT_OUT += ["test_docs.py", "test_examples.py", "test_fuzz.py", "execution/transfer/test_simulated.py"]
-_SLOW_PARTS = ("rules", "malloc-async", "expandable")  # Of the GPU check.
 
 
 def prepare() -> Path:
@@ -40,8 +39,7 @@ def check(*arguments: str) -> int:
 
     # Single tests that need these skip, even in CI.
     os.environ["TESTS_LACK"] = "transformers tokenizers albumentations datasets pandas"
-    parts = [part for part in gpu_check.PARTS if part not in _SLOW_PARTS or "--quick" not in arguments]
-    status, place = gpu_check.main([*parts, "--simulated", "--seconds=1800"]), built_copy.refresh()
+    status, place = gpu_check.main([*gpu_check.PARTS, "--simulated", "--seconds=1800"]), built_copy.refresh()
     tests = ["-m", "pytest", "-q", *(f"--ignore=tests/{name}" for name in _LEFT_OUT)]
     tests += ["-k", "not accelerate and not dask and not (datasets and slow)", *arguments]
     for command in (built_copy.BUILD, tests):

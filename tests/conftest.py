@@ -1,7 +1,5 @@
-import collections
 import gc
 import importlib.util
-import itertools
 import os
 import re
 import sys
@@ -43,7 +41,6 @@ _SLOW_THROUGHOUT = [
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="leave out the slow tests")
-    parser.addoption("--every", type=int, default=1, metavar="N", help="run only every N-th test of each file")
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -54,8 +51,6 @@ def pytest_collection_modifyitems(config, items):
     if config.option.quick:
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
-    counts = collections.defaultdict(itertools.count)
-    items[:] = [item for item in items if next(counts[item.path]) % config.option.every == 0]
 
 
 def pytest_collection_finish():
