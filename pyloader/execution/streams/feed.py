@@ -67,7 +67,8 @@ class Feed:
                 own.pending.cancel()
             own = _LaneRuns(best)
         behind = turn - (own.next or best).turn
-        if behind > max(_LONGEST_RUN, _LONG_REPLAY // reading.lanes) and not self._has_warned:
+        may_have_ended = reading.only_pass is not None
+        if behind > max(_LONGEST_RUN, _LONG_REPLAY // reading.lanes) and not (self._has_warned or may_have_ended):
             self._has_warned = True
             warnings.warn(
                 f"a stream cannot skip rows, so {behind} of one lane are being made to reach this position. If the "

@@ -126,7 +126,7 @@ class TextLines(FileShards):
                     begun.append(rest)
                     length += len(rest)
                 ending = [_of_lines(first, "".join(begun))] if length else []
-            except MemoryError:
+            except (MemoryError, ImportError):
                 raise
             except Exception as error:
                 file.raise_failure()

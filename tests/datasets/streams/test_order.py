@@ -8,6 +8,7 @@ import random
 import sys
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import pyloader
@@ -68,7 +69,8 @@ def random_source(draw, folder):
     return mix(sources | {"code": repeat(packed("code", 5000), 11)}, [3, 1, 2], length=length)
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(12))
 def test_any_resume_gives_the_steps_of_an_unbroken_run(tmp_path, monkeypatch, seed):
     draw = random.Random(seed)
     with_small_groups(monkeypatch)
@@ -191,6 +193,18 @@ def test_a_named_mix_meets_its_quotas_and_carries_over(tmp_path):
         seen += ids + ids_of(itertools.islice(loader, 3))
         state = loader.state_dict()
     assert len(set(seen)) == len(seen) and len(json.loads(state["hints"])) == 2
+
+
+@pytest.mark.parametrize("options", [{}, {"shuffle": True, "num_workers": 1}])
+def test_datasets_beside_a_stream_are_read_as_in_any_mix(tmp_path, options):
+    write(tmp_path, ({"id": i, "text": "x" * 99} for i in range(3000)), compression="zstd", chunk_bytes=50_000)
+    ranged, other = pyloader.Dataset(tmp_path, memory_bytes=1), pa.table({"id": [-1], "text": [""]})
+    drawn = pyloader.weighted(ranged.select(range(100)), np.arange(100))
+    sources = [
+        mix([ranged, one, drawn], [5, 1, 1], length=700) for one in (stream([0], lambda _: other.to_pylist()), other)
+    ]
+    lanes = {"lanes": 8} if options else {}
+    assert ids_of(Loader(sources[0], 10, **options, **lanes)) == ids_of(Loader(sources[1], 10, **options, **lanes))
 
 
 def test_a_resume_tokenises_one_group_a_lane_again(tmp_path, monkeypatch):
