@@ -4,6 +4,7 @@ import os
 import re
 import sys
 import tempfile
+import zlib
 
 import hypothesis
 import pytest
@@ -37,10 +38,12 @@ _SLOW_THROUGHOUT = [
     "test_fuzz.py",
     "test_simulated.py",
 ]
+_NEVER_THINNED = ["test_docs.py", "test_examples.py", "test_simulated.py"]  # Each variant is another file.
 
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="leave out the slow tests")
+    parser.addoption("--thinned", action="store_true", help="run about half of the variants of each slow test")
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -51,6 +54,16 @@ def pytest_collection_modifyitems(config, items):
     if config.option.quick:
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
+    if config.option.thinned:
+        firsts = {(item.path, item.originalname): item for item in reversed(items)}
+        kept = {*firsts.values(), *(item for item in items if not _may_be_thinned(item))}
+        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+        items[:] = [item for item in items if item in kept]
+
+
+def _may_be_thinned(item):
+    is_slow = item.get_closest_marker("slow") or {"remote", "integrations"} & set(item.path.parts[-3:])
+    return is_slow and item.path.name not in _NEVER_THINNED and zlib.crc32(item.name.encode()) % 2
 
 
 def pytest_collection_finish():

@@ -38,7 +38,7 @@ def test_units_and_totals_are_a_question(tmp_path, monkeypatch, block, content, 
     assert len(convert(path, "--extra-rows", "keep")[0]) == 3
 
 
-@pytest.mark.parametrize("block", [8, 1 << 20])
+@pytest.mark.parametrize("block", [2000, 1 << 20])
 def test_a_category_named_total_that_sorts_last(tmp_path, monkeypatch, block):
     monkeypatch.setattr("pyloader.formats.text_files.BLOCK", block)
     rows = "1990,Male,1\n" * 500 + "1990,Total,2\n" * 2
