@@ -64,8 +64,8 @@ def _rate(batches: Iterable[Any], steps: int) -> float:
     return sum(len(batch["input_ids"]) for batch in itertools.islice(loop, steps)) / (time.perf_counter() - start)
 
 
-def _bare(steps: int) -> float:
-    """Only the tokenizer's own call, on texts that are in memory, a thousand at a time."""
+def _bare(steps: int, together: int) -> float:
+    """Only the tokenizer's own call, on texts that are in memory, so many at a time."""
     tokenizer, tokens, seconds = _tokenizer(), 0, 0.0
 
     def texts() -> Iterator[str]:
@@ -76,7 +76,7 @@ def _bare(steps: int) -> float:
     source = texts()
     tokenizer.encode_batch_fast(list(itertools.islice(source, 1000)), add_special_tokens=False)
     while tokens < steps * BATCH * LENGTH:
-        some, start = list(itertools.islice(source, 1000)), time.perf_counter()
+        some, start = list(itertools.islice(source, together)), time.perf_counter()
         found = tokenizer.encode_batch_fast(some, add_special_tokens=False)
         seconds += time.perf_counter() - start
         tokens += sum(map(len, found)) + len(found)
@@ -101,7 +101,7 @@ def _datasets(workers: int) -> Any:
 
 def measure(contender: str, workers: int, steps: int) -> float:
     if contender == "bare":
-        return _bare(steps)
+        return max(_bare(steps // 3, together) for together in (32, 128, 1000))
     return _rate(_loader(_tokenizer(), num_workers=workers) if contender == "pyloader" else _datasets(workers), steps)
 
 

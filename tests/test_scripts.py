@@ -29,8 +29,8 @@ def test_the_minimums_that_are_tested_are_those_declared():
     declared = re.search(r"^dependencies = \[(.*?)^\]", (environment.ROOT / "pyproject.toml").read_text(), re.S | re.M)
     pinned = dict(re.findall(r"^(.*)==(.*)", minimums.MINIMUM_PINS.read_text(), re.M))
     for requirement in re.findall(r'"(.*)"', declared[1]):
-        name, lowest = requirement.split(">=")
-        assert f"{pinned[name.lower()]}.".startswith(f"{lowest}."), requirement
+        name, lowest = requirement.partition(";")[0].split(">=")
+        assert f"{pinned[environment.name_of(name)]}.".startswith(f"{lowest}."), requirement
 
 
 def test_a_torch_of_the_users_own_stays_and_its_stack_is_unpinned():

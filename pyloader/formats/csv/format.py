@@ -108,8 +108,6 @@ class CsvFormat(Format):
         empty = pa.scalar("", pa.large_string())
         report = self.report if noting else ConversionReport()
         for lines, columns in RowReader(table, self.options, report).blocks(advance):
-            if not len(lines):  # All its rows were skipped.
-                continue
             own = dict(zip(table.names, columns, strict=True))
             yield lines, {name: own[name] if name in own else pa.repeat(empty, len(lines)) for name in self._columns}
 

@@ -45,7 +45,8 @@ class RowReader:
             ends = zip(lines[-2:], *(column[-2:].to_pylist() for column in columns), strict=True)
             last_rows = [*last_rows[-1:], *((line, cells) for line, *cells in ends)][-2:]
             is_units = lines[0] == self._table.units_line and self._skips(lines[0], "units")
-            held = lines[is_units:], [column[int(is_units) :] for column in columns]
+            # Copied, since if_else of pyarrow 18 spoils text that has an offset.
+            held = (lines[1:], [pa.concat_arrays([column[1:]]) for column in columns]) if is_units else (lines, columns)
         lines, columns = held
         if lines and self._table.is_total(last_rows) and self._skips(lines[-1], "totals"):
             lines, columns = lines[:-1], [column[:-1] for column in columns]
