@@ -14,6 +14,7 @@ from pyloader.datasets.mixing import mix, repeat
 from pyloader.datasets.packing import cu_seqlens, pack
 from pyloader.datasets.streams.stream import Stream, stream
 from pyloader.datasets.weighting import weighted
+from pyloader.datasets.windowing import windows
 from pyloader.errors import (
     BuildError,
     CorruptDataError,
@@ -33,6 +34,7 @@ from pyloader.loaders.data_loader import DataLoader
 from pyloader.loaders.loader import Loader
 from pyloader.loaders.prefetch import Prefetcher, prefetch
 from pyloader.media.image import Image
+from pyloader.sampling.buckets import Buckets
 from pyloader.sampling.budgets import Budget
 from pyloader.sampling.samplers import ElasticDistributedSampler, ElasticSampler
 from pyloader.schema.codecs import register_codec
@@ -43,6 +45,7 @@ from pyloader.writing.save import save
 
 __all__ = [
     "Array",
+    "Buckets",
     "Budget",
     "BuildError",
     "CorruptDataError",
@@ -90,4 +93,5 @@ __all__ = [
     "token_files",
     "transforms",
     "weighted",
+    "windows",
 ]

@@ -33,7 +33,7 @@ class Copier {
  private:
   void copy_valid(const Chunk& chunk, const Layout& from, const Layout& to, Range rows) {
     if (!to.has_offsets()) {
-      if (to.has_elements()) copy_elements(chunk, from, to, rows);
+      if (to.has_elements()) copy_elements(chunk, from, to, rows, builder_);
       for (size_t i = 0; i < to.children.size(); ++i) copy(chunk, from.children[i], to.children[i], rows);
       return builder_.end_rows(to, rows.count);
     }
@@ -49,19 +49,6 @@ class Copier {
         copy(chunk, from.children[0], to.children[0], inner);
       }
       builder_.end_row(to);
-    }
-  }
-
-  void copy_elements(const Chunk& chunk, const Layout& from, const Layout& to, Range rows) {
-    const Column& at = chunk.column(from);
-    const uint64_t first = rows.begin * to.row_elements, count = rows.count * to.row_elements, size = from.dtype.size;
-    uint8_t* const target = builder_.extend(to, count * to.dtype.size);
-    if (to.packed()) {
-      chunk.bytes().unpack_bits(8 * at.values.offset + at.value_shift + first, count, target, scratch_);
-    } else if (from.dtype.code == to.dtype.code) {
-      chunk.bytes().copy(at.values.offset + first * size, count * size, target);
-    } else {
-      find_cast(from.dtype, to.dtype)(chunk.value(from, {first * size, count * size}, scratch_).data(), target, count);
     }
   }
 
@@ -128,6 +115,24 @@ Projection::Projection(Layout wanted, const Layout& stored, std::vector<size_t> 
   list_nodes(stored, nodes);
   widens = point_at(from, nodes, columns);
   changes_nothing = !widens && columns.size() == nodes.size() && std::ranges::is_sorted(columns);
+}
+
+void copy_elements(const Chunk& chunk, const Layout& from, const Layout& to, Range rows, ColumnBuilder& builder) {
+  const Column& at = chunk.column(from);
+  const uint64_t first = rows.begin * from.row_elements, count = rows.count * from.row_elements, size = from.dtype.size;
+  uint8_t* const target = builder.extend(to, count * to.dtype.size);
+  if (Buffer scratch; to.packed()) {
+    chunk.bytes().unpack_bits(8 * at.values.offset + at.value_shift + first, count, target, scratch);
+  } else if (from.dtype.code == to.dtype.code) {
+    chunk.bytes().copy(at.values.offset + first * size, count * size, target);
+  } else {
+    find_cast(from.dtype, to.dtype)(chunk.value(from, {first * size, count * size}, scratch).data(), target, count);
+  }
+}
+
+void copy_range(const Chunk& chunk, const Layout& from, const Layout& to, Range rows, ColumnBuilder& builder,
+                Linked linked) {
+  Copier(builder, linked).copy(chunk, from, to, rows);
 }
 
 void copy_rows(std::span<const Row> rows, const Layout& from, const Layout& to, ColumnBuilder& builder, Linked linked) {

@@ -39,6 +39,11 @@ void copy_marks(const Chunk& chunk, const Layout& from, const Layout& to, Linked
 void copy_rows(std::span<const Row> rows, const Layout& from, const Layout& to, ColumnBuilder& builder,
                Linked linked = Linked::kFollow);
 
+void copy_range(const Chunk& chunk, const Layout& from, const Layout& to, Range rows, ColumnBuilder& builder,
+                Linked linked);
+// Only adds the content of a number or an array, and ends no row.
+void copy_elements(const Chunk& chunk, const Layout& from, const Layout& to, Range rows, ColumnBuilder& builder);
+
 // A copy of some rows of one chunk, in this order, which by default lets that chunk be freed.
 std::shared_ptr<const Chunk> excerpt(std::span<const Row> rows, const Layout& from, const Layout& to,
                                      Linked linked = Linked::kFollow);

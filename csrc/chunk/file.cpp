@@ -124,18 +124,23 @@ void announce_part(const std::string& path, uint64_t offset, uint64_t size) {
   }
 }
 
+OpenFile::OpenFile(std::string path)
+    : path_(std::move(path)), file_(open_to_read(path_)), size_(regular_status(file_.get(), path_).st_size) {}
+
+void OpenFile::read(uint64_t offset, size_t size, uint8_t* target) const {
+  read_fully(file_.get(), path_, offset, size, target);
+}
+
 bool read_part(const std::string& path, uint64_t offset, uint64_t size, Buffer& target) {
-  const Descriptor file = open_to_read(path);
-  const uint64_t whole = regular_status(file.get(), path).st_size;
-  if (offset > whole || size > whole - offset) return false;
-  read_fully(file.get(), path, offset, size, target.extend(size));
+  const OpenFile file(path);
+  if (offset > file.size() || size > file.size() - offset) return false;
+  file.read(offset, size, target.extend(size));
   return true;
 }
 
 void read_whole_file(const std::string& path, Buffer& target) {
-  const Descriptor file = open_to_read(path);
-  const uint64_t size = regular_status(file.get(), path).st_size;
-  read_fully(file.get(), path, 0, size, target.extend(size));
+  const OpenFile file(path);
+  file.read(0, file.size(), target.extend(file.size()));
 }
 
 Descriptor File::open() {

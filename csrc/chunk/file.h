@@ -65,6 +65,20 @@ class File {
   mutable std::atomic<int64_t> touched_{0};
 };
 
+// A regular file that is read once, with no map.
+class OpenFile {
+ public:
+  explicit OpenFile(std::string path);
+
+  uint64_t size() const { return size_; }
+  void read(uint64_t offset, size_t size, uint8_t* target) const;
+
+ private:
+  std::string path_;
+  Descriptor file_;
+  uint64_t size_;
+};
+
 // A count that rises whenever this thread reads from storage, and not from the page cache.
 uint64_t storage_reads();
 

@@ -79,13 +79,19 @@ std::string Links::file_of(std::string_view link) const {
   return file;
 }
 
+std::string Links::local_file(std::string_view link) const {
+  if (!link.starts_with(kFile) || link.find('\0') != link.npos) return "";
+  const std::string path(link.substr(1));
+  return !is_download(path) && !folder.empty() && (!confined || stays_inside(path)) ? file_of(link) : "";
+}
+
 void Links::read(const std::string& link, Buffer& target) const {
   if (link.starts_with(kError)) throw DataError(link.substr(1));
   if (link.starts_with(kFile)) {
     const std::string path = link.substr(1);
     if (path.find('\0') != path.npos) throw DataError("the path of its file has a null character");
     if (is_download(path)) return download(path, target);
-    if (!folder.empty() && (!confined || stays_inside(path))) return read_whole_file(file_of(link), target);
+    if (const std::string file = local_file(link); !file.empty()) return read_whole_file(file, target);
   } else if (is_member(link)) {
     const auto member = load_unaligned<Member>(link.data() + 1);
     if (member.archive - first_archive < archives.size()) {

@@ -35,6 +35,8 @@ struct Links {
   void read_ahead(std::span<const std::string> links, Pins& pins) const;
   // The file that a link leads to, as errors name it. Empty if it leads to none.
   std::string file_of(std::string_view link) const;
+  // The path of the local file that it leads to. Empty if it leads anywhere else.
+  std::string local_file(std::string_view link) const;
 
  private:
   bool is_download(std::string_view path) const;

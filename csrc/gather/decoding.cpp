@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <numeric>
 
 #include "common/error.h"
+#include "common/shape.h"
 #include "gather/gather.h"
 
 namespace pyloader {
@@ -16,9 +16,7 @@ using Shape = RowDecoder::Shape;
 constexpr size_t kMostInputs = 4;
 constexpr uint64_t kReviewedRows = 16;
 
-size_t bytes_of(const RowDecoder::Output& output, const Shape& shape) {
-  return std::accumulate(shape.begin(), shape.end(), size_t{output.dtype.size}, std::multiplies());
-}
+size_t bytes_of(const RowDecoder::Output& output, const Shape& shape) { return product(shape) * output.dtype.size; }
 
 void make_room(Buffer& buffer, size_t bytes) {
   if (buffer.capacity() > 4 * bytes) buffer = {};  // Or each would end up as large as the largest.
@@ -26,8 +24,14 @@ void make_room(Buffer& buffer, size_t bytes) {
   buffer.truncate(bytes);
 }
 
-// In place if the chunk is in memory, else in `scratch`. `range` is the row's, if the node has offsets.
-RowDecoder::Value value_of(const Row& row, const Layout& node, Range range, uint64_t inner_length, Buffer& scratch) {
+// What a decoder's input is read through.
+struct Input {
+  std::optional<Seekable> parts;
+  Buffer scratch;
+};
+
+// `range` is the row's, if the node has offsets.
+Seekable& open_value(const Row& row, const Layout& node, Range range, uint64_t inner_length, Input& input) {
   const Chunk& chunk = *row.chunk;
   const Layout& elements = node.children.empty() ? node : node.children[0];
   if (!node.has_offsets()) range = {row.number, 1};
@@ -41,20 +45,13 @@ RowDecoder::Value value_of(const Row& row, const Layout& node, Range range, uint
       }
       all = {i ? all.begin : inner.begin, all.count + inner.count};
     }
-    return value_of(row, elements, all, 0, scratch);
+    return open_value(row, elements, all, 0, input);
   }
   if (elements.has_elements()) {
     const uint64_t each = elements.row_elements * elements.dtype.size;
     range = {range.begin * each, range.count * each};
   }
-  if (!elements.has_elements() || !elements.packed()) return chunk.value(elements, range, scratch);
-  const uint64_t first = chunk.column(elements).value_shift + range.begin;
-  Buffer packed;
-  const RowDecoder::Value bits =
-      chunk.value(elements, {first / 8, (first % 8 + range.count + 7) / 8 * !!range.count}, packed);
-  uint8_t* const bytes = scratch.extend(range.count);
-  for (uint64_t i = 0, bit = first % 8; i < range.count; ++i, ++bit) bytes[i] = bits[bit / 8] >> bit % 8 & 1;
-  return {bytes, range.count};
+  return input.parts.emplace(chunk, elements, range);
 }
 
 }  // namespace
@@ -66,19 +63,22 @@ void Gatherer::visit_rows(const Field& field, const Holds& holds, const VisitRow
   for (const RowDecoder::Path& path : decoder.inputs) {
     const Layout& node = field.layout.at(path);
     ranges_.resize(rows_.size());
-    if (node.has_offsets()) node.children.empty() ? find_values(node) : find_ranges(node);
+    if (node.has_offsets()) node.children.empty() && !decoder.seeks() ? find_values(node) : find_ranges(node);
     ranges.push_back(ranges_);
   }
   row_sharing_.share(rows_.size(), place_, [&](size_t row, ErrorLocation& place) {
     place.row = row;
     holds.check();
-    std::array<Buffer, kMostInputs> scratch;
+    std::array<Input, kMostInputs> inputs;
     std::array<RowDecoder::Value, kMostInputs> values;
     for (size_t i = 0; i < ranges.size(); ++i) {
       const Layout& node = field.layout.at(decoder.inputs[i]);
-      if (node.optional && !rows_[row].chunk->is_valid(node, rows_[row].number)) throw DataError("it has no image");
-      values.at(i) = value_of(rows_[row], node, ranges[i][row], decoder.inner_length, scratch.at(i));
+      if (node.optional && !rows_[row].chunk->is_valid(node, rows_[row].number))
+        throw DataError("it has no " + decoder.subject());
+      const Seekable& parts = open_value(rows_[row], node, ranges[i][row], decoder.inner_length, inputs.at(i));
+      if (!decoder.seeks()) values[i] = parts.read(0, parts.size(), inputs[i].scratch);
       values[i].upright = rows_[row].chunk->column(node).upright;
+      values[i].entries = ranges[i][row].count, values[i].parts = &parts;
     }
     const auto linked_files = [&] {  // A mask reads its image's header too.
       std::string files;
@@ -100,14 +100,43 @@ void Gatherer::visit_rows(const Field& field, const Holds& holds, const VisitRow
   });
 }
 
+void Gatherer::with_decoded_rows(const Field& field, const std::function<void(Keys)>& decode) {
+  if (!field.entries) return decode(keys_);
+  const Layout& node = field.entries->of;
+  if (node.has_offsets()) find_lists(field, node);
+  std::vector<Row> entries;
+  std::vector<uint64_t> keys;
+  Boundaries owners;
+  for (size_t row = 0; row < rows_.size(); ++row) {
+    const uint64_t each = node.has_offsets() ? 0 : node.shape[0];
+    const Range range = node.has_offsets() ? ranges_[row] : Range{rows_[row].number * each, each};
+    for (uint64_t i = 0; i < range.count; ++i) {
+      entries.push_back({rows_[row].chunk, range.begin + i});
+      keys.push_back(field.entries->share_draws ? keys_[row] : entry_key(keys_[row], i));
+    }
+    owners.add(range.count);
+  }
+  rows_.swap(entries);
+  try {
+    decode(keys);
+  } catch (const DataError&) {
+    rows_.swap(entries), place_.row = owners.find(place_.row);
+    throw;
+  }
+  rows_.swap(entries);
+}
+
 // Rows of varying size are decoded before the batch is allocated, so the wait for room must come before that.
-void Gatherer::wait_for_room_to_decode(const BatchIndices& batch_rows, const Holds& holds) {
+void Gatherer::wait_for_room_to_decode(const Holds& holds) {
   std::atomic<size_t> bytes = 0;
-  for (const Field& field : plan_.fields) {
+  for (place_.field = 0; place_.field < plan_.fields.size(); ++place_.field) {
+    const Field& field = plan_.fields[place_.field];
     if (!field.decoder || !field.decoder->needs_measuring()) continue;
     try {
-      visit_rows(field, holds, [&](size_t row, std::span<const RowDecoder::Value> inputs) {
-        bytes += field.decoder->measure(inputs, batch_rows.keys.at(row));
+      with_decoded_rows(field, [&](Keys keys) {
+        visit_rows(field, holds, [&](size_t row, std::span<const RowDecoder::Value> inputs) {
+          bytes += field.decoder->measure(inputs, keys[row]);
+        });
       });
     } catch (const DataError&) {  // Decoding stops at that row too, and reports the batch's first error.
     }
@@ -116,12 +145,11 @@ void Gatherer::wait_for_room_to_decode(const BatchIndices& batch_rows, const Hol
 }
 
 // Any thread may call `allocate`.
-void Gatherer::decode_rows(const Field& field, const BatchIndices& batch_rows, const Holds& holds,
-                           const Allocate& allocate) {
+void Gatherer::decode_rows(const Field& field, Keys keys, const Holds& holds, const Allocate& allocate) {
   const std::unique_ptr<Stage> stage = delivery_.begin_stage("pyloader::decode");
   const RowDecoder& decoder = *field.decoder;
   visit_rows(field, holds, [&](size_t row, std::span<const RowDecoder::Value> inputs) {
-    decoder.decode(inputs, batch_rows.keys.at(row), [&](size_t output, const Shape& shape) {
+    decoder.decode(inputs, keys[row], [&](size_t output, const Shape& shape) {
       if (const std::optional<Shape>& fixed = decoder.outputs[output].shape; fixed && shape != *fixed) {
         throw DataError("its size is not the one that the schema and the transforms give");
       }
@@ -141,6 +169,11 @@ void Gatherer::review(const Field& field, const Holds& holds) const {
       Holds briefly{{}, holds.cancelled};
       Row row;
       source_.locate({&index, 1}, {&variant, 1}, &row, briefly);
+      if (field.entries) {  // Its first stands for all.
+        const Range entries = row.chunk->range(field.entries->of, row.number);
+        if (!entries.count) continue;
+        row.number = entries.begin;
+      }
       if (node.optional && !row.chunk->is_valid(node, row.number)) continue;
       Buffer value;
       row.chunk->read_value(node, row.chunk->range(node, row.number), value);
@@ -155,12 +188,12 @@ void Gatherer::review(const Field& field, const Holds& holds) const {
   }
 }
 
-void Gatherer::decode_into(const Field& field, const BatchIndices& batch_rows, const Holds& holds,
-                           BatchBuffers& batch_buffers, size_t first_tensor) {
+void Gatherer::decode_into(const Field& field, Keys keys, const Holds& holds, BatchBuffers& batch_buffers,
+                           size_t first_tensor) {
   std::vector<uint8_t*> targets;
   while (targets.size() < field.decoder->outputs.size())
     targets.push_back(batch_buffers.data(first_tensor + targets.size()));
-  decode_rows(field, batch_rows, holds, [&](size_t row, size_t output, const Shape& shape) {
+  decode_rows(field, keys, holds, [&](size_t row, size_t output, const Shape& shape) {
     return targets[output] + row * bytes_of(field.decoder->outputs[output], shape);
   });
 }
@@ -169,7 +202,7 @@ void Gatherer::join(const Field& field, DType dtype, std::span<const CopyList::E
                     std::span<const int64_t> shapes) {
   const size_t rank = shapes.size() / rows.size();
   const std::span<const int64_t> entry = shapes.subspan(1, rank - 1);
-  const uint64_t each = std::accumulate(entry.begin(), entry.end(), uint64_t{1}, std::multiplies());
+  const uint64_t each = product(entry);
   numbers_.assign(1, 0);
   for (size_t row = 0; row < rows.size(); ++row) {
     copies_.add(rows[row], 0, shapes[row * rank] * each, row);
@@ -180,7 +213,7 @@ void Gatherer::join(const Field& field, DType dtype, std::span<const CopyList::E
 }
 
 // If all shapes are fixed, the rows are decoded later, straight into the batch. Else now, to learn their sizes.
-void Gatherer::list_decoded(const Field& field, const BatchIndices& batch_rows, const Holds& holds, Batch& batch) {
+void Gatherer::list_decoded(const Field& field, Keys keys, const Holds& holds, Batch& batch) {
   const std::vector<RowDecoder::Output>& outputs = field.decoder->outputs;
   const size_t rows = rows_.size();
   const auto count = static_cast<int64_t>(rows);
@@ -196,20 +229,21 @@ void Gatherer::list_decoded(const Field& field, const BatchIndices& batch_rows, 
   }
 
   // An output has a buffer for each row, and uses only the first if its shape is fixed.
-  std::vector<Shape> shapes(outputs.size() * rows);
+  const size_t slots = std::max<size_t>(rows, 1);
+  std::vector<Shape> shapes(outputs.size() * slots);
   decoded_buffers_ += shapes.size();
   batch.decoded.resize(std::max(batch.decoded.size(), decoded_buffers_));
   Buffer* const buffers = batch.decoded.data() + decoded_buffers_ - shapes.size();
   for (size_t i = 0; i < outputs.size(); ++i) {
     if (!is_fixed(outputs[i])) continue;
-    Shape& whole = shapes[i * rows] = *outputs[i].shape;
+    Shape& whole = shapes[i * slots] = *outputs[i].shape;
     whole.insert(whole.begin(), count);
-    make_room(buffers[i * rows], bytes_of(outputs[i], whole));
+    make_room(buffers[i * slots], bytes_of(outputs[i], whole));
   }
-  decode_rows(field, batch_rows, holds, [&](size_t row, size_t i, const Shape& shape) {
-    if (is_fixed(outputs[i])) return buffers[i * rows].data() + row * bytes_of(outputs[i], shape);
-    make_room(buffers[i * rows + row], bytes_of(outputs[i], shapes[i * rows + row] = shape));
-    return buffers[i * rows + row].data();
+  decode_rows(field, keys, holds, [&](size_t row, size_t i, const Shape& shape) {
+    if (is_fixed(outputs[i])) return buffers[i * slots].data() + row * bytes_of(outputs[i], shape);
+    make_room(buffers[i * slots + row], bytes_of(outputs[i], shapes[i * slots + row] = shape));
+    return buffers[i * slots + row].data();
   });
   if (joins) {
     std::vector<CopyList::Elements> elements;
@@ -221,8 +255,9 @@ void Gatherer::list_decoded(const Field& field, const BatchIndices& batch_rows, 
     (this->*(field.form == Form::kPadded ? &Gatherer::pad : &Gatherer::join))(field, outputs[0].dtype, elements, all);
   }
   for (size_t i = joins; i < outputs.size(); ++i) {
+    if (!outputs[i].shape) batch.tape.push<uint64_t>(rows);
     for (size_t row = 0; row < (outputs[i].shape ? 1 : rows); ++row) {
-      copies_.add_lasting_tensor(outputs[i].dtype, buffers[i * rows + row], shapes[i * rows + row], field.on_host);
+      copies_.add_lasting_tensor(outputs[i].dtype, buffers[i * slots + row], shapes[i * slots + row], field.on_host);
     }
   }
 }

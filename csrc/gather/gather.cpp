@@ -70,11 +70,12 @@ void Gatherer::attempt(const BatchIndices& batch_rows, Batch& batch) {
   // Rows in their stored order are better left to the kernel, which reads on past the batch.
   announcing_ = storage_.busy() && std::ranges::adjacent_find(batch_rows.indices, leaps) != batch_rows.indices.end();
   batch.indices = batch_rows.indices;
+  keys_ = batch_rows.keys;
   batch.tape.truncate(0);
   batch.tape.reserve(last_tape_size_ + last_tape_size_ / 8);
   Holds holds{{}, cancelled_};
   locate(batch_rows, holds);
-  if (plan_.measures && row_sharing_.works_ahead()) wait_for_room_to_decode(batch_rows, holds);
+  if (plan_.measures && row_sharing_.works_ahead()) wait_for_room_to_decode(holds);
   copies_.clear();
   undecoded_.clear();
   decoded_buffers_ = 0;
@@ -87,8 +88,10 @@ void Gatherer::attempt(const BatchIndices& batch_rows, Batch& batch) {
     row_sharing_.wait_for_room(delivery_.room_for(tensors, batch.tape.size()));
     batch.batch_buffers = delivery_.open(tensors, std::move(batch.batch_buffers));
     copies_.run(*batch.batch_buffers, row_sharing_, place_);
-    for (const auto& [field, tensor] : undecoded_) {
-      decode_into(plan_.fields[place_.field = field], batch_rows, holds, *batch.batch_buffers, tensor);
+    for (const auto& undecoded : undecoded_) {
+      const Field& field = plan_.fields[place_.field = undecoded.first];
+      with_decoded_rows(field,
+                        [&](Keys keys) { decode_into(field, keys, holds, *batch.batch_buffers, undecoded.second); });
     }
   } catch (const DataError& error) {
     const std::string& name = plan_.fields[place_.field].name;
@@ -106,7 +109,7 @@ void Gatherer::attempt(const BatchIndices& batch_rows, Batch& batch) {
 
 void Gatherer::list_field(const Field& field, const BatchIndices& batch_rows, Holds& holds, Batch& batch) {
   if (field.cleaning) return list_cleaned(field, holds, batch);
-  if (field.decoder) return list_decoded(field, batch_rows, holds, batch);
+  if (field.decoder) return with_decoded_rows(field, [&](Keys keys) { list_decoded(field, keys, holds, batch); });
   const int64_t count = std::ssize(rows_);
   switch (field.form) {
     case Form::kDense:
@@ -121,6 +124,15 @@ void Gatherer::list_field(const Field& field, const BatchIndices& batch_rows, Ho
       return list_objects(field, batch.tape);
     case Form::kIndex:
       return copies_.add_tensor(plan_.offset_dtype, batch_rows.indices.data(), {count}, field.on_host);
+    case Form::kSource:
+      numbers_.clear();
+      for (const uint64_t index : batch_rows.indices) numbers_.push_back(field.sources.find(index));
+      return copies_.add_tensor(plan_.offset_dtype, numbers_.data(), {count}, field.on_host);
+    case Form::kOffsets:
+      find_lists(field, field.layout);
+      numbers_.assign(1, 0);
+      for (const Range& range : ranges_) numbers_.push_back(numbers_.back() + range.count);
+      return list_offsets(field);
     case Form::kKeys:
       return copies_.add_tensor(plan_.offset_dtype, batch_rows.keys.data(), {std::ssize(batch_rows.keys)},
                                 field.on_host);
@@ -152,7 +164,21 @@ void Gatherer::find_ranges(const Layout& node) {
   }
 }
 
-// The same for text or bytes, whose content is then on its way too.
+Range Gatherer::sliced(const Layout& node, Range items) const {
+  const Field& field = plan_.fields[place_.field];
+  const Layout& own = field.entries ? field.entries->of : field.layout;
+  return field.slicing && &node == &own ? field.slicing->of_list(items, keys_[place_.row]) : items;
+}
+
+void Gatherer::find_lists(const Field& field, const Layout& node) {
+  find_ranges(node);
+  for (uint32_t& row = place_.row = 0; (field.slicing || node.optional) && row < rows_.size(); ++row) {
+    const bool is_valid = !node.optional || rows_[row].chunk->is_valid(node, rows_[row].number);
+    ranges_[row] = sliced(node, is_valid ? ranges_[row] : Range{});
+  }
+}
+
+// As find_ranges, for text or bytes, whose content is then on its way too.
 void Gatherer::find_values(const Layout& node) {
   find_ranges(node);
   for (size_t i = 0; i < rows_.size(); ++i) {
@@ -164,7 +190,7 @@ void Gatherer::find_values(const Layout& node) {
 
 void Gatherer::list_ragged(const Field& field, const Layout& node) {
   const Layout& items = node.children[0];
-  find_ranges(node);
+  find_lists(field, node);
   numbers_.assign(1, 0);
   for (size_t i = 0; i < rows_.size(); ++i) {
     copies_.add(*rows_[i].chunk, items, ranges_[i], i);
@@ -190,7 +216,7 @@ void Gatherer::list_cleaned(const Field& field, Holds& holds, Batch& batch) {
     const auto [chunk, number] = rows_[place_.row];
     const bool valid = !field.layout.optional || chunk->is_valid(field.layout, number);
     if (!valid && !cleaning.fill) throw StepError("it is null. Add a FillNull");
-    const Range range = valid ? chunk->range(field.layout, number) : Range{};
+    const Range range = sliced(field.layout, valid ? chunk->range(field.layout, number) : Range{});
     for (uint64_t i = 0; i < range.count; ++i) items.push_back({chunk, range.begin + i});
     numbers_.push_back(items.size());
   }
@@ -206,10 +232,12 @@ void Gatherer::list_cleaned(const Field& field, Holds& holds, Batch& batch) {
     throw;
   }
   if (field.form == Form::kDense) {
-    numbers_ = stored.shape;
-    numbers_.insert(numbers_.begin(), std::ssize(rows_));
+    std::vector<int64_t> outer{std::ssize(rows_)};
+    if (is_list) outer.push_back(numbers_[1]);  // They all have that length.
+    numbers_ = outer;
+    numbers_.insert(numbers_.end(), stored.shape.begin(), stored.shape.end());
     copies_.add_lasting_tensor(cleaning.dtype, values, numbers_, field.on_host);
-    if (field.mask_on_host) copies_.add_tensor(plan_.mask_dtype, valid_.data(), {numbers_[0]}, *field.mask_on_host);
+    if (field.mask_on_host) copies_.add_tensor(plan_.mask_dtype, valid_.data(), outer, *field.mask_on_host);
     return;
   }
 
@@ -281,7 +309,7 @@ void Gatherer::record(const Chunk& chunk, const Layout& node, uint64_t row, Buff
       return record_string(chunk, node, chunk.range(node, row), tape);
     case Kind::kList:
     case Kind::kMap: {
-      const Range range = chunk.range(node, row);
+      const Range range = sliced(node, chunk.range(node, row));
       tape.push(range.count);
       for (uint64_t i = 0; i < range.count; ++i) record(chunk, node.children[0], range.begin + i, tape);
       return;
@@ -294,7 +322,7 @@ void Gatherer::record(const Chunk& chunk, const Layout& node, uint64_t row, Buff
       copies_.add(chunk, node, {row, 1}, place_.row);
       return end_tensor(node, {});
     case Kind::kRows: {
-      const Range range = chunk.range(node, row);
+      const Range range = sliced(node, chunk.range(node, row));
       const auto count = static_cast<int64_t>(range.count);
       copies_.add(chunk, node.children[0], range, place_.row);
       return end_tensor(node.children[0], {&count, 1});

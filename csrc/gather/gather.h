@@ -47,18 +47,20 @@ class Gatherer {
     bool is_sound = false;  // Whether it was only a step that could not take it.
   };
 
+  using Keys = std::span<const uint64_t>;
   using Allocate = std::function<uint8_t*(size_t row, size_t output, const RowDecoder::Shape&)>;
   using VisitRow = std::function<void(size_t row, std::span<const RowDecoder::Value> inputs)>;
 
   void attempt(const BatchIndices& batch_rows, Batch& batch);
   void locate(const BatchIndices& batch_rows, Holds& holds);
   void list_field(const Field& field, const BatchIndices& batch_rows, Holds& holds, Batch& batch);
-  void list_decoded(const Field& field, const BatchIndices& batch_rows, const Holds& holds, Batch& batch);
-  void decode_into(const Field& field, const BatchIndices& batch_rows, const Holds& holds, BatchBuffers& batch_buffers,
-                   size_t first_tensor);
-  void wait_for_room_to_decode(const BatchIndices& batch_rows, const Holds& holds);
+  void list_decoded(const Field& field, Keys keys, const Holds& holds, Batch& batch);
+  void decode_into(const Field& field, Keys keys, const Holds& holds, BatchBuffers& batch_buffers, size_t first_tensor);
+  // Calls `decode` with the rows that the field's decoder takes in `rows_`, and with their keys.
+  void with_decoded_rows(const Field& field, const std::function<void(Keys)>& decode);
+  void wait_for_room_to_decode(const Holds& holds);
   void visit_rows(const Field& field, const Holds& holds, const VisitRow& visit);
-  void decode_rows(const Field& field, const BatchIndices& batch_rows, const Holds& holds, const Allocate& allocate);
+  void decode_rows(const Field& field, Keys keys, const Holds& holds, const Allocate& allocate);
   void review(const Field& field, const Holds& holds) const;
   void list_dense(const Field& field);
   void list_ragged(const Field& field, const Layout& node);
@@ -75,6 +77,9 @@ class Gatherer {
   // Of a kShaped node: returns the row's elements, and leaves its shape in `numbers_`.
   Range find_shape(const Chunk& chunk, const Layout& node, uint64_t row);
   void find_ranges(const Layout& node);
+  // The field's own list in each row, as its slicing leaves it. A null has no items.
+  void find_lists(const Field& field, const Layout& node);
+  Range sliced(const Layout& node, Range items) const;  // Of the row and field in `place_`.
   void find_values(const Layout& node);
   void end_tensor(const Layout& elements, std::span<const int64_t> outer);
 
@@ -86,6 +91,7 @@ class Gatherer {
   RowSharing& row_sharing_;
   const std::atomic<bool>* cancelled_;
   std::vector<Row> rows_;
+  Keys keys_;  // The batch's.
   std::vector<Range> ranges_;
   std::vector<int64_t> numbers_;
   std::vector<uint8_t> mask_, valid_;

@@ -1,9 +1,9 @@
 // The part of Gatherer that makes one tensor of rows that differ in size.
 
 #include <algorithm>
-#include <numeric>
 
 #include "common/error.h"
+#include "common/shape.h"
 #include "gather/gather.h"
 
 namespace pyloader {
@@ -12,14 +12,6 @@ namespace {
 constexpr int64_t kMostElements = int64_t{1} << 44;
 
 using Extents = std::span<const int64_t>;
-
-uint64_t product(Extents shape) { return std::accumulate(shape.begin(), shape.end(), uint64_t{1}, std::multiplies()); }
-
-std::string text_of(Extents shape) {
-  std::string text;
-  for (int64_t extent : shape) text += (text.empty() ? "" : ", ") + std::to_string(extent);
-  return "(" + text + ")";
-}
 
 // Goes through the padded row, and calls `own(count)` for each run of its elements and `gap(count)` for the padding.
 template <class Own, class Gap>
@@ -43,12 +35,12 @@ void Gatherer::list_padded(const Field& field, const Layout& node) {
   const Layout& items = shaped ? node.children[1].children[0] : node.has_offsets() ? node.children[0] : node;
   std::vector<CopyList::Elements> rows;
   std::vector<int64_t> shapes;
-  if (node.has_offsets()) find_ranges(node);
+  if (node.has_offsets()) find_lists(field, node);
   for (uint32_t& row = place_.row = 0; row < rows_.size(); ++row) {
     const auto [chunk, number] = rows_[row];
     const Range range = shaped ? find_shape(*chunk, node, number) : node.has_offsets() ? ranges_[row] : Range{number};
     if (shaped && row && numbers_.size() != shapes.size() / row) {
-      throw StepError("Pad needs rows with as many dimensions, and this one has the shape " + text_of(numbers_));
+      throw StepError("Pad needs rows with as many dimensions, and this one has the shape " + shape_text(numbers_));
     }
     if (node.has_offsets()) shapes.push_back(range.count);
     const std::vector<int64_t>& rest = shaped ? numbers_ : items.shape;
@@ -67,19 +59,19 @@ void Gatherer::pad(const Field& field, DType dtype, std::span<const CopyList::El
     place_.row = 0;
     numbers.push_back(number < 0 ? number + rank : number);
     if (numbers.back() < 0 || numbers.back() >= rank || limits[numbers.back()] >= 0) {
-      throw StepError("Pad's dim does not fit the shape " + text_of(padded));
+      throw StepError("Pad's dim does not fit the shape " + shape_text(padded));
     }
     limits[numbers.back()] = length < 0 ? INT64_MAX : length;
   }
   for (uint32_t& row = place_.row = 0; row < rows.size(); ++row) {
     for (int64_t number = 0; const int64_t extent : shape_of(row)) {
       if (limits[number] < 0 && extent != padded[number]) {
-        throw StepError("its shape is " + text_of(shape_of(row)) + ", beside " + text_of(shape_of(0)) +
+        throw StepError("its shape is " + shape_text(shape_of(row)) + ", beside " + shape_text(shape_of(0)) +
                         (numbers.empty() ? ". End the steps with Pad or AsList if they differ in size"
                                          : ". Add " + std::to_string(number) + " to Pad's dim"));
       }
       if (limits[number] >= 0 && extent > limits[number]) {
-        throw StepError("its shape is " + text_of(shape_of(row)) + ", and Pad's length is " +
+        throw StepError("its shape is " + shape_text(shape_of(row)) + ", and Pad's length is " +
                         std::to_string(limits[number]));
       }
       padded[number] = std::max(padded[number], extent), ++number;

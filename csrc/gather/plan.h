@@ -8,7 +8,9 @@
 
 #include "gather/copy_list.h"
 #include "gather/row_decoder.h"
+#include "gather/slicing.h"
 #include "gather/table_steps.h"
+#include "order/boundaries.h"
 
 namespace pyloader {
 
@@ -20,6 +22,8 @@ enum class Form {
   kDecoded,  // What a RowDecoder makes of it.
   kObjects,  // Python's values.
   kIndex,    // The rows' indices in the dataset.
+  kSource,   // The number of the source of a mix that each is from.
+  kOffsets,  // Only those of kRagged.
   kKeys,     // The keys of their draws.
   kMask,     // False for fillers.
 };
@@ -27,7 +31,7 @@ enum class Form {
 struct Field {
   std::string name;
   Form form = Form::kObjects;
-  Layout layout;  // Numbered as part of the whole schema. kIndex, kKeys and kMask have none.
+  Layout layout;  // Numbered as part of the whole schema. kIndex, kSource, kKeys and kMask have none.
   bool on_host = false;
   CopyList::Conversion conversion = {};
   struct Padding {
@@ -43,15 +47,23 @@ struct Field {
   std::optional<bool> mask_on_host = {};  // Absent for no mask. It is false for padding, or for a dense field's nulls.
   std::shared_ptr<const RowDecoder> decoder = {};
   std::shared_ptr<const Cleaning> cleaning = {};  // The form is then that of its result.
+  std::optional<Slicing> slicing = {};            // Of its list, before anything else.
+  // Set if the decoder takes each entry of a list, or of an array's first dimension, as a row of its outputs.
+  struct Entries {
+    Layout of;
+    bool share_draws;
+  };
+  std::optional<Entries> entries = {};
+  Boundaries sources = {};  // For kSource: their indices.
 };
 
 // One of the values that a batch is made of.
 struct Output {
   enum Kind {
     kTensor,
-    kTensorPerRow,
-    kHostTwin,  // The output before it, on the host. It is a tensor of its own only in a batch for a device.
-    kObjects,   // One value a row, on the tape.
+    kTensorPerRow,  // Their number is on the tape.
+    kHostTwin,      // The output before it, on the host. It is a tensor of its own only in a batch for a device.
+    kObjects,       // One value a row, on the tape.
   } kind;
   bool on_host;
   size_t field;

@@ -4,8 +4,10 @@
 #include <functional>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
+#include "chunk/seekable.h"
 #include "common/buffer.h"
 #include "common/delivery.h"
 
@@ -23,7 +25,9 @@ class RowDecoder {
     using span::span;
     Value(span bytes) : span(bytes) {}
 
-    bool upright = false;  // For an image: whether its source turns it as its EXIF says.
+    bool upright = false;             // For an image: whether its source turns it as its EXIF says.
+    uint64_t entries = 0;             // Of a list, or of an array whose length varies.
+    const Seekable* parts = nullptr;  // A decoder that seeks gets only this, and no bytes.
   };
 
   struct Output {
@@ -38,6 +42,12 @@ class RowDecoder {
   // Gets a value for each input, and allocates and fills each output. All that is random follows from `key`. Throws
   // DataError for values that it cannot decode.
   virtual void decode(std::span<const Value> values, uint64_t key, const Allocate& allocate) const = 0;
+
+  // What errors call its input.
+  virtual std::string subject() const { return "image"; }
+
+  // Whether it reads only some parts of its inputs.
+  virtual bool seeks() const { return false; }
 
   // True if an output's size varies and can be far above the inputs'. A batch then waits for room for what `measure`
   // says before any of its rows is decoded.

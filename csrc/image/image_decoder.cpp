@@ -161,7 +161,11 @@ void ImageDecoder::render_labels(const Pixels& pixels, const Drawn& drawn, uint8
 }
 
 bool ImageDecoder::needs_measuring() const {
-  return !std::ranges::all_of(outputs, [](const Output& output) { return output.shape.has_value(); });
+  const auto fits_bucket = [](const Steps& steps) {
+    return std::ranges::count(steps, Step::Kind::kFitBucket, &Step::kind) > 0;
+  };
+  return !std::ranges::all_of(options_.views, fits_bucket) &&
+         !std::ranges::all_of(outputs, [](const Output& output) { return output.shape.has_value(); });
 }
 
 size_t ImageDecoder::measure(std::span<const Value> values, uint64_t key) const {

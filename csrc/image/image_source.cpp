@@ -6,6 +6,18 @@
 #include "image/edits.h"
 
 namespace pyloader {
+namespace {
+
+bool measure_jpeg(std::span<const uint8_t> file, const DecodeOptions& options, Picture& picture) {
+  const auto note = [&](int width, int height, int orientation) {
+    std::tie(picture.width, picture.height) = is_transposed(orientation) ? Size(height, width) : Size(width, height);
+    return Region{};
+  };
+  int left;
+  return decode_jpeg(file, options, note, picture, left);
+}
+
+}  // namespace
 
 void refuse_turned() {
   throw StepError(
@@ -19,15 +31,24 @@ DecodeOptions ImageSource::options_for(const RowDecoder::Value& file) const {
   return options;
 }
 
+std::optional<Size> ImageSource::measure_start(const RowDecoder::Value& start) const {
+  const DecodeOptions options{Mode::kRgb, options_for(start).exif, decode.max_pixels, true};
+  try {
+    // A PNG may have its EXIF at its end.
+    Picture picture;
+    if (measure_jpeg(start, options, picture) || (!options.exif && decode_png(start, options, picture))) {
+      return Size(picture.width, picture.height);
+    }
+  } catch (const DataError&) {
+  }
+  return std::nullopt;
+}
+
 ImageSource::Header ImageSource::measure(Values values) const {
   if (axes.empty()) {
-    DecodeOptions options{Mode::kRgb, options_for(values[0]).exif, decode.max_pixels, true};
+    const DecodeOptions options{Mode::kRgb, options_for(values[0]).exif, decode.max_pixels, true};
     Picture picture;
-    const auto note = [&](int width, int height, int orientation) {
-      std::tie(picture.width, picture.height) = is_transposed(orientation) ? Size(height, width) : Size(width, height);
-      return Region{};
-    };
-    if (int left; !decode_jpeg(values[0], options, note, picture, left)) decode_whole(values[0], options, picture);
+    if (!measure_jpeg(values[0], options, picture)) decode_whole(values[0], options, picture);
     return {{picture.width, picture.height}, picture.orientation, picture.content};
   }
   int64_t extents[3] = {1, 1, 1};

@@ -36,6 +36,8 @@ struct ImageSource {
 
   // Without decoding it.
   Header measure(Values values) const;
+  // The same from the start of a file, if that is enough.
+  std::optional<Size> measure_start(const RowDecoder::Value& start) const;
   DecodeOptions options_for(const RowDecoder::Value& file) const;
   // For a file that `decode_jpeg` has left.
   void decode_whole(std::span<const uint8_t> file, const DecodeOptions& options, Picture& picture) const;

@@ -156,7 +156,7 @@ bool decode_jpeg(std::span<const uint8_t> file, const DecodeOptions& options, co
   check_pixels(info.image_width, info.image_height, options.max_pixels);
   // Decoding stops below the region, and must not depend on that to miss a cut.
   const std::string_view scans = as_text(info.src->next_input_byte, info.src->bytes_in_buffer);
-  jpeg.lacks_end_marker = scans.rfind("\xff\xd9") == scans.npos;
+  jpeg.lacks_end_marker = !options.size_only && scans.rfind("\xff\xd9") == scans.npos;
   if (jpeg.lacks_end_marker && !has_all_pixels(file)) throw DataError("the JPEG is cut short");
   const int orientation = jpeg.orientation();
   if (orientation == 0) return false;

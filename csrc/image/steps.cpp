@@ -31,8 +31,23 @@ class Draws {
 // Halves go to the even number, as in Python.
 int rounded(double value) { return static_cast<int>(std::nearbyint(std::min(value, 2e9))); }
 
+// Both sides become multiples of a unit. They are rounded to the nearest, or else shrunk alike and rounded down.
+Size within_pixels(const Step& step, Size size) {
+  const double unit = step.multiple_of, most = step.most_pixels ? step.most_pixels : HUGE_VAL;
+  const double width = size.first, height = size.second, shrink = std::sqrt(width * height / most);
+  const auto units = [](double count) { return std::max(1.0, count); };
+  double across = units(std::nearbyint(width / unit)), down = units(std::nearbyint(height / unit));
+  if (across * down * unit * unit > most) {
+    across = units(std::floor(width / shrink / unit)), down = units(std::floor(height / shrink / unit));
+    const double room = std::floor(most / (unit * unit));  // A side that was raised to one unit takes from the other.
+    across = std::min(across, room), down = std::min(down, room);
+  }
+  return {rounded(across * unit), rounded(down * unit)};
+}
+
 Size resized(const Step& step, int width, int height, int64_t short_side) {
   if (step.width) return {step.width, step.height};
+  if (!short_side && !step.long_side) return within_pixels(step, {width, height});
   const int64_t small = std::min(width, height), large = std::max(width, height);
   int64_t long_side = short_side * large / small;
   if (step.long_side && (!short_side || long_side > step.long_side)) {
@@ -40,7 +55,7 @@ Size resized(const Step& step, int width, int height, int64_t short_side) {
     long_side = step.long_side;
   }
   const Size sides(std::max<int64_t>(short_side, 1), std::min<int64_t>(long_side, INT32_MAX));
-  return width <= height ? sides : Size(sides.second, sides.first);
+  return within_pixels(step, width <= height ? sides : Size(sides.second, sides.first));
 }
 
 // From the result to the source, about the centre of each. The arithmetic is torchvision's.
@@ -130,6 +145,8 @@ class Planner {
         for (size_t i : order) apply(step.members[i], draws.members_key());
         return;
       }
+      case kFitBucket:
+        return fit_bucket(step, draws);
       case kOneOf: {
         size_t chosen = 0;
         for (double left = draws.uniform(0, 1); chosen + 1 < step.members.size(); ++chosen) {
@@ -236,6 +253,16 @@ class Planner {
     crop(draws.up_to(width() - step.width), top, step.width, step.height);
   }
 
+  void fit_bucket(const Step& step, Draws& draws) {
+    const auto [wide, high] = step.buckets.at(nearest_bucket(step.buckets, drawn_.size));
+    const double factor = std::max(1.0 * wide / width(), 1.0 * high / height());
+    resize(step, {std::max(wide, rounded(width() * factor)), std::max(high, rounded(height() * factor))});
+    const auto start = [&](int room) { return step.centred ? rounded(room / 2.0) : draws.up_to(room); };
+    const int top = start(height() - high), left = start(width() - wide);
+    crop(left, top, wide, high);
+    drawn_.bucket_crop = {top, left, high, wide};
+  }
+
   void random_area(const Step& step, Draws& draws) {
     for (int attempt = 0; attempt < 10; ++attempt) {
       const double area = static_cast<double>(width()) * height() * draws.uniform(step.scale[0], step.scale[1]);
@@ -278,6 +305,9 @@ std::optional<Size> size_after(const Step& step, std::optional<Size> size) {
     const auto agrees = [&](const Step& member) { return size_after(member, size) == first; };
     return std::all_of(step.members.begin() + 1, step.members.end(), agrees) ? first : std::nullopt;
   }
+  if (step.kind == kFitBucket && (size || step.buckets.size() == 1)) {
+    return step.buckets.at(nearest_bucket(step.buckets, size.value_or(Size(1, 1))));
+  }
   if (!size || step.expands || step.kind == kRandomResize || step.kind == kShortestSize || step.kind == kScaleJitter) {
     return std::nullopt;
   }
@@ -301,6 +331,15 @@ void draw(const Steps& steps, Size size, uint64_t key, int64_t max_pixels, Drawn
 std::optional<Size> size_after(const Steps& steps, std::optional<Size> size) {
   for (const Step& step : steps) size = size_after(step, size);
   return size;
+}
+
+size_t nearest_bucket(std::span<const Size> buckets, Size size) {
+  const auto apart = [](double a, double b) { return std::max(a, b) / std::min(a, b); };
+  const auto distance = [&](Size bucket) {
+    return std::pair(apart(1.0 * size.first * bucket.second, 1.0 * size.second * bucket.first),
+                     apart(1.0 * size.first * size.second, 1.0 * bucket.first * bucket.second));
+  };
+  return std::ranges::min_element(buckets, {}, distance) - buckets.begin();
 }
 
 int channels_after(const Steps& steps, int channels) {

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "image/edits.h"
@@ -39,6 +40,7 @@ struct Step {
     kAll,
     kShuffled,
     kOneOf,
+    kFitBucket,
   } kind;
   int width = 0, height = 0;          // Of the result, if the step fixes them.
   int short_side = 0, long_side = 0;  // For a kResize that keeps the aspect ratio. 0 for no such demand.
@@ -56,7 +58,10 @@ struct Step {
   enum class Shift { kPixels, kRoundedShare, kCutShare } shift = {};  // Shares are of the picture's side.
   std::optional<std::array<double, 2>> centre = {};
   std::vector<Step> members = {};
-  std::vector<double> shares = {};  // For kOneOf: each member's chance.
+  std::vector<double> shares = {};           // For kOneOf: each member's chance.
+  int64_t most_pixels = 0, multiple_of = 1;  // For a kResize that keeps the aspect ratio.
+  std::vector<Size> buckets = {};
+  bool centred = false;
 };
 
 using Steps = std::vector<Step>;
@@ -74,6 +79,7 @@ struct Drawn {
   Size size;
   std::vector<Patch> rectangles;  // Where the device is to erase, and what is not padding.
   std::vector<Move> moves;
+  Patch bucket_crop = {};  // Where the last kFitBucket has cropped its scaled image.
 };
 
 // `drawn` only lends its memory.
@@ -81,6 +87,8 @@ void draw(const Steps& steps, Size size, uint64_t key, int64_t max_pixels, Drawn
 
 // The size that the steps give to every image of this size, or of any size.
 std::optional<Size> size_after(const Steps& steps, std::optional<Size> size);
+// The bucket that is nearest in aspect ratio; of several, that which is nearest in area.
+size_t nearest_bucket(std::span<const Size> buckets, Size size);
 int channels_after(const Steps& steps, int channels);
 size_t count_rectangles(const Steps& steps);
 

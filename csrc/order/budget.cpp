@@ -4,6 +4,7 @@
 #include <numeric>
 #include <stdexcept>
 
+#include "order/buckets.h"
 #include "order/hash.h"
 
 namespace pyloader {
@@ -80,16 +81,39 @@ void even_out(std::vector<std::vector<Run>>& lanes, uint64_t wanted) {
   }
 }
 
+// A batch of each lane in turn.
+std::vector<Run> in_turns(std::vector<std::vector<Run>> lanes) {
+  std::vector<Run> batches;
+  for (size_t turn = 0; !lanes.empty(); ++turn) {
+    std::erase_if(lanes, [&](const std::vector<Run>& lane) { return turn == lane.size(); });
+    for (const std::vector<Run>& lane : lanes) batches.push_back(lane[turn]);
+  }
+  return batches;
+}
+
 }  // namespace
 
-BudgetPlan::BudgetPlan(std::shared_ptr<const Order> order, std::span<const double> sizes, Budget budget, bool shuffle,
-                       uint64_t key, const std::function<void()>& between)
+BudgetPlan::BudgetPlan(std::shared_ptr<const Order> order, const Budget& budget, uint64_t key)
     : order_(std::move(order)), key_(key) {
   if (order_->size() > kMostRows || !budget.window || !budget.max_rows || !budget.group) {
     throw std::invalid_argument("the budget is out of range");
   }
   const uint64_t group = std::clamp<uint64_t>(order_->lanes(), 1, budget.group);
   groups_ = order_->lanes() / group, turns_ = budget.window / group + 1;
+}
+
+void BudgetPlan::append(std::span<const Run> batches) {
+  positions_.reserve(order_->size());
+  for (const Run batch : batches) {
+    positions_.insert(positions_.end(), batch.begin(), batch.end());
+    batches_.add(batch.size());
+    reach_.push_back(std::max(reach_.empty() ? 0 : reach_.back(), std::ranges::max(batch) + 1));
+  }
+}
+
+BudgetPlan::BudgetPlan(std::shared_ptr<const Order> order, std::span<const double> sizes, Budget budget, bool shuffle,
+                       uint64_t key, const std::function<void()>& between)
+    : BudgetPlan(std::move(order), budget, key) {
   // From here on, a group counts as one lane.
   const uint64_t size = order_->size(), count = std::max<uint64_t>(groups_, 1);
   std::vector<uint32_t> sorted(size);
@@ -107,16 +131,29 @@ BudgetPlan::BudgetPlan(std::shared_ptr<const Order> order, std::span<const doubl
     }
   }
   even_out(lanes, budget.batches);
+  append(in_turns(std::move(lanes)));
+  kept_ = batches_.runs();
+}
 
-  positions_.reserve(size);
-  for (uint32_t turn = 0, reach = 0; !lanes.empty(); ++turn) {
-    std::erase_if(lanes, [&](const std::vector<Run>& lane) { return turn == lane.size(); });
-    for (const std::vector<Run>& lane : lanes) {
-      positions_.insert(positions_.end(), lane[turn].begin(), lane[turn].end());
-      batches_.add(lane[turn].size());
-      reach_.push_back(reach = std::max(reach, std::ranges::max(lane[turn]) + 1));
-    }
+BudgetPlan::BudgetPlan(std::shared_ptr<const Order> order, std::span<const uint32_t> buckets, Budget budget,
+                       bool drop_short, uint64_t key, const std::function<void()>& between)
+    : BudgetPlan(std::move(order), budget, key) {
+  std::vector<std::vector<Run>> lanes(std::max<uint64_t>(groups_, 1));
+  const std::vector<BucketBatch> made = cut_buckets(*order_, buckets, budget.max_rows, lanes.size(), between);
+  std::vector<Run> dropped;
+  for (const auto& [positions, time] : made) {
+    (drop_short && positions.size() < budget.max_rows ? dropped : lanes[time % lanes.size()]).push_back(positions);
   }
+  std::vector<Run> batches = in_turns(std::move(lanes));
+  // The last step can then be cut for the ranks without borrowing from the step before it.
+  if (const auto longest = std::ranges::max_element(batches.rbegin(), batches.rend(), {}, &Run::size);
+      longest != batches.rend()) {
+    std::rotate(longest.base() - 1, longest.base(), batches.end());
+  }
+  add_batches(batches, budget.batches);
+  append(batches);
+  kept_ = batches_.runs();
+  append(dropped);
 }
 
 BudgetBatches::BudgetBatches(std::shared_ptr<const BudgetPlan> plan, uint64_t start, uint64_t rank, uint64_t world_size,
@@ -125,7 +162,7 @@ BudgetBatches::BudgetBatches(std::shared_ptr<const BudgetPlan> plan, uint64_t st
   const Boundaries& all = plan_->batches();
   if (rank >= world_size || start > all.total()) throw std::invalid_argument("rank or starting place is out of range");
   first_ = start < all.total() ? all.find(start) : all.runs();
-  uncut_ = all.runs() - first_;
+  uncut_ = std::max(drop_last ? plan_->kept_ : all.runs(), first_) - first_;
   steps_ = uncut_ / world_size;
   if (drop_last || uncut_ % world_size == 0) return;
 

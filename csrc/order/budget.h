@@ -18,7 +18,8 @@ struct Budget {
   uint64_t group = 1;    // How many of the order's lanes a window spans: a power of two.
 };
 
-// An epoch as a sequence of batches of similar-sized rows, for any ranks. A `place` counts rows along that sequence.
+// An epoch as a sequence of batches of similar-sized rows, or of rows of one bucket, for any ranks.
+// A `place` counts rows along that sequence.
 class BudgetPlan {
  public:
   static constexpr uint64_t kMostRows = UINT32_MAX;
@@ -28,6 +29,14 @@ class BudgetPlan {
       std::shared_ptr<const Order> order, std::span<const double> sizes, Budget budget, bool shuffle, uint64_t key,
       const std::function<void()>& between = [] {});
 
+  // The same for `buckets`, by sample index. `max_rows` is the batch size, and the window only says how far back a lane
+  // is likely to go. With `drop_short`, the short batches come last, and a loop with `drop_last` ends before them.
+  BudgetPlan(
+      std::shared_ptr<const Order> order, std::span<const uint32_t> buckets, Budget budget, bool drop_short,
+      uint64_t key, const std::function<void()>& between = [] {});
+
+  // Without the short ones that are dropped.
+  uint64_t kept_batches() const { return kept_; }
   const Boundaries& batches() const { return batches_; }
   // One past the furthest position of the order that lies before this place.
   uint64_t reach(uint64_t place) const { return place ? reach_[batches_.find(place - 1)] : 0; }
@@ -35,8 +44,11 @@ class BudgetPlan {
  private:
   friend class BudgetBatches;
 
+  BudgetPlan(std::shared_ptr<const Order> order, const Budget& budget, uint64_t key);
+  void append(std::span<const std::span<const uint32_t>> batches);
+
   std::shared_ptr<const Order> order_;
-  uint64_t key_;
+  uint64_t key_, kept_ = 0;
   uint64_t groups_, turns_;  // The groups of lanes, or 0 if there are no lanes; and the turns that a window spans.
   std::vector<uint32_t> positions_, reach_;  // Each place's position in the order; each batch's reach().
   Boundaries batches_;

@@ -24,4 +24,7 @@ constexpr uint64_t draw_key(uint64_t epoch_key, uint64_t index, std::optional<ui
   return repeat ? derive(derive(key, kLabel), *repeat) : key;
 }
 
+// That of one of a list's images, given the sample's.
+constexpr uint64_t entry_key(uint64_t key, uint64_t entry) { return derive(derive(key, uint64_t{1} << 41), entry); }
+
 }  // namespace pyloader

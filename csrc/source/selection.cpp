@@ -33,6 +33,24 @@ class Stride final : public Choice {
   uint64_t first_, step_;  // A negative step wraps round.
 };
 
+class Runs final : public Choice {
+ public:
+  Runs(Numbers firsts, Boundaries counts, uint64_t step)
+      : Choice(counts.total()), firsts_(std::move(firsts)), counts_(std::move(counts)), step_(step) {}
+
+ private:
+  void map(std::span<uint64_t> indices) const override {
+    for (uint64_t& index : indices) {
+      const size_t run = counts_.find(index);
+      index = firsts_[run] + (index - counts_.start(run)) * step_;
+    }
+  }
+
+  Numbers firsts_;
+  Boundaries counts_;
+  uint64_t step_;
+};
+
 class Marked final : public Choice {
  public:
   Marked(Numbers words, uint64_t count)
@@ -144,6 +162,11 @@ std::shared_ptr<Choice> choose_listed(Numbers rows) { return std::make_shared<Li
 
 std::shared_ptr<Choice> choose_range(uint64_t first, int64_t step, uint64_t count) {
   return std::make_shared<Stride>(first, step, count);
+}
+
+std::shared_ptr<Choice> choose_runs(Numbers firsts, Numbers counts, uint64_t step) {
+  if (firsts.size() != counts.size()) throw std::invalid_argument("each run needs a count");
+  return std::make_shared<Runs>(std::move(firsts), Boundaries({counts.begin(), counts.end()}), step);
 }
 
 std::shared_ptr<Choice> choose_marked(Numbers words) {

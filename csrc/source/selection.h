@@ -28,6 +28,8 @@ class Choice {
 
 std::shared_ptr<Choice> choose_listed(Numbers rows);
 std::shared_ptr<Choice> choose_range(uint64_t first, int64_t step, uint64_t count);
+// Runs of evenly spaced rows. Each has a first row and a count.
+std::shared_ptr<Choice> choose_runs(Numbers firsts, Numbers counts, uint64_t step);
 // Row i is chosen if bit i % 64 of word i / 64 is set.
 std::shared_ptr<Choice> choose_marked(Numbers words);
 // Among the first `rows`.

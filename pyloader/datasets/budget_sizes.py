@@ -20,28 +20,39 @@ from pyloader.formats import hugging_face
 from pyloader.sampling.budgets import Budget
 from pyloader.schema.dtypes import DTYPES
 from pyloader.schema.projection import find_column
-from pyloader.schema.types import Array, Bytes, List, Number, Text, required
+from pyloader.schema.types import Array, Bytes, List, Number, Text, Type, required
 from pyloader.transforms.from_torchvision import flattened
 from pyloader.transforms.roles import Independent
+from pyloader.transforms.slices import Slice
 from pyloader.transforms.tensors import Pad
 
 
+def count_of(data: Any) -> int:
+    """How many indices its order gives."""
+    is_stored = isinstance(data, NativeDataset) and changes_samples(data) != "__len__"
+    return impl_of(data).index_range if is_stored else len(data)
+
+
+def with_columns(data: Any, names: Sequence[str], user: str, what: str, call: str) -> NativeDataset:
+    """The data as a dataset of ours that has these columns. The other arguments word the error if there is none."""
+    data = open_columns(data.with_format(None), names) if hugging_face.is_dataset(data) else data
+    if not isinstance(data, NativeDataset) or changes_samples(data) == "__len__":
+        raise UsageError(
+            f"{user} can read {names[0]!r} only from our datasets, and this is a {type(data).__name__}. "
+            f"Give it each sample's {what} in place of the name, as in {call}"
+        )
+    return data
+
+
 def sizes_for(budget: Budget, data: Any, transforms: Mapping[str, Sequence[Any]]) -> NDArray[np.float64]:
-    """The size of each index, with the rounding of the column's `Pad`. It raises for a row that no batch could hold."""
+    """The size of each index, once the column's steps have cut and padded it. It raises for a row that is too large."""
     pad = None
     if isinstance(path := budget.column, str):
-        data = open_columns(data.with_format(None), [path]) if hugging_face.is_dataset(data) else data
-        if not isinstance(data, NativeDataset) or changes_samples(data) == "__len__":
-            raise UsageError(
-                f"a Budget can read {path!r} only from our datasets, and this is a {type(data).__name__}. "
-                "Give it each sample's length in place of the name, as in Budget(lengths, total)"
-            )
-        pad = _pad_among(transforms.get(path, ()))
-        sizes = np.concatenate([_stored(part, path, pad) for part in impl_of(data).indexed()], dtype=np.float64)
+        parts = impl_of(with_columns(data, [path], "a Budget", "length", "Budget(lengths, total)")).indexed()
+        pad = _pad_among(steps := transforms.get(path, ()))
+        sizes = np.concatenate([_stored(part, path, steps) for part in parts], dtype=np.float64)
     else:
-        given = as_array(path, "Budget")
-        stored = isinstance(data, NativeDataset) and changes_samples(data) != "__len__"
-        count = impl_of(data).index_range if stored else len(data)
+        given, count = as_array(path, "Budget"), count_of(data)
         if given.dtype.kind not in "iuf" or len(given) != count:
             raise UsageError(f"Budget needs a column, or a number for each of {count} samples, not {repr(path)[:100]}")
         sizes = _as_floats(given)
@@ -60,9 +71,12 @@ def sizes_for(budget: Budget, data: Any, transforms: Mapping[str, Sequence[Any]]
     return counted
 
 
+def _flat(steps: Sequence[Any]) -> list[Any]:
+    return [one for step in steps for one in flattened(step.steps if isinstance(step, Independent) else [step])]
+
+
 def _pad_among(steps: Sequence[Any]) -> Pad | None:
-    inner = (one for step in steps for one in flattened(step.steps if isinstance(step, Independent) else [step]))
-    return next((step for step in inner if isinstance(step, Pad)), None)
+    return next((step for step in _flat(steps) if isinstance(step, Pad)), None)
 
 
 def _rounded(sizes: NDArray[np.float64], multiple_of: int) -> NDArray[np.float64]:
@@ -116,7 +130,7 @@ def _extent(value: Any, dimension: int) -> int:
     return int(shape[dimension]) if dimension < len(shape) else 0
 
 
-def _stored(dataset: DatasetImpl, path: str, pad: Pad | None) -> NDArray[Any]:
+def _stored(dataset: DatasetImpl, path: str, steps: Sequence[Any]) -> NDArray[Any]:
     if isinstance(dataset, PackImpl) and path == "seq_lens":
         raise UsageError("a Budget cannot go by seq_lens: the rows of a pack all have one length")
     kind = required(find_column(dataset.schema.root, path, "Budget").type)
@@ -125,13 +139,20 @@ def _stored(dataset: DatasetImpl, path: str, pad: Pad | None) -> NDArray[Any]:
     shape = kind.shape if isinstance(kind, Array) else None
     varying = [number for number, size in enumerate(shape or ()) if size is None]
     if isinstance(kind, List | Text | Bytes) or (shape and len(varying) < 2):
-        if pad and len(pad.dimensions()) > 1:
+        if (pad := _pad_among(steps)) and len(pad.dimensions()) > 1:
             raise UsageError(f"a Budget goes by one dimension, and {path!r} is padded in several")
-        return columns.lengths(dataset, path, varying[0] if varying else 0)
+        dimension, rank = varying[0] if varying else 0, len(shape) if shape else _rank_of_list(kind)
+        kept = [step.sizes(rank).get(dimension) for step in _flat(steps) if isinstance(step, Slice)]
+        return columns.lengths(dataset, path, dimension).clip(0, min(filter(None, kept), default=None))
     raise UsageError(
         f"a Budget needs a list, an array that varies in one dimension, or a number such as a duration, and "
         f"{path!r} is {kind}"
     )
+
+
+def _rank_of_list(kind: Type) -> int:
+    kind = required(kind)
+    return 1 + _rank_of_list(kind.item) if isinstance(kind, List) else len(getattr(kind, "shape", None) or ())
 
 
 def _as_floats(values: NDArray[Any]) -> NDArray[np.float64]:

@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pyloader import _core
 from pyloader._util.arrow import pa, pc
+from pyloader.datasets.hashing import hashes
 from pyloader.datasets.impl import DatasetImpl
-from pyloader.datasets.keys import with_keys
+from pyloader.datasets.retyping import with_keys
 from pyloader.datasets.rows import as_array
 from pyloader.datasets.scanning import goes_by_chunk, scan
 from pyloader.errors import CorruptDataError, UsageError
@@ -21,12 +23,14 @@ from pyloader.schema.arrow import arrow_type
 from pyloader.schema.codecs import codec_named
 from pyloader.schema.dtypes import DTYPES
 from pyloader.schema.layout import lay_out
-from pyloader.schema.projection import SHAPES_ALONE, Column, as_source, find_column, narrowed
+from pyloader.schema.projection import SHAPES_ALONE, Column, Indices, as_source, find_column, narrowed
 from pyloader.schema.reader import SampleReader
 from pyloader.schema.types import Array, Bytes, Dict, Encoded, List, Nothing, Number, Optional, Text, required
 from pyloader.storage.derived import derived
 
 Labels = NDArray[np.unsignedinteger[Any]]
+
+_PIECE_ROWS = 1 << 16
 
 
 def _find(dataset: DatasetImpl, path: object, user: str) -> tuple[DatasetImpl, Column]:
@@ -198,6 +202,44 @@ def labels(
     return values.take(np.argsort(np.concatenate(places))) if by_chunk else values
 
 
+def pieces(dataset: DatasetImpl, by: Any, option: str, convert: Callable[[pa.Array], Any]) -> Iterator[NDArray[Any]]:
+    """As `labels`, a piece at a time in the order of the rows, so that they need not all be in memory."""
+    if isinstance(by, str) and not goes_by_chunk(dataset):
+        dataset, field = _find(dataset, by, option)
+        yield from (convert(field.of(samples)) for _, samples in scan(dataset, narrowed(dataset.schema.root, [field])))
+    elif dataset.size:
+        yield labels(dataset, by, option, convert, any_type=True).to_numpy()
+
+
+def named_columns(dataset: DatasetImpl, by: Any) -> list[str]:
+    """The columns that `by` names. None if it has a label for each row."""
+    if isinstance(by, str | int):
+        return [str(by)]
+    are_names = isinstance(by, list | tuple) and len(by) > 0 and isinstance(by[0], str)
+    return list(by) if are_names and (len(by) != dataset.size or dataset.known_columns.keys() >= set(by)) else []
+
+
+def hashed_pieces(dataset: DatasetImpl, by: Any, option: str) -> Iterator[Indices]:
+    """The hashes of the rows' values in some columns, or of their labels."""
+    names = named_columns(dataset, by)
+    dataset.class_names(names)
+    each = [_in_equal_pieces(pieces(dataset, one, option, hashes)) for one in names or [by]]
+    return (functools.reduce(_core.derive_each, own) for own in zip(*each, strict=True))
+
+
+def _in_equal_pieces(arrays: Iterator[NDArray[Any]]) -> Iterator[NDArray[Any]]:
+    """Columns of different types are scanned in pieces of different sizes."""
+    waiting: list[NDArray[Any]] = []
+    for array in arrays:
+        waiting.append(array)
+        if (count := sum(map(len, waiting))) >= _PIECE_ROWS:
+            *whole, rest = np.split(np.concatenate(waiting), range(_PIECE_ROWS, count + 1, _PIECE_ROWS))
+            yield from whole
+            waiting = [rest]
+    if any(map(len, waiting)):
+        yield np.concatenate(waiting)
+
+
 def numbered(values: pa.ChunkedArray) -> Labels:
     """The values, numbered as they first come. Null is a value too."""
     if pa.types.is_null(values.type) or not len(values):
@@ -212,8 +254,8 @@ def time_type(dataset: DatasetImpl, path: str) -> str | None:
     if (codec := datetimes.time_codec(dataset.known_columns[path].type)) is None:
         return None
     found = [
-        datetimes.known_time_type(leaf.metadata, path, codec) or _first_time_type(leaf, path)
-        for leaf in dataset.leaves()
+        datetimes.known_time_type(leaf.metadata, own, codec) or _first_time_type(leaf, own)
+        for leaf, own in dataset.stored_at(path)
     ]
     return datetimes.finest(filter(None, found)) if any(found) else None
 

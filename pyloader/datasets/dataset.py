@@ -12,8 +12,8 @@ from pyloader import _core
 from pyloader._util.arguments import byte_count, one_of, paths
 from pyloader.datasets.file_fields import open_fields
 from pyloader.datasets.impl import StoredImpl
-from pyloader.datasets.keys import with_keys
 from pyloader.datasets.native import NativeDataset, impl_of
+from pyloader.datasets.retyping import with_keys
 from pyloader.datasets.views import FixedRows
 from pyloader.errors import UsageError
 from pyloader.formats.opening import open_source

@@ -15,7 +15,7 @@ from pyloader._util.arrow import pa, pc
 from pyloader._util.forks import without_forks
 from pyloader.datasets.columns import decoded_values, time_type
 from pyloader.datasets.impl import DatasetImpl
-from pyloader.datasets.keys import with_keys
+from pyloader.datasets.retyping import with_keys
 from pyloader.datasets.scanning import goes_by_chunk, scan
 from pyloader.errors import UsageError
 from pyloader.formats.provider import KEY

@@ -29,7 +29,7 @@ from pyloader.storage.manifest import digest
 FULL_ORDER_BYTES = 512_000_000  # Up to this, "auto" shuffles fully. Loaded chunks then fit the default memory_bytes.
 _EXACT_ADVICE = ". If it was saved on an exact split, as is every split of an earlier release, give split exact=True"
 OVERLAP_KEY = "overlap_from"  # In the metadata of rows that were stored: their `overlap_from`.
-OVERLAPS = ("pack", "weighted", "mix")
+OVERLAPS = ("pack", "windows", "weighted", "mix")
 _NOT_COPIED = ("_opened", "_own_source", "blocks", "caches", "_choice", "known_columns", "_unselected")
 
 Origin = tuple["DatasetImpl", Indices, Any]  # A source, rows' numbers in it, and their places among those asked for.
@@ -105,6 +105,18 @@ class DatasetImpl(abc.ABC):
     def overlap_from(self) -> str:
         """The function that has put the same data in several of its rows, which a split would part. Or ""."""
         return min(filter(None, (one.overlap_from for one in self.inputs)), key=OVERLAPS.index, default="")
+
+    def overlap_groups(self, indices: Indices) -> Indices | None:
+        """If it is known which rows share data: for each of these, a number that all those have."""
+        return None
+
+    def notes(self) -> list[tuple[str, str]]:
+        """What `Loader.describe()` says of it, each with a heading."""
+        return []
+
+    def stored_at(self, path: str) -> list[tuple[StoredImpl, str]]:
+        """The stored datasets that one of its columns comes from, and its path in each."""
+        return list(dict.fromkeys(found for one in self.inputs for found in one.stored_at(path)))
 
     @property
     def index_range(self) -> int:
@@ -272,6 +284,9 @@ class StoredImpl(DatasetImpl):
     @property
     def overlap_from(self) -> str:
         return next((maker for maker in OVERLAPS if maker == self.metadata.get(OVERLAP_KEY)), "")
+
+    def stored_at(self, path: str) -> list[tuple[StoredImpl, str]]:
+        return [(self, path)]
 
     def class_names(self, columns: Sequence[str] | None) -> ClassNames:
         known = in_metadata(self.metadata).items()

@@ -9,6 +9,9 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from pyloader import _core
 from pyloader._util.arguments import integer
 from pyloader.datasets.concatenating import native_rows, several
@@ -16,13 +19,14 @@ from pyloader.datasets.impl import DatasetImpl
 from pyloader.datasets.joining import JoinedImpl
 from pyloader.datasets.native import NativeDataset, impl_of
 from pyloader.datasets.splitting import quotas
-from pyloader.datasets.streams.mixing import StreamMix
+from pyloader.datasets.streams.mixing import STREAM_INDICES, StreamMix
 from pyloader.datasets.streams.stream import Stream, Streamed
 from pyloader.datasets.views import Redrawn
 from pyloader.errors import UsageError
 from pyloader.sampling.epoch_sampler import DatasetInfo
 from pyloader.sampling.mix_state import Source, mix_recipe
 
+SOURCE = "__source__"  # The column that numbers a mix's sources. It is there only where it is named.
 _DICT_ADVICE = 'A dict maps names to datasets, as in mix({"web": web, "code": code}, weights=[3, 1])'
 
 
@@ -96,6 +100,24 @@ class Mix(Redrawn):
     def __init__(self, sources: list[NativeDataset], quotas: list[int], names: list[str] | None) -> None:
         self.sources, self.quotas, self.names = sources, quotas, names
         super().__init__(MixImpl(list(map(impl_of, sources)), quotas, names))
+
+    def column(self, path: str | int) -> NDArray[Any]:
+        if path != SOURCE or not (sizes := source_sizes(self)):
+            return super().column(path)
+        indices = _core.Schedule(impl_of(self).recipe(), batch_size=len(self)).rows(0)
+        return np.searchsorted(np.cumsum(sizes, dtype=np.uint64), indices, "right")
+
+
+def source_sizes(data: Any) -> list[int]:
+    """How many of a mix's indices each of its sources has. Empty for other data, or if a column has that name."""
+    if isinstance(data, StreamMix):
+        return [sum(source_sizes(one)) if isinstance(one, StreamMix) else _indices_of(one) for one in data.sources]
+    is_mix = isinstance(data, Mix) and SOURCE not in impl_of(data).known_columns
+    return [one.index_range for one in impl_of(data).inputs] if is_mix else []
+
+
+def _indices_of(source: Stream | NativeDataset) -> int:
+    return STREAM_INDICES if isinstance(source, Stream) else impl_of(source).index_range
 
 
 class MixImpl(JoinedImpl):

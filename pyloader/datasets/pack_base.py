@@ -61,6 +61,7 @@ class PackedImpl(DatasetImpl):
         self.separator = _constants("separator", separator, dtypes)
         self.pad = _constants("pad", {**dict.fromkeys(names, 0), **pad} if isinstance(pad, Mapping) else pad, dtypes)
         self.schema = Schema({name: Array(dtype.name, (self.length,)) for name, dtype in dtypes.items()} | added)
+        self._packed = self.schema.root
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -98,7 +99,7 @@ class PackedImpl(DatasetImpl):
         if separator is not None and not isinstance(separator, dict):
             separator = self._for_each_column(separator, in_masks=int(bool(separator)))
         fields = [(path, element(separator, name), element(self.pad, name)) for name, path in self._paths.items()]
-        stored, row = (_core.CompiledSchema(lay_out(schema.root)) for schema in (self.dataset.schema, self.schema))
+        stored, row = (_core.CompiledSchema(lay_out(kind)) for kind in (self.dataset.schema.root, self._packed))
         return _core.Packing(stored, fields, row, self.length)
 
     def __repr__(self) -> str:

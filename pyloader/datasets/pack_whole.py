@@ -12,9 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyloader import _core
+from pyloader._core import Grouping
 from pyloader._util.arguments import one_of
 from pyloader.datasets.blocks import Blocks
 from pyloader.datasets.chunk_cache import ChunkCache
+from pyloader.datasets.grouping import Grouped, fields_in, grouped_source
 from pyloader.datasets.impl import DatasetImpl
 from pyloader.datasets.native import position_in
 from pyloader.datasets.pack_base import Pack, PackedImpl
@@ -22,6 +24,9 @@ from pyloader.datasets.rows import Runs
 from pyloader.datasets.views import FixedRows
 from pyloader.errors import UsageError
 from pyloader.formats.provider import StorageTraits
+from pyloader.schema.features import ClassNames
+from pyloader.schema.media import Media
+from pyloader.schema.types import Array, List, Schema, members, required
 
 # Small chunks are packed together, until they fill this many rows or would pass this size.
 _ENOUGH_ROWS, _MOST_BYTES = 1024, 32 << 20
@@ -52,7 +57,14 @@ class WholePackImpl(PackedImpl):
     """The examples of a row come from one *block*: a few neighbouring chunks."""
 
     def __init__(
-        self, dataset: DatasetImpl, names: Sequence[str], length: int, separator: Any, pad: Any, too_long: str
+        self,
+        dataset: DatasetImpl,
+        names: Sequence[str],
+        length: int,
+        separator: Any,
+        pad: Any,
+        too_long: str,
+        keep: Sequence[str] = (),
     ) -> None:
         one_of("too_long", too_long, ("raise", "truncate", "drop"))
         super().__init__(dataset, names, length, separator, 0 if pad is None else pad)
@@ -69,6 +81,9 @@ class WholePackImpl(PackedImpl):
                 f"{', with its separator' * (separator is not None)}, and a row has room for {self.length}. "
                 f'{len(self.overlong)} in all are too long: raise length, or pass too_long="truncate" or "drop"'
             )
+        self._kept: dict[str, Grouped] = {}
+        for name in keep:
+            self._keep(name)
         sizes[self.overlong] = self.length if too_long == "truncate" else 0
         if not sizes.any():
             raise UsageError(
@@ -91,6 +106,32 @@ class WholePackImpl(PackedImpl):
         self.documents, self._blocks = np.concatenate(documents), list(map(len, counts))
         self.starts = np.cumsum(np.concatenate([[0], *counts]), dtype=np.uint64)
         self.size = len(self.starts) - 1
+
+    def _keep(self, name: str) -> None:
+        field = fields_in(self.dataset.schema.root, name, "keep")[0]
+        if field.name != name:
+            raise UsageError(f"keep takes the fields inside {name!r}, such as {field.name!r}")
+        if name in self.schema.keys():  # noqa: SIM118
+            raise UsageError(f"keep names {name!r}, which a packed row has already")
+        own = required(field.type)
+        joins = isinstance(own, List) or (isinstance(own, Array) and own.ragged)
+        if (joins or isinstance(own, Media)) and self.too_long == "truncate" and len(self.overlong):
+            raise UsageError(
+                f"sample {self.overlong[0]} would be truncated, and then no longer fit what it has in {name!r}. Pass "
+                'too_long="drop", or raise length'
+            )
+        kind = (
+            List(own.item)
+            if isinstance(own, List)
+            else own
+            if joins
+            else List(own if isinstance(own, Media) else field.type)
+        )
+        self._kept[name] = Grouped(Grouping.joined if joins else Grouping.listed, name)
+        self.schema = Schema({**(members(self.schema.root) or {}), name: kind})
+
+    def class_names(self, columns: Sequence[str] | None) -> ClassNames:
+        return self.dataset.class_names([name for name in self._kept if columns is None or name in columns])
 
     def _ignore_padded_labels(self, given: Any) -> None:
         """Keeps a loss from counting the padding. One number is meant for the tokens, if labels can do without it."""
@@ -115,7 +156,8 @@ class WholePackImpl(PackedImpl):
         whole = self.dataset.traits
         leaps = whole.leaps if "windowed" in whole.leaps else ()  # It goes chunk by chunk.
         reach = whole.reach * self._reach
-        return replace(whole, chunks=len(self._blocks), row_bytes=self._row_bytes, leaps=leaps, reach=reach)
+        row_bytes = self._row_bytes + bool(self._kept) * whole.row_bytes * len(self.documents) / self.size
+        return replace(whole, chunks=len(self._blocks), row_bytes=row_bytes, leaps=leaps, reach=reach)
 
     @property
     def runs(self) -> Runs:
@@ -130,7 +172,12 @@ class WholePackImpl(PackedImpl):
 
     def open(self, caches: list[ChunkCache]) -> _core.Source:
         packing, truncates = self.packing(), self.too_long == "truncate"
-        return _core.whole_packer(self.dataset.source_in(caches), packing, self.documents, self.starts, truncates)
+        examples = self.dataset.source_in(caches)
+        rows = _core.whole_packer(examples, packing, self.documents, self.starts, truncates)
+        if not self._kept:
+            return rows
+        groups, stored = [_core.listed_groups(self.documents, self.starts)], self.dataset.schema.root
+        return grouped_source((rows, self._packed), (examples, stored), groups, self._kept, self.schema.root)
 
 
 def _blocks(

@@ -28,6 +28,7 @@ def pack(
     split: bool = True,
     pad: float | Mapping[str, float] | None = None,
     too_long: str = "raise",
+    keep: str | Iterable[str] = (),
 ) -> Any:
     """Joins documents into rows of `length` tokens.
 
@@ -44,16 +45,22 @@ def pack(
         pad: With `split=False`, what a row ends in; by default 0. A column named `labels` ends in -100, unless a dict
             names it. The padding is a last sequence, and the field `padding` counts it.
         too_long: With `split=False`, what to do about a document longer than a row: "raise", "truncate" or "drop".
+        keep: With `split=False`, other columns to keep. A row has its documents' lists end to end, such as all their
+            images; and for any other column, a list with each document's value. A null list or image adds nothing.
     """
     if not (names := paths(column if isinstance(column, Iterable) else str(column))):
         raise UsageError("pack needs a column")
     if split and (pad not in (None, 0) or too_long != "raise"):
         raise UsageError("pad and too_long cannot apply to rows that are cut from joined documents: pass split=False")
+    if (kept := paths(keep)) and split:
+        raise UsageError("keep needs whole documents in each row: pass split=False")
     if isinstance(dataset, Stream):
+        if kept:
+            raise UsageError("keep cannot apply to a stream. Store its samples with a Writer, and pack that dataset")
         return dataset.with_step(PackStep(names, length, separator, bool(split), pad, too_long))
-    rows = fixed_rows(dataset, "pack", names)
+    rows = fixed_rows(dataset, "pack", [*names, *kept])
     if not split:
-        return WholePack(rows, WholePackImpl(impl_of(rows), names, length, separator, pad, too_long))
+        return WholePack(rows, WholePackImpl(impl_of(rows), names, length, separator, pad, too_long, kept))
     return Pack(rows, PackImpl(impl_of(rows), names, length, separator))
 
 

@@ -13,15 +13,16 @@ from pyloader._util.arrow import pa, pc
 from pyloader.datasets.blocks import Blocks
 from pyloader.datasets.chunk_cache import ChunkCache, Window
 from pyloader.datasets.impl import DatasetImpl, StoredImpl
-from pyloader.datasets.keys import with_keys
+from pyloader.datasets.retyping import with_keys
 from pyloader.datasets.scanning import scan
 from pyloader.formats.file_roots import FileRoot
 from pyloader.formats.indexed import checks_by_reading
 from pyloader.formats.provider import KEY, LONG_ROW_BYTES, ChunkProvider
 from pyloader.formats.templates import Template
+from pyloader.schema.codecs import NUMPY_ARRAY
 from pyloader.schema.layout import lay_out
 from pyloader.schema.projection import Indices, find_column, projection
-from pyloader.schema.types import Bytes, Optional, Schema, Struct, Type, members
+from pyloader.schema.types import Array, Bytes, Encoded, Optional, Schema, Struct, Type, members, required
 from pyloader.storage.manifest import digest
 
 _FILE_BYTES = 16 << 10  # What a file is taken to hold, since opening looks at none.
@@ -102,6 +103,15 @@ class Reshaped(ChunkProvider):
         assert isinstance(inner, StoredImpl)
         kind = self._made[KEY].type if KEY in self._made else (members(inner.schema.root) or {}).get(KEY)
         return Reshaped(inner, {**self._showing(self.schema), KEY: kind}, self._made) if kind else self
+
+    def with_npy_files(self, name: str) -> Reshaped:
+        made = self._made.get(name)
+        if not (made and made.root and isinstance(required(made.type), Array)):
+            return self
+        kind = Optional(Encoded(NUMPY_ARRAY)) if isinstance(made.type, Optional) else Encoded(NUMPY_ARRAY)
+        return Reshaped(
+            self.inner, self._showing(self.schema) | {name: kind}, {**self._made, name: made._replace(type=kind)}
+        )
 
     def row_names(self) -> Iterator[pa.Array] | None:
         return self._paths() if KEY in self._made else self.inner.provider.row_names()

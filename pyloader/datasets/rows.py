@@ -21,13 +21,14 @@ from pyloader.schema.projection import Indices
 _RULES: dict[str, Callable[..., _core.Choice]] = {
     "shares": _core.choose_shares,  # A stretch of each chunk, once its rows are shuffled.
     "part": _core.choose_part,  # A part by number, of a whole dataset.
+    "runs": _core.choose_runs,  # Evenly spaced rows of each series.
     "marked": _core.choose_marked,  # A bit for each row of the dataset.
 }
 
 
 @dataclass(frozen=True, eq=False)
 class Rule:
-    """One part of a split, whose rows the engine computes. They go chunk by chunk, and need no table of indices."""
+    """Rows that the engine computes, such as a part of a split. They go chunk by chunk, and need no table."""
 
     name: str  # A key of `_RULES`.
     arguments: tuple[Any, ...]

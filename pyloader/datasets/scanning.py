@@ -28,23 +28,31 @@ def goes_by_chunk(dataset: DatasetImpl) -> bool:
 
 def scan(dataset: DatasetImpl, kind: Type) -> Generator[tuple[Indices, pa.Array], None, None]:
     """Rows, with their indices, as our chunks hold them. `kind` is the dataset's type, or a part of it."""
+    rows = min(_MOST_ROWS, int(_PIECE_BYTES // max(1, min(dataset.traits.row_bytes, _most_bytes(lay_out(kind))))))
+    narrow = dataset if kind == dataset.schema.root else dataset.narrowed(kind)
+    copy = copier(narrow.schema.root, kind)
+    with contextlib.closing(in_steps(narrow, rows)) as steps:
+        yield from ((places, copy(narrow.source, indices)) for places, indices in steps)
+
+
+def in_steps(
+    dataset: DatasetImpl, rows: int, plan: _core.Plan | None = None
+) -> Generator[tuple[Indices, Indices], None, None]:
+    """Up to so many rows at a time, which are read ahead: their places in the dataset, and their source's indices."""
     by_chunk, traits = goes_by_chunk(dataset), dataset.traits
-    rows = min(_MOST_ROWS, int(_PIECE_BYTES // max(1, min(traits.row_bytes, _most_bytes(lay_out(kind))))))
     rows = max(1, min(rows, dataset.size // max(1, traits.chunks)) if traits.loaded_bytes else rows)
-    dataset = dataset if kind == dataset.schema.root else dataset.narrowed(kind)
-    copy, source = copier(dataset.schema.root, kind), dataset.source
     schedule = _core.Schedule(dataset.recipe(), shuffle=by_chunk, lanes=int(by_chunk), batch_size=rows)
     with (
         reading(dataset, _OPEN_CHUNKS, "windowed" if by_chunk else "stored") as allowed,
         contextlib.closing(
-            _core.Lookahead(source, schedule, read_ahead(dataset, allowed, None, True, is_scan=True))
+            _core.Lookahead(dataset.source, schedule, read_ahead(dataset, allowed, plan, True, is_scan=True))
         ) as lookahead,
     ):
         for step in range(schedule.steps):
             lookahead.wait_for(step)
-            samples = copy(source, indices := schedule.rows(step))
+            indices = schedule.rows(step)
+            yield indices if by_chunk else np.arange(step * rows, step * rows + len(indices), dtype=np.uint64), indices
             lookahead.advance()
-            yield indices if by_chunk else np.arange(step * rows, step * rows + len(samples), dtype=np.uint64), samples
 
 
 def _most_bytes(node: Node) -> float:

@@ -13,6 +13,7 @@ import numpy as np
 from pyloader import _core
 from pyloader._util.arguments import integer
 from pyloader.datasets.columns import Labels, labels, numbered
+from pyloader.datasets.hashing import hashes
 from pyloader.datasets.impl import DatasetImpl
 from pyloader.datasets.keyed_split import KeyedSplit
 from pyloader.datasets.row_names import lists_overlap, shared_files
@@ -41,7 +42,7 @@ def parts(
     """The rows of each part, and whether the split is exact."""
     size, (weights, are_counts) = dataset.size, _weights(fractions, dataset.size)
     if not exact and sum(map(bool, weights)) > 1:
-        _refuse_overlap(dataset.overlap_from, by)
+        _refuse_overlap(dataset, by)
         if by is None and lists_overlap(dataset):
             raise UsageError(
                 "a file is in the lists of several of these rows, which start with different files, so a split could "
@@ -76,11 +77,29 @@ def parts(
     return list(found), exact
 
 
-def _refuse_overlap(maker: str, by: Any) -> None:
+def _parts_overlapping_rows(dataset: DatasetImpl, by: Any) -> bool:
+    """Whether rows that are known to share data have different values of `by`."""
+    values = labels(dataset, by, "by", hashes, any_type=True).to_numpy()
+    for source, rows, places in dataset.origins(np.arange(dataset.size, dtype=np.uint64)):
+        if (groups := source.overlap_groups(rows)) is not None:
+            one_of_each = np.empty(int(groups.max(initial=0)) + 1, np.uint64)
+            one_of_each[groups] = values[places]
+            if (one_of_each[groups] != values[places]).any():
+                return True
+    return False
+
+
+def _refuse_overlap(dataset: DatasetImpl, by: Any) -> None:
+    maker = dataset.overlap_from
     if maker == "pack":
         cause = (
             "pack cuts documents across rows, so a split of those rows would put one document in two parts. Split "
             "first, and pack each part, as in [pack(part, ...) for part in dataset.split(fractions)]"
+        )
+    elif maker == "windows" and (by is None or _parts_overlapping_rows(dataset, by)):
+        cause = (
+            "these windows overlap, so a split would put the same rows in two parts. Pass by, with the column that "
+            "names their series; or part the rows by time first, with filter, and call windows on each part"
         )
     elif maker and by is None:
         cause = (

@@ -140,6 +140,10 @@ class ChunkProvider(abc.ABC):
         """A provider that also has those names, as the field `__key__`. Itself if there are none."""
         return self
 
+    def with_npy_files(self, name: str) -> ChunkProvider:
+        """A provider that leaves this field's .npy files undecoded. Itself if the field does not come from such."""
+        return self
+
     def unselected(self) -> ChunkProvider:
         """The whole table that `row_numbers` counts in."""
         return self

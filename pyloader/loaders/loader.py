@@ -17,9 +17,12 @@ from pyloader.execution.loop import DeviceIterable, Loop, run_epoch
 from pyloader.execution.skipping import Skipped
 from pyloader.execution.transfer.target import DeviceLike, Target
 from pyloader.loaders.loader_epoch import LoaderEpoch
-from pyloader.plan.batch_plan import BatchPlan, Request
+from pyloader.plan.batch_plan import BatchPlan
+from pyloader.plan.bucketing import bucket_numbers
 from pyloader.plan.field_plan import PlacedStep, describe
+from pyloader.plan.request import Request
 from pyloader.plan.resolve import resolve
+from pyloader.sampling.buckets import Buckets, BucketSampler
 from pyloader.sampling.budgets import Budget, BudgetSampler
 from pyloader.sampling.epoch_sampler import EpochSampler
 from pyloader.sampling.stream_sampler import PlainStreamSampler, StreamSampler
@@ -64,7 +67,8 @@ class Loader(DeviceIterable):
     Args:
         source: A `Dataset` or anything that it opens, a view, a `mix`, a `pack`, a `stream`, or any object that has
             `__len__` and `__getitem__`.
-        batch_size: The samples in each rank's batch. A `Budget` in its place makes batches of like length.
+        batch_size: The samples in each rank's batch. A `Budget` in its place makes batches of like length, and
+            `Buckets` of one group.
         shuffle: Whether each epoch has an order of its own.
         seed: Decides the order and all random draws. Give every rank the same.
         device: By default the current accelerator, else the CPU. Under torchrun, a rank that has selected no device
@@ -116,7 +120,7 @@ class Loader(DeviceIterable):
     def __init__(
         self,
         source: Any,
-        batch_size: int | Budget,
+        batch_size: int | Budget | Buckets,
         *,
         shuffle: bool = False,
         seed: int = 0,
@@ -152,14 +156,18 @@ class Loader(DeviceIterable):
             raise UsageError('max_errors only applies with on_error="skip"')
         columns = None if columns is None else paths(columns)
         max_skipped = integer("max_errors", max_errors) if on_error == "skip" else None
-        request = Request(columns, paths(keep_on_host), index_key, mask_key, _steps(transforms), max_skipped)
-        self.budget = batch_size if isinstance(batch_size, Budget) else None
+        buckets = batch_size.sizes if isinstance(batch_size, Buckets) else ()
+        request = Request(columns, paths(keep_on_host), index_key, mask_key, _steps(transforms), max_skipped, buckets)
+        self.budget = batch_size if isinstance(batch_size, Budget | Buckets) else None
         resolved = self._resolved = resolve(source, request, collate_fn, self.budget)
         data, stored, streams = resolved.data, resolved.stored, resolved.streams
         self.dataset = resolved.shown
         if isinstance(batch_size, Budget):
-            sizes = sizes_for(batch_size, data if stored is None else stored, request.transforms)
+            sizes = sizes_for(batch_size, resolved.measured, request.transforms)
             sampler: Callable[..., EpochSampler] = functools.partial(BudgetSampler, resolved.info, batch_size, sizes)
+        elif isinstance(batch_size, Buckets):
+            numbers = bucket_numbers(batch_size, resolved.measured, request)
+            sampler = functools.partial(BucketSampler, resolved.info, batch_size, numbers)
         else:
             kind = PlainStreamSampler if isinstance(data, Stream) else StreamSampler if streams else EpochSampler
             sampler = functools.partial(kind, resolved.info, batch_size)
@@ -227,7 +235,7 @@ class Loader(DeviceIterable):
 
     @property
     def batch_size(self) -> int | None:
-        """None under a `Budget`."""
+        """None under a `Budget` or `Buckets`."""
         return None if self.budget else self.sampler.batch_size
 
     @property
@@ -246,7 +254,12 @@ class Loader(DeviceIterable):
             f"({one.shards.name})": [PlacedStep(step, step.where) for step in one.steps]
             for one in self._resolved.streams
         }
-        return describe(streams | plan.places, self._batch_transforms, per_sample=not isinstance(plan, BatchPlan))
+        stored = self._resolved.stored
+        behind = dict.fromkeys(impl_of(stored).lineage()) if stored is not None else {}
+        notes = [note for dataset in behind for note in dataset.notes()]
+        return describe(
+            streams | plan.places, self._batch_transforms, notes, per_sample=not isinstance(plan, BatchPlan)
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed over. It is small and JSON-safe, and any rank's resumes all."""

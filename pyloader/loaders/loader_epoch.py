@@ -21,6 +21,7 @@ from pyloader.execution.skipping import Skipped, note_skipped
 from pyloader.execution.transfer.target import Target
 from pyloader.plan.batch_plan import BatchPlan
 from pyloader.plan.sample_steps import SampleSteps
+from pyloader.sampling.budgets import Budget
 from pyloader.sampling.epoch_sampler import EpochPass, EpochSampler
 
 
@@ -44,7 +45,7 @@ class LoaderEpoch(Epoch):
         self._assemble = plan.assemble if isinstance(plan, BatchPlan) else plan.after_transfer
         changes_rows = not is_native(self.resolved.data) or (isinstance(plan, BatchPlan) and bool(plan.functions))
         budget = self.resolved.budget
-        self._budget_to_check = budget if changes_rows and budget and isinstance(budget.column, str) else None
+        self._budget_to_check = budget if changes_rows and isinstance(budget, Budget) and budget.columns else None
 
     def start(self) -> Executor:
         self.target.resolve()
@@ -77,7 +78,7 @@ class LoaderEpoch(Epoch):
             self._steps = loop.schedule.steps
         batch = self._assemble(entry.batch)
         if self._budget_to_check:
-            check_batch(self._budget_to_check, self.resolved.stored, batch)
+            check_batch(self._budget_to_check, self.resolved.stored and self.resolved.measured, batch)
         if self.batch_transforms:
             batch = self._transformed(batch, self._key_at(loop, loop.schedule.position_after(step)))
         if step == self._steps:  # Trainers stop at len(), and never ask for more.

@@ -7,10 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from pyloader._core import RowDecoder
+from pyloader.errors import UsageError
 from pyloader.schema.dtypes import DType
+from pyloader.schema.fields import Entries
 from pyloader.schema.media import Decoder
 from pyloader.transforms.images import Decode
 from pyloader.transforms.step import Spec
@@ -27,6 +29,7 @@ class PixelDecoder(Decoder):
     is_pil: bool  # Whether a function gets a PIL image, and not a tensor.
     options: Decode
     source: Spec  # How the column holds a picture, and its `size` if that is fixed. See csrc/image/image_source.h.
+    entries: Entries | None = None  # Set if a row has several pictures.
 
 
 @dataclass
@@ -39,3 +42,12 @@ class TensorDecoder(Decoder):
     joins_as: Literal["stacked", "ragged"] | None = None  # If no step says. By default, stacked only at a fixed size.
     fit_pad: Callable[[Pad], Pad] = lambda pad: pad  # Sets the dimensions, if the user need not name them.
     views: int = 0  # If it has an output for each of several.
+
+
+def cannot_apply_to_each(step: Any, name: str) -> UsageError:
+    """torchvision's v2 would take a list, and change only the first of its plain tensors."""
+    return UsageError(
+        f"{name!r} has several images in each row, and the engine cannot apply {step!r} to each. Give it a function of "
+        "the list, and then AsList: [lambda images: [steps(image) for image in images], AsList()]. The function gets "
+        "PIL images, which torchvision's steps take"
+    )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,11 @@ from PIL.ExifTags import Base as Exif
 
 from pyloader.errors import SchemaError, UsageError
 from pyloader.media import image_files
+from pyloader.media.decoders import PixelDecoder, cannot_apply_to_each
 from pyloader.media.image_decoder import array_decoder, file_decoder
 from pyloader.media.pillow_decoder import pixels_of
 from pyloader.schema.codecs import Stored
+from pyloader.schema.fields import Entries
 from pyloader.schema.media import Decoder, Media, StoredField
 from pyloader.schema.mismatch import TypeMismatch, short_repr
 from pyloader.schema.types import Array, List, Optional, Type, required
@@ -26,6 +29,7 @@ from pyloader.transforms import from_torchvision
 from pyloader.transforms.from_torchvision import ImageValue
 from pyloader.transforms.images import Decode, Normalize, fits_in_bytes
 from pyloader.transforms.roles import AsImage, AsPIL, Views
+from pyloader.transforms.step import MODES
 from pyloader.transforms.tensors import AsList, Pad
 
 _JPEG_AND_PNG = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n")  # How their files start.
@@ -65,14 +69,15 @@ class Image(Media):
         kind, first = required(field.type), steps[0] if steps else None
         is_declared = isinstance(first, Decode | AsImage) and not callable(first)
         others = steps[is_declared:]
+        if several := _several_images(field, first):
+            one, entries = several
+            decoder = cls.decoder(one, steps)
+            if isinstance(decoder, PixelDecoder) and not decoder.entries:
+                return replace(decoder, entries=entries)
+            if steps and type(first) is not AsList:
+                raise cannot_apply_to_each(first, field.name)
         if isinstance(first, AsImage):
             return array_decoder(field, first, others)
-        if isinstance(kind, List) and isinstance(required(kind.item), Image) and _needs_one_image(first):
-            raise UsageError(  # torchvision's v2 would take a list, and change only the first of its plain tensors.
-                f"{first!r} takes one image, and {field.name!r} has a list of them in each row. Give it a function "
-                "of the list, and then AsList: [lambda images: [steps(image) for image in images], AsList()]. The "
-                "function gets PIL images, which torchvision's steps take"
-            )
         if not isinstance(kind, Image):
             layout = _layout_for_torchvision(field.type, first)
             return array_decoder(field, AsImage(layout), others, is_pil=layout == "HWC") if layout else None
@@ -127,6 +132,27 @@ class Image(Media):
             if upright and image_files.open_image(data).getexif().get(Exif.Orientation) in range(2, 9):
                 return Stored(image_files.encode_pixels(self, self.decode(data, upright)))
         return Stored(data)
+
+
+def _several_images(field: StoredField, first: Any) -> tuple[StoredField, Entries] | None:
+    """If the steps go to each entry of a list or an array: one entry as a field, and how they lie."""
+    kind = required(field.type)
+    if isinstance(kind, List):
+        is_image = isinstance(required(kind.item), Image)
+        is_plain_window = (
+            bool(kind.window) and isinstance(kind.item, Image) and (first is None or type(first) is AsList)
+        )
+        if not (isinstance(first, AsImage) or (is_image and (_needs_one_image(first) or is_plain_window))):
+            return None
+        entry = StoredField(field.name, required(kind.item), [*field.path, 0])
+        return entry, Entries(field.path, bool(kind.window), kind.window)
+    if not (isinstance(first, AsImage) and isinstance(field.type, Array) and (field.type.fixed or field.type.ragged)):
+        return None
+    count, *shape = field.type.shape or [None]
+    if len(shape) != len(first.layout) or (first.layout == "HW" and shape[-1] in MODES):  # That has channels.
+        return None
+    entry = StoredField(field.name, Array(field.type.dtype, shape), field.path if count else [*field.path, 0])
+    return (entry, Entries(field.path, True, count)) if count != 0 else None
 
 
 def _needs_an_image(step: Any) -> bool:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from pyloader import _core
@@ -13,9 +14,11 @@ from pyloader._core import Form
 from pyloader._util.arguments import join_path
 from pyloader._util.ragged import Ragged
 from pyloader._util.tree import lies_in
+from pyloader.datasets.mixing import SOURCE
 from pyloader.errors import UsageError
 from pyloader.plan.field_plan import FieldPlan, PlacedStep
 from pyloader.plan.planner import Planner
+from pyloader.plan.request import Request
 from pyloader.plan.row_functions import RowFunctions
 from pyloader.schema.arrow import BARE_COLUMN
 from pyloader.schema.fields import Field
@@ -25,19 +28,6 @@ from pyloader.schema.projection import check_known
 from pyloader.schema.types import Struct, Type, members
 
 Assemble = Callable[[list[Any]], Any]  # From the engine's outputs to a part of the batch.
-
-
-@dataclass(frozen=True)
-class Request:
-    """What the user wants in a batch."""
-
-    columns: Sequence[str] | None
-    keep_on_host: Sequence[str]
-    index_key: str | None
-    mask_key: str | None
-    transforms: Mapping[str, Sequence[Any]]
-    max_skipped: int | None  # None if a bad row is an error.
-    time_types: Mapping[str, str | None] | None = None  # numpy's dtype for the dates and times that have steps.
 
 
 class BatchPlan:
@@ -54,9 +44,11 @@ class BatchPlan:
         self._delivered: list[str] = []  # And those that `keep_on_host` may.
         # Where functions replace an output by a tuple, with its mask and sizes: the members that stay on the host.
         self._members_on_host: dict[int, list[str]] = {}
-        self._planner = Planner(kind, request.transforms, request.time_types or {})
-        if (request.index_key, request.mask_key) != (None, None) and not isinstance(kind, Struct):
-            raise UsageError(f"index_key and mask_key add a key to a dict, and these samples are {kind}")
+        self._planner = Planner(kind, request)
+        if ((request.index_key, request.mask_key) != (None, None) or request.source_sizes) and not isinstance(
+            kind, Struct
+        ):
+            raise UsageError(f"index_key, mask_key and {SOURCE} add a key to a dict, and these samples are {kind}")
         assemble = self._visit(kind, "", [], request.columns is None, None)
         check_known("columns", request.columns or (), self._stored)
         check_known("keep_on_host", request.keep_on_host, self._delivered)
@@ -91,9 +83,12 @@ class BatchPlan:
         for number, (key, member) in enumerate(inside.items()):
             if part := self._visit(member, join_path(name, key), [*path, number], selected, group):
                 group.add(key, part)
-        for added, form in ((self._request.index_key, Form.indices), (self._request.mask_key, Form.mask)):
+        request = self._request
+        keys = (request.index_key, Form.indices), (request.mask_key, Form.mask), (SOURCE, Form.sources)
+        for added, form in keys[: 2 + bool(request.source_sizes)]:
             if added is not None and not path:
-                group.add(added, operator.itemgetter(self._add(Field(added, form, None, self._on_host(added)))))
+                field = Field(added, form, None, self._on_host(added), sources=request.source_sizes)
+                group.add(added, operator.itemgetter(self._add(field)))
         if not group.parts and not selected:
             return None
         self._delivered.append(name)
@@ -117,10 +112,8 @@ class BatchPlan:
             return self._add_views(stored.name, plan)
         on_host: dict[Any, bool] = {}  # For each key that it adds.
         for key in plan.added_keys:
-            if parent is None or not parent.is_dict:
-                raise UsageError(f"a mask_key or size_key adds a key beside {stored.name!r}, which is not in a dict")
-            self._delivered.append(join_path(parent.name, key))
-            on_host[key] = self._on_host(join_path(parent.name, key))
+            self._delivered.append(_beside(stored.name, parent, key))
+            on_host[key] = self._on_host(self._delivered[-1])
         if not plan.python:
             field.mask_on_host = on_host.get(plan.mask_key)
             if field.padding:
@@ -136,9 +129,34 @@ class BatchPlan:
         for key, part in zip(on_host, parts[1:], strict=True):
             assert parent
             parent.add(key, part)
+        if plan.box:
+            name = _beside(stored.name, parent, plan.box[0])
+            box = self._add(Field(name, Form.decoded, [], self._on_host(name), decoder=plan.box[1]))
+            assert parent
+            parent.add(plan.box[0], operator.itemgetter(box))
         if field.form == Form.ragged:
             return lambda outputs: Ragged(outputs[first], outputs[first + 1], outputs[first + 2])
+        if field.entries:
+            return self._by_row(plan, _after_transfer(replace(plan, as_list=False), parts[0], first + 1, 0))
         return _after_transfer(plan, parts[0], first + len(parts), 0)
+
+    def _by_row(self, plan: FieldPlan, of_all: Assemble) -> Assemble:
+        """The engine gives the entries of all rows end to end, as a tensor or a list. This groups them."""
+        field, as_list = plan.native, plan.as_list
+        assert field.entries
+        count = field.entries.count
+        offsets = Field(field.name, Form.offsets, field.entries.path, field.on_host, slicing=field.slicing)
+        first = 0 if count else self._add(offsets)
+
+        def assemble(outputs: list[Any]) -> Any:
+            entries = of_all(outputs)
+            if isinstance(entries, list):
+                edges = range(0, len(entries) + 1, count) if count else outputs[first + 1].tolist()
+                return [entries[start:end] for start, end in itertools.pairwise(edges)]
+            rows = entries.unflatten(0, (-1, count)) if count else Ragged(entries, *outputs[first : first + 2])
+            return list(rows) if as_list else rows
+
+        return assemble
 
     def _add_views(self, name: str, plan: FieldPlan) -> Assemble:
         """The engine has an output for each view, and then one with the rectangles of all."""
@@ -151,6 +169,13 @@ class BatchPlan:
             parts.append(_after_transfer(view, operator.itemgetter(number), first + len(plan.views), rectangles))
             rectangles += view.device.rectangle_count if view.device else 0
         return lambda outputs: [part(outputs) for part in parts]
+
+
+def _beside(name: str, parent: _Group | None, key: str) -> str:
+    """The path of a key that a step adds."""
+    if parent is None or not parent.is_dict:
+        raise UsageError(f"a mask_key, size_key or box_key adds a key beside {name!r}, which is not in a dict")
+    return join_path(parent.name, key)
 
 
 def _after_transfer(plan: FieldPlan, output: Assemble, rectangles_at: int, first_rectangle: int) -> Assemble:

@@ -48,7 +48,7 @@ class DeviceSteps:
     def __call__(self, pixels: Any, rectangles: torch.Tensor | None = None) -> Any:
         """Takes a batch, or a list of its images."""
         if isinstance(pixels, list):
-            rows = [None] * len(pixels) if rectangles is None else rectangles.split(1)
+            rows = [None] * len(pixels) if rectangles is None else rectangles[:, None]
             return [self(image, own) for image, own in zip(pixels, rows, strict=True)]
         pixels = pixels.movedim(-1, -3) if self.channels_last else pixels
         pixels = self.normalize(pixels) if self.normalize else pixels.to(self.dtype)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from pyloader._core import Form
+from pyloader._core import Form, RowDecoder
 from pyloader.errors import UsageError
 from pyloader.plan.device_steps import DeviceSteps
 from pyloader.plan.row_functions import RowFunctions
@@ -36,6 +36,7 @@ class FieldPlan:
     views: list[FieldPlan] = field(default_factory=list)  # If the engine has an output for each: what follows for it.
     mask_key: str | None = None  # The keys that its steps add beside it.
     size_key: str | None = None
+    box: tuple[str, RowDecoder] | None = None  # The key that its `FitBucket` adds, and what fills that.
 
     steps: list[PlacedStep] = field(default_factory=list)
     geometry: Sequence[NumberedStep] = ()  # The steps before any `Views` that move pixels, wherever they run.
@@ -63,9 +64,16 @@ def must_come_last(step: Any, name: str) -> UsageError:
     return UsageError(f"{step} works on a whole batch, so no step or function of a row of {name!r} can follow it")
 
 
-def describe(places: Mapping[str, Sequence[PlacedStep]], batch_transforms: Sequence[Any], *, per_sample: bool) -> str:
+def describe(
+    places: Mapping[str, Sequence[PlacedStep]],
+    batch_transforms: Sequence[Any],
+    notes: Sequence[tuple[str, str]],
+    *,
+    per_sample: bool,
+) -> str:
     """The text of `Loader.describe()`, which says where each step runs."""
-    rows = [("(samples)", PYTHON, "reading and collating")] * per_sample
+    rows = [(heading, NATIVE, text) for heading, text in notes]
+    rows += [("(samples)", PYTHON, "reading and collating")] * per_sample
     for name, own in places.items():
         rows += [(name if view is None else f"{name}[{view}]", where, _text(step)) for step, where, view in own]
     rows += [("(batch)", DEVICE, _text(function)) for function in batch_transforms]

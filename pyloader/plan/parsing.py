@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pyloader.errors import UsageError
 from pyloader.transforms.from_torchvision import flattened
-from pyloader.transforms.images import Decode
+from pyloader.transforms.images import Decode, FitBucket
 from pyloader.transforms.roles import Boxes, Independent, Mask, Views
-from pyloader.transforms.step import DrawNumbering
+from pyloader.transforms.slices import Slice
+from pyloader.transforms.step import DrawNumbering, PixelFormat
+
+Sizes = Sequence[Sequence[int]]  # Heights and widths.
 
 
 @dataclass(frozen=True)
@@ -36,8 +40,24 @@ class FieldSteps:
         return DrawNumbering(self.name if self.independent else None)
 
 
-def parse_transforms(transforms: Mapping[str, Sequence[Any]]) -> dict[str, FieldSteps]:
-    return {name: _parse(name, steps) for name, steps in transforms.items()}
+def parse_transforms(transforms: Mapping[str, Sequence[Any]], buckets: Sizes | None = None) -> dict[str, FieldSteps]:
+    """`buckets` has the sizes for `FitBucket`."""
+    return {name: _completed(_parse(name, steps), buckets) for name, steps in transforms.items()}
+
+
+def _completed(parsed: FieldSteps, buckets: Sizes | None) -> FieldSteps:
+    """Copies the steps that need to know their place or their loader, and tells them."""
+    labels = map(parsed.new_numbering().of_slice, itertools.count())
+
+    def complete(step: Any) -> Any:
+        if isinstance(step, Views):
+            return Views([list(map(complete, view)) for view in step.views])
+        if isinstance(step, FitBucket) and buckets is not None:
+            step = step.replacing(sizes=buckets)
+            step.spec(PixelFormat("L"))  # It raises if there are none.
+        return step.replacing(label=next(labels)) if isinstance(step, Slice) else step
+
+    return replace(parsed, steps=list(map(complete, parsed.steps)))
 
 
 def _parse(name: str, given: Sequence[Any]) -> FieldSteps:

@@ -16,7 +16,7 @@ import torch
 
 from pyloader import _core
 from pyloader.errors import UsageError
-from pyloader.media.decoders import PixelDecoder
+from pyloader.media.decoders import PixelDecoder, cannot_apply_to_each
 from pyloader.plan.device_steps import DeviceSteps
 from pyloader.plan.field_plan import DEVICE, NATIVE, PYTHON, FieldPlan, PlacedStep, must_come_last
 from pyloader.plan.parsing import FieldSteps
@@ -26,7 +26,7 @@ from pyloader.schema.fields import Field
 from pyloader.transforms import from_torchvision
 from pyloader.transforms.colours import RandomErasing
 from pyloader.transforms.from_torchvision import ImageValue
-from pyloader.transforms.images import Normalize, RandomResizedCrop
+from pyloader.transforms.images import FitBucket, Normalize, RandomResizedCrop
 from pyloader.transforms.roles import AsPIL, Views, to_pillow
 from pyloader.transforms.step import NumberedStep, PixelFormat, Spec, specs
 from pyloader.transforms.tensors import AsList, Cast, Pad
@@ -37,6 +37,9 @@ _BYTE = DTYPES["uint8"]
 def plan_pixels(native: Field, parsed: FieldSteps, decoder: PixelDecoder, *, is_followed: bool) -> FieldPlan:
     shared = _OutputPlanner(parsed, decoder)
     left = shared.take(decoder.other_steps)
+    if decoder.entries and (left or shared.pad):
+        raise cannot_apply_to_each(shared.pad or left[0], parsed.name)
+    native.entries = decoder.entries
     if left and isinstance(left[0], Views):  # The engine has an output for each view.
         outputs = [_OutputPlanner(parsed, decoder) for _ in left[0].views]
         plan = FieldPlan(native, geometry=shared.numbering.geometry)
@@ -52,7 +55,11 @@ def plan_pixels(native: Field, parsed: FieldSteps, decoder: PixelDecoder, *, is_
         plan.view_geometries = [view.geometry for view in plan.views]
     else:
         outputs, plan = [shared], shared.finish(native, left, is_followed)
-        stacks = shared.has_torchvision and not left and not shared.as_list  # As those objects' results would be.
+        # The results of torchvision's objects would be stacked, and a bucket's images have one size.
+        fits_bucket = any(isinstance(step, FitBucket) for step, _ in shared.numbering.geometry)
+        stacks = (shared.has_torchvision or fits_bucket) and not left and not shared.as_list
+        if decoder.entries:  # A window's images are stacked, and a list's only if they must have one size.
+            stacks = decoder.entries.count is not None and not shared.as_list
         if shared.pad:
             plan.pad_natively(shared.pad.for_images(decoder.options.channels_last), _BYTE, 3)
         elif stacks and _core.ImageSteps(shared.specs(), 1).size_after(decoder.source["size"]) is None:
@@ -62,7 +69,22 @@ def plan_pixels(native: Field, parsed: FieldSteps, decoder: PixelDecoder, *, is_
         dct_scaling = all(isinstance(output.first_resize, RandomResizedCrop) for output in outputs)
     native.decoder = decoder.compile([output.specs() for output in outputs], dct_scaling)
     plan.begin_natively(decoder.own_steps)
+    plan.box = _box(outputs, decoder, bool(plan.views))
     return plan
+
+
+def _box(
+    outputs: Sequence[_OutputPlanner], decoder: PixelDecoder, has_views: bool
+) -> tuple[str, _core.RowDecoder] | None:
+    geometry = outputs[-1].numbering.geometry
+    steps = [step for output in outputs for step, _ in output.numbering.geometry]
+    keyed = [step for step in steps if isinstance(step, FitBucket) and step.box_key is not None]
+    if not keyed:
+        return None
+    if has_views or len(keyed) > 1 or decoder.entries:
+        raise UsageError(f"{keyed[0]!r} adds one box for each row, so it cannot apply to Views or to several images")
+    end = next(number for number, (step, _) in enumerate(geometry, 1) if step is keyed[0])
+    return str(keyed[0].box_key), _core.header_decoder(decoder.source, specs(geometry[:end], PixelFormat("L", (0,))))
 
 
 class _OutputPlanner:

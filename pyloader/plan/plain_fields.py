@@ -29,17 +29,22 @@ from pyloader.transforms.tensors import Cast, Pad, as_element, can_cast
 _Step = TypeVar("_Step")
 
 
-def plan_plain_field(native: Field, kind: Type, parsed: FieldSteps, time_type: str | None) -> FieldPlan:
-    """`time_type` is numpy's dtype for the field, if it holds dates or times."""
+def plan_plain_field(
+    native: Field, kind: Type, parsed: FieldSteps, time_type: str | None, *, is_even: bool, draws: bool
+) -> FieldPlan:
+    """`time_type` is numpy's dtype for the field, if it holds dates or times.
+
+    `is_even` says that all its lists have one length, and `draws` that a step before these may draw at random.
+    """
     name, node = parsed.name, lay_out(kind, "batches")
     native.form = _form_of(node)
     first = list(itertools.takewhile(_is_built_in, parsed.steps))
-    if parsed.independent and first and not node.elements.is_media:
+    if parsed.independent and first and not draws and not node.elements.is_media:
         raise UsageError(f"Independent is for an image's random steps, and cannot apply to {first[0]!r} of {name!r}")
     plan = PythonPlanner(name, parsed.new_numbering()).plan(native, parsed.steps[len(first) :])
     plan.begin_natively(first)
     if cleans(kind, first) and not plan.python and not plan.device:
-        _plan_table_steps(plan, name, kind, first, time_type)
+        _plan_table_steps(plan, name, kind, first, time_type, is_even)
     elif any(isinstance(step, Decode | ImageStep | Views) for step in first) and not node.elements.is_media:
         advice = {
             "bytes": f"If it holds image files, open the dataset with types={{{name!r}: Image()}}",
@@ -48,6 +53,8 @@ def plan_plain_field(native: Field, kind: Type, parsed: FieldSteps, time_type: s
         raise UsageError(f"{first[0]!r} cannot apply: {name!r} is not an image. {advice}")
     elif not plan.python:
         _plan_numbers(plan, node, first)
+        if is_even and native.form == Form.ragged:
+            plan.stack_natively(native.cast or _items(node).dtype or DTYPES["uint8"])
         is_one_tensor = native.form in (Form.dense, Form.padded)
         if plan.device and not (is_one_tensor and (native.cast or _items(node).dtype) is DTYPES["uint8"]):
             raise UsageError(f"Normalize needs an image or an array of uint8, which {native.name!r} is not")
@@ -78,12 +85,16 @@ def _is_built_in(step: Any) -> bool:
     return isinstance(step, Cast | Pad | FillNull | Lookup | Decode | ImageStep | Views) and not callable(step)
 
 
-def _plan_table_steps(plan: FieldPlan, name: str, kind: Type, steps: Sequence[Any], time_type: str | None) -> None:
+def _plan_table_steps(
+    plan: FieldPlan, name: str, kind: Type, steps: Sequence[Any], time_type: str | None, is_even: bool
+) -> None:
     own = [step for step in steps if isinstance(step, FillNull | Lookup | Cast)]
     plan.native.cleaning, made = _fit_cleaning(name, kind, own, time_type)
     node = lay_out(made, "batches")
     plan.native.form = _form_of(node)
     _plan_numbers(plan, node, [step for step in steps if step not in own])
+    if is_even and plan.native.form == Form.ragged:
+        plan.native.form = Form.dense
     null_key = next((step.mask_key for step in own if isinstance(step, FillNull)), None)
     if null_key is None:
         return

@@ -12,19 +12,21 @@ from pyloader.errors import UsageError
 from pyloader.media import mask_and_box_decoders
 from pyloader.media.decoders import PixelDecoder, TensorDecoder
 from pyloader.plan.field_plan import FieldPlan, must_come_last
-from pyloader.plan.parsing import FieldSteps, parse_transforms
+from pyloader.plan.parsing import FieldSteps, Sizes, parse_transforms
 from pyloader.plan.pixel_steps import plan_pixels
 from pyloader.plan.plain_fields import plan_plain_field
 from pyloader.plan.python_steps import PythonPlanner
-from pyloader.schema.codecs import NUMPY_ARRAY
+from pyloader.plan.request import Request
+from pyloader.plan.slices import NPY, cuts_list, first_slice, slice_decoder
 from pyloader.schema.dtypes import DTYPES
 from pyloader.schema.fields import Field
 from pyloader.schema.media import MEDIA_TYPES, Decoder, Media, StoredField
 from pyloader.schema.projection import check_known, stored_fields
-from pyloader.schema.types import Encoded, Type, required
+from pyloader.schema.types import Type, required
 from pyloader.transforms.from_torchvision import moves_at_random
 from pyloader.transforms.images import Decode
 from pyloader.transforms.roles import Boxes, Mask
+from pyloader.transforms.slices import RandomPatch, Slice
 from pyloader.transforms.step import ImageStep, PixelFormat, Spec, specs
 from pyloader.transforms.tables import FillNull, Lookup
 from pyloader.transforms.tensors import AsList, Cast, Pad
@@ -32,9 +34,11 @@ from pyloader.transforms.tensors import AsList, Cast, Pad
 _FIXED_MOVES = ("resize", "center crop", "pad")
 
 
-def plan_sample_fields(transforms: Mapping[str, Sequence[Any]], *, mapped: bool) -> dict[str, FieldPlan]:
+def plan_sample_fields(
+    transforms: Mapping[str, Sequence[Any]], buckets: Sizes, *, mapped: bool
+) -> dict[str, FieldPlan]:
     """For samples that Python makes, so that no step is native. `mapped` says that `map` makes them."""
-    plans, fields = {}, parse_transforms(transforms)
+    plans, fields = {}, parse_transforms(transforms, buckets)
     for name, parsed in fields.items():
         refused = [step for step in parsed.every_step if _needs_stored_columns(step)]
         if refused or (parsed.steps and type(parsed.steps[0]) is Cast and not mapped):
@@ -56,11 +60,9 @@ def _needs_stored_columns(step: Any) -> bool:
 class Planner:
     """Plans the fields that the engine gathers, each when it is asked for."""
 
-    def __init__(
-        self, kind: Type, transforms: Mapping[str, Sequence[Any]], time_types: Mapping[str, str | None]
-    ) -> None:
+    def __init__(self, kind: Type, request: Request) -> None:
         self._fields = {field.name: field for field in stored_fields(kind)}
-        self._parsed, self._time_types = parse_transforms(transforms), time_types
+        self._parsed, self._request = parse_transforms(request.transforms, request.bucket_sizes), request
         self._pictures: dict[str, tuple[PixelDecoder, FieldPlan]] = {}  # Kept for the masks and boxes of each.
         # For each field that moves as an image does: the step that says so, and the field that has that step.
         self._following = {name: (step, name) for name, one in self._parsed.items() if (step := one.mask_or_boxes)}
@@ -75,10 +77,27 @@ class Planner:
         if field.name in self._pictures:
             return self._pictures[field.name][1]
         parsed = self._steps_of(field)
+        step, others = first_slice(parsed.steps)
+        if not step or field.name in self._following:
+            return self._plan_whole(field, parsed)
+        if cuts_list(field.type, step):
+            plan = self._plan_whole(field, replace(parsed, steps=others), step)
+            plan.native.slicing = step.slicing()
+            plan.begin_natively([step])
+            return plan
+        if decoder := slice_decoder(field, step, others, self._request.npy_types.get(field.name)):
+            return _plan_tensors(Field(field.name if field.path else "", Form.decoded, [], False), parsed, decoder)
+        return self._plan_whole(field, parsed)
+
+    def _plan_whole(self, field: StoredField, parsed: FieldSteps, cut_by: Slice | None = None) -> FieldPlan:
+        """`cut_by` is a step that the engine takes on the field's list before these."""
         _check_declared(field, parsed.steps)
-        decoder = self._decoder(field)
+        decoder = self._decoder(field, parsed)
         name = field.name if field.path else ""
         decoded = Field(name, Form.decoded, [], False)
+        if isinstance(decoder, PixelDecoder) and decoder.entries and decoder.entries.count and cut_by:
+            count = min(decoder.entries.count, *cut_by.sizes(1).values())
+            decoder = replace(decoder, entries=replace(decoder.entries, count=count))
         if isinstance(decoder, PixelDecoder):
             plan = plan_pixels(decoded, parsed, decoder, is_followed=field.name in self._followed)
             self._pictures[field.name] = decoder, plan
@@ -87,12 +106,15 @@ class Planner:
             return _plan_tensors(decoded, parsed, decoder)
         parsed = replace(parsed, steps=decoder.other_steps) if decoder else parsed
         native = Field(name, Form.objects, field.path, False)
-        return plan_plain_field(native, field.type, parsed, self._time_types.get(field.name))
+        is_even = isinstance(cut_by, RandomPatch) or bool(getattr(field.type, "window", None))
+        return plan_plain_field(
+            native, field.type, parsed, self._request.time_types.get(field.name), is_even=is_even, draws=bool(cut_by)
+        )
 
     def check_lined_up(self) -> None:
         """Once all fields have been planned."""
-        without_views = {name: plan for name, (_, plan) in self._pictures.items() if not plan.view_geometries}
-        _check_lined_up(without_views, self._parsed)
+        alone = {name: plan for name, (_, plan) in self._pictures.items() if _has_the_rows_draws(plan)}
+        _check_lined_up(alone, self._parsed)
 
     def _field(self, name: str, step: Mask | Boxes) -> StoredField:
         check_known(repr(step), [name], self._fields)
@@ -101,8 +123,7 @@ class Planner:
     def _steps_of(self, field: StoredField) -> FieldSteps:
         return self._parsed.get(field.name, FieldSteps(field.name))
 
-    def _decoder(self, field: StoredField) -> Decoder | None:
-        parsed = self._steps_of(field)
+    def _decoder(self, field: StoredField, parsed: FieldSteps) -> Decoder | None:
         if field.name in self._following:
             return self._mask_or_box_decoder(field, parsed)
         if field.name in self._followed and isinstance(required(field.type), Media):
@@ -112,15 +133,17 @@ class Planner:
     def _mask_or_box_decoder(self, field: StoredField, parsed: FieldSteps) -> TensorDecoder:
         step, owner = self._following[field.name]
         followed = self._field(step.of, step)
-        if step.of not in self._following and isinstance(self._decoder(followed), PixelDecoder):
+        if step.of not in self._following and isinstance(
+            self._decoder(followed, self._steps_of(followed)), PixelDecoder
+        ):
             self.plan(followed)
-        if step.of not in self._pictures:
+        if step.of not in self._pictures or self._pictures[step.of][0].entries:
             found = self._following[step.of][0] if step.of in self._following else followed.type
             raise UsageError(
                 f"{step!r} needs an image of bytes in every row, or an array with AsImage, and {step.of!r} is {found}"
             )
         for other in parsed.every_step:
-            if (isinstance(other, ImageStep) and not callable(other)) or moves_at_random(other):
+            if (isinstance(other, ImageStep | Slice) and not callable(other)) or moves_at_random(other):
                 raise UsageError(f"{field.name!r} takes its geometry from its image, so {other!r} cannot apply")
         image, plan = self._pictures[step.of]
         if isinstance(step, Mask):
@@ -134,10 +157,15 @@ class Planner:
         return mask_and_box_decoders.box_decoder(field, others, image, plan.geometry, self._field(owner, step), step)
 
 
+def _has_the_rows_draws(plan: FieldPlan) -> bool:
+    entries = plan.native.entries
+    return not plan.view_geometries and (not entries or entries.share_draws)
+
+
 def _check_declared(field: StoredField, steps: Sequence[Any]) -> None:
     """An array of no declared dtype is read by Python, so the engine's steps cannot come first."""
-    needs_engine = steps and not callable(steps[0]) and not isinstance(steps[0], AsList)
-    if needs_engine and required(field.type) == Encoded(NUMPY_ARRAY):
+    needs_engine = steps and not callable(steps[0]) and not isinstance(steps[0], AsList | Slice)
+    if needs_engine and required(field.type) == NPY:
         raise UsageError(
             f"{steps[0]!r} needs real numbers of a known dtype, which {field.name!r} does not declare. For .npy files, "
             f"pass types={{{field.name!r}: Array(dtype, shape)}} to Dataset, with None for a size that varies"

@@ -21,9 +21,10 @@ from pyloader.plan.row_functions import RowFunctions
 from pyloader.schema.fields import Field
 from pyloader.transforms import from_torchvision
 from pyloader.transforms.colours import RandomErasing
-from pyloader.transforms.images import MAX_PIXELS, Normalize, fits_in_bytes
+from pyloader.transforms.images import MAX_PIXELS, FitBucket, Normalize, fits_in_bytes
 from pyloader.transforms.policies import is_plain_choice
 from pyloader.transforms.roles import AsImage, Views, checked_pixels, to_pillow
+from pyloader.transforms.slices import Slice
 from pyloader.transforms.step import MODES, DrawNumbering, NumberedStep, PixelFormat, specs
 
 
@@ -71,12 +72,20 @@ class PythonPlanner:
 
     def _add(self, step: Any, functions: list[Any], *, in_choice: bool = False) -> None:
         """Adds the step as a function of one row. Our own image steps that stand together become one function."""
+        if isinstance(step, FitBucket) and step.box_key is not None:
+            raise UsageError(
+                f"{step!r} can add its box_key only natively: for our own datasets, and before any function"
+            )
         if own := from_torchvision.native_step(step, None):
             numbered, last = self.numbering(own), functions[-1] if functions else None
             if isinstance(last, ImageStepsFunction) and not isinstance(last.steps[0].step, RandomErasing):
                 last.steps.append(numbered)
             else:
                 functions.append(ImageStepsFunction([numbered], in_choice, self.is_palette, self.max_pixels))
+        elif isinstance(step, Slice) and not callable(step):
+            if self.is_followed:
+                raise UsageError(f"a Mask or Boxes cannot follow {self.name!r} through {step!r}. Use RandomCrop")
+            functions.append(step.of_row)
         elif isinstance(step, AsImage):
             functions.append(functools.partial(_array_as_image, step.layout))
         elif isinstance(step, Normalize):

@@ -16,26 +16,33 @@ import numpy as np
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, default_collate
 
 from pyloader._util.arrow import is_table
+from pyloader._util.tree import with_attributes
 from pyloader.datasets.by_index import check_indexable
 from pyloader.datasets.columns import time_type
 from pyloader.datasets.concatenating import could_be_a_view, native_rows
 from pyloader.datasets.dataset import offering, open_columns
 from pyloader.datasets.mapping import Mapped
+from pyloader.datasets.mixing import SOURCE, source_sizes
 from pyloader.datasets.native import NativeDataset, changes_samples, impl_of, is_native
+from pyloader.datasets.retyping import with_npy_files
 from pyloader.datasets.streams.mixing import StreamMix, stream_info
 from pyloader.datasets.streams.stream import Stream, Streamed
 from pyloader.errors import SchemaError, UsageError
 from pyloader.formats import hugging_face
 from pyloader.formats.opening import is_file_list
-from pyloader.plan.batch_plan import BatchPlan, Request
+from pyloader.plan.batch_plan import BatchPlan
 from pyloader.plan.parsing import parse_transforms
 from pyloader.plan.plain_fields import cleans
+from pyloader.plan.request import Request
 from pyloader.plan.sample_steps import SampleSteps
+from pyloader.plan.slices import NPY, first_slice, npy_type
+from pyloader.sampling.buckets import Buckets
 from pyloader.sampling.budgets import Budget
 from pyloader.sampling.epoch_sampler import DatasetInfo
 from pyloader.sampling.stream_sampler import END
 from pyloader.schema.datetimes import time_codec
 from pyloader.schema.projection import columns_of
+from pyloader.schema.types import Array, required
 
 Collate = Callable[[list[Any]], Any]
 
@@ -48,8 +55,9 @@ class Resolved:
     info: DatasetInfo
     request: Request
     collate_fn: Collate | None
-    budget: Budget | None
+    budget: Budget | Buckets | None
     subsets: Sequence[tuple[Subset[Any], Any]]  # Each that has become a view, with a copy of its indices.
+    measured: Any = None  # What a budget or buckets go by: the samples before any `map`, with their stored types.
 
     @property
     def streamed(self) -> Stream | StreamMix | None:
@@ -68,7 +76,7 @@ class Resolved:
         if collates and is_native(self.data):
             return BatchPlan(self.data.schema.root, request)
         mapped = isinstance(self.data, Mapped | Streamed)
-        return SampleSteps(request.columns, request.transforms, mapped=mapped, collates=collates)
+        return SampleSteps(request, mapped=mapped, collates=collates)
 
     def collate(self) -> Collate | None:
         """What joins the samples in Python. None stands for torch's `default_collate`."""
@@ -86,12 +94,15 @@ class Resolved:
                 raise UsageError("the indices of a Subset have changed since its Loader was made. Make a new Loader")
 
 
-def resolve(source: Any, request: Request, collate_fn: Collate | None, budget: Budget | None) -> Resolved:
+def resolve(source: Any, request: Request, collate_fn: Collate | None, budget: Budget | Buckets | None) -> Resolved:
     inner = source.source if isinstance(source, Mapped) else source
+    if SOURCE in (request.columns or ()) and (sizes := source_sizes(inner)):
+        request = replace(
+            request, columns=[name for name in request.columns or () if name != SOURCE], source_sizes=sizes
+        )
     if isinstance(inner, Stream | StreamMix):
         return _of_streams(source, inner, request, collate_fn, budget)
-    # The column that a budget counts must be opened even if it is not delivered.
-    measured = [budget.column] if budget and isinstance(budget.column, str) else []
+    measured = budget.columns if budget else []  # They must be opened even if they are not delivered.
     data, shown, subsets = source, source, []
     columns = request.columns and (*request.columns, *measured)
     if could_be_a_view(source):
@@ -106,14 +117,26 @@ def resolve(source: Any, request: Request, collate_fn: Collate | None, budget: B
     inner = data.source if isinstance(data, Mapped) else data
     if is_native(inner) and (keyed := offering(inner, columns)) is not inner:
         data, inner = Mapped(keyed, data.functions) if isinstance(data, Mapped) else keyed, keyed
+    before = inner if isinstance(inner, NativeDataset) else data
+    if is_native(data) and collate_fn is None:
+        data, request = _with_npy_types(data, request)
+        inner = data
     request = replace(request, time_types=_time_types(data, request))
     stored = inner if isinstance(inner, NativeDataset) else None
-    return Resolved(data, shown, stored, _info(inner), request, collate_fn, budget, subsets)
+    return Resolved(data, shown, stored, _info(inner), request, collate_fn, budget, subsets, before)
 
 
 def _of_streams(
-    source: Any, inner: Stream | StreamMix, request: Request, collate_fn: Collate | None, budget: Budget | None
+    source: Any,
+    inner: Stream | StreamMix,
+    request: Request,
+    collate_fn: Collate | None,
+    budget: Budget | Buckets | None,
 ) -> Resolved:
+    if isinstance(budget, Buckets):
+        raise UsageError(
+            "Buckets needs all rows' buckets, which a stream does not know. Store its samples with a Writer"
+        )
     if budget:
         raise UsageError("a Budget needs all rows' lengths, which a stream does not know. Use pack, with split=False")
     if request.index_key is not None:
@@ -159,6 +182,21 @@ def _info(dataset: Any) -> DatasetInfo:
         )
     check_indexable(dataset)
     return DatasetInfo(len(dataset))
+
+
+def _with_npy_types(data: NativeDataset, request: Request) -> tuple[NativeDataset, Request]:
+    """Lets the engine read only parts of the .npy files that are sliced."""
+    dataset, types = impl_of(data), {}
+    for name, parsed in parse_transforms(request.transforms).items():
+        if name not in dataset.known_columns or not first_slice(parsed.steps)[0]:
+            continue
+        kind = required(dataset.known_columns[name].type)
+        if isinstance(kind, Array) and kind.shape and (files := with_npy_files(dataset, name)) is not dataset:
+            dataset, types[name] = files, kind
+        elif kind == NPY and (found := npy_type(dataset, name, parsed.steps)):
+            types[name] = found
+    data = data if dataset is impl_of(data) else with_attributes(data, {"_dataset_impl": dataset})
+    return data, replace(request, npy_types=types)
 
 
 def _time_types(data: Any, request: Request) -> dict[str, str | None]:

@@ -10,21 +10,21 @@ from pyloader._util.arguments import join_path
 from pyloader._util.tree import Tree, lies_in
 from pyloader.errors import UsageError
 from pyloader.plan.planner import plan_sample_fields
+from pyloader.plan.request import Request
 from pyloader.schema.arrow import BARE_COLUMN
 
 
 class SampleSteps:
     """Runs the fields' plans: `of_sample` before the collation, `join` after it, and then `after_transfer`."""
 
-    def __init__(
-        self, columns: Sequence[str] | None, transforms: Mapping[str, Sequence[Any]], *, mapped: bool, collates: bool
-    ) -> None:
+    def __init__(self, request: Request, *, mapped: bool, collates: bool) -> None:
         """`mapped` says that `map` makes the samples. `collates` is false if a `collate_fn` collates them."""
+        columns, transforms = request.columns, request.transforms
         self.transforms, self._columns = transforms, None if columns is None else set(columns)
         self._leading = {
             path for column in columns or () for path in itertools.accumulate(column.split("."), "{}.{}".format)
         }
-        plans = plan_sample_fields(transforms, mapped=mapped)
+        plans = plan_sample_fields(transforms, request.bucket_sizes, mapped=mapped)
         self.places = {name: plan.steps for name, plan in plans.items()}
         self._fields = {name: plan.python for name, plan in plans.items() if plan.python}
         self._added_keys = {name: plan.added_keys for name, plan in plans.items()}

@@ -254,8 +254,9 @@ class EpochSampler:
         """Loads `saved`, the state's budget. It runs after all other checks, and must change nothing if it raises."""
         if saved and mid_epoch:
             raise StateError(
-                "this state was saved in the middle of an epoch, under a Budget, so its position would lose and repeat "
-                "samples with a batch size. Finish that epoch as it began; a batch size can follow an epoch's end"
+                "this state was saved in the middle of an epoch, under a Budget or Buckets, so its position would lose "
+                "and repeat samples with a batch size. Finish that epoch as it began; a batch size can follow an "
+                "epoch's end"
             )
 
     def load_state_dict(self, state: Any, *, carry_over: bool = False) -> None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pyloader._core import Form, RowDecoder
+from pyloader._core import Form, RowDecoder, Slicing
 from pyloader.schema.dtypes import DType
 
 
@@ -30,6 +31,15 @@ class Padding:
     sizes_on_host: bool | None = None  # None for no sizes.
 
 
+@dataclass(frozen=True)
+class Entries:
+    """Has a decoder take each entry of a list, or of an array's first dimension, as a row."""
+
+    path: list[int]
+    share_draws: bool
+    count: int | None  # In each row, if that is fixed.
+
+
 @dataclass
 class Field:
     name: str
@@ -41,3 +51,6 @@ class Field:
     mask_on_host: bool | None = None  # None for no mask.
     decoder: RowDecoder | None = None
     cleaning: Cleaning | None = None
+    slicing: Slicing | None = None
+    entries: Entries | None = None
+    sources: Sequence[int] = ()  # How many indices each source of a mix has.

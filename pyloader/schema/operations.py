@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from pyloader._util.tree import with_attributes
 from pyloader.schema.types import Dict, List, Optional, Struct, Tuple, Type, required
 
 Place = tuple[str | int, ...]  # The way down to a type: a struct's key, or a child's number.
@@ -33,8 +34,10 @@ def map_leaves(kind: Type, change: Callable[[Place, Type], Type], place: Place =
             return Struct(changed)
         case Tuple():
             return Tuple(changed.values())
-        case List() | Dict():
-            return type(kind)(*changed.values())
+        case List():
+            return with_attributes(List(changed[0]), {"window": kind.window} if kind.window else {})
+        case Dict():
+            return Dict(*changed.values())
     return change(place, kind)
 
 

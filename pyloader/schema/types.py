@@ -136,6 +136,8 @@ class List(Type):
 
     # During inference: the type of the arrays that some samples had in a list's place.
     arrays: Array | None = None
+    # Set for a field of `windows`, whose lists all have this length. It is not stored.
+    window: int | None = None
 
     def __new__(cls, item: Any) -> Any:
         if is_spec(item) or isinstance(item, type | str | bytes | Mapping) or not isinstance(item, Iterable):

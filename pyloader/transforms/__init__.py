@@ -4,6 +4,7 @@ from pyloader.transforms.colours import ColorJitter, GaussianBlur, RandomErasing
 from pyloader.transforms.images import (
     CenterCrop,
     Decode,
+    FitBucket,
     Normalize,
     RandomCrop,
     RandomHorizontalFlip,
@@ -14,6 +15,7 @@ from pyloader.transforms.images import (
 from pyloader.transforms.mixing import CutMix, MixUp
 from pyloader.transforms.policies import RandAugment, RandomApply, RandomChoice, TrivialAugmentWide
 from pyloader.transforms.roles import AsImage, AsPIL, Boxes, Independent, Mask, Photometric, Views
+from pyloader.transforms.slices import RandomPatch, Truncate
 from pyloader.transforms.tables import FillNull, Lookup
 from pyloader.transforms.tensors import AsList, Cast, Pad
 from pyloader.transforms.warps import RandomAffine, RandomRotation
@@ -29,6 +31,7 @@ __all__ = [
     "CutMix",
     "Decode",
     "FillNull",
+    "FitBucket",
     "GaussianBlur",
     "Independent",
     "Lookup",
@@ -45,11 +48,13 @@ __all__ = [
     "RandomErasing",
     "RandomGrayscale",
     "RandomHorizontalFlip",
+    "RandomPatch",
     "RandomResizedCrop",
     "RandomRotation",
     "RandomSolarize",
     "RandomVerticalFlip",
     "Resize",
     "TrivialAugmentWide",
+    "Truncate",
     "Views",
 ]

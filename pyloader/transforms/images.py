@@ -112,27 +112,72 @@ def _size(size: int | Sequence[int]) -> tuple[int, int]:
 class Resize(Geometric):
     """Resizes to (height, width). Given one number, the shorter side gets it, and the longer at most `max_size`.
 
-    `interpolation` is nearest, nearest-exact, bilinear or bicubic.
+    Args:
+        size: It may be left out if one of the limits is given.
+        interpolation: nearest, nearest-exact, bilinear or bicubic.
+        max_pixels: A result of more pixels is shrunk to fit, and keeps its aspect ratio.
+        multiple_of: Rounds both sides to a multiple of this, such as a model's patch size.
     """
 
     _kind, resizes = "resize", True
 
     def __init__(
         self,
-        size: int | Sequence[int] | None,
+        size: int | Sequence[int] | None = None,
         interpolation: Any = "bilinear",
         max_size: int | None = None,
         antialias: bool | None = True,
+        *,
+        max_pixels: int | None = None,
+        multiple_of: int = 1,
     ) -> None:
         self._set_filter(interpolation, antialias)
-        self.size = (0,) if size is None and max_size else integers("size", size, (1, 2), 1, _LONGEST_SIDE)
-        if len(self.size) == 2 and max_size is not None:
-            raise UsageError("max_size cannot apply when size gives both sides")
+        unit = self.multiple_of = integer("multiple_of", multiple_of, 1, _LONGEST_SIDE)
+        self.max_pixels = None if max_pixels is None else integer("max_pixels", max_pixels, unit * unit, 2**40)
+        limits = {"max_size": max_size, "max_pixels": max_pixels, "multiple_of": unit if unit > 1 else None}
+        given = [name for name, limit in limits.items() if limit is not None]
+        self.size = (0,) if size is None and given else integers("size", size, (1, 2), 1, _LONGEST_SIDE)
+        if len(self.size) == 2 and given:
+            raise UsageError(f"{given[0]} cannot apply when size gives both sides")
         self.max_size = None if max_size is None else integer("max_size", max_size, self.size[0] + 1, _LONGEST_SIDE)
 
     def spec(self, pixels: PixelFormat) -> Spec:
         by_shorter_side = {"size": (0, 0), "sides": (self.size[0], self.max_size or 0)}
-        return super().spec(pixels) | (by_shorter_side if len(self.size) == 1 else {})
+        limits = {"most_pixels": self.max_pixels or 0, "multiple_of": self.multiple_of}
+        return super().spec(pixels) | (by_shorter_side | limits if len(self.size) == 1 else {})
+
+
+class FitBucket(Geometric):
+    """Scales an image until it covers its bucket, and crops it to that size. The `Loader` needs `Buckets` with `sizes`.
+
+    Args:
+        center: Whether the crop is in the middle. By default it is at a random place.
+        box_key: Adds an int64 field beside this one, with four numbers for each image: the top and left of the crop in
+            the scaled image, and the image's original height and width.
+        interpolation: As for `Resize`.
+    """
+
+    _kind, resizes = "fit bucket", True
+    sizes: Sequence[Sequence[int]] = ()  # The planner sets those of the `Buckets`.
+
+    def __init__(
+        self,
+        *,
+        center: bool = False,
+        box_key: str | None = None,
+        interpolation: Any = "bilinear",
+        antialias: bool | None = True,
+    ) -> None:
+        self.center, self.box_key = bool(center), box_key
+        self._set_filter(interpolation, antialias)
+
+    def spec(self, pixels: PixelFormat) -> Spec:
+        if not self.sizes:
+            raise UsageError(
+                "FitBucket needs Buckets(batch_size, image=..., sizes=...) in place of the batch size, and cannot "
+                "stand inside RandomApply or RandomChoice"
+            )
+        return {**super().spec(pixels), "buckets": [size[::-1] for size in self.sizes], "centred": self.center}
 
 
 class CenterCrop(Geometric):

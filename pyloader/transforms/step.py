@@ -95,6 +95,10 @@ class DrawNumbering:
             self.geometry.append(numbered)
         return numbered
 
+    def of_slice(self, number: int) -> int:
+        """The label of a field's first, second or later `RandomPatch`."""
+        return self._next[True] + (1 << 20) + number
+
     def for_view(self, view: int) -> DrawNumbering:
         """Goes on from the steps so far, with that view's draws."""
         numbering = DrawNumbering(self._field, view)

@@ -68,8 +68,15 @@ def overlap_note(dataset: DatasetImpl) -> dict[str, str]:
 
 def _metadata(dataset: DatasetImpl) -> dict[str, Any]:
     """The dataset's metadata, with each time column's unit, also where the datasets behind it differ in that."""
-    noted = [leaf.metadata.get(datetimes.METADATA_KEY) for leaf in dataset.leaves()]
-    paths = [path for path in dataset.known_columns if any(isinstance(n, dict) and path in n for n in noted)]
+
+    def is_noted(leaf: DatasetImpl, path: str) -> bool:
+        noted = leaf.metadata.get(datetimes.METADATA_KEY)
+        return isinstance(noted, dict) and path in noted
+
+    has_units = any(datetimes.METADATA_KEY in leaf.metadata for leaf in dataset.leaves())
+    paths = [
+        path for path in dataset.known_columns if has_units and any(is_noted(*at) for at in dataset.stored_at(path))
+    ]
     return dataset.metadata | ({datetimes.METADATA_KEY: {p: time_type(dataset, p) for p in paths}} if paths else {})
 
 

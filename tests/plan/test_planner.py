@@ -9,6 +9,7 @@ from pyloader import Array, Dataset, Image, Loader, UsageError
 from pyloader import transforms as T
 from pyloader.plan.parsing import parse_transforms
 from pyloader.plan.planner import Planner, plan_sample_fields
+from pyloader.plan.request import Request
 from pyloader.schema.projection import stored_fields
 from pyloader.schema.types import as_type
 
@@ -17,7 +18,7 @@ from support import write
 
 def plan_of(kind, steps):
     root = as_type({"x": kind})
-    return Planner(root, {"x": steps}, {}).plan(next(stored_fields(root)))
+    return Planner(root, Request(None, (), None, None, {"x": steps}, None)).plan(next(stored_fields(root)))
 
 
 def test_steps_are_parsed_into_one_form():
@@ -42,7 +43,7 @@ def test_a_plan_has_the_steps_of_each_place():
 
 def test_both_paths_number_their_draws_alike():
     steps = [T.ColorJitter(0.1), T.RandomCrop(4), T.Views([[T.RandomHorizontalFlip()], []])]
-    for plan in (plan_of(Image(), steps), plan_sample_fields({"x": steps}, mapped=True)["x"]):
+    for plan in (plan_of(Image(), steps), plan_sample_fields({"x": steps}, (), mapped=True)["x"]):
         assert [[step.label for step in view] for view in plan.view_geometries] == [[0, 1 << 22], [0]]
 
 

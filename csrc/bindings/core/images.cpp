@@ -5,8 +5,10 @@
 #include <string_view>
 
 #include "bindings/core/bind.h"
+#include "bindings/core/numbers.h"
 #include "bindings/core/schema.h"
 #include "image/box_decoder.h"
+#include "image/header_decoder.h"
 #include "image/image_decoder.h"
 
 namespace pyloader {
@@ -51,7 +53,7 @@ Steps to_steps(py::handle specs) {
                                    "shortest size", "scale jitter",  "affine",      "tone",
                                    "sharpen",       "one channel",   "blur",        "erase",
                                    "report erased", "report extent", "all",         "shuffled",
-                                   "one of"});
+                                   "one of",        "fit bucket"});
     read(spec, "tone", step.tone,
          {"brightness", "contrast", "saturation", "hue", "grey", "posterize", "solarize", "autocontrast", "equalize"});
     read(spec, "filter", step.filter, {"nearest", "nearest-exact", "bilinear", "bicubic"});
@@ -66,6 +68,8 @@ Steps to_steps(py::handle specs) {
     read(spec, "scale", step.scale), read(spec, "ratio", step.ratio), read(spec, "chance", step.chance);
     read(spec, "label", step.label), read(spec, "expands", step.expands), read(spec, "centre", step.centre);
     read(spec, "amounts", amounts), read(spec, "shares", step.shares), read(spec, "pads_twice", step.pads_twice);
+    read(spec, "most_pixels", step.most_pixels), read(spec, "multiple_of", step.multiple_of);
+    read(spec, "buckets", step.buckets), read(spec, "centred", step.centred);
     std::tie(step.height, step.width) = size;
     std::tie(step.short_side, step.long_side) = sides;
     step.border = {padding[0], padding[1], padding[2], padding[3], step.border.edge, fill.value_or(Colour{})};
@@ -163,6 +167,17 @@ void bind_images(py::module_& module) {
       },
       "source"_a, "views"_a, "dtype"_a, "dct_scaling"_a = false, "channels_last"_a = false, "leader"_a = py::none(),
       "wide_fill"_a = false);
+  module.def("header_decoder", [](const py::dict& image, py::handle steps) -> std::shared_ptr<RowDecoder> {
+    return std::make_shared<HeaderDecoder>(to_source(image), to_steps(steps), named_dtype("int64"));
+  });
+  module.def("nearest_buckets",
+             [](const std::vector<Size>& buckets, const NumberArray& widths, const NumberArray& heights) {
+               if (buckets.empty() || widths.size() != heights.size())
+                 throw std::invalid_argument("each width needs a height");
+               return changed(widths, [&, heights = entries_of(heights)](std::span<uint64_t> own) {
+                 for (size_t i = 0; i < own.size(); ++i) own[i] = nearest_bucket(buckets, Size(own[i], heights[i]));
+               });
+             });
   module.def("box_decoder",
              [](const py::dict& image, py::handle steps, const py::tuple& boxes, int format,
                 std::optional<py::tuple> labels, py::handle dtype, bool normalized) -> std::shared_ptr<RowDecoder> {

@@ -118,8 +118,19 @@ void bind_order(py::module_& module) {
            }),
            "recipe"_a, "sizes"_a, py::kw_only(), "shuffle"_a, "lanes"_a, "seed"_a, "epoch"_a, "total"_a, "max_rows"_a,
            "window"_a, "batches"_a, "group"_a = 1)
+      .def(py::init([](const Recipe& recipe, const py::array_t<uint32_t, py::array::c_style>& buckets, bool shuffle,
+                       uint64_t lanes, uint64_t seed, uint64_t epoch, bool drop_short, uint64_t max_rows,
+                       uint64_t window, uint64_t batches, uint64_t group) {
+             const std::span<const uint32_t> values(buckets.data(), buckets.size());
+             const WithoutGil released;
+             return std::make_shared<BudgetPlan>(recipe.order({shuffle, lanes, seed}, epoch), values,
+                                                 Budget{0, max_rows, window, batches, group}, drop_short,
+                                                 derive(seed, epoch), SignalCheck());
+           }),
+           "recipe"_a, "buckets"_a, py::kw_only(), "shuffle"_a, "lanes"_a, "seed"_a, "epoch"_a, "drop_short"_a,
+           "max_rows"_a, "window"_a, "batches"_a, "group"_a)
       .def_readonly_static("most_rows", &BudgetPlan::kMostRows)
-      .def_property_readonly("batches", [](const BudgetPlan& plan) { return plan.batches().runs(); })
+      .def_property_readonly("batches", &BudgetPlan::kept_batches)
       .def("reach", &BudgetPlan::reach)
       .def("schedule",
            [](std::shared_ptr<BudgetPlan> plan, uint64_t start, uint64_t rank, uint64_t world_size,

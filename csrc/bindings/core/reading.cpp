@@ -69,6 +69,17 @@ Field to_field(const CompiledSchema& schema, py::handle field) {
   if (const py::object decoder = field.attr("decoder"); !decoder.is_none()) {
     result.decoder = decoder.cast<std::shared_ptr<RowDecoder>>();
   }
+  result.slicing = field.attr("slicing").cast<std::optional<Slicing>>();
+  result.sources = Boundaries(field.attr("sources").cast<std::vector<uint64_t>>());
+  if (const py::object spec = field.attr("entries"); !spec.is_none()) {
+    Layout* node = &result.layout;
+    for (const size_t child : spec.attr("path").cast<std::vector<size_t>>()) node = &node->children.at(child);
+    result.entries = {*node, spec.attr("share_draws").cast<bool>()};
+    if (node->has_elements()) {  // The decoder sees each entry as a row.
+      node->shape.erase(node->shape.begin());
+      node->number(node->column);
+    }
+  }
   return result;
 }
 
@@ -318,8 +329,28 @@ void bind_reading(py::module_& module) {
       .value("decoded", Form::kDecoded)
       .value("objects", Form::kObjects)
       .value("indices", Form::kIndex)
+      .value("sources", Form::kSource)
+      .value("offsets", Form::kOffsets)
       .value("keys", Form::kKeys)
       .value("mask", Form::kMask);
+  py::enum_<Slicing::Keep>(module, "Keep")
+      .value("random", Slicing::Keep::kRandom)
+      .value("first", Slicing::Keep::kFirst)
+      .value("last", Slicing::Keep::kLast);
+  py::class_<Slicing>(module, "Slicing")
+      .def(py::init<Slicing::Keep, std::vector<int64_t>, uint64_t>())
+      .def("of_array", [](const Slicing& slicing, const std::vector<int64_t>& shape, uint64_t key) {
+        std::vector<py::slice> box;
+        for (const auto& [begin, count] : slicing.of_array(shape, key)) box.emplace_back(begin, begin + count, 1);
+        return box;
+      });
+  module.def("slice_decoder",
+             [](std::vector<RowDecoder::Path> columns, bool is_npy, py::handle stored, RowDecoder::Shape shape,
+                Slicing slicing, py::handle made, std::optional<RowDecoder::Shape> made_shape,
+                bool casts) -> std::shared_ptr<RowDecoder> {
+               return std::make_shared<SliceDecoder>(SliceDecoder::Options{
+                   columns, is_npy, to_dtype(stored), shape, slicing, {to_dtype(made), made_shape}, casts});
+             });
   py::class_<CompiledPlan>(module, "Plan")
       .def(py::init(&new_plan))
       .def("add", &add_field)

@@ -15,6 +15,7 @@
 #include "common/error.h"
 #include "source/chunk_cache.h"
 #include "source/file_fields.h"
+#include "source/grouped_fields.h"
 #include "source/mixture.h"
 #include "source/packer.h"
 #include "source/selection.h"
@@ -262,6 +263,25 @@ std::shared_ptr<Source> whole_packer(const std::shared_ptr<Source>& source, cons
   return std::make_shared<WholePacker>(source, packing, to_numbers(documents), to_numbers(starts), truncates);
 }
 
+// A field's name and kind, the paths of its column and of itself, and the number of its groups.
+using GroupedRecord =
+    std::tuple<std::string, GroupedFields::Field::Kind, std::vector<size_t>, std::vector<size_t>, size_t>;
+// A source, and its schema.
+using Typed = std::pair<std::shared_ptr<Source>, const CompiledSchema*>;
+
+std::shared_ptr<Source> grouped_fields(const Typed& own, const Typed& members,
+                                       const std::vector<std::shared_ptr<Groups>>& groups,
+                                       const std::vector<GroupedRecord>& records, const CompiledSchema& schema) {
+  std::vector<GroupedFields::Field> fields;
+  for (const auto& [name, kind, from, to, number] : records) {
+    const Typed& source = kind == GroupedFields::Field::Kind::kOwn ? own : members;
+    fields.push_back({name, kind, source.second->layout.at(from), schema.layout.at(to), number});
+  }
+  return std::make_shared<GroupedFields>(own.first, members.first,
+                                         std::vector<std::shared_ptr<const Groups>>(groups.begin(), groups.end()),
+                                         std::move(fields), schema.layout);
+}
+
 // Copies of some rows, as the columns that a Builder finishes.
 py::list take(const Source& source, const Projection& projection, const NumberArray& chosen) {
   const std::span<const uint64_t> indices = entries_of(chosen);
@@ -385,6 +405,9 @@ void bind_sources(py::module_& module) {
       });
   module.def("choose_listed", [](const NumberArray& rows) { return choose_listed(to_numbers(rows)); });
   module.def("choose_range", &choose_range);
+  module.def("choose_runs", [](const NumberArray& firsts, const NumberArray& counts, uint64_t step) {
+    return choose_runs(to_numbers(firsts), to_numbers(counts), step);
+  });
   module.def("choose_marked", [](const NumberArray& words) { return choose_marked(to_numbers(words)); });
   module.def("choose_part", [](const std::vector<Cut>& cuts, uint64_t key, size_t part, uint64_t rows) {
     return choose_part(NumberPart(cuts, key, part), rows);
@@ -409,6 +432,20 @@ void bind_sources(py::module_& module) {
   module.attr("LINK_MARK") = py::bytes(kLinkMark);
   module.def("mixture", &mixture, py::keep_alive<0, 1>());
   module.def("gap", [](uint64_t size) { return std::shared_ptr<Source>(new Gap(size)); });
+  py::class_<Groups, std::shared_ptr<Groups>>(module, "Groups");
+  module.def("windows", [](const NumberArray& starts, const std::vector<int64_t>& offsets) {
+    return std::shared_ptr<Groups>(new Windows(to_numbers(starts), offsets));
+  });
+  module.def("listed_groups", [](const NumberArray& rows, const NumberArray& starts) {
+    return std::shared_ptr<Groups>(new ListedGroups(to_numbers(rows), to_numbers(starts)));
+  });
+  py::enum_<GroupedFields::Field::Kind>(module, "Grouping")
+      .value("own", GroupedFields::Field::Kind::kOwn)
+      .value("stacked", GroupedFields::Field::Kind::kStacked)
+      .value("listed", GroupedFields::Field::Kind::kListed)
+      .value("joined", GroupedFields::Field::Kind::kJoined)
+      .value("padding", GroupedFields::Field::Kind::kPadding);
+  module.def("grouped_fields", &grouped_fields, py::keep_alive<0, 1>(), py::keep_alive<0, 2>());
   py::class_<Packing>(module, "Packing").def(py::init(&to_packing));
   module.def("packer", &packer, py::keep_alive<0, 1>());
   module.def("whole_packer", &whole_packer, py::keep_alive<0, 1>());

@@ -36,7 +36,7 @@ class Unpacker {
     }
     if (output.kind != Output::kTensorPerRow) return tensor();
     py::list rows;
-    for (size_t row = 0; row < batch_.indices.size(); ++row) rows.append(tensor());
+    for (auto left = read<uint64_t>(); left > 0; --left) rows.append(tensor());
     return rows;
   }
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import itertools
 import operator
 import time
 from collections.abc import Mapping, Sequence
@@ -11,11 +13,12 @@ import torch
 
 from pyloader import _core
 from pyloader.datasets.mapping import Mapped
+from pyloader.datasets.mixing import SOURCE
 from pyloader.datasets.native import impl_of, is_native, reads_batches
 from pyloader.execution import collation
 from pyloader.execution.jobs.job import WHOLE_BATCH, BatchIndices, Collate, EarlierError, Job, WorkerContext
 from pyloader.execution.skipping import SkippedRows
-from pyloader.plan.batch_plan import Request
+from pyloader.plan.request import Request
 from pyloader.plan.sample_steps import SampleSteps, add_key
 
 
@@ -124,6 +127,9 @@ class LoaderSampleJob(MapStyleJob):
         batch = self._steps.join(batch, [apart for _, apart in rows], task.indices, context.collate)
         if request.index_key is not None:
             add_key(batch, request.index_key, torch.tensor(task.indices))
+        if request.source_sizes:
+            ends = list(itertools.accumulate(request.source_sizes))
+            add_key(batch, SOURCE, torch.tensor([bisect.bisect_right(ends, index) for index in task.indices]))
         if request.mask_key is not None:
             add_key(batch, request.mask_key, torch.tensor(mask, dtype=torch.bool))
         return batch, skipped

@@ -1,0 +1,183 @@
+#include "source/grouped_fields.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "chunk/excerpt.h"
+#include "common/error.h"
+
+namespace pyloader {
+namespace {
+
+using Field = GroupedFields::Field;
+
+// Consecutive rows of one chunk.
+struct Stretch {
+  const Chunk* chunk;
+  Range rows;
+};
+
+// Groups of rows, end to end.
+struct Stretches {
+  std::vector<Stretch> all;
+  std::vector<size_t> starts{0};
+
+  void add_group(std::span<const Row> rows) {
+    for (size_t first = 0, count; first < rows.size(); first += count) {
+      const auto [chunk, number] = rows[first];
+      const std::span<const Row> rest = rows.subspan(first);
+      for (count = 1; count < rest.size() && rest[count].chunk == chunk && rest[count].number == number + count;)
+        ++count;
+      all.push_back({chunk, {number, count}});
+    }
+    starts.push_back(all.size());
+  }
+  std::span<const Stretch> of(size_t first, size_t end) const {
+    return std::span(all).first(starts[end]).subspan(starts[first]);
+  }
+};
+
+void append_indices(std::span<const Range> runs, std::vector<uint64_t>& indices) {
+  for (const Range& run : runs) {
+    indices.resize(indices.size() + run.count);
+    std::iota(indices.end() - run.count, indices.end(), run.begin);
+  }
+}
+
+// Whether `key` gives the same for the columns of a node in all these chunks.
+template <class Key>
+bool agree(std::span<const Stretch> stretches, const Layout& node, Key key) {
+  const auto differ = [&](const Stretch& a, const Stretch& b) {
+    return key(a.chunk->column(node)) != key(b.chunk->column(node));
+  };
+  if (node.kind == Kind::kText || node.kind == Kind::kBytes) {
+    return std::ranges::adjacent_find(stretches, differ) == stretches.end();
+  }
+  return std::ranges::all_of(node.children, [&](const Layout& child) { return agree(stretches, child, key); });
+}
+
+void add_stretch(const Field& field, const Stretch& stretch, ColumnBuilder& builder, Linked linked) {
+  const auto& [chunk, rows] = stretch;
+  const Layout &from = field.from, &to = field.to;
+  if (field.kind == Field::Kind::kOwn) return copy_range(*chunk, from, to, rows, builder, linked);
+  if (field.kind == Field::Kind::kStacked) return copy_elements(*chunk, from, to, rows, builder);
+  const Layout& items = to.children[0];
+  const bool joins = field.kind == Field::Kind::kJoined;
+  if (!joins && (items.optional || !from.optional)) return copy_range(*chunk, from, items, rows, builder, linked);
+  for (uint64_t row = rows.begin; row < rows.begin + rows.count; ++row) {
+    if (from.optional && !chunk->is_valid(from, row)) continue;
+    copy_range(*chunk, joins ? from.children[0] : from, items, joins ? chunk->range(from, row) : Range{row, 1}, builder,
+               linked);
+  }
+}
+
+// Those that lie above the fields, and so have no rows yet.
+void end_structs(const Layout& node, uint64_t rows, ColumnBuilder& builder) {
+  if ((node.kind != Kind::kStruct && node.kind != Kind::kTuple) || node.optional) return;
+  builder.end_rows(node, rows);
+  for (const Layout& child : node.children) end_structs(child, rows, builder);
+}
+
+}  // namespace
+
+struct GroupedFields::Located {
+  std::span<const uint64_t> indices;
+  Stretches own;
+  std::vector<Stretches> groups;
+};
+
+std::shared_ptr<const Chunk> GroupedFields::build(const Located& located, size_t first, size_t end) const {
+  ColumnBuilder builder(layout_);
+  std::vector<Column> marks(layout_.end_column());
+  for (const Field& field : fields_) {
+    if (field.to.has_elements()) builder.reserve(field.to, end - first);
+    if (field.kind == Field::Kind::kPadding) {
+      for (size_t row = first; row < end; ++row) {
+        groups_[field.groups]->mark_padding(located.indices[row], builder.extend(field.to, field.to.row_elements));
+      }
+      builder.end_rows(field.to, end - first);
+      continue;
+    }
+    const bool is_own = field.kind == Field::Kind::kOwn;
+    const Stretches& stretches = is_own ? located.own : located.groups[field.groups];
+    const std::span<const Stretch> all = stretches.of(first, end);
+    const auto links_of = [](const Column& at) { return std::pair(at.spelling == Column::kLinks, at.links.get()); };
+    const Linked linked = agree(all, field.from, links_of) ? Linked::kKeep : Linked::kFollow;
+    const bool turns_alike = agree(all, field.from, [](const Column& at) { return at.upright; });
+    if ((linked == Linked::kFollow || !turns_alike) && end - first > 1) return nullptr;
+    try {
+      if (!turns_alike) throw DataError("it joins images of datasets that differ in whether they follow EXIF");
+      for (size_t row = first; row < end; ++row) {
+        for (const Stretch& stretch : stretches.of(row, row + 1)) add_stretch(field, stretch, builder, linked);
+        if (!is_own) builder.end_row(field.to);
+      }
+    } catch (const DataError& error) {
+      throw RowError("field " + field.name + ": " + error.what());
+    }
+    const Layout& copied = field.kind == Field::Kind::kListed ? field.to.children[0] : field.to;
+    if (!all.empty()) copy_marks(*all[0].chunk, field.from, copied, linked, marks);
+  }
+  end_structs(layout_, end - first, builder);
+  const std::string& name = located.own.of(first, end)[0].chunk->bytes().name();
+  return to_chunk(std::move(builder), layout_, std::make_shared<const Bytes>(name), std::move(marks));
+}
+
+void GroupedFields::locate(std::span<const uint64_t> indices, std::span<const uint64_t> variants, Row* rows,
+                           Holds& holds) const {
+  if (indices.empty()) return;
+  Located located{indices, {}, {}};
+  own_->locate(indices, variants, rows, holds);
+  for (size_t row = 0; row < indices.size(); ++row) located.own.add_group({&rows[row], 1});
+  std::vector<Range> runs;
+  for (const auto& groups : groups_) {
+    std::vector<uint64_t> members;
+    std::vector<size_t> ends;
+    for (const uint64_t index : indices) {
+      runs.clear();
+      groups->list(index, runs);
+      append_indices(runs, members);
+      ends.push_back(members.size());
+    }
+    std::vector<Row> found(members.size());
+    members_->locate(members, std::vector<uint64_t>(members.size()), found.data(), holds);
+    Stretches& stretches = located.groups.emplace_back();
+    for (size_t begin = 0; const size_t end : ends) {
+      stretches.add_group(std::span(found).first(end).subspan(std::exchange(begin, end)));
+    }
+  }
+  for (size_t first = 0, count = indices.size(); first < indices.size(); first += count) {
+    std::shared_ptr<const Chunk> made = build(located, first, first + count);
+    if (!made) made = build(located, first, first + (count = 1));
+    for (size_t i = 0; i < count; ++i) rows[first + i] = {made.get(), i};
+    holds.chunks.push_back(std::move(made));
+  }
+}
+
+// Locating a row reads all its fields.
+void GroupedFields::list_leaves(const Nodes&, Leaves& leaves) const {
+  Nodes own, gathered;
+  for (const Field& field : fields_) {
+    if (field.kind != Field::Kind::kPadding) (field.kind == Field::Kind::kOwn ? own : gathered).push_back(field.from);
+  }
+  own_->list_leaves(own, leaves);
+  members_->list_leaves(gathered, leaves);
+}
+
+void GroupedFields::list_needs(std::span<const uint64_t> indices, std::span<const uint64_t> variants,
+                               std::vector<Need>& needs) const {
+  own_->list_needs(indices, variants, needs);
+  std::vector<Range> runs, merged;
+  for (const auto& groups : groups_) {
+    for (const uint64_t index : indices) groups->list(index, runs);
+  }
+  std::ranges::sort(runs, {}, &Range::begin);
+  for (const Range& run : runs) {
+    if (merged.empty() || run.begin > merged.back().begin + merged.back().count) merged.push_back(run);
+    merged.back().count = std::max(merged.back().count, run.begin + run.count - merged.back().begin);
+  }
+  std::vector<uint64_t> members;
+  append_indices(merged, members);
+  members_->list_needs(members, std::vector<uint64_t>(members.size()), needs);
+}
+
+}  // namespace pyloader
