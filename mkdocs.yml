@@ -50,6 +50,8 @@ nav:
       - language-models.md
       - streams.md
       - tables.md
+      - windows.md
+      - buckets.md
       - accumulation.md
       - frameworks.md
       - tuning.md

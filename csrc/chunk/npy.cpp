@@ -10,7 +10,7 @@
 namespace pyloader {
 namespace {
 
-constexpr std::string_view kMagic = "\x93NUMPY";
+constexpr std::string_view kNpyMagic = "\x93NUMPY";
 constexpr size_t kMostDimensions = 32;
 
 // The header is a Python dict, which numpy always spells in one way. A value ends at any character of `after`.
@@ -32,7 +32,7 @@ void transpose(const uint8_t* source, std::span<const int64_t> shape, uint64_t s
 }  // namespace
 
 uint64_t NpyHeader::size_of(std::string_view file) {
-  if (file.size() < kPrefixBytes || !file.starts_with(kMagic)) throw DataError("it is not a .npy file");
+  if (file.size() < kPrefixBytes || !file.starts_with(kNpyMagic)) throw DataError("it is not a .npy file");
   return file[6] == 1 ? 10 + load_unaligned<uint16_t>(&file[8]) : uint64_t{12} + load_unaligned<uint32_t>(&file[8]);
 }
 

@@ -25,6 +25,6 @@ constexpr uint64_t draw_key(uint64_t epoch_key, uint64_t index, std::optional<ui
 }
 
 // That of one of a list's images, given the sample's.
-constexpr uint64_t entry_key(uint64_t key, uint64_t entry) { return derive(derive(key, uint64_t{1} << 41), entry); }
+constexpr uint64_t entry_key(uint64_t key, uint64_t entry) { return derive(derive(key, uint64_t{1} << 42), entry); }
 
 }  // namespace pyloader
