@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import datetime
 import gzip
 import json
 import pickle
@@ -10,6 +11,7 @@ import shutil
 
 import numpy as np
 import PIL.Image
+import PIL.ImageOps
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -290,3 +292,83 @@ def test_a_table_also_on_another_number_of_ranks(tmp_path):
             assert batch["city"].tolist() == [["Lima", "Oslo", None].index(row["city"]) for row in source]
             assert batch["zone"].tolist() == [[3, 7, None].index(row["zone"]) for row in source]
     torch.testing.assert_close(run.checkpoint()["model"], alone.checkpoint()["model"], rtol=0, atol=1e-3)
+
+
+def test_forecasting(tmp_path):
+    """A value tells its store and day. One store lacks a day, one has a null, and one opens late."""
+    sales = 100.0 * np.arange(3)[:, None] + np.arange(40)
+    sales[0, 11] = sales[1, 20] = sales[2, :17] = np.nan
+    rows = [
+        {
+            "store": "abc"[store],
+            "day": datetime.date(2024, 2, 1) + datetime.timedelta(day),
+            "sales": None if np.isnan(value) else value,
+            "visits": -100 * store - day,
+        }
+        for (store, day), value in np.ndenumerate(sales)
+        if store == 1 or not np.isnan(value)
+    ]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "sales.parquet", 16)
+    options = ["--series=store", "--time=day", "--targets", "sales", "visits", "--past=5", "--future=3"]
+    options += ["--held-out=0.25", "--batch-size=4", "--epochs=1"]
+    run = Run(tmp_path / "run", "forecast.py", tmp_path / "sales.parquet", *options)
+    batches = run.killed_and_resumed()
+
+    def windows_of(days):
+        found = np.lib.stride_tricks.sliding_window_view(days, 8, axis=1).reshape(-1, 8)
+        return found[~np.isnan(found).any(1)].tolist()
+
+    assert sorted(torch.cat([batch["sales"] for batch in batches]).tolist()) == windows_of(sales[:, :30])
+    assert all(torch.equal(batch["visits"], -batch["sales"]) for batch in batches) and "python" not in run.places
+    assert re.search(rf"scaled error \d.* on {len(windows_of(sales[:, 30 - 5 :]))} held-out rows", run.output)
+
+
+def test_diffusion_in_buckets(tmp_path):
+    """Some pictures are grey, some are turned by their EXIF, and some have no caption."""
+    (folder := tmp_path / "photos").mkdir()
+    sizes, upright = [(24, 48), (24, 40), (32, 32), (40, 24), (48, 24)], []
+    captions = [f"café {n}" if n % 7 else None for n in range(22)]
+    for n, caption in enumerate(captions):
+        exif = PIL.Image.Exif()
+        exif[0x0112] = 1 if n % 3 else 6
+        picture = PHOTOS[n % 2].crop((9 * n, 0, 50 + 17 * n, 100)).convert("RGB" if n % 5 else "L")
+        picture.save(folder / f"{n:02}.jpg", exif=exif)
+        with PIL.Image.open(folder / f"{n:02}.jpg") as saved:
+            upright.append(PIL.ImageOps.exif_transpose(saved).convert("RGB"))
+        if caption:
+            (folder / f"{n:02}.txt").write_text(caption, "utf-8")
+    run = Run(tmp_path / "run", "diffusion.py", folder, "--size=32", "--batch-size=2", "--epochs=1")
+    assert_each_once(batches := run.killed_and_resumed(), 22)
+    for batch in batches:
+        for n, image, caption, crop in zip(*map(batch.get, ["index", "image", "txt", "crop"]), strict=True):
+            source, (top, left, *original) = upright[n], crop.tolist()
+            height, width = min(sizes, key=lambda size: abs(np.log(size[0] / size[1] * source.width / source.height)))
+            assert image.shape == (3, height, width) and caption == captions[n] and original == [*source.size[::-1]]
+            scale = max(height / source.height, width / source.width)
+            scaled = source.resize([round(side * scale) for side in source.size], PIL.Image.BILINEAR)
+            expected = np.array(scaled)[top : top + height, left : left + width] / 127.5 - 1
+            np.testing.assert_allclose(image.permute(1, 2, 0), expected, atol=0.02)
+    assert len({batch["image"].shape[2:] for batch in batches}) == 5 and "python" not in run.places
+
+
+def test_patches_of_volumes(tmp_path):
+    """A voxel's value tells its scan and its place."""
+    scans, labels = [], []
+    for n in range(8):
+        shape = (10 + n, 12, 20 - n)
+        scans.append(4000 * n + np.arange(np.prod(shape), dtype="int16").reshape(shape))
+        labels.append(np.random.default_rng(n).integers(0, 3, shape, "uint8"))
+        for name, volume in ("images", scans[n]), ("labels", labels[n]):
+            (tmp_path / name).mkdir(exist_ok=True)
+            np.save(tmp_path / name / f"case{n}.npy", volume)
+    options = ["--classes=3", "--size=8", "--patches=4", "--batch-size=2", "--epochs=1"]
+    run, places = Run(tmp_path / "run", "volumes.py", tmp_path, *options), []
+    for batch in run.killed_and_resumed():
+        for scan, own in zip(batch["scan"], batch["labels"], strict=True):
+            n, first = divmod(int(scan[0, 0, 0]), 4000)
+            cube = tuple(slice(start, start + 8) for start in np.unravel_index(first, scans[n].shape))
+            assert scan.tolist() == scans[n][cube].tolist() and own.tolist() == labels[n][cube].tolist()
+            places.append((n, first))
+    counts = collections.Counter(n for n, _ in set(places))
+    assert len(places) == 24 and list(counts.values()) == [4] * 6 and "python" not in run.places
+    assert re.search(r"voxel accuracy \d.* on 8 held-out rows", run.output)
