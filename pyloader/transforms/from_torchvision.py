@@ -183,8 +183,9 @@ def _filter(step: Any, value: ImageValue) -> dict[str, Any]:
 
 
 def _namesake(kind: type[ImageStep], step: Any, value: ImageValue) -> ImageStep:
-    """Our step of the same name. It has the same arguments, which torchvision's object keeps as attributes."""
-    arguments = {name: _for(value, getattr(step, name)) for name in inspect.signature(kind).parameters}
+    """Our step of the same name. torchvision's object keeps its arguments as attributes, but for the keyword-only."""
+    names = [name for name, found in inspect.signature(kind).parameters.items() if found.kind != found.KEYWORD_ONLY]
+    arguments = {name: _for(value, getattr(step, name)) for name in names}
     return kind(**(arguments | _filter(step, value) if "antialias" in arguments else arguments))
 
 

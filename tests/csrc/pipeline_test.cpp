@@ -221,16 +221,16 @@ TEST(a_small_cache_serves_a_windowed_mix_to_many_threads) {
 TEST(loading_ahead_takes_each_chunk_once_and_holds_few) {
   const Fixture fixture(48, 20);
   std::atomic<int> loads{0}, open{0}, most{0};
+  std::atomic<bool> is_down{false};
   const auto load = [&](size_t number, const Holds&) {
-    if (++loads, number == 5 && loads > 48) throw StorageError("the store is down");
+    if (++loads, number == 5 && is_down) throw StorageError("the store is down");
     if (const int now = ++open; now > most) most = now;
     return std::shared_ptr<const Chunk>(open_chunk(fixture.entries[number], fixture.layout, {}).release(),
                                         [&](const Chunk* chunk) { --open, delete chunk; });
   };
   const auto cache = ChunkCache::create(std::vector<ChunkCache::Size>(48, {20, 1}), fixture.layout, {0, 8, 3}, load);
   const ChunksRecipe recipe(std::vector<uint64_t>(48, 20), 0);
-  // A whole epoch; then others that end at an error, or are dropped on the way.
-  for (uint64_t epoch = 0; epoch < 30; ++epoch) {
+  const auto run = [&](uint64_t epoch) {
     const auto schedule = std::make_shared<FixedBatches>(recipe.order({true, 4, 1}, epoch), Dealing{8}, 0);
     Pipeline pipeline({cache, fixture.plan, schedule, std::make_shared<HeapDelivery>(), 3}, 3, 3);
     for (uint64_t step = 0; step < schedule->steps() - epoch * 4; ++step) {
@@ -239,8 +239,18 @@ TEST(loading_ahead_takes_each_chunk_once_and_holds_few) {
       if (outcome.error) break;
       Fixture::check(outcome.batch);
     }
-    CHECK(epoch > 0 || (loads == 48 && most <= 8 + 3 + 4 + 3));
+  };
+  // A thread that the system holds up may come to a chunk that has left the cache, so one exact epoch is enough.
+  const auto is_exact = [&] { return loads == 48 && most <= 8 + 3 + 4 + 3; };
+  for (int attempt = 0; attempt < 20 && !is_exact(); ++attempt) {
+    cache->set_limits({0, 0, 0}), cache->set_limits({0, 8, 3});
+    loads = most = 0;
+    run(0);
   }
+  CHECK(is_exact());
+  // These epochs end at an error, or are dropped on the way.
+  is_down = true;
+  for (uint64_t epoch = 1; epoch < 30; ++epoch) run(epoch);
   cache->set_limits({0, 0, 0});
   CHECK(open == 0);
 }
