@@ -19,6 +19,7 @@ COMMANDS = [
     "in_place photos tokens",
     "read",
     "text",
+    "parts series patches buckets",
 ]
 # A workload, our contender, those of which it is held against the best, and by what factor.
 TARGETS = [
@@ -53,6 +54,9 @@ TARGETS = [
     ("jpeg", "pyloader", PEERS, 3),
     ("text", "pyloader", ["bare"], 0.85),
     ("text", "pyloader", ["datasets", "datasets, with workers"], 1.25),
+    ("series", "pyloader", ["DataLoader"], 20),
+    ("patches", "pyloader", ["DataLoader", "a map for each sample"], 4),
+    ("buckets", "pyloader", ["DataLoader"], 3),
 ]
 
 

@@ -22,7 +22,7 @@ struct Stretches {
   std::vector<Stretch> all;
   std::vector<size_t> starts{0};
 
-  void add_group(std::span<const Row> rows) {
+  void add(std::span<const Row> rows) {
     for (size_t first = 0, count; first < rows.size(); first += count) {
       const auto [chunk, number] = rows[first];
       const std::span<const Row> rest = rows.subspan(first);
@@ -30,8 +30,8 @@ struct Stretches {
         ++count;
       all.push_back({chunk, {number, count}});
     }
-    starts.push_back(all.size());
   }
+  void end_group() { starts.push_back(all.size()); }
   std::span<const Stretch> of(size_t first, size_t end) const {
     return std::span(all).first(starts[end]).subspan(starts[first]);
   }
@@ -42,6 +42,45 @@ void append_indices(std::span<const Range> runs, std::vector<uint64_t>& indices)
     indices.resize(indices.size() + run.count);
     std::iota(indices.end() - run.count, indices.end(), run.begin);
   }
+}
+
+std::vector<Row> rows_at(const Source& source, std::span<const uint64_t> indices, Holds& holds) {
+  std::vector<Row> rows(indices.size());
+  source.locate(indices, std::vector<uint64_t>(indices.size()), rows.data(), holds);
+  return rows;
+}
+
+// Each run of indices becomes a group. Most are found by their two ends alone.
+Stretches locate_runs(const Source& source, std::span<const Range> runs, Holds& holds) {
+  std::vector<uint64_t> indices;
+  for (const Range& run : runs.first(source.keeps_order() ? runs.size() : 0)) {
+    indices.insert(indices.end(), {run.begin, run.begin + run.count - 1});
+  }
+  const std::vector<Row> ends = rows_at(source, indices, holds);
+  const auto is_one_stretch = [&](size_t i) {
+    return !ends.empty() && ends[2 * i].chunk == ends[2 * i + 1].chunk &&
+           ends[2 * i].number + runs[i].count - 1 == ends[2 * i + 1].number;
+  };
+  indices.clear();
+  for (size_t i = 0; i < runs.size(); ++i) append_indices(runs.subspan(i, !is_one_stretch(i)), indices);
+  const std::vector<Row> others = rows_at(source, indices, holds);
+  Stretches found;
+  for (size_t i = 0, taken = 0; i < runs.size(); ++i, found.end_group()) {
+    if (is_one_stretch(i)) {
+      found.all.push_back({ends[2 * i].chunk, {ends[2 * i].number, runs[i].count}});
+    } else {
+      found.add(std::span(others).subspan(std::exchange(taken, taken + runs[i].count), runs[i].count));
+    }
+  }
+  return found;
+}
+
+[[gnu::always_inline]] inline void prefetch(const Stretch& stretch, const Layout& node) {
+  constexpr uint64_t kMostBytes = 4096;
+  if (!node.has_elements() || node.packed()) return;
+  const uint64_t each = node.row_elements * node.dtype.size, size = std::min(kMostBytes, stretch.rows.count * each);
+  const uint64_t offset = stretch.chunk->column(node).values.offset + stretch.rows.begin * each;
+  for (uint64_t done = 0; done < size; done += kLineBytes) prefetch_line(stretch.chunk->bytes().address(offset + done));
 }
 
 // Whether `key` gives the same for the columns of a node in all these chunks.
@@ -108,7 +147,10 @@ std::shared_ptr<const Chunk> GroupedFields::build(const Located& located, size_t
     try {
       if (!turns_alike) throw DataError("it joins images of datasets that differ in whether they follow EXIF");
       for (size_t row = first; row < end; ++row) {
-        for (const Stretch& stretch : stretches.of(row, row + 1)) add_stretch(field, stretch, builder, linked);
+        for (size_t i = stretches.starts[row]; i < stretches.starts[row + 1]; ++i) {
+          if (i + 1 < stretches.all.size()) prefetch(stretches.all[i + 1], field.from);
+          add_stretch(field, stretches.all[i], builder, linked);
+        }
         if (!is_own) builder.end_row(field.to);
       }
     } catch (const DataError& error) {
@@ -127,23 +169,17 @@ void GroupedFields::locate(std::span<const uint64_t> indices, std::span<const ui
   if (indices.empty()) return;
   Located located{indices, {}, {}};
   own_->locate(indices, variants, rows, holds);
-  for (size_t row = 0; row < indices.size(); ++row) located.own.add_group({&rows[row], 1});
+  for (size_t row = 0; row < indices.size(); ++row) located.own.add({&rows[row], 1}), located.own.end_group();
   std::vector<Range> runs;
   for (const auto& groups : groups_) {
-    std::vector<uint64_t> members;
-    std::vector<size_t> ends;
-    for (const uint64_t index : indices) {
-      runs.clear();
-      groups->list(index, runs);
-      append_indices(runs, members);
-      ends.push_back(members.size());
-    }
-    std::vector<Row> found(members.size());
-    members_->locate(members, std::vector<uint64_t>(members.size()), found.data(), holds);
-    Stretches& stretches = located.groups.emplace_back();
-    for (size_t begin = 0; const size_t end : ends) {
-      stretches.add_group(std::span(found).first(end).subspan(std::exchange(begin, end)));
-    }
+    std::vector<size_t>& starts = located.groups.emplace_back().starts;
+    starts = {runs.size()};
+    for (const uint64_t index : indices) groups->list(index, runs), starts.push_back(runs.size());
+  }
+  const Stretches found = locate_runs(*members_, runs, holds);
+  for (Stretches& stretches : located.groups) {
+    stretches.all = found.all;
+    for (size_t& start : stretches.starts) start = found.starts[start];
   }
   for (size_t first = 0, count = indices.size(); first < indices.size(); first += count) {
     std::shared_ptr<const Chunk> made = build(located, first, first + count);

@@ -24,6 +24,7 @@ class Listed final : public Choice {
 class Stride final : public Choice {
  public:
   Stride(uint64_t first, int64_t step, uint64_t count) : Choice(count), first_(first), step_(step) {}
+  bool is_monotonic() const override { return true; }
 
  private:
   void map(std::span<uint64_t> indices) const override {
@@ -64,6 +65,7 @@ class Marked final : public Choice {
       seen = end;
     }
   }
+  bool is_monotonic() const override { return true; }
 
  private:
   static constexpr uint64_t kOnes = 0x0101010101010101;

@@ -19,6 +19,8 @@ class Choice {
   uint64_t size() const { return size_; }
   // Replaces the view's indices by the source's.
   void apply(std::span<uint64_t> indices) const;
+  // True only if the source's indices rise, or fall, throughout.
+  virtual bool is_monotonic() const { return false; }
 
  private:
   virtual void map(std::span<uint64_t> indices) const = 0;
@@ -51,6 +53,7 @@ class Selection final : public Source {
               Holds& holds) const override {
     source_->locate(inner(indices), variants, rows, holds);
   }
+  bool keeps_order() const override { return choice_->is_monotonic() && source_->keeps_order(); }
   void list_leaves(const Nodes& wanted, Leaves& leaves) const override { source_->list_leaves(wanted, leaves); }
   void list_needs(std::span<const uint64_t> indices, std::span<const uint64_t> variants,
                   std::vector<Need>& needs) const override {

@@ -52,6 +52,8 @@ class Source {
   // The rows stay valid as long as both this source and `holds`.
   virtual void locate(std::span<const uint64_t> indices, std::span<const uint64_t> variants, Row* rows,
                       Holds& holds) const = 0;
+  // Whether a run of indices is a run of rows whenever its first and last lie that far apart in one chunk.
+  virtual bool keeps_order() const { return false; }
 
   // These add what lies behind some nodes of this source, and what locate() would ask of that.
   virtual void list_leaves(const Nodes& /*wanted*/, Leaves&) const {}
@@ -66,6 +68,7 @@ class ChunkSource : public Source {
   enum class Reading { kInPlace, kRanges, kWholeChunk };
 
   uint64_t size() const final { return rows_.total(); }
+  bool keeps_order() const final { return true; }
   const Boundaries& rows() const { return rows_; }
   Reading reading() const { return reading_; }
   double row_bytes() const { return row_bytes_; }  // On average, with what its links lead to.
