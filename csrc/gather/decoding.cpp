@@ -79,6 +79,7 @@ void Gatherer::visit_rows(const Field& field, const Holds& holds, const VisitRow
       if (!decoder.seeks()) values[i] = parts.read(0, parts.size(), inputs[i].scratch);
       values[i].upright = rows_[row].chunk->column(node).upright;
       values[i].entries = ranges[i][row].count, values[i].parts = &parts;
+      values[i].notes = field.entries || notes_.empty() ? nullptr : &notes_[row];
     }
     const auto linked_files = [&] {  // A mask reads its image's header too.
       std::string files;

@@ -75,6 +75,7 @@ void Gatherer::attempt(const BatchIndices& batch_rows, Batch& batch) {
   batch.tape.reserve(last_tape_size_ + last_tape_size_ / 8);
   Holds holds{{}, cancelled_};
   locate(batch_rows, holds);
+  notes_.assign(plan_.draws ? rows_.size() : 0, {});
   if (plan_.measures && row_sharing_.works_ahead()) wait_for_room_to_decode(holds);
   copies_.clear();
   undecoded_.clear();
@@ -164,10 +165,10 @@ void Gatherer::find_ranges(const Layout& node) {
   }
 }
 
-Range Gatherer::sliced(const Layout& node, Range items) const {
+Range Gatherer::sliced(const Layout& node, Range items) {
   const Field& field = plan_.fields[place_.field];
   const Layout& own = field.entries ? field.entries->of : field.layout;
-  return field.slicing && &node == &own ? field.slicing->of_list(items, keys_[place_.row]) : items;
+  return field.slicing && &node == &own ? field.slicing->of_list(items, keys_[place_.row], &notes_[place_.row]) : items;
 }
 
 void Gatherer::find_lists(const Field& field, const Layout& node) {

@@ -79,7 +79,7 @@ class Gatherer {
   void find_ranges(const Layout& node);
   // The field's own list in each row, as its slicing leaves it. A null has no items.
   void find_lists(const Field& field, const Layout& node);
-  Range sliced(const Layout& node, Range items) const;  // Of the row and field in `place_`.
+  Range sliced(const Layout& node, Range items);  // Of the row and field in `place_`.
   void find_values(const Layout& node);
   void end_tensor(const Layout& elements, std::span<const int64_t> outer);
 
@@ -92,6 +92,7 @@ class Gatherer {
   const std::atomic<bool>* cancelled_;
   std::vector<Row> rows_;
   Keys keys_;  // The batch's.
+  std::vector<PatchNotes> notes_;
   std::vector<Range> ranges_;
   std::vector<int64_t> numbers_;
   std::vector<uint8_t> mask_, valid_;

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -12,6 +13,9 @@
 #include "common/delivery.h"
 
 namespace pyloader {
+
+// For each set of fields that get patches at one place: the extents that a row's first patch was cut from.
+using PatchNotes = std::map<std::string, std::vector<int64_t>>;
 
 // Turns some columns of a row into tensors. Any number of threads may call it at once.
 class RowDecoder {
@@ -28,6 +32,7 @@ class RowDecoder {
     bool upright = false;             // For an image: whether its source turns it as its EXIF says.
     uint64_t entries = 0;             // Of a list, or of an array whose length varies.
     const Seekable* parts = nullptr;  // A decoder that seeks gets only this, and no bytes.
+    PatchNotes* notes = nullptr;
   };
 
   struct Output {

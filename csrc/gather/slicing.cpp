@@ -30,11 +30,21 @@ Range along(const Slicing& slicing, uint64_t extent, size_t from_end, uint64_t k
                   shape_text(slicing.sizes));
 }
 
+void check_place_is_shared(const Slicing& slicing, std::span<const int64_t> shape, PatchNotes* notes) {
+  if (slicing.sharers.empty() || !notes) return;
+  const std::span<const int64_t> own = shape.last(slicing.sizes.size());
+  const Shape& first = notes->try_emplace(slicing.sharers, own.begin(), own.end()).first->second;
+  if (std::ranges::equal(own, first)) return;
+  throw StepError("the patches of " + slicing.sharers + " are to lie at one place, but are cut from " +
+                  shape_text(first) + " and " + shape_text(own) +
+                  ". If they need not line up, wrap one field's steps in Independent");
+}
+
 // Copies a box out of an array that lies in C's order.
 class BoxReader {
  public:
-  BoxReader(const Seekable& value, DType stored, DType made, Buffer& scratch)
-      : value_(value), stored_(stored), made_(made), scratch_(scratch) {
+  BoxReader(const Seekable& value, DType stored, bool is_swapped, DType made, Buffer& scratch)
+      : value_(value), stored_(stored), made_(made), is_swapped_(is_swapped), scratch_(scratch) {
     if (stored.kind != made.kind || stored.size != made.size) cast_ = find_cast(stored, made);
   }
 
@@ -64,7 +74,13 @@ class BoxReader {
     return from >= shape.size();
   }
 
-  void put(std::span<const uint8_t> bytes, uint8_t*& target) const {
+  void put(std::span<const uint8_t> bytes, uint8_t*& target) {
+    if (is_swapped_) {
+      swapped_.assign(bytes.begin(), bytes.end());
+      const size_t each = stored_.kind == 'c' ? stored_.size / 2 : stored_.size;
+      for (auto at = swapped_.begin(); at != swapped_.end(); at += each) std::reverse(at, at + each);
+      bytes = swapped_;
+    }
     const size_t count = bytes.size() / stored_.size;
     cast_ ? cast_(bytes.data(), target, count) : void(std::memcpy(target, bytes.data(), bytes.size()));
     target += count * made_.size;
@@ -72,21 +88,25 @@ class BoxReader {
 
   const Seekable& value_;
   DType stored_, made_;
+  bool is_swapped_;
   Buffer& scratch_;
+  std::vector<uint8_t> swapped_;
   Cast cast_ = nullptr;
 };
 
 }  // namespace
 
-Range Slicing::of_list(Range items, uint64_t key) const {
+Range Slicing::of_list(Range items, uint64_t key, PatchNotes* notes) const {
   const auto extent = static_cast<int64_t>(items.count);
   if (keep == Keep::kRandom && (sizes.size() > 1 || extent < sizes[0])) refuse(*this, {&extent, 1});
+  check_place_is_shared(*this, {&extent, 1}, notes);
   const Range kept = along(*this, items.count, 0, key);
   return {items.begin + kept.begin, kept.count};
 }
 
-std::vector<Range> Slicing::of_array(std::span<const int64_t> shape, uint64_t key) const {
+std::vector<Range> Slicing::of_array(std::span<const int64_t> shape, uint64_t key, PatchNotes* notes) const {
   if (shape.size() < sizes.size()) refuse(*this, shape);
+  check_place_is_shared(*this, shape, notes);
   std::vector<Range> box;
   for (const int64_t extent : shape) box.push_back({0, static_cast<uint64_t>(extent)});
   const size_t first = keep == Keep::kRandom ? shape.size() - sizes.size() : 0;
@@ -101,7 +121,7 @@ struct SliceDecoder::Array {
   DType dtype;
   Shape shape;
   uint64_t offset = 0;
-  bool is_fortran = false;
+  bool is_fortran = false, is_swapped = false;
 };
 
 SliceDecoder::SliceDecoder(Options options)
@@ -112,8 +132,10 @@ SliceDecoder::Array SliceDecoder::describe(std::span<const Value> values, Buffer
   Array array{options_.stored, options_.shape};
   if (options_.is_npy) {
     const auto start = [&](uint64_t size) { return as_text(data.read(0, std::min(size, data.size()), scratch)); };
-    const NpyHeader header(start(std::min(NpyHeader::size_of(start(NpyHeader::kPrefixBytes)), kLongestHeader)));
-    array = {header.dtype(), header.shape, header.size, header.is_fortran};
+    NpyHeader header(start(std::min(NpyHeader::size_of(start(NpyHeader::kPrefixBytes)), kLongestHeader)));
+    const bool is_swapped = header.descr.starts_with('>');
+    if (is_swapped) header.descr[0] = '<';
+    array = {header.dtype(), header.shape, header.size, header.is_fortran, is_swapped};
     const bool is_same = array.dtype.kind == options_.stored.kind && array.dtype.size == options_.stored.size;
     const bool can_cast = find_cast(array.dtype, outputs[0].dtype);
     const auto fits = [](int64_t wanted, int64_t found) { return wanted < 0 || wanted == found; };
@@ -142,7 +164,7 @@ SliceDecoder::Array SliceDecoder::describe(std::span<const Value> values, Buffer
 void SliceDecoder::decode(std::span<const Value> values, uint64_t key, const Allocate& allocate) const {
   Buffer scratch, transposed;
   Array array = describe(values, scratch);
-  std::vector<Range> box = options_.slicing.of_array(array.shape, key);
+  std::vector<Range> box = options_.slicing.of_array(array.shape, key, values[0].notes);
   Shape kept;
   for (const Range& range : box) kept.push_back(range.count);
   if (outputs[0].shape && kept != *outputs[0].shape) {
@@ -154,7 +176,8 @@ void SliceDecoder::decode(std::span<const Value> values, uint64_t key, const All
   if (std::ranges::count(kept, 0)) return;
   if (array.is_fortran) std::ranges::reverse(array.shape), std::ranges::reverse(box);
   uint8_t* next = array.is_fortran ? transposed.extend(product(kept) * made.size) : target;
-  BoxReader(*values.back().parts, array.dtype, made, scratch).copy(array.offset, array.shape, box, next);
+  BoxReader(*values.back().parts, array.dtype, array.is_swapped, made, scratch)
+      .copy(array.offset, array.shape, box, next);
   if (array.is_fortran) copy_transposed(transposed.data(), kept, made.size, target);
 }
 

@@ -17,10 +17,11 @@ struct Slicing {
   Keep keep;
   std::vector<int64_t> sizes;  // Of the last dimensions, for kRandom. Otherwise the most of the first.
   uint64_t label = 0;
+  std::string sharers = {};  // The fields that must get the same place, if there are several.
 
-  // Each throws StepError if the row is too small.
-  Range of_list(Range items, uint64_t key) const;
-  std::vector<Range> of_array(std::span<const int64_t> shape, uint64_t key) const;
+  // Each throws StepError if the row is too small, or unlike that of another of the sharers.
+  Range of_list(Range items, uint64_t key, PatchNotes* notes) const;
+  std::vector<Range> of_array(std::span<const int64_t> shape, uint64_t key, PatchNotes* notes) const;
 };
 
 // Reads the part of an array that a Slicing keeps, and nothing else of it.

@@ -7,9 +7,6 @@
 #include "common/error.h"
 
 namespace pyloader {
-namespace {
-
-using Field = GroupedFields::Field;
 
 // Consecutive rows of one chunk.
 struct Stretch {
@@ -36,6 +33,10 @@ struct Stretches {
     return std::span(all).first(starts[end]).subspan(starts[first]);
   }
 };
+
+namespace {
+
+using Field = GroupedFields::Field;
 
 void append_indices(std::span<const Range> runs, std::vector<uint64_t>& indices) {
   for (const Range& run : runs) {

@@ -49,7 +49,7 @@ class DatasetImpl(abc.ABC):
     size: int
     inputs: Sequence[DatasetImpl] = ()  # The datasets that it was made from.
     redrawn_by = ""  # The function that made it, if each epoch has other rows. Indexing then gives those of epoch 0.
-    splits: tuple[str, ...] = ()  # "exact" or "keyed", for each split between its inputs and its rows.
+    splits: tuple[str, ...] = ()  # For each split after its inputs: "exact" or "keyed", and maybe " by group".
     _opened: _Opened | None = None
     _labels_agree = False
 
@@ -168,7 +168,7 @@ class DatasetImpl(abc.ABC):
 
     def info(self) -> DatasetInfo:
         """What a sampler needs. It follows from the data alone, and not from how that was opened."""
-        traits, keyed = self.traits, any("keyed" in one.splits for one in self.lineage())
+        traits, keyed = self.traits, any("keyed" in split for one in self.lineage() for split in one.splits)
         return DatasetInfo(
             self.size,
             self.identity,

@@ -84,6 +84,11 @@ class WholePackImpl(PackedImpl):
         self._kept: dict[str, Grouped] = {}
         for name in keep:
             self._keep(name)
+        for row in np.flatnonzero(sizes == 0)[: bool(keep)]:
+            raise UsageError(
+                f"sample {row} has no tokens in {names[0]!r}, so no row would have what it has in {keep[0]!r}. Leave "
+                f"such samples out, with dataset.select(np.flatnonzero(dataset.lengths({names[0]!r})))"
+            )
         sizes[self.overlong] = self.length if too_long == "truncate" else 0
         if not sizes.any():
             raise UsageError(

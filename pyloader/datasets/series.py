@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import numbers
 from collections.abc import Callable, Iterator
@@ -45,8 +46,11 @@ def find_series(dataset: DatasetImpl, by: Any, time: str | None, max_gap: Any) -
         starts = columns.remembered(dataset, ["series", names], lambda: _starts(dataset, by))
     else:
         starts = _starts(dataset, by)
-    if time is None:
+    # A split of single rows thins the times, and so hides the gaps that it makes.
+    is_thinned = any(split in ("exact", "keyed") for one in dataset.lineage() for split in one.splits)
+    if time is None or (is_thinned and max_gap is None):
         _refuse_split_rows(dataset, starts)
+    if time is None:
         return Series(starts, starts[:0])
     what = ["gaps", names or starts.tolist(), time, repr(max_gap)]
     return Series(starts, columns.remembered(dataset, what, lambda: _gaps(dataset, starts, time, max_gap)))
@@ -79,7 +83,7 @@ def _refuse_repeats(by: Any, starts: Rows, keys: NDArray[np.uint64]) -> None:
 
 
 def _refuse_split_rows(dataset: DatasetImpl, starts: Rows) -> None:
-    """A split by row has taken rows out of each series, and without times nothing shows where."""
+    """A split by row has taken rows out of each series."""
     if not any(one.splits for one in dataset.lineage()):
         return
     for first in range(0, dataset.size, _PIECE_ROWS):
@@ -109,10 +113,12 @@ def _ticks(dataset: DatasetImpl, time: str) -> tuple[Callable[[pa.Array], NDArra
 
 
 def _parsed(texts: pa.Array) -> NDArray[Any]:
-    try:
-        return np.asarray(texts.cast(pa.timestamp("us")).to_numpy(zero_copy_only=False))
-    except pa.ArrowInvalid as error:
-        raise UsageError(f"time takes text only in the form 2024-01-31 12:00:00, with no zone: {error}") from None
+    for zone in (None, "UTC"):
+        with contextlib.suppress(pa.ArrowInvalid):
+            return np.asarray(texts.cast(pa.timestamp("us", zone)).to_numpy(zero_copy_only=False))
+    raise UsageError(
+        "time takes text only in the form 2024-01-31 12:00:00, with a zone such as +02:00 in all rows or none"
+    )
 
 
 def _steps(dataset: DatasetImpl, starts: Rows, time: str) -> Iterator[tuple[Rows, NDArray[np.float64]]]:
@@ -154,11 +160,22 @@ def _gaps(dataset: DatasetImpl, starts: Rows, time: str, max_gap: Any) -> Rows:
         shortest = np.nextafter(float(max_gap), np.inf)
     else:
         raise UsageError(f"max_gap must be {'a timedelta' if unit else 'a number'} for {time!r}, not {max_gap!r}")
-    gaps = np.concatenate([starts[:0], *(rows[steps >= shortest] for rows, steps in _steps(dataset, starts, time))])
+    found, faster = [starts[:0]], np.zeros(len(starts) - 1, np.int64)
+    for rows, lengths in _steps(dataset, starts, time):
+        found.append(rows[lengths >= shortest])
+        np.add.at(faster, np.searchsorted(starts, rows[lengths * _GAP**2 <= shortest], "right") - 1, 1)
+    gaps = np.concatenate(found)
     counts, steps = np.diff(np.searchsorted(gaps, starts)), np.diff(starts) - 1
-    for row in starts[:-1][(counts == steps) & (steps >= _FEWEST_EVEN_STEPS) & (max_gap is None)][:1]:
-        raise UsageError(
-            f"the series that begins at row {row} has longer steps in {time!r} than the others, so each would be a "
-            "gap. Pass max_gap, the longest step that a window may cross; or call windows on the series of each rate"
-        )
+    for is_unlike, how in [
+        (
+            (counts == steps) & (steps >= _FEWEST_EVEN_STEPS),
+            "longer steps in {!r} than the others, so each would be a gap",
+        ),
+        ((2 * faster > steps) & (faster > 1), "shorter steps in {!r} than the others, so its gaps would be missed"),
+    ]:
+        for row in starts[:-1][is_unlike & (max_gap is None)][:1]:
+            raise UsageError(
+                f"the series that begins at row {row} has {how.format(time)}. Pass max_gap, the longest step that a "
+                "window may cross; or call windows on the series of each rate"
+            )
     return gaps

@@ -50,7 +50,9 @@ class FixedRows(NativeDataset):
             exact: Whether to meet the sizes exactly. Any change to the data or its chunks then moves rows.
         """
         parts, exact = splitting.parts(stored_rows(self, "split"), fractions, seed, stratify, by, exact)
-        return [View(self, rows, split="exact" if exact else "keyed") for rows in parts]
+        return [
+            View(self, rows, split=("exact" if exact else "keyed") + " by group" * (by is not None)) for rows in parts
+        ]
 
 
 def refuse_redrawn(dataset: NativeDataset, user: str, *arguments: Any, **options: Any) -> NoReturn:

@@ -11,6 +11,7 @@ import PIL.ExifTags
 import PIL.Image
 import PIL.ImageMode
 import PIL.ImageOps
+import PIL.TiffImagePlugin
 import torch
 
 from pyloader import _core
@@ -98,7 +99,10 @@ def decode_with_pillow(
             return f"an image of size {image.size} is past the limit of {decode.max_pixels} (Decode's max_pixels)"
         orientation, content = _orientation(image) if exif else 1, _content(image)
         if size_only:
-            width, height = (image.height, image.width) if orientation >= 5 else image.size
+            width, height = image.size[::-1] if orientation >= 5 else image.size
+            if isinstance(image, PIL.TiffImagePlugin.TiffImageFile):  # Pillow always turns these, and may have already.
+                stored = image.tag_v2[PIL.ExifTags.Base.ImageWidth], image.tag_v2[PIL.ExifTags.Base.ImageLength]
+                width, height = stored[::-1] if _orientation(image) >= 5 else stored
             return Decoded(width, height, 0, b"", orientation, content)
         image = PIL.ImageOps.exif_transpose(image) if exif else image
         if mode == LABELS:

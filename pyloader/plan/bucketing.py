@@ -54,7 +54,7 @@ def _label_hashes(buckets: Buckets, data: Any) -> Indices:
     if len(labels := as_array(buckets.by, "Buckets")) != count_of(data):
         raise UsageError(f"Buckets needs a column, or a label for each of {count_of(data)} samples, not {len(labels)}")
     try:
-        return hashes(pa.array(labels.view(np.int64) if labels.dtype.kind in "Mm" else labels))
+        return hashes(pa.array(labels.view(np.int64) if labels.dtype.kind in "Mm" else labels, from_pandas=True))
     except (pa.ArrowException, OverflowError) as error:
         raise UsageError(f"Buckets needs labels that are numbers or text: {error}") from None
 

@@ -11,7 +11,7 @@ from pyloader.errors import UsageError
 from pyloader.transforms.from_torchvision import flattened
 from pyloader.transforms.images import Decode, FitBucket
 from pyloader.transforms.roles import Boxes, Independent, Mask, Views
-from pyloader.transforms.slices import Slice
+from pyloader.transforms.slices import RandomPatch
 from pyloader.transforms.step import DrawNumbering, PixelFormat
 
 Sizes = Sequence[Sequence[int]]  # Heights and widths.
@@ -42,7 +42,25 @@ class FieldSteps:
 
 def parse_transforms(transforms: Mapping[str, Sequence[Any]], buckets: Sizes | None = None) -> dict[str, FieldSteps]:
     """`buckets` has the sizes for `FitBucket`."""
-    return {name: _completed(_parse(name, steps), buckets) for name, steps in transforms.items()}
+    fields = {name: _completed(_parse(name, steps), buckets) for name, steps in transforms.items()}
+    _join_patches(fields)
+    return fields
+
+
+def _join_patches(fields: Mapping[str, FieldSteps]) -> None:
+    """Tells the patches that are to lie at one place of each other."""
+    patches = [(name, step) for name, one in fields.items() for step in one.steps if isinstance(step, RandomPatch)]
+    for name, own in patches:
+        alike = {other: step.size for other, step in patches if step.label == own.label}
+        sharers = [other for other, size in alike.items() if size == own.size]
+        own.sharers = sharers if len(sharers) > 1 else ()
+        for other, size in alike.items():
+            if size[:-1] == own.size and size[1:] != own.size:
+                raise UsageError(
+                    f"the patches of {name!r} and {other!r} would not line up, since RandomPatch counts dimensions "
+                    f"from the last. Store {other!r} with its channels first; or if they need not line up, wrap its "
+                    "steps in Independent([...])"
+                )
 
 
 def _completed(parsed: FieldSteps, buckets: Sizes | None) -> FieldSteps:
@@ -55,7 +73,7 @@ def _completed(parsed: FieldSteps, buckets: Sizes | None) -> FieldSteps:
         if isinstance(step, FitBucket) and buckets is not None:
             step = step.replacing(sizes=buckets)
             step.spec(PixelFormat("L"))  # It raises if there are none.
-        return step.replacing(label=next(labels)) if isinstance(step, Slice) else step
+        return step.replacing(label=next(labels)) if isinstance(step, RandomPatch) else step
 
     return replace(parsed, steps=list(map(complete, parsed.steps)))
 

@@ -35,7 +35,7 @@ _FIXED_MOVES = ("resize", "center crop", "pad")
 
 
 def plan_sample_fields(
-    transforms: Mapping[str, Sequence[Any]], buckets: Sizes, *, mapped: bool
+    transforms: Mapping[str, Sequence[Any]], buckets: Sizes, *, mapped: bool, collates: bool
 ) -> dict[str, FieldPlan]:
     """For samples that Python makes, so that no step is native. `mapped` says that `map` makes them."""
     plans, fields = {}, parse_transforms(transforms, buckets)
@@ -47,7 +47,7 @@ def plan_sample_fields(
                 "dataset, map, a subclass with a __getitem__ of its own or a collate_fn selects the per-sample path"
             )
         unused = Field(name, Form.objects, None, False)
-        plans[name] = PythonPlanner(name, parsed.new_numbering()).plan(unused, parsed.steps)
+        plans[name] = PythonPlanner(name, parsed.new_numbering(), collates=collates).plan(unused, parsed.steps)
     _check_lined_up(plans, fields)
     return plans
 

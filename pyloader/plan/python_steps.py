@@ -24,7 +24,7 @@ from pyloader.transforms.colours import RandomErasing
 from pyloader.transforms.images import MAX_PIXELS, FitBucket, Normalize, fits_in_bytes
 from pyloader.transforms.policies import is_plain_choice
 from pyloader.transforms.roles import AsImage, Views, checked_pixels, to_pillow
-from pyloader.transforms.slices import Slice
+from pyloader.transforms.slices import Slice, stackable
 from pyloader.transforms.step import MODES, DrawNumbering, NumberedStep, PixelFormat, specs
 
 
@@ -36,6 +36,7 @@ class PythonPlanner:
     is_palette: bool = False
     max_pixels: int = MAX_PIXELS
     channels_last: bool = False
+    collates: bool = True  # False if a `collate_fn` gets the rows.
 
     def plan(self, native: Field, steps: Sequence[Any], before: Sequence[Any] = ()) -> FieldPlan:
         """`before` has the functions that turn the engine's output into what the first step expects."""
@@ -49,6 +50,8 @@ class PythonPlanner:
             else:
                 self._add(step, functions)
                 plan.steps.append(PlacedStep(step, PYTHON))
+        if self.collates and steps and isinstance(steps[-1], Slice):
+            functions.append(stackable)
         if functions:
             plan.python = RowFunctions.of_steps(self.name, functions, self.channels_last)
         if plan.python and plan.python.pad:

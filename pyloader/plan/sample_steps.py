@@ -12,6 +12,7 @@ from pyloader.errors import UsageError
 from pyloader.plan.planner import plan_sample_fields
 from pyloader.plan.request import Request
 from pyloader.schema.arrow import BARE_COLUMN
+from pyloader.transforms.slices import one_sample
 
 
 class SampleSteps:
@@ -24,7 +25,7 @@ class SampleSteps:
         self._leading = {
             path for column in columns or () for path in itertools.accumulate(column.split("."), "{}.{}".format)
         }
-        plans = plan_sample_fields(transforms, request.bucket_sizes, mapped=mapped)
+        plans = plan_sample_fields(transforms, request.bucket_sizes, mapped=mapped, collates=collates)
         self.places = {name: plan.steps for name, plan in plans.items()}
         self._fields = {name: plan.python for name, plan in plans.items() if plan.python}
         self._added_keys = {name: plan.added_keys for name, plan in plans.items()}
@@ -49,10 +50,11 @@ class SampleSteps:
             return sample, {}
         tree, places = _find(sample, list(self._fields))
         apart = {}
-        for name, place in places.items():
-            tree.leaves[place] = self._fields[name].of_row(tree.leaves[place], index)
-            if name in self._apart:
-                apart[name], tree.leaves[place] = tree.leaves[place], 0
+        with one_sample():
+            for name, place in places.items():
+                tree.leaves[place] = self._fields[name].of_row(tree.leaves[place], index)
+                if name in self._apart:
+                    apart[name], tree.leaves[place] = tree.leaves[place], 0
         return tree.rebuild(tree.leaves), apart
 
     def join(

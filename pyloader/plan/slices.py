@@ -75,7 +75,7 @@ def slice_decoder(field: StoredField, step: Slice, steps: Sequence[Any], npy: Ar
 def npy_type(dataset: DatasetImpl, name: str, steps: Sequence[Any]) -> Array | None:
     """What a field of .npy files is taken to hold, which its first file shows. None if the engine cannot read that.
 
-    The other files may differ in the dimensions that are cut. They may differ in all if the steps pad or list them.
+    The other files may differ in the dimensions that are cut. If other steps pad, list or cut them, in all.
     """
     column, step = dataset.known_columns[name], first_slice(steps)[0]
     rows = dataset.narrowed(narrowed(dataset.schema.root, [column]))
@@ -87,8 +87,9 @@ def npy_type(dataset: DatasetImpl, name: str, steps: Sequence[Any]) -> Array | N
                 value = value and value[int(key) if isinstance(value, tuple) else key]
             if not isinstance(value, np.ndarray):
                 continue
-            if not (value.dtype.isnative and find_dtype(value.dtype)):
+            if not find_dtype(dtype := value.dtype.newbyteorder("=")):
                 return None
-            varies = range(value.ndim) if any(type(one) in (Pad, AsList) for one in steps) else step.sizes(value.ndim)
-            return Array(value.dtype, [None if number in varies else size for number, size in enumerate(value.shape)])
+            evened = any(type(one) in (Pad, AsList) or isinstance(one, Slice) for one in steps if one is not step)
+            varies = range(value.ndim) if evened else step.sizes(value.ndim)
+            return Array(dtype, [None if number in varies else size for number, size in enumerate(value.shape)])
     return None

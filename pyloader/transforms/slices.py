@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+import contextvars
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,10 +17,22 @@ from pyloader.errors import UsageError
 from pyloader.transforms.step import Step
 
 _LONGEST = 2**56
+_notes: contextvars.ContextVar[_core.PatchNotes | None] = contextvars.ContextVar("patch notes", default=None)
+
+
+@contextlib.contextmanager
+def one_sample() -> Iterator[None]:
+    """Within it, the patches that Python cuts are checked against each other."""
+    token = _notes.set(_core.PatchNotes())
+    try:
+        yield
+    finally:
+        _notes.reset(token)
 
 
 class Slice(Step):
     label = 0  # With a sample's key, it seeds the draws.
+    sharers: Sequence[str] = ()  # The fields that get this place, if there are several.
 
     def slicing(self) -> _core.Slicing:
         raise NotImplementedError
@@ -30,17 +44,24 @@ class Slice(Step):
     def of_row(self, value: Any) -> Any:
         """Does in Python what the engine would."""
         if isinstance(value, list | tuple):
-            box = self.slicing().of_array(self._shape_of(value), sample_key())
+            box = self.slicing().of_array(self._shape_of(value), sample_key(), _notes.get())
             return _cut_lists(value, box)
         if not isinstance(value, np.ndarray | torch.Tensor):
             raise UsageError(f"{self!r} takes an array or a list, and got the {type(value).__name__}")
-        part = value[tuple(self.slicing().of_array(value.shape, sample_key()))]
+        part = value[tuple(self.slicing().of_array(value.shape, sample_key(), _notes.get()))]
         return (
             part.clone() if isinstance(part, torch.Tensor) else np.array(part, part.dtype.newbyteorder("="), order="C")
         )
 
     def _shape_of(self, items: Sequence[Any]) -> Sequence[int]:
         return [len(items)]
+
+
+def stackable(part: Any) -> Any:
+    """torch would collate lists item by item, across the rows."""
+    if isinstance(part, list | tuple) and (part := np.array(part)).dtype.kind not in "biufc":
+        raise UsageError("its part is a list of other things than numbers. End the steps with AsList")
+    return part
 
 
 def _cut_lists(items: Any, box: Sequence[slice]) -> Any:
@@ -50,7 +71,8 @@ def _cut_lists(items: Any, box: Sequence[slice]) -> Any:
 class RandomPatch(Slice):
     """Cuts a part out of an array or a list, at a random place. Only that part is read.
 
-    Fields of one size get the same place, such as a volume and its labels. A smaller row is an error.
+    Fields with patches of one size get the same place, such as a volume and its labels. They must then be equally
+    large in those dimensions. A row that is smaller than the patch is an error.
 
     Args:
         size: That of the last dimension, or a tuple for the last few.
@@ -61,7 +83,7 @@ class RandomPatch(Slice):
         self.size = tuple(integer("size", side, 1, _LONGEST) for side in sides)
 
     def slicing(self) -> _core.Slicing:
-        return _core.Slicing(_core.Keep.random, self.size, self.label)
+        return _core.Slicing(_core.Keep.random, self.size, self.label, " and ".join(map(repr, self.sharers)).encode())
 
     def sizes(self, rank: int) -> dict[int, int]:
         return dict(zip(range(rank - len(self.size), rank), self.size, strict=True))
@@ -82,7 +104,7 @@ class Truncate(Slice):
         self.length, self.keep = integer("length", length, 1, _LONGEST), keep
 
     def slicing(self) -> _core.Slicing:
-        return _core.Slicing(_core.Keep.first if self.keep == "first" else _core.Keep.last, [self.length], 0)
+        return _core.Slicing(_core.Keep.first if self.keep == "first" else _core.Keep.last, [self.length], 0, b"")
 
     def sizes(self, rank: int) -> dict[int, int]:
         return {0: self.length}

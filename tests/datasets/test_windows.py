@@ -287,3 +287,18 @@ def test_opening_keeps_nothing_for_each_row():
         assert tracemalloc.get_traced_memory()[1] < 2 * len(rows)
     finally:
         tracemalloc.stop()
+
+
+def test_times_that_would_hide_gaps_are_refused():
+    thinned = Dataset(pa.table({"day": range(2000)})).split([0.8, 0.2])[0]
+    with pytest.raises(UsageError, match="a split has left out"):
+        windows(thinned, {"day": range(5)}, time="day")
+    assert (np.diff(windows(thinned, {"day": range(3)}, time="day", max_gap=1).column("day")) == 1).all()
+    table = pa.table({"id": ["hourly"] * 6 + ["daily"] * 20, "t": [0, 1, 2, 20, 21, 22, *range(0, 480, 24)]})
+    with pytest.raises(UsageError, match="row 0 has shorter steps"):
+        windows(table, {"t": range(3)}, by="id", time="t")
+
+
+def test_times_as_text_with_zones():
+    times = ["2024-10-27 01:00:00+02:00", "2024-10-27 02:00:00+02:00", "2024-10-27 02:00:00+01:00", "2024-10-27T09:00Z"]
+    assert windows(pa.table({"t": times, "y": range(4)}), {"y": [0, 1]}, time="t").indices.tolist() == [0, 1]

@@ -155,7 +155,7 @@ def test_a_cut_file_is_bad_wherever_the_patch_lies(tmp_path, bad):
         first_batch(data, {"x": RandomPatch((2, 2))})
 
 
-def test_python_takes_the_files_that_the_engine_cannot(tmp_path):
+def test_a_file_with_the_high_byte_first(tmp_path):
     data = dataset_of("files", [{"x": numbered((4, 4)).astype(">i4")}], tmp_path)
     assert first_batch(data, {"x": RandomPatch((4, 4))})["x"].tolist() == [numbered((4, 4)).tolist()]
 
@@ -192,3 +192,36 @@ def test_what_cannot_be_sliced(tmp_path):
             Loader(data, 1, transforms={name: step})
     nested = pa.table({"x": [numbered((3, 3)).tolist()]})
     assert np.shape(first_batch(Dataset(nested), {"x": [RandomPatch((2, 2)), AsList()]})["x"]) == (1, 2, 2)
+
+
+@pytest.mark.parametrize("native", [True, False])
+def test_a_second_cut_keeps_rows_and_places(native):
+    rows = [{"a": list(range(100 * n, 100 * n + 20)), "b": list(range(100 * n, 100 * n + 20))} for n in range(4)]
+    steps = {"a": [Truncate(50), RandomPatch(3)], "b": RandomPatch(3)}
+    batch = first_batch(pa.Table.from_pylist(rows) if native else rows, steps)
+    assert batch["a"].shape == (4, 3) and torch.equal(batch["a"], batch["b"])
+
+
+@pytest.mark.parametrize("store", ["lists", "files", "own"])
+def test_patches_that_cannot_line_up_are_refused(tmp_path, store):
+    data = rows = [{"scan": np.arange(20), "labels": np.arange(20 + (n == 2))} for n in range(4)]
+    if store == "lists":
+        data = pa.Table.from_pylist(rows)
+    elif store == "files":
+        for n, row in enumerate(rows):
+            np.save(tmp_path / f"{n}_scan.npy", row["scan"]), np.save(tmp_path / f"{n}_labels.npy", row["labels"])
+        data = Dataset(tmp_path, files={"scan": "{key}_scan.npy", "labels": "{key}_labels.npy"})
+    with pytest.raises(TransformError, match=r"sample 2.*cut from .20,?. and .21,?."):
+        first_batch(data, {"scan": RandomPatch(5), "labels": RandomPatch(5)})
+    apart = {"scan": RandomPatch(5), "labels": Independent(RandomPatch(5))}
+    assert first_batch(data, apart)["labels"].shape == (4, 5)
+    with pytest.raises(UsageError, match="channels first"):
+        Loader(data, 4, transforms={"scan": RandomPatch((4, 5, 2)), "labels": RandomPatch((4, 5))})
+
+
+@pytest.mark.parametrize("orders", ["<>", "><"])
+def test_files_of_either_byte_order(tmp_path, orders):
+    for n, order in enumerate(orders):
+        np.save(tmp_path / f"{n}.npy", np.arange(300, 324).reshape(4, 6).astype(f"{order}i2"))
+    data = Dataset(tmp_path, files={"x": "{key}.npy"})
+    assert first_batch(data, {"x": Truncate(1)})["x"].tolist() == [[list(range(300, 306))]] * 2

@@ -231,3 +231,17 @@ def test_what_cannot_apply(tmp_path):
     ]:
         with pytest.raises(UsageError, match=message):
             make()
+
+
+@pytest.mark.parametrize("exif", [False, True])
+def test_a_turned_tiff_is_measured_as_it_is_decoded(tmp_path, exif):
+    for orientation in (1, 6):
+        (tags := PIL.Image.Exif())[274] = orientation
+        PIL.Image.new("RGB", (150, 90)).save(tmp_path / f"{orientation}.tiff", exif=tags)
+    data, buckets = (
+        Dataset(tmp_path, files={"image": "{key}.tiff"}),
+        Buckets(4, image="image", sizes=[(80, 48), (48, 80)]),
+    )
+    batches = Loader(data, buckets, transforms={"image": [T.Decode(exif=exif), T.FitBucket(box_key="box")]})
+    found = {batch["image"].shape[2:]: batch["box"][0, 2:].tolist() for batch in batches}
+    assert found == {(48, 80): [90, 150], (80, 48): [150, 90]}

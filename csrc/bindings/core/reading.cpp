@@ -319,6 +319,10 @@ class PythonLookahead {
   std::shared_ptr<Lookahead> lookahead_;
 };
 
+struct PatchNotesOfRow {
+  PatchNotes notes;
+};
+
 }  // namespace
 
 void bind_reading(py::module_& module) {
@@ -337,13 +341,16 @@ void bind_reading(py::module_& module) {
       .value("random", Slicing::Keep::kRandom)
       .value("first", Slicing::Keep::kFirst)
       .value("last", Slicing::Keep::kLast);
+  py::class_<PatchNotesOfRow>(module, "PatchNotes").def(py::init());
   py::class_<Slicing>(module, "Slicing")
-      .def(py::init<Slicing::Keep, std::vector<int64_t>, uint64_t>())
-      .def("of_array", [](const Slicing& slicing, const std::vector<int64_t>& shape, uint64_t key) {
-        std::vector<py::slice> box;
-        for (const auto& [begin, count] : slicing.of_array(shape, key)) box.emplace_back(begin, begin + count, 1);
-        return box;
-      });
+      .def(py::init<Slicing::Keep, std::vector<int64_t>, uint64_t, std::string>())
+      .def("of_array",
+           [](const Slicing& slicing, const std::vector<int64_t>& shape, uint64_t key, PatchNotesOfRow* row) {
+             std::vector<py::slice> box;
+             for (const auto& [begin, count] : slicing.of_array(shape, key, row ? &row->notes : nullptr))
+               box.emplace_back(begin, begin + count, 1);
+             return box;
+           });
   module.def("slice_decoder",
              [](std::vector<RowDecoder::Path> columns, bool is_npy, py::handle stored, RowDecoder::Shape shape,
                 Slicing slicing, py::handle made, std::optional<RowDecoder::Shape> made_shape,
