@@ -10,7 +10,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 set(PYLOADER_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined or thread")
-option(PYLOADER_PYTHON "Also build the two Python modules" OFF)
+option(PYLOADER_PYTHON "Also build the Python modules" OFF)
 
 add_compile_options(-Wall -Wextra -Werror -ffp-contract=off -fno-trapping-math)
 # GCC 12 gives these false alarms inside libstdc++.
@@ -30,7 +30,7 @@ endfunction()
 find_package(Threads REQUIRED)
 
 # It has neither Python's nor torch's headers on its path, which keeps both out of it.
-sources_in(engine_sources "order|chunk|source|gather|image|pipeline|workers")
+sources_in(engine_sources "order|chunk|source|gather|image|av|pipeline|workers")
 add_library(engine STATIC ${engine_sources})
 target_include_directories(engine PUBLIC csrc)
 target_link_libraries(engine PUBLIC Threads::Threads)
@@ -74,6 +74,13 @@ if(PYLOADER_PYTHON)
   target_include_directories(_core SYSTEM PRIVATE ${pybind11_include})
   target_link_libraries(_core PRIVATE engine)
   target_compile_options(_core PRIVATE -O0 -g1)  # pybind11 is slow to optimise, above all under the sanitizers.
+
+  find_path(FFMPEG_HEADERS libavformat/avformat.h)
+  if(FFMPEG_HEADERS)
+    Python_add_library(_ffmpeg MODULE WITH_SOABI csrc/bindings/ffmpeg.cpp)
+    target_include_directories(_ffmpeg PRIVATE csrc)
+    target_link_libraries(_ffmpeg PRIVATE avformat avcodec avutil swscale soxr)
+  endif()
 
   sources_in(transfer_sources "bindings/torch")
   Python_add_library(${transfer} MODULE WITH_SOABI ${transfer_sources})

@@ -47,6 +47,7 @@ nav:
       - views.md
       - images.md
       - augmentation.md
+      - video-and-audio.md
       - language-models.md
       - streams.md
       - tables.md

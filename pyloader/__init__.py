@@ -33,7 +33,9 @@ from pyloader.integrations.prepare import prepare
 from pyloader.loaders.data_loader import DataLoader
 from pyloader.loaders.loader import Loader
 from pyloader.loaders.prefetch import Prefetcher, prefetch
+from pyloader.media.audio import Audio
 from pyloader.media.image import Image
+from pyloader.media.video import Video
 from pyloader.sampling.buckets import Buckets
 from pyloader.sampling.budgets import Budget
 from pyloader.sampling.samplers import ElasticDistributedSampler, ElasticSampler
@@ -45,6 +47,7 @@ from pyloader.writing.save import save
 
 __all__ = [
     "Array",
+    "Audio",
     "Buckets",
     "Budget",
     "BuildError",
@@ -73,6 +76,7 @@ __all__ = [
     "Stream",
     "TransformError",
     "UsageError",
+    "Video",
     "WorkerError",
     "Writer",
     "accumulate",

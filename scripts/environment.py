@@ -38,7 +38,7 @@ def pins_beside(torch: importlib.metadata.Distribution | None) -> list[str]:
     pins = PINS.read_text().splitlines()
     if torch is None:
         return pins
-    stack, waiting = {"torch", "torchvision", "triton"}, [torch]
+    stack, waiting = {"torch", "torchvision", "torchcodec", "triton"}, [torch]
     while waiting:
         needs = {name_of(line) for line in waiting.pop().requires or () if "extra ==" not in line} - stack
         waiting += (found for name in needs for found in importlib.metadata.distributions(name=name))

@@ -26,6 +26,7 @@ def build(releases: list[str], output: Path) -> None:
         work = Path(name)
         torches = [fetch_torch(release, work / f"torch-{n}") for n, release in enumerate(dict.fromkeys(releases))]
         environment = {**os.environ, "PYLOADER_TORCHES": os.pathsep.join(torches), "PYLOADER_REQUIRE_CODECS": "1"}
+        environment["PYLOADER_WITHOUT_FFMPEG"] = "1"  # Or the wheel would bundle FFmpeg, and take on its licence.
         print("Building, which takes a few minutes", flush=True)
         source = built_copy.copy_to(work / "source")  # A build in the checkout would pick up what earlier ones left.
         command = [*PIP, "wheel", "--no-build-isolation", "--no-deps", "--wheel-dir", work, source]

@@ -1,5 +1,6 @@
 // The core module's bindings, as one unit: each file alone would spend most of its time on the same pybind11 templates.
 
+#include "bindings/core/av.cpp"
 #include "bindings/core/builder.cpp"
 #include "bindings/core/images.cpp"
 #include "bindings/core/iterables.cpp"

@@ -16,6 +16,7 @@
 #include <utility>
 
 #include "common/error.h"
+#include "order/hash.h"
 
 namespace pyloader {
 namespace {
@@ -129,6 +130,16 @@ OpenFile::OpenFile(std::string path)
 
 void OpenFile::read(uint64_t offset, size_t size, uint8_t* target) const {
   read_fully(file_.get(), path_, offset, size, target);
+}
+
+uint64_t OpenFile::stamp() const {
+  const struct stat status = regular_status(file_.get(), path_);
+  uint64_t stamp = std::hash<std::string>()(path_);
+  for (const int64_t part : {int64_t(status.st_ino), status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec,
+                             status.st_ctim.tv_sec, status.st_ctim.tv_nsec}) {
+    stamp = derive(stamp, part);
+  }
+  return stamp;
 }
 
 bool read_part(const std::string& path, uint64_t offset, uint64_t size, Buffer& target) {

@@ -72,6 +72,8 @@ class OpenFile {
 
   uint64_t size() const { return size_; }
   void read(uint64_t offset, size_t size, uint8_t* target) const;
+  // It differs between files, and changes with a write.
+  uint64_t stamp() const;
 
  private:
   std::string path_;

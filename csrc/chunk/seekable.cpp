@@ -1,6 +1,10 @@
 #include "chunk/seekable.h"
 
+#include <string_view>
+
 #include "common/error.h"
+#include "common/text.h"
+#include "order/hash.h"
 
 namespace pyloader {
 
@@ -18,18 +22,41 @@ Seekable::Seekable(const Chunk& chunk, const Layout& node, Range range)
   }
 }
 
+Seekable::Seekable(std::span<const uint8_t> memory)
+    : range_{reinterpret_cast<uintptr_t>(memory.data()), memory.size()} {}
+
+Seekable::Seekable(const std::string& path) : file_(path) { range_ = {0, file_->size()}; }
+
 std::span<const uint8_t> Seekable::read(uint64_t offset, uint64_t count, Buffer& scratch) const {
   if (offset > size() || count > size() - offset) throw DataError("it is cut short");
-  offset += range_.begin;
-  if (const uint8_t* found = file_ || packed_ ? nullptr : bytes_->view(offset, count)) return {found, count};
+  if (const uint8_t* found = file_ || packed_ ? nullptr : bytes_->view(range_.begin + offset, count))
+    return {found, count};
   scratch.truncate(0);
-  uint8_t* const target = scratch.extend(count);
+  copy(offset, count, scratch.extend(count));
+  return {scratch.data(), count};
+}
+
+void Seekable::copy(uint64_t offset, uint64_t count, uint8_t* target) const {
+  if (offset > size() || count > size() - offset) throw DataError("it is cut short");
+  offset += range_.begin;
   if (Buffer bits; packed_) {
     bytes_->unpack_bits(offset, count, target, bits);
   } else {
     file_ ? file_->read(offset, count, target) : bytes_->copy(offset, count, target);
   }
-  return {target, count};
+}
+
+// A long value in a chunk is known by its place and its ends, so that its middle need not be read.
+uint64_t Seekable::fingerprint() const {
+  constexpr uint64_t kEndBytes = 256 << 10;
+  if (file_) return file_->stamp();
+  const std::hash<std::string_view> hash;
+  Buffer scratch;
+  if (size() <= 4 * kEndBytes || bytes_ == &Bytes::memory()) return hash(as_text(read(0, size(), scratch)));
+  uint64_t found = derive(derive(hash(bytes_->name()), range_.begin), size());
+  for (const uint64_t at : {uint64_t{0}, size() - kEndBytes})
+    found = derive(found, hash(as_text(read(at, kEndBytes, scratch))));
+  return found;
 }
 
 }  // namespace pyloader

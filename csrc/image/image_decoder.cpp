@@ -10,16 +10,7 @@ namespace {
 
 using Options = ImageDecoder::Options;
 
-constexpr size_t kRectangleNumbers = 5;
-
 Window& first_window(Drawn& drawn) { return std::get<Window>(drawn.edits[0]); }
-
-// From a window on the upright image to one on the stored image. A transposition is left to the canvas.
-void unturn(Window& window, int orientation, int stored_width, int stored_height) {
-  if (is_transposed(orientation)) std::swap(window.x, window.y);
-  if (orientation == 2 || orientation == 3 || orientation == 7 || orientation == 8) window.x.mirror(stored_width);
-  if (orientation == 3 || orientation == 4 || orientation == 6 || orientation == 7) window.y.mirror(stored_height);
-}
 
 RowDecoder::Shape shape_of(const Options& options, int channels, Size size) {
   if (options.leader && channels == 1) return {size.second, size.first};
@@ -207,6 +198,12 @@ void ImageDecoder::decode(std::span<const Value> values, uint64_t key, const All
       write_rectangles(drawn.rectangles,
                        std::exchange(rectangles, rectangles + drawn.rectangles.size() * kRectangleNumbers * 8));
   }
+}
+
+void unturn(Window& window, int orientation, int stored_width, int stored_height) {
+  if (is_transposed(orientation)) std::swap(window.x, window.y);
+  if (orientation == 2 || orientation == 3 || orientation == 7 || orientation == 8) window.x.mirror(stored_width);
+  if (orientation == 3 || orientation == 4 || orientation == 6 || orientation == 7) window.y.mirror(stored_height);
 }
 
 void write_rectangles(std::span<const Patch> rectangles, uint8_t* target) {

@@ -52,7 +52,10 @@ class ImageDecoder final : public RowDecoder {
   mutable std::atomic<bool> reviewed_ = false;
 };
 
-// Five numbers for each.
+// From a window on the upright image to one on the stored image. A transposition is left to the canvas.
+void unturn(Window& window, int orientation, int stored_width, int stored_height);
+
+inline constexpr size_t kRectangleNumbers = 5;  // For each.
 void write_rectangles(std::span<const Patch> rectangles, uint8_t* target);
 
 }  // namespace pyloader

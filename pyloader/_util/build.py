@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import os
 import re
+import shlex
 from pathlib import Path
 
 # Without fused multiply-adds, every processor gives the same pixels. Without traps, comparisons vectorise.
 _FLOAT_FLAGS = ["-ffp-contract=off", "-fno-trapping-math"]
 COMPILE_FLAGS = ["-std=c++20", "-O3", "-g0", "-fvisibility=hidden", "-pthread", *_FLOAT_FLAGS]
 
+FFMPEG_SOURCE, FFMPEG_LIBRARIES = "bindings/ffmpeg.cpp", ["avformat", "avcodec", "avutil", "swscale", "soxr"]
 _TORCH_SOURCE = "bindings/torch.cpp"
+
+
+def compiler_command() -> list[str]:
+    flags = (os.environ.get(name, "") for name in ("CPPFLAGS", "LDFLAGS"))
+    return shlex.split(" ".join([os.environ.get("CXX") or "c++", *flags]))
 
 
 def sources(csrc: Path, *, torch_facing: bool) -> list[str]:

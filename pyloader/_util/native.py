@@ -1,4 +1,4 @@
-"""Loads the torch-facing native module, and builds it when none matches the torch in use."""
+"""Loads the native modules that link to torch and to FFmpeg, and builds them when none matches what is installed."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 
@@ -38,24 +39,45 @@ def cache_root() -> Path:
 
 @functools.cache
 def transfer() -> ModuleType:
-    name = build.transfer_module_name(torch.__version__)
-    if importlib.util.find_spec(f"pyloader.{name}"):
+    name, versions = build.transfer_module_name(torch.__version__), f"{torch.version.git_version} {torch.version.cuda}"
+    return _installed(name) or _load(name, _cached_build(name, versions, _compile, _build_error))
+
+
+@functools.cache
+def ffmpeg() -> ModuleType:
+    if found := _installed("_ffmpeg"):
+        return found
+    for _ in range(2):
+        library = _cached_build("_ffmpeg", shlex.join(build.compiler_command()[1:]), _compile_for_ffmpeg, _ffmpeg_error)
         try:
-            return importlib.import_module(f"pyloader.{name}")
-        except ImportError:
-            pass  # It was built for another torch with the same version number.
-    spec = importlib.util.spec_from_file_location(name, _cached_build(name))
+            return _load("_ffmpeg", library)
+        except ImportError as error:  # It may have been built for an FFmpeg that is gone.
+            library.unlink(missing_ok=True)
+            reason = str(error)
+    raise _ffmpeg_error(f"{reason}. Add its folder to LD_LIBRARY_PATH, or")
+
+
+def _installed(name: str) -> ModuleType | None:
+    """None also if it was built for another release of its library."""
+    with contextlib.suppress(ImportError):
+        return importlib.import_module(f"pyloader.{name}")
+    return None
+
+
+def _load(name: str, library: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(name, library)
     assert spec and spec.loader
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
 
 
-def _cached_build(name: str) -> Path:
+def _cached_build(
+    name: str, versions: str, compile: Callable[[str, Path, Path], None], failure: Callable[[str], BuildError]
+) -> Path:
     package = Path(__file__).parents[1]
     csrc = package / "_csrc" if (package / "_csrc").exists() else package.parent / "csrc"
-    versions = f"{torch.version.git_version} {torch.version.cuda} {sysconfig.get_config_var('SOABI')}"
-    key = hashlib.sha256(versions.encode())
+    key = hashlib.sha256(f"{versions} {sysconfig.get_config_var('SOABI')}".encode())
     for path in sorted(csrc.rglob("*.*")):
         key.update(path.read_bytes())
     library = cache_root() / "build" / f"{name}-{key.hexdigest()[:16]}.so"
@@ -65,10 +87,29 @@ def _cached_build(name: str) -> Path:
         library.parent.mkdir(parents=True, exist_ok=True)
         with LockFile(library.with_suffix(".lock")).ledger():  # The ranks of a job all get here at once.
             if not library.exists():
-                _compile(name, csrc, library)
+                compile(name, csrc, library)
     except OSError as error:
-        raise _build_error(f"{error}. Set XDG_CACHE_HOME to a folder that can be written, or") from error
+        raise failure(f"{error}. Set XDG_CACHE_HOME to a folder that can be written, or") from error
     return library
+
+
+def _compile_for_ffmpeg(name: str, csrc: Path, library: Path) -> None:
+    if not compiler():
+        raise _ffmpeg_error("there is no C++ compiler here. To get what it needs,")
+    command = [*build.compiler_command(), *build.COMPILE_FLAGS, "-shared", "-fPIC", f"-I{csrc}"]
+    command += [f"-I{sysconfig.get_path('include')}", str(csrc / build.FFMPEG_SOURCE)]
+    command += [*(f"-l{one}" for one in build.FFMPEG_LIBRARIES), "-o", str(draft := library.with_suffix(".draft"))]
+    if (result := subprocess.run(command, capture_output=True, text=True)).returncode:
+        reason = next((line for line in result.stderr.splitlines() if "error" in line), result.stderr[-1000:])
+        raise _ffmpeg_error(f"it cannot be built: {reason.rpartition('error: ')[2]}. To get what it needs,")
+    os.replace(draft, library)
+
+
+def _ffmpeg_error(reason: str) -> BuildError:
+    return BuildError(
+        f"video and audio need pyloader's module for FFmpeg 5 or later, and {reason} run: apt install g++ python3-dev "
+        "libavformat-dev libavcodec-dev libswscale-dev libsoxr-dev. The module is then built at its first use"
+    )
 
 
 def _compile(name: str, csrc: Path, library: Path) -> None:

@@ -43,6 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
         "JPEG": "native, through libjpeg-turbo" if _core.has_jpeg else slow,
         "PNG": "native, through libpng" if _core.has_png else slow,
         "WebP": "through Pillow" if PIL.features.check("webp") else "this Pillow lacks it. Run: pip install -U Pillow",
+        "FFmpeg": _ffmpeg(),
         **{name: "yes" if pa.Codec.is_available(name) else _FULL_ARROW for name in ("zstd", "lz4")},
         "s3://": "yes" if find_spec("pyarrow._s3fs") else _FULL_ARROW,
         "gs://": "yes" if find_spec("pyarrow._gcsfs") else _FULL_ARROW,
@@ -59,6 +60,13 @@ def _version() -> str:
         return importlib.metadata.version(native.DISTRIBUTION)
     except importlib.metadata.PackageNotFoundError:
         return "a checkout"
+
+
+def _ffmpeg() -> str:
+    try:
+        return f"{native.ffmpeg().version}, for video and audio"
+    except BuildError as error:
+        return f"no: {error}"
 
 
 def _cuda() -> str:

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pyloader import _core
+from pyloader._util.native import ffmpeg
 from pyloader._util.ragged import Ragged
 from pyloader.datasets import columns
 from pyloader.datasets.dataset import open_columns
@@ -15,13 +17,17 @@ from pyloader.datasets.impl import DatasetImpl
 from pyloader.datasets.native import NativeDataset, changes_samples, impl_of
 from pyloader.datasets.pack_cut import PackImpl
 from pyloader.datasets.rows import as_array
+from pyloader.datasets.scanning import decoded_numbers
 from pyloader.errors import UsageError
 from pyloader.formats import hugging_face
+from pyloader.media.audio import Audio
+from pyloader.media.recording import Recording
 from pyloader.sampling.budgets import Budget
 from pyloader.schema.dtypes import DTYPES
-from pyloader.schema.projection import find_column
+from pyloader.schema.projection import find_column, narrowed, stored_fields
 from pyloader.schema.types import Array, Bytes, List, Number, Text, Type, required
 from pyloader.transforms.from_torchvision import flattened
+from pyloader.transforms.recordings import DecodeAudio
 from pyloader.transforms.roles import Independent
 from pyloader.transforms.slices import Slice
 from pyloader.transforms.tensors import Pad
@@ -44,13 +50,22 @@ def with_columns(data: Any, names: Sequence[str], user: str, what: str, call: st
     return data
 
 
-def sizes_for(budget: Budget, data: Any, transforms: Mapping[str, Sequence[Any]]) -> NDArray[np.float64]:
-    """The size of each index, once the column's steps have cut and padded it. It raises for a row that is too large."""
-    pad = None
+def sizes_for(budget: Budget, data: Any, transforms: Mapping[str, Sequence[Any]], skips: bool) -> NDArray[np.float64]:
+    """The size of each index, once the column's steps have cut and padded it. It raises for a row that is too large.
+
+    `skips` says that bad rows will be skipped.
+    """
+    pad, rate = None, 1
     if isinstance(path := budget.column, str):
         parts = impl_of(with_columns(data, [path], "a Budget", "length", "Budget(lengths, total)")).indexed()
         pad = _pad_among(steps := transforms.get(path, ()))
-        sizes = np.concatenate([_stored(part, path, steps) for part in parts], dtype=np.float64)
+        if counts_seconds(parts[0].schema.root, path, steps):
+            rate = next((step.sample_rate for step in _flat(steps) if isinstance(step, DecodeAudio)), 0)
+            cuts = [step.sizes(1)[0] / rate for step in _flat(steps) if isinstance(step, Slice) and rate]
+            sizes = np.concatenate([_seconds(part, path, skips) for part in parts]).clip(0, min(cuts, default=None))
+            pad, rate = (pad, rate) if rate else (None, 1)
+        else:
+            sizes = np.concatenate([_stored(part, path, steps) for part in parts], dtype=np.float64)
     else:
         given, count = as_array(path, "Budget"), count_of(data)
         if given.dtype.kind not in "iuf" or len(given) != count:
@@ -61,7 +76,8 @@ def sizes_for(budget: Budget, data: Any, transforms: Mapping[str, Sequence[Any]]
         raise UsageError(f"sample {row}{field}: a Budget needs a size of 0 or more, and this is null or {sizes[row]:g}")
     if not isinstance(path, str) and budget.multiple_of is None:
         _refuse_rounding(sizes, transforms)
-    counted = _padded(_rounded(sizes, budget.multiple_of or 1), pad)
+    counted = _rounded(sizes, budget.multiple_of or 1)
+    counted = _padded(counted, pad) if rate == 1 else _padded(np.round(counted * rate), pad) / rate
     if len(over := np.flatnonzero(counted > budget.total)):
         padded = f", and {counted[over[0]]:.12g} once padded" * bool(counted[over[0]] != sizes[over[0]])
         raise UsageError(
@@ -69,6 +85,21 @@ def sizes_for(budget: Budget, data: Any, transforms: Mapping[str, Sequence[Any]]
             f"{budget.total:.12g}. {len(over)} in all are: raise the budget, or leave them out with select or filter"
         )
     return counted
+
+
+def counts_seconds(kind: Type, path: str, steps: Sequence[Any]) -> bool:
+    own = required(find_column(kind, path, "Budget").type)
+    is_decoded = isinstance(own, Recording | Bytes) and any(isinstance(step, DecodeAudio) for step in _flat(steps)[:1])
+    return is_decoded or isinstance(own, Audio)
+
+
+def _seconds(dataset: DatasetImpl, path: str, skips: bool) -> NDArray[np.float64]:
+    rows = dataset.narrowed(narrowed(dataset.schema.root, [find_column(dataset.schema.root, path, "Budget")]))
+    field = next(one for one in stored_fields(rows.schema.root) if one.name == path)
+    decoder = _core.duration_decoder(ffmpeg().library, field.path)
+    return columns.remembered(
+        dataset, ["seconds", path, skips], lambda: decoded_numbers(rows, path, decoder, np.float64, skips) / 1e6
+    )
 
 
 def _flat(steps: Sequence[Any]) -> list[Any]:
@@ -103,8 +134,10 @@ def _refuse_rounding(lengths: NDArray[np.float64], transforms: Mapping[str, Sequ
             )
 
 
-def check_batch(budget: Budget, stored: NativeDataset | None, batch: Any) -> None:
+def check_batch(budget: Budget, stored: NativeDataset | None, steps: Sequence[Any], batch: Any) -> None:
     """Raises if the user's code has made the budget's column longer than the rows that were counted."""
+    if stored is not None and counts_seconds(stored.schema.root, budget.column, steps):
+        return
     for name in budget.column.split("."):
         is_tuple = isinstance(batch, list | tuple) and name.isdigit() and int(name) < len(batch)
         batch = batch[int(name)] if is_tuple else batch.get(name) if isinstance(batch, Mapping) else None

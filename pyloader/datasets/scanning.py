@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import contextlib
 from collections.abc import Generator
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pyloader import _core
 from pyloader._util.arrow import pa
+from pyloader._util.cores import usable_cores
 from pyloader.datasets.impl import DatasetImpl
 from pyloader.datasets.loop_setup import read_ahead, reading
+from pyloader.schema.fields import Field
 from pyloader.schema.layout import Node, lay_out
 from pyloader.schema.projection import Indices, copier
 from pyloader.schema.types import Type
@@ -24,6 +29,9 @@ def goes_by_chunk(dataset: DatasetImpl) -> bool:
     """Whether a scan leaves the rows' own order, in which it would load each chunk many times."""
     traits = dataset.traits
     return bool(traits.loaded_bytes) and traits.leaps == ("stored",) and not dataset.redrawn_by
+
+
+_TASK_ROWS, _MOST_THREADS = 64, 32
 
 
 def scan(dataset: DatasetImpl, kind: Type) -> Generator[tuple[Indices, pa.Array], None, None]:
@@ -53,6 +61,28 @@ def in_steps(
             indices = schedule.rows(step)
             yield indices if by_chunk else np.arange(step * rows, step * rows + len(indices), dtype=np.uint64), indices
             lookahead.advance()
+
+
+def decoded_numbers(
+    dataset: DatasetImpl, name: str, decoder: _core.RowDecoder, dtype: Any, skips: bool
+) -> NDArray[Any]:
+    """The few numbers that a decoder gives for each row. With `skips`, a bad row has zeros, and is no error."""
+    plan = _core.Plan(lay_out(dataset.schema.root), dataset.size if skips else None)
+    plan.add(Field(name, _core.Form.decoded, [], True, decoder=decoder))
+    reader, found = _core.Reader(dataset.source, plan, None), np.empty(0, dtype)
+
+    def read(indices: Indices) -> NDArray[Any]:
+        (numbers,), skipped = reader.read(indices.tolist(), (), len(indices), (), False)
+        return np.where(np.isin(indices, [index for index, _ in skipped]), 0, numbers.T).T
+
+    with concurrent.futures.ThreadPoolExecutor(min(_MOST_THREADS, 4 * usable_cores())) as pool:
+        for _, indices in in_steps(dataset, _TASK_ROWS * _MOST_THREADS, plan):
+            numbers = np.concatenate(
+                list(pool.map(read, np.split(indices, range(_TASK_ROWS, len(indices), _TASK_ROWS))))
+            )
+            found = found if len(found) else np.empty((dataset.size, *numbers.shape[1:]), dtype)
+            found[indices] = numbers
+    return found
 
 
 def _most_bytes(node: Node) -> float:

@@ -163,7 +163,7 @@ class Loader(DeviceIterable):
         data, stored, streams = resolved.data, resolved.stored, resolved.streams
         self.dataset = resolved.shown
         if isinstance(batch_size, Budget):
-            sizes = sizes_for(batch_size, resolved.measured, request.transforms)
+            sizes = sizes_for(batch_size, resolved.measured, request.transforms, max_skipped is not None)
             sampler: Callable[..., EpochSampler] = functools.partial(BudgetSampler, resolved.info, batch_size, sizes)
         elif isinstance(batch_size, Buckets):
             numbers = bucket_numbers(batch_size, resolved.measured, request)

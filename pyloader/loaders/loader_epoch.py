@@ -77,8 +77,9 @@ class LoaderEpoch(Epoch):
         if not self.sampler.has_length:
             self._steps = loop.schedule.steps
         batch = self._assemble(entry.batch)
-        if self._budget_to_check:
-            check_batch(self._budget_to_check, self.resolved.stored and self.resolved.measured, batch)
+        if budget := self._budget_to_check:
+            steps = self.resolved.request.transforms.get(budget.column, ())
+            check_batch(budget, self.resolved.stored and self.resolved.measured, steps, batch)
         if self.batch_transforms:
             batch = self._transformed(batch, self._key_at(loop, loop.schedule.position_after(step)))
         if step == self._steps:  # Trainers stop at len(), and never ask for more.

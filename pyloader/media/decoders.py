@@ -30,6 +30,7 @@ class PixelDecoder(Decoder):
     options: Decode
     source: Spec  # How the column holds a picture, and its `size` if that is fixed. See csrc/image/image_source.h.
     entries: Entries | None = None  # Set if a row has several pictures.
+    is_clip: bool = False  # Whether a row has frames before its channels.
 
 
 @dataclass

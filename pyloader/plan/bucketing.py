@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,7 +11,6 @@ from numpy.typing import NDArray
 
 from pyloader import _core
 from pyloader._util.arrow import pa
-from pyloader._util.cores import usable_cores
 from pyloader.datasets import columns
 from pyloader.datasets.budget_sizes import count_of, with_columns
 from pyloader.datasets.hashing import hashes
@@ -20,21 +18,17 @@ from pyloader.datasets.impl import DatasetImpl
 from pyloader.datasets.mixing import SOURCE, source_sizes
 from pyloader.datasets.native import impl_of
 from pyloader.datasets.rows import as_array
-from pyloader.datasets.scanning import in_steps
+from pyloader.datasets.scanning import decoded_numbers
 from pyloader.errors import UsageError
 from pyloader.media.image import Image
 from pyloader.media.image_decoder import array_decoder, file_decoder
 from pyloader.plan.parsing import parse_transforms
 from pyloader.plan.request import Request
 from pyloader.sampling.buckets import Buckets
-from pyloader.schema.fields import Field
-from pyloader.schema.layout import lay_out
 from pyloader.schema.projection import Indices, find_column, narrowed, stored_fields
 from pyloader.schema.types import required
 from pyloader.transforms.images import Decode
 from pyloader.transforms.roles import AsImage
-
-_TASK_ROWS, _MOST_THREADS = 64, 32
 
 
 def bucket_numbers(buckets: Buckets, data: Any, request: Request) -> NDArray[np.uint32]:
@@ -98,23 +92,9 @@ def _measured(dataset: DatasetImpl, name: str, transforms: Mapping[str, Sequence
     else:
         raise UsageError(f"Buckets needs one image in each row, and {name!r} is {dataset.known_columns[name].type}")
 
-    def plan_for(max_skipped: int | None) -> _core.Plan:
-        plan = _core.Plan(lay_out(rows.schema.root), max_skipped)
-        plan.add(Field(name, _core.Form.decoded, [], True, decoder=_core.header_decoder(decoder.source, [])))
-        return plan
-
-    def read(reader: _core.Reader, indices: Indices) -> NDArray[Any]:
-        (numbers,), skipped = reader.read(indices.tolist(), (), len(indices), (), False)
-        return np.where(np.isin(indices, [index for index, _ in skipped])[:, None], 0, numbers[:, 2:])
-
     def compute() -> NDArray[Any]:
-        sizes, plan = np.empty((rows.size, 2), np.uint32), plan_for(rows.size if skips else None)
-        task = functools.partial(read, _core.Reader(rows.source, plan, None))
-        with concurrent.futures.ThreadPoolExecutor(min(_MOST_THREADS, 4 * usable_cores())) as pool:
-            for _, indices in in_steps(rows, _TASK_ROWS * _MOST_THREADS, plan):
-                tasks = np.split(indices, range(_TASK_ROWS, len(indices), _TASK_ROWS))
-                sizes[indices] = np.concatenate(list(pool.map(task, tasks)))
-        return sizes
+        numbers = decoded_numbers(rows, name, _core.header_decoder(decoder.source, []), np.uint32, skips)
+        return np.ascontiguousarray(numbers.reshape(-1, 4)[:, 2:])
 
     turned = [decoder.source.get("exif"), decoder.source.get("axes"), decoder.options.max_pixels]
     return columns.remembered(dataset, ["image sizes", name, turned, skips], compute)

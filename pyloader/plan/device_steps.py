@@ -46,7 +46,7 @@ class DeviceSteps:
         return bool(ends.abs().max() <= torch.finfo(dtype).max)
 
     def __call__(self, pixels: Any, rectangles: torch.Tensor | None = None) -> Any:
-        """Takes a batch, or a list of its images."""
+        """Takes a batch, or a list of its images or clips."""
         if isinstance(pixels, list):
             rows = [None] * len(pixels) if rectangles is None else rectangles[:, None]
             return [self(image, own) for image, own in zip(pixels, rows, strict=True)]
@@ -54,7 +54,9 @@ class DeviceSteps:
         pixels = self.normalize(pixels) if self.normalize else pixels.to(self.dtype)
         if rectangles is None:
             return pixels
-        batch = pixels if pixels.ndim == 4 else pixels[None]
+        batch = pixels if pixels.ndim == 4 else pixels.view(-1, *pixels.shape[-3:])
+        if len(batch) != len(rectangles):  # A clip's frames share theirs.
+            rectangles = rectangles.repeat_interleave(len(batch) // len(rectangles), 0)
         for number, erasing in enumerate(self.erasings):
             erase(batch, rectangles[:, number], erasing.value, from_end=self.pads_left)
         if self.padding is not None:

@@ -10,9 +10,11 @@ from typing import Any
 from pyloader.errors import UsageError
 from pyloader.transforms.from_torchvision import flattened
 from pyloader.transforms.images import Decode, FitBucket
+from pyloader.transforms.recordings import DecodeAudio, RandomClip
 from pyloader.transforms.roles import Boxes, Independent, Mask, Views
-from pyloader.transforms.slices import RandomPatch
+from pyloader.transforms.slices import RandomPatch, Truncate
 from pyloader.transforms.step import DrawNumbering, PixelFormat
+from pyloader.transforms.tensors import Pad
 
 Sizes = Sequence[Sequence[int]]  # Heights and widths.
 
@@ -73,7 +75,7 @@ def _completed(parsed: FieldSteps, buckets: Sizes | None) -> FieldSteps:
         if isinstance(step, FitBucket) and buckets is not None:
             step = step.replacing(sizes=buckets)
             step.spec(PixelFormat("L"))  # It raises if there are none.
-        return step.replacing(label=next(labels)) if isinstance(step, RandomPatch) else step
+        return step.replacing(label=next(labels)) if isinstance(step, RandomPatch | RandomClip) else step
 
     return replace(parsed, steps=list(map(complete, parsed.steps)))
 
@@ -87,6 +89,8 @@ def _parse(name: str, given: Sequence[Any]) -> FieldSteps:
         if isinstance(step, Views):  # The steps after it are added to each view.
             steps[number:] = [Views([[*flattened([view]), *steps[number + 1 :]] for view in step.views])]
             break
+    if steps and isinstance(steps[0], DecodeAudio) and not steps[0].mono:
+        _turn_to_samples(name, steps)
     parsed = FieldSteps(name, steps, independent)
     for number, step in enumerate(parsed.every_step):
         if isinstance(step, Views) and number >= len(steps):
@@ -98,3 +102,12 @@ def _parse(name: str, given: Sequence[Any]) -> FieldSteps:
         if independent:
             raise UsageError(f"{step!r} takes its image's draws, so Independent cannot apply to {name!r}")
     return parsed
+
+
+def _turn_to_samples(name: str, steps: list[Any]) -> None:
+    """For sound with channels, which come first: has a `Pad` lengthen the samples, unless a function lies between."""
+    for number, step in enumerate(itertools.takewhile(lambda step: not callable(step), steps)):
+        if isinstance(step, Truncate):
+            raise UsageError(f"{step!r} would cut the channels of {name!r}. Use RandomPatch, or a function")
+        if isinstance(step, Pad) and step.dim == 0:
+            steps[number] = step.replacing(dim=-1)

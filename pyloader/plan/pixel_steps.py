@@ -61,7 +61,8 @@ def plan_pixels(native: Field, parsed: FieldSteps, decoder: PixelDecoder, *, is_
         if decoder.entries:  # A window's images are stacked, and a list's only if they must have one size.
             stacks = decoder.entries.count is not None and not shared.as_list
         if shared.pad:
-            plan.pad_natively(shared.pad.for_images(decoder.options.channels_last), _BYTE, 3)
+            pad = shared.pad.for_images(decoder.options.channels_last)
+            plan.pad_natively(pad.replacing(dim=(2, 3)) if decoder.is_clip else pad, _BYTE, 3 + decoder.is_clip)
         elif stacks and _core.ImageSteps(shared.specs(), 1).size_after(decoder.source["size"]) is None:
             plan.stack_natively(_BYTE)
     dct_scaling = decoder.options.dct_scaling
@@ -81,7 +82,7 @@ def _box(
     keyed = [step for step in steps if isinstance(step, FitBucket) and step.box_key is not None]
     if not keyed:
         return None
-    if has_views or len(keyed) > 1 or decoder.entries:
+    if has_views or len(keyed) > 1 or decoder.entries or decoder.is_clip:
         raise UsageError(f"{keyed[0]!r} adds one box for each row, so it cannot apply to Views or to several images")
     end = next(number for number, (step, _) in enumerate(geometry, 1) if step is keyed[0])
     return str(keyed[0].box_key), _core.header_decoder(decoder.source, specs(geometry[:end], PixelFormat("L", (0,))))
@@ -146,6 +147,8 @@ class _OutputPlanner:
         device, is_bytes = self._device, value.dtype == torch.uint8
         if type(step) in (Pad, AsList) and not self.pad and not self.as_list:
             return self._take_join(step, value)
+        if isinstance(step, AsPIL) and self._decoder.is_clip:
+            raise UsageError(f"AsPIL takes one image, and {self._name!r} is a clip")
         if isinstance(step, AsPIL) and is_bytes and not self._device_as_functions and not self.pad:
             self._value = replace(value, type="PIL")
             return NATIVE

@@ -137,7 +137,8 @@ class Planner:
             self._decoder(followed, self._steps_of(followed)), PixelDecoder
         ):
             self.plan(followed)
-        if step.of not in self._pictures or self._pictures[step.of][0].entries:
+        picture = self._pictures[step.of][0] if step.of in self._pictures else None
+        if not picture or picture.entries or picture.is_clip:
             found = self._following[step.of][0] if step.of in self._following else followed.type
             raise UsageError(
                 f"{step!r} needs an image of bytes in every row, or an array with AsImage, and {step.of!r} is {found}"

@@ -12,6 +12,7 @@ import PIL.Image
 import torch
 
 from pyloader import _core
+from pyloader._util.native import ffmpeg
 from pyloader._util.randomness import sample_key
 from pyloader.errors import UsageError
 from pyloader.media.pillow_decoder import pixels_of
@@ -23,6 +24,7 @@ from pyloader.transforms import from_torchvision
 from pyloader.transforms.colours import RandomErasing
 from pyloader.transforms.images import MAX_PIXELS, FitBucket, Normalize, fits_in_bytes
 from pyloader.transforms.policies import is_plain_choice
+from pyloader.transforms.recordings import FileStep
 from pyloader.transforms.roles import AsImage, Views, checked_pixels, to_pillow
 from pyloader.transforms.slices import Slice, stackable
 from pyloader.transforms.step import MODES, DrawNumbering, NumberedStep, PixelFormat, specs
@@ -89,6 +91,9 @@ class PythonPlanner:
             if self.is_followed:
                 raise UsageError(f"a Mask or Boxes cannot follow {self.name!r} through {step!r}. Use RandomCrop")
             functions.append(step.of_row)
+        elif isinstance(step, FileStep) and not callable(step):
+            ffmpeg()  # It says now what is missing.
+            functions.append(step.of_row)
         elif isinstance(step, AsImage):
             functions.append(functools.partial(_array_as_image, step.layout))
         elif isinstance(step, Normalize):
@@ -115,7 +120,7 @@ def _may_move_pixels(step: Any) -> bool:
 
 @dataclass
 class ImageStepsFunction:
-    """Applies a run of our steps, with their native draws, to a PIL image or a tensor."""
+    """Applies a run of our steps, with their native draws, to a PIL image, a tensor or each frame of a clip."""
 
     steps: list[NumberedStep]
     keeps_type: bool = False  # Whether a PIL image stays one. Otherwise the result is a tensor.
@@ -124,6 +129,8 @@ class ImageStepsFunction:
     _compiled: dict[str, _core.ImageSteps] = field(default_factory=dict)
 
     def __call__(self, image: Any) -> Any:
+        if isinstance(image, torch.Tensor) and image.ndim == 4 and len(image):
+            return torch.stack(list(map(self, image)))
         step, label = self.steps[0]
         if isinstance(step, RandomErasing) and isinstance(image, torch.Tensor) and image.dtype != torch.uint8:
             step.check_channels(len(image))

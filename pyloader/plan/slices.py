@@ -12,11 +12,13 @@ from pyloader import _core
 from pyloader.datasets.impl import DatasetImpl
 from pyloader.errors import CorruptDataError, UsageError
 from pyloader.media.decoders import TensorDecoder
+from pyloader.media.image import Image
+from pyloader.media.recording import Recording
 from pyloader.schema.codecs import NUMPY_ARRAY
 from pyloader.schema.dtypes import DTYPES, DType, find_dtype
 from pyloader.schema.media import Media, StoredField
 from pyloader.schema.projection import narrowed
-from pyloader.schema.types import Array, Encoded, List, Type, required
+from pyloader.schema.types import Array, Bytes, Encoded, List, Type, required
 from pyloader.transforms.slices import RandomPatch, Slice, Truncate
 from pyloader.transforms.tables import FillNull, Lookup
 from pyloader.transforms.tensors import AsList, Cast, Pad, can_cast
@@ -45,7 +47,8 @@ def slice_decoder(field: StoredField, step: Slice, steps: Sequence[Any], npy: Ar
     """For an array. `npy` is that of a field of .npy files. None if only Python can take the slice."""
     kind = npy or required(field.type)
     if isinstance(kind, Media) or not isinstance(kind, Array | List | Encoded):
-        advice = ". Crop an image with RandomCrop" * isinstance(kind, Media)
+        advice = ". Crop an image with RandomCrop" * isinstance(kind, Image)
+        advice += ". Decode it first, with DecodeAudio or RandomClip" * isinstance(kind, Recording | Bytes)
         raise UsageError(f"{step!r} takes an array or a list, and {field.name!r} is {kind}{advice}")
     if not isinstance(kind, Array) or kind.shape is None or any(type(one) in (FillNull, Lookup) for one in steps):
         return None

@@ -20,8 +20,8 @@ class Budget:
     """Pass this in place of a batch size. A batch then has rows of similar length, as many as fit in `total`.
 
     Args:
-        column: Gives each row's length: a list, an array whose length varies, or a number such as a duration. For a
-            dataset of your own, pass each sample's length in place of a name.
+        column: Gives each row's length: a list, an array whose length varies, a number such as a duration, or
+            audio, which counts seconds. For a dataset of your own, pass each sample's length in place of a name.
         total: The most that a batch's rows times its longest row may be, on each rank. That counts the rounding of the
             column's `Pad`.
         max_rows: The most rows in a batch.

@@ -14,6 +14,7 @@ from pyloader.transforms.images import (
 )
 from pyloader.transforms.mixing import CutMix, MixUp
 from pyloader.transforms.policies import RandAugment, RandomApply, RandomChoice, TrivialAugmentWide
+from pyloader.transforms.recordings import DecodeAudio, RandomClip, UniformFrames
 from pyloader.transforms.roles import AsImage, AsPIL, Boxes, Independent, Mask, Photometric, Views
 from pyloader.transforms.slices import RandomPatch, Truncate
 from pyloader.transforms.tables import FillNull, Lookup
@@ -30,6 +31,7 @@ __all__ = [
     "ColorJitter",
     "CutMix",
     "Decode",
+    "DecodeAudio",
     "FillNull",
     "FitBucket",
     "GaussianBlur",
@@ -44,6 +46,7 @@ __all__ = [
     "RandomAffine",
     "RandomApply",
     "RandomChoice",
+    "RandomClip",
     "RandomCrop",
     "RandomErasing",
     "RandomGrayscale",
@@ -56,5 +59,6 @@ __all__ = [
     "Resize",
     "TrivialAugmentWide",
     "Truncate",
+    "UniformFrames",
     "Views",
 ]

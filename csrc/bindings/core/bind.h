@@ -9,6 +9,7 @@ void bind_sources(py::module_& module);
 void bind_reading(py::module_& module);
 void bind_ranges(py::module_& module);
 void bind_images(py::module_& module);
+void bind_av(py::module_& module);
 void bind_queue(py::module_& module);
 void bind_iterables(py::module_& module);
 void bind_workers(py::module_& module);

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "bindings/core/bind.h"
+#include "bindings/core/images.h"
 #include "bindings/core/numbers.h"
 #include "bindings/core/schema.h"
 #include "image/box_decoder.h"
@@ -44,6 +45,8 @@ void read(const py::dict& spec, const char* key, T& target, std::initializer_lis
   target = T(found - names.begin());
 }
 
+}  // namespace
+
 Steps to_steps(py::handle specs) {
   Steps steps;
   for (const py::dict& spec : specs.cast<std::vector<py::dict>>()) {
@@ -79,6 +82,8 @@ Steps to_steps(py::handle specs) {
   }
   return steps;
 }
+
+namespace {
 
 ImageSource to_source(const py::dict& spec) {
   ImageSource source;

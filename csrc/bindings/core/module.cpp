@@ -31,6 +31,7 @@ PYBIND11_MODULE(_core, module) {
   bind_reading(module);
   bind_ranges(module);
   bind_images(module);
+  bind_av(module);
   bind_queue(module);
   bind_iterables(module);
   bind_workers(module);
