@@ -34,7 +34,11 @@ def account_of(arguments: argparse.Namespace) -> dict[str, Any]:
     else:
         named = [column for template in templates for column in template.columns]
         options = OpenOptions(
-            split=arguments.split, partitioning=arguments.partitioning, classes=arguments.classes, in_paths=named
+            split=arguments.split,
+            partitioning=arguments.partitioning,
+            classes=arguments.classes,
+            in_paths=named,
+            typed=list(dict(arguments.types)),
         )
         selection = selection_of(found, options)
     left_out: dict[str, dict[str, Any]] = {}

@@ -11,10 +11,12 @@ from typing import Any, TextIO
 from pyloader import transforms
 from pyloader.datasets.dataset import Dataset
 from pyloader.errors import UsageError
+from pyloader.media.audio import Audio
 from pyloader.media.image import Image
+from pyloader.media.video import Video
 from pyloader.schema.projection import stored_fields
 
-_TYPES = {"image": Image(), "text": str, "bytes": bytes}
+_TYPES = {"image": Image(), "video": Video(), "audio": Audio(), "text": str, "bytes": bytes}
 
 
 def escaped(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Store CSV, JSON Lines, Parquet, .npy, an image folder, WebDataset, litdata or MDS as a dataset."""
+"""Store CSV, JSON Lines, Parquet, .npy, a folder of media, WebDataset, litdata or MDS as a dataset."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--classes",
         nargs="*",
         metavar="NAME",
-        help="those of an image folder, in the order of their labels; with no names, it has none",
+        help="those of a folder, in the order of their labels; with no names, it has none",
     )
     add("--records", metavar="KEY", help="the key of a JSON object that holds the list of samples, as in data.rows")
     add("--allow-pickle", action="store_true", help="read pickled fields, which runs code from the source")

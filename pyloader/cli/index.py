@@ -1,4 +1,4 @@
-"""Save an index beside an image folder or tars, so that no machine needs to scan them."""
+"""Save an index beside a folder of media or tars, so that no machine needs to scan them."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "source", metavar="SOURCE", help="a folder, a URL, or a pattern in quotes, as Dataset will get it"
     )
-    parser.add_argument("--classes", nargs="*", metavar="NAME", help="those of an image folder, if Dataset gets them")
+    parser.add_argument("--classes", nargs="*", metavar="NAME", help="those of a folder, if Dataset gets them")
+    parser.add_argument("--only", choices=("video", "audio"), help="in a folder of several kinds of media")
     add_merge(parser)
     add_storage_options(parser)
 
@@ -26,6 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
         storage_options=arguments.storage_options,
         merge=dict(arguments.merge) or None,
         classes=arguments.classes,
+        typed=[arguments.only] if arguments.only else (),
         indexes_anew=True,
     )
     if not isinstance(provider := open_source(arguments.source, options), Indexed):

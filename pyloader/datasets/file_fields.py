@@ -27,7 +27,7 @@ def open_fields(
     source: Any, options: OpenOptions, templates: Sequence[Template], types: Mapping[str, Type]
 ) -> StoredImpl:
     own_types = {path: kind for path, kind in types.items() if path not in {one.field for one in templates}}
-    options = replace(options, text=[path for path, kind in own_types.items() if kind == Text()])
+    options = replace(options, text=[path for path, kind in own_types.items() if kind == Text()], typed=list(own_types))
     made: dict[str, PathField] = {}
     if templates:
         inner, fields, made = open_manifest(source, options, templates, types)

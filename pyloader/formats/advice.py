@@ -17,10 +17,12 @@ from pyloader._util.arrow import pq
 from pyloader.errors import DatasetNotFoundError, PyloaderError, UsageError
 from pyloader.formats import splits
 from pyloader.formats.chunk_files import NativeFormat
-from pyloader.formats.groups import Group, Query, first_image, is_image, needs_download, starts_as_table
-from pyloader.formats.image_folder import ImageFolderFormat
+from pyloader.formats.groups import Group, Query, needs_download, starts_as_table
 from pyloader.formats.listing import Entry, Folder, Listing
 from pyloader.formats.mds import INDEX_NAME
+from pyloader.formats.media_folder import MEDIA_FOLDERS, ImageFolderFormat, MediaFolderFormat
+from pyloader.formats.media_kinds import is_image
+from pyloader.formats.media_tree import plural_of
 from pyloader.formats.npy import NpyFormat
 from pyloader.formats.partitions import PARTITION
 from pyloader.formats.patterns import extension_of, has_suffix, matches
@@ -137,16 +139,17 @@ class _Readings:
         if more := len(self._groups) - len(self._shown):
             yield f"and {more} more such groups of files"
         yield from self._joined()
-        yield from self._with_images()
+        yield from self._with_media()
+        yield from self._as_classes()
         yield from self._paired()
 
     def _described(self, group: Group) -> str:
         files = self._groups[group]
         if group.format is NativeFormat:
             return f"a dataset with its index ({_some(files)})"
-        if files[0].is_folder:
-            return f"images in {_some(files)}"
-        kind = group.format.name.removesuffix("s") if group.format and not group.extension else "other"
+        if (media := _media_of(group)) and files[0].is_folder:
+            return f"{plural_of(media.kind)} in {_some(files)}"
+        kind = group.format.name.removesuffix("s") if group.format and (media or not group.extension) else "other"
         return f"{len(files):,} {kind} file{'s' * (len(files) > 1)} ({_some(files)})"
 
     def _call(self, group: Group, files: list[Entry], *, joins: bool = False) -> str:
@@ -154,9 +157,9 @@ class _Readings:
         format, caller, folder = group.format, self._query.caller, self._subfolder(group.folder)
         if format is NativeFormat:
             return call("convert" if files[0].name.endswith(INDEX_NAME) else "Dataset", folder.path)
-        if format is ImageFolderFormat and not files[0].is_folder:
-            return of_images(files[0])
-        if format is ImageFolderFormat:
+        if (media := _media_of(group)) and not files[0].is_folder:
+            return of_media(files[0], media)
+        if media:
             return self._by_split(files) or call("convert" if caller == "convert" else "Dataset", folder.path)
         if not format:
             return of_unknown_format(files[0], pattern_for(files, self._seen), caller)
@@ -203,21 +206,30 @@ class _Readings:
                 joined += ", with no column from the names of folders"
             yield f"{joined}: {self._call(whole, files, joins=True)}"
 
-    def _with_images(self) -> Iterator[str]:
-        """For each table beside images, the call that reads the images which its rows name."""
-        images = [group for group in self._shown if group.format is ImageFolderFormat]
-        for table in filter(_is_table, self._shown if images else ()):
-            fitting = next((group for group in images if splits.label_of(group.folder) == table.split), images[0])
+    def _with_media(self) -> Iterator[str]:
+        """For each table beside media, the call that reads the files which its rows name."""
+        groups = {group: media.kind for group in self._shown if (media := _media_of(group))}
+        for table in filter(_is_table, self._shown if groups else ()):
+            fitting = min(groups, key=lambda group: splits.label_of(group.folder) != table.split)
             template = posixpath.relpath(_template(self._names(fitting)[0], "COLUMN"), table.folder or ".")
-            options = {"files": {"image": template}, **self._query.kept}
+            options = {"files": {groups[fitting].type_name: template}, **self._query.kept}
             reading = call("Dataset", pattern_for(self._groups[table], self._seen), **options)
-            yield f"the rows of {_some(self._groups[table])} with the images that a column names: {reading}"
+            named = plural_of(groups[fitting])
+            yield f"the rows of {_some(self._groups[table])} with the {named} that a column names: {reading}"
+
+    def _as_classes(self) -> Iterator[str]:
+        """Subfolders of videos or audio that lie beside a table are classes only if the user says so."""
+        folders = [group for group, files in self._groups.items() if files[0].is_folder]
+        names = [group.folder for group in folders if not splits.label_of(group.folder)]
+        if len(names) > 1 and len({group.format for group in folders}) == 1 and folders[0].format in MEDIA_FOLDERS[1:]:
+            shown = repr(sorted(names)) if len(names) <= MOST_SHOWN else f"[{min(names)!r}, ...]"
+            yield f"the subfolders as classes: Dataset({self._folder.path!r}, classes={shown})"
 
     def _paired(self) -> Iterator[str]:
-        """Where files of other groups are named as an image or an array is, the call that makes one sample of them."""
+        """Where files of other groups are named as media or an array are, the call that makes one sample of them."""
         groups = [group for group in self._shown if group.format is not NativeFormat and not _is_table(group)]
-        groups.sort(key=lambda group: group.format is not ImageFolderFormat)
-        if not groups or groups[0].format not in (ImageFolderFormat, NpyFormat):
+        groups.sort(key=lambda group: (group.format is not ImageFolderFormat, not _media_of(group)))
+        if not groups or groups[0].format not in (*MEDIA_FOLDERS, NpyFormat):
             return
         key = _stem(self._names(groups[0])[0])
         alike = [name for group in groups for name in self._names(group) if _stem(name) == key]
@@ -227,11 +239,15 @@ class _Readings:
             yield f"files of one name as one sample: {call('Dataset', self._folder.path, files=templates)}"
 
     def _names(self, group: Group) -> list[str]:
-        """The names of a group's files. Of a folder of images, only the first is known."""
+        """The names of a group's files. Of a folder of media, only the first is known."""
         files = self._groups[group]
         if files[0].is_folder:
-            return [f"{group.folder}/{first_image(self._subfolder(group.folder))}"]
+            return [f"{group.folder}/{files[0].example}"]
         return [entry.name for entry in files]
+
+
+def _media_of(group: Group) -> type[MediaFolderFormat] | None:
+    return next((format for format in MEDIA_FOLDERS if format is group.format), None)
 
 
 def _is_table(group: Group) -> bool:
@@ -263,9 +279,9 @@ def _template(name: str, key: str) -> str:
     return posixpath.join(posixpath.dirname(name), f"{{{key}}}{extension}")
 
 
-def of_images(file: Entry) -> str:
-    """The call that reads this image, and those like it in its folder."""
-    return _by_key(file, "image")
+def of_media(file: Entry, format: type[MediaFolderFormat]) -> str:
+    """The call that reads this file, and those like it in its folder."""
+    return _by_key(file, format.kind.type_name)
 
 
 def _by_key(file: Entry, field: str) -> str:

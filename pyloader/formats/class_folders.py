@@ -1,4 +1,4 @@
-"""Tells whether the subfolders of an image folder are classes, and which classes its splits have in all."""
+"""Tells whether the subfolders of a folder of media are classes, and which classes its splits have in all."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from pyloader.formats.splits import SPLIT
 _SPLIT = re.compile(rf"{SPLIT.pattern}|(?<![a-z])(?:(?:un)?label+ed|unsup(?:ervised)?)(?![a-z])")
 # Names for a part of a sample, and names that are those only where the files come in pairs.
 _IMAGES = re.compile(r"(?:jpeg|png)?(?:image|img)s?")
+_RECORDINGS = re.compile(r"(?:video|audio|clip|sound|recording|wav|flac|mp)s?")  # Digits do not count, as in mp3.
 _ROLE = re.compile(
     rf"{_IMAGES.pattern}|(?:mask|label|annotation|target|input|trimap)s?|gt|groundtruths?|segmentation\w*"
 )
@@ -25,10 +26,10 @@ _MOST_PARTS = 8  # More subfolders than this are not the parts of one sample.
 _FEWEST_PAIRS, _PAIRS_SEEN = 3, 8
 
 
-def why_not_classes(root: str, images: Mapping[str, Sequence[str]]) -> str:
+def why_not_classes(root: str, images: Mapping[str, Sequence[str]], plural: str = "images") -> str:
     """What else the subfolders seem to be, and the call that would read them so. It is empty if they seem classes.
 
-    `images` has the paths of the images below each subfolder.
+    `images` has the paths of the images, or other media, below each subfolder. `plural` is what they are called.
     """
     if splits := _splits_among(images):
         return (
@@ -46,10 +47,10 @@ def why_not_classes(root: str, images: Mapping[str, Sequence[str]]) -> str:
         if len(parts) < 2:
             return reason
         files = _templates_of_parts(root, within, f"{splits[0]}/") or {parts[0]: f"{parts[0]}/{splits[0]}/{{key}}.*"}
-        return f"{reason}. For images and what belongs to them, give a template for each, as in files={files!r}"
+        return f"{reason}. For {plural} and what belongs to them, give a template for each, as in files={files!r}"
     if files := _templates_of_parts(root, images):
         return (
-            f"the subfolders of {root} do not look like classes, but like images and what belongs to them: "
+            f"the subfolders of {root} do not look like classes, but like {plural} and what belongs to them: "
             f"{', '.join(name for name in images if images[name])}. Say what to read, as in files={files!r}"
         )
     return ""
@@ -115,9 +116,10 @@ def _png_header(path: str) -> bytes:
         return file.read(26).partition(b"IHDR")[2]
 
 
-def is_only_images(subfolders: Collection[str]) -> bool:
+def is_only_media(subfolders: Collection[str], field: str) -> bool:
     """Whether there is just one, whose name says what its files are, and not what they show."""
-    return len(subfolders) == 1 and bool(_IMAGES.fullmatch(_letters(min(subfolders))))
+    names = _IMAGES if field == "image" else _RECORDINGS
+    return len(subfolders) == 1 and bool(names.fullmatch(_letters(min(subfolders))))
 
 
 def _format_of(path: str) -> str:

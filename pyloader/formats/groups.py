@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import fnmatch
 import os
 import posixpath
 import re
@@ -16,9 +15,10 @@ from typing import Any, Literal, NamedTuple
 from pyloader.formats import splits
 from pyloader.formats.base import Format
 from pyloader.formats.chunk_files import NativeFormat
-from pyloader.formats.image_folder import ImageFolderFormat
-from pyloader.formats.listing import Entry, Folder, Listing, is_stray
+from pyloader.formats.listing import Entry, Listing
 from pyloader.formats.mds import INDEX_NAME
+from pyloader.formats.media_folder import ImageFolderFormat
+from pyloader.formats.media_kinds import format_of_media
 from pyloader.formats.npy import NpyFormat
 from pyloader.formats.partitions import PARTITION
 from pyloader.formats.patterns import extension_of, has_suffix
@@ -54,42 +54,6 @@ class Group(NamedTuple):
     split: str = ""
     partitioned: bool = False  # Whether their folders name columns that the user has not asked for.
     version: str = ""  # Set if they are named as copies or versions of other files.
-
-
-def is_image(name: str) -> bool:
-    return name.lower().endswith(ImageFolderFormat.suffixes)
-
-
-def is_companion(name: str) -> bool:
-    """Whether an image folder may read this file beside its images."""
-    return any(fnmatch.fnmatchcase(posixpath.basename(name), pattern) for pattern in ImageFolderFormat.companions)
-
-
-def first_image(folder: Folder) -> str | None:
-    """The name of an image below a local folder, unless other data outnumbers the images. It looks no further."""
-    first, images, others = None, 0, collections.Counter[type[Format] | None]()
-    for entries in folder.walk(lambda name: not is_stray(posixpath.basename(name))):
-        for entry in entries:
-            if entry.is_folder or is_stray(posixpath.basename(entry.name)):
-                continue
-            if is_image(entry.name):
-                first, images = first or entry.name, images + 1
-            elif not is_companion(entry.name) and (format := format_of(entry.name, FORMATS)):
-                others[format] += 1
-        if images >= max(others.values(), default=1):
-            return first
-    return None
-
-
-def has_only_images(seen: Listing) -> bool:
-    """Whether a local folder has images and no other data, where only its subfolders of images were not entered."""
-    has_images = False
-    for entry in [] if seen.is_remote else seen.entries:
-        if entry.is_folder or is_image(entry.name):  # Their names may start with an underscore.
-            has_images = has_images or not is_stray(posixpath.basename(entry.name))
-        elif ("/" in entry.name or not is_companion(entry.name)) and not entry.no_data:
-            return False
-    return has_images
 
 
 def needs_download(entry: Entry, format: type[Format]) -> bool:
@@ -147,8 +111,10 @@ def grouped(data: Listing, seen: Listing, query: Query) -> dict[Group, list[Entr
     )
     for entry in data.entries:
         folder = posixpath.dirname(entry.name)
-        if entry.is_folder or is_image(entry.name):
-            group = Group(ImageFolderFormat, entry.name if entry.is_folder else folder)
+        if entry.is_folder:
+            group = Group(format_of_media(entry.example), entry.name)
+        elif media := format_of_media(entry.name):  # A template's star picks only images.
+            group = Group(media, folder, "" if media is ImageFolderFormat else extension_of(entry.name))
         elif entry in indexes:
             group = Group(NativeFormat, folder)
         else:

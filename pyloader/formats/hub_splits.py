@@ -13,8 +13,9 @@ from typing import Any
 from pyloader.errors import DatasetNotFoundError, UsageError
 from pyloader.formats import advice, splits
 from pyloader.formats.base import Format, decoding
-from pyloader.formats.groups import Query, data_of, is_image
+from pyloader.formats.groups import Query, data_of
 from pyloader.formats.listing import Entry, Listing
+from pyloader.formats.media_kinds import is_image
 from pyloader.formats.patterns import has_suffix, matches
 from pyloader.formats.registry import FORMATS, format_of
 from pyloader.formats.tables import TablesFormat

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from pyloader._util.native import cache_root
 from pyloader.errors import CorruptDataError, DatasetNotFoundError, FormatVersionError, StorageError
 from pyloader.formats.base import ConversionReport, Format
+from pyloader.schema.media import Media
 from pyloader.schema.types import Bytes, members, required
 from pyloader.storage.cache import DEFAULT_FOLDER, DiskCache, Version
 from pyloader.storage.chunk_file import ChunkFile
@@ -108,7 +109,12 @@ class Indexable(abc.ABC):
     beside: Store  # The folder for a saved index.
     contents: Any  # What tells its index from others in that folder.
     remote = False
-    is_folder = False  # A folder's index has only the names of its files, and nothing of their content.
+    media: type[Media] | None = None  # For a folder: the type of its files, whose field is named after it.
+
+    @property
+    def is_folder(self) -> bool:
+        """A folder's index has only the names of its files, and nothing of their content."""
+        return self.media is not None
 
     @abc.abstractmethod
     def scan(self, report: ConversionReport, scratch: Path) -> Scan: ...

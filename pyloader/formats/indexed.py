@@ -47,6 +47,8 @@ class Indexed(ChunkProvider):
         if isinstance(kind, Struct):
             image = Image().with_upright(data.follows_exif(index))
             read_as = dict.fromkeys(index.images, image) | dict.fromkeys(index.texts, Text())
+            if data.media:
+                read_as.setdefault(data.media.type_name, data.media())
             kind = kind.replacing({name: _in_place_of(kind.fields[name], one) for name, one in read_as.items()})
         self._stored = kind
         self.schema = Schema(kind if columns is None else self._only(columns))
@@ -102,9 +104,9 @@ class Indexed(ChunkProvider):
 
     def open(self) -> _core.Source:
         table = self._table(self._links(self._stored, 0, self._archives()))
-        if self.data.is_folder and KEY in self.schema.keys():  # noqa: SIM118
+        if self.data.media and KEY in self.schema.keys():  # noqa: SIM118
             numbers = {name: number for number, name in enumerate(members(self._stored) or ())}
-            path = _core.PathTemplate(KEY, [(b"", [numbers["image"]], 0)], b"", None, False)
+            path = _core.PathTemplate(KEY, [(b"", [numbers[self.data.media.type_name]], 0)], b"", None, False)
             fields = [numbers.get(name, path) for name in self.schema]
             return _core.file_fields(table, _core.CompiledSchema(lay_out(self._stored)), self.compiled(), fields)
         if self.schema.root == self._stored:
@@ -112,8 +114,8 @@ class Indexed(ChunkProvider):
         return _core.mixture([(table, projection(self.schema.root, self._stored))])
 
     def row_names(self) -> Iterator[pa.Array] | None:
-        if self.data.is_folder:  # A link's first byte says that a path follows.
-            return (pc.binary_slice(links, 1, 2**31 - 1) for links in self._unlinked("image"))
+        if self.data.media:  # A link's first byte says that a path follows.
+            return (pc.binary_slice(links, 1, 2**31 - 1) for links in self._unlinked(self.data.media.type_name))
         key_field = self.data.key_field if isinstance(self.data, IndexableFiles) else None
         return self._unlinked(key_field) if key_field else None
 

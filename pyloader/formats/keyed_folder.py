@@ -17,8 +17,7 @@ from pyloader.formats.chunk_files import manifest_in
 from pyloader.formats.file_roots import FileRoot
 from pyloader.formats.listing import Folder, is_stray
 from pyloader.formats.options import OpenOptions
-from pyloader.formats.templates import ANY_EXTENSION, Placeholder, Template
-from pyloader.schema.media import media_of_file
+from pyloader.formats.templates import ANY_EXTENSION, Placeholder, Template, media_shown_by
 
 COLUMN = "key"
 _EXTENSION = re.compile(r"\.\w+$")
@@ -72,7 +71,7 @@ class KeyedFolder:
         taken = {path for fitting in longer for key, path in fitting if key in self._all_keys}
         own = [(key, path) for key, path in self._fitting[number] if path not in taken]
         if template.end.endswith(ANY_EXTENSION):
-            own = [(key, path) for key, path in own if media_of_file(path)] or own
+            own = [(key, path) for key, path in own if media_shown_by(path)] or own
         for key, path in own:
             if found.setdefault(key, path) != path and key in self._all_keys:
                 raise UsageError(
@@ -86,11 +85,11 @@ class KeyedFolder:
         wider = replace(template, end=_EXTENSION.sub(ANY_EXTENSION, template.end))
         if wider == template:
             return
-        extension, media = _extension_of(template.end), media_of_file(template.end)
+        extension, media = _extension_of(template.end), media_shown_by(template.end)
         rest = sorted(set(self._listed[0]).difference(path for fitting in self._fitting for _, path in fitting))
         for key, path in _fitting(wider, rest):
             has_partner = any(key in files for files in self.files[1:])
-            is_alike = _extension_of(path) == extension or (has_partner and media and media_of_file(path) is media)
+            is_alike = _extension_of(path) == extension or (has_partner and media and media_shown_by(path) is media)
             if is_alike and key not in self._all_keys:
                 advised = replace(given, end=wider.end).fill("{key}")
                 raise UsageError(
@@ -101,7 +100,7 @@ class KeyedFolder:
     def _require_files(self, template: Template, files: dict[str, str], is_optional: bool) -> None:
         missing = [key for key in self.keys if key not in files]
         if len(missing) == len(self.keys) or (missing and not is_optional):
-            kind = media_of_file(files.get(min(files, default=""), ""))
+            kind = media_shown_by(files.get(min(files, default=""), ""))
             optional = f"types={{{template.field!r}: Optional({f'{kind.__name__}()' if kind else 'str'})}}"
             raise DatasetNotFoundError(
                 f"{template.fill(missing[0])} does not exist: {len(missing)} of the {len(self.keys)} files of "

@@ -44,6 +44,7 @@ class Entry(NamedTuple):
     name: str  # Its path below the listing's root, which is also its name in `store`.
     store: Store | None = None  # None if it is local.
     is_folder: bool = False
+    example: str = ""  # If it was not entered since it holds media: the name of one such file below it.
 
     @property
     def no_data(self) -> str:

@@ -16,8 +16,9 @@ from pyloader.formats.arrow import ArrowTables, of_table
 from pyloader.formats.base import Format
 from pyloader.formats.chunk_files import NativeFormat
 from pyloader.formats.groups import Query, needs_download, starts_as_table
-from pyloader.formats.image_folder import ImageFolderFormat
 from pyloader.formats.listing import Folder, Listing, find
+from pyloader.formats.media_folder import MEDIA_FOLDERS, MediaFolderFormat
+from pyloader.formats.media_tree import plural_of
 from pyloader.formats.options import OpenOptions
 from pyloader.formats.patterns import has_suffix
 from pyloader.formats.provider import ChunkProvider
@@ -87,9 +88,13 @@ def may_be_file(url: Folder) -> bool:
 
 
 def _query_for(options: OpenOptions) -> Query:
+    picked = [format for format in MEDIA_FOLDERS[1:] if format.kind.type_name in options.typed and not options.in_paths]
+    media = picked or MEDIA_FOLDERS
     if options.classes is not None:
-        return Query("Dataset", [ImageFolderFormat], options.split, format_is_named=True)
-    formats = [format for format in FORMATS if format.opens_in_place]
+        return Query("Dataset", media, options.split, format_is_named=True)
+    formats = [
+        format for format in FORMATS if format.opens_in_place and (format in media or format not in MEDIA_FOLDERS)
+    ]
     given = {**(options.given or {}), "merge": options.merge, "storage_options": options.storage_options and ...}
     kept = {name: value for name, value in given.items() if value}
     return Query(
@@ -124,8 +129,11 @@ def _format_of_files(listing: Listing) -> type[Format]:
         and chunk_files.has_chunks(Folder(os.path.dirname(first.path)).list("top"))
     ):
         raise UsageError(f"{first.path} is the manifest of a dataset. Name its folder")
-    if format.reads_folders:
-        raise DatasetNotFoundError(f"{listing.name} names images. Name their folder, or use {advice.of_images(first)}")
+    if issubclass(format, MediaFolderFormat):
+        reading = advice.of_media(first, format)
+        raise DatasetNotFoundError(
+            f"{listing.name} names {plural_of(format.kind)}. Name their folder, or use {reading}"
+        )
     if not format.opens_in_place:
         raise DatasetNotFoundError(f"{first.path} is not read in place. Use {advice.call('convert', listing.name)}")
     return format

@@ -11,7 +11,10 @@ from pyloader.errors import UsageError
 
 URL_OPTIONS = ("cache_dir", "cache_bytes", "storage_options")
 # A format may leave `columns` to `Dataset`.
-_FOR_ALL_DATA = ("verify", "memory_bytes", "columns", "text", "in_paths", "columns_are_a_hint", "indexes_anew", "given")
+_FOR_ALL_DATA = (
+    *("verify", "memory_bytes", "columns", "text", "typed", "in_paths"),
+    *("columns_are_a_hint", "indexes_anew", "given"),
+)
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class OpenOptions:
     merge: Mapping[str, Sequence[str]] | None = None
     classes: Sequence[str] | None = None
     text: Sequence[str] = ()  # The columns that `types` calls text, which CSV and JSON then keep so.
+    typed: Sequence[str] = ()  # The fields that `types` names. `video` or `audio` picks among a folder's media.
     in_paths: Sequence[str] = ()  # The columns that templates name.
     columns_are_a_hint: bool = False  # As from a loader, which picks its fields from any dataset.
     indexes_anew: bool = False  # Whether to scan the data even if it has an index.

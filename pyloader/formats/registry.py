@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pyloader.formats import chunk_files, image_folder, json_lines, litdata, mds, npy, tables, webdataset
+from pyloader.formats import chunk_files, json_lines, litdata, mds, media_folder, npy, tables, webdataset
 from pyloader.formats.base import Format
 from pyloader.formats.csv.format import CsvFormat
 from pyloader.formats.patterns import has_suffix
@@ -16,7 +16,7 @@ FORMATS: list[type[Format]] = [
     tables.TablesFormat,
     npy.NpyFormat,
     webdataset.WebDatasetFormat,
-    image_folder.ImageFolderFormat,
+    *media_folder.MEDIA_FOLDERS,
     litdata.LitdataFormat,
     mds.MdsFormat,
 ]

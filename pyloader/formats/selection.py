@@ -10,27 +10,24 @@ import itertools
 import os
 import posixpath
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from pyloader.errors import DatasetNotFoundError, UsageError
-from pyloader.formats import advice, chunk_files, hub_splits, splits
+from pyloader.formats import advice, chunk_files, hub_splits, media_kinds, splits
 from pyloader.formats.base import Format
 from pyloader.formats.chunk_files import NativeFormat
 from pyloader.formats.groups import (
     Group,
     Query,
     data_of,
-    first_image,
     grouped,
-    has_only_images,
     indexes_among,
-    is_companion,
-    is_image,
     needs_download,
 )
-from pyloader.formats.image_folder import ImageFolderFormat
 from pyloader.formats.listing import Entry, Folder, Listing, is_stray
+from pyloader.formats.media_folder import MEDIA_FOLDERS, ImageFolderFormat, MediaFolderFormat
+from pyloader.formats.media_kinds import format_of_media, is_companion
 from pyloader.formats.registry import FORMATS, format_of
 from pyloader.formats.table_formats import refuse_logged_tables
 from pyloader.storage.manifest import MANIFEST_NAME
@@ -56,8 +53,8 @@ class Selection:
             return path in above or f"{path}/".startswith(folders)
 
         entries = (source.list("all") if source.store else source.list_local(enters)).entries
-        images = [entry.path for entry in entries if is_image(entry.name)]
-        stems = {*images, *(posixpath.splitext(path)[0] for path in images)}
+        media = [entry.path for entry in entries if format_of_media(entry.name) is self.format]
+        stems = {*media, *(posixpath.splitext(path)[0] for path in media)}
         for entry in sorted(entries, key=lambda entry: entry.name):
             is_inside = entry.path.startswith(folders) and not entry.is_folder
             if entry.path in repeats:
@@ -69,10 +66,12 @@ class Selection:
     def _reads(self, entry: Entry, stems: set[str]) -> bool:
         """Whether the format reads a file that lies in its folder. `stems` are the paths that a caption may extend."""
         file = posixpath.basename(entry.name)
-        if self.format is not ImageFolderFormat:
+        if self.format not in MEDIA_FOLDERS:
             return file == MANIFEST_NAME or chunk_files.has_chunks(Listing("", [Entry(entry.path, file)]))
         is_caption = is_companion(file) and posixpath.splitext(entry.path)[0] in stems
-        return not is_stray(file) and (is_image(file) or is_caption or file in self.format.companions)
+        return not is_stray(file) and (
+            format_of_media(file) is self.format or is_caption or file in self.format.companions
+        )
 
 
 def select(folder: Folder, query: Query) -> Selection:
@@ -83,22 +82,24 @@ def select(folder: Folder, query: Query) -> Selection:
     if query.split is None and (claimed := _by_layout(top, query)):
         return claimed
     if query.caller != "token_files" and (card := hub_splits.card_in(top)):
-        seen = _list_below(replace(folder, card=card), None)
+        seen = _list_below(replace(folder, card=card), None, ())
         if hub_splits.names_files_of(query.formats, data_of(seen)):
             return _by_names(top, seen, query)
+    if query.split is None and (claimed := _by_recordings(top, query)):
+        return claimed
     own = _folder_of_split(top, query.split) if query.split else None
     if own and (selection := _in_folder_of_split(top, own, query)):
         return selection
-    seen = _list_below(folder, own) if any(entry.is_folder for entry in top.entries) else top
-    if query.split is None and ImageFolderFormat in query.formats and has_only_images(seen):
-        return _images(top)
+    seen = _list_below(folder, own, query.formats) if any(entry.is_folder for entry in top.entries) else top
+    if query.split is None and (format := media_kinds.only_media(seen, query.formats)):
+        return _media(top, format)
     if query.split and (wrapper := _only_folder(seen)):
         return select(folder.subfolder(wrapper), query)
     return _by_names(top, seen, query)
 
 
 def _only_folder(seen: Listing) -> str | None:
-    """The subfolder of images that holds all the data, as an unpacked archive does, unless it is a split."""
+    """The subfolder of media that holds all the data, as an unpacked archive does, unless it is a split."""
     data = [entry for entry in seen.entries if not entry.no_data]
     return data[0].name if len(data) == 1 and data[0].is_folder and not splits.label_of(data[0].name) else None
 
@@ -122,7 +123,7 @@ def _by_names(top: Listing, seen: Listing, query: Query) -> Selection:
                 _require_whole(named, seen, query)
             return Selection(format, named, "not named by the card", advice.of_earlier_reading(seen, named))
     group, files = _only_group(data, seen, query)
-    if group.format in (NativeFormat, ImageFolderFormat):
+    if group.format in (NativeFormat, *MEDIA_FOLDERS):
         return _select_split_folder(top, group.folder, query)
     assert group.format
     chosen = replace(data, entries=files)
@@ -171,7 +172,7 @@ def _only_group(data: Listing, seen: Listing, query: Query) -> tuple[Group, list
 
 
 def _by_layout(top: Listing, query: Query) -> Selection | None:
-    """The selection for a folder that says itself what to read: by an index, or by having class folders."""
+    """The selection for a folder that says itself what to read: by an index, or by having class folders of images."""
     manifest = next((entry for entry in top.entries if entry.name == MANIFEST_NAME), None)
     if manifest and manifest in indexes_among(top.entries) and query.caller != "token_files":
         return Selection(NativeFormat, top.whole_folder(), "beside the manifest")
@@ -183,15 +184,23 @@ def _by_layout(top: Listing, query: Query) -> Selection | None:
     if ImageFolderFormat not in query.formats:
         return None
     names = (one.name for one in top.entries if one.is_folder and not one.no_data and not splits.label_of(one.name))
-    classes = (name for name in names if first_image(top.folder.subfolder(name)))
-    if query.format_is_named or len(list(itertools.islice(classes, 2))) == 2:
-        return _images(top)
-    return None
+    classes = (name for name in names if media_kinds.first_image(top.folder.subfolder(name)))
+    if query.format_is_named:
+        is_claimed = len(query.formats) == 1 or media_kinds.has_image(top.folder)
+    else:
+        is_claimed = len(list(itertools.islice(classes, 2))) == 2
+    return _media(top, ImageFolderFormat) if is_claimed else None
 
 
-def _images(top: Listing) -> Selection:
-    whole = top.whole_folder()
-    return Selection(ImageFolderFormat, whole, "not an image", advice.of_earlier_reading(top, whole))
+def _by_recordings(top: Listing, query: Query) -> Selection | None:
+    format = None if query.hive else media_kinds.recordings_in(top, query.formats, are_named=query.format_is_named)
+    return _media(top, format) if format else None
+
+
+def _media(top: Listing, format: type[MediaFolderFormat]) -> Selection:
+    whole, field = top.whole_folder(), format.kind.type_name
+    reason = "not an image" if format is ImageFolderFormat else f"not {field}"
+    return Selection(format, whole, reason, advice.of_earlier_reading(top, whole))
 
 
 def _folder_of_split(top: Listing, split: str) -> str | None:
@@ -204,8 +213,10 @@ def _in_folder_of_split(top: Listing, name: str, query: Query) -> Selection | No
     assert top.folder
     files = (entry.name for entry in top.entries if not entry.is_folder and not entry.no_data)
     has_more = any({name, query.split} & {splits.split_of(file, name)[0], splits.label_of(file)} for file in files)
-    if has_more and not _by_layout(top.folder.subfolder(name).list("top"), query):
-        return None
+    if has_more:
+        inner = top.folder.subfolder(name).list("top")
+        if not (_by_layout(inner, query) or _by_recordings(inner, query)):
+            return None
     return _select_split_folder(top, name, query)
 
 
@@ -216,9 +227,9 @@ def _select_split_folder(top: Listing, name: str, query: Query) -> Selection:
     return replace(selection, reason=", or ".join(filter(None, ["not of this split", selection.reason])))
 
 
-def _list_below(folder: Folder, only: str | None) -> Listing:
-    """Lists a local folder, but for its subfolders of images, which may be large, and for those of other splits."""
-    skipped = set()
+def _list_below(folder: Folder, only: str | None, formats: Sequence[type[Format]]) -> Listing:
+    """Lists a local folder, but for its subfolders of media, which may be large, and for those of other splits."""
+    skipped, examples = set(), dict[str, str]()
 
     def enters(name: str) -> bool:
         if "/" in name:
@@ -226,10 +237,12 @@ def _list_below(folder: Folder, only: str | None) -> Listing:
         if only not in (None, name):
             skipped.add(name)
             return False
-        return not first_image(folder.subfolder(name))
+        examples[name] = media_kinds.first_of(folder.subfolder(name), formats) or ""
+        return not examples[name]
 
     below = folder.list_local(enters)
-    return replace(below, entries=[entry for entry in below.entries if entry.name not in skipped])
+    entries = (one._replace(example=examples[one.name]) if one.name in examples else one for one in below.entries)
+    return replace(below, entries=[entry for entry in entries if entry.name not in skipped])
 
 
 def _require_whole(chosen: Listing, seen: Listing, query: Query) -> None:

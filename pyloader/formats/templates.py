@@ -11,6 +11,7 @@ from typing import NamedTuple
 from pyloader import _core
 from pyloader.errors import UsageError
 from pyloader.formats.webdataset import meaning_of
+from pyloader.media.recording import Recording
 from pyloader.schema.codecs import JSON_CODEC, NUMPY_ARRAY
 from pyloader.schema.dtypes import DTYPES
 from pyloader.schema.media import Media, media_of_file
@@ -139,8 +140,14 @@ def type_of_files(field: str, extensions: Collection[str]) -> Type:
     return kinds.get(first, Bytes())
 
 
+def media_shown_by(name: str) -> type[Media] | None:
+    """The type that a file's name gives its field. Video and audio are bytes, which their steps take as they are."""
+    media = media_of_file(name)
+    return None if media and issubclass(media, Recording) else media
+
+
 def _type_of(field: str, extension: str) -> Type:
-    if media := media_of_file(f".{extension}"):
+    if media := media_shown_by(f".{extension}"):
         return media()
     meaning = meaning_of(extension)
     if meaning not in _TYPES:

@@ -21,6 +21,7 @@ class Audio(Recording):
     """Takes a path or a file's bytes, and reads back as those bytes. `DecodeAudio` decodes it."""
 
     type_name = "audio"
+    suffixes = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a")
 
     @classmethod
     def decoder(cls, field: StoredField, steps: Sequence[Any]) -> Decoder | None:

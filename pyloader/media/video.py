@@ -20,6 +20,7 @@ class Video(Recording):
     """Takes a path or a file's bytes, and reads back as those bytes. `RandomClip` and `UniformFrames` decode it."""
 
     type_name = "video"
+    suffixes = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi")
 
     @classmethod
     def decoder(cls, field: StoredField, steps: Sequence[Any]) -> Decoder | None:

@@ -13,6 +13,7 @@ from pyloader.errors import DatasetNotFoundError, UsageError
 from pyloader.formats.base import ConversionReport, Format
 from pyloader.formats.groups import Query
 from pyloader.formats.listing import Folder, Listing, find
+from pyloader.formats.media_folder import MEDIA_FOLDERS
 from pyloader.formats.options import ConvertOptions
 from pyloader.formats.registry import FORMATS, likely_format_of
 from pyloader.formats.selection import check_named, select
@@ -48,9 +49,9 @@ def convert(
 def _reader_for(source: str, form: str | None, options: ConvertOptions, report: ConversionReport) -> Format:
     if is_url(source):
         raise UsageError("the source must be local: download it first")
-    found, named = find(source), convertible_formats().get(form or "images" * (options.classes is not None))
+    found, named = find(source), convertible_formats().get(form or "")
     if isinstance(found, Folder):
-        format, listing = _select(found, named, report)
+        format, listing = _select(found, named, options, report)
     else:
         format, listing = _format_of_files(found, named), found
     for option in dataclasses.fields(options):
@@ -61,9 +62,11 @@ def _reader_for(source: str, form: str | None, options: ConvertOptions, report: 
     return format(list(map(Path, listing.paths)), options, report)
 
 
-def _select(folder: Folder, named: type[Format] | None, report: ConversionReport) -> tuple[type[Format], Listing]:
-    formats = [named] if named else [*convertible_formats().values()]
-    selection = select(folder, Query("convert", formats, format_is_named=bool(named)))
+def _select(
+    folder: Folder, named: type[Format] | None, options: ConvertOptions, report: ConversionReport
+) -> tuple[type[Format], Listing]:
+    said = [named] if named else MEDIA_FOLDERS * (options.classes is not None)
+    selection = select(folder, Query("convert", said or [*convertible_formats().values()], format_is_named=bool(said)))
     if not selection.format.converts:
         raise UsageError(f"{folder.path} is in our own format. To store it anew, use pyloader.save(Dataset(...), ...)")
     if not selection.format.reads_folders:

@@ -265,7 +265,7 @@ def test_the_separator_of_llm_c(tmp_path):
     "names, source, expected",
     [
         (["README.md"], "", "no data to read, only README.md"),
-        (["a.mp4", "b.mp4"], "", "2 other files (a.mp4, b.mp4): of no known format"),
+        (["a.pdb", "b.pdb"], "", "2 other files (a.pdb, b.pdb): of no known format"),
         (["a.zip"], "a.zip", "must be unpacked"),
         (["a.bin"], "a.bin", "token_files("),
         (["a.png"], "*.png", "files={'image': '{key}.*'}"),

@@ -230,7 +230,7 @@ def test_no_result_depends_on_an_index(tmp_path, monkeypatch):
         except Exception as error:
             return repr(error)
 
-    monkeypatch.setattr("pyloader.formats.image_tree.settle", lambda status: None)
+    monkeypatch.setattr("pyloader.formats.media_tree.settle", lambda status: None)
     draw, root = random.Random(0), tree(tmp_path / "data", ["cat/0.png", "dog/0.png"])
     names = [*each("cat dog", "1.png 0.txt 1.txt metadata.csv"), "masks/0.png", "2.png", "metadata.csv"]
     outcomes = [None]

@@ -21,7 +21,7 @@ from pyloader import CorruptDataError, Dataset, DatasetNotFoundError, Loader, Sc
 from pyloader import transforms as T
 from pyloader.cli import main
 from pyloader.datasets.native import impl_of
-from pyloader.formats import image_folder, index, patterns
+from pyloader.formats import index, media_folder, patterns
 
 from pictures import first_batch, gap
 from support import assert_same, python_command, unavailable
@@ -112,7 +112,7 @@ def test_a_damaged_cache_is_made_again(folder, tmp_path, damaged):
 
 def test_an_index_leads_nowhere_else(folder, monkeypatch):
     (folder.parent / "secret.png").write_bytes(picture(0))
-    monkeypatch.setattr(image_folder._LinkReader, "_image", lambda *_: b"F../secret.png")
+    monkeypatch.setattr(media_folder._LinkReader, "_file", lambda *_: b"F../secret.png")
     with pytest.raises(CorruptDataError, match="entry in the index is damaged"):
         Dataset(folder)[0]
 

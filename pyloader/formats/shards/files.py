@@ -37,7 +37,7 @@ class FileShards(Shards):
         self.identity = [[os.path.basename(path) for path in self.names], self.sizes, columns]
 
     def _open(self, shard: int, is_cancelled: IsCancelled, *, seeks: bool) -> _Watched:
-        (path, name, store, _), size = self._entries[shard], self._sizes[shard]
+        (path, name, store, *_), size = self._entries[shard], self._sizes[shard]
         if not store:
             return _Watched(path, _LocalFile(path, size or 0))
         return _Watched(path, (SeekingFile if seeks else SequentialFile)(store, name, size, is_cancelled))

@@ -1,4 +1,4 @@
-"""Matches the rows of an image folder's metadata files, as Hugging Face has them, to its images."""
+"""Matches the rows of a folder's metadata files, as Hugging Face has them, to its images, videos or audio."""
 
 from __future__ import annotations
 
@@ -14,13 +14,12 @@ from pyloader._util.arrow import pa, pq
 from pyloader.errors import CorruptDataError, SchemaError, UsageError
 from pyloader.formats.base import ConversionReport, decoding
 from pyloader.formats.csv.format import CsvFormat
-from pyloader.formats.image_tree import METADATA_NAMES, ImageTree, Subfolder
 from pyloader.formats.json_lines import JsonLinesFormat
+from pyloader.formats.media_tree import METADATA_NAMES, MediaTree, Subfolder
 from pyloader.formats.options import ConvertOptions
 
 Row = dict[str, Any]
 
-_IMAGE_COLUMNS = ("file_name", "image_file_name")
 _FILE_COLUMN = re.compile(r"(?:(.*)_)?file_names?")
 
 
@@ -30,16 +29,16 @@ class UnfitMetadata(UsageError):
     columns: Collection[str] = ()  # Those that it has, as far as they are known.
 
 
-class ImageMetadata:
+class MediaMetadata:
     """The metadata files of all folders of a tree. `taken` are the fields that the images have without them."""
 
-    def __init__(self, tree: ImageTree, taken: Collection[str], report: ConversionReport) -> None:
+    def __init__(self, tree: MediaTree, taken: Collection[str], report: ConversionReport) -> None:
         self.rows: dict[str, Row] = {}  # By the image's path below the root.
         self.columns: dict[str, None] = {}  # In order.
         self._tree, self._taken, self._report = tree, taken, report
         self._has_classes = tree.has_classes and len(tree.classes) > 1
         described = [folder for folder in tree.folders if folder.metadata]
-        self._images = {one.below_root(name) for one in tree.folders for name in one.images} if described else set()
+        self._images = {one.below_root(name) for one in tree.folders for name in one.media} if described else set()
         for folder in described:
             names = [name for name in folder.metadata if not self._is_stray(Path(folder.path, name))]
             if not names:
@@ -51,14 +50,14 @@ class ImageMetadata:
                 self._add(folder)
             except (CorruptDataError, SchemaError, UsageError) as error:
                 unfit = UnfitMetadata(
-                    f'{error}. To open the images without it, name their fields, as in columns=["image"]'
+                    f'{error}. To open the {tree.plural} without it, name their fields, as in columns=["{tree.field}"]'
                 )
                 unfit.columns = self.columns
                 raise unfit from None
 
     def call(self, files: dict[str, str] | None = None) -> str:
         """The call that opens the latest metadata file by its own rows."""
-        return f"Dataset({self.path!r}, files={files or {'image': '{file_name}'}!r})"
+        return f"Dataset({self.path!r}, files={files or {self._tree.field: '{file_name}'}!r})"
 
     def _is_stray(self, path: Path) -> bool:
         """Whether it is another file of that name among class folders. It is then not read, and need not be valid."""
@@ -69,9 +68,10 @@ class ImageMetadata:
     def _add(self, folder: Subfolder) -> None:
         rows = list(_rows_of(Path(self.path), self._report))
         columns = list(rows[0]) if rows else []
-        key = next((column for column in _IMAGE_COLUMNS if column in columns), None)
+        field, plural = self._tree.field, self._tree.plural
+        key = next((column for column in _key_columns(field) if column in columns), None)
         files = {
-            found[1] or "image": f"{{{column}}}"
+            found[1] or field: f"{{{column}}}"
             for column in columns
             if (found := _FILE_COLUMN.fullmatch(column))
             and (column == key or any(self._names_an_image(folder, row[column]) for row in rows))
@@ -81,21 +81,23 @@ class ImageMetadata:
         self.columns |= dict.fromkeys(column for column in columns if column != key)
         if not files:
             raise UsageError(
-                f"{self.path} has no column file_name. To open its rows, say which column names the images, as in "
-                f"{self.call({'image': '{column}'})}"
+                f"{self.path} has no column file_name. To open its rows, say which column names the {plural}, as in "
+                f"{self.call({field: '{column}'})}"
             )
         if not key or len(files) > 1:
-            raise UsageError(f"{self.path} has several images for a row, or other ones. Open it as {self.call(files)}")
+            raise UsageError(
+                f"{self.path} has several {plural} for a row, or other ones. Open it as {self.call(files)}"
+            )
         advice = f"To open its own rows, use {self.call(files)}"
         if clash := [column for column in columns if column in self._taken]:
-            raise UsageError(f"{self.path} has a column {clash[0]!r}, and the images have such a field. {advice}")
+            raise UsageError(f"{self.path} has a column {clash[0]!r}, and the {plural} have such a field. {advice}")
         for row in rows:
             name = row.pop(key)
             image = self._image_named(folder, name)
             if image is None:
-                raise UsageError(f"{self.path} names {name!r}, which is no image in {self._tree.root}. {advice}")
+                raise UsageError(f"{self.path} names {name!r}, which is no {field} in {self._tree.root}. {advice}")
             if image in self.rows:
-                raise UsageError(f"{self.path} gives the image {name!r} a second row. {advice}")
+                raise UsageError(f"{self.path} gives the {field} {name!r} a second row. {advice}")
             self.rows[image] = row
 
     def _image_named(self, folder: Subfolder, name: object) -> str | None:
@@ -106,6 +108,10 @@ class ImageMetadata:
 
     def _names_an_image(self, folder: Subfolder, value: object) -> bool:
         return any(self._image_named(folder, name) for name in (value if isinstance(value, list) else [value]))
+
+
+def _key_columns(field: str) -> tuple[str, str]:
+    return "file_name", f"{field}_file_name"
 
 
 def _file_columns(path: Path) -> set[str]:
@@ -122,16 +128,17 @@ def _file_columns(path: Path) -> set[str]:
 def is_hugging_faces(root: str, files: Iterable[str]) -> bool:
     """Whether these files below an image folder show that library's layout, whose images follow their EXIF."""
     paths = (Path(root, name) for name in files if os.path.basename(name) in METADATA_NAMES)
-    return any(_file_columns(path).intersection(_IMAGE_COLUMNS) for path in paths)
+    return any(_file_columns(path).intersection(_key_columns("image")) for path in paths)
 
 
-def refuse_metadata_above(split: str) -> None:
+def refuse_metadata_above(split: str, field: str) -> None:
     """Refuses one metadata file for all splits, which lies beside this split's folder and would be left out."""
     for path in filter(Path.is_file, (Path(split).with_name(name) for name in METADATA_NAMES)):
         if _file_columns(path):
             raise UsageError(
                 f"{path} describes all splits, and split reads only the metadata within a split's folder. Use "
-                f"Dataset({str(path)!r}, files={{'image': '{{file_name}}'}}) and filter it, or open {split} without it"
+                f"Dataset({str(path)!r}, files={{{field!r}: '{{file_name}}'}}) and filter it, or open {split} "
+                "without it"
             )
 
 

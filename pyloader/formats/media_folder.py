@@ -1,7 +1,7 @@
-"""A folder of images, with a subfolder for each class or with none. Labels are numbered as by torchvision.
+"""A folder of images, videos or audio, with a subfolder for each class or with none.
 
-Captions beside the images, and the columns of a metadata file, are further fields. A folder with such a file is in
-Hugging Face's layout, so its images are turned as their EXIF says.
+Labels are numbered as by torchvision. Captions beside the files, and the columns of a metadata file, are further
+fields. A folder with such a file is in Hugging Face's layout, so its images are turned as their EXIF says.
 """
 
 from __future__ import annotations
@@ -20,53 +20,55 @@ from PIL.ExifTags import Base as Exif
 from pyloader.errors import CorruptDataError, DatasetNotFoundError, FormatVersionError, UsageError
 from pyloader.formats import foreign_tables
 from pyloader.formats.base import Advance, ConversionReport, Format, Samples, decoding, stored_image
-from pyloader.formats.class_folders import classes_of_splits, is_only_images
-from pyloader.formats.image_checks import check_classes, check_tree, declaring
-from pyloader.formats.image_metadata import ImageMetadata, UnfitMetadata, is_hugging_faces, refuse_metadata_above
-from pyloader.formats.image_tree import METADATA_NAMES, ImageTree, Subfolder, has_same_files, is_untouched
+from pyloader.formats.class_folders import classes_of_splits, is_only_media
 from pyloader.formats.index import Index, Indexable, IndexedPath, Scan, cached
 from pyloader.formats.indexed import Indexed, open_indexed
 from pyloader.formats.listing import Listing
+from pyloader.formats.media_checks import check_classes, check_tree, declaring
+from pyloader.formats.media_metadata import MediaMetadata, UnfitMetadata, is_hugging_faces, refuse_metadata_above
+from pyloader.formats.media_tree import METADATA_NAMES, MediaTree, Subfolder, has_same_files, is_untouched, plural_of
 from pyloader.formats.options import ConvertOptions, OpenOptions
 from pyloader.formats.provider import KEY
+from pyloader.media.audio import Audio
 from pyloader.media.image import Image
 from pyloader.media.image_files import open_image
+from pyloader.media.video import Video
 from pyloader.schema.infer import join, settle, type_of
+from pyloader.schema.media import Media
 from pyloader.schema.types import Struct
 from pyloader.storage.remote.store import Store
 
-_OWN_FIELDS = {"image", "label", "txt", KEY}  # Those that need no metadata.
+_OWN_FIELDS = {"label", "txt", KEY}  # Those that need no metadata, besides that of the files.
 _ORIENTATION_MARKS = (b"eXIf", b"type exif", b"adobe.xmp")  # Of the chunks of a PNG that may hold one.
 
-_Row = tuple[str, str | None, int | None]  # The paths of an image and its caption below the root, and its label.
+_Row = tuple[str, str | None, int | None]  # The paths of a file and its caption below the root, and its label.
 
 
-class ImageFolderFormat(Format):
-    name = "images"
-    suffixes = Image.suffixes
+class MediaFolderFormat(Format):
+    kind: type[Media]  # Its `type_name` is the field of the files.
     companions = ("*.[tT][xX][tT]", *METADATA_NAMES)
     reads_folders = opens_in_place = True
     takes = ("shuffle", "on_error", "classes")
-    unit = " images"
+    unit = " files"
 
     @classmethod
     def open(cls, listing: Listing, options: OpenOptions) -> Indexed:
         """A metadata file that does not fit is no obstacle if `columns` asks for nothing from it."""
-        options.allow("an image folder", "classes")
+        options.allow(f"a folder of {plural_of(cls.kind)}", "classes")
         assert listing.folder
-        root, wanted = listing.folder.path, set(options.columns or ())
+        root, field, wanted = listing.folder.path, cls.kind.type_name, set(options.columns or ())
         declared = options.classes is not None
         labels = _checked_classes(options.classes) if declared else classes_of_splits(root, listing.folder.other_splits)
-        whole = _IndexedImages(root, _Reading(labels, declared))
-        if not wanted or not wanted <= _OWN_FIELDS:
+        whole = _IndexedFolder(root, cls, _Reading(labels, declared))
+        if not wanted or not wanted <= {field, *_OWN_FIELDS}:
             if listing.folder.other_splits:
-                refuse_metadata_above(root)
+                refuse_metadata_above(root, field)
             return open_indexed(whole, options)
-        part = _IndexedImages(root, _Reading(labels, declared, sorted(wanted)))
+        part = _IndexedFolder(root, cls, _Reading(labels, declared, sorted(wanted)))
         try:
             return open_indexed(part if cached(part) else whole, options)
         except UnfitMetadata as error:
-            if not declared and wanted.intersection(error.columns) - {"image"}:
+            if not declared and wanted.intersection(error.columns) - {field}:
                 raise
         return open_indexed(part, options)
 
@@ -74,25 +76,28 @@ class ImageFolderFormat(Format):
         self._prepare(_Reading(_checked_classes(self.options.classes), self.options.classes is not None))
         if self.options.shuffle:
             random.Random(0).shuffle(self._rows)
-        # Only a declared schema can say that images are turned, and only an inferred one knows their size.
-        if self._described and any(_is_turned(self.paths[0] / image) for image, _, _ in self._rows):
+        if declared := self._declared_type():
             kinds = (type_of(sample) for _, sample in self.samples(lambda _: None, surveying=True))
             inferred = cast(Struct, settle(functools.reduce(join, kinds)))
-            self.schema = inferred.replacing({"image": Image().with_upright(True)})
+            self.schema = inferred.replacing({self.tree.field: declared})
+
+    def _declared_type(self) -> Media | None:
+        """The type of the files, unless the writer is to infer it."""
+        return self.kind()
 
     def _prepare(self, reading: _Reading, *, settles: bool = False) -> None:
         with self.report.bar("scanning", None, self.unit) as advance:
-            self.tree = tree = ImageTree(str(self.paths[0]), self.report, advance, settles=settles)
-        if not any(folder.images for folder in tree.folders):
-            raise DatasetNotFoundError(f"there are no images in {tree.root}")
+            self.tree = tree = MediaTree(str(self.paths[0]), self.kind, self.report, advance, settles=settles)
+        if not any(folder.media for folder in tree.folders):
+            raise DatasetNotFoundError(f"there are no {tree.plural} in {tree.root}")
         self._has_captions = any(folder.captions for folder in _folders_read(tree))
-        taken = {"image", KEY, *["txt"] * self._has_captions}
-        metadata = None if reading.only else ImageMetadata(tree, taken, self.report)
+        taken = {tree.field, KEY, *["txt"] * self._has_captions}
+        metadata = None if reading.only else MediaMetadata(tree, taken, self.report)
         _account_for(tree, reading, metadata)
         classes = list(reading.classes or tree.classes) if tree.has_classes else []
         self._rows = _rows_of(tree, classes)
         has_labels = metadata and "label" in metadata.columns
-        if not reading.are_declared and (is_only_images(tree.classes) or (len(classes) == 1 and has_labels)):
+        if not reading.are_declared and (is_only_media(tree.classes, tree.field) or (len(classes) == 1 and has_labels)):
             self._rows, classes = [(image, caption, None) for image, caption, _ in self._rows], []
         self.total = len(self._rows)
         self._described, self._blank = (metadata.rows, metadata.columns) if metadata else ({}, {})
@@ -100,7 +105,7 @@ class ImageFolderFormat(Format):
             self._settle_labels(metadata, reading.are_declared)
         self.metadata = {"classes": {"label": classes}} if classes else None
 
-    def _settle_labels(self, metadata: ImageMetadata, are_declared: bool) -> None:
+    def _settle_labels(self, metadata: MediaMetadata, are_declared: bool) -> None:
         """Keeps the subfolders' labels, with which the metadata's must agree."""
         del metadata.columns["label"]
         for image, _, label in self._rows:
@@ -115,7 +120,7 @@ class ImageFolderFormat(Format):
         prefix = os.path.join(self.tree.root, "")
         for image, caption, label in self._rows:
             try:
-                sample = {"image": b"" if surveying else self._image(image)}
+                sample = {self.tree.field: b"" if surveying else self._file(image)}
                 if label is not None:
                     sample["label"] = label
                 if self._has_captions:
@@ -126,13 +131,39 @@ class ImageFolderFormat(Format):
                 yield prefix + image, sample | self._blank | self._described.get(image, {}) if self._blank else sample
             advance(1)
 
-    def _image(self, name: str) -> Any:
+    def _file(self, name: str) -> Any:
         with decoding(path := self.paths[0] / name):
-            return stored_image(_content_of(path), self.options)
+            return self._stored(_content_of(path))
+
+    def _stored(self, content: bytes) -> Any:
+        return content
 
     def _caption(self, name: str) -> Any:
         with decoding(path := self.paths[0] / name):
             return _content_of(path).decode("utf-8-sig")
+
+
+class ImageFolderFormat(MediaFolderFormat):
+    name, kind, suffixes, unit = "images", Image, Image.suffixes, " images"
+
+    def _declared_type(self) -> Media | None:
+        """Only a declared schema can say that images are turned, and only an inferred one knows their size."""
+        are_turned = self._described and any(_is_turned(self.paths[0] / image) for image, _, _ in self._rows)
+        return Image().with_upright(True) if are_turned else None
+
+    def _stored(self, content: bytes) -> Any:
+        return stored_image(content, self.options)
+
+
+class VideoFolderFormat(MediaFolderFormat):
+    name, kind, suffixes = "videos", Video, Video.suffixes
+
+
+class AudioFolderFormat(MediaFolderFormat):
+    name, kind, suffixes = "audio", Audio, Audio.suffixes
+
+
+MEDIA_FOLDERS = (ImageFolderFormat, VideoFolderFormat, AudioFolderFormat)
 
 
 class _Reading(NamedTuple):
@@ -154,18 +185,18 @@ def _checked_classes(classes: Collection[str] | None) -> list[str] | None:
     return list(classes)
 
 
-def _account_for(tree: ImageTree, reading: _Reading, metadata: ImageMetadata | None) -> None:
+def _account_for(tree: MediaTree, reading: _Reading, metadata: MediaMetadata | None) -> None:
     if reading.are_declared:
         check_classes(tree, reading.classes or ())
     else:
         check_tree(tree, reading.classes or list(tree.classes), metadata)
 
 
-def _folders_read(tree: ImageTree) -> list[Subfolder]:
+def _folders_read(tree: MediaTree) -> list[Subfolder]:
     return tree.folders[1:] if tree.has_classes else [tree.top]
 
 
-def _rows_of(tree: ImageTree, classes: list[str]) -> list[_Row]:
+def _rows_of(tree: MediaTree, classes: list[str]) -> list[_Row]:
     """In torchvision's order, however the labels are numbered."""
     labels = {name: label for label, name in enumerate(classes)}
     groups = tree.classes if classes else {"": [tree.top]}
@@ -174,7 +205,7 @@ def _rows_of(tree: ImageTree, classes: list[str]) -> list[_Row]:
         for folder in sorted(folders, key=lambda one: one.name):
             prefix, label = folder.below_root(""), labels.get(name)
             captions = {image: prefix + caption for image, caption in folder.captions.items()}
-            rows += [(prefix + image, captions.get(image), label) for image in folder.images]
+            rows += [(prefix + image, captions.get(image), label) for image in folder.media]
     return rows
 
 
@@ -193,11 +224,11 @@ def _is_turned(path: Path) -> bool:
     return False
 
 
-class _LinkReader(ImageFolderFormat):
-    """Gives a link to each image and caption in place of its content."""
+class _LinkReader(MediaFolderFormat):
+    """Gives a link to each file and caption in place of its content."""
 
-    def __init__(self, root: str, reading: _Reading, report: ConversionReport) -> None:
-        self._reading = reading
+    def __init__(self, root: str, kind: type[Media], reading: _Reading, report: ConversionReport) -> None:
+        self.kind, self._reading = kind, reading
         super().__init__([Path(root)], ConvertOptions(), report)
 
     def prepare(self) -> None:
@@ -207,36 +238,39 @@ class _LinkReader(ImageFolderFormat):
         some = [self.paths[0] / image for image, _, _ in self._rows[:: 1 + self.total // 64]]
         size = sum(map(os.path.getsize, filter(os.path.isfile, some))) * self.total // len(some)
         texts = ["txt"] * self._has_captions
-        return Scan(self, _parts_of(self.tree), ["image", *texts], ["image"], size, texts)
+        return Scan(
+            self, _parts_of(self.tree), [self.tree.field, *texts], ["image"] * (self.kind is Image), size, texts
+        )
 
-    def _image(self, name: str) -> bytes:
+    def _file(self, name: str) -> bytes:
         return b"F" + os.fsencode(name)
 
-    _caption = _image
+    _caption = _file
 
 
-def _parts_of(tree: ImageTree) -> list[IndexedPath]:
+def _parts_of(tree: MediaTree) -> list[IndexedPath]:
     in_classes = tree.has_classes and len(tree.classes) > 1
     return [folder.as_part(in_classes=in_classes) for folder in tree.folders]
 
 
-class _IndexedImages(Indexable):
-    """A local folder of images. An image or a caption is read as it is when its turn comes."""
+class _IndexedFolder(Indexable):
+    """A local folder of media. A file or a caption is read as it is when its turn comes."""
 
-    is_folder = True
+    media: type[Media]
 
-    def __init__(self, root: str, reading: _Reading) -> None:
+    def __init__(self, root: str, format: type[MediaFolderFormat], reading: _Reading) -> None:
         self.name = self.place = root
+        self.media = format.kind
         self.beside, self._reading = Store.local(root), reading
-        self.contents = ["images", *reading] if any(reading) else "images"
+        self.contents = [format.name, *reading] if any(reading) else format.name
 
     def scan(self, report: ConversionReport, scratch: Path) -> Scan:
         with foreign_tables.reading(self.name):
-            return _LinkReader(self.place, self._reading, report).scan()
+            return _LinkReader(self.place, self.media, self._reading, report).scan()
 
     def follows_exif(self, index: Index) -> bool:
         watched = (os.path.join(part.name, name) for part in index.parts for name in part.stamp[4])
-        return is_hugging_faces(self.place, watched)
+        return self.media is Image and is_hugging_faces(self.place, watched)
 
     def restamped(self, index: Index, *, compares: bool = True) -> list[IndexedPath] | None:
         if any(".." in part.name.split("/") or part.name.startswith("/") for part in index.parts):
@@ -252,7 +286,9 @@ class _IndexedImages(Indexable):
         in_classes, parts = index.parts[0].stamp[5], []
         for part in index.parts:
             if not is_untouched(self.place, part):
-                now = compares and Subfolder(self.place, part.name, settles=True).as_part(in_classes=in_classes)
+                now = compares and Subfolder(self.place, part.name, self.media, settles=True).as_part(
+                    in_classes=in_classes
+                )
                 if not now or not has_same_files(now, part):
                     return None
                 part = part._replace(stamp=now.stamp)
@@ -261,13 +297,13 @@ class _IndexedImages(Indexable):
 
     def _listed_again(self, index: Index) -> list[IndexedPath] | None:
         """For an index of version 1, whose stamps say nothing of captions, and whose classes were never doubted."""
-        tree = ImageTree(self.place, ConversionReport(), lambda _: None, settles=True)
+        tree = MediaTree(self.place, self.media, ConversionReport(), lambda _: None, settles=True)
         parts = _parts_of(tree)
         if [(part.name, part.content) for part in parts] != [(part.name, part.content) for part in index.parts]:
             return None
         if any(folder.captions or folder.metadata for folder in tree.folders):
             raise FormatVersionError("an earlier release has made it, without the captions or the metadata")
-        if tree.has_classes and is_only_images(tree.classes):
+        if tree.has_classes and is_only_media(tree.classes, tree.field):
             raise FormatVersionError("an earlier release has made it, with a label for the only subfolder")
         _account_for(tree, self._reading, None)
         return [part._replace(stamp=now.stamp) for part, now in zip(index.parts, parts, strict=True)]
