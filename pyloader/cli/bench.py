@@ -11,11 +11,14 @@ import time
 import numpy as np
 import torch
 
-from pyloader.cli.common import add_dataset, add_transforms, image_steps, open_dataset, say, size_in_words
+from pyloader.cli.common import add_dataset, add_transforms, media_steps, open_dataset, say, size_in_words
 from pyloader.datasets.dataset import Dataset
 from pyloader.datasets.native import impl_of
 from pyloader.errors import UsageError
 from pyloader.loaders.loader import Loader
+from pyloader.media.audio import Audio
+from pyloader.media.image import Image
+from pyloader.media.video import Video
 from pyloader.storage.writer import Writer
 
 _ADVICE = {
@@ -60,7 +63,7 @@ def _measure(dataset: Dataset, arguments: argparse.Namespace) -> int:
         raise UsageError("this dataset has no samples to measure")
     options = {"device": arguments.device, "num_threads": arguments.threads, "columns": arguments.columns}
     if arguments.transforms or arguments.field:
-        field, steps = image_steps(dataset, arguments)
+        field, _, steps = media_steps(dataset, arguments, Image, Video, Audio)
         options["transforms"] = {field: steps}
     loader = Loader(dataset, arguments.batch_size, shuffle=True, rank=0, world_size=1, **options)
     batches = itertools.chain.from_iterable(itertools.repeat(loader))

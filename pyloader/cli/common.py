@@ -10,11 +10,16 @@ from typing import Any, TextIO
 
 from pyloader import transforms
 from pyloader.datasets.dataset import Dataset
+from pyloader.datasets.native import impl_of
+from pyloader.datasets.reshaped import Reshaped
 from pyloader.errors import UsageError
 from pyloader.media.audio import Audio
 from pyloader.media.image import Image
+from pyloader.media.recording import Recording
 from pyloader.media.video import Video
+from pyloader.schema.media import Media, media_of_file
 from pyloader.schema.projection import stored_fields
+from pyloader.schema.types import Bytes, Optional, Type, required
 
 _TYPES = {"image": Image(), "video": Video(), "audio": Audio(), "text": str, "bytes": bytes}
 
@@ -109,9 +114,9 @@ def open_dataset(arguments: argparse.Namespace) -> Dataset:
 
 
 def add_transforms(parser: argparse.ArgumentParser) -> None:
-    about = 'for images, as in "RandomResizedCrop(224), RandomHorizontalFlip()"'
+    about = 'for images or clips, as in "RandomResizedCrop(224), RandomHorizontalFlip()"'
     parser.add_argument("--transforms", metavar="STEPS", help=about)
-    parser.add_argument("--field", metavar="NAME", help="the image field, by default the first")
+    parser.add_argument("--field", metavar="NAME", help="the field of media, by default the first")
 
 
 def _parse_transforms(text: str | None) -> list[Any]:
@@ -131,10 +136,26 @@ def _parse_transforms(text: str | None) -> list[Any]:
         raise UsageError(f"--transforms takes calls of {', '.join(names)}, with plain arguments ({error})") from None
 
 
-def image_steps(dataset: Dataset, arguments: argparse.Namespace) -> tuple[str, list[Any]]:
-    """The image field that --field names, and the steps of --transforms."""
-    found = [field.name for field in stored_fields(dataset.schema.root) if isinstance(field.type, Image)]
+def media_fields(dataset: Dataset) -> dict[str, Type]:
+    """The fields of media. Bytes count as video or audio if the names of their files or of a tar's members say so."""
+    provider, found = impl_of(dataset).leaves()[0].provider, {}
+    for name, kind, _ in stored_fields(dataset.schema.root):
+        if isinstance(required(kind), Bytes):
+            files = provider.first_files(name) if isinstance(provider, Reshaped) else []
+            media, *others = set(map(media_of_file, files or [f".{name}"]))
+            if media and issubclass(media, Recording) and not others:
+                kind = Optional(media()) if isinstance(kind, Optional) else media()
+        if isinstance(required(kind), Media):
+            found[name] = kind
+    return found
+
+
+def media_steps(dataset: Dataset, arguments: argparse.Namespace, *kinds: type[Media]) -> tuple[str, Type, list[Any]]:
+    """The field that --field names, or else the first of the first kind; its type; and the steps of --transforms."""
+    fields = media_fields(dataset)
+    found = [name for kind in kinds for name in fields if isinstance(fields[name], kind)]
     if not found or arguments.field not in (None, *found):
-        known = ", ".join(found) or "none"
-        raise UsageError(f"this needs a field that always holds an image, and the dataset has: {known}")
-    return arguments.field or found[0], _parse_transforms(arguments.transforms)
+        wanted, known = " or ".join(kind.type_name for kind in kinds), ", ".join(found) or "none"
+        raise UsageError(f"this needs a field that always holds an {wanted}, and the dataset has: {known}")
+    field = arguments.field or found[0]
+    return field, fields[field], _parse_transforms(arguments.transforms)

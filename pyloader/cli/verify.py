@@ -6,22 +6,29 @@ import argparse
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from pyloader._util.cores import usable_cores
+from pyloader._util.native import ffmpeg
 from pyloader._util.progress import progress_bar
-from pyloader.cli.common import add_dataset, open_dataset, say
+from pyloader.cli.common import add_dataset, media_fields, open_dataset, say
 from pyloader.datasets.dataset import Dataset
 from pyloader.datasets.native import impl_of
-from pyloader.errors import PyloaderError
+from pyloader.errors import BuildError, PyloaderError
 from pyloader.loaders.loader import Loader
 from pyloader.media.image import Image
+from pyloader.media.recording import Recording
+from pyloader.media.video import Video
 from pyloader.schema.projection import columns_of
-from pyloader.transforms import Decode
+from pyloader.schema.types import required
+from pyloader.transforms import Decode, DecodeAudio, Resize, UniformFrames
+
+_FRAMES = 32  # Of each video.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_dataset(parser)
-    parser.add_argument("--decode", action="store_true", help="also decode every image, and list those that are bad")
+    parser.add_argument("--decode", action="store_true", help="also decode images, video and audio, and list bad ones")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -55,10 +62,30 @@ def _fault(check: Callable[[], object]) -> str:
     return ""
 
 
+def _steps_for_recordings(dataset: Dataset) -> dict[str, Any]:
+    """Steps that decode much and keep little. It says which fields must go without."""
+    steps: dict[str, Any] = {}
+    for name, kind in media_fields(dataset).items():
+        if isinstance(kind, Recording):
+            steps[name] = [UniformFrames(_FRAMES), Resize((8, 8))] if isinstance(kind, Video) else DecodeAudio(1000)
+        elif isinstance(required(kind), Recording):
+            say(f"{name} is not decoded, since some samples lack it")
+    try:
+        if steps:
+            ffmpeg()
+    except BuildError as error:
+        say(f"not decoded: {', '.join(steps)}. {error}")
+        return {}
+    return steps
+
+
 def _list_bad_samples(dataset: Dataset) -> int:
     # Whether a palette is labels or colours makes no difference here.
     types = {name: column.type for name, column in columns_of(dataset.schema.root).items()}
-    steps = {name: Decode("RGB") for name, kind in types.items() if isinstance(kind, Image) and kind.mode is None}
+    steps: dict[str, Any] = {
+        name: Decode("RGB") for name, kind in types.items() if isinstance(kind, Image) and kind.mode is None
+    }
+    steps |= _steps_for_recordings(dataset)
     loader = Loader(
         dataset, 16, transforms=steps, on_error="skip", max_errors=len(dataset), device="cpu", rank=0, world_size=1
     )

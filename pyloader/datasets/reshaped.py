@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import posixpath
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -112,6 +113,13 @@ class Reshaped(ChunkProvider):
         return Reshaped(
             self.inner, self._showing(self.schema) | {name: kind}, {**self._made, name: made._replace(type=kind)}
         )
+
+    def first_files(self, name: str) -> list[str]:
+        """The paths that some first rows give a field of one file each. There are none if no template makes it."""
+        if name not in self._made:
+            return []
+        pieces = (paths.drop_null() for _, paths in filled(self.inner, self._made[name].template, Optional(Bytes())))
+        return next((list(map(os.fsdecode, paths.to_pylist())) for paths in pieces if len(paths)), [])
 
     def row_names(self) -> Iterator[pa.Array] | None:
         return self._paths() if KEY in self._made else self.inner.provider.row_names()
