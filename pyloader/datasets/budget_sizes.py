@@ -21,9 +21,10 @@ from pyloader.datasets.scanning import decoded_numbers
 from pyloader.errors import UsageError
 from pyloader.formats import hugging_face
 from pyloader.media.audio import Audio
-from pyloader.media.recording import Recording
+from pyloader.media.recording import Recording, content_of
 from pyloader.sampling.budgets import Budget
 from pyloader.schema.dtypes import DTYPES
+from pyloader.schema.media import StoredField
 from pyloader.schema.projection import find_column, narrowed, stored_fields
 from pyloader.schema.types import Array, Bytes, List, Number, Text, Type, required
 from pyloader.transforms.from_torchvision import flattened
@@ -89,14 +90,15 @@ def sizes_for(budget: Budget, data: Any, transforms: Mapping[str, Sequence[Any]]
 
 def counts_seconds(kind: Type, path: str, steps: Sequence[Any]) -> bool:
     own = required(find_column(kind, path, "Budget").type)
-    is_decoded = isinstance(own, Recording | Bytes) and any(isinstance(step, DecodeAudio) for step in _flat(steps)[:1])
+    holds_files = isinstance(own, Recording | Bytes) or bool(content_of(StoredField(path, own, [])))
+    is_decoded = holds_files and any(isinstance(step, DecodeAudio) for step in _flat(steps)[:1])
     return is_decoded or isinstance(own, Audio)
 
 
 def _seconds(dataset: DatasetImpl, path: str, skips: bool) -> NDArray[np.float64]:
     rows = dataset.narrowed(narrowed(dataset.schema.root, [find_column(dataset.schema.root, path, "Budget")]))
-    field = next(one for one in stored_fields(rows.schema.root) if one.name == path)
-    decoder = _core.duration_decoder(ffmpeg().library, field.path)
+    field = next(one for one in stored_fields(rows.schema.root) if one.name in (path, f"{path}.bytes"))
+    decoder = _core.duration_decoder(ffmpeg().library, (content_of(field) or field).path)
     return columns.remembered(
         dataset, ["seconds", path, skips], lambda: decoded_numbers(rows, path, decoder, np.float64, skips) / 1e6
     )

@@ -69,7 +69,7 @@ def _retyped(kind: Type, types: Mapping[str, Type]) -> Type:
         if wanted != leaf:
             advice = f'If it holds paths, pass files={{{path!r}: "{{{path}}}"}}' if leaf == Text() else ""
             raise UsageError(
-                f"types cannot make {wanted} of {path!r}, which is {leaf}. {advice or 'It says that bytes are images'}"
+                f"types cannot make {wanted} of {path!r}, which is {leaf}. {advice or 'It says that bytes are media'}"
             )
         return leaf
 

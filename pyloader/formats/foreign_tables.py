@@ -18,7 +18,7 @@ from pyloader import _core
 from pyloader._util.arrow import pa
 from pyloader.errors import CorruptDataError, PyloaderError, SchemaError, StorageError, UsageError
 from pyloader.schema.arrow import arrow_type
-from pyloader.schema.arrow_conversion import LinkedImage, has_codes, is_readable, to_readable
+from pyloader.schema.arrow_conversion import LinkedFile, has_codes, is_readable, to_readable
 from pyloader.schema.arrow_inference import Feature, features_of, infer_column_type
 from pyloader.schema.codecs import JSON_CODEC
 from pyloader.schema.dtypes import DTYPES
@@ -43,9 +43,9 @@ def reading(name: str) -> Iterator[None]:
         yield
     except (PyloaderError, MemoryError):
         raise
-    except LinkedImage as error:
+    except LinkedFile as error:
         raise SchemaError(
-            f"{name} holds only the path of the image {error.args[0]!r}, and not its bytes. Local paths are followed "
+            f"{name} holds only the path of the file {error.args[0]!r}, and not its bytes. Local paths are followed "
             "in a Hugging Face dataset, as in Dataset(datasets.Dataset.from_parquet(path))"
         ) from None
     except (pa.ArrowException, OSError, ValueError) as error:

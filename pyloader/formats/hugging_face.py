@@ -14,7 +14,7 @@ from pyloader.errors import UsageError
 from pyloader.formats.arrow import ArrowTables, TableContents
 from pyloader.formats.foreign_tables import paths_holding
 from pyloader.formats.options import OpenOptions
-from pyloader.schema.features import undecodable
+from pyloader.schema.features import has_recordings, undecodable
 
 
 def is_dataset(source: object) -> bool:
@@ -37,13 +37,22 @@ def needs_python(dataset: Any, columns: Sequence[str] | None = None) -> str:
         return "it has a transform"
     if name := overridden(dataset, "datasets", ("__getitem__", "__getitems__", "_getitem", "__len__")):
         return f"its class has a {name} of its own"
-    return library_decodes(dataset, columns)
+    return undecodable(dataset.features.to_dict(), _wanted(dataset, columns))
 
 
-def library_decodes(dataset: Any, columns: Sequence[str] | None) -> str:
+def decodes_recordings(dataset: Any, columns: Sequence[str] | None) -> bool:
+    return has_recordings(dataset.features.to_dict(), _wanted(dataset, columns))
+
+
+def library_decodes(dataset: Any, columns: Sequence[str] | None) -> bool:
+    """Whether its samples hold objects of the library's choice."""
+    features, wanted = dataset.features.to_dict(), _wanted(dataset, columns)
+    return bool(undecodable(features, wanted)) or has_recordings(features, wanted)
+
+
+def _wanted(dataset: Any, columns: Sequence[str] | None) -> list[str]:
     holding = {outer for column in columns or () for outer in paths_holding(column)}
-    wanted = [name for name in _columns(dataset) if columns is None or name in holding]
-    return undecodable(dataset.features.to_dict(), wanted)
+    return [name for name in _columns(dataset) if columns is None or name in holding]
 
 
 def _columns(dataset: Any) -> list[str]:

@@ -169,6 +169,6 @@ def check_file_type(field: str, kind: Type) -> None:
     is_array = isinstance(kind, Array) and DTYPES[kind.dtype].kind != "x"
     if not (is_array or isinstance(kind, Media | Encoded) or kind in _TYPES.values()):
         raise UsageError(
-            f"types gives the files of {field!r} the type {kind}. One file is an Image, an Array, np.ndarray, str, "
-            "int or bytes"
+            f"types gives the files of {field!r} the type {kind}. One file is an Image, Video, Audio, an Array, "
+            "np.ndarray, str, int or bytes"
         )

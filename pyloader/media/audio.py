@@ -22,6 +22,7 @@ class Audio(Recording):
 
     type_name = "audio"
     suffixes = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a")
+    feature_name = "Audio"
 
     @classmethod
     def decoder(cls, field: StoredField, steps: Sequence[Any]) -> Decoder | None:

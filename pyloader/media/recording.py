@@ -9,7 +9,7 @@ from typing import Any
 from pyloader.errors import UsageError
 from pyloader.schema.media import Media, StoredField
 from pyloader.schema.mismatch import TypeMismatch, short_repr
-from pyloader.schema.types import Bytes, Text, required
+from pyloader.schema.types import Bytes, Optional, Text, members, required
 
 
 class Recording(Media):
@@ -25,6 +25,15 @@ class Recording(Media):
 
     def decode(self, data: bytes, upright: bool = False) -> bytes:
         return data
+
+
+def content_of(field: StoredField) -> StoredField | None:
+    """The bytes of a field of `bytes` and `path`, as Hugging Face stores a file. They take the field's name."""
+    inside = members(required(field.type)) or {}
+    if set(inside) != {"bytes", "path"}:
+        return None
+    kind = Optional(inside["bytes"]) if isinstance(field.type, Optional) else inside["bytes"]
+    return StoredField(field.name, kind, [*field.path, list(inside).index("bytes")])
 
 
 def check_holds_files(field: StoredField, step: Any) -> None:

@@ -21,6 +21,7 @@ class Video(Recording):
 
     type_name = "video"
     suffixes = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi")
+    feature_name = "Video"
 
     @classmethod
     def decoder(cls, field: StoredField, steps: Sequence[Any]) -> Decoder | None:

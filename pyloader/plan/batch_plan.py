@@ -16,6 +16,7 @@ from pyloader._util.ragged import Ragged
 from pyloader._util.tree import lies_in
 from pyloader.datasets.mixing import SOURCE
 from pyloader.errors import UsageError
+from pyloader.media.recording import content_of
 from pyloader.plan.field_plan import FieldPlan, PlacedStep
 from pyloader.plan.planner import Planner
 from pyloader.plan.request import Request
@@ -74,9 +75,10 @@ class BatchPlan:
         if path:
             self._stored.append(name)
             selected |= name in self._columns
-        inside = members(kind)
+        inside, stored = members(kind), StoredField(name if path else BARE_COLUMN, kind, path)
+        if (content := content_of(stored)) and name in self._request.decoded_files:
+            inside, stored = None, content
         if inside is None:
-            stored = StoredField(name if path else BARE_COLUMN, kind, path)
             return self._add_stored(stored, parent) if selected else None
 
         group = _Group(name, is_dict=isinstance(kind, Struct))

@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from pyloader.plan.parsing import Sizes
+from pyloader.plan.parsing import Sizes, parse_transforms
 from pyloader.schema.types import Array
+from pyloader.transforms.recordings import FileStep
 
 
 @dataclass(frozen=True)
@@ -23,3 +24,9 @@ class Request:
     time_types: Mapping[str, str | None] = field(default_factory=dict)  # numpy's dtype for the times that have steps.
     npy_types: Mapping[str, Array] = field(default_factory=dict)  # For the .npy files that are read in parts.
     source_sizes: Sequence[int] = ()  # The indices of each source of a mix, if `__source__` is wanted.
+
+    @property
+    def decoded_files(self) -> list[str]:
+        """The fields whose first step decodes video or audio."""
+        parsed = parse_transforms(self.transforms, self.bucket_sizes)
+        return [name for name, one in parsed.items() if one.steps and isinstance(one.steps[0], FileStep)]

@@ -113,7 +113,7 @@ def resolve(source: Any, request: Request, collate_fn: Collate | None, budget: B
     elif isinstance(source, str | os.PathLike) or is_table(source) or (collate_fn is None and is_file_list(source)):
         data = shown = open_columns(source, columns)
     elif hugging_face.is_dataset(source) and collate_fn is None:
-        data = _of_hugging_face(source, columns, has_steps=bool(request.transforms))
+        data = _of_hugging_face(source, columns, request)
     inner = data.source if isinstance(data, Mapped) else data
     if is_native(inner) and (keyed := offering(inner, columns)) is not inner:
         data, inner = Mapped(keyed, data.functions) if isinstance(data, Mapped) else keyed, keyed
@@ -159,8 +159,10 @@ def _subsets(source: Any) -> list[Subset[Any]]:
     return [part for part in parts if isinstance(part, Subset)]
 
 
-def _of_hugging_face(source: Any, columns: Sequence[str] | None, *, has_steps: bool) -> Any:
-    if has_steps:
+def _of_hugging_face(source: Any, columns: Sequence[str] | None, request: Request) -> Any:
+    if hugging_face.decodes_recordings(source, columns) and not request.decoded_files:
+        return source
+    if request.transforms:
         return open_columns(source, columns)
     # A format such as "torch" has its own dtypes and shapes, which its user expects.
     if source.format["type"] is None and not hugging_face.needs_python(source, columns):

@@ -55,7 +55,7 @@ def _has_null_entries(array: pa.Array) -> bool:
 
 
 def to_readable(array: pa.Array, kind: Type, *, links: bool = False) -> pa.Array:
-    """The array in a layout that the engine reads as `kind`. With `links`, an image may be the path of a file."""
+    """The array in a layout that the engine reads as `kind`. With `links`, media may be the paths of files."""
     if _needs_no_change(array, kind):
         return array
     array = plain(array)
@@ -95,15 +95,15 @@ def _files(array: pa.StructArray, links: bool) -> pa.Array:
         return content
     paths = members["path"].filter(pc.and_(content.is_null(), array.is_valid())).cast(pa.large_string())
     if not links or paths.null_count or pc.any(pc.match_substring(paths, "://")).as_py():
-        raise LinkedImage(paths[0].as_py())
+        raise LinkedFile(paths[0].as_py())
     binary = pa.large_binary()
     paths = pc.if_else(array.is_valid(), members["path"], None).cast(binary)
     marked = pc.binary_join_element_wise(pa.scalar(_core.LINK_MARK, binary), paths, pa.scalar(b"", binary))
     return pc.coalesce(content.cast(binary), marked)
 
 
-class LinkedImage(Exception):
-    """An image's bytes are elsewhere, and cannot be fetched from there."""
+class LinkedFile(Exception):
+    """A file's bytes are elsewhere, and cannot be fetched from there."""
 
 
 def _fixed(array: pa.Array, kind: Array, mask: pa.Array | None) -> pa.Array:

@@ -23,6 +23,7 @@ from pyloader.schema.serialization import from_json
 from pyloader.schema.types import MAX_NESTING, Array, Dict, Encoded, List, Nothing, Number, Optional, Struct, Text, Type
 
 Feature = Any  # How Hugging Face describes a column, as JSON; or None.
+RECORDINGS = ("Audio", "Video")
 
 
 def features_of(schema: pa.Schema) -> Mapping[str, Feature]:
@@ -32,8 +33,13 @@ def features_of(schema: pa.Schema) -> Mapping[str, Feature]:
 @functools.lru_cache(maxsize=8)
 def _parsed(metadata: bytes) -> Mapping[str, Feature]:
     with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
-        return dict(json.loads(metadata)["info"]["features"])
+        return dict(json.loads(metadata, object_hook=_as_stored)["info"]["features"])
     return {}
+
+
+def _as_stored(feature: dict[str, Any]) -> dict[str, Any]:
+    """In a file, video and audio keep their bytes and their path, which the steps that decode them also take."""
+    return feature | {"decode": False} if feature_name(feature) in RECORDINGS else feature
 
 
 def feature_name(feature: Feature) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from pyloader._util.arguments import join_path
 from pyloader.errors import SchemaError
-from pyloader.schema.arrow_inference import Feature, feature_name
+from pyloader.schema.arrow_inference import RECORDINGS, Feature, feature_name
 from pyloader.schema.media import media_of_feature
 
 ClassNames = Mapping[str, list[Any]]  # By the field's path.
@@ -42,6 +42,11 @@ def undecodable(features: Mapping[str, Feature], columns: Iterable[str]) -> str:
         if name not in UNDERSTOOD and not media_of_feature(name) and feature.get("decode", True):
             return f"only Hugging Face's library decodes the {name} values of {path!r}"
     return ""
+
+
+def has_recordings(features: Mapping[str, Feature], columns: Iterable[str]) -> bool:
+    """Whether the library would decode video or audio, which we do only when a step says how."""
+    return any(feature_name(one) in RECORDINGS and one.get("decode", True) for _, one in _of_columns(features, columns))
 
 
 def class_names(features: Mapping[str, Feature], columns: Iterable[str]) -> ClassNames:

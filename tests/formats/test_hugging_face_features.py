@@ -62,7 +62,7 @@ PLACES = {
     "in a list": lambda feature, values: (List(feature), [values, []]),
     "in a list of dicts": lambda feature, values: (List({"a": feature}), [[{"a": value} for value in values]]),
 }
-THE_LIBRARYS = sorted(_FEATURE_TYPES.keys() - UNDERSTOOD - {"Image"})
+THE_LIBRARYS = sorted(_FEATURE_TYPES.keys() - UNDERSTOOD - {"Image", "Audio", "Video"})
 
 
 def comparable(value):
