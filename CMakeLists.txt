@@ -80,6 +80,7 @@ if(PYLOADER_PYTHON)
     Python_add_library(_ffmpeg MODULE WITH_SOABI csrc/bindings/ffmpeg.cpp)
     target_include_directories(_ffmpeg PRIVATE csrc)
     target_link_libraries(_ffmpeg PRIVATE avformat avcodec avutil swscale soxr)
+    add_dependencies(_core _ffmpeg)
   endif()
 
   sources_in(transfer_sources "bindings/torch")

@@ -70,6 +70,15 @@ def warm(folder: Path) -> None:
                 pass
 
 
+def stored_once(folder: Path, store: Callable[[Path], None]) -> None:
+    """Has `store` fill the folder unless an earlier run has, and warms it."""
+    if not folder.exists():
+        (draft := folder.with_suffix(".draft")).mkdir(parents=True, exist_ok=True)
+        store(draft)
+        draft.rename(folder)
+    warm(folder)
+
+
 def s3_program() -> str:
     if (program := s3_server.find_or_install()) is None:
         raise SystemExit("This needs SeaweedFS, or micromamba, mamba or conda to install it")

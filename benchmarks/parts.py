@@ -22,7 +22,7 @@ from torchvision.transforms.v2 import functional
 
 import pyloader
 from benchmarks.contenders import WORKER_COUNTS, WholeBatches
-from benchmarks.harness import DATA, isolated, print_machine, print_table, side_by_side, warm
+from benchmarks.harness import DATA, isolated, print_machine, print_table, side_by_side, stored_once
 from benchmarks.views import rate
 from benchmarks.workloads import photographs
 from pyloader.transforms import FitBucket, RandomPatch
@@ -201,11 +201,7 @@ def main() -> None:
     HERE.mkdir(parents=True, exist_ok=True)
     for workload in filter(WORKLOADS.__contains__, options.parts):
         store, read, names = WORKLOADS[workload]
-        if not (folder := HERE / workload).exists():
-            (draft := folder.with_suffix(".draft")).mkdir(exist_ok=True)
-            store(draft)
-            draft.rename(folder)
-        warm(folder)
+        stored_once(HERE / workload, store)
         rates = side_by_side(workload, read, names, options.rounds)
         print_table([workload, "samples/s"], list(zip(names, rates, strict=True)))
     if "opening" in options.parts:

@@ -20,6 +20,7 @@ COMMANDS = [
     "read",
     "text",
     "parts series patches buckets",
+    "recordings",
 ]
 # A workload, our contender, those of which it is held against the best, and by what factor.
 TARGETS = [
@@ -57,6 +58,9 @@ TARGETS = [
     ("series", "pyloader", ["DataLoader"], 20),
     ("patches", "pyloader", ["DataLoader", "a map for each sample"], 4),
     ("buckets", "pyloader", ["DataLoader"], 3),
+    ("video", "pyloader", ["DataLoader"], 1.7),
+    ("video", "pyloader", ["the limit"], 0.8),
+    ("audio", "pyloader", ["DataLoader"], 1.4),
 ]
 
 

@@ -84,7 +84,8 @@ def install(source: object, folder: Path, **variables: str) -> Path:
 def check_without_compiler(wheel: Path, folder: Path) -> Path:
     bare = {"PATH": str(folder / "bin"), "CXX": ""}
     python = install(wheel, folder, **bare)
-    assert "none, which" in run("pyloader", "doctor", folder=folder, **bare)
+    findings = run("pyloader", "doctor", folder=folder, **bare)
+    assert "none, which" in findings and "libavformat-dev" in findings, findings
     run(python, "-c", OWN_CODECS, folder=folder, **bare)
     if not importlib.util.find_spec("torchvision") and not os.environ.get("CI"):
         print("skipped: the image recipe, which needs torchvision", flush=True)
@@ -111,6 +112,10 @@ def check_another_torch(python: Path, folder: Path) -> None:
         outputs = list(threads.map(lambda _: run(python, "-c", JOB, folder=folder), range(2)))
     assert "".join(outputs).count("building for torch") == 1, outputs
     run(python, "-c", JOB, folder=folder, CXX="no-such-compiler")
+    assert not list(folder.glob("lib/*/site-packages/pyloader*/*ffmpeg*.so"))
+    assert ", for video and audio" in run(folder / "bin" / "pyloader", "doctor", folder=folder) or not os.environ.get(
+        "CI"
+    )
     print("ok: a rebuild for another torch", flush=True)
 
 

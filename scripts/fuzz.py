@@ -22,11 +22,11 @@ def main(folder: str, *arguments: str) -> int:
             "ARROW_DEFAULT_MEMORY_POOL": "system",
         }
         os.execve(sys.executable, [sys.executable, *sys.argv], {**os.environ, **variables})
-    (path,) = Path(folder).glob("_core*.so")
-    spec = importlib.util.spec_from_file_location("pyloader._core", path)
-    assert spec and spec.loader
-    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(sys.modules[spec.name])
+    for path in [*Path(folder).glob("_core*.so"), *Path(folder).glob("_ffmpeg*.so")]:
+        spec = importlib.util.spec_from_file_location(f"pyloader.{path.name.partition('.')[0]}", path)
+        assert spec and spec.loader
+        sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[spec.name])
     import pytest
 
     return pytest.main(["tests/test_fuzz.py", "--capture=sys", *arguments])

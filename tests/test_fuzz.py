@@ -23,8 +23,21 @@ from shards import picture, shards
 from pyloader import Array, Budget, Dataset, Image, List, Loader, PyloaderError, _core, mix, pack
 from pyloader.cli import main
 from pyloader.storage.manifest import digest
-from pyloader.transforms import AsImage, Boxes, Cast, Lookup, Mask, RandAugment, RandomResizedCrop
+from pyloader.transforms import (
+    AsImage,
+    Boxes,
+    Cast,
+    DecodeAudio,
+    Lookup,
+    Mask,
+    RandAugment,
+    RandomClip,
+    RandomPatch,
+    RandomResizedCrop,
+    UniformFrames,
+)
 
+import recordings
 from support import TESTS, edit_manifest, write
 
 ROUNDS, STORED = int(os.environ.get("FUZZ_ROUNDS", "300")), TESTS / "compatibility" / "format-1"
@@ -388,4 +401,25 @@ def test_mds(tmp_path, draw):
         (folder / "index.json").write_text(json.dumps(changed))
         (folder / "shard.00000.mds").write_bytes(shard if round_ % 2 else mutate_bytes(draw, shard, resize=False))
         outcomes.add(converts(folder, tmp_path / "out"))
+    assert outcomes == {True, False}
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.webm", "a.avi", "a.wav", "a.flac", "a.mp3", "a.ogg", "a.m4a"])
+def test_video_and_audio(tmp_path, draw, name):
+    if name.endswith(("mp4", "webm", "avi")):
+        quick = "-deadline realtime" * name.endswith("webm")
+        path = recordings.video(tmp_path / name, f"-g 4 -bf 2 {quick}", frames=9, size="32x24")
+        steps = [[UniformFrames(3)], [RandomClip(2, fps=9), RandomResizedCrop(8)]]
+    else:
+        path = recordings.audio(tmp_path / name, seconds=0.3, rate=8000)
+        steps = [[DecodeAudio(6000)], [DecodeAudio(8000, mono=False), RandomPatch(99)]]
+    outcomes = set()
+    for _ in range(ROUNDS):
+        data = path.read_bytes()
+        headers = draw.choice([100, len(data)])
+        try:
+            recordings.decoded(mutate_bytes(draw, data[:headers]) + data[headers:], draw.choice(steps), depth=0)
+            outcomes.add(True)
+        except PyloaderError:
+            outcomes.add(False)
     assert outcomes == {True, False}

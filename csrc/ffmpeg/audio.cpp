@@ -11,6 +11,7 @@ namespace pyloader {
 namespace {
 
 constexpr double kMostSamples = 1 << 28;  // Of all channels, before resampling and after it.
+constexpr int kMostRatio = 1000;
 constexpr uint64_t kWavPacketBytes = 64 << 10, kLongestVorbisPacket = 4096;
 constexpr uint64_t kFilterReach = 1024;  // In samples of the lower rate. soxr's filters are shorter.
 constexpr double kLostSeconds = 0.1;     // Encoders' delays and padding explain less than this.
@@ -154,6 +155,10 @@ AudioTrack::Channels IndexedAudio::read(const MediaFile& file, bool mono, uint64
 }
 
 AudioTrack::Channels IndexedAudio::decode(const MediaFile& file, Form form, const std::optional<Part>& part) const {
+  if (std::max(rate_, form.rate) / std::min(rate_, form.rate) > kMostRatio) {
+    throw DataError("its rate of " + std::to_string(rate_) + " Hz differs from the one that is wanted more than " +
+                    std::to_string(kMostRatio) + "-fold");
+  }
   if (!part || seconds * form.rate < 2.0 * part->most) {
     Channels whole = resampled(read_all(file, form), rate_, form.rate);
     if (part) std::apply([&](auto... range) { keep(whole, range...); }, part->choose(whole[0].size()));

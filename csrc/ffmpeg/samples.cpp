@@ -2,7 +2,7 @@
 
 #include <soxr.h>
 
-#include <limits>
+#include <algorithm>
 
 namespace pyloader {
 namespace {
@@ -39,6 +39,26 @@ auto adder_of(int format) {
   }
 }
 
+// soxr copies what it is given, so blocks that stay in the processor's cache are quicker than one call.
+std::vector<float> resampled_channel(std::span<const float> samples, int from, int to) {
+  constexpr size_t kBlock = 8192;
+  const soxr_quality_spec_t quality = soxr_quality_spec(SOXR_HQ, SOXR_HI_PREC_CLOCK);
+  const soxr_runtime_spec_t one_thread = soxr_runtime_spec(1);
+  soxr_error_t error = nullptr;
+  const std::unique_ptr<soxr, decltype(&soxr_delete)> resampler(
+      soxr_create(from, to, 1, &error, nullptr, &quality, &one_thread), soxr_delete);
+  std::vector<float> made(resampled_size(samples.size(), from, to));
+  for (size_t done = 0, given; done < made.size() && !error; done += given) {
+    const size_t count = std::min(kBlock, samples.size());
+    error = soxr_process(resampler.get(), count ? samples.data() : nullptr, count, nullptr, made.data() + done,
+                         made.size() - done, &given);
+    if (!count && !given) break;
+    samples = samples.subspan(count);
+  }
+  if (error) throw DataError("its rate of " + std::to_string(from) + " Hz cannot be resampled: " + error);
+  return made;
+}
+
 }  // namespace
 
 void append_samples(const AVFrame& frame, AudioTrack::Channels& target) {
@@ -56,17 +76,7 @@ uint64_t resampled_size(uint64_t samples, int from, int to) {
 
 AudioTrack::Channels resampled(AudioTrack::Channels channels, int from, int to) {
   if (from == to || channels[0].empty()) return channels;
-  const soxr_quality_spec_t quality = soxr_quality_spec(SOXR_HQ, SOXR_HI_PREC_CLOCK);
-  const soxr_runtime_spec_t one_thread = soxr_runtime_spec(1);
-  for (std::vector<float>& samples : channels) {
-    std::vector<float> made(resampled_size(samples.size(), from, to));
-    const soxr_error_t error = made.empty()
-                                   ? nullptr
-                                   : soxr_oneshot(from, to, 1, samples.data(), samples.size(), nullptr, made.data(),
-                                                  made.size(), nullptr, nullptr, &quality, &one_thread);
-    if (error) throw DataError("its rate of " + std::to_string(from) + " Hz cannot be resampled: " + error);
-    samples = std::move(made);
-  }
+  for (std::vector<float>& samples : channels) samples = resampled_channel(samples, from, to);
   return channels;
 }
 

@@ -1,13 +1,16 @@
 """Sound: it equals soundfile's with soxr, and a part equals that slice of the whole."""
 
+import sys
+
 import numpy as np
 import pytest
 import soundfile
 import soxr
 import torch
 
-from pyloader import Audio, Budget, CorruptDataError, Dataset, Loader, Ragged, TransformError, UsageError
+from pyloader import Audio, Budget, BuildError, CorruptDataError, Dataset, Loader, Ragged, TransformError, UsageError
 from pyloader import transforms as T
+from pyloader._util import native
 
 from pictures import first_batch, places
 from recordings import audio, decoded, ffmpeg, table_of, waves
@@ -103,8 +106,10 @@ def test_damage_under_a_checksum_is_found(tmp_path, name):
 
 
 def test_a_sound_that_is_too_long_is_refused_but_gives_parts():
-    data = bytearray(audio("-", "-f wav", seconds=5, rate=8000, channels=1))
-    data[24:32] = np.array([1, 2], "<u4").tobytes()  # One sample a second.
+    data = bytearray(audio("-", "-f wav", seconds=40, rate=8000, channels=1))
+    data[24:32] = np.array([8, 16], "<u4").tobytes()  # Eight samples a second.
+    with pytest.raises(CorruptDataError, match="1000-fold"):
+        decoded(bytes(data), T.DecodeAudio(16_000))
     with pytest.raises(CorruptDataError, match="40000 s is past the limit of 33554 s"):
         decoded(bytes(data), T.DecodeAudio(8000))
     assert decoded(bytes(data), [T.DecodeAudio(100), T.RandomPatch(50)]).shape == (1, 50)
@@ -148,3 +153,12 @@ def test_a_budget_counts_seconds(mixed):
     with pytest.raises(CorruptDataError, match="sample 1"):
         batches(table_of(mixed[0], b"no sound at all"), 4.1)
     assert batches(table_of(mixed[0], b"no sound at all"), 4.1, on_error="skip") == [[0, 0]]
+
+
+def test_without_ffmpeg_a_step_says_what_to_install(monkeypatch):
+    monkeypatch.setattr(native, "ffmpeg", native.ffmpeg.__wrapped__)
+    monkeypatch.setitem(sys.modules, "pyloader._ffmpeg", None)
+    monkeypatch.setenv("CPPFLAGS", "-include libavformat/absent.h")
+    with pytest.raises(BuildError, match=r"absent\.h.*apt install.*libavformat-dev"):
+        Loader(table_of(b"sound"), 1, transforms={"x": T.DecodeAudio(8000)})
+    assert first_batch(Dataset(table_of(b"sound"), types={"x": Audio()}), None)["x"] == [b"sound"]
