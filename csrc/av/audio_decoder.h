@@ -19,7 +19,7 @@ class AudioDecoder final : public RowDecoder {
   explicit AudioDecoder(Options options);
 
   void decode(std::span<const Value> values, uint64_t key, const Allocate& allocate) const override;
-  std::string subject() const override { return "sound"; }
+  std::string subject() const override { return "file"; }
   bool seeks() const override { return true; }
   bool needs_measuring() const override { return !outputs[0].shape; }
   size_t measure(std::span<const Value> values, uint64_t key) const override;
@@ -35,7 +35,7 @@ class DurationDecoder final : public RowDecoder {
       : RowDecoder({std::move(column)}, {{dtype, Shape{}}}), library_(library) {}
 
   void decode(std::span<const Value> values, uint64_t key, const Allocate& allocate) const override;
-  std::string subject() const override { return "sound"; }
+  std::string subject() const override { return "file"; }
   bool seeks() const override { return true; }
 
  private:

@@ -34,7 +34,7 @@ class ClipDecoder final : public RowDecoder {
   explicit ClipDecoder(Options options);
 
   void decode(std::span<const Value> values, uint64_t key, const Allocate& allocate) const override;
-  std::string subject() const override { return "video"; }
+  std::string subject() const override { return "file"; }
   bool seeks() const override { return true; }
   bool needs_measuring() const override;
   size_t measure(std::span<const Value> values, uint64_t key) const override;

@@ -1,60 +1,59 @@
-"""Trains a small speech recogniser, in batches that hold so many seconds of clips of like duration.
+"""Fine-tunes Whisper on clips of any formats, rates and channels.
 
-Each line of the manifest is like {"audio_filepath": "clips/1.flac", "duration": 3.2, "text": "good morning"}
+Each line of the manifest is like {"audio_filepath": "clips/1.mp3", "text": "good morning"}
+A clip that is longer than the model's 30 seconds is an error, since its text could not be cut with it.
 
 torchrun --standalone --nproc-per-node 2 speech.py MANIFEST.jsonl --out RUN
 """
 
-from pathlib import Path
-
-import pyarrow.json
-import soundfile
 import torch
-from torch import nn
+import transformers
 
 import pyloader
-from pyloader.transforms import Pad
+from pyloader.transforms import DecodeAudio, Pad
 
 from training import Job, arguments
 
-RATE, HOP = 16_000, 320
-
 parser = arguments(__doc__)
-parser.add_argument("manifest", type=Path)
-parser.add_argument("--seconds", type=float, default=200, help="in a rank's batch, with its padding")
-parser.add_argument("--workers", type=int, default=4, help="for each rank")
-parser.add_argument("--epochs", type=int, default=20)
+parser.add_argument("manifest")
+parser.add_argument("--model", default="openai/whisper-small", help="a name on the Hub, or a folder")
+parser.add_argument("--language", default="en")
+parser.add_argument("--batch-size", type=int, default=16, help="for each rank")
+parser.add_argument("--epochs", type=int, default=3)
+parser.set_defaults(lr=1e-5)
 options = parser.parse_args()
 
+processor = transformers.WhisperProcessor.from_pretrained(options.model, language=options.language, task="transcribe")
+extractor, tokenizer = processor.feature_extractor, processor.tokenizer
 
-def load(clip: dict) -> dict:
-    audio, rate = soundfile.read(options.manifest.parent / clip["audio_filepath"], dtype="float32", always_2d=True)
-    if rate != RATE:
-        raise ValueError(f"{clip['audio_filepath']} is sampled at {rate} Hz, not {RATE}")
-    gain = pyloader.rng().uniform(0.5, 1.5)  # This clip's own draw, which a resume repeats.
-    return {"audio": audio.mean(1) * gain, "letters": list(clip["text"].encode())}
-
-
-loader = pyloader.Loader(
-    pyloader.Dataset(pyarrow.json.read_json(options.manifest)).map(load),
-    pyloader.Budget("duration", options.seconds),
-    shuffle=True,
-    num_workers=options.workers,
-    transforms={"audio": Pad(0, size_key="samples"), "letters": Pad(0, size_key="spelled")},
-)
+clips = pyloader.Dataset(options.manifest, files={"audio": "{audio_filepath}"}, types={"text": str})
+train, held_out = clips.split([0.9, 0.1])
+reading = {
+    "columns": ["audio", "text"],
+    "transforms": {"audio": [DecodeAudio(extractor.sampling_rate), Pad(0, length=extractor.n_samples)]},
+    "keep_on_host": ["audio"],  # The extractor takes it from there.
+}
+loader = pyloader.Loader(train, options.batch_size, shuffle=True, **reading)
+checking = pyloader.Loader(held_out, options.batch_size, mask_key="real", **reading)
 
 
-def loss(model: nn.Module, batch: dict) -> torch.Tensor:
-    scores = model(batch["audio"][:, None]).permute(2, 0, 1).log_softmax(2)
-    return nn.functional.ctc_loss(
-        scores, batch["letters"], batch["samples"] // HOP, batch["spelled"], zero_infinity=True
+def losses(model: torch.nn.Module, batch: dict) -> torch.Tensor:
+    """Each clip's mean over its tokens."""
+    spectra = extractor(
+        batch["audio"].numpy(), sampling_rate=extractor.sampling_rate, device=job.device, return_tensors="pt"
     )
+    text = tokenizer(batch["text"], padding=True, return_tensors="pt").to(job.device)
+    scores = model(spectra.input_features.to(job.device), decoder_input_ids=text.input_ids[:, :-1]).logits
+    each = torch.nn.functional.cross_entropy(scores.transpose(1, 2), text.input_ids[:, 1:], reduction="none")
+    return (each * text.attention_mask[:, 1:]).sum(1) / text.attention_mask[:, 1:].sum(1)
 
 
-layers = [nn.Conv1d(1, 256, HOP, HOP), nn.GELU(), nn.Conv1d(256, 256, 9, padding=4), nn.GELU(), nn.Conv1d(256, 256, 1)]
-job = Job(nn.Sequential(*layers), options)
+whisper = transformers.WhisperForConditionalGeneration.from_pretrained(options.model, dtype=torch.float32)
+whisper.model.encoder.embed_positions.requires_grad_(False)  # They are fixed, and DDP would wait for their gradient.
+job = Job(whisper, options)
 if job.place:
     loader.load_state_dict(job.place)
 for _ in range(loader.epoch, options.epochs):
-    job.train(loader, loss)
+    job.train(loader, lambda model, batch: losses(model, batch).mean())
+    job.evaluate("loss", checking, losses)
 job.close()

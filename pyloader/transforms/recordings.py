@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -29,6 +29,8 @@ class FileStep(Step):
         raise NotImplementedError
 
     def _decoded(self, decoder: _core.RowDecoder, file: Any, dtype: str) -> torch.Tensor:
+        if isinstance(file, Mapping) and file.keys() == {"bytes", "path"}:  # As Hugging Face stores a file.
+            file = file["bytes"]
         is_path = isinstance(file, os.PathLike)
         if not is_path and not isinstance(file, bytes | bytearray | memoryview):
             raise UsageError(

@@ -127,7 +127,8 @@ def test_what_a_batch_is(mixed):
     assert isinstance(ragged, Ragged) and [len(row) for row in ragged] == lengths
     steps = {"x": [T.DecodeAudio(8000, mono=False), T.Cast(torch.float16), T.Pad(0, size_key="samples")]}
     assert set(places(table, steps)) == {"native"}
-    for source in (table, [{"x": path} for path in mixed], Dataset(table).map(dict)):
+    as_hugging_face = Dataset(table).map(lambda row: {"x": {"bytes": row["x"], "path": None}})
+    for source in (table, [{"x": path} for path in mixed], as_hugging_face):
         batch = first_batch(source, steps)
         assert batch["x"].shape == (4, 2, 32_000) and batch["samples"].tolist() == lengths
         assert_close(batch["x"][1, :, :16_000].float().mean(0), ragged[1], 1e-3)

@@ -16,10 +16,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import soundfile
+import soxr
 import tokenizers
 import torch
 import transformers
 
+import recordings
 from pictures import PHOTOS
 from support import MODELS, TESTS, TORCH, assert_same, run_python, torchrun, unavailable
 
@@ -243,23 +245,62 @@ def test_chat_fine_tuning(llama, tmp_path):
     assert "71 conversations in 20 rows; 1 are too long" in run.output
 
 
-def test_speech_by_duration(tmp_path):
-    clips = [np.random.default_rng(n).integers(-9000, 9000, 4000 + 500 * n, "int16") for n in range(30)]
+def save_whisper(folder):
+    """It hears one second, and its tokens are letters."""
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    special = ["<|endoftext|>", "<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
+    vocabulary = {token: number for number, token in enumerate(special + letters)}
+    tokenizer = transformers.WhisperTokenizer(
+        vocabulary, [], pad_token=special[0], additional_special_tokens=special[1:]
+    )
+    transformers.WhisperProcessor(transformers.WhisperFeatureExtractor(chunk_length=1), tokenizer).save_pretrained(
+        folder
+    )
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 16}
+    sizes = {f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in sizes.items()}
+    ids = {"pad_token_id": 0, "bos_token_id": 0, "eos_token_id": 0, "decoder_start_token_id": 1}
+    config = transformers.WhisperConfig(vocab_size=len(vocabulary), d_model=16, max_source_positions=50, **sizes, **ids)
+    transformers.WhisperForConditionalGeneration(config).save_pretrained(folder)
+    return folder
+
+
+def test_speech_of_mixed_formats_and_rates(tmp_path):
+    recordings.need_ffmpeg()
+    kinds = [("wav", 8000, 1), ("flac", 44100, 2), ("mp3", 22050, 1), ("ogg", 48000, 2)]
     with open(tmp_path / "manifest.jsonl", "w") as file:
-        for n, clip in enumerate(clips):
-            soundfile.write(tmp_path / f"{n}.flac", clip, 16_000)
-            print(
-                json.dumps({"audio_filepath": f"{n}.flac", "duration": len(clip) / 16_000, "text": f"né {n}"}),
-                file=file,
-            )
-    run = Run(tmp_path / "run", "speech.py", tmp_path / "manifest.jsonl", "--seconds=2.5", "--workers=1", "--epochs=1")
+        for n, (suffix, rate, channels) in enumerate(kinds * 5):
+            soundfile.write(tmp_path / f"{n}.{suffix}", recordings.waves(0.3 + n / 50, rate, channels, n), rate)
+            print(json.dumps({"audio_filepath": f"{n}.{suffix}", "text": f"né {n}"}), file=file)
+    model = f"--model={save_whisper(tmp_path / 'whisper')}"
+    run = Run(tmp_path / "run", "speech.py", tmp_path / "manifest.jsonl", model, "--batch-size=1", "--epochs=1")
     batches = run.killed_and_resumed()
-    assert_each_once(batches, 30)
+    held_out = int(re.search(r"loss .* on (\d+) held-out rows", run.output)[1])
+    assert len({batch["text"][0] for batch in batches}) == 20 - held_out >= len(batches) - 1
     for batch in batches:
-        assert batch["audio"].numel() <= 2.5 * 16_000
-        for row, n in enumerate(batch["index"].tolist()):
-            assert bytes(batch["letters"][row, : batch["spelled"][row]].tolist()).decode() == f"né {n}"
-            assert batch["audio"][row, : batch["samples"][row]].sign().tolist() == np.sign(clips[n]).tolist()
+        (path,) = tmp_path.glob(f"{batch['text'][0].removeprefix('né ')}.*")
+        samples, rate = soundfile.read(path, dtype="float32", always_2d=True)
+        expected = soxr.resample(samples.mean(1), rate, 16_000)
+        assert np.allclose(batch["audio"][0], np.pad(expected, (0, 16_000 - len(expected))), atol=1e-3)
+    assert "python" not in run.places
+
+
+def test_classifying_videos(tmp_path):
+    """Each class has one colour, and one file is cut short."""
+    for name in ("blue", "red"):
+        (folder := tmp_path / "videos" / name).mkdir(parents=True)
+        recordings.ffmpeg(f"-f lavfi -i color={name}:48x32:d=1", folder / "0.mp4", folder / "1.webm", folder / "2.avi")
+        for n in range(3, 10):
+            shutil.copy(folder / "0.mp4", folder / f"{name}{n}.mp4")
+    (folder / "1.webm").write_bytes((folder / "1.webm").read_bytes()[:-40])
+    sizes = ["--frames=4", "--size=16", "--batch-size=1", "--epochs=1"]
+    run = Run(tmp_path / "run", "actions.py", tmp_path / "videos", *sizes)
+    batches = run.killed_and_resumed()
+    indices = [batch["index"].item() for batch in batches if batch["real"]]
+    assert len(batches) == 18 and len(indices) == len(set(indices)) == 17
+    for batch in batches:
+        assert batch["video"].shape == (1, 4, 3, 16, 16)
+        assert batch["video"].mean((0, 1, 3, 4)).argmax() == (0 if batch["label"] else 2)
+    assert "python" not in run.places and "on 2 held-out rows" in run.output
 
 
 def test_a_table_also_on_another_number_of_ranks(tmp_path):
