@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import datetime
 import numbers
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -113,12 +113,14 @@ def _ticks(dataset: DatasetImpl, time: str) -> tuple[Callable[[pa.Array], NDArra
 
 
 def _parsed(texts: pa.Array) -> NDArray[Any]:
-    for zone in (None, "UTC"):
-        with contextlib.suppress(pa.ArrowInvalid):
-            return np.asarray(texts.cast(pa.timestamp("us", zone)).to_numpy(zero_copy_only=False))
-    raise UsageError(
-        "time takes text only in the form 2024-01-31 12:00:00, with a zone such as +02:00 in all rows or none"
-    )
+    first = texts.drop_null()[:1].to_pylist()
+    zone = "UTC" if first and re.search(r":.*[Z+-]", first[0]) else None
+    try:
+        return np.asarray(texts.cast(pa.timestamp("us", zone)).to_numpy(zero_copy_only=False))
+    except pa.ArrowInvalid as error:
+        raise UsageError(
+            f"time takes text only in the form 2024-01-31 12:00:00, with a zone in all rows or in none: {error}"
+        ) from None
 
 
 def _steps(dataset: DatasetImpl, starts: Rows, time: str) -> Iterator[tuple[Rows, NDArray[np.float64]]]:
