@@ -144,10 +144,9 @@ def test_damage_is_an_error_only_for_the_clips_that_need_it(tmp_path, options):
     (sound,) = decoded(path, T.UniformFrames(64))
     key, data = [packet for packet in packets_of(path) if "K" in packet["flags"]][1], bytearray(path.read_bytes())
     data[int(key["pos"]) + 4 : int(key["pos"]) + int(key["size"])] = b"\xff" * (int(key["size"]) - 4)
-    loader = Loader(
-        table_of(*[bytes(data)] * 400), 400, transforms={"x": T.RandomClip(1)}, on_error="skip", max_errors=400
-    )
-    found = set(numbers([clip[0] for clip in next(iter(loader))["x"]], sound))
+    options = {"transforms": {"x": T.RandomClip(1)}, "on_error": "skip", "max_errors": 1000}
+    loader = Loader(table_of(*[bytes(data)] * 400), 1, **options)
+    found = set(numbers([batch["x"][0][0] for batch in loader], sound))
     assert found >= {0, 1, *range(34, 64)} and len(found) < 60
     assert "damaged at or before frame" in loader.skipped[0].reason
 
