@@ -4,6 +4,7 @@
 
 #include "chunk/cast.h"
 #include "image/edits.h"
+#include "image/ppm.h"
 
 namespace pyloader {
 namespace {
@@ -71,7 +72,7 @@ ImageSource::Header ImageSource::measure(Values values) const {
 }
 
 void ImageSource::decode_whole(std::span<const uint8_t> file, const DecodeOptions& options, Picture& picture) const {
-  if (decode_png(file, options, picture)) return;
+  if (decode_png(file, options, picture) || decode_ppm(file, options, picture)) return;
   if (!other_formats) throw DataError("it is neither a JPEG nor a PNG");
   other_formats(file, options, picture);
 }
