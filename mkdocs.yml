@@ -52,6 +52,7 @@ nav:
       - streams.md
       - tables.md
       - windows.md
+      - lerobot.md
       - buckets.md
       - accumulation.md
       - frameworks.md

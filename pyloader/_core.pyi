@@ -161,6 +161,15 @@ class Links:
     ) -> None: ...
 
 def links_to_files(folder: bytes, download: Callable[[bytes], bytes], /) -> Links: ...
+def links_to_frames(
+    library: Any,
+    files: Sequence[bytes],
+    episodes: Sequence[tuple[int, int, float, float]],
+    size: tuple[int, int],
+    tolerance: float,
+    /,
+) -> Links: ...
+def links_to_texts(texts: dict[str, str], /) -> Links: ...
 
 class PathTemplate:
     def __init__(

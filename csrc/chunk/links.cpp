@@ -66,6 +66,7 @@ std::string Links::file_of(std::string_view link) const {
   }
   if (!link.starts_with(kFile)) return "";
   const std::string path(link.substr(1));
+  if (name_of) return name_of(path);
   if (is_download(path)) {
     std::string url = path.substr(0, path.find('?'));
     if (folder.empty()) url.erase(0, url.rfind('/', url.rfind("://")) + 1);  // A whole URL may follow its folder's.

@@ -27,6 +27,8 @@ struct Links {
   bool confined = true;                // Whether paths must stay below the folder.
   // Appends a file that is not local. It gets the URLs among the paths, or all of them if there is no folder.
   std::function<void(const std::string& path, Buffer& target)> download = {};
+  // The file that errors name for such a path, if the path is no URL.
+  std::function<std::string(const std::string& path)> name_of = {};
 
   // Replaces the link that lies at the end of `target`, from `start` on, by what it stands for. Text is checked, and
   // loses its byte order mark.

@@ -1,6 +1,7 @@
 #include "source/file_fields.h"
 
 #include <algorithm>
+#include <cmath>
 #include <filesystem>
 
 #include "chunk/excerpt.h"
@@ -52,9 +53,14 @@ class Filler {
     return node;
   }
 
-  void append_integer(const Chunk& chunk, const Layout& node, uint64_t row, size_t digits) {
+  void append_number(const Chunk& chunk, const Layout& node, uint64_t row, size_t digits) {
     uint64_t bits = 0;
     chunk.bytes().copy(chunk.column(node).values.offset + row * node.dtype.size, node.dtype.size, &bits);
+    if (node.dtype.kind == 'f') {
+      const double value = node.dtype.size == 4 ? load_unaligned<float>(&bits) : load_unaligned<double>(&bits);
+      link_ += std::to_string(std::abs(value) < 1e12 ? std::llround(value * 1e6) : INT64_MAX);
+      return;
+    }
     const int unused = 64 - 8 * node.dtype.size;
     std::string text =
         node.dtype.kind == 'u' ? std::to_string(bits) : std::to_string(static_cast<int64_t>(bits << unused) >> unused);
@@ -85,7 +91,7 @@ class Filler {
         if (is_null(chunk, *node, number)) return false;
       }
       if (node->kind == Kind::kNumber) {
-        append_integer(chunk, *node, number, part.digits);
+        append_number(chunk, *node, number, part.digits);
         continue;
       }
       const std::string text = text_of(chunk, *node, chunk.range(*node, number));

@@ -10,10 +10,11 @@
 namespace pyloader {
 
 // Makes a path of a row's values. If one of them is a list, it makes a path for each item.
+// A float, such as a time in seconds, is written as a whole number of millionths.
 struct PathTemplate {
   struct Part {
     std::string before;
-    std::vector<size_t> column;  // Child numbers from the stored root, down to text, bytes, integers or a list.
+    std::vector<size_t> column;  // Child numbers from the stored root, down to text, bytes, numbers or a list.
     size_t digits = 0;           // An integer gets leading zeros up to this many.
   };
 

@@ -16,6 +16,7 @@ from pyloader.datasets.native import NativeDataset, impl_of
 from pyloader.datasets.retyping import with_keys
 from pyloader.datasets.views import FixedRows
 from pyloader.errors import UsageError
+from pyloader.formats import lerobot
 from pyloader.formats.opening import open_source
 from pyloader.formats.options import OpenOptions
 from pyloader.formats.provider import KEY, ChunkProvider
@@ -34,7 +35,7 @@ class Dataset(FixedRows):
 
     Args:
         source: The folder or URL of a dataset; an image folder; Arrow, Parquet, CSV, JSON Lines, tar or .npy files, as
-            a path, a folder, a pattern or a list; an Arrow table; or a Hugging Face dataset.
+            a path, a folder, a pattern or a list; a LeRobot folder; an Arrow table; or a Hugging Face dataset.
         files: Fields that are read from the files which the rows name, as in {"image": "images/{id}.jpg"}. A template
             is relative to the source's folder. For a folder, {key} ranges over the first template's files, and the
             ending .* stands for any extension.
@@ -118,7 +119,10 @@ class Dataset(FixedRows):
 
 def open_columns(source: Any, columns: Sequence[str] | None) -> Dataset:
     """Opens a source with these columns, and with the others too unless those would cost time."""
-    return _over(open_source(source, OpenOptions(columns=columns, columns_are_a_hint=True)))
+    options = OpenOptions(columns=columns, columns_are_a_hint=True)
+    if lerobot.folder_of(source, options):
+        return Dataset(source, columns=columns)
+    return _over(open_source(source, options))
 
 
 def offering(dataset: _Native, columns: Sequence[str] | None) -> _Native:

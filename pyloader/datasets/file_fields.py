@@ -10,7 +10,9 @@ from pyloader._util.tree import lies_in
 from pyloader.datasets.impl import StoredImpl
 from pyloader.datasets.manifests import open_manifest
 from pyloader.datasets.reshaped import PathField, Reshaped, ReshapedImpl
+from pyloader.datasets.robot_frames import open_frames
 from pyloader.errors import UsageError
+from pyloader.formats import lerobot
 from pyloader.formats.foreign_tables import fields_holding
 from pyloader.formats.opening import open_source
 from pyloader.formats.options import OpenOptions
@@ -31,6 +33,8 @@ def open_fields(
     made: dict[str, PathField] = {}
     if templates:
         inner, fields, made = open_manifest(source, options, templates, types)
+    elif folder := lerobot.folder_of(source, options):
+        inner, fields, made = open_frames(folder, options)
     else:
         inner = StoredImpl(open_source(source, options))
         fields = members(inner.schema.root) or {}
@@ -49,7 +53,7 @@ def open_fields(
     )
     if not names and options.columns is not None:
         raise UsageError("columns selects no field")
-    if not made and not types and len(names) == len(fields):
+    if not made and not types and len(names) == len(fields) and kind == stored:
         return inner
     return ReshapedImpl(Reshaped(inner, {name: offered[name] for name in names}, made))
 

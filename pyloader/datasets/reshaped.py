@@ -7,7 +7,7 @@ import os
 import posixpath
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from pyloader import _core
 from pyloader._util.arrow import pa, pc
@@ -29,6 +29,15 @@ from pyloader.storage.manifest import digest
 _FILE_BYTES = 16 << 10  # What a file is taken to hold, since opening looks at none.
 
 
+class Values(Protocol):
+    """Gives the values that paths stand for, where those are no files."""
+
+    @property
+    def row_bytes(self) -> int: ...
+
+    def links(self) -> _core.Links: ...
+
+
 class PathField(NamedTuple):
     """A field that the engine makes from a template."""
 
@@ -36,9 +45,14 @@ class PathField(NamedTuple):
     type: Type
     root: FileRoot | None = None  # Set if it holds the files, and not their paths.
     relative_to: str | None = None  # Set if it holds paths, which are then normalized: the folder that they start in.
+    values: Values | None = None  # In place of `root`.
+
+    @property
+    def row_bytes(self) -> int:
+        return _FILE_BYTES if self.root else self.values.row_bytes if self.values else 0
 
     def compiled(self, stored: Type) -> _core.PathTemplate:
-        links = self.root.links() if self.root else None
+        links = source.links() if (source := self.root or self.values) else None
         return self.template.compiled(stored, links, normalizes=self.relative_to is not None)
 
 
@@ -51,9 +65,9 @@ class Reshaped(ChunkProvider):
         whole = inner.provider
         self.name, self.metadata, self.chunk_rows = whole.name, whole.metadata, whole.chunk_rows
         self.state_advice = whole.state_advice
-        files = sum(1 for name, one in made.items() if one.root and name in fields)
-        self.has_files = files > 0
-        self.traits = replace(whole.traits, row_bytes=whole.traits.row_bytes + _FILE_BYTES * files)
+        linked = sum(one.row_bytes for name, one in made.items() if name in fields)
+        self.has_files = linked > 0
+        self.traits = replace(whole.traits, row_bytes=whole.traits.row_bytes + linked)
 
     @functools.cached_property
     def identity(self) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 
 from pyloader._util.arrow import is_table
 from pyloader.errors import DatasetNotFoundError, UsageError
-from pyloader.formats import advice, chunk_files, hugging_face, splits, tables
+from pyloader.formats import advice, chunk_files, hugging_face, lerobot, splits, tables
 from pyloader.formats.arrow import ArrowTables, of_table
 from pyloader.formats.base import Format
 from pyloader.formats.chunk_files import NativeFormat
@@ -73,6 +73,8 @@ def selection_of(found: Folder | Listing, options: OpenOptions) -> Selection:
     if isinstance(found, Listing):
         files = found if options.split is None else splits.select(found, options.split)
         return Selection(_format_of_files(files), files)
+    if not found.store and lerobot.folder_of(found.path, options):
+        return Selection(lerobot.LeRobotFormat, lerobot.files_read(found.path), "not needed for its frames")
     if found.store and may_be_file(found):
         with contextlib.suppress(DatasetNotFoundError):
             found.store.stat("")

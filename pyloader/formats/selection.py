@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from pyloader.errors import DatasetNotFoundError, UsageError
-from pyloader.formats import advice, chunk_files, hub_splits, media_kinds, splits
+from pyloader.formats import advice, chunk_files, hub_splits, lerobot, media_kinds, splits
 from pyloader.formats.base import Format
 from pyloader.formats.chunk_files import NativeFormat
 from pyloader.formats.groups import (
@@ -77,6 +77,8 @@ class Selection:
 def select(folder: Folder, query: Query) -> Selection:
     """The files to read of a folder, and their format."""
     top = folder.list("all" if folder.store else "top")
+    if folder.store and query.caller == "Dataset" and not (query.hive or query.names_files):
+        lerobot.check_url(top, query.split)
     if query.names_files:
         query = _for_tables(top, query)
     if query.split is None and (claimed := _by_layout(top, query)):

@@ -3,6 +3,7 @@
 
 #include "av/audio_decoder.h"
 #include "av/clip_decoder.h"
+#include "av/episode_links.h"
 #include "bindings/core/bind.h"
 #include "bindings/core/images.h"
 #include "bindings/core/schema.h"
@@ -35,6 +36,14 @@ py::tuple decode_file(const RowDecoder& decoder, std::string_view file, bool is_
   return py::make_tuple(py::array_t<uint8_t>(bytes->size(), bytes->data(), owner), made_shape);
 }
 
+std::shared_ptr<Links> frame_links(const py::capsule& library, std::vector<std::string> files,
+                                   const std::vector<std::tuple<int64_t, size_t, double, double>>& episodes, Size size,
+                                   double tolerance) {
+  Camera camera{std::move(files), {}, size.first, size.second, tolerance};
+  for (const auto& [number, file, start, end] : episodes) camera.episodes[number] = {file, start, end};
+  return std::make_shared<Links>(links_to_frames(*to_library(library), std::move(camera)));
+}
+
 }  // namespace
 
 void bind_av(py::module_& module) {
@@ -56,6 +65,10 @@ void bind_av(py::module_& module) {
     return std::make_shared<DurationDecoder>(to_library(library), column, named_dtype("int64"));
   });
   module.def("decode_file", &decode_file);
+  module.def("links_to_frames", &frame_links);
+  module.def("links_to_texts", [](std::unordered_map<std::string, std::string> texts) {
+    return std::make_shared<Links>(links_to_texts(std::move(texts)));
+  });
 }
 
 }  // namespace pyloader
