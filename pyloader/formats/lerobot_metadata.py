@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import math
 import os
-import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -84,9 +84,11 @@ class Metadata:
             self.texts["task"] = {int(row["task_index"]): str(row["task"]) for row in _json_lines(path)}
 
     def _read_v3(self) -> None:
+        path_of = functools.cache(self._path)  # Many episodes share a file.
+
         def file_of(row: Mapping[str, Any], template: Template, prefix: str, **values: str) -> str:
             numbers = {name: int(row[f"{prefix}/{name}"]) for name in ("chunk_index", "file_index")}
-            return self._path(template, **numbers, **values)
+            return path_of(template, **numbers, **values)
 
         def span_of(row: Mapping[str, Any], name: str) -> Span:
             start, end = (float(row[f"videos/{name}/{side}_timestamp"]) for side in ("from", "to"))
@@ -115,7 +117,7 @@ class Metadata:
         name = os.path.normpath("".join(parts) + template.end)
         if name.split("/")[0] in ("", "..") or "\0" in name:
             raise CorruptDataError(f"{self.files[0]} gives the path {name!r}, which leads out of its folder")
-        return sys.intern(os.path.join(self.folder, name))
+        return os.path.join(self.folder, name)
 
 
 def _parse(info: Mapping[str, Any], key: str) -> Template:
