@@ -46,6 +46,7 @@ void append_frame(const AvLibrary& library, const Camera& camera, const Moment& 
       throw DataError("its frames of " + std::to_string(video->width) + " x " + std::to_string(video->height) +
                       " pixels are not of the size that the metadata gives");
     }
+    if (video->orientation != 1) throw DataError("its header says to turn it, which a camera's video never does");
     const size_t frame = find_frame(video->times, moment, camera.tolerance), start = target.size();
     video->decode(file, {&frame, 1}, [&](size_t, const Picture& picture) {
       target.truncate(start);

@@ -14,6 +14,13 @@ namespace {
 constexpr size_t kProbedPackets = 3;
 constexpr const char* kUndecodable = "its video cannot be decoded";
 
+// A decoder that has given the frames of all packets from `start` up to `next`.
+struct Paused {
+  uint64_t video = 0;
+  size_t start = 0, next = 0;
+  std::optional<Decoder> decoder;
+};
+
 // These have one frame in each packet.
 bool is_modern(AVCodecID id) {
   return id == AV_CODEC_ID_H264 || id == AV_CODEC_ID_HEVC || id == AV_CODEC_ID_VP9 || id == AV_CODEC_ID_AV1;
@@ -156,7 +163,7 @@ size_t IndexedVideo::key_before(size_t packet) const {
   return key;
 }
 
-bool IndexedVideo::decode_from(const MediaFile& file, size_t start, std::span<const size_t> frames, bool skips,
+bool IndexedVideo::decode_from(const MediaFile& file, size_t start, std::span<const size_t> frames, bool is_first_try,
                                const Take& take) const {
   std::multimap<int64_t, size_t> waiting;  // Places, by their packets.
   for (size_t place = 0; place < frames.size(); ++place) waiting.emplace(packet_of_[frames[place]], place);
@@ -165,8 +172,20 @@ bool IndexedVideo::decode_from(const MediaFile& file, size_t start, std::span<co
   const auto is_leading = [&](size_t packet) {
     return packet < end && (ranks_[packet] == kNoRank || (start > 0 && ranks_[packet] < ranks_[start]));
   };
+  // A window's frames are asked for one by one, and each goes on from the last if the same key frame leads to both.
+  thread_local Paused paused;
+  Paused own = std::exchange(paused, {});
+  const bool goes_on = is_first_try && own.video == serial_ && own.start <= start && start < own.next &&
+                       own.next <= size_t(waiting.begin()->first);
+  if (!goes_on) {
+    // AV1's decoder is slow to open, and keeps nothing past a key frame.
+    own.video == serial_ && parameters_->codec_id == AV_CODEC_ID_AV1 ? own.decoder->reset()
+                                                                     : void(own.decoder.emplace(*parameters_));
+    own.video = serial_, own.start = own.next = start;
+  }
+  Decoder& decoder = *own.decoder;
   std::set<int64_t> due;  // A decoder may pass over a damaged frame, and make up one for others to refer to.
-  bool is_sound = true, has_begun = start == 0;
+  bool is_sound = true, has_begun = start == 0 || goes_on;
   const auto note = [&](const AVFrame& frame) {
     if (is_leading(frame.pts)) return;
     due.erase(frame.pts);
@@ -178,14 +197,17 @@ bool IndexedVideo::decode_from(const MediaFile& file, size_t start, std::span<co
     for (auto one = first; one != last; ++one) take(one->second, picture);
     waiting.erase(first, last);
   };
-  Decoder decoder(*parameters_);
   // After a start in an open group, H.264's decoder would otherwise drop the frames that it still holds at the end.
   if (parameters_->codec_id == AV_CODEC_ID_H264) decoder.context().flags2 |= AV_CODEC_FLAG2_SHOW_ALL;
-  for (size_t number = start; number < end && is_sound; ++number) {
+  for (size_t number = own.next; number < end && is_sound; ++number) {
     const Packet packet = packets_.read(file, number);
-    if (skips && !waiting.contains(number) && is_disposable(*packet, *parameters_)) continue;
+    if (is_first_try && can_skip_ && !waiting.contains(number) && is_disposable(*packet, *parameters_)) continue;
     if (!is_leading(number)) due.insert(number);
     if (decoder.send(packet.get(), note) < 0 && !is_leading(number)) return false;
+  }
+  if (is_sound && due.empty() && waiting.empty() && std::is_sorted(&ranks_[own.start], ranks_.data() + end)) {
+    own.next = end, paused = std::move(own);
+    return true;
   }
   return is_sound && decoder.send(nullptr, note) >= 0 && is_sound && due.empty() && waiting.empty();
 }
@@ -201,7 +223,7 @@ void IndexedVideo::decode(const MediaFile& file, std::span<const size_t> frames,
     const auto run = frames.subspan(first, end - first);
     const Take shifted = [&](size_t place, const Picture& picture) { take(first + place, picture); };
     // A file may call a frame a key frame that is none. A straight decode has the last word.
-    if (!decode_from(file, start, run, can_skip_, shifted) && !decode_from(file, 0, run, false, shifted)) {
+    if (!decode_from(file, start, run, true, shifted) && !decode_from(file, 0, run, false, shifted)) {
       throw DataError("it is damaged at or before frame " + std::to_string(run.back()));
     }
   }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+
 #include "common/av_library.h"
 #include "ffmpeg/decoder.h"
 #include "ffmpeg/packets.h"
@@ -28,9 +30,12 @@ class IndexedVideo final : public VideoTrack {
 
   size_t key_before(size_t packet) const;
   // Decodes from a packet up to these frames. Returns whether all came, and were sound.
-  bool decode_from(const MediaFile& file, size_t start, std::span<const size_t> frames, bool skips,
+  bool decode_from(const MediaFile& file, size_t start, std::span<const size_t> frames, bool is_first_try,
                    const Take& take) const;
 
+  static inline std::atomic<uint64_t> serials_{0};
+
+  const uint64_t serial_ = ++serials_;
   Parameters parameters_;
   Packets packets_;
   std::vector<bool> is_key_;

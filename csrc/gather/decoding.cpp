@@ -66,7 +66,7 @@ void Gatherer::visit_rows(const Field& field, const Holds& holds, const VisitRow
     if (node.has_offsets()) node.children.empty() && !decoder.seeks() ? find_values(node) : find_ranges(node);
     ranges.push_back(ranges_);
   }
-  row_sharing_.share(rows_.size(), place_, [&](size_t row, ErrorLocation& place) {
+  const auto visit_row = [&](size_t row, ErrorLocation& place) {
     place.row = row;
     holds.check();
     std::array<Input, kMostInputs> inputs;
@@ -98,6 +98,13 @@ void Gatherer::visit_rows(const Field& field, const Holds& holds, const VisitRow
       const std::string files = linked_files();
       throw DataError(error.what() + (" (in " + (files.empty() ? rows_[row].chunk->bytes().name() : files)) + ")");
     }
+  };
+  // A window's images go to one thread, since they may be frames of one video.
+  const size_t each = field.entries && field.entries->share_draws
+                          ? std::max<size_t>(1, rows_.size() / std::max<size_t>(1, keys_.size()))
+                          : 1;
+  row_sharing_.share((rows_.size() + each - 1) / each, place_, [&](size_t task, ErrorLocation& place) {
+    for (size_t row = task * each; row < std::min(rows_.size(), (task + 1) * each); ++row) visit_row(row, place);
   });
 }
 

@@ -145,8 +145,8 @@ def test_damage_is_an_error_only_for_the_clips_that_need_it(tmp_path, options):
     key, data = [packet for packet in packets_of(path) if "K" in packet["flags"]][1], bytearray(path.read_bytes())
     data[int(key["pos"]) + 4 : int(key["pos"]) + int(key["size"])] = b"\xff" * (int(key["size"]) - 4)
     options = {"transforms": {"x": T.RandomClip(1)}, "on_error": "skip", "max_errors": 1000}
-    loader = Loader(table_of(*[bytes(data)] * 400), 1, **options)
-    found = set(numbers([batch["x"][0][0] for batch in loader], sound))
+    loader = Loader(table_of(*[bytes(data)] * 400), 10, **options)
+    found = set(numbers([clip[0] for batch in loader for clip in batch["x"]], sound))
     assert found >= {0, 1, *range(34, 64)} and len(found) < 60
     assert "damaged at or before frame" in loader.skipped[0].reason
 
@@ -266,3 +266,17 @@ def test_steps_that_cannot_apply(plain):
         Loader(table_of(plain).append_column("path", [["a.mp4"]]), 1, transforms={"path": T.RandomClip(2)})
     with pytest.raises(UsageError, match="stride or fps"):
         T.RandomClip(2, 2, fps=3)
+
+
+@pytest.mark.parametrize("options", ["-c:v libx264 -g 8 -bf 0", H264, VP9, AV1])
+def test_a_decoder_that_goes_on_gives_the_same_frames(tmp_path, options):
+    """One thread takes frames of two videos in a random order, with many steps forward among them."""
+    paths = [video(tmp_path / f"{hue}.mp4", options, frames=20, hue=hue) for hue in (0, 90)]
+    every = [decoded(path, T.UniformFrames(20))[0] for path in paths]
+    picks = [n // 25 % 2 for n in range(200)]
+    starts = numbers(
+        [clip[0] for clip in decoded(video(tmp_path / "keys.avi", "-g 1", frames=20), T.RandomClip(1), 200)],
+        decoded(tmp_path / "keys.avi", T.UniformFrames(20))[0],
+    )
+    clips = first_batch(table_of(*(paths[pick] for pick in picks)), {"x": T.RandomClip(1)}, depth=0)["x"]
+    assert all(torch.equal(clip[0], every[pick][start]) for clip, pick, start in zip(clips, picks, starts, strict=True))
