@@ -54,6 +54,8 @@ IndexedAudio::IndexedAudio(const MediaFile& file) {
     while (const AVPacket* packet = demuxer.next()) {
       const bool is_marked = packet->side_data_elems || packet->flags & AV_PKT_FLAG_DISCARD;
       if (is_marked) marked.push_back(packets_.count());
+      is_chained_ |= id == AV_CODEC_ID_VORBIS &&
+                     (packet->data[0] & 1 || av_packet_get_side_data(packet, AV_PKT_DATA_NEW_EXTRADATA, nullptr));
       packets_.add(file, *packet, is_marked);
       has_durations &= packet->duration > 0;
       // FFmpeg stretches the last packet of Vorbis over any pages that it has lost.
@@ -73,7 +75,11 @@ IndexedAudio::IndexedAudio(const MediaFile& file) {
   seconds = starts.back() * unit;
   // These demuxers pass over what is damaged or missing. Only the length in the header shows that.
   const double allowed = demuxer.is("flac") ? 0 : demuxer.is("mp3") || demuxer.is("ogg") ? kLostSeconds : HUGE_VAL;
-  if (has_durations && stream.duration > 0 && stream.duration * unit - seconds > allowed) refuse_cut();
+  if (has_durations && stream.duration > 0 && stream.duration * unit - seconds > allowed) {
+    throw DataError("it has " + std::to_string(seconds) + " s of the " + std::to_string(stream.duration * unit) +
+                    " s that its header gives. It is cut short or damaged; or it was trimmed without encoding, and "
+                    "must be encoded again");
+  }
   for (const size_t packet : marked) seconds -= trimmed(*packets_.read(file, packet), rate_);
   if (has_durations && stream.time_base.den == int64_t{rate_} * stream.time_base.num && marked.empty() &&
       (demuxer.is("flac") || (demuxer.is("wav") && is_pcm(id)))) {
@@ -86,14 +92,17 @@ void IndexedAudio::decode_packets(const MediaFile& file, size_t lead, size_t fir
                                   const TakeFrame& take) const {
   Decoder decoder(*parameters_);
   for (size_t packet = lead; packet < end; ++packet) {
-    const int status = decoder.send(packets_.read(file, packet).get(), [&](const AVFrame& frame) {
+    const Packet own = packets_.read(file, packet);
+    const int status = decoder.send(own.get(), [&](const AVFrame& frame) {
       if (frame.sample_rate != rate_ || channels_of(frame) != channels) {
         throw DataError("its rate or its number of channels changes midway");
       }
       if (packet >= first) take(packet, frame);
     });
-    const bool may_be_a_tag = parameters_->codec_id == AV_CODEC_ID_MP3 && packet + 1 == packets_.count();
-    if (!may_be_a_tag) check(status, "its sound is damaged or cut short");
+    // mp3 files that were joined have their tags among the frames, and many end in half a frame.
+    const std::string_view content(reinterpret_cast<const char*>(own->data), own->size);
+    const bool is_no_frame = content.starts_with("ID3") || content.starts_with("TAG") || packet + 1 == packets_.count();
+    if (parameters_->codec_id != AV_CODEC_ID_MP3 || !is_no_frame) check(status, "its sound is damaged or cut short");
   }
 }
 
@@ -102,7 +111,7 @@ void IndexedAudio::decode_packets(const MediaFile& file, size_t lead, size_t fir
 size_t IndexedAudio::lead_of(size_t packet) const {
   const AVCodecID id = parameters_->codec_id;
   if (is_pcm(id) || id == AV_CODEC_ID_FLAC || id == AV_CODEC_ID_ALAC) return packet;
-  if (id != AV_CODEC_ID_MP3 && id != AV_CODEC_ID_VORBIS) return 0;
+  if ((id != AV_CODEC_ID_MP3 && id != AV_CODEC_ID_VORBIS) || is_chained_) return 0;
   // Frames overlap. Those of an mp3 also keep up to 511 bytes in their predecessors, beside headers of up to 38.
   packet -= std::min<size_t>(packet, 3);
   for (int64_t bytes = 0; id == AV_CODEC_ID_MP3 && packet > 0 && bytes < 511;) {

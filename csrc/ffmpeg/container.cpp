@@ -32,8 +32,9 @@ std::optional<std::pair<uint64_t, uint64_t>> find_wav_data(const MediaFile& file
   for (uint64_t at = 12, parts = 0; at + 8 <= file.size() && parts < kMostParts; ++parts) {
     const std::string header = text_at(file, at, 8);
     const uint64_t size = riff_size(header).value_or(0), left = file.size() - at - 8;
-    if (size > left) refuse_cut();
-    if (header.starts_with("data")) return std::pair(at + 8, size ? size : left);
+    // Some programs count the headers before the samples as well.
+    if (size > left + std::min<uint64_t>(at + 8, 128)) refuse_cut();
+    if (header.starts_with("data")) return std::pair(at + 8, size ? std::min(size, left) : left);
     at += 8 + size + size % 2;
   }
   return std::nullopt;
@@ -84,11 +85,26 @@ void check_last_ogg_page(const MediaFile& file) {
   if (size > page.size()) refuse_cut();
 }
 
+// An APE tag may be followed by an ID3v1 tag. FFmpeg would give both to the decoder.
+uint64_t size_before_tags(const MediaFile& file) {
+  constexpr uint64_t kId3Bytes = 128, kApeFooterBytes = 32;
+  uint64_t size = file.size();
+  const auto ends_with_ape = [&] {
+    return size > kApeFooterBytes && text_at(file, size - kApeFooterBytes, 8) == "APETAGEX";
+  };
+  if (size > kId3Bytes && !ends_with_ape() && text_at(file, size - kId3Bytes, 3) == "TAG") size -= kId3Bytes;
+  if (!ends_with_ape()) return size;
+  const std::string footer = text_at(file, size - kApeFooterBytes, kApeFooterBytes);
+  const uint64_t tag = load_unaligned<uint32_t>(footer.data() + 12) + (footer[23] & 0x80 ? kApeFooterBytes : 0);
+  return tag < size ? size - tag : size;
+}
+
 }  // namespace
 
 void refuse_cut() { throw DataError("it is cut short, or lacks a part"); }
 
-Container::Container(const MediaFile& file) {
+Container::Container(const MediaFile& file) : size(file.size()) {
+  if (size == 0) throw DataError("it is empty");
   const std::string start = text_at(file, 0, 12);
   if (start.size() < 12) refuse_cut();
   if (start.starts_with("RIFF") && start.ends_with("WAVE")) {
@@ -101,6 +117,8 @@ Container::Container(const MediaFile& file) {
     check_last_ogg_page(file);
   } else if (start.substr(4, 4) == "ftyp") {
     is_plain_mp4 = check_boxes(file);
+  } else {
+    size = size_before_tags(file);
   }
 }
 

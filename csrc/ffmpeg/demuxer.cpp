@@ -19,7 +19,7 @@ Demuxer::Demuxer(const MediaFile& file, AVMediaType type) : container(file), fil
   format->io_open = [](AVFormatContext*, AVIOContext**, const char*, int, AVDictionary**) { return AVERROR(EPERM); };
   const int status = avformat_open_input(&format, "", nullptr, nullptr);
   format_.reset(format);
-  check_reads(status, "it is damaged, or is not mp4, mkv, webm, avi, wav, flac, mp3, ogg, opus or m4a");
+  check_reads(status, "it is not mp4, mkv, webm, avi, wav, flac, mp3, ogg, opus or m4a, or its header is damaged");
   for (AVStream* stream : std::span(format->streams, format->nb_streams)) {
     stream->discard = AVDISCARD_ALL;
     if (stream->codecpar->codec_type != type || stream->disposition & AV_DISPOSITION_ATTACHED_PIC) continue;
@@ -59,8 +59,8 @@ void Demuxer::check_reads(int status, const char* what) const {
 
 int Demuxer::read(void* self, uint8_t* target, int size) {
   Demuxer& own = *static_cast<Demuxer*>(self);
-  if (own.position_ >= own.file_.size()) return AVERROR_EOF;
-  size = std::min<uint64_t>(size, own.file_.size() - own.position_);
+  if (own.position_ >= own.container.size) return AVERROR_EOF;
+  size = std::min<uint64_t>(size, own.container.size - own.position_);
   try {
     if (!own.skips_content_) own.file_.read(own.position_, size, target);
   } catch (...) {
@@ -73,7 +73,7 @@ int Demuxer::read(void* self, uint8_t* target, int size) {
 
 int64_t Demuxer::seek(void* self, int64_t offset, int whence) {
   Demuxer& own = *static_cast<Demuxer*>(self);
-  if (whence & AVSEEK_SIZE) return own.file_.size();
+  if (whence & AVSEEK_SIZE) return own.container.size;
   return (whence & ~AVSEEK_FORCE) == SEEK_SET && offset >= 0 ? own.position_ = offset : AVERROR(EINVAL);
 }
 

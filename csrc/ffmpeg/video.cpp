@@ -120,6 +120,19 @@ std::vector<uint32_t> IndexedVideo::decode_first(const MediaFile& file, size_t c
   return order;
 }
 
+// Where two videos were joined without encoding, their times may overlap, or have been pushed apart by one tick each.
+bool IndexedVideo::has_seam(std::span<const uint32_t> order, std::span<const Stamp> stamps) const {
+  std::vector<uint32_t> groups(order.size());
+  std::inclusive_scan(is_key_.begin(), is_key_.end(), groups.begin(), std::plus(), uint32_t{0});
+  std::vector<double> steps;
+  for (size_t i = 1; i < order.size(); ++i) {
+    if (groups[order[i]] < groups[order[i - 1]]) return true;
+    steps.push_back(1.0 * stamps[order[i]].time - stamps[order[i - 1]].time);
+  }
+  std::ranges::sort(steps);
+  return !steps.empty() && steps[0] * 8 < steps[steps.size() / 2];
+}
+
 // Timestamps are believed only if they fit what the first packets decode to. A stream that was copied out of a file
 // with none has those of the order of decoding.
 bool IndexedVideo::order_by_times(const MediaFile& file, std::span<const Stamp> stamps) {
@@ -130,6 +143,7 @@ bool IndexedVideo::order_by_times(const MediaFile& file, std::span<const Stamp> 
   if (order[0] != 0 || time_of(0) == AV_NOPTS_VALUE || std::ranges::adjacent_find(order, {}, time_of) != order.end()) {
     return false;
   }
+  if (has_seam(order, stamps)) return false;
   const size_t count = std::min(kProbedPackets, order.size());
   std::ranges::copy_if(order, std::back_inserter(first), [&](uint32_t packet) { return packet < count; });
   Decoder decoder(*parameters_, false);

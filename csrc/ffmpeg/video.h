@@ -22,6 +22,7 @@ class IndexedVideo final : public VideoTrack {
   };
   static constexpr uint32_t kNoRank = UINT32_MAX;
 
+  bool has_seam(std::span<const uint32_t> order, std::span<const Stamp> stamps) const;
   bool order_by_times(const MediaFile& file, std::span<const Stamp> stamps);
   void order_by_decoding(const MediaFile& file, std::span<const Stamp> stamps);
   // The packets in the order in which their frames come out.

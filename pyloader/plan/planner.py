@@ -25,8 +25,9 @@ from pyloader.schema.projection import check_known, stored_fields
 from pyloader.schema.types import Type, required
 from pyloader.transforms.from_torchvision import moves_at_random
 from pyloader.transforms.images import Decode
+from pyloader.transforms.recordings import DecodeAudio
 from pyloader.transforms.roles import Boxes, Mask
-from pyloader.transforms.slices import RandomPatch, Slice
+from pyloader.transforms.slices import RandomPatch, Slice, Truncate
 from pyloader.transforms.step import ImageStep, PixelFormat, Spec, specs
 from pyloader.transforms.tables import FillNull, Lookup
 from pyloader.transforms.tensors import AsList, Cast, Pad
@@ -47,7 +48,10 @@ def plan_sample_fields(
                 "dataset, map, a subclass with a __getitem__ of its own or a collate_fn selects the per-sample path"
             )
         unused = Field(name, Form.objects, None, False)
-        plans[name] = PythonPlanner(name, parsed.new_numbering(), collates=collates).plan(unused, parsed.steps)
+        steps = list(parsed.steps)
+        if collates and steps and isinstance(steps[0], DecodeAudio) and all(type(one) is Truncate for one in steps[1:]):
+            steps.append(AsList())  # Sounds differ in length.
+        plans[name] = PythonPlanner(name, parsed.new_numbering(), collates=collates).plan(unused, steps)
     _check_lined_up(plans, fields)
     return plans
 

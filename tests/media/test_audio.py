@@ -129,6 +129,7 @@ def test_what_a_batch_is(mixed):
     assert set(places(table, steps)) == {"native"}
     as_hugging_face = Dataset(table).map(lambda row: {"x": {"bytes": row["x"], "path": None}})
     for source in (table, [{"x": path} for path in mixed], as_hugging_face):
+        assert list(map(len, first_batch(source, {"x": T.DecodeAudio(8000)})["x"])) == lengths
         batch = first_batch(source, steps)
         assert batch["x"].shape == (4, 2, 32_000) and batch["samples"].tolist() == lengths
         assert_close(batch["x"][1, :, :16_000].float().mean(0), ragged[1], 1e-3)
@@ -163,3 +164,28 @@ def test_without_ffmpeg_a_step_says_what_to_install(monkeypatch):
     with pytest.raises(BuildError, match=r"absent\.h.*apt install.*libavformat-dev"):
         Loader(table_of(b"sound"), 1, transforms={"x": T.DecodeAudio(8000)})
     assert first_batch(Dataset(table_of(b"sound"), types={"x": Audio()}), None)["x"] == [b"sound"]
+
+
+@pytest.mark.parametrize("name", ["16 bits.flac", "constant.mp3"])
+def test_tags_at_the_end_are_no_sound(tmp_path, name):
+    data, cover = make(tmp_path, name, 1).read_bytes(), np.random.default_rng(0).bytes(20_000)
+    ape = cover + b"APETAGEX" + np.array([2000, len(cover) + 32, 1, 0, 0, 0], "<u4").tobytes()
+    (plain,) = decoded(data, T.DecodeAudio(8000))
+    for tags in (b"TAG" + bytes(125), ape, ape + b"TAG" + bytes(125)):
+        assert torch.equal(decoded(data + tags, T.DecodeAudio(8000))[0], plain)
+
+
+@pytest.mark.parametrize("name", ["constant.mp3", "vorbis.ogg"])
+def test_files_that_were_joined(tmp_path, name):
+    data = make(tmp_path, name, 1).read_bytes() + make(tmp_path, name, 0.5).read_bytes()
+    (whole,) = decoded(data, decode := T.DecodeAudio(44100))
+    assert 1.5 <= len(whole) / 44100 < 1.6
+    expected = first_batch([{"x": whole}] * 100, {"x": T.RandomPatch(500)})["x"]
+    assert torch.equal(decoded(data, [decode, T.RandomPatch(500)], 100), expected)
+
+
+def test_a_wav_whose_size_counts_its_header(tmp_path):
+    data = bytearray(make(tmp_path, "16 bits.wav", 1).read_bytes())
+    at = data.index(b"data") + 4
+    data[at : at + 4] = len(data).to_bytes(4, "little")
+    assert len(decoded(bytes(data), T.DecodeAudio(44100))[0]) == 44100

@@ -170,7 +170,7 @@ def test_what_is_no_video_is_refused(tmp_path, plain):
     sound = ffmpeg("-f lavfi -i sine=d=0.1 -f wav -")
     for file, why in [
         (playlist, "is not mp4"),
-        (b"", "cut short"),
+        (b"", "is empty"),
         (sound, "no video"),
         (bytes(huge), "past the limit"),
     ]:
@@ -280,3 +280,13 @@ def test_a_decoder_that_goes_on_gives_the_same_frames(tmp_path, options):
     )
     clips = first_batch(table_of(*(paths[pick] for pick in picks)), {"x": T.RandomClip(1)}, depth=0)["x"]
     assert all(torch.equal(clip[0], every[pick][start]) for clip, pick, start in zip(clips, picks, starts, strict=True))
+
+
+@pytest.mark.parametrize("starts", [(0.1, 0.5), (0.3, 0.9), (0.5, 0.2)])
+def test_videos_that_were_trimmed_and_joined_without_encoding(tmp_path, starts):
+    for hue, start in enumerate(starts):
+        whole = video(tmp_path / "whole.mp4", f"{H264} -g 25", hue=90 * hue)
+        ffmpeg(f"-ss {start} -i", whole, "-t 0.5 -c copy", tmp_path / f"{hue}.mp4")
+    (tmp_path / "list").write_text("file 0.mp4\nfile 1.mp4\n")
+    ffmpeg("-f concat -i", tmp_path / "list", "-c copy", tmp_path / "joined.mp4")
+    check_seeks(tmp_path / "joined.mp4")
