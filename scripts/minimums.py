@@ -17,6 +17,7 @@ TEST_NEEDS += ["torchvision", "webdataset", "pytest-xdist", "nvidia-cuda-crt"]
 # These need other libraries, whose releases do not go back as far, or are run by the GPU check.
 _LEFT_OUT = ["integrations", "recipes", "storage/remote", "writing/convert/test_other_loaders.py"]
 _LEFT_OUT += ["formats/test_hugging_face.py", "formats/test_hugging_face_features.py", "formats/test_joining.py"]
+_LEFT_OUT += ["formats/test_hugging_face_recordings.py"]
 _LEFT_OUT += ["test_docs.py", "test_examples.py", "test_fuzz.py", "execution/transfer/test_simulated.py"]
 
 
@@ -38,7 +39,7 @@ def check(*arguments: str) -> int:
     from scripts import gpu_check
 
     # Single tests that need these skip, even in CI.
-    os.environ["TESTS_LACK"] = "transformers tokenizers albumentations datasets pandas"
+    os.environ["TESTS_LACK"] = "transformers tokenizers albumentations datasets pandas soundfile soxr torchcodec"
     status, place = gpu_check.main([*gpu_check.PARTS, "--simulated", "--seconds=1800"]), built_copy.refresh()
     tests = ["-m", "pytest", "-q", *(f"--ignore=tests/{name}" for name in _LEFT_OUT)]
     tests += ["-k", "not accelerate and not dask and not (datasets and slow)", *arguments]

@@ -6,6 +6,7 @@ import pytest
 
 import pyloader
 
+from recordings import need_ffmpeg
 from support import FRAMEWORKS, TESTS, TORCH, python, run_python
 
 README = TESTS.parent / "README.md"
@@ -35,6 +36,8 @@ def in_a_shell(commands):
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.stem)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHON_COMMAND", " ".join(python()))
+    if page.stem == "video-and-audio":
+        need_ffmpeg()
     imported = FRAMEWORKS if page.stem == "frameworks" else TORCH
     assert run_python(examples(page) + "print('the end')", cwd=tmp_path, imported=imported).stdout.endswith("the end\n")
 

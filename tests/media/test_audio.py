@@ -4,8 +4,6 @@ import sys
 
 import numpy as np
 import pytest
-import soundfile
-import soxr
 import torch
 
 from pyloader import Audio, Budget, BuildError, CorruptDataError, Dataset, Loader, Ragged, TransformError, UsageError
@@ -14,6 +12,8 @@ from pyloader._util import native
 
 from pictures import first_batch, places
 from recordings import audio, decoded, ffmpeg, table_of, waves
+
+soundfile, soxr = pytest.importorskip("soundfile"), pytest.importorskip("soxr")
 
 # A file's name, its options, its rate and its channels.
 FILES = {

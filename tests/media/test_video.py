@@ -100,12 +100,11 @@ def check_seeks(path):
 
 @pytest.mark.parametrize("name", TRAPS)
 def test_a_seek_gives_the_frame_of_a_straight_decode(tmp_path, name):
-    codec = pytest.importorskip("torchcodec.decoders")
     if isinstance(TRAPS[name], str):
         video(path := tmp_path / name, TRAPS[name])
     else:
         ffmpeg(TRAPS[name][1], "-i", video(tmp_path / "whole.mp4", TRAPS[name][0]), "-c copy", path := tmp_path / name)
-    ours = check_seeks(path)
+    ours, codec = check_seeks(path), pytest.importorskip("torchcodec.decoders")
     if name != "leading frames.mkv":  # torchcodec counts the frames that cannot be decoded.
         assert distance(ours[0], codec.VideoDecoder(path, seek_mode="approximate")[0]) < 3
 

@@ -43,7 +43,7 @@ def test_a_plan_has_the_steps_of_each_place():
 
 def test_both_paths_number_their_draws_alike():
     steps = [T.ColorJitter(0.1), T.RandomCrop(4), T.Views([[T.RandomHorizontalFlip()], []])]
-    for plan in (plan_of(Image(), steps), plan_sample_fields({"x": steps}, (), mapped=True)["x"]):
+    for plan in (plan_of(Image(), steps), plan_sample_fields({"x": steps}, (), mapped=True, collates=True)["x"]):
         assert [[step.label for step in view] for view in plan.view_geometries] == [[0, 1 << 22], [0]]
 
 
