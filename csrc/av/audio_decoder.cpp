@@ -20,7 +20,7 @@ AudioDecoder::AudioDecoder(Options options)
     : RowDecoder({options.column}, {output_of(options)}), options_(std::move(options)) {}
 
 size_t AudioDecoder::measure(std::span<const Value> values, uint64_t) const {
-  constexpr double kMostSamples = 1 << 28;  // A longer row is refused when it is decoded.
+  constexpr double kMostSamples = AudioTrack::kMostSamples;  // A longer row is refused when it is decoded.
   const std::shared_ptr<const AudioTrack> audio = options_.library->audio(SeekableFile(*values[0].parts));
   const double samples =
       std::min(audio->seconds * options_.form.rate, options_.slicing ? options_.slicing->sizes[0] : kMostSamples);

@@ -28,11 +28,12 @@ std::vector<RowDecoder::Output> outputs_of(const ClipDecoder::Options& options) 
   return outputs;
 }
 
-}  // namespace
-
+// The frame that is being shown at this time. Containers round times to a millisecond.
 size_t frame_at(std::span<const double> times, double time) {
   return std::max<size_t>(1, std::ranges::upper_bound(times, time + kRounding) - times.begin()) - 1;
 }
+
+}  // namespace
 
 std::vector<size_t> Clip::choose(std::span<const double> times, uint64_t key) const {
   const int64_t last = times.size() - 1, steps = frames - 1;

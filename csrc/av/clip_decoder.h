@@ -16,9 +16,6 @@ struct Clip {
   std::vector<size_t> choose(std::span<const double> times, uint64_t key) const;
 };
 
-// The frame that is being shown at this time. Containers round times to a millisecond.
-size_t frame_at(std::span<const double> times, double time);
-
 // Decodes a clip's frames, and applies each view's steps to them with one draw. Its outputs are as an ImageDecoder's,
 // with the frames before the channels.
 class ClipDecoder final : public RowDecoder {

@@ -40,6 +40,8 @@ class VideoTrack {
 
 class AudioTrack {
  public:
+  static constexpr double kMostSamples = 1 << 28;  // Decoded at once, of all channels, before resampling and after it.
+
   struct Form {
     int rate;
     bool mono;

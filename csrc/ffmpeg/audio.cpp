@@ -10,7 +10,6 @@
 namespace pyloader {
 namespace {
 
-constexpr double kMostSamples = 1 << 28;  // Of all channels, before resampling and after it.
 constexpr int kMostRatio = 1000;
 constexpr uint64_t kWavPacketBytes = 64 << 10, kLongestVorbisPacket = 4096;
 constexpr uint64_t kFilterReach = 1024;  // In samples of the lower rate. soxr's filters are shorter.

@@ -7,6 +7,7 @@
 #include "bindings/core/bind.h"
 #include "bindings/core/images.h"
 #include "bindings/core/schema.h"
+#include "bindings/core/unpack.h"
 #include "common/shape.h"
 
 namespace pyloader {
@@ -19,7 +20,7 @@ const AvLibrary* to_library(const py::capsule& capsule) {
 
 // The first output of a decoder that seeks, as bytes and a shape. `file` is a file's content, or else its path.
 py::tuple decode_file(const RowDecoder& decoder, std::string_view file, bool is_path, uint64_t key) {
-  auto made = std::make_unique<Buffer>();
+  Buffer made;
   RowDecoder::Shape made_shape;
   {
     const WithoutGil released;
@@ -28,12 +29,10 @@ py::tuple decode_file(const RowDecoder& decoder, std::string_view file, bool is_
     RowDecoder::Value value;
     value.parts = &parts;
     decoder.decode({&value, 1}, key, [&](size_t, const RowDecoder::Shape& shape) {
-      return made->extend(product(made_shape = shape) * decoder.outputs[0].dtype.size);
+      return made.extend(product(made_shape = shape) * decoder.outputs[0].dtype.size);
     });
   }
-  const py::capsule owner(made.get(), [](void* buffer) { delete static_cast<Buffer*>(buffer); });
-  const Buffer* const bytes = made.release();
-  return py::make_tuple(py::array_t<uint8_t>(bytes->size(), bytes->data(), owner), made_shape);
+  return py::make_tuple(to_numpy(std::move(made)), made_shape);
 }
 
 std::shared_ptr<Links> frame_links(const py::capsule& library, std::vector<std::string> files,
