@@ -46,7 +46,8 @@ void AudioDecoder::decode(std::span<const Value> values, uint64_t key, const All
 }
 
 void DurationDecoder::decode(std::span<const Value> values, uint64_t, const Allocate& allocate) const {
-  const int64_t length = std::llround(1e6 * std::clamp(library_->seconds(SeekableFile(*values[0].parts)), 0.0, 1e12));
+  const double seconds = library_->audio(SeekableFile(*values[0].parts))->seconds;
+  const int64_t length = std::llround(1e6 * std::clamp(seconds, 0.0, 1e12));
   std::memcpy(allocate(0, {}), &length, sizeof length);
 }
 

@@ -67,8 +67,6 @@ class AvLibrary {
   virtual ~AvLibrary() = default;
   virtual std::shared_ptr<const VideoTrack> video(const MediaFile& file) const = 0;
   virtual std::shared_ptr<const AudioTrack> audio(const MediaFile& file) const = 0;
-  // The length of its sound, from its header if that says.
-  virtual double seconds(const MediaFile& file) const = 0;
 };
 
 }  // namespace pyloader

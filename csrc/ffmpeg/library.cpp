@@ -6,7 +6,6 @@
 #include <unordered_map>
 
 #include "ffmpeg/audio.h"
-#include "ffmpeg/demuxer.h"
 #include "ffmpeg/video.h"
 
 namespace pyloader {
@@ -72,12 +71,6 @@ class Ffmpeg final : public AvLibrary {
   }
   std::shared_ptr<const AudioTrack> audio(const MediaFile& file) const override {
     return Indexes<IndexedAudio>::of(file);
-  }
-  double seconds(const MediaFile& file) const override {
-    Demuxer demuxer(file, AVMEDIA_TYPE_AUDIO);
-    const AVStream& stream = demuxer.stream();
-    return stream.duration > 0 && !demuxer.is("avi") ? stream.duration * av_q2d(stream.time_base)
-                                                     : audio(file)->seconds;
   }
 };
 

@@ -46,6 +46,7 @@ def parse_transforms(transforms: Mapping[str, Sequence[Any]], buckets: Sizes | N
     """`buckets` has the sizes for `FitBucket`."""
     fields = {name: _completed(_parse(name, steps), buckets) for name, steps in transforms.items()}
     _join_patches(fields)
+    _refuse_clips_beside_patches_of_sound(fields)
     return fields
 
 
@@ -63,6 +64,17 @@ def _join_patches(fields: Mapping[str, FieldSteps]) -> None:
                     f"from the last. Store {other!r} with its channels first; or if they need not line up, wrap its "
                     "steps in Independent([...])"
                 )
+
+
+def _refuse_clips_beside_patches_of_sound(fields: Mapping[str, FieldSteps]) -> None:
+    sharing = {name: set(map(type, one.steps)) for name, one in fields.items() if not one.independent}
+    clips = [name for name, kinds in sharing.items() if RandomClip in kinds]
+    sounds = [name for name, kinds in sharing.items() if {DecodeAudio, RandomPatch} <= kinds]
+    if clips and sounds:
+        raise UsageError(
+            f"the clip of {clips[0]!r} and the patch of {sounds[0]!r} would not be of the same time. Take both whole, "
+            "with UniformFrames and DecodeAudio; or if they need not line up, wrap one's steps in Independent([...])"
+        )
 
 
 def _completed(parsed: FieldSteps, buckets: Sizes | None) -> FieldSteps:

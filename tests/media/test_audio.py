@@ -180,6 +180,8 @@ def test_files_that_were_joined(tmp_path, name):
     data = make(tmp_path, name, 1).read_bytes() + make(tmp_path, name, 0.5).read_bytes()
     (whole,) = decoded(data, decode := T.DecodeAudio(44100))
     assert 1.5 <= len(whole) / 44100 < 1.6
+    with pytest.raises(UsageError, match="over the budget"):
+        Loader(table_of(data), Budget("x", 1.4), transforms={"x": decode})
     expected = first_batch([{"x": whole}] * 100, {"x": T.RandomPatch(500)})["x"]
     assert torch.equal(decoded(data, [decode, T.RandomPatch(500)], 100), expected)
 

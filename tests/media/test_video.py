@@ -289,3 +289,11 @@ def test_videos_that_were_trimmed_and_joined_without_encoding(tmp_path, starts):
     (tmp_path / "list").write_text("file 0.mp4\nfile 1.mp4\n")
     ffmpeg("-f concat -i", tmp_path / "list", "-c copy", tmp_path / "joined.mp4")
     check_seeks(tmp_path / "joined.mp4")
+
+
+def test_a_random_clip_beside_a_random_part_of_sound_is_refused(plain):
+    table, sound = table_of(plain), [T.DecodeAudio(8000), T.RandomPatch(80)]
+    table = table.append_column("sound", table["x"])
+    with pytest.raises(UsageError, match="would not be of the same time"):
+        Loader(table, 1, transforms={"x": T.RandomClip(2), "sound": sound})
+    assert len(Loader(table, 1, transforms={"x": T.RandomClip(2), "sound": T.Independent(sound)})) == 1
