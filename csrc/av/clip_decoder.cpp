@@ -78,6 +78,14 @@ size_t ClipDecoder::measure(std::span<const Value> values, uint64_t key) const {
 void ClipDecoder::decode(std::span<const Value> values, uint64_t key, const Allocate& allocate) const {
   const SeekableFile file(*values[0].parts);
   const std::shared_ptr<const VideoTrack> video = options_.library->video(file);
+  if (const std::string& sharers = options_.clip.sharers; !sharers.empty() && values[0].notes) {
+    const int64_t own = video->times.size(), first = values[0].notes->try_emplace(sharers, 1, own).first->second[0];
+    if (own != first) {
+      throw StepError("the clips of " + sharers + " are to lie at one place, but their videos have " +
+                      std::to_string(first) + " and " + std::to_string(own) +
+                      " frames. If they need not line up, wrap one field's steps in Independent");
+    }
+  }
   const size_t count = options_.views.size();
   std::vector<Drawn> views(count);
   std::vector<Planes> firsts;

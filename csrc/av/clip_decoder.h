@@ -12,6 +12,7 @@ struct Clip {
   int64_t stride = 0;  // With neither this nor `fps`, they are spread evenly over the video.
   double fps = 0;
   uint64_t label = 0;
+  std::string sharers = {};  // The fields that must get the same frames, if there are several.
 
   std::vector<size_t> choose(std::span<const double> times, uint64_t key) const;
 };

@@ -46,6 +46,7 @@ def parse_transforms(transforms: Mapping[str, Sequence[Any]], buckets: Sizes | N
     """`buckets` has the sizes for `FitBucket`."""
     fields = {name: _completed(_parse(name, steps), buckets) for name, steps in transforms.items()}
     _join_patches(fields)
+    _join_clips(fields)
     _refuse_clips_beside_patches_of_sound(fields)
     return fields
 
@@ -64,6 +65,13 @@ def _join_patches(fields: Mapping[str, FieldSteps]) -> None:
                     f"from the last. Store {other!r} with its channels first; or if they need not line up, wrap its "
                     "steps in Independent([...])"
                 )
+
+
+def _join_clips(fields: Mapping[str, FieldSteps]) -> None:
+    clips = {name: step for name, one in fields.items() for step in one.steps if isinstance(step, RandomClip)}
+    for own in clips.values():
+        sharers = [name for name, step in clips.items() if (step.label, repr(step)) == (own.label, repr(own))]
+        own.sharers = sharers if len(sharers) > 1 else ()
 
 
 def _refuse_clips_beside_patches_of_sound(fields: Mapping[str, FieldSteps]) -> None:

@@ -43,6 +43,7 @@ class FileStep(Step):
 class ClipStep(FileStep):
     frames: int
     label = 0  # With a sample's key, it seeds the draw.
+    sharers: Sequence[str] = ()  # The fields that get these frames, if there are several.
 
     def clip(self) -> _core.Clip:
         raise NotImplementedError
@@ -73,7 +74,9 @@ class RandomClip(ClipStep):
         self.fps = None if fps is None else number("fps", fps, 1e-6)
 
     def clip(self) -> _core.Clip:
-        return _core.Clip(self.frames, self.stride or 1, self.fps or 0, self.label)
+        return _core.Clip(
+            self.frames, self.stride or 1, self.fps or 0, self.label, " and ".join(map(repr, self.sharers)).encode()
+        )
 
 
 class UniformFrames(ClipStep):
@@ -86,7 +89,7 @@ class UniformFrames(ClipStep):
         self.frames = integer("frames", frames, 1, _MOST_FRAMES)
 
     def clip(self) -> _core.Clip:
-        return _core.Clip(self.frames, 0, 0, 0)
+        return _core.Clip(self.frames, 0, 0, 0, b"")
 
 
 class DecodeAudio(FileStep):

@@ -297,3 +297,13 @@ def test_a_random_clip_beside_a_random_part_of_sound_is_refused(plain):
     with pytest.raises(UsageError, match="would not be of the same time"):
         Loader(table, 1, transforms={"x": T.RandomClip(2), "sound": sound})
     assert len(Loader(table, 1, transforms={"x": T.RandomClip(2), "sound": T.Independent(sound)})) == 1
+
+
+def test_clips_that_cannot_line_up_are_refused(tmp_path, plain):
+    others = table_of(plain, video(tmp_path / "short.mp4", frames=39))["x"]
+    table, clip = table_of(plain, plain).append_column("y", others), T.RandomClip(2)
+    batch = first_batch(table, {"x": clip, "y": clip}, 1, depth=0)
+    assert torch.equal(batch["x"][0], batch["y"][0])
+    with pytest.raises(TransformError, match=r"sample 1.*have 40 and 39 frames"):
+        first_batch(table, {"x": clip, "y": clip})
+    assert len(first_batch(table, {"x": clip, "y": T.Independent(clip)})["y"]) == 2

@@ -48,7 +48,7 @@ std::shared_ptr<Links> frame_links(const py::capsule& library, std::vector<std::
 void bind_av(py::module_& module) {
   using Decoder = std::shared_ptr<RowDecoder>;
   using Path = RowDecoder::Path;
-  py::class_<Clip>(module, "Clip").def(py::init<int64_t, int64_t, double, uint64_t>());
+  py::class_<Clip>(module, "Clip").def(py::init<int64_t, int64_t, double, uint64_t, std::string>());
   module.def("clip_decoder", [](const py::capsule& library, Path column, Clip clip, const py::list& views) -> Decoder {
     ClipDecoder::Options options{to_library(library), column, clip, {}, named_dtype("uint8"), named_dtype("int64")};
     for (py::handle steps : views) options.views.push_back(to_steps(steps));
