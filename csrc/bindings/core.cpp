@@ -2,6 +2,7 @@
 
 #include "bindings/core/av.cpp"
 #include "bindings/core/builder.cpp"
+#include "bindings/core/chunks.cpp"
 #include "bindings/core/images.cpp"
 #include "bindings/core/iterables.cpp"
 #include "bindings/core/module.cpp"

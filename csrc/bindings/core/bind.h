@@ -6,6 +6,7 @@ namespace pyloader {
 
 void bind_order(py::module_& module);
 void bind_sources(py::module_& module);
+void bind_chunks(py::module_& module);
 void bind_reading(py::module_& module);
 void bind_ranges(py::module_& module);
 void bind_images(py::module_& module);

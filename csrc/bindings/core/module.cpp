@@ -28,6 +28,7 @@ PYBIND11_MODULE(_core, module) {
   py::class_<CompiledSchema, std::shared_ptr<CompiledSchema>>(module, "CompiledSchema").def(py::init<py::handle>());
   bind_order(module);
   bind_sources(module);
+  bind_chunks(module);
   bind_reading(module);
   bind_ranges(module);
   bind_images(module);
