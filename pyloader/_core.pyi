@@ -255,7 +255,7 @@ def whole_packer(
 def read_chunk_file(chunk: _Entry, verify: bool, /) -> _Bytes: ...
 def file_table(
     schema: CompiledSchema,
-    chunks: Sequence[_Entry],
+    chunks: Iterable[_Entry],
     access: Access,
     verify: bool,
     links: Links | None = None,

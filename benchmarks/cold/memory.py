@@ -23,13 +23,13 @@ FLAT_BYTES = 100e6  # Growth up to this counts as flat. The manifest's own entri
 
 def link(folder: str, source: str) -> None:
     """Lists the source's chunks over and over, as symbolic links."""
-    from pyloader.storage.manifest import MANIFEST_NAME, read_manifest
+    from pyloader.storage.manifest import MANIFEST_NAME, ChunkEntries, read_manifest
 
     manifest, chunks = read_manifest(Path(source)), []
     for number, chunk in zip(range(NAMES), itertools.cycle(manifest.chunks)):
         chunks.append(dataclasses.replace(chunk, name=f"link-{number:06}.arrow"))
         Path(folder, chunks[-1].name).symlink_to(Path("..", Path(source).name, chunk.name))
-    Path(folder, MANIFEST_NAME).write_bytes(dataclasses.replace(manifest, chunks=tuple(chunks)).encode())
+    Path(folder, MANIFEST_NAME).write_bytes(dataclasses.replace(manifest, chunks=ChunkEntries(chunks)).encode())
 
 
 def _memory() -> np.ndarray:

@@ -65,7 +65,7 @@ class Stored(ChunkProvider):
     def __init__(self, name: str, manifest: Manifest, options: OpenOptions) -> None:
         self.name, self.manifest, self._verify, self._access = name, manifest, options.verify, options.access
         self.schema, self.metadata = manifest.schema, manifest.metadata
-        self.chunk_rows = [chunk.rows for chunk in manifest.chunks]
+        self.chunk_rows = manifest.chunks.each("rows")
 
     @property
     def identity(self) -> str:
@@ -76,10 +76,12 @@ class Stored(ChunkProvider):
         return self.identity
 
     def chunk_bytes(self) -> Sequence[int]:
-        return [chunk.decoded for chunk in self.manifest.chunks]
+        return self.manifest.chunks.each("decoded")
 
     def extents(self) -> tuple[Sequence[int], Sequence[int]]:
-        return self.chunk_rows, [chunk.decoded if chunk.compression else chunk.bytes for chunk in self.manifest.chunks]
+        chunks = self.manifest.chunks
+        sizes = zip(*map(chunks.each, ("kind", "decoded", "bytes")), strict=True)
+        return self.chunk_rows, [decoded if chunks.kinds[kind][0] else stored for kind, decoded, stored in sizes]
 
     def counts(self, column: str | None) -> list[tuple[int, int]]:
         try:
@@ -107,7 +109,7 @@ class MappedFolder(Stored):
 
     def __init__(self, name: str, manifest: Manifest, options: OpenOptions) -> None:
         super().__init__(name, manifest, options)
-        row_bytes = sum(chunk.decoded for chunk in manifest.chunks) / max(1, manifest.rows)
+        row_bytes = sum(self.chunk_bytes()) / max(1, manifest.rows)
         self.traits = StorageTraits(len(manifest.chunks), row_bytes)
 
     def open(self) -> _core.Source:
@@ -151,7 +153,7 @@ class CompressedFolder(Fetched):
 
     def __init__(self, name: str, manifest: Manifest, options: OpenOptions) -> None:
         super().__init__(name, manifest, options)
-        self._set_footprint(Footprint([chunk.decoded for chunk in manifest.chunks], options.memory_bytes))
+        self._set_footprint(Footprint(self.chunk_bytes(), options.memory_bytes))
 
     def load(self, number: int, is_cancelled: Callable[[], bool]) -> Loaded:
         return self._decoded(ChunkFile.in_folder(self.name, self.manifest.chunks[number]), self._verify)
@@ -192,7 +194,7 @@ class Remote(Fetched):
 
     def __init__(self, store: Store, manifest: Manifest, options: OpenOptions) -> None:
         super().__init__(str(store), manifest, options)
-        sizes, decoded = [chunk.bytes for chunk in manifest.chunks], [chunk.decoded for chunk in manifest.chunks]
+        sizes, decoded = manifest.chunks.each("bytes"), self.chunk_bytes()
         self._store, self._disk, self._maps = store, cache_for(sizes, options), not manifest.compressed
         footprint = Footprint(decoded, options.memory_bytes, self._disk if self._maps else None, room_for(sizes))
         self._set_footprint(footprint, remote=True)

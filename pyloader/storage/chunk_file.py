@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from pyloader.schema.layout import lay_out
 from pyloader.schema.projection import projection
 from pyloader.schema.types import Type
 from pyloader.storage.frames import frame
-from pyloader.storage.manifest import ChunkEntry
+from pyloader.storage.manifest import ChunkEntries, ChunkEntry
 
 _TRAILER_BYTES = 10  # The footer's length, then "ARROW1".
 
@@ -75,10 +76,10 @@ class ChunkFile:
         return pa.py_buffer(_core.read_chunk_file(self.native, verify))
 
 
-def native_entries(folder: str, entries: Iterable[ChunkEntry]) -> list[tuple[bytes, int, int, int, int, bytes]]:
+def native_entries(folder: str, entries: ChunkEntries) -> Iterator[tuple[bytes, int, int, int, int, bytes]]:
     """The `native` of each of a folder's chunks, several times faster."""
-    prefix = os.fsencode(f"{folder}/")
-    return [(prefix + one.name.encode(), one.rows, one.bytes, one.index, one.checksum, b"") for one in entries]
+    paths = map(os.fsencode(f"{folder}/").__add__, entries.names.tolist())
+    return zip(paths, *map(entries.each, ("rows", "bytes", "index", "checksum")), itertools.repeat(b""))
 
 
 def parse_chunk(whole: pa.Buffer, name: str, entry: ChunkEntry, kind: Type, *, full: bool = False) -> pa.Array:

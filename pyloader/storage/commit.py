@@ -20,7 +20,7 @@ from pathlib import Path
 
 from pyloader._util.locks import is_ours, own, try_to_own
 from pyloader.errors import DatasetExistsError, PyloaderError, StorageError
-from pyloader.storage.manifest import CHUNK_NAME, MANIFEST_NAME, ChunkEntry, Manifest, read_manifest
+from pyloader.storage.manifest import CHUNK_NAME, MANIFEST_NAME, ChunkEntries, ChunkEntry, Manifest, read_manifest
 from pyloader.storage.staging import Staging, StagingFolder
 
 STAGING_NAME = ".pyloader-staging"
@@ -53,7 +53,7 @@ class Transaction(abc.ABC):
     def _extended(self, manifest: Manifest, new: Sequence[ChunkEntry]) -> Manifest:
         base = self.base or Manifest(manifest.schema)
         metadata, made_by = base.metadata | manifest.metadata, manifest.made_by or base.made_by
-        return Manifest(manifest.schema, (*base.chunks, *new), metadata, made_by)
+        return Manifest(manifest.schema, ChunkEntries([*base.chunks, *new]), metadata, made_by)
 
     @abc.abstractmethod
     def commit(self, manifest: Manifest, staged: Sequence[ChunkEntry], staging: Staging) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import contextlib
 import functools
 import gc
@@ -9,10 +10,12 @@ import hashlib
 import json
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast, overload
+
+import numpy as np
 
 from pyloader.errors import CorruptDataError, FormatVersionError, SchemaError, StorageError
 from pyloader.schema.serialization import from_json, to_json
@@ -55,31 +58,72 @@ class ChunkEntry:
     framed: bool = False  # Whether it is compressed in pieces that decode alone.
 
 
+class ChunkEntries(Sequence[ChunkEntry]):
+    """Keeps entries in arrays. As objects, those of 4 TB would take 80 MB in each process."""
+
+    _NUMBERS = ("rows", "bytes", "index", "checksum", "decoded", "kind", "first count")
+
+    def __init__(self, entries: Iterable[ChunkEntry] = ()) -> None:
+        kinds: dict[tuple[str | None, bool, tuple[str, ...]], int] = {}
+        names, numbers, self._counts = [], array.array("q"), array.array("q")
+        for one in entries:
+            kind = kinds.setdefault((one.compression, one.framed, tuple(one.elements)), len(kinds))
+            numbers.extend((one.rows, one.bytes, one.index, one.checksum, one.decoded, kind, len(self._counts)))
+            self._counts.extend(one.elements.values())
+            names.append(one.name)
+        self.kinds = list(kinds)  # Each compression, framing and list of counted columns that occurs.
+        self.names = np.array(names, "S")
+        self._numbers = np.array(numbers).reshape(-1, len(self._NUMBERS))
+
+    def each(self, number: str) -> list[int]:
+        """That member of every entry."""
+        return cast("list[int]", self._numbers[:, self._NUMBERS.index(number)].tolist())
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    @overload
+    def __getitem__(self, place: int) -> ChunkEntry: ...
+    @overload
+    def __getitem__(self, place: slice) -> list[ChunkEntry]: ...
+    def __getitem__(self, place: int | slice) -> ChunkEntry | list[ChunkEntry]:
+        if isinstance(place, slice):
+            return [self[number] for number in range(len(self))[place]]
+        rows, size, index, checksum, decoded, kind, first = self._numbers[place].tolist()
+        compression, framed, columns = self.kinds[kind]
+        elements = dict(zip(columns, self._counts[first : first + len(columns)], strict=True))
+        name = self.names[place].decode()
+        return ChunkEntry(name, rows, size, index, checksum, elements, compression, decoded, framed)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ChunkEntries) and list(self) == list(other)
+
+
 @dataclass(frozen=True)
 class Manifest:
     schema: Schema
-    chunks: tuple[ChunkEntry, ...] = ()
+    chunks: ChunkEntries = field(default_factory=ChunkEntries)
     metadata: dict[str, Any] = field(default_factory=dict)
     made_by: dict[str, Any] = field(default_factory=dict)  # What `optimize` records of its call.
 
     @functools.cached_property
     def rows(self) -> int:
-        return sum(chunk.rows for chunk in self.chunks)
+        return sum(self.chunks.each("rows"))
 
     @property
     def compressed(self) -> bool:
-        return any(chunk.compression for chunk in self.chunks)
+        return any(compression for compression, _, _ in self.chunks.kinds)
 
     @property
     def has_ranges(self) -> bool:
         """Whether its chunks can be read in ranges, all in the same way."""
-        return not self.compressed or all(chunk.framed for chunk in self.chunks)
+        return not self.compressed or all(framed for _, framed, _ in self.chunks.kinds)
 
     @functools.cached_property
     @_without_collections()
     def identity(self) -> str:
         """A digest of the content. It depends neither on the dataset's place nor on its chunks' names."""
-        chunks = [[chunk.rows, chunk.bytes, chunk.checksum] for chunk in self.chunks]
+        chunks = list(zip(*map(self.chunks.each, ("rows", "bytes", "checksum")), strict=True))
         return digest([to_json(self.schema.root), chunks])[:32]
 
     def encode(self) -> bytes:
@@ -134,10 +178,12 @@ def decode_manifest(text: bytes, name: str) -> Manifest:
         for key, note in notes.items():
             if not isinstance(note, dict):
                 raise ValueError(f"its {key} is not an object")
-        manifest = Manifest(Schema(from_json(data.get("schema"))), tuple(map(_chunk_entry, data["chunks"])), **notes)
+        manifest = Manifest(
+            Schema(from_json(data.get("schema"))), ChunkEntries(map(_chunk_entry, data["chunks"])), **notes
+        )
         if not sound:
             raise ValueError("its content does not match its checksum")
-        if len({chunk.name for chunk in manifest.chunks}) < len(manifest.chunks) or manifest.rows >= MAX_ROWS:
+        if len(set(manifest.chunks.names.tolist())) < len(manifest.chunks) or manifest.rows >= MAX_ROWS:
             raise ValueError("it lists a chunk twice, or impossibly many rows")
     except SchemaError as error:
         raise CorruptDataError(f"{name} is damaged: its schema is invalid: {error}") from None

@@ -141,7 +141,7 @@ class Writer:
             kind = settle(self._chunker.encoder.type)
             chunks = [chunk if chunk.has_type(kind) else self._rewrite(chunk, kind) for chunk in staged]
         self._transaction.commit(
-            Manifest(Schema(kind), (), self._to.metadata), [chunk.entry for chunk in chunks], self._sink.staging
+            Manifest(Schema(kind), metadata=self._to.metadata), [chunk.entry for chunk in chunks], self._sink.staging
         )
 
     def _rewrite(self, chunk: Staged, kind: Type) -> Staged:

@@ -103,7 +103,7 @@ def optimize(
             record = call.record(finished)
             if 0 < record["inputs"] == len(record["skipped"]):
                 raise WorkerError(f"fn failed on all {record['inputs']} inputs. The first: {record['skipped'][0][1]}")
-            manifest = Manifest(Schema(kind), (), to.metadata, record)
+            manifest = Manifest(Schema(kind), metadata=to.metadata, made_by=record)
             transaction.commit(manifest, [chunk.entry for chunk in chunks], work)
     except BaseException:
         with contextlib.suppress(OSError):

@@ -50,14 +50,14 @@ ChunkEntry to_entry(const EntryRecord& record) {
 }
 
 // Past `open_bytes`, the chunks that were read longest ago are closed. That costs each batch a lock.
-std::shared_ptr<ChunkSource> file_table(const CompiledSchema& schema, const std::vector<EntryRecord>& records,
-                                        Access access, bool verify, std::shared_ptr<Links> links, double row_bytes,
+std::shared_ptr<ChunkSource> file_table(const CompiledSchema& schema, const py::iterable& records, Access access,
+                                        bool verify, std::shared_ptr<Links> links, double row_bytes,
                                         uint64_t open_bytes) {
   std::vector<ChunkEntry> entries;
   std::vector<ChunkCache::Size> sizes;
   uint64_t bytes = 0;
-  for (const EntryRecord& record : records) {
-    const ChunkEntry& entry = entries.emplace_back(to_entry(record));
+  for (const py::handle record : records) {
+    const ChunkEntry& entry = entries.emplace_back(to_entry(record.cast<EntryRecord>()));
     bytes += sizes.emplace_back(ChunkCache::Size{entry.rows, entry.bytes}).bytes;
   }
   const ReadOptions options{access, verify, false, std::move(links)};
