@@ -321,7 +321,7 @@ def audio_decoder(
 ) -> RowDecoder: ...
 def duration_decoder(library: Any, column: Sequence[int], /) -> RowDecoder: ...
 def decode_file(
-    decoder: RowDecoder, file: bytes, is_path: bool, key: int, /
+    decoder: RowDecoder, file: bytes, is_path: bool, key: int, notes: PatchNotes | None, /
 ) -> tuple[NDArray[np.uint8], list[int]]: ...
 
 class Keep(Enum):
@@ -378,6 +378,7 @@ class Reader:
         in_loop: bool,
         /,
         turn: RowSharing | None = None,
+        notes: list[PatchNotes] | None = None,
     ) -> tuple[list[Any], _Skipped]: ...
     def cancel(self) -> None: ...
 

@@ -79,7 +79,7 @@ void ClipDecoder::decode(std::span<const Value> values, uint64_t key, const Allo
   const SeekableFile file(*values[0].parts);
   const std::shared_ptr<const VideoTrack> video = options_.library->video(file);
   if (const std::string& sharers = options_.clip.sharers; !sharers.empty() && values[0].notes) {
-    const int64_t own = video->times.size(), first = values[0].notes->try_emplace(sharers, 1, own).first->second[0];
+    const int64_t own = video->times.size(), first = values[0].notes->first(options_.clip.label, sharers, {&own, 1})[0];
     if (own != first) {
       throw StepError("the clips of " + sharers + " are to lie at one place, but their videos have " +
                       std::to_string(first) + " and " + std::to_string(own) +

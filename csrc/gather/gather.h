@@ -40,6 +40,9 @@ class Gatherer {
   // The batch's buffers are filled but not yet sent. `batch` only lends its memory.
   Batch gather(const BatchIndices& batch_rows, Batch batch = {});
 
+  // Those of the last batch's rows, if the plan draws.
+  std::span<const PatchNotes> notes() const { return notes_; }
+
  private:
   struct BadRow {
     size_t row;

@@ -14,8 +14,15 @@
 
 namespace pyloader {
 
-// For each set of fields that get patches at one place: the extents that a row's first patch was cut from.
-using PatchNotes = std::map<std::string, std::vector<int64_t>>;
+// For each set of fields that get patches or clips at one place: the extents that a row's first was cut from.
+struct PatchNotes {
+  // Gives the first extents that were noted for these steps, which are `own` if there were none.
+  const std::vector<int64_t>& first(uint64_t label, const std::string& sharers, std::span<const int64_t> own) {
+    return extents.try_emplace({label, sharers}, own.begin(), own.end()).first->second;
+  }
+
+  std::map<std::pair<uint64_t, std::string>, std::vector<int64_t>> extents;
+};
 
 // Turns some columns of a row into tensors. Any number of threads may call it at once.
 class RowDecoder {

@@ -33,7 +33,7 @@ Range along(const Slicing& slicing, uint64_t extent, size_t from_end, uint64_t k
 void check_place_is_shared(const Slicing& slicing, std::span<const int64_t> shape, PatchNotes* notes) {
   if (slicing.sharers.empty() || !notes) return;
   const std::span<const int64_t> own = shape.last(slicing.sizes.size());
-  const Shape& first = notes->try_emplace(slicing.sharers, own.begin(), own.end()).first->second;
+  const Shape& first = notes->first(slicing.label, slicing.sharers, own);
   if (std::ranges::equal(own, first)) return;
   throw StepError("the patches of " + slicing.sharers + " are to lie at one place, but are cut from " +
                   shape_text(first) + " and " + shape_text(own) +

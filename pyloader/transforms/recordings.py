@@ -15,7 +15,7 @@ from pyloader._util.randomness import sample_key
 from pyloader.errors import UsageError
 from pyloader.schema.dtypes import DTYPES, DType
 from pyloader.transforms.arguments import number
-from pyloader.transforms.slices import Slice
+from pyloader.transforms.slices import Slice, patch_notes
 from pyloader.transforms.step import Spec, Step
 
 _MOST_FRAMES, _HIGHEST_RATE = 100_000, 10_000_000
@@ -36,7 +36,8 @@ class FileStep(Step):
             raise UsageError(
                 f"{self!r} takes the bytes of one file, or a pathlib.Path, and got the {type(file).__name__}"
             )
-        made, shape = _core.decode_file(decoder, os.fsencode(file) if is_path else bytes(file), is_path, sample_key())
+        content = os.fsencode(file) if is_path else bytes(file)
+        made, shape = _core.decode_file(decoder, content, is_path, sample_key(), patch_notes.get())
         return torch.from_numpy(made.view(dtype).reshape(shape))
 
 

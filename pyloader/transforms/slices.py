@@ -17,17 +17,17 @@ from pyloader.errors import UsageError
 from pyloader.transforms.step import Step
 
 _LONGEST = 2**56
-_notes: contextvars.ContextVar[_core.PatchNotes | None] = contextvars.ContextVar("patch notes", default=None)
+patch_notes: contextvars.ContextVar[_core.PatchNotes | None] = contextvars.ContextVar("patch notes", default=None)
 
 
 @contextlib.contextmanager
-def one_sample() -> Iterator[None]:
-    """Within it, the patches that Python cuts are checked against each other."""
-    token = _notes.set(_core.PatchNotes())
+def one_sample(notes: _core.PatchNotes | None = None) -> Iterator[None]:
+    """Within it, the patches and clips that Python cuts are checked against each other, and against the engine's."""
+    token = patch_notes.set(notes or _core.PatchNotes())
     try:
         yield
     finally:
-        _notes.reset(token)
+        patch_notes.reset(token)
 
 
 class Slice(Step):
@@ -44,11 +44,11 @@ class Slice(Step):
     def of_row(self, value: Any) -> Any:
         """Does in Python what the engine would."""
         if isinstance(value, list | tuple):
-            box = self.slicing().of_array(self._shape_of(value), sample_key(), _notes.get())
+            box = self.slicing().of_array(self._shape_of(value), sample_key(), patch_notes.get())
             return _cut_lists(value, box)
         if not isinstance(value, np.ndarray | torch.Tensor):
             raise UsageError(f"{self!r} takes an array or a list, and got the {type(value).__name__}")
-        part = value[tuple(self.slicing().of_array(value.shape, sample_key(), _notes.get()))]
+        part = value[tuple(self.slicing().of_array(value.shape, sample_key(), patch_notes.get()))]
         return (
             part.clone() if isinstance(part, torch.Tensor) else np.array(part, part.dtype.newbyteorder("="), order="C")
         )

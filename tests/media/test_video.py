@@ -299,11 +299,20 @@ def test_a_random_clip_beside_a_random_part_of_sound_is_refused(plain):
     assert len(Loader(table, 1, transforms={"x": T.RandomClip(2), "sound": T.Independent(sound)})) == 1
 
 
-def test_clips_that_cannot_line_up_are_refused(tmp_path, plain):
+@pytest.mark.parametrize("route", ["native", "own dataset", "after a function"])
+def test_clips_that_cannot_line_up_are_refused(tmp_path, plain, route):
     others = table_of(plain, video(tmp_path / "short.mp4", frames=39))["x"]
     table, clip = table_of(plain, plain).append_column("y", others), T.RandomClip(2)
-    batch = first_batch(table, {"x": clip, "y": clip}, 1, depth=0)
+    rows = table.to_pylist() if route == "own dataset" else table
+    second = [bytes, clip] if route == "after a function" else [clip]
+    batch = first_batch(rows, {"x": clip, "y": second}, 1, depth=0)
     assert torch.equal(batch["x"][0], batch["y"][0])
     with pytest.raises(TransformError, match=r"sample 1.*have 40 and 39 frames"):
-        first_batch(table, {"x": clip, "y": clip})
-    assert len(first_batch(table, {"x": clip, "y": T.Independent(clip)})["y"]) == 2
+        first_batch(rows, {"x": clip, "y": second})
+    assert len(first_batch(rows, {"x": clip, "y": T.Independent(second)})["y"]) == 2
+
+
+def test_a_patch_of_a_clip_is_not_compared_with_the_length_of_its_video(plain):
+    table, steps = table_of(plain), [T.RandomClip(2), T.RandomPatch((8, 8))]
+    batch = first_batch(table.append_column("y", table["x"]), {"x": steps, "y": steps})
+    assert torch.equal(batch["x"], batch["y"])

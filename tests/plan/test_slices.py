@@ -213,6 +213,9 @@ def test_patches_that_cannot_line_up_are_refused(tmp_path, store):
         data = Dataset(tmp_path, files={"scan": "{key}_scan.npy", "labels": "{key}_labels.npy"})
     with pytest.raises(TransformError, match=r"sample 2.*cut from .20,?. and .21,?."):
         first_batch(data, {"scan": RandomPatch(5), "labels": RandomPatch(5)})
+    for steps in (RandomPatch(5), [np.copy, RandomPatch(5)]):  # After a function, Python cuts the patch.
+        with pytest.raises(TransformError, match=r"sample 2.*cut from .20,?. and .21,?."):
+            first_batch(data, {"scan": steps, "labels": [np.copy, RandomPatch(5)]})
     apart = {"scan": RandomPatch(5), "labels": Independent(RandomPatch(5))}
     assert first_batch(data, apart)["labels"].shape == (4, 5)
     with pytest.raises(UsageError, match="channels first"):

@@ -19,7 +19,7 @@ const AvLibrary* to_library(const py::capsule& capsule) {
 }
 
 // The first output of a decoder that seeks, as bytes and a shape. `file` is a file's content, or else its path.
-py::tuple decode_file(const RowDecoder& decoder, std::string_view file, bool is_path, uint64_t key) {
+py::tuple decode_file(const RowDecoder& decoder, std::string_view file, bool is_path, uint64_t key, PatchNotes* notes) {
   Buffer made;
   RowDecoder::Shape made_shape;
   {
@@ -28,6 +28,7 @@ py::tuple decode_file(const RowDecoder& decoder, std::string_view file, bool is_
                                    : Seekable(std::span(reinterpret_cast<const uint8_t*>(file.data()), file.size()));
     RowDecoder::Value value;
     value.parts = &parts;
+    value.notes = notes;
     decoder.decode({&value, 1}, key, [&](size_t, const RowDecoder::Shape& shape) {
       return made.extend(product(made_shape = shape) * decoder.outputs[0].dtype.size);
     });

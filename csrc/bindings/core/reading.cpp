@@ -155,19 +155,21 @@ class Reader {
       : reading_(source, plan), outlet_(outlet ? take_outlet(*outlet) : NumpyOutlet(*reading_.schema)) {}
 
   // The keys may be empty if the plan has no random step. A read `in_loop` can be cancelled, and does not try again a
-  // chunk that has failed in that loop. With a `turn` in a queue, it waits for room there.
+  // chunk that has failed in that loop. With a `turn` in a queue, it waits for room there. `notes` gets each row's.
   py::tuple read(std::vector<uint64_t> indices, std::vector<uint64_t> variants, size_t real, std::vector<uint64_t> keys,
-                 bool in_loop, RowSharing* turn) const {
+                 bool in_loop, RowSharing* turn, std::optional<py::list> notes) const {
     variants.resize(indices.size());
     keys.resize(reading_.plan->draws ? indices.size() : 0);
     const BatchIndices batch_rows{std::move(indices), std::move(variants), real, std::move(keys)};
     Batch batch;
+    std::vector<PatchNotes> noted;
     try {
       WithoutGil released;
       RowSharing alone;
       RowSharing& sharing = turn ? *turn : alone;
-      batch = Gatherer(*reading_.source, *reading_.plan, *outlet_.delivery, sharing, in_loop ? &cancelled_ : nullptr)
-                  .gather(batch_rows);
+      Gatherer gatherer(*reading_.source, *reading_.plan, *outlet_.delivery, sharing, in_loop ? &cancelled_ : nullptr);
+      batch = gatherer.gather(batch_rows);
+      if (notes) noted.assign(gatherer.notes().begin(), gatherer.notes().end());
       batch.batch_buffers->send();
       batch.batch_buffers->receive();
     } catch (const Cancelled&) {
@@ -175,6 +177,7 @@ class Reader {
     } catch (...) {
       rethrow_through(outlet_);
     }
+    for (PatchNotes& of_row : noted) notes->append(std::move(of_row));
     return to_python(batch, reading_, outlet_);
   }
 
@@ -319,10 +322,6 @@ class PythonLookahead {
   std::shared_ptr<Lookahead> lookahead_;
 };
 
-struct PatchNotesOfRow {
-  PatchNotes notes;
-};
-
 }  // namespace
 
 void bind_reading(py::module_& module) {
@@ -341,16 +340,15 @@ void bind_reading(py::module_& module) {
       .value("random", Slicing::Keep::kRandom)
       .value("first", Slicing::Keep::kFirst)
       .value("last", Slicing::Keep::kLast);
-  py::class_<PatchNotesOfRow>(module, "PatchNotes").def(py::init());
+  py::class_<PatchNotes>(module, "PatchNotes").def(py::init());
   py::class_<Slicing>(module, "Slicing")
       .def(py::init<Slicing::Keep, std::vector<int64_t>, uint64_t, std::string>())
-      .def("of_array",
-           [](const Slicing& slicing, const std::vector<int64_t>& shape, uint64_t key, PatchNotesOfRow* row) {
-             std::vector<py::slice> box;
-             for (const auto& [begin, count] : slicing.of_array(shape, key, row ? &row->notes : nullptr))
-               box.emplace_back(begin, begin + count, 1);
-             return box;
-           });
+      .def("of_array", [](const Slicing& slicing, const std::vector<int64_t>& shape, uint64_t key, PatchNotes* notes) {
+        std::vector<py::slice> box;
+        for (const auto& [begin, count] : slicing.of_array(shape, key, notes))
+          box.emplace_back(begin, begin + count, 1);
+        return box;
+      });
   module.def("slice_decoder",
              [](std::vector<RowDecoder::Path> columns, bool is_npy, py::handle stored, RowDecoder::Shape shape,
                 Slicing slicing, py::handle made, std::optional<RowDecoder::Shape> made_shape,
@@ -364,7 +362,8 @@ void bind_reading(py::module_& module) {
       .def_property_readonly("on_host", &outputs_on_host);
   py::class_<Reader>(module, "Reader")
       .def(py::init<const py::object&, const CompiledPlan&, const std::optional<py::capsule>&>())
-      .def("read", &Reader::read, py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg("turn") = nullptr)
+      .def("read", &Reader::read, py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg("turn") = nullptr,
+           py::arg("notes") = py::none())
       .def("cancel", &Reader::cancel);
   py::class_<Fillers>(module, "Fillers")
       .def(py::init(

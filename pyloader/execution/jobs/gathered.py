@@ -16,6 +16,7 @@ from pyloader.execution.jobs.job import BatchIndices, Job, WorkerContext
 from pyloader.execution.skipping import SkippedRows
 from pyloader.execution.transfer.target import Target
 from pyloader.plan.batch_plan import BatchPlan
+from pyloader.transforms.slices import one_sample
 
 
 class GatherJob(Job):
@@ -45,18 +46,21 @@ class GatherJob(Job):
     def make(
         self, task: BatchIndices, context: WorkerContext, made: Mapping[int, Any]
     ) -> tuple[list[Any], SkippedRows]:
-        start = time.perf_counter()
-        outputs, skipped = self.reader.read(task.indices, task.variants, task.real, task.keys, self._in_loop, task.turn)
+        start, functions = time.perf_counter(), self._plan.functions
+        notes: list[_core.PatchNotes] | None = [] if functions else None
+        rows = task.indices, task.variants, task.real, task.keys
+        outputs, skipped = self.reader.read(*rows, self._in_loop, task.turn, notes)
         context.gather_seconds += time.perf_counter() - start
-        if not (functions := self._plan.functions):
+        if not functions:
             return outputs, skipped
 
-        def of_row(values: tuple[Any, ...], index: int) -> list[Any]:
-            return [field.of_row(value, index) for field, value in zip(functions.values(), values, strict=True)]
+        def of_row(row: int, values: tuple[Any, ...]) -> list[Any]:
+            with one_sample(notes[row] if notes else None):
+                return [field.of_row(one, indices[row]) for field, one in zip(functions.values(), values, strict=True)]
 
         keys, indices = outputs.pop().view(torch.uint64).tolist(), outputs.pop().tolist()
-        rows = enumerate(zip(indices, zip(*(outputs[number] for number in functions), strict=True), strict=True))
-        results = [context.run(row, index, keys[row], of_row, values, index) for row, (index, values) in rows]
+        by_row = enumerate(zip(*(outputs[number] for number in functions), strict=True))
+        results = [context.run(row, indices[row], keys[row], of_row, row, values) for row, values in by_row]
         for (number, field), column in zip(functions.items(), zip(*results, strict=True), strict=True):
             outputs[number] = field.join(list(column), indices, context.collate)
         return outputs, skipped
