@@ -8,6 +8,7 @@ import io
 import os
 from pathlib import Path
 
+import numpy as np
 import PIL.Image
 import PIL.ImageFile
 import PIL.PngImagePlugin
@@ -72,6 +73,17 @@ def _same_pixels(one: PIL.Image.Image, other: PIL.Image.Image) -> bool:
     return same_format and one.tobytes() == other.tobytes() and one.getpalette() == other.getpalette()
 
 
+def _with_every_colour(image: PIL.Image.Image) -> PIL.Image.Image:
+    """Extends its palette to its highest index. Pillow saves only as many bits of an index as the palette needs."""
+    mode = image.palette.mode if image.palette else "RGB"
+    colours = image.getpalette(mode) or []
+    missing = len(mode) * (1 + int(np.asarray(image).max())) - len(colours)
+    if missing > 0:
+        image = image.copy()
+        image.putpalette(colours + [0] * missing, mode)
+    return image
+
+
 def encode_pixels(kind: object, image: PIL.Image.Image) -> bytes:
     """As PNG or TIFF. `kind` is the field's type, for errors."""
     image.load()
@@ -79,6 +91,8 @@ def encode_pixels(kind: object, image: PIL.Image.Image) -> bytes:
         advice = "No image format holds one without pixels: pass None"
         raise TypeMismatch(kind, f"an image of size {image.size}", advice)
     file = io.BytesIO()
+    if image.mode == "P":
+        image = _with_every_colour(image)
     if image.mode in _PNG_MODES:
         mark = PIL.PngImagePlugin.PngInfo()
         mark.add(_OUR_CHUNK, b"")

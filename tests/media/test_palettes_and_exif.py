@@ -117,3 +117,14 @@ def test_images_stay_turned_when_appended_to_others(tmp_path):
     store(tmp_path, [file])
     first, appended = load(save(hugging_face(image=[file]), tmp_path, mode="append"))
     assert gap(first, pixels(stored)) == gap(appended, pixels(PIL.ImageOps.exif_transpose(stored))) == 0
+
+
+@pytest.mark.parametrize("palette", [None, ([9] * 12, "RGB"), ([9] * 16, "RGBA"), ([9] * 768, "RGB")])
+@pytest.mark.parametrize("labels", [[0, 1, 2, 3, 7, 20, 255], [3, 4], [0, 2]])
+def test_indices_beyond_the_palette_are_stored(tmp_path, palette, labels):
+    mask = PIL.Image.frombytes("P", (len(labels), 1), bytes(labels))
+    if palette:
+        mask.putpalette(*palette)
+    colours, dataset = mask.getpalette(), write(tmp_path, [{"mask": mask}])
+    assert list(dataset[0]["mask"].tobytes()) == labels and mask.getpalette() == colours
+    assert first_batch(dataset, {"mask": Decode("P")})["mask"].flatten().tolist() == labels
