@@ -41,7 +41,7 @@ IndexedAudio::IndexedAudio(const MediaFile& file) {
   const uint64_t sample_bytes = av_get_exact_bits_per_sample(id) / 8 * std::max(0, channels_of(*parameters_));
   std::vector<uint64_t> starts{0};
   std::vector<size_t> marked;
-  bool has_durations = true;
+  bool has_durations = true, starts_at_zero = false;
   if (is_pcm(id) && sample_bytes && demuxer.container.wav_data) {
     const auto [offset, size] = *demuxer.container.wav_data;
     const uint64_t samples = size / sample_bytes, each = kWavPacketBytes / sample_bytes + 1;
@@ -52,6 +52,7 @@ IndexedAudio::IndexedAudio(const MediaFile& file) {
   } else {
     while (const AVPacket* packet = demuxer.next()) {
       const bool is_marked = packet->side_data_elems || packet->flags & AV_PKT_FLAG_DISCARD;
+      if (!packets_.count()) starts_at_zero = packet->pts == 0;
       if (is_marked) marked.push_back(packets_.count());
       is_chained_ |= id == AV_CODEC_ID_VORBIS &&
                      (packet->data[0] & 1 || av_packet_get_side_data(packet, AV_PKT_DATA_NEW_EXTRADATA, nullptr));
@@ -80,8 +81,15 @@ IndexedAudio::IndexedAudio(const MediaFile& file) {
                     "must be encoded again");
   }
   for (const size_t packet : marked) seconds -= trimmed(*packets_.read(file, packet), rate_);
-  if (has_durations && stream.time_base.den == int64_t{rate_} * stream.time_base.num && marked.empty() &&
-      (demuxer.is("flac") || (demuxer.is("wav") && is_pcm(id)))) {
+  const bool counts_samples = stream.time_base.den == int64_t{rate_} * stream.time_base.num;
+  // FFmpeg misplaces the end of Vorbis that fits in one page, whose first packet it puts at 0. The page's position is
+  // right.
+  if (id == AV_CODEC_ID_VORBIS && demuxer.is("ogg") && !is_chained_ && starts_at_zero && counts_samples &&
+      stream.duration > 0 && starts.back() <= stream.duration + 2 * kLongestVorbisPacket) {
+    end_ = stream.duration;
+    seconds = 1.0 * *end_ / rate_;
+  }
+  if (has_durations && counts_samples && marked.empty() && (demuxer.is("flac") || (demuxer.is("wav") && is_pcm(id)))) {
     starts_ = std::move(starts);
   }
   if (!has_durations || seconds <= 0) seconds = 1.0 * this->starts(file).back() / rate_;
@@ -92,6 +100,7 @@ void IndexedAudio::decode_packets(const MediaFile& file, size_t lead, size_t fir
   Decoder decoder(*parameters_);
   for (size_t packet = lead; packet < end; ++packet) {
     const Packet own = packets_.read(file, packet);
+    if (end_ && packet + 1 == packets_.count()) av_packet_free_side_data(own.get());
     const int status = decoder.send(own.get(), [&](const AVFrame& frame) {
       if (frame.sample_rate != rate_ || channels_of(frame) != channels) {
         throw DataError("its rate or its number of channels changes midway");
@@ -127,6 +136,7 @@ const std::vector<uint64_t>& IndexedAudio::starts(const MediaFile& file) const {
   decode_packets(file, 0, 0, packets_.count(),
                  [&](size_t packet, const AVFrame& frame) { counts[packet + 1] += frame.nb_samples; });
   std::partial_sum(counts.begin(), counts.end(), counts.begin());
+  for (uint64_t& count : counts) count = std::min(count, end_.value_or(count));
   return starts_ = std::move(counts);
 }
 
@@ -145,6 +155,7 @@ AudioTrack::Channels IndexedAudio::read_all(const MediaFile& file, Form form) co
     check_length(1.0 * (all[0].size() + frame.nb_samples) / rate_, form);
     append_samples(frame, all);
   });
+  if (end_ && all[0].size() > *end_) keep(all, 0, *end_);
   return all;
 }
 
@@ -157,6 +168,7 @@ AudioTrack::Channels IndexedAudio::read(const MediaFile& file, bool mono, uint64
   decode_packets(file, lead_of(first), first, last, [&](size_t, const AVFrame& frame) {
     if (found[0].size() <= expected) append_samples(frame, found);
   });
+  if (starts[last] == end_ && found[0].size() > expected) keep(found, 0, expected);
   if (found[0].size() != expected) throw DataError("its sound is damaged: its packets do not have their lengths");
   keep(found, begin - starts[first], end - begin);
   return found;

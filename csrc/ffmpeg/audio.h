@@ -29,7 +29,8 @@ class IndexedAudio final : public AudioTrack {
   Parameters parameters_;
   Packets packets_;
   int rate_ = 0;
-  bool is_chained_ = false;  // Whether new headers come among its packets.
+  bool is_chained_ = false;      // Whether new headers come among its packets.
+  std::optional<uint64_t> end_;  // The count of samples, where the decoder would give more.
   mutable std::mutex mutex_;
   mutable std::vector<uint64_t> starts_;  // Each packet's first sample, and then their number. Empty until known.
 };
