@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import re
 import struct
 from fractions import Fraction
 
@@ -107,6 +108,8 @@ def value_hash(value):
     if isinstance(value, dict):
         return sum(derive(value_hash(name), value_hash(item)) for name, item in value.items()) & MASK
     data = value.encode() if isinstance(value, str) else value
+    if re.fullmatch(rb"0|-?[1-9][0-9]{0,17}", data):
+        return int(data) & MASK
     words = (int.from_bytes(data[at : at + 8], "little") for at in range(0, len(data), 8))
     return functools.reduce(derive, words, len(data))
 

@@ -9,10 +9,11 @@ from pyloader._util.arrow import pa, pc
 from pyloader.schema.projection import Indices
 
 _NULL = np.uint64(2**63)
+_INTEGER = "^(0|-?[1-9][0-9]{0,17})$"
 
 
 def hashes(values: pa.Array) -> Indices:
-    """Equal numbers have one hash, whatever their type."""
+    """Equal numbers have one hash, whatever their type. One odd id turns a CSV's column to text, so that counts too."""
     if pa.types.is_null(values.type) or not len(values):
         return np.full(len(values), _NULL)
     found = _of_valid(values)
@@ -36,7 +37,11 @@ def _of_valid(values: pa.Array) -> Indices:
         values = values.cast(pa.large_string())
     _, offsets, data = (values := values.cast(pa.large_binary())).buffers()
     edges = np.frombuffer(offsets, np.uint64)[values.offset :][: len(values) + 1]
-    return _core.hash_bytes(np.frombuffer(data or b"", np.uint8), edges[:-1], edges[1:])
+    found = _core.hash_bytes(np.frombuffer(data or b"", np.uint8), edges[:-1], edges[1:])
+    is_integer = pc.match_substring_regex(values, _INTEGER).fill_null(False)
+    integers = values.filter(is_integer).cast(pa.large_string()).cast(pa.int64())
+    found[is_integer.to_numpy(zero_copy_only=False)] = integers.to_numpy().view(np.uint64)
+    return found
 
 
 def _of_floats(values: pa.Array) -> Indices:

@@ -6,6 +6,7 @@ import pickle
 import random
 import shutil
 import uuid
+import warnings
 
 import numpy as np
 import pyarrow as pa
@@ -189,12 +190,21 @@ def test_groups_of_any_type_stay_together(tmp_path):
 def test_a_group_keeps_its_part_in_another_type():
     numbers = pa.array([None, *range(-49, 50)])
     texts = numbers.cast(pa.string())
-    for same in (
-        [numbers, numbers.cast(pa.int8()), numbers.cast(pa.float32())],
-        [texts, texts.dictionary_encode(), texts.cast(pa.large_binary())],
-    ):
-        first, *others = (parts_of(table(range(100), g=one).split([0.5, 0.5], by="g")) for one in same)
-        assert others == [first] * 2
+    same = [numbers, numbers.cast(pa.int8()), numbers.cast(pa.float32())]
+    same += [texts, texts.dictionary_encode(), texts.cast(pa.large_binary())]
+    first, *others = (parts_of(table(range(100), g=one).split([0.5, 0.5], by="g")) for one in same)
+    assert others == [first] * 5
+
+
+def test_an_id_that_turns_a_column_into_text_moves_no_group(tmp_path):
+    lines = ["id,customer", *(f"{n},{10_000 + n}" for n in range(200))]
+    found = []
+    for name, more in (("before.csv", []), ("after.csv", ["200,00042"])):
+        (tmp_path / name).write_text("\n".join(lines + more))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            found.append(set(Dataset(tmp_path / name).split([0.8, 0.2], by="customer")[1].column("id")))
+    assert found[0] == found[1] - {200}
 
 
 def add_photos(folder, names):
