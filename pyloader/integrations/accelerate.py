@@ -5,11 +5,17 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import torch
+
+from pyloader._util.arguments import has_state
 from pyloader.errors import UsageError
 from pyloader.execution.loop import NewLoop
 from pyloader.integrations.real_rows import RealRows, gather_real_rows, real_rows_of
+from pyloader.loaders.data_loader import DataLoader
+from pyloader.loaders.data_loader_state import MIDDLE
 from pyloader.loaders.loader import Loader
 
 
@@ -56,6 +62,7 @@ def extend(accelerator: Any, *, shards_a_loader: bool) -> None:
     if "_pyloader_shards" not in vars(accelerator):
         accelerator._pyloader_shards = False  # Whether it has sharded one of ours, which it keeps no list of.
         accelerator.gather_for_metrics = functools.partial(_gather_for_metrics, accelerator)
+        accelerator.skip_first_batches = functools.partial(_skip_first_batches, accelerator)
         accelerator.prepare_scheduler = functools.partial(_prepare_scheduler, accelerator)
         for scheduler in accelerator._schedulers:
             _follow_loader(scheduler, accelerator)
@@ -69,6 +76,34 @@ def _gather_for_metrics(accelerator: Any, input_data: Any, use_gather_object: bo
         real = real_rows(active.end_of_dataloader) if real_rows else None
         return gather_real_rows(accelerator, input_data, real, as_objects=use_gather_object)
     return type(accelerator).gather_for_metrics(accelerator, input_data, use_gather_object)
+
+
+def _skip_first_batches(accelerator: Any, dataloader: Any, num_batches: int = 0) -> Any:
+    if isinstance(dataloader, DataLoader) and dataloader._loaded and dataloader._loaded["phase"] == MIDDLE:
+        raise UsageError(
+            "this DataLoader has loaded its state, and goes on from there. skip_first_batches would rebuild it "
+            "without that state: leave the call out"
+        )
+    return type(accelerator).skip_first_batches(accelerator, dataloader, num_batches)
+
+
+def keep_in_checkpoints(loader: Any, accelerator: Any) -> None:
+    """Has `save_state` and `load_state` cover a loader, as `use_stateful_dataloader` does for Accelerate's own."""
+    kept = vars(accelerator).setdefault("_pyloader_kept", [])
+    if not has_state(loader) or any(one is loader for one in kept):
+        return
+    name = f"pyloader_state_{len(kept)}.bin"
+    kept.append(loader)
+
+    def save(_models: Any, _weights: Any, folder: str) -> None:
+        accelerator.save(loader.state_dict(), Path(folder, name))
+
+    def load(_models: Any, folder: str) -> None:
+        if Path(folder, name).exists():
+            loader.load_state_dict(torch.load(Path(folder, name), weights_only=True))
+
+    accelerator.register_save_state_pre_hook(save)
+    accelerator.register_load_state_pre_hook(load)
 
 
 def _prepare_scheduler(accelerator: Any, scheduler: Any) -> Any:

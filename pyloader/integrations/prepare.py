@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from pyloader.errors import UsageError
 from pyloader.execution.loop import DeviceIterable, is_prepared
 from pyloader.execution.transfer.target import DeviceLike
-from pyloader.integrations.accelerate import adopt, extend
+from pyloader.integrations.accelerate import adopt, extend, keep_in_checkpoints
 from pyloader.integrations.double_sharding import hides_unsharded_loader, refuse_if_sharded
 from pyloader.integrations.sharding import count_epochs, shard
 from pyloader.loaders.data_loader import DataLoader as OurDataLoader
@@ -29,6 +29,19 @@ def prepare(
     **prefetch_options: Any,
 ) -> Any:
     """Returns the objects in order, with the loaders among them delivering to the device. One object comes back alone.
+
+    With an `accelerator`:
+
+    - A scheduler advances once for each optimizer step if its loader shards itself. With a `DataLoader` that is sharded
+      here, it advances once for each rank, as under Accelerate. If a job has both kinds of loader, the one in use at
+      the scheduler's first step decides.
+    - With `use_stateful_dataloader`, `save_state` and `load_state` cover the loaders. Otherwise register them for
+      checkpointing.
+    - A `DataLoader` calls `set_epoch` on its sampler or dataset after each whole loop.
+    - Rank 0 reads an `IterableDataset` for all ranks. With `dispatch_batches=False`, each rank reads its own copy; the
+      copies must then have the same order, and each rank needs its own state.
+    - A `DataLoader` inside `prefetch` cannot be sharded, so it needs a `DistributedSampler` or `sharded=True`.
+    - `prefetch` does not read a prepared loader ahead, since that would announce the last batch too early.
 
     Args:
         *objects: pyloader's own loaders come back themselves. torch's `DataLoader`s are wrapped by `prefetch`. The rest
@@ -95,6 +108,8 @@ def prepare(
             adopt(value, accelerator)
             if isinstance(source, DataLoader):
                 count_epochs(value, source)
+        if accelerator is not None and accelerator.use_stateful_dataloader:
+            keep_in_checkpoints(value, accelerator)
         if accelerator is not None and isinstance(value, OurDataLoader):
             vars(value)["_is_accelerate_prepared"] = True  # So Accelerate's own `prepare` does not shard it again.
     if accelerator is not None and others:

@@ -6,6 +6,7 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch.utils.data import IterableDataset, IterDataPipe
@@ -44,8 +45,10 @@ def shard(loader: DataLoader[Any], accelerator: Any) -> Any:
     else:
         twin = copy.copy(loader)
         twin._is_accelerate_prepared = False
-        theirs = accelerator.prepare_data_loader(twin, device_placement=False)
-        accelerator._dataloaders.pop()
+        lender = copy.copy(accelerator)  # It neither keeps the twin, nor gives that a state of its own.
+        lender.dataloader_config = replace(accelerator.dataloader_config, use_stateful_dataloader=False)
+        lender._dataloaders = []
+        theirs = lender.prepare_data_loader(twin, device_placement=False)
         if isinstance(theirs.dataset, IterableDataset):
             options |= {"batch_size": theirs.batch_size, "drop_last": theirs.drop_last}
             if theirs.dataset is not loader.dataset and not hasattr(theirs.dataset, "epoch"):

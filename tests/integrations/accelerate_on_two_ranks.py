@@ -3,7 +3,9 @@
 import copy
 import itertools
 import random
+import shutil
 import sys
+import tempfile
 import traceback
 
 import datasets
@@ -174,6 +176,25 @@ def a_shuffle_resumes_at_the_end_of_an_epoch():
     for state in of_rank_0(states):
         (resumed := prepared(7)).load_state_dict(state)
         assert (own_ids(resumed), own_ids(resumed)) == following
+
+
+def the_option_for_stateful_loaders_saves_ours():
+    folder = of_rank_0(tempfile.mkdtemp() if RANK == 0 else None)
+    for make in (lambda: pyloader.DataLoader(range(48), 4, shuffle=True), lambda: numbers(48, 4, shuffle=True)):
+        accelerator = new_accelerator(use_stateful_dataloader=True)
+        loop = iter(pyloader.prepare(make(), accelerator=accelerator))
+        next(loop), next(loop)
+        accelerator.save_state(folder)
+        accelerator.wait_for_everyone()
+        rest = own_ids(loop)
+        accelerator = new_accelerator(use_stateful_dataloader=True)
+        resumed = pyloader.prepare(make(), accelerator=accelerator)
+        accelerator.load_state(folder)
+        with pytest.raises(UsageError, match="skip_first_batches"):
+            list(accelerator.skip_first_batches(resumed, 2))
+        assert own_ids(resumed) == rest and len(rest) == 16
+        accelerator.wait_for_everyone()
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 class Shuffles(IterableDataset):

@@ -10,6 +10,7 @@ CHECKS = [
     "metrics_of_other_shapes",
     "metrics_leave_out_the_filler_of_a_skipped_row",
     "a_shuffle_resumes_at_the_end_of_an_epoch",
+    "the_option_for_stateful_loaders_saves_ours",
     "a_stream_that_shuffles_gives_each_sample_once",
     "a_stream_resumes_in_any_epoch",
     "sharded_data_is_not_sharded_again",
