@@ -83,7 +83,7 @@ void ClipDecoder::decode(std::span<const Value> values, uint64_t key, const Allo
     if (own != first) {
       throw StepError("the clips of " + sharers + " are to lie at one place, but their videos have " +
                       std::to_string(first) + " and " + std::to_string(own) +
-                      " frames. If they need not line up, wrap one field's steps in Independent");
+                      " frames. If they need not line up, wrap one field's transforms in Independent");
     }
   }
   const size_t count = options_.views.size();

@@ -67,7 +67,7 @@ void Gatherer::pad(const Field& field, DType dtype, std::span<const CopyList::El
     for (int64_t number = 0; const int64_t extent : shape_of(row)) {
       if (limits[number] < 0 && extent != padded[number]) {
         throw StepError("its shape is " + shape_text(shape_of(row)) + ", beside " + shape_text(shape_of(0)) +
-                        (numbers.empty() ? ". End the steps with Pad or AsList if they differ in size"
+                        (numbers.empty() ? ". End the transforms with Pad or AsList if they differ in size"
                                          : ". Add " + std::to_string(number) + " to Pad's dim"));
       }
       if (limits[number] >= 0 && extent > limits[number]) {

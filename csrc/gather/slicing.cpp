@@ -37,7 +37,7 @@ void check_place_is_shared(const Slicing& slicing, std::span<const int64_t> shap
   if (std::ranges::equal(own, first)) return;
   throw StepError("the patches of " + slicing.sharers + " are to lie at one place, but are cut from " +
                   shape_text(first) + " and " + shape_text(own) +
-                  ". If they need not line up, wrap one field's steps in Independent");
+                  ". If they need not line up, wrap one field's transforms in Independent");
 }
 
 // Copies a box out of an array that lies in C's order.
@@ -169,7 +169,7 @@ void SliceDecoder::decode(std::span<const Value> values, uint64_t key, const All
   for (const Range& range : box) kept.push_back(range.count);
   if (outputs[0].shape && kept != *outputs[0].shape) {
     throw StepError("its part has the shape " + shape_text(kept) + ", beside " + shape_text(*outputs[0].shape) +
-                    ". End the steps with Pad or AsList if they differ in size");
+                    ". End the transforms with Pad or AsList if they differ in size");
   }
   const DType made = outputs[0].dtype;
   uint8_t* const target = allocate(0, kept);

@@ -98,8 +98,8 @@ void ImageDecoder::review(std::span<const Buffer> files) const {
   }
   if (palettes_ahead > 0) {
     throw StepError(
-        "its images have palettes, and may be labels or colours. Start its steps with Mask(of=...) or Decode('P') for "
-        "the labels, or with Decode('RGB') for the colours");
+        "its images have palettes, and may be labels or colours. Start its transforms with Mask(of=...) or Decode('P') "
+        "for the labels, or with Decode('RGB') for the colours");
   }
   reviewed_ = true;
 }

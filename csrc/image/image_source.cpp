@@ -22,7 +22,7 @@ bool measure_jpeg(std::span<const uint8_t> file, const DecodeOptions& options, P
 
 void refuse_turned() {
   throw StepError(
-      "it may not line up with its image, because of an EXIF orientation. Start the image's steps with "
+      "it may not line up with its image, because of an EXIF orientation. Start the image's transforms with "
       "Decode(exif=True) if it was drawn on the upright image, or with Decode(exif=False) if on the stored pixels");
 }
 

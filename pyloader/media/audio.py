@@ -29,7 +29,7 @@ class Audio(Recording):
         first, second = [*steps, None, None][:2]
         if not isinstance(first, DecodeAudio) or callable(first):
             if isinstance(required(field.type), Audio) and steps and not (callable(first) or isinstance(first, AsList)):
-                raise UsageError(f"{first!r} needs samples: start the steps of {field.name!r} with DecodeAudio")
+                raise UsageError(f"{first!r} needs samples: start the transforms of {field.name!r} with DecodeAudio")
             return None
         check_holds_files(field, first)
         part = second if type(second) is Truncate or (type(second) is RandomPatch and len(second.size) == 1) else None

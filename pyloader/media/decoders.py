@@ -49,6 +49,6 @@ def cannot_apply_to_each(step: Any, name: str) -> UsageError:
     """torchvision's v2 would take a list, and change only the first of its plain tensors."""
     return UsageError(
         f"{name!r} has several images in each row, and the engine cannot apply {step!r} to each. Give it a function of "
-        "the list, and then AsList: [lambda images: [steps(image) for image in images], AsList()]. The function gets "
-        "PIL images, which torchvision's steps take"
+        "the list, and then AsList: [lambda images: [recipe(image) for image in images], AsList()]. The function gets "
+        "PIL images, which torchvision's transforms take"
     )

@@ -36,7 +36,12 @@ _JPEG_AND_PNG = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n")  # How their files start
 
 
 class Image(Media):
-    """Takes a PIL image, a path or encoded bytes, and reads back as a PIL image. `size` is PIL's (width, height)."""
+    """Takes a PIL image, a path or encoded bytes, and reads back as a PIL image. `size` is PIL's (width, height).
+
+    A file's bytes are stored untouched, and other pixels without loss. If you declare a `size` or a `mode`, any other
+    is an error. The content tells the format: JPEG, PNG, BMP, GIF, TIFF, WebP, AVIF, JPEG 2000, PPM, QOI, ICO, PCX, SGI
+    or TGA.
+    """
 
     type_name, feature_name = "image", "Image"
     suffixes = (

@@ -45,6 +45,6 @@ class Video(Recording):
             and not (is_function or isinstance(first, AsList | DecodeAudio))
         ):
             raise UsageError(
-                f"{first!r} needs frames: start the steps of {field.name!r} with RandomClip or UniformFrames"
+                f"{first!r} needs frames: start the transforms of {field.name!r} with RandomClip or UniformFrames"
             )
         return None

@@ -63,7 +63,7 @@ def _join_patches(fields: Mapping[str, FieldSteps]) -> None:
                 raise UsageError(
                     f"the patches of {name!r} and {other!r} would not line up, since RandomPatch counts dimensions "
                     f"from the last. Store {other!r} with its channels first; or if they need not line up, wrap its "
-                    "steps in Independent([...])"
+                    "transforms in Independent([...])"
                 )
 
 
@@ -81,7 +81,7 @@ def _refuse_clips_beside_patches_of_sound(fields: Mapping[str, FieldSteps]) -> N
     if clips and sounds:
         raise UsageError(
             f"the clip of {clips[0]!r} and the patch of {sounds[0]!r} would not be of the same time. Take both whole, "
-            "with UniformFrames and DecodeAudio; or if they need not line up, wrap one's steps in Independent([...])"
+            "with UniformFrames and DecodeAudio; or if they need not line up, wrap one of them in Independent([...])"
         )
 
 
@@ -103,7 +103,7 @@ def _completed(parsed: FieldSteps, buckets: Sizes | None) -> FieldSteps:
 def _parse(name: str, given: Sequence[Any]) -> FieldSteps:
     independent = any(isinstance(step, Independent) for step in given)
     if independent and len(given) > 1:
-        raise UsageError(f"Independent wraps all of a field's steps, and {name!r} has others beside it")
+        raise UsageError(f"Independent wraps all of a field's transforms, and {name!r} has others beside it")
     steps = list(flattened(given[0].steps if independent else given))
     for number, step in enumerate(steps):
         if isinstance(step, Views):  # The steps after it are added to each view.
@@ -114,11 +114,11 @@ def _parse(name: str, given: Sequence[Any]) -> FieldSteps:
     parsed = FieldSteps(name, steps, independent)
     for number, step in enumerate(parsed.every_step):
         if isinstance(step, Views) and number >= len(steps):
-            raise UsageError(f"{name!r} takes one Views at most, and not inside another step")
+            raise UsageError(f"{name!r} takes one Views at most, and not inside another transform")
         if not isinstance(step, Mask | Boxes):
             continue
         if number > (1 if isinstance(step, Mask) and isinstance(steps[0], Decode) else 0):
-            raise UsageError(f"{step!r} cannot stand there: it comes first among the steps of {name!r}")
+            raise UsageError(f"{step!r} cannot stand there: it comes first among the transforms of {name!r}")
         if independent:
             raise UsageError(f"{step!r} takes its image's draws, so Independent cannot apply to {name!r}")
     return parsed

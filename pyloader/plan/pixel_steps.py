@@ -196,8 +196,8 @@ class _OutputPlanner:
         device, scaling = self._device, None
         if isinstance(step, Normalize) and value.dtype != torch.uint8:
             raise UsageError(
-                f"{step!r} takes bytes, and divides them by 255 itself. Leave out the step that makes {self._name!r} "
-                f"{value.dtype}, or use torchvision's Normalize"
+                f"{step!r} takes bytes, and divides them by 255 itself. Leave out the transform that makes "
+                f"{self._name!r} {value.dtype}, or use torchvision's Normalize"
             )
         if isinstance(step, Normalize):
             step.check_channels(value.channels)

@@ -40,7 +40,9 @@ def plan_plain_field(
     native.form = _form_of(node)
     first = list(itertools.takewhile(_is_built_in, parsed.steps))
     if parsed.independent and first and not draws and not node.elements.is_media:
-        raise UsageError(f"Independent is for an image's random steps, and cannot apply to {first[0]!r} of {name!r}")
+        raise UsageError(
+            f"Independent is for an image's random transforms, and cannot apply to {first[0]!r} of {name!r}"
+        )
     plan = PythonPlanner(name, parsed.new_numbering()).plan(native, parsed.steps[len(first) :])
     plan.begin_natively(first)
     if cleans(kind, first) and not plan.python and not plan.device:
@@ -166,6 +168,7 @@ def _fit_cleaning(name: str, kind: Type, steps: Sequence[Any], time_type: str | 
         cleaning.dtype = find_dtype(np.array(fill.value).dtype) or DTYPES["int64"]
     elif not isinstance(item, Nothing):
         advice = ". Add a Cast" if time_type else ". Add a Lookup" if isinstance(item, Text | Bytes) else ""
+        advice = ". Parse it as dates first, as pyarrow.csv.read_csv does" if unit and item == Text() else advice
         raise UsageError(f"{steps[0]} cannot make a tensor of {name!r}, which is {kind}{advice}")
     if unit and not cleaning.unit_nanos and not isinstance(item, Nothing):
         raise UsageError(f"the unit of {cast} belongs to dates, times and durations, and {name!r} is {kind}")

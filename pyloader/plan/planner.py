@@ -11,7 +11,7 @@ from pyloader._core import Form
 from pyloader.errors import UsageError
 from pyloader.media import mask_and_box_decoders
 from pyloader.media.decoders import PixelDecoder, TensorDecoder
-from pyloader.plan.field_plan import FieldPlan, must_come_last
+from pyloader.plan.field_plan import PYTHON, FieldPlan, must_come_last
 from pyloader.plan.parsing import FieldSteps, Sizes, parse_transforms
 from pyloader.plan.pixel_steps import plan_pixels
 from pyloader.plan.plain_fields import plan_plain_field
@@ -212,14 +212,23 @@ def _plan_tensors(native: Field, parsed: FieldSteps, decoder: TensorDecoder) -> 
 
 def _check_lined_up(plans: Mapping[str, FieldPlan], parsed: Mapping[str, FieldSteps]) -> None:
     """Refuses image fields that share random draws, but would not line up."""
+    drawn_in_python: dict[str, str] = {}  # The first field that has each such step.
+    for name, plan in plans.items():
+        for step, where, _ in plan.steps if name in parsed and not parsed[name].independent else ():
+            if where == PYTHON and moves_at_random(step) and drawn_in_python.setdefault(repr(step), name) != name:
+                raise UsageError(
+                    f"{drawn_in_python[repr(step)]!r} and {name!r} will not line up: torchvision's "
+                    f"{type(step).__name__} runs in Python here, and draws anew for each. Use pyloader's transforms, "
+                    "or dataset.map; or if they need not line up, wrap one field's transforms in Independent([...])"
+                )
     sharing = [name for name, plan in plans.items() if plan.geometry and not parsed[name].independent]
     moves = {name: _moves(specs(plans[name].geometry, PixelFormat("L", (0,)))) for name in sharing}
     for (name, own), (other, theirs) in itertools.combinations(moves.items(), 2):
         if own != theirs and any(step in theirs and step["kind"] not in _FIXED_MOVES for step in own):
             raise UsageError(
-                f"{name!r} and {other!r} share a random step, but their crops, flips and turns differ, so they will "
-                f"not line up. Give both the same steps; or if {other!r} is a mask, give it Mask(of={name!r}); or if "
-                "they need not line up, wrap its steps in Independent([...])"
+                f"{name!r} and {other!r} share a random transform, but their crops, flips and turns differ, so they "
+                f"will not line up. Give both the same transforms; or if {other!r} is a mask, give it "
+                f"Mask(of={name!r}); or if they need not line up, wrap its transforms in Independent([...])"
             )
 
 

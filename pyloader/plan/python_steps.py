@@ -99,11 +99,11 @@ class PythonPlanner:
         elif isinstance(step, Normalize):
             functions += [as_tensor, step]
         elif isinstance(step, Views):
-            raise UsageError(f"{self.name!r} takes one Views at most, and not inside another step")
+            raise UsageError(f"{self.name!r} takes one Views at most, and not inside another transform")
         elif self.is_followed and _may_move_pixels(step):
             raise UsageError(
                 f"a Mask or Boxes cannot follow {self.name!r} through {step!r}, which would run in Python. Wrap a "
-                "function that moves no pixel in Photometric(...). To move pixels, use pyloader's steps, or "
+                "function that moves no pixel in Photometric(...). To move pixels, use pyloader's transforms, or "
                 "torchvision's before any function and on bytes; or transform the whole sample with dataset.map"
             )
         elif is_plain_choice(step):

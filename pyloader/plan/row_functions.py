@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import PIL.Image
 import torch
 
 from pyloader._util.tree import Tree
 from pyloader.errors import TransformError, UsageError
+from pyloader.media.pillow_decoder import pixels_of
 from pyloader.schema.dtypes import find_dtype
 from pyloader.transforms.tensors import AsList, Cast, Pad
 
@@ -38,7 +40,7 @@ class RowFunctions:
         if strays or (AsList in joins and len(joins) > 1):
             raise UsageError(
                 f"{(strays or [joins[AsList]])[0]!r} cannot stand there: {name!r} takes a Decode first, then "
-                "steps and functions, then a Cast and a Pad or else AsList, then a Normalize"
+                "transforms and functions, then a Cast and a Pad or else AsList, then a Normalize"
             )
         return cls(name, steps[:count], AsList in joins, joins.get(Cast), joins.get(Pad), channels_last)
 
@@ -54,17 +56,21 @@ class RowFunctions:
         """Makes a batch of the rows' results. If its `Pad` adds keys, it gives a tuple with their values after that."""
         if self.as_list:
             return rows
-        if self.pad or self.cast:
+        pad = self.pad
+        # Before a Pad or a Cast, an image of one band stays a plain array, as a mask is.
+        if all(isinstance(row, PIL.Image.Image) and (row.getbands()[1:] or not (pad or self.cast)) for row in rows):
+            rows, pad = list(map(pixels_of, rows)), pad and pad.for_images()
+        if pad or self.cast:
             tensors = [self._numbers(row, index) for row, index in zip(rows, indices, strict=True)]
-            if self.pad:
-                return self._padded(tensors, indices, self.pad)
+            if pad:
+                return self._padded(tensors, indices, pad)
             rows = list(tensors)
         try:
             batch = collate(rows)
         except (RuntimeError, TypeError, KeyError) as error:
             raise TransformError(
                 f"samples {list(indices)}, field {self.name}: the function's results cannot be stacked: {error}. "
-                "End the steps with Pad or AsList if they differ in size"
+                "End the transforms with Pad or AsList if they differ in size"
             ) from error
         if not self.channels_last:
             return batch

@@ -35,7 +35,7 @@ class SampleSteps:
         names = [*self._apart, *self._on_device]
         if names and not collates:
             raise UsageError(
-                f"with a collate_fn, only functions can be among the steps of {names[0]!r}: others cannot apply"
+                f"with a collate_fn, only functions can be among the transforms of {names[0]!r}: others cannot apply"
             )
 
     def __bool__(self) -> bool:

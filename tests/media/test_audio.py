@@ -137,7 +137,7 @@ def test_what_a_batch_is(mixed):
         first_batch(table, {"x": [T.DecodeAudio(8000), T.RandomPatch(9000)]})
     with pytest.raises(UsageError, match="would cut the channels"):
         Loader(table, 1, transforms={"x": [T.DecodeAudio(8000, mono=False), T.Truncate(5)]})
-    with pytest.raises(UsageError, match="start the steps of 'x' with DecodeAudio"):
+    with pytest.raises(UsageError, match="start the transforms of 'x' with DecodeAudio"):
         Loader(Dataset(table, types={"x": Audio()}), 1, transforms={"x": T.Pad(0)})
 
 
@@ -191,3 +191,13 @@ def test_a_wav_whose_size_counts_its_header(tmp_path):
     at = data.index(b"data") + 4
     data[at : at + 4] = len(data).to_bytes(4, "little")
     assert len(decoded(bytes(data), T.DecodeAudio(44100))[0]) == 44100
+
+
+@pytest.mark.parametrize("length", [300, 8000, 12_345, 16_000, 27_824, 50_001, 160_000])
+def test_vorbis_of_any_length_ends_where_it_was_ended(tmp_path, length):
+    soundfile.write(path := tmp_path / "a.ogg", 0.3 * np.sin(np.arange(length) * 0.1), 16_000)
+    expected, table = soundfile.read(path, dtype="float32")[0], table_of(path)
+    for part, kept in (([], expected), ([T.Truncate(100, keep="last")], expected[-100:])):
+        found = first_batch(table, {"x": [T.DecodeAudio(16_000), *part]})["x"][0]
+        np.testing.assert_allclose(found, kept, atol=1e-5)
+    assert len(expected) == length

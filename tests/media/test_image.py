@@ -4,9 +4,12 @@ import numpy as np
 import PIL.Image
 import polars
 import pytest
+import torch
 
 from pyloader import Image, SchemaError
+from pyloader.transforms import Normalize, Pad
 
+from pictures import first_batch
 from support import chunk_files, write
 
 
@@ -80,3 +83,15 @@ def test_an_opened_file_that_was_changed_is_stored_as_it_is_now(tmp_path, jpeg):
 def test_what_does_not_fit(tmp_path, schema, value, message):
     with pytest.raises(SchemaError, match=f"sample 0, field 'image'.*{message}"):
         write(tmp_path, [{"image": value}], schema={"image": schema})
+
+
+def test_a_function_may_end_with_a_pil_image(tmp_path):
+    noise = np.random.default_rng(0).integers(0, 256, (6, 8, 3), "uint8")
+    dataset = write(tmp_path, [{"image": PIL.Image.fromarray(noise[: 6 - n, : 8 - n])} for n in range(2)])
+
+    def batch_of(*steps):
+        return first_batch(dataset, {"image": steps})["image"]
+
+    pad, normalize = Pad(7), Normalize(0.5, 0.25)
+    assert torch.equal(batch_of(PIL.Image.Image.copy, pad, normalize), batch_of(pad, normalize))
+    assert torch.equal(batch_of(lambda image: image.crop((0, 0, 4, 3))), batch_of(pad)[..., :3, :4])

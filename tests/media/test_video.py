@@ -259,7 +259,7 @@ def test_a_replaced_file_is_indexed_again(tmp_path):
 def test_steps_that_cannot_apply(plain):
     typed = Dataset(table_of(plain), types={"x": Video()})
     assert first_batch(typed, None)["x"] == [plain.read_bytes()]
-    with pytest.raises(UsageError, match="start the steps of 'x' with RandomClip"):
+    with pytest.raises(UsageError, match="start the transforms of 'x' with RandomClip"):
         Loader(typed, 1, transforms={"x": T.Resize(8)})
     with pytest.raises(UsageError, match="If it holds paths, pass files="):
         Loader(table_of(plain).append_column("path", [["a.mp4"]]), 1, transforms={"path": T.RandomClip(2)})

@@ -350,6 +350,20 @@ def test_fields_that_will_not_line_up_are_refused(tmp_path):
         Loader(dataset, 1, transforms={"image": [crop, ours.ColorJitter(1), flip], "mask": mask})
 
 
+def test_fields_that_torchvision_would_move_apart_are_refused(tmp_path):
+    v2 = pytest.importorskip("torchvision.transforms.v2")
+    samples = [dict.fromkeys(["left", "right"], scene(1)["image"])]
+    dataset = write(tmp_path, samples)
+    for source, steps in (
+        (dataset, [v2.RandomPerspective(p=1)]),
+        (dataset, [id, v2.RandomCrop(8)]),
+        (samples, [v2.RandomCrop(8)]),
+    ):
+        with pytest.raises(UsageError, match=r"'left' and 'right' will not line up.*Independent"):
+            Loader(source, 1, transforms={"left": steps, "right": steps})
+        Loader(source, 1, transforms={"left": steps, "right": ours.Independent(steps)})
+
+
 def test_an_independent_field_has_draws_of_its_own(tmp_path):
     samples = [{**dict.fromkeys(["a", "b", "c", "image", "mask"], scene(n)["mask"]), "n": n} for n in range(4)]
     dataset, crop = write(tmp_path, samples), ours.RandomCrop(9)
