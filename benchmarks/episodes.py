@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import importlib.util
 import io
+import os
 import shutil
+import subprocess
+import sys
 import time
 from typing import Any
 
@@ -23,8 +25,7 @@ HERE = DATA / "episodes"
 EPISODES, LENGTH, FPS, BATCH_SIZE = 3, 96, 30, 16
 CAMERAS = ["observation.images.top", "observation.images.wrist"]
 OFFSETS = {name: range(-1, 1) for name in (*CAMERAS, "observation.state")} | {"action": range(16)}
-INSTALL = """This needs LeRobot, which would replace torch. Keep it apart, and put that folder on PYTHONPATH:
-pip install --no-deps --target FOLDER lerobot==0.4.4 av"""
+LEROBOT = DATA / "lerobot"  # It is installed apart, and without its requirements, which would replace torch.
 
 
 def store(folder: str) -> None:
@@ -90,8 +91,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3, help="each contender is measured so often, in turns")
     options = parser.parse_args()
-    if not importlib.util.find_spec("lerobot"):
-        raise SystemExit(INSTALL)
+    if not LEROBOT.exists():
+        install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", LEROBOT]
+        subprocess.run([*install, "lerobot==0.4.4", "av", "jsonlines"], check=True)
+    sys.path.append(str(LEROBOT))
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(LEROBOT)]))
     print_machine("lerobot", "torchcodec")
     if not HERE.exists():
         shutil.rmtree(draft := HERE.with_suffix(".draft"), ignore_errors=True)

@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ from scripts import s3_server
 CORES = len(os.sched_getaffinity(0))
 DATA = Path(os.environ.get("PYLOADER_BENCH_DIR") or Path(tempfile.gettempdir(), "pyloader-bench"))
 FIGURES = Path("build/bench/figures.json")
+
+ENOUGH_SECONDS = 20  # A contender that has been measured for so long takes no further turn.
 
 _MARK = "result: "
 
@@ -49,8 +52,14 @@ def record(workload: str, figures: dict[str, float]) -> None:
 
 def in_turns(function: Callable[..., Any], arguments: dict[str, Sequence[Any]], rounds: int) -> dict[str, Any]:
     """Each contender's median, or list of medians, over rounds in which they take turns."""
-    runs = [[isolated(function, *own) for own in arguments.values()] for _ in range(rounds)]
-    return dict(zip(arguments, np.median(runs, axis=0).tolist(), strict=True))
+    runs: dict[str, list[Any]] = {name: [] for name in arguments}
+    seconds = dict.fromkeys(arguments, 0.0)
+    for _ in range(rounds):
+        for name in [name for name in arguments if seconds[name] < ENOUGH_SECONDS]:
+            start = time.perf_counter()
+            runs[name].append(isolated(function, *arguments[name]))
+            seconds[name] += time.perf_counter() - start
+    return {name: np.median(own, axis=0).tolist() for name, own in runs.items()}
 
 
 def side_by_side(

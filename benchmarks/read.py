@@ -6,7 +6,6 @@ import argparse
 import collections
 import functools
 import itertools
-import json
 import os
 import shutil
 import statistics
@@ -20,7 +19,6 @@ from benchmarks.contenders import OURS, ROW_PEERS, Contender
 from benchmarks.harness import CORES, DATA, isolated, print_machine, print_table, record, warm
 from benchmarks.jpeg_peers import JPEG_PEERS
 from benchmarks.library_peers import LIBRARY_PEERS
-from benchmarks.plot import draw_reading
 from benchmarks.workloads import WORKLOADS
 
 LIMIT_EPOCHS, RUNS = 20, 3
@@ -132,7 +130,6 @@ def run(workload: str, names: list[str]) -> dict[str, Any]:
         return {
             "rate": round(size / steady(middle)),
             "first": round(size / middle[0]),
-            "runs": [round(size / steady(one)) for one in ordered],
             "setting": settings.get(name, {}),
         }
 
@@ -167,15 +164,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
-    parser.add_argument("--out", type=Path, default=Path("build/bench"), help="the folder for read.json and read.png")
     options = parser.parse_args()
-    results: dict[str, Any] = {"machine": print_machine(*(PEERS[peer] for peer in options.peers)), "workloads": {}}
-    options.out.mkdir(parents=True, exist_ok=True)
+    print_machine(*(PEERS[peer] for peer in options.peers))
     for workload in options.workloads:
-        results["workloads"][workload] = run(workload, ["pyloader", *options.peers])
-        report(workload, results["workloads"][workload])
-        (options.out / "read.json").write_text(json.dumps(results, indent=1) + "\n")
-    draw_reading(results, options.out / "read.png")
+        report(workload, run(workload, ["pyloader", *options.peers]))
 
 
 if __name__ == "__main__":

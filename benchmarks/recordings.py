@@ -56,7 +56,7 @@ class Clips(torch.utils.data.Dataset):
 def read_video(name: str) -> float:
     if name == "DataLoader":
         return best_of_workers(Clips(), batch_size=8, shuffle=True)
-    if name == "the limit":
+    if name == "libavcodec":
         source, program = Path(__file__).with_name("video_limit.cpp"), HERE / "video_limit"
         libraries = ["-lavformat", "-lavcodec", "-lavutil"]
         subprocess.run([*build.compiler_command(), *build.COMPILE_FLAGS, source, *libraries, "-o", program], check=True)
@@ -100,7 +100,7 @@ def read_audio(name: str) -> float:
 
 
 WORKLOADS = {
-    "video": (store_video, read_video, ["DataLoader", "the limit", "pyloader"]),
+    "video": (store_video, read_video, ["DataLoader", "libavcodec", "pyloader"]),
     "audio": (store_audio, read_audio, ["DataLoader", "pyloader"]),
 }
 

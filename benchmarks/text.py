@@ -149,6 +149,7 @@ def main() -> None:
     if not (saved := DATA / "text-states.json").exists():
         saved.write_text(json.dumps(isolated(saved_mid_shard)))
     (times,) = in_turns(resume, {"": [json.loads(saved.read_text())]}, options.rounds).values()
+    record("text, resumed", {"first batch": times[0]})
     print_table(["a resume, s", "first batch", "all lanes"], [["from two ranks to one", *map("{:.2f}".format, times)]])
 
 

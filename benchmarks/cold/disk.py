@@ -10,7 +10,7 @@ from benchmarks.cold.measure import middle, spread, take, verdict
 from benchmarks.cold.page_cache import disk_speed, evict
 from benchmarks.cold.readers import PEERS
 from benchmarks.cold.stores import STORES
-from benchmarks.harness import isolated, print_table
+from benchmarks.harness import isolated, print_table, record
 
 FORMATS = ["pyloader", "zstd", "npy"]
 # The least share of the disk's speed, and the most bytes read for each delivered.
@@ -38,6 +38,8 @@ def run_formats(job: Job) -> None:
             one, (least, most) = middle(runs, "ratio"), TARGETS[workload]
             first = statistics.median(run["first"] for run in runs)
             row = [workload + ("" if store == "pyloader" else f", {store}"), one["order"], f"{one['share']:.1%}"]
+            speeds = {"pyloader": one["speed"] / 1e6, "the disk": one["disk"] / 1e6}
+            record(f"cold {row[0]}", speeds | {"bytes read": one["read"], "first batch": first})
             row += [f"{one['speed'] / 1e6:,.0f}", f"{one['disk'] / 1e6:,.0f}"]
             row += [spread(runs, "ratio"), verdict(f"{least}x", one["ratio"] >= least)]
             row += [f"{one['read']:.2f}", verdict(f"{most}", one["read"] <= most)]
@@ -62,6 +64,7 @@ def run_peers(job: Job) -> None:
             if name in ("full", "DataLoader") and (early := [run | run["early"] for run in runs if run["early"]]):
                 best[name].append((f"{label}, its start", max(early, key=lambda run: run["speed"])))
         disk, ours = statistics.median(disks), best["pyloader"][0][1]["speed"]
+        record(f"cold {workload}, peers", {name: pairs[0][1]["speed"] / 1e6 for name, pairs in best.items()})
         table = [["the files, end to end", "", f"{disk / 1e6:,.1f}", "1.000x", f"{ours / disk:.2f}x", "", "", ""]]
         for label, run in (pair for pairs in best.values() for pair in pairs):
             row = [label, f"{run['share']:.1%}", f"{run['speed'] / 1e6:,.1f}", f"{run['speed'] / disk:.3f}x"]

@@ -18,7 +18,7 @@ from benchmarks.cold import mount, server
 from benchmarks.cold.job import SHARE, Job
 from benchmarks.cold.measure import middle, spread, take, verdict
 from benchmarks.cold.page_cache import files_in
-from benchmarks.harness import isolated, print_table, warm
+from benchmarks.harness import isolated, print_table, record, warm
 
 DELAY, RANKS = 0.02, 4
 _PLAIN_BYTES, _PLAIN_THREADS = 1 << 20, 64
@@ -83,6 +83,8 @@ def _compare(job: Job, way: Way, repeats: int) -> None:
     header = [f"tokens {way.name}", "order", "of an epoch", "MB/s", "of no delay", "target", "first batch, s"]
     print_table([*header, "bytes sent for each", f"{_PLAIN_THREADS} plain readers, MB/s"], table)
     run = _take(job, way, 0, 1, rank=1, world_size=RANKS)
+    prompt, delayed = (pair["speed"] / 1e6 for pair in one["pair"])
+    record(f"tokens {way.name}", {"pyloader": delayed, "no delay": prompt, "share read": run["sent"]})
     row = [f"one of {RANKS}", f"{run['share'] * RANKS:.0%}", f"{run['sent']:.2f}x", verdict("1.3x", run["sent"] <= 1.3)]
     print_table([f"a rank {way.name}", "of its epoch", "bytes sent, of its share", "target"], [row])
 

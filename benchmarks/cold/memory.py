@@ -15,7 +15,7 @@ from benchmarks.cold.measure import middle, order_of, verdict
 from benchmarks.cold.page_cache import evict
 from benchmarks.cold.readers import opener
 from benchmarks.cold.rows import ROW_BYTES, check_content, check_numbers, numbers_in
-from benchmarks.harness import isolated, print_table
+from benchmarks.harness import isolated, print_table, record
 
 NAMES = 65_536
 FLAT_BYTES = 100e6  # Growth up to this counts as flat. The manifest's own entries need some.
@@ -80,7 +80,9 @@ def run(job: Job) -> None:
                 runs.append(isolated(measure, workload, str(folder), job.ours, job.rows(workload), 5 * job.seconds))
             one, first = middle(runs, "memory"), middle(runs, "first")["first"]
             if folder == real:
-                most = one["memory"] + FLAT_BYTES
+                least, most = one["memory"], one["memory"] + FLAT_BYTES
+            else:
+                record(f"4 TB of {workload}", {"first batch": first, "more memory": (one["memory"] - least) / 1e6})
             row = [f"{workload}, {one['size'] * ROW_BYTES[workload] / 1e9:,.1f} GB", one["order"], f"{one['steps']:,}"]
             row += [f"{first:.2f}", verdict("1", first <= 1), f"{one['memory'] / 1e6:,.0f}"]
             row += [verdict(f"flat, within {FLAT_BYTES / 1e6:.0f}", one["memory"] <= most) if folder == linked else ""]

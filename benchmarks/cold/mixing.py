@@ -13,7 +13,7 @@ import numpy as np
 from benchmarks.cold.job import Job
 from benchmarks.cold.measure import order_of, verdict
 from benchmarks.cold.server import serving
-from benchmarks.harness import isolated, print_table
+from benchmarks.harness import isolated, print_table, record
 
 ROWS, CLASSES, FEATURES, STEP = 200_000, 100, 32, 256
 MEAN_LENGTH = 210  # Of the list that brings a row to 1 KB, and that a Budget goes by.
@@ -107,7 +107,7 @@ def measure(
 
 def run(job: Job) -> None:
     """A full shuffle is the same in every format, so it runs once, and once more under the Budget."""
-    table = []
+    table, worst = [], {}
     for case, store in CASES.items():
         folder, budget = stored(job) / store, case == "under a Budget"
         orders = [{"order": "full"}] * (budget or not table) + ([job.loader] if job.loader else ORDERS)
@@ -120,7 +120,11 @@ def run(job: Job) -> None:
             if not one["lanes"]:
                 full = one["accuracy"]
             behind, most = full - one["accuracy"], 1 if one["lanes"] >= 256 else 6
+            if "lanes" in order:
+                key = f"{order['lanes']} lanes"
+                worst[key] = max(behind, worst.get(key, behind))
             row = [case, one["order"] + (", the default" if one["lanes"] and "lanes" not in order else "")]
             row += [f"{one['classes']:.0f}", f"{one['accuracy']:.1f}%", f"{behind:.1f}"]
             table.append([*row, verdict(f"{most}", behind <= most) if one["order"].startswith("striped") else ""])
+    record("sorted classes", worst)
     print_table(["sorted classes", "order", "classes in a step", "accuracy", "points behind", "target"], table)

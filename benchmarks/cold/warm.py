@@ -13,7 +13,7 @@ from benchmarks.cold.job import Job
 from benchmarks.cold.measure import middle, order_of, spread, verdict
 from benchmarks.cold.readers import opener
 from benchmarks.cold.rows import check_content, check_numbers, numbers_in
-from benchmarks.harness import isolated, print_table, warm
+from benchmarks.harness import isolated, print_table, record, warm
 
 
 def time_epochs(workload: str, folder: str, setting: dict[str, Any], rows: int, check: bool) -> dict[str, Any]:
@@ -50,6 +50,7 @@ def run(job: Job) -> None:
             ratios = {"ratio": ours["rate"] / full["rate"], "first ratio": ours["first"] / full["first"]}
             runs.append(ours | ratios | {"full": full["rate"]})
         one = middle(runs, "ratio")
+        record(f"warm {workload}", {"pyloader": one["rate"], "full": one["full"]})
         row = [workload, one["order"], f"{one['rate']:,.0f}", f"{one['full']:,.0f}", spread(runs, "ratio")]
         target = verdict("0.9x", one["ratio"] >= 0.9) if workload == "tokens" else ""
         table.append([*row, target, spread(runs, "first ratio")])
