@@ -9,60 +9,39 @@ validation:
   omitted_files: warn
   unrecognized_links: warn
   anchors: warn
-plugins:
-  - search
-  - mkdocstrings:
-      handlers:
-        python:
-          options:
-            allow_inspection: false
-            docstring_options: {warn_missing_types: false}
-            heading_level: 3
-            members: false
-            merge_init_into_class: true
-            docstring_section_style: list
-            separate_signature: true
-            show_bases: false
-            show_labels: false
-            show_root_heading: true
-            show_root_full_path: false
-            show_source: false
 nav:
   - Start:
       - index.md
       - installing.md
-      - recipes.md
       - migrating.md
+      - recipes.md
+      - errors.md
+      - glossary.md
   - Guides:
-      - own-code.md
-      - prefetching.md
-      - reading.md
-      - elastic.md
-      - in-place.md
-      - files.md
-      - other-data.md
-      - writing.md
-      - converting.md
-      - remote.md
-      - views.md
+      - data.md
+      - batches.md
+      - splits.md
       - images.md
-      - augmentation.md
       - video-and-audio.md
       - language-models.md
       - streams.md
-      - tables.md
       - windows.md
-      - lerobot.md
-      - buckets.md
+      - writing.md
+      - remote.md
+      - resuming.md
+      - own-code.md
       - accumulation.md
       - frameworks.md
       - tuning.md
   - Reference:
       - api.md
-      - api-transforms.md
+      - transforms.md
       - command-line.md
+      - sources.md
+      - types.md
       - limits.md
       - performance.md
+      - changelog.md
       - format.md
       - architecture.md
       - contributing.md

@@ -1,16 +1,21 @@
 """Runs each page's Python and shell examples, in order, in an empty folder. `./run docs` checks the manual's links."""
 
+import collections
+import itertools
 import re
+from pathlib import Path
 
 import pytest
+import torch
 
 import pyloader
+from scripts import reference
 
 from recordings import need_ffmpeg
-from support import FRAMEWORKS, TESTS, TORCH, python, run_python
+from support import FRAMEWORKS, MODELS, TESTS, TORCH, python, run_python, torchrun
 
-README = TESTS.parent / "README.md"
-PAGES = [README, *sorted((TESTS.parent / "docs").glob("*.md"))]
+README, DOCS = TESTS.parent / "README.md", TESTS.parent / "docs"
+PAGES = [README, *sorted(DOCS.glob("*.md"))]
 
 
 # A line that runs our own command, or prints, on nothing but relative paths.
@@ -23,8 +28,8 @@ def stays_inside(commands):
 
 
 def examples(page):
-    """As one program. Shell blocks that could change the machine, as by installing, are left out."""
-    blocks = re.findall(r"```(python|sh)\n(.*?)```", page.read_text(), re.DOTALL)
+    """As one program. It leaves out the tutorial's script, and shell blocks that could change the machine."""
+    blocks = re.findall(r"```(python|sh)\n(?!# train.py)(.*?)```", page.read_text(), re.DOTALL)
     return "".join(code if kind == "python" else in_a_shell(code) * stays_inside(code) for kind, code in blocks)
 
 
@@ -56,7 +61,49 @@ def test_the_readme_links_to_every_page_and_to_nothing_that_is_missing():
     assert linked >= set(PAGES[1:]) and all(path.exists() for path in linked)
 
 
-@pytest.mark.parametrize("module", [pyloader, pyloader.transforms])
-def test_the_reference_has_every_public_name(module):
-    listed = re.findall(rf"^::: {module.__name__}\.(\w+)$", "".join(page.read_text() for page in PAGES), re.MULTILINE)
+@pytest.mark.parametrize(
+    ("module", "sections"), [(pyloader, reference.API), (pyloader.transforms, reference.TRANSFORMS)]
+)
+def test_the_reference_has_every_public_name(module, sections):
+    listed = [name for names in sections.values() for name in names.split() if "." not in name]
     assert sorted(listed) == sorted(set(module.__all__) - {"transforms"})
+
+
+def test_the_reference_is_as_the_source_gives_it():
+    for name, text in reference.pages().items():
+        assert (DOCS / name).read_text() == text, "run ./run docs, and commit the pages"
+
+
+def test_the_errors_that_the_manual_quotes_are_in_the_source():
+    sources = [*(TESTS.parent / "pyloader").rglob("*.py"), *(TESTS.parent / "csrc").rglob("*.cpp")]
+    code = "".join(map(Path.read_text, sources))
+    cells = re.findall(r'^\| ("[^|]*)\|', (DOCS / "errors.md").read_text(), re.MULTILINE)
+    quoted = re.findall('"([^"]+)"', "".join(cells))
+    assert quoted and [words for words in quoted if words not in code] == []
+
+
+def test_the_tutorials_job_is_killed_and_sees_the_crops_of_an_unbroken_one(tmp_path, monkeypatch):
+    page = DOCS / "index.md"
+    run_python(examples(page), cwd=tmp_path)
+    (script,) = re.findall(r"```python\n(# train.py\n.*?)```", page.read_text(), re.DOTALL)
+    record = 'torch.save(batch["image"], f"{step}-{dist.get_rank()}.crops"); '
+    (tmp_path / "train.py").write_text(script.replace("loss = ", record + "loss = "))
+    commands = re.findall(r"(?:CRASH_AT=(\d+) )?torchrun .* --nproc-per-node (\d) train.py", page.read_text())
+    monkeypatch.chdir(tmp_path)
+
+    def run(crash, ranks):
+        """The lines that it printed, and the crops of each step. The last two of an epoch's 11 count as one."""
+        monkeypatch.setenv("CRASH_AT", crash)
+        printed = torchrun(ranks, "train.py", check=not crash, ends_its_group=True, imported=MODELS)
+        crops = collections.defaultdict(set)
+        for path in list(tmp_path.glob("*.crops")):
+            step = int(path.name.partition("-")[0])
+            crops[step - (step % 11 == 10)] |= {crop.numpy().tobytes() for crop in torch.load(path)}
+            path.unlink()
+        return re.findall(r"epoch (\d), step \d+: (\d+) of (\d+)", printed), crops
+
+    (before, killed), (after, resumed) = itertools.starmap(run, commands)
+    assert min(resumed) == 15 and [result[0] for result in before + after] == ["0", "1", "2"]
+    assert after[-1][1] == after[-1][2]
+    Path("checkpoint.pt").unlink()
+    assert killed | resumed == run("", 1)[1]

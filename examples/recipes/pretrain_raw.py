@@ -29,9 +29,7 @@ tokenizer = AutoTokenizer.from_pretrained(options.model)
 def loader_of(shards: str, rows: int, **more: object) -> pyloader.Loader:
     documents = pyloader.stream(shards, columns=["text"]).filter(lambda row: len(row["text"]) >= options.shortest)
     packed = pyloader.pack(documents.tokenize(tokenizer), "input_ids", options.length, separator=tokenizer.eos_token_id)
-    return pyloader.Loader(
-        pyloader.repeat(packed, rows), options.batch_size, shuffle=True, keep_on_host=["seq_lens"], **more
-    )
+    return pyloader.Loader(pyloader.repeat(packed, rows), options.batch_size, keep_on_host=["seq_lens"], **more)
 
 
 def loss(model: torch.nn.Module, inputs: dict) -> torch.Tensor:
@@ -59,8 +57,8 @@ def validate() -> None:
 model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(options.model), dtype=torch.float32)
 check_isolation(model)
 job = Job(model, options)
-loader = loader_of(options.train, options.rows, batch_transforms=[causal_inputs])
-held_out = loader_of(options.held_out, options.held_out_rows, mask_key="real")
+loader = loader_of(options.train, options.rows, shuffle=True, batch_transforms=[causal_inputs])
+held_out = loader_of(options.held_out, options.held_out_rows, mask_key="real")  # Unshuffled, so no row repeats.
 if job.place:
     loader.load_state_dict(job.place)
 for _ in range(job.epoch, options.epochs):  # Each epoch goes on where the last one ended.

@@ -29,6 +29,11 @@ def rng() -> np.random.Generator:
 
     In a `collate_fn`, `__getitems__` or batch transform, it is the batch's. Outside a loader, and in a `DataLoader`
     without `keyed=True`, it is a new one, seeded from numpy's global generator.
+
+    A worker also seeds the generators that your dataset or functions hold, such as Albumentations'. It looks for them
+    once, after `worker_init_fn`, in attributes, containers, closures and the globals that your code names, and stops
+    after 100,000 objects. It misses a generator that is made later, one that is reached only through a library's
+    module, and one in a list of more than 256 plain values.
     """
     if _current.key is None:
         return np.random.default_rng(np.random.randint(2**63))

@@ -29,21 +29,24 @@ def split_batch(
     counts: Mapping[Any, Any] | None = None,
     trim: Mapping[Any, Any] | None = None,
 ) -> list[Any]:
-    """Cuts a batch into runs of rows, none of them empty, each with the batch's structure. Tensors are views.
+    """Cuts a batch into runs of rows, none of them empty, each with the batch's structure. Tensors share memory.
+
+    Numbers, strings, None, 0-d tensors and tuples of numbers go whole to every micro-batch. A field whose size
+    disagrees, or that could be read in two ways, is an error.
 
     Args:
-        n: How many pieces. Their sizes differ by one at most, and there are fewer if there are fewer rows.
-        max_rows: In place of `n`: gives the fewest even pieces of at most this many rows.
-        max_weight: In place of `n`: the most weight in a piece. A row that has more by itself is an error.
-        weight: For `max_weight`: a function of a piece, which must be a sum over its rows.
-        shared: Paths that go whole to each piece.
+        n: How many micro-batches. Their sizes differ by one at most, and there are fewer if there are fewer rows.
+        max_rows: Instead of `n`: gives the fewest even micro-batches of at most this many rows.
+        max_weight: Instead of `n`: the most weight in a micro-batch. A row that has more by itself is an error.
+        weight: For `max_weight`: a function of a micro-batch, which must be a sum over its rows.
+        shared: Paths that go whole to each micro-batch.
         dims: For a path, the axis along which its rows lie. On a list, it says that each entry has all the rows.
         per_sample: Paths of lists that have one entry a row, where that is ambiguous.
         counts: For a path indexed by image or patch, how many each row owns: numbers, the path of a field that has
             them, or a function of the batch.
-        trim: Maps the path of a mask to the fields that are padded like it. A piece has copies of them that are only as
-            wide as its own longest row. A dict in place of the list of fields gives each one's padded axis, which is
-            otherwise 1.
+        trim: Maps the path of a mask to the fields that are padded like it. A micro-batch has copies of them that are
+            only as wide as its own longest row. A dict instead of the list of fields gives each one's padded axis,
+            which is otherwise 1.
     """
     if weight is not None and max_weight is None:
         raise UsageError("weight only matters to split_batch together with max_weight")

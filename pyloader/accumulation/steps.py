@@ -23,13 +23,14 @@ from pyloader.execution.transfer.to_device import snapshot
 
 @dataclass(frozen=True)
 class Micro:
-    """One piece of a step.
+    """One micro-batch of an optimizer step.
 
     Attributes:
-        batch: The rows of this piece.
-        weight: What its loss is a mean over. It is 0 for a filler, which only keeps this rank in step with the others.
+        batch: The rows of this micro-batch.
+        weight: What its loss is a mean over. It is 0 for an extra one, which only keeps this rank level with the
+            others.
         scale: What its loss is multiplied by: the number of ranks, times its share of the global weight.
-        index: Its place in the step.
+        index: Its number within the optimizer step.
         is_last: Whether the gradient is complete after its backward.
     """
 
@@ -41,7 +42,9 @@ class Micro:
     _scaler: Any = field(repr=False)
 
     def backward(self, loss: torch.Tensor, **options: Any) -> torch.Tensor:
-        """Returns the scaled loss, detached. Its sum over a step, averaged over ranks, is the global batch's loss."""
+        """Returns the scaled loss, detached. Its sum over an optimizer step, averaged over ranks, is the global batch's
+        loss.
+        """
         scaled = loss * self.scale
         amplified = scaled if self._scaler is None else self._scaler.scale(scaled)
         with contextlib.nullcontext() if self.weight else _zero_gradients(amplified):
@@ -84,15 +87,19 @@ def accumulate(
 ) -> Iterator[Micro]:
     """Splits a batch as `split_batch` does. Call `micro.backward(loss)` with the mean loss over each `micro.batch`.
 
+    One all-reduce tells every rank the total weight. Under FSDP, with `SyncBatchNorm`, with `sync="each"` or with no
+    `model`, all ranks must run equally many micro-batches. A rank that has fewer then gets extra ones of weight 0.
+    Their gradients count as zeros, but their forward pass still updates running statistics.
+
     Args:
         model: Lets DDP or FSDP reduce gradients only when `sync` says. It may be compiled. Its sync state is restored
             after an exception or a `break`.
-        weight: A function of a piece that counts what its loss is a mean over; by default its rows. Pieces of weight 0
-            are skipped.
+        weight: A function of a micro-batch that counts what its loss is a mean over; by default its rows. Micro-batches
+            of weight 0 are skipped.
         scaler: A `GradScaler`. Call its `step` and `update` as usual.
         group: The data-parallel ranks, all of which must make this call. By default DDP's group, else all ranks.
-        sync: "last" reduces gradients once a step; under FSDP2 that keeps whole gradients in memory between pieces.
-            "each" reduces after every piece, and keeps them sharded.
+        sync: "last" reduces gradients once for each optimizer step; under FSDP2 that keeps whole gradients in memory
+            between micro-batches. "each" reduces after every micro-batch, and keeps them sharded.
     """
     parallel, rows = Parallel(model, group, sync), Rows(batch, **split_options)
     cuts = spans(rows, n, max_rows, max_weight, weight)
@@ -111,10 +118,14 @@ def accumulate_batches(
     group: Any = None,
     sync: str = "last",
 ) -> Iterator[Micro]:
-    """Makes a step of every `n` batches, and of those left at the end. The options are those of `accumulate`.
+    """Makes an optimizer step of every `n` batches, and of those left at the end. The options are those of
+    `accumulate`.
 
     Step the optimizer, and checkpoint, when `micro.is_last`: the iterable has then been read up to that step, and no
-    further. A rank whose iterable ends early runs fillers until all have ended.
+    further. A rank whose iterable ends early runs micro-batches of weight 0 until all have ended.
+
+    It holds `n` batches at once, and copies those of a source that might refill a buffer. To give a `Loader`'s fillers
+    no weight, count and average only the rows that its `mask_key` marks.
     """
     parallel, size = Parallel(model, group, sync), integer("n", n, 1)
 

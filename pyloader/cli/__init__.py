@@ -1,4 +1,7 @@
-"""The command line. The exit status is 0 on success, 1 for bad data and 2 for bad usage."""
+"""Run `pyloader COMMAND`, or `python -m pyloader COMMAND`.
+
+The exit status is 0 on success, 1 for bad data and 2 for bad usage. Control codes in data are shown escaped.
+"""
 
 from __future__ import annotations
 
@@ -11,14 +14,14 @@ from pyloader.cli import bench, convert, doctor, index, inspect, verify
 from pyloader.cli.common import say
 from pyloader.errors import PyloaderError, UsageError
 
-_COMMANDS = {"convert": convert, "index": index, "inspect": inspect, "verify": verify, "bench": bench, "doctor": doctor}
+COMMANDS = {"convert": convert, "index": index, "inspect": inspect, "verify": verify, "bench": bench, "doctor": doctor}
 
 
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="pyloader")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in _COMMANDS.items():
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+    for name, module in COMMANDS.items():
+        command = commands.add_parser(name, help=str(module.__doc__).partition("\n")[0], description=module.__doc__)
         command.set_defaults(run=module.run)
         module.add_arguments(command)
     options = parser.parse_args(arguments)

@@ -34,13 +34,13 @@ _ADVICE = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_dataset(parser, instead="by default, rows of 1,024 tokens in a temporary folder")
-    parser.add_argument("--batch-size", type=int, default=64, metavar="N")
+    parser.add_argument("--batch-size", type=int, default=64, metavar="N", help="the samples in a batch")
     parser.add_argument(
-        "--seconds", type=float, default=3, metavar="S", help="how long to run after the first batch (3)"
+        "--seconds", type=float, default=3, metavar="S", help="how long to run after the first batch, by default 3"
     )
     parser.add_argument("--device", help="by default the current accelerator, else the CPU")
-    parser.add_argument("--threads", type=int, metavar="N")
-    parser.add_argument("--columns", nargs="+", metavar="NAME")
+    parser.add_argument("--threads", type=int, metavar="N", help="by default one for each core")
+    parser.add_argument("--columns", nargs="+", metavar="NAME", help="the fields to read, by default all")
     add_transforms(parser)
 
 

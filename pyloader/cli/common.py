@@ -67,13 +67,13 @@ def _json_object(text: str) -> dict[str, Any]:
 
 
 def add_dataset(parser: argparse.ArgumentParser, instead: str = "") -> None:
-    about = "a folder, a URL, or files that are read in place" + f"; {instead}" * bool(instead)
+    about = "a folder, a URL, or other files that Dataset opens" + f"; {instead}" * bool(instead)
     parser.add_argument("dataset", metavar="DATASET", nargs="?" if instead else None, help=about)
     add_storage_options(parser)
     add = parser.add_argument_group("as the arguments of Dataset").add_argument
-    add("--split", metavar="NAME")
-    add("--partitioning", choices=("hive",))
-    add("--classes", nargs="*", metavar="NAME")
+    add("--split", metavar="NAME", help="the split to open, as in train")
+    add("--partitioning", choices=("hive",), help="read folders such as day=1 too, and give them as columns")
+    add("--classes", nargs="*", metavar="NAME", help="the classes of a folder, in the order of their labels")
     repeated: dict[str, Any] = {"action": "append", "default": [], "type": _pair}
     add("--files", **repeated, metavar="FIELD=TEMPLATE", help="as in 'image=images/{id}.jpg'; once for each field")
     add(
@@ -115,7 +115,7 @@ def open_dataset(arguments: argparse.Namespace) -> Dataset:
 
 def add_transforms(parser: argparse.ArgumentParser) -> None:
     about = 'for images or clips, as in "RandomResizedCrop(224), RandomHorizontalFlip()"'
-    parser.add_argument("--transforms", metavar="STEPS", help=about)
+    parser.add_argument("--transforms", metavar="LIST", help=about)
     parser.add_argument("--field", metavar="NAME", help="the field of media, by default the first")
 
 

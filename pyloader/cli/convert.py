@@ -1,4 +1,9 @@
-"""Store CSV, JSON Lines, Parquet, .npy, a folder of media, WebDataset, litdata or MDS as a dataset."""
+"""Store CSV, JSON Lines, Parquet, .npy, a folder of media, WebDataset, litdata or MDS as a dataset.
+
+The source must be local. Nothing is published unless all of it converts, and each guess that could matter is printed as
+a note. Memory follows `--chunk-bytes`, and not the size of the source. litdata needs its own package. `--shuffle` takes
+twice the dataset's size in temporary files.
+"""
 
 from __future__ import annotations
 
@@ -20,11 +25,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("source", metavar="SOURCE", help="a file, a folder, or a pattern in quotes")
     add("output", metavar="OUTPUT", help="a folder or a URL")
     add("--format", choices=convertible_formats(), help="by default, it goes by the names of the files")
-    add("--mode", choices=("create", "append", "overwrite"), default="create")
-    add("--chunk-bytes", default="64MB", metavar="SIZE")
-    add("--compression", choices=("zstd", "lz4"))
-    add("--shuffle", action="store_true", help="store the samples in a shuffled order, as suits remote data")
-    add("--on-error", choices=("raise", "skip"), help="with skip, bad samples are left out and counted")
+    add("--mode", choices=("create", "append", "overwrite"), default="create", help="as for Writer")
+    add("--chunk-bytes", default="64MB", metavar="SIZE", help="the size of a chunk file, before compression")
+    add("--compression", choices=("zstd", "lz4"), help="by default none")
+    add("--shuffle", action="store_true", help="store the samples in a random order")
+    add(
+        "--on-error",
+        choices=("raise", "skip"),
+        help="by default raise; with skip, bad samples are left out and counted",
+    )
     add("--quiet", action="store_true", help="show no progress bar")
     add_storage_options(parser)
     add = parser.add_argument_group("for some formats").add_argument

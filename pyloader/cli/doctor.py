@@ -1,4 +1,7 @@
-"""Say what this installation has, and how to get what it lacks."""
+"""Say what this installation has, and how to get what it lacks.
+
+The exit status is 1 only if loading cannot work at all.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Show how a source is read, its schema, its sizes and some of its samples."""
+"""Show how a source is read, its schema, its sizes and some of its samples.
+
+`--json` gives `source`, `format`, `files`, `left_out`, `samples`, `chunks`, `decoded_bytes`, `identity`, `schema`,
+`metadata` and `rows`; for pyloader's own format, also `bytes` and `compression`. `--sheet` shows 32 shuffled images, or
+8 clips, as a loader delivers them.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +36,7 @@ _MOST_ITEMS, _MOST_LETTERS, _WIDEST_LINE = 16, 200, 100
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_dataset(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.add_argument("--rows", type=int, default=3, metavar="N", help="how many samples to show (3)")
+    parser.add_argument("--rows", type=int, default=3, metavar="N", help="how many samples to show, by default 3")
     parser.add_argument("--sheet", metavar="FILE", help="save a contact sheet of images or clips, as in sheet.png")
     add_transforms(parser)
 

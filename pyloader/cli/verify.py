@@ -1,4 +1,8 @@
-"""Read all of a dataset, and list every chunk that is damaged or missing."""
+"""Read all of a dataset, and list every chunk that is damaged or missing.
+
+Data in pyloader's own format is read from its store, and not from the cache. With `--decode`, a sound is decoded whole,
+and of a video 32 evenly spread frames are. Fields of video or audio that some samples lack are named, and left out.
+"""
 
 from __future__ import annotations
 

@@ -21,7 +21,11 @@ from pyloader.formats.hugging_face import is_dataset
 
 
 def concat(datasets: Iterable[Any]) -> FixedRows:
-    """The rows of each dataset in turn. They need the same fields and types, but for the width of integers."""
+    """The rows of each dataset in turn. They need the same fields and types, but for the width of integers.
+
+    Integers of different widths become `int64`, or `uint64` if one has that type and none has a sign. The labels that
+    you read need the same class names.
+    """
     sources = [fixed_rows(source, "concat") for source in several(datasets, "concat")]
     if isinstance(datasets, Mapping) or not sources:
         raise UsageError("concat takes a list of one or more datasets")

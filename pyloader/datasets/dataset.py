@@ -29,9 +29,12 @@ _Native = TypeVar("_Native", bound=NativeDataset)
 
 
 class Dataset(FixedRows):
-    """Rows that the engine reads natively. `dataset[i]` equals what was written, in the same types.
+    """Opens stored data, which a `Loader` then reads natively. `dataset[i]` equals what was written, in the same types.
 
     It has a `len`, gives a list for a slice, can be pickled, and works in torch's `DataLoader` too.
+
+    A subclass may have its own `__getitem__`, `__getitems__` or `__len__`. A `Loader` then reads it on the per-sample
+    path, and subsets, `mix` and `pack` refuse it.
 
     Args:
         source: The folder or URL of a dataset; an image folder; Arrow, Parquet, CSV, JSON Lines, tar or .npy files, as
@@ -39,8 +42,8 @@ class Dataset(FixedRows):
         files: Fields that are read from the files which the rows name, as in {"image": "images/{id}.jpg"}. A template
             is relative to the source's folder. For a folder, {key} ranges over the first template's files, and the
             ending .* stands for any extension.
-        types: Says that a column of bytes holds images, as in {"jpg": Image()}, or gives images a mode. For a field
-            of `files`, it takes the place of the type that the extension gives.
+        types: Says that a column of bytes holds images, as in {"jpg": Image()}, or gives images a mode. For a field of
+            `files`, it replaces the type that the extension gives.
         cache_dir: For a URL: where chunks are kept. The processes of a machine can share it. By default
             `$XDG_CACHE_HOME/pyloader/chunks`, else under `~/.cache`.
         cache_bytes: For a URL: the most that this folder holds. By default half the room on its disk, up to 100 GB.
@@ -55,8 +58,8 @@ class Dataset(FixedRows):
         merge: For tars, the extensions that make one field, as in {"image": ["jpg", "png"]}. For .npy files, their
             names.
         classes: For an image folder: the names of its classes, in the order of their labels. It also says that
-            subfolders which look like splits, or like images and masks, are classes. An empty list takes each image
-            of a folder with no subfolders as a sample.
+            subfolders which look like splits, or like images and masks, are classes. An empty list takes each image of
+            a folder with no subfolders as a sample.
 
     Attributes:
         metadata: The dict that the writer was given.
@@ -143,11 +146,13 @@ def _over(provider: ChunkProvider) -> Dataset:
 def token_files(
     paths: Any, *, dtype: Any = None, separator: int | None = None, separator_at: str | None = None
 ) -> Dataset:
-    """Documents, as the field `tokens`, read in place: Megatron's .bin and .idx, llm.c's shards, or bare tokens.
+    """Opens Megatron's .bin and .idx, llm.c's shards, .npy files or bare tokens as documents, in the field `tokens`.
+
+    The files must be local. A document keeps its separator, so give none to `pack`.
 
     Args:
         paths: A file, Megatron's prefix, a folder, a pattern, or a list of them.
-        dtype: That of a bare file's tokens.
+        dtype: The type of a bare file's tokens, which are little-endian.
         separator: For a file with no index: the token between documents. Without it, the file is one document.
         separator_at: Whether that token is at the "start" or the "end" of its document. By default "start" for llm.c's
             shards, and else "end".

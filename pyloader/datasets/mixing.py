@@ -38,13 +38,20 @@ def mix(
 ) -> Any:
     """Draws rows from several datasets by weight. A source that runs out starts a new, reshuffled pass.
 
+    The weights become a whole number of rows for each source, the result's `quotas`, and each epoch meets them exactly.
+    With S sources, let d be log2(S) rounded up. Over any stretch of an epoch, a source's count is within d rows of its
+    share, or under an order with lanes within lanes * (2d + 2).
+
+    A loader's `index_key` counts through the sources, one after another. A batch has the number of each row's source if
+    the loader's `columns` names "__source__".
+
     Args:
         datasets: A list of datasets or streams, or a dict that names them. With names, a `Loader` can carry its state
             over to other weights and sources.
         weights: One for each dataset, by default in proportion to its size. They count rows: to weight by tokens, mix
             packed datasets.
-        length: The rows in an epoch, by default those of all the datasets. A stream has no size, so a mix that has
-            one needs both this and weights.
+        length: The rows in an epoch, by default those of all the datasets. A stream has no size, so a mix that has one
+            needs both this and weights.
     """
     given, names = several(datasets, "mix"), None
     if isinstance(datasets, Mapping):

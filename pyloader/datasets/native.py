@@ -40,9 +40,9 @@ class NativeDataset(torch.utils.data.Dataset[Any]):
     def __init__(self, impl: DatasetImpl) -> None:
         if impl.depth > _MAX_DEPTH:
             raise UsageError(
-                f"views, joins and packs can be nested {_MAX_DEPTH} deep at most. Give mix or concat all datasets in "
-                "one list; take view.select(list(range(len(view)))), which reads straight from the dataset behind a "
-                "view of views; or store the rows with save"
+                f"subsets, joins and packs can be nested {_MAX_DEPTH} deep at most. Give mix or concat all datasets in "
+                "one list; take s.select(list(range(len(s)))), which reads straight from the dataset behind a "
+                "subset of subsets; or store the rows with save"
             )
         self._dataset_impl = impl
 
@@ -101,7 +101,11 @@ class NativeDataset(torch.utils.data.Dataset[Any]):
         return list(named.get("label", next(iter(named.values()))))
 
     def column(self, path: str | int) -> NDArray[Any]:
-        """One field of every row, read without the others. Numbers that may be null are a masked array."""
+        """One field of every row, read without the others. Numbers that may be null are a masked array.
+
+        Numbers and arrays of one shape keep their dtype. Dates and times are `datetime64` or `timedelta64`, with NaT
+        for a null. Other fields give objects.
+        """
         return columns.column(stored_rows(self, "column"), path)
 
     def lengths(self, path: str | int) -> NDArray[np.int64]:

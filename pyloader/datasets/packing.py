@@ -34,6 +34,13 @@ def pack(
 
     A row is `{column: [length], "position_ids": [length], "seq_lens": List}`.
 
+    Rows are packed before they are shuffled, so every epoch has the same rows, except under `order="windowed"`. With
+    `split=False`, the result's `examples(row)` lists a row's documents, and `overlong` lists those that were truncated
+    or dropped.
+
+    In a column whose name ends in `mask` or `masks`, a single `pad` is written as 0, and a single `separator` as 1
+    unless it is 0. Unsigned labels cannot hold -100, so they need a `pad`.
+
     Args:
         dataset: One whose rows are the same in every epoch, or anything that `Dataset` opens. A stream gives a stream.
         column: A field of lists or 1-D arrays of numbers. Or several of equal lengths, such as tokens and labels;
@@ -65,7 +72,7 @@ def pack(
 
 
 def cu_seqlens(batch: Mapping[str, Any]) -> tuple[torch.Tensor, int]:
-    """For a batch of packed rows, or a piece of one: flat int32 offsets of its documents, and the longest's length.
+    """For a batch of packed rows, or a micro-batch: flat int32 offsets of its documents, and the longest's length.
 
     The offsets are on the device of `position_ids`. With `keep_on_host=["seq_lens"]`, this never waits for the device.
     """

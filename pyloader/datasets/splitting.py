@@ -73,6 +73,8 @@ def parts(
             raise UsageError(
                 f"part {number} of this split would be empty, with {float(weight / sum(weights)):g} of "
                 f"{'the groups in ' * (by is not None)}{size} rows. Pass a larger fraction{counts}{seeds}"
+                + ". Of just a few groups, choose some with filter"
+                * (by is not None)
             )
     return list(found), exact
 

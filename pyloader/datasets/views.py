@@ -26,27 +26,42 @@ class FixedRows(NativeDataset):
     """A dataset that has the same rows in every epoch."""
 
     def select(self, rows: Any) -> View:
-        """A view of these rows, in this order: indices, a range, a slice or a bool mask. It copies none."""
+        """A subset with these rows, in this order: indices, a range, a slice or a bool mask. It copies none.
+
+        A subset's `indices` are its rows' numbers in its `dataset`, and a loader's `index_key` counts the subset's own
+        rows. Without `shuffle`, rows that jump between chunks are slow to read from compressed or remote data.
+        """
         return View(self, as_rows(rows, stored_rows(self, "select").size))
 
     def filter(self, expression: Any) -> View:
-        """A view of the rows for which a `pyarrow.compute` expression is true. Only its columns are read."""
+        """A subset with the rows for which a `pyarrow.compute` expression is true. Only its columns are read.
+
+        A row whose result is null is left out, and timestamps with a zone are seen in UTC. `pc.field("meta.scale")`
+        reads that member alone, while `pc.field("meta", "scale")` reads all of `meta`.
+        """
         return View(self, filtering.matching(stored_rows(self, "filter"), expression))
 
     def split(
         self, fractions: Iterable[float], *, seed: int = 0, stratify: Any = None, by: Any = None, exact: bool = False
     ) -> list[View]:
-        """Random views that have each row once between them, with sizes close to the fractions.
+        """Random subsets that have each row once between them, with sizes close to the fractions.
 
-        A row's part follows from the seed and its key: its value of `by`, else its file's path or its key in a tar,
-        else its number in the source. So it keeps its part when the data grows or is rewritten in other chunks.
+        A row's split follows from the seed and its key: its value of `by`, else its file's path or its key in a tar,
+        else its number in the source. So it keeps its split when the data grows or is rewritten in other chunks.
+
+        With `stratify`, row numbers count within each label of the source, so appending or filtering moves no row if
+        you name a column. With paths or groups, the shares can be kept only by moving rows: each new file or group may
+        move one other to the next split. A group counts under the label of its first row.
+
+        A split lists its rows in the dataset's order, and can be split again with the same seed. A copy by `save` has
+        new row numbers, so split first and save each split; or save `__key__` too, and split the copy `by` it.
 
         Args:
             fractions: Shares that add up to 1. Or counts of rows that add up to the length, which imply `exact`.
             seed: Decides which rows go where.
-            stratify: A column's name, or a label for each row. Each part then has about its share of each value. Null
+            stratify: A column's name, or a label for each row. Each split then has about its share of each value. Null
                 is a value.
-            by: A column's name, or a label for each row. Rows that have the same value go to the same part.
+            by: A column's name, or a label for each row. Rows that have the same value go to the same split.
             exact: Whether to meet the sizes exactly. Any change to the data or its chunks then moves rows.
         """
         parts, exact = splitting.parts(stored_rows(self, "split"), fractions, seed, stratify, by, exact)

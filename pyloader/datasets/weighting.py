@@ -28,10 +28,12 @@ def weighted(dataset: Any, weights: Any = None, *, by: Any = None, length: int |
 
     The draws come in stored order unless the `Loader` has `shuffle=True`.
 
+    Indexing the result gives the draws of epoch 0. A loader's `index_key` gives each row's index in the dataset.
+
     Args:
         dataset: One whose rows are the same in every epoch.
         weights: One for each row.
-        by: In place of `weights`: a column whose values are to come equally often, or a label for each row.
+        by: Instead of `weights`: a column whose values are to come equally often, or a label for each row.
         length: The rows in an epoch, by default the dataset's.
     """
     rows = impl_of(fixed_rows(dataset, "weighted"))

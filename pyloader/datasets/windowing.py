@@ -48,7 +48,14 @@ def windows(
     edges: str = "drop",
     max_gap: Any = None,
 ) -> Windows:
-    """A view in which some fields hold a column's values in the rows around each row. It copies nothing.
+    """A dataset in which some fields hold a column's values in the rows around each row. It copies nothing.
+
+    A window of numbers, arrays or images is one tensor, with the offsets as its second dimension. A window of text,
+    times or nullable numbers is a list, unless `Lookup`, `Cast` or `FillNull` makes it a tensor. Over a `filter` or
+    `select`, offsets count the rows that are left.
+
+    A sample reads all its fields even if the loader's `columns` leaves some out, so leave large ones out in the
+    dataset's `columns`.
 
     Args:
         dataset: One whose rows are the same in every epoch, or anything that `Dataset` opens.
@@ -58,10 +65,10 @@ def windows(
             must lie together, and no window crosses from one series to the next.
         time: A column of numbers, dates or times that rises within each series. No window crosses a gap in it.
         stride: How many rows lie from one window to the next in a series.
-        edges: "drop" leaves out the rows whose windows do not fit. "repeat" fills them with the nearest row, and adds
-            a bool field `NAME_is_pad` that is true for those places.
-        max_gap: The longest step in `time` that is no gap, as a number or a timedelta. By default a gap is at least
-            1.5 times the usual step, which is the lower quartile of all steps.
+        edges: "drop" leaves out the rows whose windows do not fit. "repeat" fills them with the nearest row, and adds a
+            bool field `NAME_is_pad` that is true for those entries.
+        max_gap: The longest interval in `time` that is no gap, as a number or a timedelta. By default a gap is at least
+            1.5 times the usual interval, which is the lower quartile of all intervals.
     """
     one_of("edges", edges, ("drop", "repeat"))
     stride, wanted, rows = integer("stride", stride, 1, _FURTHEST), _parsed(fields), fixed_rows(dataset, "windows")

@@ -24,6 +24,8 @@ def causal_inputs(
     It takes the rows of a `pack`, rows that were padded with `mask_key="attention_mask"`, or a `Ragged`. The labels are
     the batch's `labels`, or else its tokens. `check_isolation` tests whether a model obeys the arguments for a pack.
 
+    If you give the `Loader` a list of `columns`, keep `position_ids` and `padding` in it.
+
     Args:
         mask_key: The `Loader`'s. Rows that are only fillers then have no labels.
     """

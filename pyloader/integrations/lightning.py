@@ -34,8 +34,15 @@ class ExactResume(Callback):  # type: ignore[misc]
 
     Lightning adds it to every `Trainer` by itself. It does nothing in a job that has none of our loaders.
 
-    Lightning ends a resumed epoch by its own count of batches, and does not always load a loader's state. This refuses
-    a resume at which that count means something else, as it does mid-epoch after a change of the global batch.
+    Lightning counts an epoch's batches itself. So if the global batch has changed, only a checkpoint from the end of an
+    epoch is accepted.
+
+    A step that an exception cut short is repeated, and an epoch that `max_steps` cut short is finished. Each validation
+    starts at its loader's first batch. With `pad_last=True`, apply the mask to what you log, and pass the count of real
+    rows as `batch_size`.
+
+    A `pyloader.DataLoader` gets Lightning's `DistributedSampler` as torch's does, unless it is inside `prefetch`. A
+    sampler of your own must hold its generator, since Lightning does not save the global ones.
     """
 
     def __init__(self) -> None:

@@ -61,7 +61,7 @@ class _Batches(transformers.TrainerCallback):  # type: ignore[misc]
         advice = "Set ignore_data_skip=True to start that epoch again"
         if saved is None:
             raise StateError(
-                f"this checkpoint was not trained from a Loader, so its place in the data is unknown. {advice}"
+                f"this checkpoint was not trained from a Loader, so its position in the data is unknown. {advice}"
             )
         loader.load_state_dict(saved["loader"])
         together = args.gradient_accumulation_steps
@@ -70,8 +70,8 @@ class _Batches(transformers.TrainerCallback):  # type: ignore[misc]
         if saved["global_batch"] != self._global_batch(args) or not in_step:
             raise StateError(
                 f"this checkpoint was saved with a global batch of {saved['global_batch']}, and that is now "
-                f"{self._global_batch(args)}{' (counted in batches)' * bool(loader.budget)}. Trainer finds its place "
-                "in the data from its count of steps, which no longer fits. Keep batch size times ranks times "
+                f"{self._global_batch(args)}{' (counted in batches)' * bool(loader.budget)}. Trainer finds its "
+                "position from its count of steps, which no longer fits. Keep batch size times ranks times "
                 f"accumulation steps as it was. {advice}"
             )
         self._resumes_at = epoch, steps * together
@@ -85,9 +85,22 @@ def _refuse_bare_pack(data: Any) -> None:
 class LoaderMixin:
     """Lets any `Trainer` class take a `Loader` as `train_dataset`, and for evaluation. Put it before that class.
 
+    Other libraries' trainers need these samples:
+
+    - TRL's `SFTTrainer`: `input_ids`, and `labels` with -100 for tokens that are not trained on.
+    - TRL's `DPOTrainer`: `prompt_ids`, `chosen_ids` and `rejected_ids`. Give the `Loader`
+      `trl.trainer.dpo_trainer.DataCollatorForPreference` as its `collate_fn`.
+    - TRL's `RewardTrainer`: `chosen_ids` and `rejected_ids`, with the class of that name from
+      `trl.trainer.reward_trainer`.
+    - `SentenceTransformerTrainer`: the texts that its loss takes, with `SentenceTransformerDataCollator` as the
+      `collate_fn`. Pass any `prompts` to that collator. On several ranks, the `Loader` needs `drop_last=True`.
+
+    TRL's options that prepare data, such as `packing`, are refused, and `max_length` is not applied. Its other
+    trainers, which arrange their own batches, are refused too.
+
     Args:
-        to_inputs: Turns a batch into the model's keyword arguments. By default that is `causal_inputs` for a pack
-            and a causal model, and for any batch of TRL's `SFTTrainer`. Other batches are passed on as they are.
+        to_inputs: Turns a batch into the model's keyword arguments. By default that is `causal_inputs` for a pack and a
+            causal model, and for any batch of TRL's `SFTTrainer`. Other batches are passed on as they are.
     """
 
     _batches: _Batches | None = None
@@ -195,4 +208,10 @@ class LoaderMixin:
 
 
 class Trainer(LoaderMixin, transformers.Trainer):  # type: ignore[misc]
-    """`transformers.Trainer`, for a `Loader`."""
+    """`transformers.Trainer`, for a `Loader`.
+
+    The loader's state is kept in `trainer_state.json`. A resume with another global batch is refused;
+    `ignore_data_skip=True` starts that epoch again. With several GPUs in one process, give the `Loader` the batch size
+    of all. A `Loader` for evaluation cannot have `drop_last` or `on_error="skip"`. Packed rows are refused under
+    context or sequence parallelism.
+    """

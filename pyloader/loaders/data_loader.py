@@ -28,6 +28,29 @@ T_co = TypeVar("T_co", covariant=True)
 class DataLoader(DataLoaderBase[T_co]):
     """Takes the arguments of torch's `DataLoader`, and yields the batches that it would. It can resume an epoch.
 
+    It is a subclass of torch's. Under the same seed it gives the same indices, from the same workers, with the same
+    random draws. It shards nothing by itself. After a resume, the draws are the same too if you have as many workers as
+    before, or pass `keyed=True`.
+
+    How a sampler resumes in mid-epoch:
+
+    - torch's samplers and pyloader's run again up to the position, from the same random state. A checksum proves that
+      they gave the same indices.
+    - For your own sampler with a length, `state_dict` draws the rest of the epoch at once, and saves those indices.
+      With over 4 million, the sampler runs again instead.
+    - One with no length runs again. It must draw from generators that it holds, or use the global ones at no more than
+      64 steps.
+    - One with `state_dict` and `load_state_dict` runs again. If it then gives other indices, its own state must hold
+      its position.
+
+    An `IterableDataset` needs its own `state_dict` and `load_state_dict`. Each worker takes that state after every
+    batch, so keep it small. A shuffled Hugging Face stream needs a `seed`, and a resume reads its earlier samples
+    again, since its own state lacks its shuffle buffer.
+
+    Another rank's state is accepted if the loader has a `DistributedSampler`, a sampler of pyloader's, no shuffle, or
+    `shared_state=True`. The other ranks then draw new augmentations. To keep those too, pass `keyed=True` and a
+    `generator` that has the same seed on every rank.
+
     Args:
         device: Where the batches go, through pinned memory and ahead of time. `pin_memory` is then not needed. By
             default they stay on the host as they are.
@@ -115,7 +138,11 @@ class DataLoader(DataLoaderBase[T_co]):
         return DataLoaderIterator(self)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch handed over. It is this rank's own."""
+        """The position after the last batch handed over. It is this rank's own.
+
+        It holds the states of the `generator`, the sampler and the dataset. Save the global generators yourself. A
+        state from the last batch leads to the next epoch, and is accepted with any batch size and ranks.
+        """
         if _is_stateless(self.dataset):
             raise _CannotResume(self.dataset)
         if self._loaded:
@@ -123,7 +150,11 @@ class DataLoader(DataLoaderBase[T_co]):
         return (self._epoch_state or EpochState(self)).followed().state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Makes the next batch the one after that position, even in an open loop. No sample before it is loaded."""
+        """Makes the next batch the one after that position, even in an open loop. No sample before it is loaded.
+
+        A peek at one batch does not use the position up. The state sets the sampler's epoch; if you then call
+        `set_epoch` with another epoch, that one starts from its beginning.
+        """
         if _is_stateless(self.dataset):
             raise _CannotResume(self.dataset)
         position = EpochState(self)

@@ -64,11 +64,28 @@ class Loader(DeviceIterable):
     per-sample path, on which Python makes each sample. Both paths have the same order, state and transfer, and the
     batches do not depend on the number of threads or workers.
 
+    **Peeks.** A loop that is left after one batch is a peek. At a shuffled loader, the first peek is free, and each
+    further one in a row uses up its batch: they give the batches 0, 0, 1, 2 and so on. Peeks never use up a loaded
+    position, so after `load_state_dict` they all give the same batch, and more than 100 are an error. To train by
+    peeks, pass `after_break="continue"`.
+
+    **Nested loops.** A loop inside another one over the same loader starts at the beginning of the epoch, or where the
+    last inner loop was left. If it goes further than the outer loop, `state_dict` raises until the outer loop's next
+    batch. Evaluate with a second loader.
+
+    **Ranks.** The rank and the world size are fixed at the first `len` or loop. With a process group, ranks compare the
+    loaders that were created on the same source line, through the group's store and with no collective. At a first
+    loop, a rank waits up to 10 seconds for the others, and then warns and goes on. A loop does not give its last batch
+    until all ranks have begun it.
+
+    **Orders.** A pack of whole examples, and a Hugging Face dataset that was shuffled or sorted, keep the full order at
+    any size if they are local and uncompressed.
+
     Args:
-        source: A `Dataset` or anything that it opens, a view, a `mix`, a `pack`, a `stream`, or any object that has
+        source: A `Dataset` or anything that it opens, a subset, a `mix`, a `pack`, a `stream`, or any object that has
             `__len__` and `__getitem__`.
-        batch_size: The samples in each rank's batch. A `Budget` in its place makes batches of like length, and
-            `Buckets` of one group.
+        batch_size: The samples in each rank's batch. Pass a `Budget` instead for batches of similar length, or
+            `Buckets` for batches of one kind.
         shuffle: Whether each epoch has an order of its own.
         seed: Decides the order and all random draws. Give every rank the same.
         device: By default the current accelerator, else the CPU. Under torchrun, a rank that has selected no device
@@ -78,24 +95,26 @@ class Loader(DeviceIterable):
         rank: By default from torch.distributed, else from torchrun's `RANK`.
         world_size: By default from torch.distributed, else from torchrun's `WORLD_SIZE`.
         columns: The fields to read, as dotted paths such as "meta.scale". A tuple's fields are numbered.
-        transforms: Maps a field's path to its steps: pyloader's, torchvision's, or functions of one row. The path of a
-            sample that is one bare value is "value".
+        transforms: Maps a field's path to its transforms: pyloader's, torchvision's, or functions of one row. The path
+            of a sample that is one bare value is "value".
         keep_on_host: The fields that stay on the CPU.
         num_threads: By default this rank's share of the cores, up to 8, or up to 32 with images. The share respects the
             affinity mask, the cgroup's quota, and the ranks that torchrun, Slurm, Open MPI or Lightning put on the
             machine.
         depth: How many batches are made ahead. By default the threads plus 2, or up to 64 if those stay within 2 MB.
             With 0, your thread makes each batch, and no chunk is loaded ahead.
-        order: "full" is a uniform shuffle. "striped" mixes a step as well, and reads a block at a time. "auto"
-            picks it for stored data of more than 512 MB, unless each sample is a file or a long row on a local disk.
-            "windowed" reads whole chunks.
-        lanes: How many blocks the striped order reads at a time: a power of two up to 4,096. By default as many as
-            take 512 MB, or fewer for small data. Streams have 64.
+        order: "full" is a uniform shuffle. "striped" reads blocks from all over the data, and shuffles among them.
+            "auto" picks it for stored data of more than 512 MB, unless each sample is a file or a long row on a local
+            disk. "windowed" reads whole chunks, and mixes less well.
+        lanes: How many blocks the striped order reads at a time: a power of two up to 4,096. By default as many as take
+            512 MB, or fewer for small data. Streams have 64. For a dataset, passing it selects the striped order.
         pad_last: Whether to fill every rank's last batch up to `batch_size` with repeats of other samples.
-        mask_key: Adds a bool field of this name that is false for such fillers. An unshuffled loader that needs
-            fillers to give every rank a last batch is refused without this, `pad_last` or `drop_last`.
+        mask_key: Adds a bool field of this name that is false for such fillers. An unshuffled loader that needs fillers
+            to give every rank a last batch is refused without this, `pad_last` or `drop_last`.
         index_key: Adds a field of this name with the rows' indices in the dataset.
-        on_error: "raise", or "skip" to put a filler in a bad row's place and list the row in `skipped`.
+        on_error: "raise", or "skip" to replace a bad row by a filler and list the row in `skipped`. The filler is the
+            batch's next good row, or else the dataset's. On the per-sample path, any exception from the dataset makes a
+            row bad.
         max_errors: More different bad rows than this are an error, even with "skip".
         num_workers: Runs your dataset and functions in this many processes. With 0 they run on threads, which share the
             GIL with your training.
@@ -104,11 +123,12 @@ class Loader(DeviceIterable):
         ahead_bytes: Lowers `depth`, though not below 2, so that the batches made ahead stay within this size.
         after_break: What a loop does if the one before it was left early: "restart" that epoch, or "continue" it. By
             default a shuffled loader continues, though a single look at one batch is free, and any other restarts.
-        persistent_workers: Whether workers live until `close`. They then do not see later changes to the dataset.
-            Those of a `repeat` or `mix` of streams always do.
+        persistent_workers: Whether workers live until `close`. They then do not see later changes to the dataset. Those
+            of a `repeat` or `mix` of streams always do.
         worker_init_fn: Is called with its number in each new worker, as for torch's `DataLoader`.
         batch_transforms: Functions of a whole batch. They run in order after the transfer, on your thread and your
-            current stream.
+            current stream. Their random draws belong to the batch, so they repeat only with the same ranks and batch
+            size.
 
     Attributes:
         skipped: The indices of the rows that `on_error="skip"` has left out. Each has a `reason`.
@@ -244,11 +264,18 @@ class Loader(DeviceIterable):
         return self.sampler.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Picks the next loop's epoch. Without it, a loop that reaches its end is followed by the next epoch."""
+        """Picks the next loop's epoch. Without it, a loop that reaches its end is followed by the next epoch.
+
+        It starts that epoch anew, even if it is the current one. But it keeps a position that you have loaded for that
+        epoch, and any position under `after_break="continue"`. If the loaded state is from the end of that epoch, the
+        loop is empty.
+        """
         self.sampler.set_epoch(epoch)
 
     def describe(self) -> str:
-        """A line for each step, with where it runs: "native", "python" for each sample, or "device" for each batch."""
+        """A line for each transform, with where it runs: "native", "python" for each sample, or "device" for each
+        batch.
+        """
         plan = self._resolved.plan()
         streams = {
             f"({one.shards.name})": [PlacedStep(step, step.where) for step in one.steps]
@@ -268,10 +295,17 @@ class Loader(DeviceIterable):
     def load_state_dict(
         self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]], *, carry_over: bool = False
     ) -> None:
-        """Makes the next loop go on from a state saved at any world size, batch size or place of the same data.
+        """Makes the next loop go on from a state that was saved on the same data, with any ranks and batch size.
 
-        With `carry_over`, a named mix may have other weights, sources or length: each name goes on where it was.
-        A list of all ranks' states resumes streams sooner, if those ranks had no process group.
+        The state's seed, order and lanes replace the loader's. A state of other data is refused; of a dataset of your
+        own, only the length can be compared.
+
+        Args:
+            state: From `state_dict`. For streams whose ranks had no process group, a list of all ranks' states resumes
+                sooner.
+            carry_over: Lets a named mix have other weights, sources or length. Each name goes on where it was, a new
+                name starts at its beginning, and one that is left out keeps its position. A changed mix starts a whole
+                epoch, which you may number with `set_epoch`.
         """
         self.sampler.load_state_dict(state, carry_over=carry_over)
 
@@ -305,7 +339,7 @@ def _check_functions(option: str, functions: Iterable[Any]) -> None:
 
 def _steps(transforms: Mapping[Any, Any] | None) -> dict[str, tuple[Any, ...]]:
     if transforms is not None and not isinstance(transforms, Mapping):
-        raise UsageError('transforms maps a field to its steps, as in {"tokens": [Cast(torch.int64)]}')
+        raise UsageError('transforms maps a field to its transforms, as in {"tokens": [Cast(torch.int64)]}')
     given = (transforms or {}).items()
     return {str(name): tuple(steps) if isinstance(steps, list | tuple) else (steps,) for name, steps in given}
 

@@ -37,6 +37,24 @@ def prefetch(
 
     The result has `len`, and `state_dict` with `load_state_dict`, only if the source does.
 
+    Mappings, lists, tuples, deques, dataclasses, `SimpleNamespace` and `BatchEncoding` arrive as new objects of the
+    same type. Numeric numpy arrays arrive as tensors. For an object with its own `to`, that method is called on a copy.
+    Anything else arrives as it is.
+
+    `iter(source)` is called on your thread, and every `next` on another. That thread has your gradient mode, current
+    stream and context variables, but not your autocast or default device. An exception arrives after the items before
+    it.
+
+    A `break` stops the thread, and waits up to a second for the source. The next loop gives what it would after a plain
+    loop, although some items were read ahead:
+
+    - A source with a state is rolled back. For that, an earlier state is loaded, and the last items are taken again.
+    - For a generator, a file or another built-in iterator, the next loop begins with those items.
+    - A source that makes a new iterator for each loop is taken to start over, so the items are dropped. If it keeps its
+      position instead, pass `iter(source)`.
+    - Any other source needs `rewinds`. Without it, one that is its own iterator is not read ahead, and for one that
+      holds an iterator the next loop is refused.
+
     Args:
         iterable: Anything that a `for` loop takes.
         device: By default the current accelerator, else the CPU. A device that is not there is an error.

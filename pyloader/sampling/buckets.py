@@ -19,18 +19,22 @@ _LEAST_WINDOW, _LAG = 8192, 4  # A batch is usually full before the order has go
 
 
 class Buckets:
-    """Pass this in place of a batch size. A batch then has rows of one bucket.
+    """Pass this as a `Loader`'s batch size. A batch then has rows of one bucket.
 
     In an epoch, one batch of each bucket may be short, and the last step's may be cut so that every rank has one.
     `drop_last` leaves the short ones out. If `weighted` or a `mix` repeats a row, a batch has it twice only if it is
     drawn more often than its bucket has batches.
+
+    The buckets, the batch size and `drop_last` can change at the end of an epoch, but not in its middle. Image headers
+    are read when the loader is made. A rare bucket collects its rows from a long stretch of the epoch, so for data that
+    is not in memory their blocks are read twice.
 
     Args:
         batch_size: The rows in each rank's batch.
         by: A column whose values are the buckets; or a list of columns, or a label for each row. For a `mix`,
             "__source__" is the number of a row's source.
         image: The field whose aspect ratio gives the bucket, as found in its header. For a dataset of your own, pass
-            each sample's height and width in place of a name. With `by` too, a batch is alike in both.
+            each sample's height and width instead of a name. With `by` too, a batch is alike in both.
         sizes: The height and width of each bucket of images. An image goes to the one that is nearest in aspect ratio,
             and `FitBucket` gives it that size.
     """

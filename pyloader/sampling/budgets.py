@@ -17,17 +17,24 @@ from pyloader.sampling.planned_sampler import MAX_ROWS, PlannedSampler
 
 
 class Budget:
-    """Pass this in place of a batch size. A batch then has rows of similar length, as many as fit in `total`.
+    """Pass this as a `Loader`'s batch size. A batch then has rows of similar length, as many as fit in `total`.
+
+    The lengths are the stored ones, after any `Truncate`. A row that is over the budget by itself is an error. The
+    budget can change at the end of an epoch, but not in its middle. With `on_error="skip"`, a batch with no good row
+    gets a filler that may be over the budget.
+
+    For the lengths of lists, the loader reads only their offsets. Data at a URL is downloaded once for them, and the
+    lengths are then cached.
 
     Args:
-        column: Gives each row's length: a list, an array whose length varies, a number such as a duration, or
-            audio, which counts seconds. For a dataset of your own, pass each sample's length in place of a name.
+        column: Gives each row's length: a list, an array whose length varies, a number such as a duration, or audio,
+            which counts seconds. For a dataset of your own, pass each sample's length instead of a name.
         total: The most that a batch's rows times its longest row may be, on each rank. That counts the rounding of the
             column's `Pad`.
         max_rows: The most rows in a batch.
         window: How many rows are sorted together. More pad less, and fewer mix better.
-        multiple_of: Rounds each length up, as the padding will. Lengths that you pass need this if a `Pad` rounds any
-            field, since it is not known which field they measure. With 1 they count as they are.
+        multiple_of: Rounds each length up, as the padding will. You must give it if you pass the lengths yourself and
+            any `Pad` has a `multiple_of`. Give 1 if that `Pad` is for another field.
     """
 
     def __init__(

@@ -1,6 +1,6 @@
 """Tracks the epoch and the position in it, and decides where the next loop starts, also after a `break`.
 
-A *peek* is a loop that is left after one batch, as by `next(iter(loader))`. docs/elastic.md has the rules.
+A *peek* is a loop that is left after one batch, as by `next(iter(loader))`. `Loader`'s docstring has the rules.
 """
 
 from __future__ import annotations

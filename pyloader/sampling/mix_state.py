@@ -77,8 +77,8 @@ def continue_from(stopped: Sequence[Source], wanted: Sequence[Source], epoch: in
         old = before.pop(source.name, source)
         if old.identity != source.identity:
             raise StateError(
-                f"the source {source.name!r} is not the data that this state was saved on, so its place means nothing. "
-                f"Give it a new name to start it from its beginning{advice}"
+                f"the source {source.name!r} is not the data that this state was saved on, so its position means "
+                f"nothing. Give it a new name to start it from its beginning{advice}"
             )
         sources.append(source._replace(first=old.first - epoch * (source.quota or 0)))
     return [*sources, *before.values()]

@@ -16,7 +16,11 @@ from pyloader.sampling.epoch_sampler import DatasetInfo, EpochSampler
 
 
 class ElasticSampler(EpochSampler, Sampler[list[int]]):
-    """A `batch_sampler` with `Loader`'s full order, epochs and state. It needs no memory for any length."""
+    """A `batch_sampler` with `Loader`'s full order, epochs and state. It needs no memory for any length.
+
+    Give it to torch's `DataLoader`, and save `state_dict(steps_done=...)`. A batch of indices has no room for a mask,
+    so drop the last `padding` results from an evaluation.
+    """
 
     def __init__(
         self,

@@ -58,7 +58,7 @@ class StreamSampler(EpochSampler):
     def begin(self) -> EpochPass:
         loop, (rank, world_size) = super().begin(), self.ranks.resolve()
         if world_size > max(1, self.lanes):
-            remedy = "Raise lanes" if self.lanes else "A job that starts with a stream and shuffle=True has 64 lanes"
+            remedy = "Raise lanes" if self.lanes else "That suits a short validation. To train, pass shuffle=True"
             warnings.warn(
                 f"{world_size} ranks share {max(1, self.lanes)} lanes, so several of them read and tokenise the same "
                 f"samples of a stream. {remedy}",

@@ -28,6 +28,13 @@ from pyloader.storage.manifest import Manifest
 class Writer:
     """Writes samples to a folder, checking each against the schema. Nothing is published until it closes.
 
+    `write` copies a sample, so you may refill its arrays. Threads may share a writer, and a second writer on the same
+    folder is refused. After Ctrl-C you can usually still close the writer; if the interrupt struck while it was
+    storing, every later call says so.
+
+    Keep one `compression` for all appends. A dataset that mixes compressed and plain chunks, or that has compressed
+    chunks of format 1, is decoded a whole chunk at a time. `save` writes it anew.
+
     Args:
         output_dir: The dataset's folder, which is created if need be, or its URL.
         schema: A `Schema` or a plain dict of types. Without one, it is inferred from all samples.

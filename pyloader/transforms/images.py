@@ -22,20 +22,28 @@ _EDGES = ("constant", "edge", "reflect", "symmetric")
 
 
 class Decode(Step):
-    """Says how an image is decoded. If it is given, it comes first among the field's steps.
+    """Says how an image is decoded. If it is given, it comes first among the field's transforms.
+
+    The pixels are the same as Pillow's. JPEG and PNG are decoded natively, and Pillow, which is slower, decodes the
+    rest. Unlike Pillow, pyloader refuses a JPEG whose compressed data is visibly damaged. If the schema's mode has more
+    than 8 bits, the pixels keep their dtype.
+
+    A field counts as palette images if those outnumber the images in full colour among 16 rows from all over the
+    dataset. So an occasional GIF among photographs is decoded to its colours.
 
     Args:
         mode: One of Pillow's, with 8 bits a channel. By default the schema's, else "RGB". So an all-grey dataset keeps
-            its one channel, and a palette dataset gives its indices, which are resized without blending. If the
-            schema has no mode and the images have palettes, you must say "P" or "RGB", or use a `Mask`.
-        exif: Whether to turn the image as its EXIF orientation says. By default only Hugging Face's images are.
-            If you give it, masks and boxes are taken to be drawn on the image as it is decoded.
+            its one channel, and a palette dataset gives its indices, which are resized without blending. If the schema
+            has no mode and the images have palettes, you must say "P" or "RGB", or use a `Mask`.
+        exif: Whether to turn the image as its EXIF orientation says. By default only Hugging Face's images are, and
+            those of a folder with a metadata file. If you give it, masks and boxes are taken to be drawn on the image
+            as it is decoded.
         dct_scaling: Whether a JPEG that is about to shrink by half or more may be decoded at 1/2, 1/4 or 1/8 of its
             size, which is faster and gives slightly different pixels. By default it may only if its first resize is
             pyloader's `RandomResizedCrop`.
         channels_last: Whether the batch has that memory format, also after your functions. Its shape is N x C x H x W
             all the same.
-        max_pixels: A larger image, or result of a step, is refused before anything is allocated for it.
+        max_pixels: A larger image, or result of a transform, is refused before anything is allocated for it.
         scale: Whether 16-bit pixels are scaled to bytes. Otherwise a `mode` clips them.
     """
 
@@ -150,8 +158,10 @@ class Resize(Geometric):
 class FitBucket(Geometric):
     """Scales an image until it covers its bucket, and crops it to that size. The `Loader` needs `Buckets` with `sizes`.
 
+    Put a flip before it if the crop of `box_key` is to be measured in the flipped image.
+
     Args:
-        center: Whether the crop is in the middle. By default it is at a random place.
+        center: Whether the crop is in the middle. By default it is at random.
         box_key: Adds an int64 field beside this one, with four numbers for each image: the top and left of the crop in
             the scaled image, and the image's original height and width.
         interpolation: As for `Resize`.
@@ -190,7 +200,7 @@ class CenterCrop(Geometric):
 
 
 class RandomCrop(Geometric):
-    """Cuts out a part of this size at a random place, after any padding."""
+    """Cuts out a part of this size at random, after any padding."""
 
     _kind = "random crop"
     pads_twice = False  # As torchvision's v1, which reflects the `padding` too if it needs more.

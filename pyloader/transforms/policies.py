@@ -37,7 +37,7 @@ class Choice(ImageStep):
     def __call__(self, value: Any) -> Any:
         for function in self.branches[rng().choice(len(self._shares), p=self._shares)]:
             if not callable(function):
-                raise UsageError(f"{function!r} is a step of an image, and belongs in a Loader's transforms")
+                raise UsageError(f"{function!r} is a transform of an image, and belongs in a Loader's transforms")
             value = function(value)
         return value
 
@@ -49,7 +49,7 @@ def is_plain_choice(step: Any) -> TypeGuard[Choice]:
 
 def _listed(name: str, steps: Any) -> list[Any]:
     if not isinstance(steps, Iterable) or not (members := list(steps)):
-        raise UsageError(f"{name} takes a list of steps, not {steps!r}")
+        raise UsageError(f"{name} takes a list of transforms, not {steps!r}")
     return members
 
 
@@ -62,13 +62,13 @@ class RandomApply(Choice):
 
 
 class RandomChoice(Choice):
-    """Runs one of `transforms`, each a step or a list of steps. `p` weighs them."""
+    """Runs one of `transforms`, each a transform or a list of transforms. `p` weighs them."""
 
     def __init__(self, transforms: Sequence[Any], p: Sequence[float] | None = None) -> None:
         self.transforms = _listed("RandomChoice", transforms)
         self.p = [number("p", weight, 0, 1e300) for weight in ([1] * len(self.transforms) if p is None else p)]
         if len(self.p) != len(self.transforms) or not sum(self.p):
-            raise UsageError(f"RandomChoice needs a weight for each step, and not all of them 0, not {p!r}")
+            raise UsageError(f"RandomChoice needs a weight for each transform, and not all of them 0, not {p!r}")
         branches = [one if isinstance(one, list | tuple) else [one] for one in self.transforms]
         super().__init__(branches, [weight / sum(self.p) for weight in self.p])
 

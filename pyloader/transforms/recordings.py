@@ -57,13 +57,19 @@ class ClipStep(FileStep):
 
 
 class RandomClip(ClipStep):
-    """Decodes so many frames from a random place in a video, as `uint8`: frames, 3, height, width.
+    """Decodes so many frames from a random start in a video, as `uint8`: frames, 3, height, width.
 
-    A video that is too short gives its last frame again. Image steps may follow, and draw once for the clip.
+    A video that is too short gives its last frame again. Image transforms may follow, and draw once for the clip.
+
+    Fields with equal clips get the same frames, so their videos must have equally many. HDR video is not tone-mapped,
+    and pixels that are not square are not stretched. In a dataset of your own, the field may be a `pathlib.Path`.
+
+    A process indexes a file when it first reads it. For an mp4 that takes the header, and for other files one pass over
+    all bytes. An avi is also decoded once. After that, only a clip's own packets are read, except from a tar or a URL.
 
     Args:
         stride: Takes every n-th frame. By default it is 1.
-        fps: In place of `stride`: takes the frames that are being shown at this many moments a second. Videos of
+        fps: Instead of `stride`: takes the frames that are being shown at this many moments a second. Videos of
             different or varying rates then move at the same speed.
     """
 
@@ -97,6 +103,12 @@ class DecodeAudio(FileStep):
     """Decodes a file of audio, or a video's sound, to `float32` samples at one rate. Full scale is 1.
 
     With a `RandomPatch` or `Truncate` next, only that part is decoded. A `Budget` on the field counts seconds.
+
+    AAC and Opus are decoded from the start even for a part, since nothing else gives the same samples. Whether the
+    encoder's padding at the ends of AAC, about 1,024 samples, is dropped depends on the release of FFmpeg. An mp3 with
+    no length in its header cannot show that it was cut, nor can a wav that was written to a pipe.
+
+    Without a `Pad`, mono rows come as a `Ragged`, or on the per-sample path as a list.
 
     Args:
         sample_rate: In Hz. Files of other rates are resampled with soxr.

@@ -25,7 +25,7 @@ class AsImage(Step):
 
 
 class AsPIL(Step):
-    """Gives the function after it a PIL image, in place of a tensor."""
+    """Gives the function after it a PIL image, instead of a tensor."""
 
     def __call__(self, image: Any) -> PIL.Image.Image:
         return image if isinstance(image, PIL.Image.Image) else to_pillow(None, image)
@@ -48,19 +48,27 @@ def to_pillow(mode: str | None, pixels: Any) -> PIL.Image.Image:
 
 
 class Views(Step):
-    """Gives a list of tensors, one for each list of steps. The image is decoded once, and each view has its own draws.
+    """Gives a list of tensors, one for each list of transforms. The image is decoded once, and each view has its own
+    draws.
 
-    Steps before it are shared, draws and all. Steps after it are added to each view.
+    Transforms before it are shared, draws and all. Transforms after it are added to each view.
     """
 
     def __init__(self, views: Sequence[Any]) -> None:
         if not isinstance(views, list | tuple) or not 0 < len(views) <= MOST_VIEWS:
-            raise UsageError(f"Views takes a list of 1 to {MOST_VIEWS} lists of steps, not {views!r}")
+            raise UsageError(f"Views takes a list of 1 to {MOST_VIEWS} lists of transforms, not {views!r}")
         self.views = list(views)
 
 
 class Mask(Step):
-    """Moves labels as the image `of` is moved, and keeps their stored values. Where it is padded, they are `fill`."""
+    """Moves labels as the image `of` is moved, and keeps their stored values. Where it is padded, they are `fill`.
+
+    A mask is an image or a 2-D array of its image's size. It comes as N x H x W, in the dtype of the schema's mode, or
+    else `uint8`; for larger labels, add a `Cast`. If the labels are colours, start with `Decode("RGB")`.
+
+    If the image is turned by its EXIF, its mask or boxes may have been drawn before or after the turn. Where that is
+    unclear, start the image's transforms with `Decode(exif=True)` or `Decode(exif=False)`.
+    """
 
     def __init__(self, of: str | int, fill: int = 0) -> None:
         self.of, self.fill = str(of), integer("fill", fill, -(2**31), 2**31 - 1)
@@ -68,6 +76,9 @@ class Mask(Step):
 
 class Boxes(Step):
     """Moves boxes as their image is moved, and clips them to it. A box is a row of four numbers.
+
+    They come as a `Ragged` of floats, unless `Pad` or `AsList` follows. They are measured from the image's own corner,
+    whatever `Pad` adds around it.
 
     Args:
         of: The image's field.
@@ -121,9 +132,9 @@ def _possible_sizes(image: Any) -> set[tuple[int, ...]]:
 
 
 class Independent(Step):
-    """Gives a field random draws of its own. Without it, fields that have the same steps get the same draws.
+    """Gives a field random draws of its own. Without it, fields that have the same transforms get the same draws.
 
-    It wraps all of the field's steps: `{"query": steps, "key": Independent(steps)}`.
+    It wraps all of the field's transforms: `{"query": transforms, "key": Independent(transforms)}`.
     """
 
     def __init__(self, steps: Any) -> None:

@@ -60,7 +60,7 @@ class Slice(Step):
 def stackable(part: Any) -> Any:
     """torch would collate lists item by item, across the rows."""
     if isinstance(part, list | tuple) and (part := np.array(part)).dtype.kind not in "biufc":
-        raise UsageError("its part is a list of other things than numbers. End the steps with AsList")
+        raise UsageError("its part is a list of other things than numbers. End the transforms with AsList")
     return part
 
 
@@ -69,13 +69,16 @@ def _cut_lists(items: Any, box: Sequence[slice]) -> Any:
 
 
 class RandomPatch(Slice):
-    """Cuts a part out of an array or a list, at a random place. Only that part is read.
+    """Cuts a part out of an array or a list, at random offsets. Only that part is read.
 
-    Fields with patches of one size get the same place, such as a volume and its labels. They must then be equally
+    Fields with patches of one size get the same offsets, such as a volume and its labels. They must then be equally
     large in those dimensions. A row that is smaller than the patch is an error.
 
+    A member of a tar, and a file at a URL, are read whole. A field's .npy files need one dtype, unless a `Cast`
+    follows. They must also agree in the dimensions that are not cut, unless `Pad` or `AsList` follows.
+
     Args:
-        size: That of the last dimension, or a tuple for the last few.
+        size: The size in the last dimension, or a tuple of sizes for the last few.
     """
 
     def __init__(self, size: int | Sequence[int]) -> None:
@@ -96,7 +99,7 @@ class RandomPatch(Slice):
 class Truncate(Slice):
     """Keeps the "first" or the "last" items of a list, or of an array's first dimension. A shorter row stays whole.
 
-    A `Budget` counts what is left.
+    A `Budget` counts what is left. Give it to each field that must stay aligned, such as `input_ids` and `labels`.
     """
 
     def __init__(self, length: int, keep: str = "first") -> None:

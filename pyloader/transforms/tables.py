@@ -14,9 +14,11 @@ from pyloader.transforms.step import Step
 
 
 class FillNull(Step):
-    """Puts a value in the place of each null: a number, or before a `Lookup` one of its values.
+    """Replaces each null by a value: a number, or before a `Lookup` one of its values.
 
     `mask_key` adds a bool field beside this one that is false where there was a null.
+
+    NaN is no null. A null list becomes empty, and a null array of fixed shape is filled with the value.
     """
 
     def __init__(self, value: Any, *, mask_key: str | None = None) -> None:

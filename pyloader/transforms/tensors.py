@@ -47,6 +47,10 @@ class Cast(Step):
 
     A float dtype rounds the values, and an integer dtype drops their fractions.
 
+    Dates and timestamps count from 1970 in UTC, and a time of day from midnight. Python's types have the unit of
+    microseconds, or of days for a `date`. Joined files have the finest of their units, but timestamps in nanoseconds
+    join only each other.
+
     Args:
         dtype: A bool, an integer, or a real float of 16 bits or more.
         unit: For dates, times and durations: "W", "D", "h", "m", "s", "ms", "us" or "ns". They are counted in it,
@@ -150,4 +154,4 @@ def _as_tuple(given: int | tuple[int, ...]) -> tuple[int, ...]:
 
 
 class AsList(Step):
-    """Gives a list with one entry a row, in place of stacking them. For a function whose results differ in size."""
+    """Gives a list with one entry a row, instead of stacking them. For a function whose results differ in size."""

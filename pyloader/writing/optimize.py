@@ -58,15 +58,25 @@ def optimize(
 
     The options that are not described here are those of `Writer`.
 
+    Workers are forked, so `fn` may be a lambda, but it cannot use CUDA once your process has. The dataset is the same
+    for any number of workers. The random draws of `fn` follow from your process's generators, so seed those to repeat
+    them. Until the dataset is published, it can take twice its space.
+
+    `mode="resume"` compares the inputs, the code of `fn` and of your own functions that it uses, and the values that
+    this code reads from closures, globals and defaults. It does not compare the content of files, installed libraries,
+    environment variables or random generators. Of a large `np.memmap` or a table in memory, it compares a sample.
+    Another minor version of Python makes another function.
+
     Args:
         num_workers: Processes to fork, by default one for each core. With 0, `fn` runs in this process.
         mode: As for `Writer`, or "resume". That finishes an interrupted call, in that call's mode. If there is none, it
             opens the dataset that is there, or creates one. In a local folder it waits for a process that is writing
             there, so all ranks of a job can make the call. It raises if other inputs or another function made the data.
-        executor: Any `concurrent.futures.Executor`, to run the work in place of forked processes. Its workers need
-            pyloader, and must see `output_dir` at the same path or URL.
+        executor: Any `concurrent.futures.Executor`, such as Dask's, to run the work instead of forked processes. Its
+            workers need pyloader, and must see `output_dir` at the same path or URL.
         progress: Whether to show a progress bar.
-        version: Stands for `fn` when mode="resume" compares two calls. Change it whenever the samples change.
+        version: Stands for `fn` when mode="resume" compares two calls. Use it if `fn` holds something that differs
+            between runs, such as the rank. Change it whenever the samples change.
         on_error: "raise", or "skip" to leave a failing input out and list it in the result's `skipped`.
     """
     one_of("mode", mode, ("create", "append", "overwrite", "resume"))

@@ -31,9 +31,11 @@ _LABEL = 2**36
 def save(
     dataset: Any, output: str | os.PathLike[str], *, shuffle: bool = False, seed: int = 0, **writer_options: Any
 ) -> Dataset:
-    """Writes a dataset, a view or a pack, with its schema and metadata, and opens the result.
+    """Writes a dataset, a subset or a pack, with its schema and metadata, and opens the result.
 
     Further options are those of `Writer`.
+
+    The temporary files of a shuffle lie in the output folder, or for a URL in `TMPDIR`.
 
     Args:
         dataset: Of a `mix` or of `weighted`, the draws of epoch 0 are saved.

@@ -230,5 +230,5 @@ def test_a_url_is_refused_with_advice():
 def test_the_manuals_example_runs(tmp_path, monkeypatch):
     shutil.copytree(HERE / "v3.0", tmp_path / "lerobot" / "aloha")
     monkeypatch.chdir(tmp_path)
-    exec((TESTS.parent / "docs" / "lerobot.md").read_text().split("```")[1].removeprefix("py"), names := {})
+    exec((TESTS.parent / "docs" / "windows.md").read_text().split("```py\n")[1].partition("```")[0], names := {})
     assert next(iter(names["loader"]))[TOP].shape == (34, 2, 3, 64, 96)

@@ -30,12 +30,28 @@ def stream(
 ) -> Stream:
     """The samples of shards that are read as they come. Nothing is scanned, counted or stored first.
 
+    Each lane shuffles groups of 128 KB of text, so a shard whose lines are sorted is mixed only with other shards. If
+    there are fewer shards than lanes, several lanes take lines from one shard; with a few very large compressed files,
+    lower `lanes`.
+
+    Lanes get equal bytes and give equally many rows, so a lane whose bytes make fewer rows starts its next pass sooner.
+    With few shards, one corpus' worth of rows can then miss a third of the documents: if only some shards are
+    compressed, if they differ much in what a filter keeps, or if `read` takes shards of different sizes that are not
+    local files.
+
+    A stream cannot jump ahead, so `set_epoch` may skip a million rows at most. If an epoch's length is no multiple of
+    `lanes`, each epoch starts as slowly as a resume, since the ranks get other lanes.
+
+    A state takes about 3 KB. It is refused if the shards' names or sizes, the `columns`, the tokenizer, the packing or
+    the epoch's length differ. If a function has changed, the resumed loop raises when it gets other rows. Lists of
+    numbers come as a `Ragged`, and packed integers as `int64`.
+
     Args:
         source: A file, a folder, a pattern or a list of files, local or at a URL. They are JSON Lines or text lines,
             which may be compressed, or Parquet. With `read`, it may be a list of anything.
         read: Takes one shard, and yields its samples: the same ones in the same order, each time. They must be
-            picklable. Several calls run at once, on any threads, so they may share no open file. To have damage
-            skipped under `on_error="skip"`, raise `CorruptDataError` for it.
+            picklable. Several calls run at once, on any threads, so they may share no open file. To have damage skipped
+            under `on_error="skip"`, raise `CorruptDataError` for it.
         columns: The only columns to keep. Of Parquet, the others are not read.
         storage_options: Credentials and settings for a URL.
     """
