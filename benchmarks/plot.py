@@ -21,12 +21,13 @@ def _shares(speed: Speed, figures: Figures) -> dict[str, float]:
 def draw(figures: Figures, machine: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    panels = [_shares(speed, figures) for speed in HEADLINES]
+    speeds = sorted(HEADLINES, key=lambda speed: -len(_shares(speed, figures)))  # So that neighbours are equally high.
+    panels = [_shares(speed, figures) for speed in speeds]
     lines = [max(map(len, panels[n : n + 2])) for n in range(0, len(panels), 2)]
     heights = [0.5 + 0.24 * count for count in lines]
     figure = Figure((10, 0.3 + sum(heights)), 110, layout="constrained", facecolor="white")
     grid = figure.add_gridspec(len(heights), 2, height_ratios=heights)
-    for number, (speed, shares) in enumerate(zip(HEADLINES, panels, strict=True)):
+    for number, (speed, shares) in enumerate(zip(speeds, panels, strict=True)):
         axes = figure.add_subplot(grid[number])
         colours = [OURS if who == "pyloader" else PEER for who in shares]
         bars = axes.barh(list(shares), list(shares.values()), 0.7, color=colours)
