@@ -242,8 +242,7 @@ def test_what_a_budget_can_go_by(stored, tmp_path):
 
 @pytest.mark.slow
 def test_a_hugging_face_dataset_in_any_format():
-    import datasets
-
+    datasets = pytest.importorskip("datasets")
     whole = datasets.Dataset.from_dict({"id": range(600), "text": [[0] * n for n in LENGTHS]})
     data = whole.shuffle(0).select(range(99))
     expected = batches_of(Loader(data, Budget("text", 100), shuffle=True))
