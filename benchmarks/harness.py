@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from scripts import s3_server
+from scripts.markdown_table import table
 
 CORES = len(os.sched_getaffinity(0))
 DATA = Path(os.environ.get("PYLOADER_BENCH_DIR") or Path(tempfile.gettempdir(), "pyloader-bench"))
@@ -103,7 +104,4 @@ def print_machine(*packages: str) -> str:
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    print()
-    for row in (header, ["-" * width for width in widths], *rows):
-        print("| " + " | ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) + " |", flush=True)
+    print(f"\n{table(header, rows, aligned=True)}", flush=True)

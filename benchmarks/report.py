@@ -41,10 +41,10 @@ def measure() -> list[str]:
     return failed
 
 
-def fill(page: Path, name: str, text: str) -> None:
-    """Replaces what stands between a page's two comments of this name."""
-    before, _, after = re.split(rf"<!-- /?{name} -->", page.read_text())
-    page.write_text(f"{before}<!-- {name} -->\n\n{text}\n\n<!-- /{name} -->{after}")
+def fill(page: Path, text: str) -> None:
+    """Replaces what stands between the page's two comments."""
+    before, _, after = re.split("<!-- /?figures -->", page.read_text())
+    page.write_text(f"{before}<!-- figures -->\n\n{text}\n\n<!-- /figures -->{after}")
 
 
 def main() -> None:
@@ -54,8 +54,8 @@ def main() -> None:
         raise SystemExit(f"Run these again with ./run bench, and then pass --recorded: {', '.join(failed)}")
     figures = json.loads(FIGURES.read_text())
     machine = print_machine("torchvision", "pyarrow", "datasets", "litdata", "mosaicml-streaming", "spdl", "torchcodec")
-    fill(Path("docs/performance.md"), "figures", f"Measured on {machine}.\n\n{tables(figures)}")
-    fill(Path("README.md"), "figures", headline_table(figures))
+    fill(Path("docs/performance.md"), f"Measured on {machine}.\n\n{tables(figures)}")
+    fill(Path("README.md"), headline_table(figures))
     draw(figures, machine, Path("docs/speed.png"))
 
 

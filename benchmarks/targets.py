@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from scripts.markdown_table import table
+
 Figures = dict[str, dict[str, float]]  # For each workload, each contender's rate.
 
 LABELS = {
@@ -191,10 +193,6 @@ def _listed(ratios: dict[str, float]) -> str:
     return ", ".join(f"{_times(ratio)} {LABELS.get(name, name)}" for name, ratio in ratios.items())
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
-
-
 def _verdict(target: str, is_met: bool) -> str:
     return f"{target}: met" if is_met else f"{target}: **missed**"
 
@@ -212,12 +210,12 @@ def tables(figures: Figures) -> str:
     for section, speeds in SECTIONS.items():
         measured = [speed for speed in speeds if speed.workload in figures]  # A machine may have no FUSE.
         rows = (row for speed in measured for row in _speed_rows(speed, figures))
-        parts += [f"### {section}", _table(["Workload", "pyloader", "That is", "Target"], rows)]
+        parts += [f"### {section}", table(["Workload", "pyloader", "That is", "Target"], rows)]
     bounds = []
     for title, workloads, name, most in BOUNDS:
         worst = max(figures[workload][name] for workload in workloads if workload in figures)
         bounds.append([title, rounded(worst), _verdict(f"At most {most}", worst <= most)])
-    return "\n\n".join([*parts, "### Bounds", _table(["Measure", "pyloader", "Target"], bounds)])
+    return "\n\n".join([*parts, "### Bounds", table(["Measure", "pyloader", "Target"], bounds)])
 
 
 def headline_table(figures: Figures) -> str:
@@ -229,4 +227,4 @@ def headline_table(figures: Figures) -> str:
             ratios = speed.ratios(figures, against)
             shown |= {name: ratios[name] for name in (next(iter(ratios)), "DataLoader") if name in ratios}
         rows.append([speed.headline, _listed(shown)])
-    return _table(["Job", "pyloader's speed"], rows)
+    return table(["Job", "pyloader's speed"], rows)

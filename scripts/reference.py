@@ -6,9 +6,11 @@ import argparse
 import importlib
 import inspect
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from scripts.markdown_table import table
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 NOTICE = "<!-- ./run docs writes this page from the source. -->"
@@ -46,11 +48,6 @@ TRANSFORMS = {
 _NOT_CALLED = ("Prefetcher", "Stream", "Micro", "Trainer", "LoaderMixin")  # Users do not make these, or not alone.
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = ([cell.replace("|", r"\|") for cell in row] for row in [header, ["---"] * len(header), *rows])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
 def _parameters(thing: Any) -> dict[str, str]:
     """Each parameter as it is written in the signature, with its default or ""."""
     found = {}
@@ -81,10 +78,10 @@ def _paragraphs(docstring: str, parameters: dict[str, str]) -> Iterator[str]:
             continue
         entries = [" ".join(entry.split()).split(": ", 1) for entry in re.split(r"\n    (?=\S)", body)]
         if title == "Attributes":
-            yield _table(["Attribute", "Meaning"], ([f"`{name}`", text] for name, text in entries))
+            yield table(["Attribute", "Meaning"], ([f"`{name}`", text] for name, text in entries))
         else:  # A name that the signature lacks is a KeyError.
             rows = ([f"`{name}`", parameters[name] and f"`{parameters[name]}`", text] for name, text in entries)
-            yield _table(["Argument", "Default", "Meaning"], rows)
+            yield table(["Argument", "Default", "Meaning"], rows)
 
 
 def _entry(module: str, path: str) -> Iterator[str]:
@@ -124,7 +121,7 @@ def _commands_page() -> Iterator[str]:
         module.add_arguments(parser := argparse.ArgumentParser(add_help=False))
         yield from (f"## {name}", inspect.getdoc(module))
         if parser._actions:
-            yield _table(["Argument", "Default", "Meaning"], map(_flag, parser._actions))
+            yield table(["Argument", "Default", "Meaning"], map(_flag, parser._actions))
 
 
 def pages() -> dict[str, str]:

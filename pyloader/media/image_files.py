@@ -7,8 +7,8 @@ import functools
 import io
 import os
 from pathlib import Path
+from typing import cast
 
-import numpy as np
 import PIL.Image
 import PIL.ImageFile
 import PIL.PngImagePlugin
@@ -77,7 +77,7 @@ def _with_every_colour(image: PIL.Image.Image) -> PIL.Image.Image:
     """Extends its palette to its highest index. Pillow saves only as many bits of an index as the palette needs."""
     mode = image.palette.mode if image.palette else "RGB"
     colours = image.getpalette(mode) or []
-    missing = len(mode) * (1 + int(np.asarray(image).max())) - len(colours)
+    missing = len(mode) * (1 + cast("int", image.getextrema()[1])) - len(colours)
     if missing > 0:
         image = image.copy()
         image.putpalette(colours + [0] * missing, mode)

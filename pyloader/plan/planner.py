@@ -210,18 +210,25 @@ def _plan_tensors(native: Field, parsed: FieldSteps, decoder: TensorDecoder) -> 
     return plan
 
 
+def _check_drawn_together(plans: Mapping[str, FieldPlan]) -> None:
+    """Refuses fields for which one of torchvision's objects would draw in Python, and so anew for each."""
+    firsts: dict[str, str] = {}  # The first field that has each such step.
+    for name, plan in plans.items():
+        for step in (placed.step for placed in plan.steps if placed.where == PYTHON and moves_at_random(placed.step)):
+            first = firsts.setdefault(repr(step), name)
+            if first != name:
+                raise UsageError(
+                    f"{first!r} and {name!r} will not line up: torchvision's {type(step).__name__} runs in Python "
+                    "here, and draws anew for each. Use pyloader's transforms, or dataset.map; or if they need not "
+                    "line up, wrap one field's transforms in Independent([...])"
+                )
+
+
 def _check_lined_up(plans: Mapping[str, FieldPlan], parsed: Mapping[str, FieldSteps]) -> None:
     """Refuses image fields that share random draws, but would not line up."""
-    drawn_in_python: dict[str, str] = {}  # The first field that has each such step.
-    for name, plan in plans.items():
-        for step, where, _ in plan.steps if name in parsed and not parsed[name].independent else ():
-            if where == PYTHON and moves_at_random(step) and drawn_in_python.setdefault(repr(step), name) != name:
-                raise UsageError(
-                    f"{drawn_in_python[repr(step)]!r} and {name!r} will not line up: torchvision's "
-                    f"{type(step).__name__} runs in Python here, and draws anew for each. Use pyloader's transforms, "
-                    "or dataset.map; or if they need not line up, wrap one field's transforms in Independent([...])"
-                )
-    sharing = [name for name, plan in plans.items() if plan.geometry and not parsed[name].independent]
+    plans = {name: plan for name, plan in plans.items() if name in parsed and not parsed[name].independent}
+    _check_drawn_together(plans)
+    sharing = [name for name, plan in plans.items() if plan.geometry]
     moves = {name: _moves(specs(plans[name].geometry, PixelFormat("L", (0,)))) for name in sharing}
     for (name, own), (other, theirs) in itertools.combinations(moves.items(), 2):
         if own != theirs and any(step in theirs and step["kind"] not in _FIXED_MOVES for step in own):

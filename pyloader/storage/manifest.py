@@ -127,7 +127,7 @@ class Manifest:
         return digest([to_json(self.schema.root), chunks])[:32]
 
     def encode(self) -> bytes:
-        version = FORMAT_VERSION if any(chunk.framed for chunk in self.chunks) else 1
+        version = FORMAT_VERSION if any(framed for _, framed, _ in self.chunks.kinds) else 1
         head = {"format": FORMAT_NAME, "version": version, "schema": to_json(self.schema.root)}
         head |= {"metadata": self.metadata} if self.metadata else {}
         head |= {"made_by": self.made_by} if self.made_by else {}
